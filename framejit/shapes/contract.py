@@ -1,0 +1,37 @@
+"""What shape inference gives back, and how it refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+
+class CannotInfer(Exception):
+    """The call's result cannot be predicted, perhaps because eager would raise. `__cause__` has the detail."""
+
+
+class NeedsData(CannotInfer):
+    """The answer depends on the contents of a tensor."""
+
+
+@dataclass(frozen=True)
+class Inferred:
+    """What one call on example values does."""
+
+    value: Any  # where eager returns an argument itself, so does this
+    written: tuple[torch.Tensor, ...] = ()  # example tensors whose data it overwrites, declared or not
+    fallible: bool = False  # it can raise, depending on the data
+    random: bool = False  # it draws from a global generator
+    data_dependent: bool = False  # a size or number in `value` is known only once it runs
+    irreversible: bool = False  # it has an effect outside its arguments and results, as an in-place collective does
+
+
+class Origin(NamedTuple):
+    """Where a symbol's value is found when guards are checked."""
+
+    key: Hashable  # as given to `ShapeContext.tensor` or `ShapeContext.number`
+    part: Literal["size", "stride", "value"]
+    dim: int = 0

@@ -1,0 +1,119 @@
+"""What the compiler writes down about its work. Records hold text and numbers, never user objects."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    filename: str
+    lineno: int
+    function: str
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.filename, self.lineno).strip()
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno} in {self.function}"
+
+
+@dataclass(frozen=True)
+class Break:
+    """One cause of leaving the graph, at one line of the user's code."""
+
+    kind: str
+    reason: str
+    fix: str
+    filename: str
+    lineno: int
+    function: str
+    stack: tuple[Location, ...] = field(default=(), compare=False)  # outermost call first
+
+    def __str__(self) -> str:
+        where = Location(self.filename, self.lineno, self.function)
+        source = f"\n    {where.text}" if where.text else ""
+        return f"{where}: graph break [{self.kind}]{source}\n  why: {self.reason}\n  fix: {self.fix}"
+
+
+@dataclass(frozen=True)
+class Recompile:
+    location: Location
+    reason: str  # the guard that failed, in the user's names
+
+
+@dataclass(frozen=True)
+class KernelRecord:
+    name: str
+    operators: tuple[str, ...]
+    source: str
+
+
+@dataclass
+class Counters:
+    """Totals of one jitted callable, or of the process."""
+
+    graphs: int = 0
+    breaks: int = 0
+    recompiles: int = 0
+    cache_hits: int = 0
+    compile_seconds: float = 0.0
+    kernels: int = 0
+    fallbacks: int = 0
+
+
+process_counters = Counters()
+
+
+@dataclass
+class Record:
+    """The history of one jitted callable."""
+
+    name: str
+    counters: Counters = field(default_factory=Counters)
+    graphs: list[GraphRecord] = field(default_factory=list)
+    breaks: Counter[Break] = field(default_factory=Counter)  # how many compiled segments end in each
+    recompiles: list[Recompile] = field(default_factory=list)
+    seconds_by_phase: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def count(self, counter: str, amount: float = 1) -> None:
+        for counters in (self.counters, process_counters):
+            setattr(counters, counter, getattr(counters, counter) + amount)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Time one phase of compiling. Phases do not nest."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - start
+            self.seconds_by_phase[name] += seconds
+            self.count("compile_seconds", seconds)
+
+
+@dataclass
+class GraphRecord:
+    """One captured graph. A backend finds it in `graph_module.meta["record"]`, and adds what it generates."""
+
+    owner: Record = field(repr=False, compare=False)
+    location: Location
+    code: str = ""
+    operators: Counter[Location] = field(default_factory=Counter)  # tensor operators by source line
+    guards: list[str] = field(default_factory=list)
+    kernels: list[KernelRecord] = field(default_factory=list)
+    fallbacks: Counter[str] = field(default_factory=Counter)
+
+    def add_kernel(self, kernel: KernelRecord) -> None:
+        self.kernels.append(kernel)
+        self.owner.count("kernels")
+
+    def add_fallback(self, operator: str) -> None:
+        self.fallbacks[operator] += 1
+        self.owner.count("fallbacks")
