@@ -1,0 +1,1 @@
+"""Machine code for the CPU: the loop IR as explicit vector LLVM IR, compiled in process."""

@@ -1,0 +1,70 @@
+"""Compiles LLVM modules to object code, and loads object code into the process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from framejit.compiler.cpu.target import Machine
+
+LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
+
+_library_numbers = itertools.count()
+
+# A child forked while another thread is inside LLVM would inherit its lock, held for ever.
+_llvm_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release)
+
+
+@functools.cache
+def _target_machine(machine: Machine) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small")
+
+
+def _parse(source: str, machine: Machine) -> Any:
+    # A context of its own, or the module's constants would stay in LLVM's global one.
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple = machine.triple
+    module.data_layout = str(_target_machine(machine).target_data)
+    module.verify()
+    return module
+
+
+def compile_object(source: str, machine: Machine) -> bytes:
+    with _parse(source, machine) as module:
+        return bytes(_target_machine(machine).emit_object(module))
+
+
+def compile_assembly(source: str, machine: Machine) -> str:
+    """The module's instructions as text, for any machine in `INSTRUCTION_SETS`, not only the host."""
+    with _parse(source, machine) as module:
+        return str(_target_machine(machine).emit_assembly(module))
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    linker = llvm.create_lljit_compiler(use_jit_link=True)
+    linker._owned = True  # never destroyed, since loaded code may outlive this module at exit
+    return linker
+
+
+class LoadedCode:
+    """A function in executable memory, which is given back when this object dies."""
+
+    def __init__(self, name: str, object_code: bytes, routines: Mapping[str, LoadedCode]) -> None:
+        library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process().export_symbol(name)
+        for routine_name, routine in routines.items():
+            library.import_symbol(routine_name, routine.address)
+        self._routines = routines
+        self._library = library.link(_linker(), f"library{next(_library_numbers)}")
+        self.address: int = self._library[name]

@@ -1,0 +1,34 @@
+"""Runs one hand-written kernel on one thread, without the runtime."""
+
+import ctypes
+import struct
+
+import torch
+
+from framejit.compiler.cpu.library import load_function
+
+
+def _slot(argument):
+    if isinstance(argument, torch.Tensor):
+        return argument.data_ptr()
+    return struct.unpack("q", struct.pack("d", argument))[0] if isinstance(argument, float) else argument
+
+
+def load_kernel(function):
+    """A callable that takes the kernel's arguments (tensors, ints and floats) and returns its error code."""
+    code = load_function(function)
+
+    def run(*arguments):
+        entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)
+        slots = (ctypes.c_int64 * len(arguments))(*map(_slot, arguments))
+        positions = (ctypes.c_int32 * len(arguments))(*range(len(arguments)))
+        worker = (ctypes.c_int64 * 11)(-1, 1)
+        worker[9:] = ctypes.addressof(slots), ctypes.addressof(positions)
+        entry(worker)
+        private, shared = (torch.empty(size, dtype=torch.uint8) for size in worker[7:9])
+        worker[:4] = 0, 1, private.data_ptr(), shared.data_ptr()
+        if worker[6]:
+            entry(worker)
+        return worker[5]
+
+    return run
