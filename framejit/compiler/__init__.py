@@ -1,0 +1,1 @@
+"""The kernel compiler: from a functional ATen graph to fused kernels."""

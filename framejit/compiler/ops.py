@@ -1,0 +1,252 @@
+"""Builds and rewrites values of the loop IR. Every builder checks its dtypes."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from framejit.compiler import index as indexing
+from framejit.compiler.index import Atom, Index, Indirect, at_most, intern
+from framejit.compiler.ir import (
+    COMPARISONS,
+    HALVES,
+    OPERATIONS,
+    REDUCTIONS,
+    Scalar,
+    Value,
+    in_order,
+)
+
+Number = bool | int | float
+
+
+class IllTyped(TypeError):
+    """A value of the loop IR would break its typing rules."""
+
+
+def _make(
+    op: str, dtype: torch.dtype, args: tuple[Value, ...] = (), detail: Any = None, index: Index | None = None
+) -> Value:
+    return intern(Value, op, dtype, args, detail, index)
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    if dtype == torch.float64 or not math.isfinite(number):
+        return number
+    if dtype == torch.float32 and abs(number) < 3e38:
+        return float(struct.unpack("f", struct.pack("f", number))[0])
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+
+
+def constant(number: Number, dtype: torch.dtype) -> Value:
+    """The number as a C cast would give it."""
+    if dtype.is_floating_point:
+        return _make("constant", dtype, (), _rounded(float(number), dtype).hex())
+    if dtype == torch.bool:
+        return _make("constant", dtype, (), bool(number))
+    bits = 8 * dtype.itemsize
+    lowest = -(1 << bits - 1) if dtype.is_signed else 0
+    return _make("constant", dtype, (), (int(number) - lowest) % (1 << bits) + lowest)
+
+
+TRUE, FALSE = constant(True, torch.bool), constant(False, torch.bool)
+
+
+def scalar(name: Scalar) -> Value:
+    return _make("scalar", torch.float64, (), name)
+
+
+def parameter(position: int, dtype: torch.dtype) -> Value:
+    return _make("parameter", dtype, (), position)
+
+
+def index(expression: Index) -> Value:
+    if isinstance(expression, int):
+        return constant(expression, torch.int64)
+    return _make("index", torch.int64, index=expression)
+
+
+def nonnegative(expression: Index) -> Value:
+    if at_most(0, expression):
+        return TRUE
+    return FALSE if at_most(expression, -1) else _make("nonnegative", torch.bool, index=expression)
+
+
+def in_range(position: Index, size: Index) -> Value:
+    return apply("and", nonnegative(position), nonnegative(size - 1 - position))
+
+
+def indirect(value: Value, size: Index) -> Index:
+    """A position from data, forced into `range(size)` so that it is safe to use even before it has been checked."""
+    if size == 1:
+        return 0
+    if value.op == "index" and value.index is not None and indexing.within(value.index, size):
+        return value.index
+    if value.op == "constant" and indexing.within(value.detail, size):
+        return int(value.detail)
+    return intern(Indirect, apply("minimum", apply("maximum", cast(value, torch.int64), 0), index(size - 1)), size)
+
+
+def load(source: Any, address: Index, mask: Value = TRUE) -> Value:
+    if mask is FALSE:
+        return constant(0, source.dtype)
+    return _make("load", source.dtype, () if mask is TRUE else (mask,), source, address)
+
+
+def _as_values(operands: Iterable[Value | Number]) -> tuple[Value, ...]:
+    """Numbers take the dtype of the values beside them."""
+    operands = tuple(operands)
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
+    values = tuple(operand if isinstance(operand, Value) else constant(operand, dtype) for operand in operands)
+    if any(value.dtype != dtype for value in values):
+        raise IllTyped(f"mixed dtypes in {values}")
+    return values
+
+
+def apply(op: str, *operands: Value | Number) -> Value:
+    """One of `ir.OPERATIONS`."""
+    args = _as_values(operands)
+    dtype = args[0].dtype
+    count, dtypes = OPERATIONS[op]
+    if len(args) != count or dtype not in dtypes:
+        raise IllTyped(f"{op} of {args}")
+    if (simpler := _simplify(op, args)) is not None:
+        return simpler
+    return _make(op, torch.bool if op in COMPARISONS else dtype, args)
+
+
+def _as_index(value: Value) -> Index | None:
+    if value.op == "index":
+        return value.index
+    return value.detail if value.op == "constant" and value.dtype == torch.int64 else None
+
+
+def _simplify(op: str, args: tuple[Value, ...]) -> Value | None:
+    """Only rewrites that keep every bit, of NaNs and signed zeros too."""
+    left, right = args[0], args[-1]
+    if left.dtype == torch.bool:
+        if op == "not":
+            return {TRUE: FALSE, FALSE: TRUE}.get(left)
+        if op != "xor":
+            neutral, absorbing = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+            if left is neutral or left is right or right is absorbing:
+                return right
+            return left if right is neutral or left is absorbing else None
+    elif op in ("mul", "div") and right.op == "constant" and right.detail == 1:
+        return left
+    elif op in ("add", "sub", "lt", "le") and left.dtype == torch.int64:
+        a, b = _as_index(left), _as_index(right)
+        # Masks made from `arange` become conditions on loop variables. Small numbers cannot wrap around.
+        if a is not None and b is not None and max(abs(indexing.hint(a)), abs(indexing.hint(b))) < 1 << 31:
+            if op in COMPARISONS:
+                return nonnegative(b - a - (op == "lt"))
+            return index(a + b if op == "add" else a - b)
+    return None
+
+
+def where(condition: Value, chosen: Value | Number, otherwise: Value | Number) -> Value:
+    chosen, otherwise = _as_values((chosen, otherwise))
+    if condition.dtype != torch.bool:
+        raise IllTyped(f"where on {condition}")
+    if condition is TRUE or chosen is otherwise:
+        return chosen
+    return otherwise if condition is FALSE else _make("where", chosen.dtype, (condition, chosen, otherwise))
+
+
+def cast(value: Value, dtype: torch.dtype) -> Value:
+    if value.dtype == dtype:
+        return value
+    if value.op == "constant" and (dtype.is_floating_point or abs(value.detail) < 1 << 31):
+        return constant(value.detail, dtype)
+    if torch.float32 not in (value.dtype, dtype) and (value.dtype in HALVES or dtype in HALVES):
+        return cast(cast(value, torch.float32), dtype)
+    if value.op == "cast" and value.args[0].dtype == dtype and dtype in HALVES:
+        return value.args[0]
+    return _make("cast", dtype, (value,))
+
+
+def bitcast(value: Value, dtype: torch.dtype) -> Value:
+    if value.dtype.itemsize != dtype.itemsize or torch.bool in (value.dtype, dtype):
+        raise IllTyped(f"bitcast of {value} to {dtype}")
+    return value if value.dtype == dtype else _make("bitcast", dtype, (value,))
+
+
+def _combine(op: str, combiner: str, value: Value) -> Value:
+    if combiner not in REDUCTIONS or value.dtype not in OPERATIONS[combiner][1]:
+        raise IllTyped(f"{op} of {value} by {combiner}")
+    return _make(op, value.dtype, (value,), combiner)
+
+
+def reduce(combiner: str, value: Value) -> Value:
+    return _combine("reduce", combiner, value)
+
+
+def scan(combiner: str, value: Value) -> Value:
+    return _combine("scan", combiner, value)
+
+
+def identity(combiner: str, dtype: torch.dtype) -> Value:
+    """What a reduction starts from."""
+    if combiner not in ("maximum", "minimum"):
+        return constant({"add": 0, "or": 0, "mul": 1, "and": -1}[combiner], dtype)
+    if dtype.is_floating_point:
+        return constant(-math.inf if combiner == "maximum" else math.inf, dtype)
+    return constant(torch.iinfo(dtype).min if combiner == "maximum" else torch.iinfo(dtype).max, dtype)
+
+
+class Rewriter:
+    """Copies values with atoms replaced. `on_load(source, address, mask)` and `on_scalar` may replace those too."""
+
+    def __init__(
+        self,
+        replacements: Mapping[Any, Index],
+        on_load: Callable[[Any, Index, Value], Value] = load,
+        on_scalar: Callable[[Scalar], Value] = scalar,
+    ) -> None:
+        self._replacements: dict[Atom, Index] = dict(replacements)
+        self._on_load, self._on_scalar = on_load, on_scalar
+        self._copies: dict[Value, Value] = {}
+
+    def value(self, root: Value) -> Value:
+        if root not in self._copies:
+            self.values(in_order([root]))
+        return self._copies[root]
+
+    def values(self, ordered: Iterable[Value]) -> None:
+        """Copy these ahead of need; each comes after its inputs."""
+        copies = self._copies
+        for value in ordered:
+            if value not in copies:
+                copies[value] = self._copy(value)
+
+    def index(self, expression: Index) -> Index:
+        for atom in indexing.atoms(expression):
+            if isinstance(atom, Indirect) and atom not in self._replacements:
+                value = self.value(atom.value)
+                size = indexing.substitute(atom.size, self._replacements)
+                self._replacements[atom] = intern(Indirect, value, size)
+        return indexing.substitute(expression, self._replacements)
+
+    def _copy(self, value: Value) -> Value:
+        op = value.op
+        args = tuple([self._copies[arg] for arg in value.args])
+        if value.index is not None:
+            expression = self.index(value.index)
+            if op == "load":
+                return self._on_load(value.detail, expression, args[0] if args else TRUE)
+            return index(expression) if op == "index" else nonnegative(expression)
+        if op == "scalar":
+            return self._on_scalar(value.detail)
+        if args == value.args:
+            return value
+        if op == "where":
+            return where(*args)
+        if op == "cast":
+            return cast(args[0], value.dtype)
+        if op in OPERATIONS and (simpler := _simplify(op, args)) is not None:
+            return simpler
+        return _make(op, value.dtype, args, value.detail)
