@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from framejit.compiler.cpu.target import Target
+
 _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64, "ptr": 64}
 
 
@@ -144,7 +146,8 @@ def _float_literal(number: float, element: str) -> str:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.lines: list[str] = []
         self.prologue: list[str] = []  # the start of the entry block
         self.declarations: dict[str, str] = {}

@@ -32,8 +32,7 @@ class Routine(NamedTuple):
 
 class KernelFunction(Builder):
     def __init__(self, target: Target, name: str = ENTRY, parameters: Sequence[Type] = ()) -> None:
-        super().__init__()
-        self.target = target
+        super().__init__(target)
         self.address = Value(self, PTR, f'@"{name}"')
         self.parameters = [Value(self, type, f"%parameter{position}") for position, type in enumerate(parameters)]
         self._helpers: list[KernelFunction] = []

@@ -1,0 +1,85 @@
+"""How each dtype sits in memory and in registers. Half precision is float32 in registers, and bool is one bit."""
+
+from __future__ import annotations
+
+import torch
+
+from framejit.compiler.cpu.builder import F16, F32, F64, I1, I8, I16, I32, I64, Int, Type, Value
+from framejit.compiler.cpu.vector_math import absolute, bits, is_nan
+
+_STORED = {
+    **{torch.bool: I8, torch.uint8: I8, torch.int8: I8, torch.int16: I16, torch.int32: I32, torch.int64: I64},
+    **{torch.float16: F16, torch.bfloat16: I16, torch.float32: F32, torch.float64: F64},
+}
+_HELD = {**_STORED, torch.bool: I1, torch.float16: F32, torch.bfloat16: F32}
+
+
+def stored_type(dtype: torch.dtype) -> Type:
+    return _STORED[dtype]
+
+
+def held_type(dtype: torch.dtype) -> Type:
+    return _HELD[dtype]
+
+
+def widen(stored: Value, dtype: torch.dtype) -> Value:
+    """From the form in memory to the form in registers."""
+    b = stored.builder
+    if dtype == torch.bool:
+        return stored.ne(0)
+    if dtype == torch.bfloat16:
+        return b.cast("bitcast", b.resize(stored, I32, signed=False) << 16, F32)
+    return b.resize(stored, _HELD[dtype])
+
+
+def narrow(held: Value, dtype: torch.dtype) -> Value:
+    """From the form in registers to the form in memory, rounding to nearest even."""
+    b = held.builder
+    if dtype == torch.bfloat16:
+        return b.resize(_bfloat16_bits(held) >> 16, I16)
+    return b.resize(held, _STORED[dtype], signed=False)
+
+
+def _bfloat16_bits(x: Value) -> Value:
+    """The rounded value in the upper half of 32 bits."""
+    pattern = bits(x)
+    return x.builder.select(is_nan(x), 0x7FC00000, pattern + 0x7FFF + (x.builder.binary("lshr", pattern, 16) & 1))
+
+
+def rounded(held: Value, dtype: torch.dtype) -> Value:
+    """The value as it would be after a store and a load."""
+    if dtype == torch.bfloat16:
+        return held.builder.cast("bitcast", _bfloat16_bits(held) & -0x10000, F32)
+    return widen(narrow(held, dtype), dtype) if dtype == torch.float16 else held
+
+
+def load_element(pointer: Value, dtype: torch.dtype, lanes: int, index: Int = 0, mask: Value | None = None) -> Value:
+    return widen(pointer.builder.load(pointer, _STORED[dtype].of(lanes), index, mask), dtype)
+
+
+def store_element(held: Value, pointer: Value, dtype: torch.dtype, index: Int = 0, mask: Value | None = None) -> None:
+    pointer.builder.store(narrow(held, dtype), pointer, index, mask)
+
+
+def convert(x: Value, source: torch.dtype, result: torch.dtype) -> Value:
+    """What `Tensor.to` does to one value."""
+    b, type = x.builder, _HELD[result]
+    signed = source not in (torch.bool, torch.uint8)
+    if source == result:
+        return x
+    if result == torch.bool:
+        return x.ne(0)
+    if source.is_floating_point == result.is_floating_point:
+        return rounded(b.resize(x, type, signed=signed), result)
+    if result.is_floating_point:
+        return rounded(b.cast("sitofp" if signed else "uitofp", x, type), result)
+    return b.resize(_truncate(x, I64 if result in (torch.int64, torch.uint8) else I32), type)
+
+
+def _truncate(x: Value, type: Type) -> Value:
+    """Out of range, C++ leaves the result to the processor; this gives what eager then gets."""
+    b = x.builder
+    type = type.of(x.type.lanes)
+    if b.target.machine.triple.startswith("x86"):
+        return b.select(absolute(x) < 2.0 ** (type.bits - 1), b.cast("fptosi", x, type), 1 << (type.bits - 1))
+    return b.call(f"llvm.fptosi.sat.{type.suffix}.{x.type.suffix}", type, x)

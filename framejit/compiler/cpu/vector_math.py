@@ -1,0 +1,381 @@
+"""Elementary functions of float32 and float64 values, written inline. docs/numerics.md gives their errors.
+
+Each takes scalars or vectors, and a lane's result never depends on its neighbours.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from framejit.compiler.cpu.builder import F32, F64, I32, Operand, Value
+
+
+class _Format(NamedTuple):
+    """A float format's constants. The polynomials are Chebyshev fits, with the constant term first."""
+
+    fraction_bits: int
+    bias: int
+    ln2: tuple[float, float]  # a sum whose first term is short enough to multiply by any exponent exactly
+    half_pi: tuple[float, float, float]
+    trig_limit: float  # beyond it, three terms of pi/2 are too few
+    exp: Sequence[float]  # (exp(r) - 1 - r) / r**2 on |r| < ln(2)/2
+    log: Sequence[float]  # (2 atanh(s) / s - 2) / s**2, in s**2, on |s| < 0.172
+    sin: Sequence[float]  # (sin(r) / r - 1) / r**2, in r**2, on |r| < pi/4
+    cos: Sequence[float]  # (cos(r) - 1) / r**2, likewise
+    atan: Sequence[float]  # (atan(t) / t - 1) / t**2, in t**2, on |t| < 1
+
+
+# fmt: off
+_FORMATS = {
+    "float": _Format(
+        23, 127, (0.693359375, -2.1219444e-4), (1.5707964, -4.371139e-08, -1.7151245e-15), 1e5,
+        exp=(0.5, 0.16666576, 0.041666552, 0.008363293, 0.0013926326),
+        log=(0.66666687, 0.39988774, 0.29580277),
+        sin=(-0.16666664, 0.0083327005, -0.00019577722),
+        cos=(-0.5, 0.04166665, -0.0013887483, 2.4450232e-05),
+        atan=(-0.3333333, 0.1999974, -0.14278568, 0.110337645, -0.0865688, 0.06250169, -0.03587154, 0.013507771,
+              -0.0023869972),
+    ),
+    "double": _Format(
+        52, 1023, (0.6931471803691238, 1.9082149292705877e-10),
+        (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33), 1e12,
+        exp=(0.5, 0.1666666666666667, 0.04166666666666667, 0.008333333333326025, 0.001388888888888367,
+             0.00019841269875205077, 2.4801587325822283e-05, 2.75572549134867e-06, 2.7557273295539724e-07,
+             2.5105419192016337e-08, 2.091483135138041e-09),
+        log=(0.666666666666667, 0.3999999999989931, 0.2857142862606338, 0.22222211120449298, 0.18182890170313973,
+             0.15331686868638383, 0.14616878919030277),
+        sin=(-0.16666666666666663, 0.008333333333330428, -0.00019841269835985584, 2.7557315709635293e-06,
+             -2.505105158684691e-08, 1.5912461499839465e-10),
+        cos=(-0.5, 0.04166666666666663, -0.0013888888888879001, 2.4801587292340917e-05, -2.755731510594113e-07,
+             2.0875815217557377e-09, -1.1363866153845828e-11),
+        atan=(-0.3333333333333333, 0.19999999999999554, -0.14285714285648404, 0.11111111107234799,
+              -0.09090908969557403, 0.07692305354678655, -0.06666636435777692, 0.05882074956371294,
+              -0.05261265735709454, 0.047520867735766546, -0.043081196553304654, 0.038726402140426185,
+              -0.033750132001619464, 0.027567942297344276, -0.02023870698639305, 0.012756172907693878,
+              -0.0065756833441514145, 0.0026229778919059483, -0.0007518472526973342, 0.00013687248531480217,
+              -1.1832505417554716e-05),
+    ),
+}
+# fmt: on
+
+# erf(x) / x for float32, as a ratio of polynomials in x**2, up to where erf rounds to 1.
+_ERF_NUMERATOR = (1.1283791, 0.19040729, 0.052748837, 0.0037656536, 0.00028488378, 2.050084e-06)
+_ERF_DENOMINATOR = (1.0, 0.5020768, 0.11410946, 0.014969289, 0.0011625448, 3.8091737e-05)
+_ERF_LIMIT = 4.0
+
+_LN2 = math.log(2)
+
+
+def _format(x: Value) -> _Format:
+    return _FORMATS[x.type.element]
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.builder.constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.builder.fma(total, x, coefficient)
+    return total
+
+
+def bits(x: Value) -> Value:
+    return x.builder.cast("bitcast", x, x.type.as_integer)
+
+
+def _from_bits(pattern: Value) -> Value:
+    return pattern.builder.cast("bitcast", pattern, F32 if pattern.type.bits == 32 else F64)
+
+
+def absolute(x: Value) -> Value:
+    return x.builder.intrinsic("fabs", x)
+
+
+def sqrt(x: Value) -> Value:
+    return x.builder.intrinsic("sqrt", x)
+
+
+def copysign(magnitude: Operand, sign: Value) -> Value:
+    return sign.builder.intrinsic("copysign", magnitude, sign)
+
+
+def is_nan(x: Value) -> Value:
+    return x.builder.compare("uno", x, x)
+
+
+def _clamp(x: Value, low: float, high: float) -> Value:
+    """NaN stays NaN."""
+    return x.builder.minimum(high, x.builder.maximum(low, x))
+
+
+def library_call(name: str, *operands: Value) -> Value:
+    """Call the C library's function on each lane."""
+    b = operands[0].builder
+    values = b.unify(*operands)
+    type = values[0].type
+    name += "f" if type.element == "float" else ""
+    if type.lanes == 1:
+        return b.call(name, type, *values)
+    with b.loop(0, type.lanes, 1, values[:1]) as lane:
+        result = b.call(name, type.of(1), *(b.extract(value, lane.index) for value in values))
+        lane.values = [b.pure(type, f"insertelement {lane.values[0]}, {result}, {lane.index}")]
+    return lane.values[0]
+
+
+def _mend(result: Value, hard: Value, name: str, *operands: Value) -> Value:
+    """Replace the rare lanes that the inline code cannot do with the C library's results."""
+    b = result.builder
+    with b.when(b.any(hard), [result], rare=True) as mended:
+        mended.values = [b.select(hard, library_call(name, *operands), result)]
+    return mended.values[0]
+
+
+def _in_double(function: Callable[..., Value], *operands: Value) -> Value:
+    b = operands[0].builder
+    return b.resize(function(*(b.resize(operand, F64) for operand in operands)), F32)
+
+
+def _nearest(x: Value, scale: float, offset: int = 0) -> tuple[Value, Value]:
+    """`x * scale` rounded to a whole number: as a float, and plus `offset` in the low bits of an integer."""
+    shifter = 1.5 * 2 ** _format(x).fraction_bits + offset
+    shifted = x.builder.fma(x, scale, shifter)
+    return shifted - shifter, bits(shifted)
+
+
+# Exponentials
+
+
+def _reduce_by_ln2(x: Value, offset: int) -> tuple[Value, Value]:
+    """Split x into `r + n ln 2`. Gives r, and `n + offset` in the low bits of an integer."""
+    n, pattern = _nearest(x, 1 / _LN2, offset)
+    for term in _format(x).ln2:
+        x = x.builder.fma(n, -term, x)
+    return x, pattern
+
+
+def _exp_scaled(r: Value, pattern: Value) -> Value:
+    """`exp(r) * 2**n`, given n plus twice the bias. Two factors reach the subnormals and infinity."""
+    form = _format(r)
+    first = (pattern << (form.fraction_bits - 1)) & ((2 * form.bias + 1) << form.fraction_bits)
+    second = (pattern << form.fraction_bits) - first
+    return _polynomial(r, (1, 1, *form.exp)) * _from_bits(first) * _from_bits(second)
+
+
+def exp(x: Value) -> Value:
+    bias = _format(x).bias
+    return _exp_scaled(*_reduce_by_ln2(_clamp(x, -1.25 * bias * _LN2, 1.25 * bias * _LN2), 2 * bias))
+
+
+def exp_of_nonpositive(x: Value) -> Value:
+    """The same as `exp` for NaN and x <= 0, as in softmax, in fewer instructions."""
+    form = _format(x)
+    lift = (form.bias + 1) // 2  # keeps 2**n normal; the polynomial takes it out again
+    r, pattern = _reduce_by_ln2(x.builder.maximum(-1.25 * form.bias * _LN2, x), form.bias + lift)
+    return _polynomial(r, [c * 2.0**-lift for c in (1, 1, *form.exp)]) * _from_bits(pattern << form.fraction_bits)
+
+
+def exp2(x: Value) -> Value:
+    bias = _format(x).bias
+    x = _clamp(x, -1.25 * bias, 1.25 * bias)
+    n, pattern = _nearest(x, 1, 2 * bias)
+    return _exp_scaled((x - n) * _LN2, pattern)
+
+
+def _expm1_moderate(x: Value) -> Value:
+    """For |x| < 80."""
+    b, form = x.builder, _format(x)
+    r, pattern = _reduce_by_ln2(x, form.bias)
+    scale = _from_bits(pattern << form.fraction_bits)
+    return b.fma(scale, b.fma(r * r, _polynomial(r, form.exp), r), scale - 1)
+
+
+def expm1(x: Value) -> Value:
+    moderate = copysign(_expm1_moderate(_clamp(x, -50, 50)), x)
+    return x.builder.select(x > 50, exp(x), moderate)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+def tanh(x: Value) -> Value:
+    size = x.builder.minimum(20, absolute(x))
+    grown = _expm1_moderate(size + size)
+    return copysign(grown / (grown + 2), x)
+
+
+def _half_exp(size: Value) -> Value:
+    """`exp(size) / 2`, which is finite a little further than exp is."""
+    root = exp(size * 0.5)
+    return root * 0.5 * root
+
+
+def sinh(x: Value) -> Value:
+    size = absolute(x)
+    grown = _expm1_moderate(x.builder.minimum(50, size))
+    return copysign(x.builder.select(size > 50, _half_exp(size), 0.5 * (grown + grown / (grown + 1))), x)
+
+
+def cosh(x: Value) -> Value:
+    half = _half_exp(absolute(x))
+    return half + 0.25 / half
+
+
+def erf(x: Value) -> Value:
+    if x.type.element == "double":
+        return library_call("erf", x)
+    x = _clamp(x, -_ERF_LIMIT, _ERF_LIMIT)
+    square = x * x
+    return _clamp(x * _polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR), -1, 1)
+
+
+# Logarithms
+
+
+def _logarithm(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """`combine(e, log(m))`, where `x = m * 2**e` and m is near 1."""
+    b, form = x.builder, _format(x)
+    subnormal = x < 2.0 ** (1 - form.bias)
+    pattern = bits(b.select(subnormal, x * 2.0**form.fraction_bits, x))
+    root_half = int((form.bias - 2 + math.sqrt(2)) * 2**form.fraction_bits)
+    exponent = (pattern - root_half) >> form.fraction_bits
+    f = _from_bits(pattern - (exponent << form.fraction_bits)) - 1
+    s = f / (f + 2)
+    near_one = b.fma(s, b.fma(s * s, _polynomial(s * s, form.log), -f), f)
+    e = b.cast("sitofp", b.resize(exponent, I32), x.type)
+    result = combine(b.select(subnormal, e - form.fraction_bits, e), near_one)
+    special = b.select(x.eq(0), -math.inf, b.select(x < 0, math.nan, x))
+    return b.select((x > 0) & (x < math.inf), result, special)
+
+
+def log(x: Value) -> Value:
+    high, low = _format(x).ln2
+    return _logarithm(x, lambda e, rest: x.builder.fma(e, high, x.builder.fma(e, low, rest)))
+
+
+def log2(x: Value) -> Value:
+    return _logarithm(x, lambda e, rest: x.builder.fma(rest, 1 / _LN2, e))
+
+
+def log10(x: Value) -> Value:
+    """Exact at the powers of ten, which takes more precision than x has."""
+    if x.type.element == "double":
+        return library_call("log10", x)
+    return _in_double(lambda wide: log(wide) * (1 / math.log(10)), x)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    lost = x.builder.select((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
+    return x.builder.select(x.eq(0), x, log(rounded) + lost)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    b = base.builder
+    base, exponent = b.unify(base, exponent)
+    if base.type.element == "double":
+        return library_call("pow", base, exponent)
+    size = absolute(base)
+    result = _in_double(lambda x, y: exp(log(x) * y), size, exponent)
+    result = b.select(exponent.eq(0) | size.eq(1) & (base.eq(1) | absolute(exponent).eq(math.inf)), 1, result)
+    whole = b.intrinsic("trunc", exponent).eq(exponent)
+    odd = whole & b.intrinsic("trunc", exponent * 0.5).ne(exponent * 0.5)
+    result = b.select(odd, copysign(result, base), result)
+    return b.select((base < 0) & (size < math.inf) & ~whole, math.nan, result)
+
+
+def _log_of_double(x: Value, small: Value, large: Value) -> Value:
+    """`log1p(small)`, or `log(2 x)` where x is so large that they agree."""
+    b = x.builder
+    return log1p(b.select(large, x, small)) + b.select(large, b.constant(_LN2, x.type), 0)
+
+
+def asinh(x: Value) -> Value:
+    size = absolute(x)
+    return copysign(_log_of_double(size, size + size * size / (1 + sqrt(1 + size * size)), size > 1e17), x)
+
+
+def acosh(x: Value) -> Value:
+    past = x - 1
+    return x.builder.select(x < 1, math.nan, _log_of_double(x, past + sqrt(past * (x + 1)), x > 1e17))
+
+
+def atanh(x: Value) -> Value:
+    size = absolute(x)
+    return copysign(0.5 * log1p((size + size) / (1 - size)), x)
+
+
+# Trigonometry
+
+
+def _quarter_turns(x: Value) -> tuple[Value, Value, Value]:
+    """Split x into `r + n pi/2`. Gives sin r, cos r, and n in the low bits of an integer."""
+    b, form = x.builder, _format(x)
+    n, pattern = _nearest(x, 2 / math.pi)
+    r = x
+    for term in form.half_pi:
+        r = b.intrinsic("fma", n, -term, r)
+    square = r * r
+    sine = b.select(x.eq(0), x, b.fma(r * square, _polynomial(square, form.sin), r))
+    return sine, _polynomial(square, (1, *form.cos)), pattern
+
+
+def _sine_ahead(x: Value, name: str, quarters: int) -> Value:
+    sine, cosine, turns = _quarter_turns(x)
+    turns += quarters
+    result = bits(x.builder.select((turns & 1).eq(0), sine, cosine)) ^ ((turns & 2) << (x.type.bits - 2))
+    return _mend(_from_bits(result), absolute(x) > _format(x).trig_limit, name, x)
+
+
+def sin(x: Value) -> Value:
+    return _sine_ahead(x, "sin", 0)
+
+
+def cos(x: Value) -> Value:
+    return _sine_ahead(x, "cos", 1)
+
+
+def tan(x: Value) -> Value:
+    sine, cosine, turns = _quarter_turns(x)
+    even = (turns & 1).eq(0)
+    result = x.builder.select(even, sine, -cosine) / x.builder.select(even, cosine, sine)
+    return _mend(result, absolute(x) > _format(x).trig_limit, "tan", x)
+
+
+def atan2(y: Value, x: Operand) -> Value:
+    b = y.builder
+    y, x = b.unify(y, x)
+    up, across = absolute(y), absolute(x)
+    steep = up > across
+    t = b.select(steep, across, up) / b.select(steep, up, across)
+    t = b.select(up.eq(across), b.select(up.eq(0), up, 1), t)  # 0/0 and inf/inf
+    angle = b.fma(t * t * t, _polynomial(t * t, _format(x).atan), t)
+    angle = b.select(steep, math.pi / 2 - angle, angle)
+    return copysign(b.select(bits(x) < 0, math.pi - angle, angle), y)
+
+
+def atan(x: Value) -> Value:
+    return atan2(x, 1)
+
+
+def asin(x: Value) -> Value:
+    return atan2(x, sqrt((1 - x) * (1 + x)))
+
+
+def acos(x: Value) -> Value:
+    return atan2(sqrt((1 - x) * (1 + x)), x)
+
+
+# Remainders
+
+
+def fmod(x: Value, y: Value) -> Value:
+    """Exact, with the sign of x."""
+    b = x.builder
+    x, y = b.unify(x, y)
+    size, step = absolute(x), absolute(y)
+    quotient = b.intrinsic("trunc", size / step)  # the true one, or one more
+    rest = b.intrinsic("fma", -quotient, step, size)
+    result = copysign(b.select(rest < 0, rest + step, rest), x)
+    easy = (quotient < 2.0 ** _format(x).fraction_bits) & (step < math.inf)
+    return _mend(result, ~easy, "fmod", x, y)
