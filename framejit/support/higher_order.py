@@ -1,0 +1,107 @@
+"""Graph nodes that take subgraphs. Each is plain Python that runs eagerly as it is, so any backend can call it.
+
+A subgraph takes all that it uses as positional inputs, and returns a flat tuple.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Subgraph = Callable[..., Sequence[Any]]
+
+
+def cond(predicate: Any, if_true: Subgraph, if_false: Subgraph, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """`torch.cond`. Neither branch writes to its operands."""
+    return tuple((if_true if predicate else if_false)(*operands))
+
+
+def while_loop(condition: Subgraph, body: Subgraph, carried: Sequence[Any], extra: Sequence[Any]) -> tuple[Any, ...]:
+    """`torch.while_loop`. Both subgraphs take `(*carried, *extra)` and write to neither."""
+    while condition(*carried, *extra)[0]:
+        carried = body(*carried, *extra)
+    return tuple(carried)
+
+
+def checkpoint(body: Subgraph, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Activation checkpointing, the kind that is not reentrant. The body does not write to its operands."""
+    from torch.utils.checkpoint import checkpoint as torch_checkpoint
+
+    return tuple(torch_checkpoint(body, *operands, use_reentrant=False))
+
+
+def autograd_function(
+    forward: Subgraph,
+    backward: Subgraph,
+    arguments: Sequence[Any],
+    captured: Sequence[Any],
+    differentiable: Sequence[bool],
+    saved_count: int,
+) -> tuple[Any, ...]:
+    """A custom `autograd.Function` with one output for each entry of `differentiable`.
+
+    `forward(*arguments, *captured)` returns the outputs, then `saved_count` tensors for `save_for_backward`, then
+    whatever else the backward reads. `backward(*output_gradients, *saved, *else)` returns a gradient or None for
+    each of `arguments`. Both run without gradients, and `captured` is hidden from autograd.
+    """
+    definition = (forward, backward, tuple(captured), differentiable, saved_count)
+    return tuple(TracedFunction.apply(definition, *arguments))
+
+
+class TracedFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, definition: tuple[Any, ...], *arguments: Any) -> tuple[Any, ...]:
+        forward, ctx.backward_graph, captured, differentiable, saved_count = definition
+        results = tuple(forward(*arguments, *captured))
+        outputs, rest = results[: len(differentiable)], results[len(differentiable) :]
+        ctx.save_for_backward(*rest[:saved_count])
+        ctx.kept = rest[saved_count:]
+        ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, differentiable, strict=True) if not flag))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        return (None, *ctx.backward_graph(*gradients, *ctx.saved_tensors, *ctx.kept))
+
+
+def flex_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    score_mod: Subgraph,
+    mask_mod: Subgraph,
+    scale: float,
+    score_captured: Sequence[Any],
+    mask_captured: Sequence[Any],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`flex_attention` outside autocast: its output, and the natural log-sum-exp of each row of scores.
+
+    `score_mod(score, batch, head, row, column, *score_captured)` and `mask_mod(batch, head, row, column,
+    *mask_captured)` take zero-dimensional tensors, and index with `aten.index`, which reads no data.
+    """
+    batch, heads = query.shape[:2]
+    key, value = (
+        shared.unsqueeze(2).expand(batch, -1, heads // shared.shape[1], -1, -1).flatten(1, 2) for shared in (key, value)
+    )
+    precision = torch.promote_types(query.dtype, torch.float32)
+    scores = query.to(precision) @ key.to(precision).mT * scale
+    positions = [torch.arange(size, device=query.device) for size in scores.shape]
+    modified = _over_positions(lambda *at: score_mod(*at, *score_captured)[0], (0,))(scores, *positions)
+    visible = _over_positions(lambda *at: mask_mod(*at, *mask_captured)[0], ())(*positions)
+    scores = torch.where(visible, modified, scores.new_full((), -math.inf))
+    output = torch.ops.aten._safe_softmax(scores, -1).to(query.dtype) @ value.to(query.dtype)
+    order = sorted(range(3), key=query.stride, reverse=True)
+    laid_out = torch.empty_permuted(output.shape, (*order, 3), dtype=output.dtype, device=output.device)
+    return laid_out.copy_(output), scores.logsumexp(-1)
+
+
+def _over_positions(
+    function: Callable[..., torch.Tensor], leading_dims: tuple[int, ...]
+) -> Callable[..., torch.Tensor]:
+    """Map a function of one (batch, head, row, column) over four vectors of positions."""
+    for mapped in reversed(range(4)):
+        function = torch.vmap(function, (*leading_dims, *(0 if axis == mapped else None for axis in range(4))))
+    return function
