@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
 
 class CannotInfer(Exception):
     """The call's result cannot be predicted, perhaps because eager would raise. `__cause__` has the detail."""
@@ -23,6 +25,7 @@ class Inferred:
 
     value: Any  # where eager returns an argument itself, so does this
     written: tuple[torch.Tensor, ...] = ()  # example tensors whose data it overwrites, declared or not
+    reshaped: tuple[torch.Tensor, ...] = ()  # example tensors whose sizes or strides it changes, as `t_` does
     fallible: bool = False  # it can raise, depending on the data
     random: bool = False  # it draws from a global generator
     data_dependent: bool = False  # a size or number in `value` is known only once it runs

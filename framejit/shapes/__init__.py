@@ -1,0 +1,21 @@
+"""Memoised shape inference and symbolic sizes: what a torch call would give, without running it on real data."""
+
+from framejit.shapes.calls import call_on_examples
+from framejit.shapes.context import ShapeContext
+from framejit.shapes.contract import CannotInfer, Inferred, NeedsData, Origin
+from framejit.shapes.examples import Example, storage_key
+from framejit.shapes.operators import is_fallible, is_random, written_arguments
+
+__all__ = [
+    "CannotInfer",
+    "Example",
+    "Inferred",
+    "NeedsData",
+    "Origin",
+    "ShapeContext",
+    "call_on_examples",
+    "is_fallible",
+    "is_random",
+    "storage_key",
+    "written_arguments",
+]

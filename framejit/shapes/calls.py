@@ -1,0 +1,129 @@
+"""Calls torch's functions on examples, going around the places where their C++ insists on concrete values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from framejit.shapes.contract import CannotInfer, Symbolic
+
+_INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+# An example has no answer to these, or a wrong one.
+_ABOUT_MEMORY = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.is_shared,
+    torch.Tensor.numpy,
+    torch.Tensor.share_memory_,
+    torch.Tensor.storage,
+    torch.Tensor.storage_offset,
+    torch.Tensor.untyped_storage,
+)
+_DTYPES = {torch.SymBool: torch.bool, torch.SymInt: torch.int64}
+
+
+def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """`function(*args, **kwargs)`, under whatever dispatch mode is active, keeping symbolic numbers symbolic."""
+    if function in _INDEXING and isinstance(args[0], torch.Tensor):
+        args = (*_select_symbolic(args[0], _index_by_numbers(args[1])), *args[2:])
+    elif function is torch.Tensor.tolist:
+        function = _tolist
+    elif function in (torch.tensor, torch.as_tensor) and args and _holds_unknowns(args[0]):
+        function = _tensor
+    elif function in _ABOUT_MEMORY:
+        raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
+    if not (function is torch.nn.functional.interpolate and args and args[0]._has_symbolic_sizes_strides):
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if not needs_static_sizes(error):
+                raise
+    # torch has Python versions of some composite operators whose C++ refuses symbolic sizes, or fixes them.
+    with torch._C._EnablePythonDispatcher():
+        return function(*args, **kwargs)
+
+
+def needs_static_sizes(error: BaseException | None) -> bool:
+    return "symbolic sizes/strides" in str(error) or "expected to contain only concrete integers" in str(error)
+
+
+def _index_by_numbers(index: Any) -> Any:
+    """Eager reads the value of a slice bound, or of an index with no dimensions."""
+    if type(index) is tuple:
+        return tuple(map(_index_by_numbers, index))
+    if type(index) is slice:
+        parts = (index.start, index.stop, index.step)
+        return slice(*(part.item() if _is_integer_tensor(part) else part for part in parts))
+    return index.item() if _is_integer_tensor(index) and index.dim() == 0 else index
+
+
+def _select_symbolic(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """Apply the symbolic ints of an index, which eager also does before any tensor index, and return what is left."""
+    items = list(index) if type(index) is tuple else [index]
+    if not any(type(item) is torch.SymInt for item in items):
+        return tensor, index
+    widths = [_indexed_dims(item) for item in items]
+    skipped = tensor.dim() - sum(widths)
+    widths = [skipped if item is ... else width for item, width in zip(items, widths, strict=True)]
+    for position in reversed(range(len(items))):
+        if type(items[position]) is torch.SymInt:
+            tensor = tensor.select(sum(widths[:position]), items.pop(position))
+    return tensor, tuple(items)
+
+
+def _indexed_dims(item: Any) -> int:
+    if isinstance(item, list):
+        first = item[0] if item else None
+        depth = _indexed_dims(first) + 1 if isinstance(first, list) else 1
+        return depth if _inferred_dtype(item) is torch.bool else 1
+    if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8):
+        return item.dim()
+    return 0 if item is None or item is ... or isinstance(item, bool | torch.SymBool) else 1
+
+
+def _is_integer_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _tolist(tensor: torch.Tensor) -> Any:
+    return tensor.item() if tensor.dim() == 0 else [_tolist(tensor[row]) for row in range(len(tensor))]
+
+
+def _holds_unknowns(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(isinstance(item, torch.Tensor) or _holds_unknowns(item) for item in data)
+    return isinstance(data, Symbolic)
+
+
+def _tensor(
+    data: Any, dtype: torch.dtype | None = None, device: Any = None, requires_grad: bool = False
+) -> torch.Tensor:
+    """`torch.tensor` of symbolic numbers and one-element tensors, as operators."""
+    dtype = dtype or _inferred_dtype(data)
+
+    def build(item: Any) -> torch.Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack([build(part) for part in item])
+        if isinstance(item, torch.Tensor):
+            if item.device.type != "cpu":
+                raise CannotInfer("torch.tensor of a list of tensors that are not on the CPU")
+            return item.detach().reshape(()).to(device=device, dtype=dtype)
+        return torch.scalar_tensor(item, dtype=dtype, device=device)
+
+    tensor = build(data)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _inferred_dtype(data: Any) -> torch.dtype:
+    if isinstance(data, list | tuple):
+        dtype = torch.bool
+        for item in data:
+            dtype = torch.promote_types(dtype, _inferred_dtype(item))
+        return dtype
+    if isinstance(data, torch.Tensor):
+        return data.dtype
+    if isinstance(data, Symbolic):
+        return _DTYPES.get(type(data), torch.get_default_dtype())
+    return torch.result_type(data, data)

@@ -1,0 +1,239 @@
+"""The shape context: makes the examples of one trace, runs calls on them, and collects the guards."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._ops import OpOverload
+
+from framejit.shapes.calls import call_on_examples, needs_static_sizes
+from framejit.shapes.contract import CannotInfer, Inferred, Origin, Symbolic
+from framejit.shapes.examples import (
+    Example,
+    Extent,
+    Metadata,
+    make_example,
+    require_strided,
+    reshape_example,
+    storage_key,
+    tensors_in,
+)
+from framejit.shapes.helpers import NAMESPACE
+from framejit.shapes.inference import infer
+from framejit.shapes.operators import argument, is_fallible, is_random, traits, written_arguments
+from framejit.shapes.quiet import refusing
+from framejit.shapes.signatures import Signature
+
+if TYPE_CHECKING:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    from framejit.shapes.solver import Solver
+
+_COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class ShapeContext:
+    """One per trace. sympy is imported only once it needs a symbol.
+
+    `shape_env` is for graphs whose symbols another tracer has made; that tracer then collects the guards.
+    """
+
+    namespace: dict[str, Any] = NAMESPACE  # the functions that `spell` and `guards` may call
+
+    def __init__(self, shape_env: ShapeEnv | None = None) -> None:
+        self.symbols: dict[str, Origin] = {}
+        self.results: dict[Signature, Any] = {}  # of calls with symbolic sizes
+        self._shape_env = shape_env
+
+    @functools.cached_property
+    def solver(self) -> Solver:
+        from framejit.shapes.solver import Solver
+
+        return Solver(self.symbols, self._shape_env)
+
+    @property
+    def _has_solver(self) -> bool:
+        return "solver" in self.__dict__
+
+    def tensor(
+        self,
+        real: torch.Tensor,
+        key: Hashable,
+        dynamic_dims: Collection[int] = (),
+        dynamic_strides: Collection[int] = (),
+    ) -> torch.Tensor:
+        """An example of an input. A size or stride that comes out as an int is for the caller to guard."""
+        metadata = self.metadata(real)
+        if dynamic_dims or dynamic_strides:
+            sizes, strides = self.solver.input_geometry(real, key, dynamic_dims, dynamic_strides)
+            metadata = metadata._replace(sizes=sizes, strides=strides)
+        if not real.requires_grad and real.is_inference() == torch.is_inference_mode_enabled():
+            return make_example(self, metadata)
+        with torch._C._InferenceMode(real.is_inference()):  # which also sets grad mode
+            example = make_example(self, metadata).requires_grad_(real.requires_grad)
+            if real.is_leaf:
+                return example
+            # What may be written in place depends on being a leaf, a view of one, or neither.
+            if real._base is not None and real._base.is_leaf:
+                return torch.ops.aten.alias.default(example)  # type: ignore[no-any-return]
+            return torch._C._functions.DelayedError("an example has no history", 1)(example)  # type: ignore[attr-defined,no-any-return]
+
+    def fresh_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A new leaf with the sizes, strides, dtype and device of any tensor, on its own storage."""
+        return make_example(self, self.metadata(tensor))
+
+    def empty_strided(
+        self, sizes: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        return make_example(self, Metadata(dtype, device, self._extents(sizes), self._extents(strides)))
+
+    def number(self, value: int | float, key: Hashable) -> torch.SymInt | torch.SymFloat:
+        """A number that is an input of the graph."""
+        return self.solver.input_number(value, Origin(key, "value"))
+
+    def unknown(self, kind: type) -> Symbolic:
+        """A new int, float or bool that depends on data."""
+        return self.solver.unknown(kind)
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
+        """What a call does, under the thread's grad, inference and autocast state."""
+        try:
+            return _Observer(self).observe(function, args, kwargs)
+        except CannotInfer as refusal:
+            if not needs_static_sizes(refusal.__cause__):
+                raise
+        self._make_static([*args, *kwargs.values()])
+        return _Observer(self).observe(function, args, kwargs)
+
+    def run_operator(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """One operator's result, as if called below autograd and autocast."""
+        if traits(op).is_composite:
+            with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+                return self.run(functools.partial(_decompose, op), args, kwargs).value
+        return infer(self, op, args, kwargs)
+
+    def decide(self, value: Symbolic) -> int | float | bool:
+        """This call's value, which a guard then requires."""
+        with refusing():
+            return self.solver.intern(value.node).evaluate()
+
+    def spell(self, value: Symbolic) -> str | None:
+        """A Python expression over the names in `symbols`, or None if the value depends on data."""
+        return self.solver.spell(value.node.expr)
+
+    def guards(self) -> list[str]:
+        """Python conditions over the names in `symbols`, to be checked in order. One that raises has failed."""
+        return self.solver.guards() if self._has_solver else []
+
+    def metadata(self, tensor: torch.Tensor) -> Metadata:
+        require_strided(tensor)
+        sizes, strides = self._extents(tensor.shape), self._extents(tensor.stride())
+        return Metadata(tensor.dtype, tensor.device, sizes, strides, tensor.is_conj(), tensor.is_neg())
+
+    def extent(self, size: int | torch.SymInt) -> Extent:
+        return size if isinstance(size, int) else self.solver.extent(size.node)
+
+    def _extents(self, sizes: Sequence[Any]) -> tuple[Extent, ...]:
+        return tuple([size if type(size) is int else self.extent(size) for size in sizes])
+
+    def _make_static(self, value: Any) -> None:
+        """Give up the symbols in a call's arguments."""
+        if isinstance(value, Symbolic):
+            self.decide(value)
+        elif isinstance(value, list | tuple):
+            for item in value:
+                self._make_static(item)
+        elif isinstance(value, Example):
+            self._make_static([*value.shape, *value.stride(), value.storage_offset()])
+            reshape_example(value, self.metadata(value), self.extent(value.storage_offset()))
+
+    def _assumptions(self) -> tuple[int, int]:
+        """How many unknown numbers there are, and how many run-time checks of them."""
+        return self.solver.assumptions() if self._has_solver else (0, 0)
+
+
+def _decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return op._op_dk(_COMPOSITE_KEY, *args, **kwargs)
+    except RuntimeError as error:
+        if _COMPOSITE_KEY not in op.py_kernels or not needs_static_sizes(error):
+            raise
+    return op.py_kernels[_COMPOSITE_KEY](*args, **kwargs)
+
+
+class _Observer:
+    """A dispatch mode that answers each operator of one call by inference, and notes its effects.
+
+    It is no TorchDispatchMode, which is slow to enter, sets process-wide flags and imports Dynamo.
+    """
+
+    supports_higher_order_operators = False
+
+    def __init__(self, shapes: ShapeContext) -> None:
+        self._shapes = shapes
+        self._written: list[torch.Tensor] = []
+        self._fallible = self._random = self._irreversible = False
+        self._bug: Exception | None = None
+
+    def observe(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
+        examples = [tensor for tensor in tensors_in((*args, *kwargs.values())) if type(tensor) is Example]
+        before = [example._metadata for example in examples]
+        unknowns, checks = self._shapes._assumptions()
+        try:
+            with refusing(), self._active(), _without_saved_tensor_hooks():
+                value = call_on_examples(function, args, kwargs)
+        finally:
+            if self._bug is not None:
+                raise self._bug
+        new_unknowns, new_checks = self._shapes._assumptions()
+        storages = {storage_key(example) for example in examples} if self._written else ()
+        return Inferred(
+            value,
+            written=tuple(tensor for tensor in self._written if storage_key(tensor) in storages),
+            reshaped=tuple(tensor for tensor, old in zip(examples, before, strict=True) if tensor._metadata is not old),
+            fallible=self._fallible or new_checks > checks,
+            random=self._random,
+            data_dependent=new_unknowns > unknowns,
+            irreversible=self._irreversible,
+        )
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        known = traits(op)
+        if known.is_composite:  # under inference mode these arrive whole
+            with self._active():
+                return _decompose(op, *args, **kwargs)
+        try:
+            self._written += written_arguments(op, args, kwargs)
+            self._fallible |= is_fallible(op, args, kwargs)
+            self._random |= is_random(op, args, kwargs)
+            has_own_generator = known.is_seeded and argument(op, args, kwargs, "generator") is not None
+            self._irreversible |= known.is_irreversible or has_own_generator
+            return infer(self._shapes, op, args, kwargs)
+        except CannotInfer:
+            raise
+        except Exception as bug:  # on its way out through torch, it would be taken for eager's own error
+            self._bug = bug
+            raise
+
+    @contextlib.contextmanager
+    def _active(self) -> Iterator[None]:
+        torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """The user's hooks must not see examples."""
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)

@@ -1,0 +1,124 @@
+"""Example tensors: real to the dispatcher and to autograd, but with no data."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import torch
+from torch._ops import OpOverload
+
+from framejit.shapes.contract import CannotInfer
+
+if TYPE_CHECKING:
+    from framejit.shapes.context import ShapeContext
+    from framejit.shapes.numbers import Number
+
+# A size, stride or offset. Unlike a SymInt, a Number can be hashed and compared without adding a guard.
+Extent: TypeAlias = "int | Number"
+
+_META_KEY = torch._C.DispatchKey.Meta
+
+
+class Metadata(NamedTuple):
+    """All that an operator's result can depend on in a tensor, but for its data and its place in its storage."""
+
+    dtype: torch.dtype
+    device: torch.device
+    sizes: tuple[Extent, ...]
+    strides: tuple[Extent, ...]
+    conjugate: bool = False
+    negative: bool = False
+
+    @property
+    def is_symbolic(self) -> bool:
+        return not all(type(extent) is int for extent in self.sizes + self.strides)
+
+
+class Example(torch.Tensor):
+    """Stands for a tensor while tracing. An operator called on it gives an example of its result."""
+
+    _shapes: ShapeContext
+    _metadata: Metadata
+    _offset: Extent
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        first = next(tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, Example))
+        return first._shapes.run_operator(op, args, kwargs)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"Example({self.dtype}, {self.device}, size={tuple(self.shape)}, stride={self.stride()})"
+
+
+def make_example(
+    shapes: ShapeContext, metadata: Metadata, offset: Extent = 0, base: torch.Tensor | None = None
+) -> Example:
+    """A new example, on the storage of `base` or on its own."""
+    if base is not None and base.is_inference() != torch.is_inference_mode_enabled():
+        with torch._C._InferenceMode(base.is_inference()):  # a view is an inference tensor only if its base is
+            return make_example(shapes, metadata, offset, base)
+    example: Example = torch.Tensor._make_wrapper_subclass(
+        Example,
+        as_ints(metadata.sizes),
+        as_ints(metadata.strides),
+        as_int(offset),
+        dtype=metadata.dtype,
+        device=metadata.device,
+        storage_size=0,
+    )
+    if base is not None:
+        torch._functionalize_unsafe_set(example, base)  # type: ignore[attr-defined]
+    if metadata.conjugate or metadata.negative:
+        torch._C._set_conj(example, metadata.conjugate)
+        torch._C._set_neg(example, metadata.negative)
+    example._shapes, example._metadata, example._offset = shapes, metadata, offset
+    return example
+
+
+def reshape_example(example: Example, metadata: Metadata, offset: Extent) -> None:
+    """Change an example's sizes and strides in place."""
+    geometry = as_int(offset), as_ints(metadata.sizes), as_ints(metadata.strides)
+    with torch._C._DisableTorchDispatch():
+        set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+        set_storage._op_dk(_META_KEY, example, example.untyped_storage(), *geometry)
+    example._metadata, example._offset = metadata, offset
+
+
+def storage_key(example: torch.Tensor) -> Hashable:
+    """Equal for examples that share memory."""
+    return example.untyped_storage()
+
+
+def require_strided(tensor: torch.Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise CannotInfer("sparse, nested and quantised tensors are not traced")
+
+
+def as_int(extent: Extent) -> Any:
+    return extent if type(extent) is int else extent.as_python()  # type: ignore[union-attr]
+
+
+def as_ints(extents: Sequence[Extent]) -> list[Any]:
+    return [extent if type(extent) is int else extent.as_python() for extent in extents]  # type: ignore[union-attr]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors in nested lists and tuples, in order."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def stride_sources(sizes: Sequence[int], strides: Sequence[int]) -> dict[int, int | None]:
+    """For each dimension, innermost first: the dimension whose size times stride gives its stride, if any."""
+    sources: dict[int, int | None] = {}
+    for dim in sorted(range(len(sizes)), key=lambda dim: (strides[dim], sizes[dim] != 1, -dim)):
+        spans = (inner for inner in reversed(sources) if sizes[inner] * strides[inner] == strides[dim] != 0)
+        sources[dim] = next(spans, None)
+    return sources

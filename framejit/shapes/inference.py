@@ -1,0 +1,185 @@
+"""Infers one operator's result: from memory, else from disk, else from a probe."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx.experimental.sym_node import SymNode
+
+from framejit.shapes.contract import CannotInfer, Symbolic
+from framejit.shapes.examples import (
+    Example,
+    Metadata,
+    as_int,
+    as_ints,
+    make_example,
+    reshape_example,
+    stride_sources,
+)
+from framejit.shapes.operators import is_fallible, is_sized_by_data, traits
+from framejit.shapes.probes import FakeProbe, KernelProbe, span_bytes, tensor_arguments
+from framejit.shapes.quiet import refusing
+from framejit.shapes.signatures import Call, Place, Signature, TensorResult, dump_result, load_result, map_result
+from framejit.support import cache
+
+if TYPE_CHECKING:
+    from framejit.shapes.context import ShapeContext
+
+# Past this many bytes of arguments, importing FakeTensor is likely to cost less than running the kernel.
+_MOST_PROBED_BYTES = 1 << 29
+_MOST_REMEMBERED = 20_000
+_MISSING = object()
+
+_static_results: dict[Signature, Any] = {}
+
+
+def infer(shapes: ShapeContext, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The result of an operator that is not composite, as examples."""
+    known = traits(op)
+    if known.reads_number:
+        return shapes.unknown(_number_type(args[0].dtype) if known.name == "_local_scalar_dense" else bool)
+    if known.is_about_memory:
+        raise CannotInfer(f"{op} concerns a tensor's real memory")
+    if known.name in ("lift_fresh", "lift_fresh_copy") and type(args[0]) is not Example:
+        return shapes.fresh_like(args[0])
+    call = Call(shapes, op, args, kwargs)
+    result = _static_results.get(call.signature, _MISSING)
+    if result is _MISSING:
+        result = shapes.results.get(call.signature, _MISSING)
+    if result is _MISSING:
+        with refusing():
+            result = _find(shapes, call.signature, is_sized_by_data(op, args), is_fallible(op, args, kwargs))
+    return map_result(result, lambda item: _rebuild(shapes, call, item))
+
+
+def _number_type(dtype: torch.dtype) -> type:
+    if dtype.is_complex:
+        raise CannotInfer("a complex number cannot be symbolic")
+    return float if dtype.is_floating_point else bool if dtype is torch.bool else int
+
+
+def _rebuild(shapes: ShapeContext, call: Call, item: Any) -> Any:
+    if type(item) is not TensorResult:
+        return item
+    if item.base is None:
+        return make_example(shapes, item.metadata, item.offset)
+    base = call.tensors[item.base]
+    if type(base) is not Example:
+        raise CannotInfer("the result shares memory with a real tensor")
+    offset = item.offset if call.signature.places else shapes.extent(as_int(base._offset) + as_int(item.offset))
+    if not item.is_base:
+        return make_example(shapes, item.metadata, offset, base)
+    if (item.metadata, offset) != (base._metadata, base._offset):
+        reshape_example(base, item.metadata, offset)
+    return base
+
+
+def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, fallible: bool) -> Any:
+    if sized_by_data or not traits(signature.op).is_aten:
+        # Not remembered: each call has sizes of its own, and a custom operator can be redefined.
+        return FakeProbe(shapes, signature).result()
+    concrete = _at_hints(signature)
+    if concrete == signature:
+        return _static_result(shapes, signature, fallible)
+    result = FakeProbe(shapes, signature).result()
+    if concrete is not None and _suits_kernel(concrete):
+        result = _corrected(shapes, result, _static_result(shapes, concrete, fallible))
+    if not _makes_symbols(result):
+        shapes.results[signature] = result
+    return result
+
+
+def _makes_symbols(result: Any) -> bool:
+    items: list[Any] = []
+    map_result(result, items.append)
+    return any(isinstance(item, Symbolic) for item in items)
+
+
+def _static_result(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
+    if signature in _static_results:
+        return _static_results[signature]
+    if traits(signature.op).is_view:  # quicker than the disk
+        result = KernelProbe(shapes, signature).result()
+    else:
+        key = f"{signature!r} {torch.backends.cpu.get_cpu_capability()}"
+        if (stored := cache.get("shape", key)) is not None:
+            result = load_result(stored)
+        else:
+            result = _probe(shapes, signature, fallible)
+            cache.put("shape", key, dump_result(result))
+    if len(_static_results) >= _MOST_REMEMBERED:
+        _static_results.clear()
+    _static_results[signature] = result
+    return result
+
+
+def _probe(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
+    if _suits_kernel(signature):
+        try:
+            return KernelProbe(shapes, signature).result()
+        except Exception:
+            # Zeros are bad data for some operators, and some random ones take no private generator.
+            if not (fallible or traits(signature.op).is_seeded):
+                raise
+    return FakeProbe(shapes, signature).result()
+
+
+def _suits_kernel(signature: Signature) -> bool:
+    known = traits(signature.op)
+    if known.is_view:
+        return True
+    tensors = tensor_arguments(signature)
+    devices = [tensor.device for tensor in tensors] + [dict(signature.kwargs).get("device")]
+    return (
+        not known.is_irreversible
+        and all(device is None or torch.device(device).type == "cpu" for device in devices)
+        and sum(span_bytes(tensor, 0) for tensor in tensors) <= _MOST_PROBED_BYTES
+    )
+
+
+def _at_hints(signature: Signature) -> Signature | None:
+    """The signature with this call's value for each symbol, or None if one depends on data."""
+    hints = []
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, SymNode):
+            hints.append(value.hint)
+            return value.hint
+        if type(value) is tuple:
+            return tuple(map(visit, value))
+        return type(value)(*map(visit, value)) if type(value) in (Metadata, Place, Signature) else value
+
+    concrete: Signature = visit(signature)
+    return None if None in hints else concrete
+
+
+def _corrected(shapes: ShapeContext, predicted: Any, exact: Any) -> Any:
+    """FakeTensor's symbolic result, with the dtypes and the order of strides that eager's kernel gives."""
+    if isinstance(predicted, list | tuple):
+        return type(predicted)([_corrected(shapes, *pair) for pair in zip(predicted, exact, strict=True)])
+    if type(predicted) is not TensorResult or type(exact) is not TensorResult:
+        return predicted if isinstance(predicted, Symbolic) else exact
+    sizes, strides = as_ints(predicted.metadata.sizes), as_ints(predicted.metadata.strides)
+    if tuple(map(_hint, sizes)) != exact.metadata.sizes:
+        return exact if 0 in exact.metadata.sizes else _disagree(predicted, exact)
+    if tuple(map(_hint, strides)) != exact.metadata.strides:
+        exact_strides = as_ints(exact.metadata.strides)
+        for dim, inner in stride_sources(as_ints(exact.metadata.sizes), exact_strides).items():
+            if inner is not None:
+                strides[dim] = sizes[inner] * strides[inner]
+            elif _hint(strides[dim]) != exact_strides[dim]:
+                strides[dim] = exact_strides[dim]
+    metadata = exact.metadata._replace(sizes=predicted.metadata.sizes, strides=tuple(map(shapes.extent, strides)))
+    return dataclasses.replace(exact, metadata=metadata, offset=predicted.offset)
+
+
+def _disagree(predicted: TensorResult, exact: TensorResult) -> Any:
+    raise CannotInfer(f"the sizes are predicted as {predicted.metadata.sizes} but are {exact.metadata.sizes}")
+
+
+def _hint(size: int | torch.SymInt) -> Any:
+    return size if isinstance(size, int) else size.node.hint

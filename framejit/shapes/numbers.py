@@ -1,0 +1,162 @@
+"""The node behind each SymInt, SymFloat and SymBool of a trace."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx.experimental.sym_node import SymNode
+
+if TYPE_CHECKING:
+    from framejit.shapes.solver import Solver
+
+
+class Operation(NamedTuple):
+    function: Callable[..., Any]
+    template: str  # spells it in Python
+    kind: type  # of its result, when an operand is a float
+
+
+_MATH = ("sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "log2")
+# By the name of SymNode's method.
+FLOAT_OPERATIONS = {
+    "add": Operation(operator.add, "({} + {})", float),
+    "sub": Operation(operator.sub, "({} - {})", float),
+    "mul": Operation(operator.mul, "({} * {})", float),
+    "mod": Operation(operator.mod, "({} % {})", float),
+    "float_truediv": Operation(operator.truediv, "({} / {})", float),
+    "float_pow": Operation(operator.pow, "({} ** {})", float),
+    "neg": Operation(operator.neg, "(-{})", float),
+    "pos": Operation(operator.pos, "{}", float),
+    "abs": Operation(abs, "abs({})", float),
+    "sym_min": Operation(min, "min({}, {})", float),
+    "sym_max": Operation(max, "max({}, {})", float),
+    "sym_float": Operation(float, "float({})", float),
+    "floor": Operation(math.floor, "math.floor({})", int),
+    "ceil": Operation(math.ceil, "math.ceil({})", int),
+    "trunc": Operation(math.trunc, "math.trunc({})", int),
+    "is_integer": Operation(float.is_integer, "{}.is_integer()", bool),
+    "eq": Operation(operator.eq, "({} == {})", bool),
+    "ne": Operation(operator.ne, "({} != {})", bool),
+    "lt": Operation(operator.lt, "({} < {})", bool),
+    "le": Operation(operator.le, "({} <= {})", bool),
+    "gt": Operation(operator.gt, "({} > {})", bool),
+    "ge": Operation(operator.ge, "({} >= {})", bool),
+    **{f"sym_{name}": Operation(getattr(math, name), f"math.{name}({{}})", float) for name in _MATH},
+}
+_ROUND = Operation(round, "round({})", int)
+_ROUND_TO_DIGITS = Operation(round, "round({}, {})", float)
+_EXACT_OPERATIONS = ("and_", "or_", "sym_not", "sym_ite", "int_floordiv", "int_truediv", "pow_by_natural")
+_LAYOUT_TESTS = (
+    "is_contiguous",
+    "is_channels_last_contiguous_2d",
+    "is_channels_last_contiguous_3d",
+    "is_channels_last_strides_2d",
+    "is_channels_last_strides_3d",
+    "is_non_overlapping_and_dense_indicator",
+)
+_WRAPPERS = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+
+
+class Number(SymNode):
+    """A SymNode that is unique for its expression and remembers its arithmetic, so repeated layers skip sympy.
+
+    sympy would reorder float arithmetic and knows nothing of NaN, so the result of such an operation is a new
+    symbol instead, whose formula the solver keeps.
+    """
+
+    def __init__(self, solver: Solver, expr: Any, kind: type, hint: Any, constant: Any = None) -> None:
+        super().__init__(expr, solver.env, kind, hint, constant)
+        self._solver = solver
+        self._results: dict[object, Number] = {}
+        self._value = constant
+        self._is_opaque = kind is float and (
+            any(not symbol.is_integer for symbol in expr.free_symbols) or isinstance(expr, sympy.Add | sympy.Mul)
+        )
+
+    def as_python(self) -> Any:
+        if self.pytype is int and (value := self.maybe_as_int()) is not None:
+            return value
+        return _WRAPPERS[self.pytype](self)
+
+    def wrap_int(self, num: int) -> Number:
+        return self._solver.constant(num)
+
+    def wrap_float(self, num: float) -> Number:
+        return self._solver.constant(num)
+
+    def wrap_bool(self, num: bool) -> Number:
+        return self._solver.constant(num)
+
+    def maybe_as_int(self) -> int | None:
+        expr = self.expr
+        return int(expr) if expr.is_Integer else None
+
+    def round(self, ndigits: int | None = None) -> SymNode:
+        if not self._is_opaque:
+            return self._solver.intern(super().round(ndigits))
+        if ndigits is None:
+            return self._solver.derive(_ROUND, (self,))
+        return self._solver.derive(_ROUND_TO_DIGITS, (self, self.wrap_int(ndigits)))
+
+    def evaluate(self, size_oblivious: bool = False) -> bool | int | float:
+        if self._value is not None:
+            return self._value  # type: ignore[no-any-return]
+        if self.pytype is float and self.hint is not None:
+            value = self._solver.require_float(self)
+        else:
+            value = self.pytype(super().evaluate(size_oblivious))
+        if self.hint is not None and not size_oblivious and self._solver.records_guards():
+            self._value = value
+        return value
+
+    def guard_or_false(self, file: str, line: int) -> bool:
+        return super().guard_or_false(file, line) if self.hint is None else bool(self.evaluate())
+
+    def guard_or_true(self, file: str, line: int) -> bool:
+        return super().guard_or_true(file, line) if self.hint is None else bool(self.evaluate())
+
+    def expect_true(self, file: str, line: int) -> bool:
+        return super().expect_true(file, line) if self.hint is None else bool(self.evaluate())
+
+    def statically_known_true(self, file: str, line: int) -> bool:
+        return self._value if self._value is not None else self._solver.is_known(self)
+
+
+def _remembered(name: str) -> Callable[..., Number]:
+    compute = getattr(SymNode, name)
+
+    def method(self: Number, *others: SymNode) -> Number:
+        key = (name, *others)
+        if (result := self._results.get(key)) is None:
+            operands = (self, *map(self._solver.intern, others))
+            if name in FLOAT_OPERATIONS and any(operand._is_opaque for operand in operands):
+                result = self._solver.derive(FLOAT_OPERATIONS[name], operands)
+            else:
+                result = self._solver.intern(compute(*operands))
+            self._results[key] = result
+        return result
+
+    return method
+
+
+def _remembered_layout_test(name: str) -> Callable[..., Number]:
+    compute = getattr(SymNode, name)
+
+    def method(self: Number, sizes: list[SymNode], strides: list[SymNode]) -> Number:
+        key = (name, *sizes, *strides)
+        if (result := self._results.get(key)) is None:
+            result = self._results[key] = self._solver.intern(compute(self, sizes, strides))
+        return result
+
+    return method
+
+
+for _name in (*FLOAT_OPERATIONS, *_EXACT_OPERATIONS):
+    setattr(Number, _name, _remembered(_name))
+for _name in _LAYOUT_TESTS:
+    setattr(Number, _name, _remembered_layout_test(_name))

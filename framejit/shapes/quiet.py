@@ -1,0 +1,62 @@
+"""Keeps what torch says and raises during inference away from the user, in this thread only."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from framejit.shapes.contract import CannotInfer, NeedsData
+
+# They log a traceback before they raise.
+_LOGGERS = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.sym_node",
+    "torch.fx.experimental.symbolic_shapes",
+)
+_NEED_DATA = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
+
+
+class _Silence(threading.local):
+    """Acts as a logging filter, and as the message pattern of a warnings filter."""
+
+    active = False
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return not self.active
+
+    def match(self, message: str) -> bool:
+        return self.active
+
+
+_silence = _Silence()
+_IGNORE: Any = ("ignore", _silence, Warning, None, 0)
+for _name in _LOGGERS:
+    logging.getLogger(_name).addFilter(_silence)
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Drop warnings, and turn errors into CannotInfer or NeedsData.
+
+    `warnings.catch_warnings` would affect other threads, and show again what has been shown once.
+    """
+    filters: Any = warnings.filters
+    was_active, _silence.active = _silence.active, True
+    filters.insert(0, _IGNORE)
+    try:
+        yield
+    except CannotInfer:
+        raise
+    except Exception as error:
+        refusal = NeedsData if type(error).__name__ in _NEED_DATA else CannotInfer
+        summary = str(error).strip().partition("\n")[0]
+        raise refusal(f"{type(error).__name__}: {summary}") from error
+    finally:
+        _silence.active = was_active
+        with contextlib.suppress(ValueError):  # someone reset the filters
+            filters.remove(_IGNORE)

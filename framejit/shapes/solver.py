@@ -1,0 +1,227 @@
+"""The symbols of one trace, and the conditions on them. This is the adapter to torch's ShapeEnv and FakeTensorMode."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch._guards import SLoc, Source
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from framejit.shapes.contract import CannotInfer, Origin, Symbolic
+from framejit.shapes.examples import Extent, stride_sources
+from framejit.shapes.numbers import Number, Operation
+from framejit.shapes.spelling import spell_constant, spell_expression
+
+# Formulas that use a result twice double in length at each step.
+_LONGEST_FORMULA = 4000
+
+
+class Formula(NamedTuple):
+    """How a symbol follows from other numbers by float arithmetic."""
+
+    operation: Operation
+    operands: tuple[Number, ...]
+    text: str | None  # None if it depends on data
+
+
+@dataclass(frozen=True)
+class _Source(Source):
+    index: int
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"symbol {self.index}"
+
+
+class _Env(ShapeEnv):
+    """Skips the stack traces that ShapeEnv takes for its logs, which are slow and import Dynamo."""
+
+    def _get_stack_summary(self, is_debug: bool = False, framework_loc: str | None = None) -> tuple[SLoc, str]:
+        return SLoc(None, None), ""
+
+
+class Solver:
+    def __init__(self, origins: dict[str, Origin], env: ShapeEnv | None) -> None:
+        self.env = env or _Env(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
+        self.formulas: dict[sympy.Symbol, Formula] = {}
+        self._origins = origins
+        self._numbers: dict[object, Number] = {}
+        self._known: dict[Number, bool] = {}
+        self._shared_sizes: dict[object, Number] = {}
+        self._input_guards: list[str] = []
+        self._float_guards: list[str] = []
+        self._symbol_count = 0
+
+    @functools.cached_property
+    def fake_mode(self) -> FakeTensorMode:
+        # Its fallback would run real kernels, which draw from the program's generator.
+        mode = FakeTensorMode(shape_env=self.env, allow_fallback_kernels=False)
+        mode.cache_enabled = False
+        return mode
+
+    def intern(self, node: SymNode) -> Number:
+        if type(node) is Number:
+            return node
+        if node.constant is not None:
+            return self.constant(node.constant)
+        return self._number(node.expr, node.pytype, node.hint)
+
+    def constant(self, value: bool | int | float) -> Number:
+        key = value if type(value) is int else repr(value)
+        if (number := self._numbers.get(key)) is None:
+            expr = sympy.Float(value) if type(value) is float else sympy.sympify(value)
+            number = self._numbers[key] = Number(self, expr, type(value), value, value)
+        return number
+
+    def extent(self, node: SymNode) -> Extent:
+        expr = node.expr
+        return int(expr) if expr.is_Integer else self._number(expr, int, node.hint)
+
+    def _number(self, expr: Any, kind: type, hint: Any) -> Number:
+        if expr is sympy.true or expr is sympy.false or (kind is int and expr.is_Integer):
+            return self.constant(kind(expr))
+        if (number := self._numbers.get((expr, kind))) is None:
+            number = self._numbers[expr, kind] = Number(self, expr, kind, hint)
+        return number
+
+    def _new_symbol(self, value: int | float, is_size: bool) -> Number:
+        self._symbol_count += 1
+        symbol = self.env.create_symbol(
+            value if type(value) is int else 0.5,  # sympy never sees a float's value, which may be NaN
+            _Source(self._symbol_count),
+            DimDynamic.DYNAMIC,
+            positive=True if is_size else None,
+            do_not_specialize_zero_one=not is_size,
+        )
+        return self._number(symbol, type(value), value)
+
+    def _input(self, value: int | float, origin: Origin) -> Number:
+        number = self._new_symbol(value, is_size=origin.part != "value")
+        name = str(number.expr)
+        self._origins[name] = origin
+        if origin.part != "value":
+            self._input_guards.append(f"{name} >= 2")
+        elif type(value) is int:
+            self._input_guards.append(f"{-(2**63)} <= {name} <= {2**63 - 1}")
+        return number
+
+    def _require(self, origin: Origin, expected: Extent) -> None:
+        """Guard that a size or stride which has no symbol of its own keeps its relation to the others."""
+        if not isinstance(expected, int):
+            name = f"{origin.part}{len(self._origins)}"
+            self._origins[name] = origin
+            self._input_guards.append(f"{name} == {self.spell(expected._expr)}")
+
+    def input_number(self, value: int | float, origin: Origin) -> Any:
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            raise CannotInfer(f"{value} does not fit in 64 bits")
+        return self._input(value, origin).as_python()
+
+    def input_geometry(
+        self, real: torch.Tensor, key: Hashable, dynamic_dims: Collection[int], dynamic_strides: Collection[int]
+    ) -> tuple[tuple[Extent, ...], tuple[Extent, ...]]:
+        """An input's sizes and strides. Those below 2 stay ints: they broadcast, and change what is contiguous."""
+        sizes: list[Extent] = list(real.shape)
+        for dim in sorted(dynamic_dims):
+            if real.shape[dim] >= 2:
+                sizes[dim] = self._input_size(real, Origin(key, "size", dim))
+        strides: list[Extent] = list(real.stride())
+        varies = False  # whether a dimension further in has a symbolic size
+        for dim, inner in stride_sources(real.shape, real.stride()).items():
+            origin = Origin(key, "stride", dim)
+            if inner is not None:
+                strides[dim] = self._product(sizes[inner], strides[inner])
+            if not isinstance(strides[dim], int):
+                self._require(origin, strides[dim])
+            elif real.stride(dim) >= 2 and (dim in dynamic_strides or (varies and inner is None)):
+                strides[dim] = self._input(real.stride(dim), origin)
+            varies |= not isinstance(sizes[dim], int) and real.stride(dim) != 0
+        return tuple(sizes), tuple(strides)
+
+    def _input_size(self, real: torch.Tensor, origin: Origin) -> Number:
+        """Inputs of the very same shape share symbols, so that the layers of a KV cache look alike."""
+        likeness = (real.shape, origin.dim)
+        if real.dim() > 1 and (shared := self._shared_sizes.get(likeness)) is not None:
+            self._require(origin, shared)
+            return shared
+        size = self._shared_sizes[likeness] = self._input(real.shape[origin.dim], origin)
+        return size
+
+    def _product(self, first: Extent, second: Extent) -> Extent:
+        left, right = (self.constant(factor) if isinstance(factor, int) else factor for factor in (first, second))
+        return self.extent(left.mul(right))
+
+    def unknown(self, kind: type) -> Symbolic:
+        create = {
+            int: self.env.create_unbacked_symint,
+            float: self.env.create_unbacked_symfloat,
+            bool: self.env.create_unbacked_symbool,
+        }[kind]
+        return self.intern(create().node).as_python()  # type: ignore[no-any-return,operator]
+
+    def derive(self, operation: Operation, operands: tuple[Number, ...]) -> Number:
+        """A new symbol for the result of float arithmetic."""
+        text = None
+        if any(operand.hint is None for operand in operands):
+            result: Number = self.unknown(operation.kind).node
+        else:
+            value = operation.kind(operation.function(*(operand.hint for operand in operands)))
+            result = self._new_symbol(int(value) if operation.kind is bool else value, is_size=False)
+            if operation.kind is bool:
+                result = self._number(sympy.Eq(result.expr, 1), bool, value)
+            text = operation.template.format(*map(self._spell_operand, operands))
+        (symbol,) = result.expr.free_symbols
+        self.formulas[symbol] = Formula(operation, operands, text)
+        return result
+
+    def _spell_operand(self, operand: Number) -> str:
+        text = self.spell(operand.expr) if operand.constant is None else None
+        if text is not None and len(text) <= _LONGEST_FORMULA:
+            return text
+        return spell_constant(operand.evaluate())
+
+    def require_float(self, number: Number) -> float:
+        assert isinstance(number.hint, float)
+        if self.records_guards():
+            self._float_guards.append(f"same_float({self.spell(number.expr)}, {spell_constant(number.hint)})")
+        return number.hint
+
+    def records_guards(self) -> bool:
+        return not self.env._suppress_guards_tls()
+
+    def is_known(self, condition: Number) -> bool:
+        """Whether a condition holds without a new guard."""
+        if condition.hint is False:
+            return False
+        if condition.hint is None or condition not in self._known:
+            self._known[condition] = self.env._maybe_evaluate_static(condition.expr) is sympy.true
+        return self._known[condition]
+
+    def assumptions(self) -> tuple[int, int]:
+        return len(self.env.pending_fresh_unbacked_symbols), self.env.num_deferred_runtime_asserts
+
+    def checks(self) -> list[sympy.Basic]:
+        """What has been assumed of numbers that depend on data. Compiled code must raise where one fails."""
+        return [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]
+
+    def spell(self, expr: Any) -> str | None:
+        names = {}
+        for symbol in expr.free_symbols:
+            formula = self.formulas.get(symbol)
+            text = symbol.name if symbol.name in self._origins else formula and formula.text
+            if not text:
+                return None
+            names[symbol] = text
+        return spell_expression(expr, names)
+
+    def guards(self) -> list[str]:
+        decisions = [text for guard in self.env.guards if (text := self.spell(guard.expr)) is not None]
+        assert len(decisions) == len(self.env.guards), "a guard depends on data"
+        return list(dict.fromkeys([*self._input_guards, *decisions, *self._float_guards]))
