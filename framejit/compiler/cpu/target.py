@@ -52,6 +52,9 @@ class Target:
     def lanes(self, element_bytes: int = 4) -> int:
         return self.vector_bytes // element_bytes
 
+    def has_masked_loads(self, element_bytes: int) -> bool:
+        return self.isa == "avx512" or (self.isa == "avx2" and element_bytes >= 4)
+
 
 def current_target() -> Target:
     """The host, or the instruction set that `FRAMEJIT_CPU_ISA` names.

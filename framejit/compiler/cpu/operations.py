@@ -1,0 +1,88 @@
+"""The loop IR's operations, on LLVM values."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+
+import torch
+
+from framejit.compiler import ir
+from framejit.compiler.cpu import vector_math
+from framejit.compiler.cpu.builder import Value
+
+
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda *values: values[0].builder.intrinsic(name, *values)
+
+
+def _instruction(name: str) -> Callable[..., Value]:
+    return lambda left, right: left.builder.binary(name, left, right)
+
+
+def _extreme(pick: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:
+    """NaN if either is. `pick` gives its second operand's NaN; all ones is a NaN too, and cheaper than a select."""
+    if left.constant is None and right.constant is not None:
+        left, right = right, left
+    if left.constant is not None and left.constant == left.constant:
+        return pick(left, right)
+    b = left.builder
+    picked = vector_math.bits(pick(left, right))
+    return b.cast("bitcast", picked | b.cast("sext", vector_math.is_nan(left), picked.type), left.type)
+
+
+_COMMON: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "xor")},
+    **{"eq": Value.eq, "ne": Value.ne, "and": operator.and_, "or": operator.or_, "not": operator.invert},
+}
+_FLOAT: dict[str, Callable[..., Value]] = {
+    **_COMMON,
+    **{name: getattr(vector_math, name, None) or functools.partial(vector_math.library_call, name) for name in ir.MATH},
+    **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "copysign", "fma")},
+    "round": _intrinsic("roundeven"),
+    "abs": vector_math.absolute,
+    "div": operator.truediv,
+    "pow": vector_math.power,
+    "atan2": vector_math.atan2,
+    "fmod": vector_math.fmod,
+    "maximum": lambda left, right: _extreme(left.builder.maximum, left, right),
+    "minimum": lambda left, right: _extreme(left.builder.minimum, left, right),
+}
+_SIGNED: dict[str, Callable[..., Value]] = {
+    **_COMMON,
+    "abs": lambda x: x.builder.maximum(x, -x),
+    "maximum": _intrinsic("smax"),
+    "minimum": _intrinsic("smin"),
+    "quotient": _instruction("sdiv"),
+    "remainder": _instruction("srem"),
+    "shift_left": _instruction("shl"),
+    "shift_right": _instruction("ashr"),
+}
+_UNSIGNED: dict[str, Callable[..., Value]] = {
+    **_SIGNED,
+    "abs": lambda x: x,
+    "lt": lambda left, right: left.builder.compare("ult", left, right),
+    "le": lambda left, right: left.builder.compare("ule", left, right),
+    "maximum": _intrinsic("umax"),
+    "minimum": _intrinsic("umin"),
+    "quotient": _instruction("udiv"),
+    "remainder": _instruction("urem"),
+    "shift_right": _instruction("lshr"),
+}
+
+
+def apply(name: str, dtype: torch.dtype, *operands: Value) -> Value:
+    """One of `ir.OPERATIONS`, on operands of that dtype."""
+    table = _FLOAT if dtype.is_floating_point else _UNSIGNED if dtype == torch.uint8 else _SIGNED
+    return table[name](*operands)
+
+
+def cost(value: ir.Value) -> int:
+    """Roughly how many instructions one vector of the value takes."""
+    if value.op in ("constant", "scalar", "parameter"):
+        return 0
+    if value.op in ("div", "sqrt"):
+        return 4
+    costly = value.op in ir.MATH and value.op not in ("floor", "ceil", "trunc", "round")
+    return 20 if costly or value.op in ("pow", "atan2", "fmod", "quotient", "remainder") else 1

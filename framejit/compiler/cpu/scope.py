@@ -1,0 +1,270 @@
+"""Evaluates the loop IR at one point of a loop nest, or at a vector of consecutive points."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from framejit.compiler import index as indexing
+from framejit.compiler import ir
+from framejit.compiler.cpu import operations
+from framejit.compiler.cpu.builder import F64, I32, I64, Int, Type, Value
+from framejit.compiler.cpu.elements import convert, held_type, narrow, stored_type, widen
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.index import Apply, Atom, Index, Indirect, Var
+
+CHECK_FAILED = 1
+_SUPPLIED = ("reduce", "scan", "parameter")
+_SMALL = 1 << 30
+
+
+class Lanes(NamedTuple):
+    """The loop variable that differs from lane to lane."""
+
+    variable: Var
+    width: int
+    mask: Value | None
+    aligned: bool  # its first value is a multiple of the width
+
+
+def needed(wanted: Iterable[ir.Value], known: Container[ir.Value]) -> list[ir.Value]:
+    """What must be computed to get the wanted values from the known ones, each after its inputs."""
+    found: dict[ir.Value, None] = {}
+    stack = [value for value in wanted if value not in known]
+    while stack:
+        missing = [source for source in stack[-1].inputs if source not in known and source not in found]
+        if missing:
+            stack += missing[::-1]
+        else:
+            found[stack.pop()] = None
+    return list(found)
+
+
+def _is_small(index: Index) -> bool:
+    """Whether it and all its parts fit 32 bits, which halves the size of a vector of them."""
+    parts = [side for atom in indexing.atoms(index) if isinstance(atom, Apply) for side in (atom.left, atom.right)]
+    return all(isinstance(end, int) and abs(end) < _SMALL for part in (index, *parts) for end in indexing.bounds(part))
+
+
+class Scope:
+    """The values known at one place in the code. A value is a scalar unless it differs from lane to lane.
+
+    The kernel's pointers, sizes and scalars are the function's arguments, in that order, from `first_argument` on.
+    """
+
+    def __init__(self, k: KernelFunction, kernel: ir.Kernel, first_argument: int = 0) -> None:
+        self.k, self.kernel = k, kernel
+        self.lanes: Lanes | None = None
+        self.values: dict[ir.Value, Value] = {}
+        self._first_argument = first_argument
+        first_size = first_argument + len(kernel.arguments)
+        self._first_scalar = first_size + len(kernel.sizes)
+        self._atoms: dict[Atom, Value] = {size: k.argument(first_size + n, I64) for n, size in enumerate(kernel.sizes)}
+
+    # Moving inwards
+
+    def at(self, variables: Mapping[Var, Int]) -> Scope:
+        """An inner scope in which these variables have one value each."""
+        inner = copy.copy(self)
+        inner.values = dict(self.values)
+        inner._atoms = self._atoms | {variable: self.k.value(value) for variable, value in variables.items()}
+        return inner
+
+    def along(
+        self, variable: Var, start: Int, width: int, mask: Value | None = None, *, aligned: bool = False
+    ) -> Scope:
+        """An inner scope in which the variable runs over the lanes. Masked-off lanes touch no memory."""
+        inner = self.at({variable: start})
+        inner.lanes = Lanes(variable, width, mask, aligned)
+        return inner
+
+    def hoist(self) -> Scope:
+        """Compute everything that can be known here, so that the loops further in do not repeat it."""
+        for value in self.kernel.values:
+            ready = value not in self.values and all(source in self.values for source in value.inputs)
+            if ready and value.op not in _SUPPLIED and all(v in self._atoms for v in self.kernel.variables[value]):
+                self.values[value] = self._compute(value)
+        return self
+
+    def supply(self, *parameters: Value) -> Scope:
+        """Give the kernel's parameters their values."""
+        self.values |= {value: parameters[value.detail] for value in self.kernel.values if value.op == "parameter"}
+        return self
+
+    # Values
+
+    def value(self, wanted: ir.Value) -> Value:
+        for value in needed([wanted], self.values):
+            self.values[value] = self._compute(value)
+        return self.values[wanted]
+
+    def vector(self, wanted: ir.Value) -> Value:
+        """The value in every lane, even if it is the same in all."""
+        return self.k.splat(self.value(wanted), self.lanes.width if self.lanes else 1)
+
+    def _compute(self, value: ir.Value) -> Value:
+        k, args = self.k, [self.values[arg] for arg in value.args]
+        match value.op, value.index:
+            case "constant", _:
+                return k.constant(value.detail, held_type(value.dtype))
+            case "scalar", _:
+                return k.argument(self._first_scalar + self.kernel.scalars.index(value.detail), F64)
+            case "where", _:
+                return k.select(*args)
+            case "cast", _:
+                return convert(args[0], value.args[0].dtype, value.dtype)
+            case "bitcast", _:
+                stored = narrow(args[0], value.args[0].dtype)
+                return widen(k.cast("bitcast", stored, stored_type(value.dtype)), value.dtype)
+            case op, None:
+                return operations.apply(op, value.args[0].dtype, *args)
+            case "index", index:
+                return k.resize(self._in_each_lane(index), I64)
+            case "nonnegative", index:
+                return self._nonnegative(index)
+            case _, index:
+                return widen(self._load(value.detail, index, args[0] if args else None), value.dtype)
+
+    # Indices
+
+    def index(self, index: Index) -> Value:
+        """As a scalar: its value in the first lane."""
+        return self._polynomial(index, I64, None)
+
+    def _in_each_lane(self, index: Index) -> Value:
+        if self.lanes is None or self.lanes.variable not in self.kernel.variables_of(index):
+            return self.index(index)
+        return self._polynomial(index, I32 if _is_small(index) else I64, self.lanes)
+
+    def _polynomial(self, index: Index, type: Type, lanes: Lanes | None) -> Value:
+        sums = {False: self.k.constant(0, type), True: self.k.constant(0, type)}  # scalar terms, and vector terms
+        for monomial, coefficient in indexing.terms(index):
+            product = self.k.constant(coefficient, type)
+            for atom in monomial:
+                product *= self._atom(atom, type, lanes)
+            sums[product.type.lanes > 1] += product
+        return sums[True] + sums[False]
+
+    def _atom(self, atom: Atom, type: Type, lanes: Lanes | None) -> Value:
+        k = self.k
+        if isinstance(atom, Indirect):
+            return k.resize(self.value(atom.value), type)
+        if not isinstance(atom, Apply):
+            first = k.resize(self._atoms[atom], type)
+            return first + k.vector(range(lanes.width), type) if lanes and atom is lanes.variable else first
+        left, right = (self._polynomial(side, type, lanes) for side in (atom.left, atom.right))
+        if atom.op in ("min", "max"):
+            return (k.minimum if atom.op == "min" else k.maximum)(left, right)
+        right = k.maximum(right, 1)  # a size may be zero where the result goes unused
+        if indexing.at_most(0, atom.left):
+            return left // right if atom.op == "//" else left % right
+        sign = left >> (type.bits - 1)
+        quotient = ((left ^ sign) // right) ^ sign
+        return quotient if atom.op == "//" else left - quotient * right
+
+    def _progression(self, index: Index) -> tuple[Value, Index] | None:
+        """The first lane's index and the step from lane to lane, if that is constant."""
+        lanes = self.lanes
+        if lanes is None:
+            return self.index(index), 0
+        if any(lanes.variable in self.kernel.variables[value] for value in ir.indirect_values(index)):
+            return None
+        step = indexing.stride(index, lanes.variable)
+        if step is None and lanes.aligned:
+            step = stride_within_vectors(index, lanes.variable, lanes.width)
+        return None if step is None else (self.index(index), step)
+
+    def _nonnegative(self, index: Index) -> Value:
+        k = self.k
+        first, step = self._progression(index) or (None, 0)
+        if first is None or self.lanes is None or not isinstance(step, int) or not 0 < abs(step) < 1 << 20:
+            return self._in_each_lane(index) >= 0
+        if not _is_small(index):
+            first = k.maximum(k.minimum(first, _SMALL), -_SMALL)
+        return k.resize(first, I32) > k.vector([-1 - step * lane for lane in range(self.lanes.width)])
+
+    # Memory
+
+    def pointer(self, argument: ir.Argument) -> Value:
+        return self.k.argument(self._first_argument + argument.position)
+
+    def _load(self, argument: ir.Argument, index: Index, condition: Value | None) -> Value:
+        k, pointer, element = self.k, self.pointer(argument), stored_type(argument.dtype)
+        first, step = self._progression(index) or (None, None)
+        if first is not None and step == 0 and (condition is None or condition.type.lanes == 1):
+            return k.load(pointer, element, first, condition)
+        assert self.lanes is not None
+        type, mask = element.of(self.lanes.width), self.lanes.mask
+        if condition is not None:
+            mask = k.splat(condition, type.lanes) if mask is None else mask & condition
+
+        def read(mask: Value | None) -> list[Value]:
+            if first is not None and isinstance(step, int) and step in (-1, 1, 2):
+                return [self._load_dense(k.offset(pointer, first, element), type, step, mask)]
+            return [k.load(pointer, type, k.splat(self._in_each_lane(index), type.lanes), mask)]
+
+        if mask is None or condition is None or (step in (-1, 1, 2) and k.target.has_masked_loads(element.bytes)):
+            return read(mask)[0]
+        # A masked load is done lane by lane here, and most masks are all set or all clear.
+        masked = mask
+        with k.when(k.any(masked), [k.constant(0, type)]) as loaded:
+            loaded.values = k.branch(k.any(~masked), lambda: read(masked), lambda: read(None))
+        return loaded.values[0]
+
+    def _load_dense(self, address: Value, type: Type, step: int, mask: Value | None) -> Value:
+        """Every element, every element backwards, or every second element, by whole vectors."""
+        k, width = self.k, type.lanes
+        if step == 1 or width == 1:
+            return k.load(address, type, 0, mask)
+
+        def window(start: int) -> Value:
+            if mask is None:
+                return k.load(address, type, start)
+            lanes = [(start + n) // step if (start + n) % step == 0 else width for n in range(width)]
+            return k.load(address, type, start, k.shuffle(mask, k.constant(0, mask.type), lanes))
+
+        if step == -1:
+            backwards = window(1 - width)
+            return k.shuffle(backwards, backwards, range(width)[::-1])
+        return k.shuffle(window(0), window(width - 1), [*range(0, width, 2), *range(width + 1, 2 * width, 2)])
+
+    def finish(self, stores: Sequence[ir.Store], checks: Sequence[ir.Value] = ()) -> None:
+        """Do the stores and checks, after all loads, since a kernel may overwrite the element that it reads."""
+        for value in ir.roots(stores, checks):
+            self.value(value)
+        mask = self.lanes.mask if self.lanes else None
+        for check in checks:
+            failed = ~self.values[check]
+            self.k.fail_if(failed if mask is None else failed & mask, CHECK_FAILED)
+        for store in stores:
+            self._store(store, mask)
+
+    def _store(self, store: ir.Store, mask: Value | None) -> None:
+        k, value = self.k, self.vector(store.value)
+        first, step = self._progression(store.address) or (None, None)
+        dense = first is not None and step == 1
+        index = first if first is not None and dense else k.splat(self._in_each_lane(store.address), value.type.lanes)
+        may_collide = not dense and self.lanes is not None and self.lanes.variable in self.kernel.reduced
+        if store.mode is ir.Mode.SCATTER_ADD and may_collide:
+            with k.loop(0, value.type.lanes) as lane:
+                active = None if mask is None else k.extract(mask, lane.index)
+                self._write(store, k.extract(value, lane.index), k.extract(index, lane.index), active)
+        else:
+            self._write(store, value, index, mask)
+
+    def _write(self, store: ir.Store, value: Value, index: Value, mask: Value | None) -> None:
+        pointer, dtype = self.pointer(store.target), store.target.dtype
+        if store.mode is ir.Mode.SCATTER_ADD:
+            old = widen(self.k.load(pointer, stored_type(dtype).of(value.type.lanes), index, mask), dtype)
+            value = old | value if dtype == torch.bool else old + value
+        self.k.store(narrow(value, dtype), pointer, index, mask)
+
+
+def stride_within_vectors(index: Index, variable: Var, width: int) -> Index | None:
+    """The stride inside aligned groups of `width` steps, which `//` and `%` by multiples of the width keep constant."""
+    lane = indexing.var("lane", width)
+    group = indexing.var("group", (variable.size + width - 1) // width)
+    return indexing.stride(indexing.substitute(index, {variable: group * width + lane}), lane)
