@@ -81,15 +81,19 @@ class Record:
     breaks: Counter[Break] = field(default_factory=Counter)  # how many compiled segments end in each
     recompiles: list[Recompile] = field(default_factory=list)
     seconds_by_phase: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    current_phase: str = "starting"
 
     def count(self, counter: str, amount: float = 1) -> None:
         for counters in (self.counters, process_counters):
             setattr(counters, counter, getattr(counters, counter) + amount)
 
+    def clear(self) -> None:
+        vars(self).update(vars(Record(self.name)))
+
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Time one phase of compiling. Phases do not nest."""
-        start = time.perf_counter()
+        start, self.current_phase = time.perf_counter(), name
         try:
             yield
         finally:

@@ -1,0 +1,137 @@
+"""The public functions that compile, mark and count."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from framejit import jitted, sessions
+from framejit.backends import resolve_backend
+from framejit.backends.contract import Backend, CompileFn
+from framejit.module import OptimizedModule, wrap_module
+from framejit.sessions import Request, Session
+from framejit.support import marks
+from framejit.support.records import Counters
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+_NO_TARGET: Any = object()
+
+
+@overload
+def jit(
+    target: Target,
+    *,
+    backend: str | CompileFn | Backend = ...,
+    fullgraph: bool = ...,
+    dynamic: bool | None = ...,
+    verify: bool = ...,
+) -> Target: ...
+@overload
+def jit(
+    *, backend: str | CompileFn | Backend = ..., fullgraph: bool = ..., dynamic: bool | None = ..., verify: bool = ...
+) -> Callable[[Target], Target]: ...
+def jit(
+    target: Any = _NO_TARGET,
+    *,
+    backend: str | CompileFn | Backend = "native",
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    verify: bool = False,
+) -> Any:
+    """Compile a function, method, `nn.Module` or other callable as it is called. Without a target, give a decorator.
+
+    backend: a name from `list_backends()`, or `compile_fn(graph_module, example_inputs) -> callable`.
+    fullgraph: raise `GraphBreakError` rather than run any part in CPython.
+    dynamic: None makes a size or number symbolic once it changes; True does so from the start; False never does.
+    verify: check each new graph against eager, and raise `VerificationError` if they differ.
+    """
+    for name, value in (
+        ("fullgraph", fullgraph),
+        ("dynamic", bool(dynamic) if dynamic is None else dynamic),
+        ("verify", verify),
+    ):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False{', or None' * (name == 'dynamic')}, not {value!r}")
+    resolve_backend(backend)
+    request = Request(backend, fullgraph, dynamic, verify)
+    return functools.partial(_jit, request=request) if target is _NO_TARGET else _jit(target, request)
+
+
+def _jit(target: Any, request: Request) -> Any:
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(_jit(target.__func__, request))
+    target = unwrap(target, "jit")
+    return wrap_module(target, request) if isinstance(target, torch.nn.Module) else jitted.jit_callable(target, request)
+
+
+def unwrap(target: Any, caller: str) -> Callable[..., Any]:
+    """The callable without its jit, if it has one."""
+    if isinstance(target, OptimizedModule):
+        return target._framejit_original
+    if isinstance(target, jitted.JittedCallable):
+        return target.__wrapped__
+    if isinstance(target, types.MethodType) and isinstance(target.__func__, jitted.JittedCallable):
+        return types.MethodType(target.__func__.__wrapped__, target.__self__)
+    if not callable(target):
+        accepted = "a function, a method, an nn.Module or another callable"
+        raise TypeError(f"framejit.{caller} takes {accepted}, not {type(target).__name__}")
+    plain: Callable[..., Any] = target
+    return plain
+
+
+def session_of(target: Any) -> Session | None:
+    if isinstance(target, OptimizedModule):
+        return target._framejit_session
+    if isinstance(target, types.MethodType):
+        return session_of(target.__func__) or (
+            session_of(target.__self__) if isinstance(target.__self__, OptimizedModule) else None
+        )
+    if isinstance(target, torch.nn.Module):
+        return session_of(target.forward)
+    session: Session | None = target._framejit_runner if isinstance(target, jitted.JittedCallable) else None
+    return session
+
+
+def require_session(target: Any, caller: str) -> Session:
+    if (session := session_of(target)) is None:
+        raise TypeError(f"framejit.{caller} takes what framejit.jit returned; {sessions.name_of(target)} is not jitted")
+    return session
+
+
+@overload
+def disable(target: Target) -> Target: ...
+@overload
+def disable() -> Callable[[Target], Target]: ...
+def disable(target: Any = _NO_TARGET) -> Any:
+    """A version of the callable or module that always runs in CPython, with all that it calls."""
+    if target is _NO_TARGET:
+        return disable
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(disable(target.__func__))
+    target = unwrap(target, "disable")
+    return wrap_module(target, None) if isinstance(target, torch.nn.Module) else marks.disabled(target)
+
+
+def mark_dynamic(x: torch.Tensor, dim: int) -> None:
+    """Compile for any size of this dimension, from the first call that gets `x`."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"framejit.mark_dynamic takes a tensor, not {type(x).__name__}")
+    if not -x.ndim <= operator.index(dim) < x.ndim:
+        raise IndexError(f"dimension {dim} is out of range for a tensor with {x.ndim} dimensions")
+    vars(x)[marks.DYNAMIC_DIMS] = tuple(sorted({*marks.dynamic_dims(x), dim % x.ndim}))
+
+
+def stats(target: Callable[..., Any] | None = None) -> Counters:
+    """The counts so far for one jitted callable, or for the whole process."""
+    return sessions.totals() if target is None else require_session(target, "stats").counters()
+
+
+def reset() -> None:
+    """Forget all compiled code, counts and reports in this process. The disk cache stays."""
+    sessions.reset_all()

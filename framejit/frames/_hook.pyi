@@ -1,0 +1,25 @@
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, Self
+
+class Entry:
+    """Calls `function`, with `first` before the caller's arguments, and hands its frame to the runner.
+
+    Besides `entry` and `finish`, this runner has `after_first_call()`.
+    """
+
+    def __new__(cls, runner: Any, function: FunctionType | Callable[..., Any], first: Any = ..., /) -> Self: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    @property
+    def _framejit_runner(self) -> Any: ...
+
+def call_intercepting(runner: Any, function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call `function`, and offer the frames that start meanwhile in this thread, but for its own, to the runner."""
+
+def forget_caches() -> None:
+    """Make every `Entry` ask its runner for a cache again."""
+
+def is_installed() -> bool: ...
+def configure(
+    run_original: object, suspension: type, opaque_files: tuple[str, ...], dynamo_callback: Callable[[], Any], /
+) -> None: ...

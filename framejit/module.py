@@ -1,0 +1,114 @@
+"""What `jit` returns for an `nn.Module`."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from framejit import jitted, sessions
+from framejit.sessions import Request, Session
+from framejit.support import marks
+
+_SLOTS = ("_framejit_original", "_framejit_session", "_framejit_call", "_framejit_forward")
+
+
+class OptimizedModule(torch.nn.Module):
+    """A module whose calls are compiled. It is the original in all else: both have one `__dict__`.
+
+    Its type is a subclass of the original's, so methods that call `self(...)` or `self.forward(...)` reach compiled
+    code. That code, and the hooks, get the original as their module.
+    """
+
+    _framejit_original: torch.nn.Module
+    _framejit_session: Session | None  # None if it comes from `disable`
+    _framejit_call: Callable[..., Any]
+    _framejit_forward: Any
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(self)(...)` and class methods make plain modules."""
+        if cls is OptimizedModule:
+            raise TypeError("an OptimizedModule is made by framejit.jit(module)")
+        return cls.__bases__[-1](*args, **kwargs)
+
+    def __init_subclass__(cls) -> None:
+        """The original's base classes must not register the wrapper's type as a new kind of model."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._framejit_call(*args, **kwargs)
+
+    @property
+    def forward(self) -> Any:
+        forward = self._framejit_original.forward
+        if self._framejit_forward.__wrapped__ != forward:
+            object.__setattr__(self, "_framejit_forward", _wrap(forward, self._framejit_session))
+        return self._framejit_forward
+
+    @forward.setter
+    def forward(self, forward: Any) -> None:
+        # Libraries patch `forward` and later put back what they had read; that must leave the original unjitted.
+        is_ours = isinstance(forward, jitted.JittedCallable) and forward._framejit_runner is self._framejit_session
+        self._framejit_original.forward = forward.__wrapped__ if is_ours else forward
+
+    @forward.deleter
+    def forward(self) -> None:
+        del self._framejit_original.forward
+
+    @property
+    def __class__(self) -> type:
+        return type(self._framejit_original)
+
+    @__class__.setter
+    def __class__(self, kind: type) -> None:
+        # Parametrisations and FSDP change a module's class.
+        self._framejit_original.__class__ = kind
+        vars(object)["__class__"].__set__(self, _wrapper_type(kind))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._framejit_original, name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return wrap_module, (self._framejit_original, _request_of(self))
+
+    def __copy__(self) -> OptimizedModule:
+        return wrap_module(copy.copy(self._framejit_original), _request_of(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> OptimizedModule:
+        return wrap_module(copy.deepcopy(self._framejit_original, memo), _request_of(self))
+
+    def _replicate_for_data_parallel(self) -> Any:
+        return self._framejit_original._replicate_for_data_parallel()
+
+
+# A wrapper's type keeps its base alive, and with it the id.
+_wrapper_types: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def _wrapper_type(base: type) -> type:
+    if (known := _wrapper_types.get(id(base))) is not None:
+        return known
+    namespace = {"__slots__": _SLOTS, "__module__": base.__module__, "__qualname__": base.__qualname__}
+    metaclass: Any = type(base)
+    made: type = metaclass(base.__name__, (OptimizedModule, base), namespace | {"__doc__": base.__doc__})
+    return _wrapper_types.setdefault(id(base), made)
+
+
+def _request_of(module: OptimizedModule) -> Request | None:
+    return None if module._framejit_session is None else module._framejit_session.request
+
+
+def _wrap(target: Callable[..., Any], session: Session | None) -> Callable[..., Any]:
+    return marks.disabled(target) if session is None else jitted.JittedCallable(target, session)
+
+
+def wrap_module(original: torch.nn.Module, request: Request | None) -> OptimizedModule:
+    """Its calls are compiled as requested, or never traced if `request` is None."""
+    session = None if request is None else sessions.find(original, request)
+    wrapper: OptimizedModule = object.__new__(_wrapper_type(type(original)))
+    values = (original, session, _wrap(original, session), _wrap(original.forward, session))
+    for name, value in zip(("__dict__", *_SLOTS), (vars(original), *values), strict=True):
+        object.__setattr__(wrapper, name, value)
+    return wrapper

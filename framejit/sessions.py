@@ -1,0 +1,164 @@
+"""A session is the compiled code and the history of one jitted callable. Jitting it again finds the same one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import types
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from framejit.backends import resolve_backend
+from framejit.backends.contract import Backend, CompileFn
+from framejit.frames import hook
+from framejit.frames.options import Options
+from framejit.frames.runner import Runner
+from framejit.guards.program import SegmentCache
+from framejit.support import marks, settings
+from framejit.support.errors import FramejitWarning
+from framejit.support.records import Counters, Record, process_counters
+
+# A runner holds code objects, so a function's death goes unnoticed. This many sessions outlive their jitted callables.
+KEPT_SESSIONS = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `jit`, as the user gave them."""
+
+    backend: str | CompileFn | Backend = "native"
+    fullgraph: bool = False
+    dynamic: bool | None = None
+    verify: bool = False
+
+
+class Session:
+    def __init__(self, target: Callable[..., Any], request: Request) -> None:
+        self.request = request
+        self.record = Record(name_of(target))
+        self.backend = backend = resolve_backend(request.backend)
+        if request.verify:
+            from framejit.diagnostics.verify import verifying
+
+            backend = verifying(backend)
+        self.runner = Runner(Options(backend, request.fullgraph, request.dynamic), self.record)
+        self.finish = self.runner.finish
+        self.owners: list[weakref.ref[Any]] = []
+        self.is_quiet = marks.is_disabled(target)
+        self._hits_at_reset = 0
+        _sessions.add(self)
+        for collected in _collectors:
+            collected.append(self)
+
+    def entry(self, code: types.CodeType) -> SegmentCache | None:
+        return None if settings.is_disabled() else self.runner.entry(code)
+
+    def after_first_call(self) -> None:
+        was_quiet, self.is_quiet = self.is_quiet, True
+        if was_quiet or self.record.counters.graphs or settings.is_disabled():
+            return
+        cause = next((f"\n{cause}" for cause in self.record.breaks), " No tensor operator was traced.")
+        warnings.warn(f"framejit compiled nothing in the first call of {self.record.name}.{cause}", FramejitWarning, 2)
+
+    def counters(self) -> Counters:
+        return dataclasses.replace(self.record.counters, cache_hits=self.runner.cache_hits - self._hits_at_reset)
+
+    def reset(self) -> None:
+        self.runner.reset()
+        self.record.clear()
+        self._hits_at_reset = self.runner.cache_hits
+
+    def __del__(self) -> None:
+        if hasattr(self, "_hits_at_reset"):
+            process_counters.cache_hits += self.counters().cache_hits
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_by_key: weakref.WeakValueDictionary[Hashable, Session] = weakref.WeakValueDictionary()
+_recent: OrderedDict[Hashable, Session] = OrderedDict()
+_collectors: list[list[Session]] = []
+
+
+def name_of(target: Any) -> str:
+    if isinstance(target, functools.partial):
+        return name_of(target.func)
+    is_named = isinstance(target, types.FunctionType | types.MethodType | types.BuiltinFunctionType | type)
+    return str(getattr(target, "__qualname__", "method") if is_named else type(target).__qualname__)
+
+
+def _owners(target: Any) -> list[object]:
+    """What makes `target` the same program: code, and the callable objects that it is bound to or closes over."""
+    owners: list[object] = []
+    pending, seen = [target], {}
+    while pending:
+        part = pending.pop()
+        if id(part) in seen:
+            continue
+        seen[id(part)] = part
+        if type(part) is types.FunctionType:
+            owners.append(part.__code__)
+            pending += filter(callable, _cell_contents(part))
+        elif type(part) is types.MethodType:
+            pending += part.__self__, part.__func__
+        elif (inner := marks.jitted_target(part)) is not None:
+            pending.append(inner)
+        else:
+            owners.append(part)
+    return owners
+
+
+def _cell_contents(function: types.FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            yield cell.cell_contents
+
+
+def find(target: Callable[..., Any], request: Request) -> Session:
+    """The session of `target` under these options, which ends when one of its owners is freed."""
+    owners = _owners(target)
+    if not all(type(owner).__weakrefoffset__ for owner in owners):
+        return Session(target, request)
+    backend = resolve_backend(request.backend)
+    key = (id(backend.compile_fn), request.fullgraph, request.dynamic, request.verify, *map(id, owners))
+    session = _by_key.get(key)
+    if session is None:
+        session = _by_key[key] = Session(target, request)
+        session.owners = [weakref.ref(owner, _forgetter(key)) for owner in owners]
+    _recent.pop(key, None)
+    _recent[key] = session
+    if len(_recent) > KEPT_SESSIONS:
+        _recent.popitem(last=False)
+    return session
+
+
+def _forgetter(key: Hashable) -> Callable[[object], object]:
+    tables = _by_key, _recent
+    return lambda _: [table.pop(key, None) for table in tables]
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Session]]:
+    """Keep every session that starts meanwhile."""
+    _collectors.append([])
+    try:
+        yield _collectors[-1]
+    finally:
+        _collectors.pop()
+
+
+def totals() -> Counters:
+    hits = sum(session.counters().cache_hits for session in list(_sessions))
+    return dataclasses.replace(process_counters, cache_hits=process_counters.cache_hits + hits)
+
+
+def reset_all() -> None:
+    for session in list(_sessions):
+        session.reset()
+    _recent.clear()
+    hook.forget_caches()
+    vars(process_counters).update(vars(Counters()))

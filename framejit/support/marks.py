@@ -1,0 +1,58 @@
+"""The marks that users put on functions and tensors, and how the tracer recognises them. Reading runs no user code."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+DYNAMIC_DIMS = "_framejit_dynamic_dims"
+
+
+class Jitted:
+    """A jitted callable. What it wraps is `__wrapped__` in its instance dict."""
+
+    __slots__ = ()
+    __wrapped__: Callable[..., Any]
+
+
+def jitted_target(value: object) -> Callable[..., Any] | None:
+    target: Callable[..., Any] | None = vars(value)["__wrapped__"] if issubclass(type(value), Jitted) else None
+    return target
+
+
+def disabled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is never traced. The frame hook knows it by its file, and leaves its callees alone too."""
+
+    def run_uncompiled(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return functools.update_wrapper(run_uncompiled, function, updated=("__dict__",) if _is_function(function) else ())
+
+
+def _is_function(value: object) -> bool:
+    return type(value) is types.FunctionType
+
+
+_DISABLED_CODE = disabled(len).__code__
+
+
+def is_disabled(function: Any) -> bool:
+    """Whether it comes from `framejit.disable` or `torch.compiler.disable`."""
+    return _is_function(function) and (
+        function.__code__ is _DISABLED_CODE or vars(function).get("_torchdynamo_disable") is True
+    )
+
+
+def graph_break() -> None:
+    """End the graph here and start a new one. Outside jitted code this does nothing."""
+
+
+def dynamic_dims(tensor: torch.Tensor) -> frozenset[int]:
+    """The dimensions marked by `framejit.mark_dynamic`, or by torch.compile's function of that name."""
+    attributes = vars(tensor)
+    return frozenset((*attributes.get(DYNAMIC_DIMS, ()), *attributes.get("_dynamo_dynamic_indices", ())))
