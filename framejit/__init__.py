@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from framejit.api import stats as stats
     from framejit.backends import list_backends as list_backends
     from framejit.backends import register_backend as register_backend
-    from framejit.diagnostics.bench import bench as bench
-    from framejit.diagnostics.reports import explain as explain
-    from framejit.diagnostics.reports import report as report
+    from framejit.inspection import bench as bench
+    from framejit.inspection import explain as explain
+    from framejit.inspection import report as report
     from framejit.module import OptimizedModule as OptimizedModule
     from framejit.support.cache_archive import load_cache as load_cache
     from framejit.support.cache_archive import save_cache as save_cache
@@ -33,8 +33,7 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "api": ("disable", "jit", "mark_dynamic", "reset", "stats"),
     "backends": ("list_backends", "register_backend"),
-    "diagnostics.bench": ("bench",),
-    "diagnostics.reports": ("explain", "report"),
+    "inspection": ("bench", "explain", "report"),
     "module": ("OptimizedModule",),
     "support.cache_archive": ("load_cache", "save_cache"),
     "support.errors": ("FramejitError", "FramejitWarning", "GraphBreakError", "InternalError", "VerificationError"),

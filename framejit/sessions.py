@@ -38,14 +38,14 @@ class Request:
 
 
 class Session:
-    def __init__(self, target: Callable[..., Any], request: Request) -> None:
+    def __init__(self, target: Callable[..., Any], request: Request, record: Record | None = None) -> None:
         self.request = request
-        self.record = Record(name_of(target))
-        self.backend = backend = resolve_backend(request.backend)
-        if request.verify:
-            from framejit.diagnostics.verify import verifying
+        self.record = record or Record(name_of(target))
+        backend = resolve_backend(request.backend)
+        if request.verify or settings.repro_folder():
+            from framejit.diagnostics.verify import supervised
 
-            backend = verifying(backend)
+            backend = supervised(backend, verify=request.verify)
         self.runner = Runner(Options(backend, request.fullgraph, request.dynamic), self.record)
         self.finish = self.runner.finish
         self.owners: list[weakref.ref[Any]] = []

@@ -6,9 +6,11 @@ import contextlib
 import linecache
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from framejit.support.log import log
 
 
 class Location(NamedTuple):
@@ -80,12 +82,28 @@ class Record:
     graphs: list[GraphRecord] = field(default_factory=list)
     breaks: Counter[Break] = field(default_factory=Counter)  # how many compiled segments end in each
     recompiles: list[Recompile] = field(default_factory=list)
+    internal_errors: list[str] = field(default_factory=list)
     seconds_by_phase: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     current_phase: str = "starting"
 
     def count(self, counter: str, amount: float = 1) -> None:
         for counters in (self.counters, process_counters):
             setattr(counters, counter, getattr(counters, counter) + amount)
+
+    def add_graph(self, graph: GraphRecord) -> None:
+        self.graphs.append(graph)
+        self.count("graphs")
+        log("graphs", lambda: f"{graph.location}\n{graph.code.strip()}")
+
+    def add_break(self, cause: Break) -> None:
+        self.breaks[cause] += 1
+        self.count("breaks")
+        log("breaks", lambda: cause)
+
+    def add_recompile(self, recompile: Recompile) -> None:
+        self.recompiles.append(recompile)
+        self.count("recompiles")
+        log("recompiles", lambda: f"{recompile.location}: {recompile.reason}")
 
     def clear(self) -> None:
         vars(self).update(vars(Record(self.name)))
@@ -110,13 +128,14 @@ class GraphRecord:
     location: Location
     code: str = ""
     operators: Counter[Location] = field(default_factory=Counter)  # tensor operators by source line
-    guards: list[str] = field(default_factory=list)
+    guards: Callable[[], list[str]] = list  # there can be thousands, so they are put into words on demand
     kernels: list[KernelRecord] = field(default_factory=list)
     fallbacks: Counter[str] = field(default_factory=Counter)
 
     def add_kernel(self, kernel: KernelRecord) -> None:
         self.kernels.append(kernel)
         self.owner.count("kernels")
+        log("kernels", lambda: f"{kernel.name}\n{kernel.source}")
 
     def add_fallback(self, operator: str) -> None:
         self.fallbacks[operator] += 1

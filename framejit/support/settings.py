@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 LOG_TOPICS = ("breaks", "recompiles", "graphs", "kernels")
 
@@ -19,6 +20,12 @@ def is_disabled() -> bool:
 def is_strict() -> bool:
     """Whether a bug of ours raises instead of warning."""
     return _flag("FRAMEJIT_STRICT")
+
+
+def repro_folder() -> Path | None:
+    """Where to write a script for each graph that a backend gets wrong or cannot compile."""
+    folder = os.environ.get("FRAMEJIT_REPRO_DIR")
+    return Path(folder).expanduser() if folder else None
 
 
 def log_topics() -> frozenset[str]:

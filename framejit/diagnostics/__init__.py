@@ -1,0 +1,1 @@
+"""What the JIT did and whether to trust it: reports, timing, verification and scripts that reproduce a fault."""

@@ -1,0 +1,72 @@
+"""The sentences that a report has both on a terminal and on a page."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from framejit.diagnostics.timing import duration
+from framejit.support.records import Location
+
+if TYPE_CHECKING:
+    from framejit.diagnostics.report import Cause, Report
+
+_MOST_ITEMS = 5
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def short_path(filename: str) -> str:
+    """Relative to the installed packages, or to the working folder."""
+    return re.split(r"[/\\](?:site|dist)-packages[/\\]", filename)[-1].removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def place(location: Location | Cause) -> str:
+    return f"{short_path(location.filename)}:{location.lineno} in {location.function}"
+
+
+def callers(cause: Cause) -> list[Location]:
+    """Innermost first."""
+    return [at for at in reversed(cause.stack) if at[:2] != (cause.filename, cause.lineno)]
+
+
+def some(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_ITEMS
+    return ", ".join(items[:_MOST_ITEMS]) + (f" and {more} more" if more > 0 else "")
+
+
+def headline(report: Report) -> str:
+    breaks = counted(sum(cause.count for cause in report.breaks), "break")
+    return f"{counted(len(report.graphs), 'graph')}, {breaks}, {counted(len(report.recompiles), 'recompile')}"
+
+
+def recompiles(report: Report) -> list[str]:
+    counts = Counter(f"{place(recompile.location)}: {recompile.reason}" for recompile in report.recompiles)
+    return [text + f" (×{count})" * (count > 1) for text, count in counts.items()]
+
+
+def summary(report: Report) -> dict[str, str]:
+    """Facts by their captions; those with nothing to say are left out."""
+    compiled, share = report.compiled_operators, report.compiled_share
+    if share is None:
+        operators = counted(compiled, "tensor operator")
+    else:
+        percent = int(share * 100)  # rounded down, so that only all of them make 100%
+        operators = (
+            f"{compiled:,} of {counted(compiled + (report.eager_operators or 0), 'tensor operator')} ({percent}%)"
+        )
+    phases = ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in report.seconds_by_phase.items())
+    facts = {
+        "compiled": operators + f", {counted(len(report.kernels), 'kernel')}" * bool(report.kernels),
+        "eager lines": some([f"{short_path(at.filename)}:{at.lineno}" for at in report.eager_lines]),
+        "left to ATen": some([name + f" ×{count}" * (count > 1) for name, count in report.fallbacks.most_common()]),
+        "guards": f"{len(report.guards):,}" * bool(report.graphs),
+        "cache hits": f"{report.cache_hits:,}" * bool(report.cache_hits),
+        "compile time": f"{duration(sum(report.seconds_by_phase.values()))}: {phases}" * bool(phases),
+    }
+    return {caption: text for caption, text in facts.items() if text}
