@@ -78,9 +78,9 @@ class ShapeContext:
             if real.is_leaf:
                 return example
             # What may be written in place depends on being a leaf, a view of one, or neither.
-            if real._base is not None and real._base.is_leaf:
-                return torch.ops.aten.alias.default(example)  # type: ignore[no-any-return]
-            return torch._C._functions.DelayedError("an example has no history", 1)(example)  # type: ignore[attr-defined,no-any-return]
+            is_view_of_leaf = real._base is not None and real._base.is_leaf
+            derive = torch.ops.aten.alias.default if is_view_of_leaf else _with_history
+            return self.run(derive, (example,), {}).value  # type: ignore[no-any-return]
 
     def fresh_like(self, tensor: torch.Tensor) -> torch.Tensor:
         """A new leaf with the sizes, strides, dtype and device of any tensor, on its own storage."""
@@ -129,6 +129,12 @@ class ShapeContext:
         """Python conditions over the names in `symbols`, to be checked in order. One that raises has failed."""
         return self.solver.guards() if self._has_solver else []
 
+    def unknown_count(self) -> int:
+        return self.solver.unknown_count() if self._has_solver else 0
+
+    def check_count(self) -> int:
+        return self.solver.check_count() if self._has_solver else 0
+
     def metadata(self, tensor: torch.Tensor) -> Metadata:
         require_strided(tensor)
         sizes, strides = self._extents(tensor.shape), self._extents(tensor.stride())
@@ -151,9 +157,9 @@ class ShapeContext:
             self._make_static([*value.shape, *value.stride(), value.storage_offset()])
             reshape_example(value, self.metadata(value), self.extent(value.storage_offset()))
 
-    def _assumptions(self) -> tuple[int, int]:
-        """How many unknown numbers there are, and how many run-time checks of them."""
-        return self.solver.assumptions() if self._has_solver else (0, 0)
+
+def _with_history(example: torch.Tensor) -> Any:
+    return torch._C._functions.DelayedError("an example has no history", 1)(example)  # type: ignore[attr-defined]
 
 
 def _decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -182,22 +188,21 @@ class _Observer:
     def observe(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
         examples = [tensor for tensor in tensors_in((*args, *kwargs.values())) if type(tensor) is Example]
         before = [example._metadata for example in examples]
-        unknowns, checks = self._shapes._assumptions()
+        unknowns, checks = self._shapes.unknown_count(), self._shapes.check_count()
         try:
             with refusing(), self._active(), _without_saved_tensor_hooks():
                 value = call_on_examples(function, args, kwargs)
         finally:
             if self._bug is not None:
                 raise self._bug
-        new_unknowns, new_checks = self._shapes._assumptions()
         storages = {storage_key(example) for example in examples} if self._written else ()
         return Inferred(
             value,
             written=tuple(tensor for tensor in self._written if storage_key(tensor) in storages),
             reshaped=tuple(tensor for tensor, old in zip(examples, before, strict=True) if tensor._metadata is not old),
-            fallible=self._fallible or new_checks > checks,
+            fallible=self._fallible or self._shapes.check_count() > checks,
             random=self._random,
-            data_dependent=new_unknowns > unknowns,
+            data_dependent=self._shapes.unknown_count() > unknowns,
             irreversible=self._irreversible,
         )
 

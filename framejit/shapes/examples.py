@@ -36,7 +36,11 @@ class Metadata(NamedTuple):
 
 
 class Example(torch.Tensor):
-    """Stands for a tensor while tracing. An operator called on it gives an example of its result."""
+    """Stands for a tensor while tracing. An operator called on it gives an example of its result.
+
+    Go through the ShapeContext where compile time matters: outside a dispatch mode, the first operator on any tensor
+    subclass makes torch import DTensor and sympy.
+    """
 
     _shapes: ShapeContext
     _metadata: Metadata

@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx.experimental.sym_node import SymNode
 
-from framejit.shapes.contract import CannotInfer, Symbolic
+from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.examples import (
     Example,
     Metadata,
@@ -41,7 +41,9 @@ def infer(shapes: ShapeContext, op: OpOverload, args: Sequence[Any], kwargs: Map
     """The result of an operator that is not composite, as examples."""
     known = traits(op)
     if known.reads_number:
-        return shapes.unknown(_number_type(args[0].dtype) if known.name == "_local_scalar_dense" else bool)
+        if known.name != "_local_scalar_dense":
+            raise NeedsData(f"{known.name} gives a Python bool that depends on data")
+        return shapes.unknown(_number_type(args[0].dtype))
     if known.is_about_memory:
         raise CannotInfer(f"{op} concerns a tensor's real memory")
     if known.name in ("lift_fresh", "lift_fresh_copy") and type(args[0]) is not Example:
@@ -79,24 +81,20 @@ def _rebuild(shapes: ShapeContext, call: Call, item: Any) -> Any:
 
 
 def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, fallible: bool) -> Any:
-    if sized_by_data or not traits(signature.op).is_aten:
-        # Not remembered: each call has sizes of its own, and a custom operator can be redefined.
+    if not traits(signature.op).is_aten:  # not remembered, since a custom operator can be redefined
         return FakeProbe(shapes, signature).result()
     concrete = _at_hints(signature)
-    if concrete == signature:
+    if concrete == signature and not sized_by_data:
         return _static_result(shapes, signature, fallible)
+    unknowns = shapes.unknown_count()
     result = FakeProbe(shapes, signature).result()
     if concrete is not None and _suits_kernel(concrete):
-        result = _corrected(shapes, result, _static_result(shapes, concrete, fallible))
-    if not _makes_symbols(result):
+        exact = _on_zeros(shapes, concrete, fallible) if sized_by_data else _static_result(shapes, concrete, fallible)
+        if exact is not _MISSING:
+            result = _corrected(shapes, result, exact)
+    if shapes.unknown_count() == unknowns:  # else each call has sizes of its own
         shapes.results[signature] = result
     return result
-
-
-def _makes_symbols(result: Any) -> bool:
-    items: list[Any] = []
-    map_result(result, items.append)
-    return any(isinstance(item, Symbolic) for item in items)
 
 
 def _static_result(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
@@ -118,14 +116,18 @@ def _static_result(shapes: ShapeContext, signature: Signature, fallible: bool) -
 
 
 def _probe(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
-    if _suits_kernel(signature):
-        try:
-            return KernelProbe(shapes, signature).result()
-        except Exception:
-            # Zeros are bad data for some operators, and some random ones take no private generator.
-            if not (fallible or traits(signature.op).is_seeded):
-                raise
-    return FakeProbe(shapes, signature).result()
+    result = _on_zeros(shapes, signature, fallible) if _suits_kernel(signature) else _MISSING
+    return FakeProbe(shapes, signature).result() if result is _MISSING else result
+
+
+def _on_zeros(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
+    try:
+        return KernelProbe(shapes, signature).result()
+    except Exception:
+        # Zeros are bad data for some operators, and some random ones take no private generator.
+        if fallible or traits(signature.op).is_seeded:
+            return _MISSING
+        raise
 
 
 def _suits_kernel(signature: Signature) -> bool:
@@ -164,9 +166,14 @@ def _corrected(shapes: ShapeContext, predicted: Any, exact: Any) -> Any:
     if type(predicted) is not TensorResult or type(exact) is not TensorResult:
         return predicted if isinstance(predicted, Symbolic) else exact
     sizes, strides = as_ints(predicted.metadata.sizes), as_ints(predicted.metadata.strides)
-    if tuple(map(_hint, sizes)) != exact.metadata.sizes:
-        return exact if 0 in exact.metadata.sizes else _disagree(predicted, exact)
-    if tuple(map(_hint, strides)) != exact.metadata.strides:
+    hints = tuple(map(_hint, sizes))
+    if len(hints) != len(exact.metadata.sizes) or any(
+        hint not in (None, size) for hint, size in zip(hints, exact.metadata.sizes, strict=True)
+    ):
+        if None in hints or 0 not in exact.metadata.sizes:
+            raise CannotInfer(f"the sizes are predicted as {sizes} but are {exact.metadata.sizes}")
+        return exact  # an empty placeholder for a result that was not asked for
+    if None not in hints and tuple(map(_hint, strides)) != exact.metadata.strides:
         exact_strides = as_ints(exact.metadata.strides)
         for dim, inner in stride_sources(as_ints(exact.metadata.sizes), exact_strides).items():
             if inner is not None:
@@ -175,10 +182,6 @@ def _corrected(shapes: ShapeContext, predicted: Any, exact: Any) -> Any:
                 strides[dim] = exact_strides[dim]
     metadata = exact.metadata._replace(sizes=predicted.metadata.sizes, strides=tuple(map(shapes.extent, strides)))
     return dataclasses.replace(exact, metadata=metadata, offset=predicted.offset)
-
-
-def _disagree(predicted: TensorResult, exact: TensorResult) -> Any:
-    raise CannotInfer(f"the sizes are predicted as {predicted.metadata.sizes} but are {exact.metadata.sizes}")
 
 
 def _hint(size: int | torch.SymInt) -> Any:

@@ -204,8 +204,11 @@ class Solver:
             self._known[condition] = self.env._maybe_evaluate_static(condition.expr) is sympy.true
         return self._known[condition]
 
-    def assumptions(self) -> tuple[int, int]:
-        return len(self.env.pending_fresh_unbacked_symbols), self.env.num_deferred_runtime_asserts
+    def unknown_count(self) -> int:
+        return self.env.counter["create_unbacked_symbol"]
+
+    def check_count(self) -> int:
+        return self.env.num_deferred_runtime_asserts
 
     def checks(self) -> list[sympy.Basic]:
         """What has been assumed of numbers that depend on data. Compiled code must raise where one fails."""
