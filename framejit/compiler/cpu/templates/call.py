@@ -1,0 +1,114 @@
+"""Gives a template its tensors, epilogue and inlined function, as arguments of its kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol, cast
+
+from framejit.compiler.cpu.builder import I64, PTR, Int, Type, Value
+from framejit.compiler.cpu.elements import stored_type
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.invocation import Argument, Invocation, launch_arguments
+from framejit.compiler.cpu.scope import Scope
+from framejit.compiler.cpu.target import Target
+from framejit.compiler.cpu.templates.blocks import Matrix
+from framejit.compiler.index import Index
+from framejit.compiler.schedule import Pointer, TemplateLaunch, View
+
+# A block of finished elements and its row stride; its batch; the start and stop of its rows, and of its columns.
+EPILOGUE_PARAMETERS = (PTR, *[I64] * 6)
+
+
+class Tensor(NamedTuple):
+    element: Type
+    pointer: Value
+    sizes: tuple[Int, ...]
+    strides: tuple[Int, ...]
+
+    def address(self, *position: Int) -> Value:
+        """Of the element at this position in the leading dims."""
+        offset: Int = 0
+        for index, stride in zip(position, self.strides, strict=False):
+            offset += index * stride
+        return self.pointer.builder.offset(self.pointer, offset, self.element)
+
+
+class CpuTemplate(Protocol):
+    def write(self, f: KernelFunction, call: TemplateCall) -> None:
+        """Write the whole kernel, starting with `f.reserve`."""
+
+
+class TemplateCall:
+    """The kernel's arguments are the views' pointers, their symbolic sizes, and then those of the inlined kernel."""
+
+    def __init__(self, step: TemplateLaunch) -> None:
+        self._step = step
+        self._views = (*step.inputs, *step.outputs[step.epilogue is not None :])
+        numbers = (number for view in (*step.inputs, *step.outputs) for number in (*view.sizes, *view.strides))
+        symbolic = dict.fromkeys(number for number in numbers if not isinstance(number, int))
+        self._positions = {number: position for position, number in enumerate(symbolic, len(self._views))}
+        (self._inlined,) = (*step.functions, *filter(None, [step.epilogue]))
+
+    def arguments(self) -> list[Argument]:
+        pointers = [Pointer(view.buffer, view.offset) for view in self._views]
+        return [*pointers, *self._positions, *launch_arguments(self._inlined)]
+
+    def key(self) -> str:
+        def spell(numbers: Iterable[Index]) -> list[int | str]:
+            return [number if isinstance(number, int) else f"#{self._positions[number]}" for number in numbers]
+
+        views = (*self._step.inputs, *self._step.outputs)
+        layouts = [(view.buffer.dtype, spell(view.sizes), spell(view.strides)) for view in views]
+        return f"{self._step.template!r}\n{layouts}\n{self._inlined.kernel.text}"
+
+    def _numbers(self, f: KernelFunction, numbers: Iterable[Index]) -> tuple[Int, ...]:
+        return tuple(n if isinstance(n, int) else f.argument(self._positions[n], I64) for n in numbers)
+
+    def _tensor(self, f: KernelFunction, position: int, view: View) -> Tensor:
+        sizes, strides = self._numbers(f, view.sizes), self._numbers(f, view.strides)
+        return Tensor(stored_type(view.buffer.dtype), f.argument(position), sizes, strides)
+
+    def inputs(self, f: KernelFunction) -> list[Tensor]:
+        return [self._tensor(f, *numbered) for numbered in enumerate(self._step.inputs)]
+
+    def outputs(self, f: KernelFunction) -> list[Tensor]:
+        """Those that the template writes itself."""
+        first = len(self._step.inputs)
+        return [self._tensor(f, *numbered) for numbered in enumerate(self._views[first:], first)]
+
+    def space(self, f: KernelFunction) -> tuple[Int, ...]:
+        """The batches, rows and columns that the epilogue runs over."""
+        return self._numbers(f, self._step.outputs[0].sizes)
+
+    def function(self, f: KernelFunction) -> Scope:
+        """The outermost scope of the epilogue or the inlined function."""
+        return Scope(f, self._inlined.kernel, len(self._views) + len(self._positions))
+
+    def epilogue(self, f: KernelFunction, element: Type) -> Value:
+        """The address of a helper with `EPILOGUE_PARAMETERS`."""
+        helper = f.helper(EPILOGUE_PARAMETERS)
+        start, row_stride, *bounds = helper.parameters
+        self.write_epilogue(helper, Matrix(element, start, row_stride), *bounds)
+        return helper.address
+
+    def write_epilogue(
+        self, f: KernelFunction, block: Matrix, batch: Int, first_row: Int, row_stop: Int, first: Int, stop: Int
+    ) -> None:
+        """The block is scratch memory, so a whole vector may be read at the end of a row."""
+        outer, vector = self.function(f), block.element.of(f.target.lanes(block.element.bytes))
+        batch_variable, row_variable, column_variable = outer.kernel.parallel
+        outer = outer.at({batch_variable: batch}).hoist()
+        with f.loop(first_row, row_stop) as row:
+            inner, elements = outer.at({row_variable: row.index}).hoist(), block.address(row.index - first_row, -first)
+
+            def finish(column: Value, mask: Value | None, _: list[Value]) -> list[Value]:
+                scope = inner.along(column_variable, column, vector.lanes, mask)
+                scope.supply(f.load(elements, vector, column)).finish(scope.kernel.stores)
+                return []
+
+            f.vector_loop(first, stop, vector.lanes, finish)
+
+
+def invocations(step: TemplateLaunch, target: Target) -> list[Invocation]:
+    call, template = TemplateCall(step), cast(CpuTemplate, step.template)
+    return [Invocation(step.template.name, call.key(), lambda f: template.write(f, call), call.arguments())]

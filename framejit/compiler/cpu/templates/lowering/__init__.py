@@ -1,0 +1,1 @@
+"""Turns ATen's products, convolutions and attention into templates."""

@@ -1,0 +1,133 @@
+"""Batched matrix products of any strides. The strategy is chosen at run time, unless the sizes are known before."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from framejit.compiler.cpu.builder import Int, Value
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.templates.blocks import (
+    Matrix,
+    Tile,
+    ceil_div,
+    round_up,
+    scratch_bytes,
+)
+from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
+from framejit.compiler.cpu.templates.claims import counter_bytes
+from framejit.compiler.cpu.templates.multiply import clear, combine_block
+from framejit.compiler.cpu.templates.product import (
+    Blocking,
+    Matrices,
+    Resources,
+    Shape,
+    Span,
+    finish,
+    thin_columns,
+    write_product,
+)
+from framejit.compiler.cpu.templates.routine import routine
+
+_MOST_STREAMED_ROWS = 4
+_STREAMED_COLUMNS = 2048
+
+
+def _matrices(f: KernelFunction, tensor: Tensor) -> Matrices:
+    # A dim of size 1 is as contiguous as it needs to be.
+    pairs = zip(tensor.sizes[1:], tensor.strides[1:], strict=True)
+    strides = (f.select(f.value(size).eq(1), 1, stride) for size, stride in pairs)
+    return Matrices(Matrix(tensor.element, tensor.pointer, *strides), tensor.strides[0])
+
+
+class Problem(NamedTuple):
+    left: Matrices
+    right: Matrices
+    shape: Shape
+
+    def transposed(self) -> Problem:
+        return Problem(self.right.transposed(), self.left.transposed(), self.shape.transposed())
+
+    def copies_left(self, f: KernelFunction) -> Value:
+        return f.select(f.value(self.left.first.column_stride).eq(1), 0, 1)
+
+    def can_stream(self, f: KernelFunction) -> Value:
+        """Whether a few rows meet a right operand with long contiguous rows."""
+        _, rows, columns, _ = map(f.value, self.shape)
+        return (rows <= _MOST_STREAMED_ROWS) & (rows < columns) & f.value(self.right.first.column_stride).eq(1)
+
+    def cost(self, f: KernelFunction) -> Int:
+        """The time that a blocked product takes, in multiply-adds of one vector."""
+        tile, (_, rows, columns, depth) = Tile.of(f, self.left.element), self.shape
+        thin = thin_columns(f, tile, columns, depth)
+        products = rows * (ceil_div(columns - thin, tile.lanes) * depth + thin * (depth // tile.lanes + 12))
+        return products + 2 * depth * (columns + self.copies_left(f) * rows * ceil_div(columns, 128))
+
+
+def _choose(f: KernelFunction, condition: Value, chosen: Problem, otherwise: Problem) -> Problem:
+    def matrices(one: Matrices, other: Matrices) -> Matrices:
+        pointer, *strides = (f.select(condition, a, b) for a, b in zip(one.first[1:], other.first[1:], strict=True))
+        return Matrices(
+            Matrix(one.element, pointer, *strides), f.select(condition, one.batch_stride, other.batch_stride)
+        )
+
+    shape = Shape(*(f.select(condition, a, b) for a, b in zip(chosen.shape, otherwise.shape, strict=True)))
+    return Problem(matrices(chosen.left, otherwise.left), matrices(chosen.right, otherwise.right), shape)
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`[batch, rows, depth] @ [batch, depth, columns]`."""
+
+    name: str = "matmul"
+
+    def write(self, f: KernelFunction, call: TemplateCall) -> None:
+        left, right = call.inputs(f)
+        element, shape = left.element, Shape(*left.sizes[:2], right.sizes[2], left.sizes[2])
+        direct = Problem(_matrices(f, left), _matrices(f, right), shape)
+        # The right operand is packed. Where that is the larger one, as weights are, compute the transpose instead.
+        flipped = direct.transposed()
+        is_cheaper = f.value(flipped.cost(f) + shape.rows * shape.columns) < direct.cost(f)
+        transposed = ~direct.can_stream(f) & (is_cheaper | flipped.can_stream(f) & f.value(shape.columns).eq(1))
+        problem = _choose(f, transposed, flipped, direct)
+        streams = problem.can_stream(f) & (~transposed | f.value(shape.columns).eq(1))
+        blocking = Blocking.choose(f, element, problem.shape, problem.copies_left(f))
+        streamed_bytes = scratch_bytes(element, _MOST_STREAMED_ROWS * _STREAMED_COLUMNS)
+        private_bytes = f.select(streams, streamed_bytes, scratch_bytes(element, *blocking.arrays(f, element)))
+        given = Resources(*f.reserve(shape.work, private_bytes, counter_bytes(f)), call.epilogue(f, element))
+        flag = f.select(transposed, 1, 0)
+        for applies, write in (
+            (streams, lambda: _streamed_product(f, problem, given, flag)),
+            (~streams, lambda: _blocked_product(f, problem, blocking, given, flag)),
+        ):
+            if applies.constant != 0:
+                with f.when(applies):
+                    write()
+
+
+@routine
+def _blocked_product(
+    f: KernelFunction, problem: Problem, blocking: Blocking, given: Resources, transposed: Int
+) -> None:
+    write_product(f, *problem, blocking, given, transposed)
+
+
+@routine
+def _streamed_product(f: KernelFunction, problem: Problem, given: Resources, transposed: Int) -> None:
+    """Read the right operand once, where it lies. Only a single row may be transposed."""
+    left, right, shape = problem
+    lanes = Tile.of(f, left.element).lanes
+    pieces = round_up(ceil_div(shape.columns, _STREAMED_COLUMNS), ceil_div(f.threads, shape.batches))
+    width = round_up(ceil_div(shape.columns, pieces), lanes)
+    pieces = ceil_div(shape.columns, width)
+    result = Matrix(left.element, given.private, width)
+    with f.loop(*f.share(shape.batches * pieces)) as task:
+        batch, start = task.index // pieces, task.index % pieces * width
+        rows, columns = Span(0, shape.rows), Span(start, f.minimum(shape.columns - start, width))
+        clear(f, result, shape.rows)
+        part = right.matrix(batch).at(0, start)
+        combine_block(f, left.matrix(batch), part, result, shape.rows, columns.size, shape.depth)
+        with f.when(f.value(transposed) > 0):
+            finish(f, given, result._replace(row_stride=1), batch, columns, rows)
+        with f.when(f.value(transposed).eq(0)):
+            finish(f, given, result, batch, rows, columns)

@@ -1,0 +1,119 @@
+"""The patches of images, as an operand of a product that is packed a block at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from framejit.compiler.cpu.builder import F64, I1, I32, Int, Type, Value
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, ceil_div, copy_matrix
+from framejit.compiler.cpu.templates.product import Span
+from framejit.compiler.cpu.templates.routine import routine
+
+_PIXELS_PREFETCHED = 48
+
+
+class Axis(NamedTuple):
+    """One spatial dim."""
+
+    size: Int
+    memory_stride: Int
+    outputs: Int
+    taps: Int
+    stride: Int
+    padding: Int
+    dilation: Int
+
+
+class Patches(NamedTuple):
+    """Images as a matrix for each group: a row for each channel and tap, a column for each image and output pixel."""
+
+    element: Type
+    pointer: Value
+    channel_stride: Int
+    channels: Int  # in a group
+    # The row of a channel and a tap is `channel * channel_step + tap * tap_step`, as in the weights' memory.
+    channel_step: Int
+    tap_step: Int
+    axes: tuple[Axis, ...]  # the first runs over the images
+
+    def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
+        start = batch * self.channels * self.channel_stride
+        _pack_patches(f, self._replace(pointer=f.offset(self.pointer, start, self.element)), target, rows, columns)
+
+    def pack_thin(
+        self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
+    ) -> None:
+        self.pack(f, spare, batch, rows, columns)
+        copy_matrix(f, spare.from_column(f, 0).transposed(), target, columns.size, rows.size)
+
+
+@routine
+def _pack_patches(f: KernelFunction, patches: Patches, target: Panels, rows: Span, columns: Span) -> None:
+    lanes = Tile.of(f, patches.element).lanes
+    with f.loop(0, columns.size, lanes) as column, contextlib.ExitStack() as tap_loops:
+        into = target.from_column(f, column.index)
+        corners = _corners(f, patches.axes, columns.start + column.index, lanes)
+        offsets, tap = f.constant(0, I32), f.constant(0)
+        inside = f.first_lanes(columns.size - column.index, lanes)
+        for axis, corner in zip(patches.axes, corners, strict=True):
+            step = tap_loops.enter_context(f.loop(0, axis.taps)).index
+            position = corner + _narrow(f, step * axis.dilation)
+            inside &= (position >= 0) & (position < _narrow(f, axis.size))
+            offsets, tap = offsets + position * _narrow(f, axis.memory_stride), tap * axis.taps + step
+        first_row = tap * patches.tap_step
+        first, stop = (
+            f.minimum(ceil_div(f.maximum(row - first_row, 0), patches.channel_step), patches.channels)
+            for row in (rows.start, rows.stop)
+        )
+        source = Matrix(patches.element, patches.pointer, patches.channel_stride)
+        into = into.at(first_row - rows.start)._replace(row_stride=into.row_stride * patches.channel_step)
+        _copy_tap(f, source, into, first, stop, offsets, inside)
+
+
+def _narrow(f: KernelFunction, number: Int) -> Value:
+    return f.resize(f.value(number), I32)
+
+
+def _corners(f: KernelFunction, axes: Sequence[Axis], first_pixel: Int, lanes: int) -> list[Value]:
+    """Where the patches of consecutive output pixels start, along each axis."""
+    pixels, positions = f.vector(range(lanes)) + _narrow(f, first_pixel), []
+    for axis in reversed(axes[1:]):
+        # Processors divide vectors of floats only. Doubles make this exact.
+        outputs = _narrow(f, axis.outputs)
+        outer = f.cast("fptosi", f.cast("sitofp", pixels, F64) / f.cast("sitofp", outputs, F64), I32)
+        positions.append(pixels - outer * outputs)
+        pixels = outer
+    return [
+        position * _narrow(f, axis.stride) - _narrow(f, axis.padding)
+        for axis, position in zip(axes, [pixels, *reversed(positions)], strict=True)
+    ]
+
+
+def _copy_tap(
+    f: KernelFunction, source: Matrix, into: Matrix, first: Int, stop: Int, offsets: Value, inside: Value
+) -> None:
+    """Copy the same pixels of each channel, with the cheapest load that reaches them."""
+    vector = Tile.of(f, source.element).vector
+    lanes, start = vector.lanes, f.extract(offsets, 0)
+    consecutive, alternate = (~f.any(offsets.ne(f.vector(range(0, gap * lanes, gap)) + start)) for gap in (1, 2))
+    whole = ~f.any(~inside)
+
+    def load_alternate(plane: Value) -> Value:
+        low, high = (f.load(f.offset(plane, start, vector), vector, skip) for skip in (0, lanes - 1))
+        return f.shuffle(low, high, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
+
+    ways: list[tuple[Value, Callable[[Value], Value]]] = [
+        (consecutive & whole, lambda plane: f.load(plane, vector, start)),
+        (consecutive, lambda plane: f.load(plane, vector, start, inside)),
+        (alternate & whole, load_alternate),
+        (f.constant(True, I1), lambda plane: f.load(plane, vector, offsets, inside)),
+    ]
+    done = f.constant(False, I1)
+    for applies, load in ways:
+        with f.when(applies & ~done), f.loop(first, stop) as channel:
+            f.prefetch(f.offset(source.address(channel.index), start + _PIXELS_PREFETCHED, vector), level=2)
+            f.store(load(source.address(channel.index)), into.address(channel.index))
+        done |= applies

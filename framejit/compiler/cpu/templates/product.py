@@ -1,0 +1,209 @@
+"""Cuts a product into blocks that fit the caches, shares them among threads, and passes each to the epilogue."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from framejit.compiler.cpu.builder import Int, Type, Value
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.templates.blocks import (
+    Matrix,
+    Panels,
+    Tile,
+    carve,
+    ceil_div,
+    copy_block,
+    copy_matrix,
+    round_up,
+)
+from framejit.compiler.cpu.templates.claims import Claim, Work, claims
+from framejit.compiler.cpu.templates.multiply import dot_block, multiply_block
+
+_NARROWEST_BLOCK, _WIDEST_BLOCK = 128, 512
+_DEEPEST_STEP = 4096
+_RESULT_BYTES = 64 << 10
+_KEPT_BYTES = 4 << 20  # of packed columns; a deeper block is packed again for each claim
+_PRODUCTS_PER_ELEMENT = 4  # how many multiply-adds take as long as one element of a pointwise operator
+
+
+class Shape(NamedTuple):
+    batches: Int
+    rows: Int
+    columns: Int
+    depth: Int
+
+    def transposed(self) -> Shape:
+        return self._replace(rows=self.columns, columns=self.rows)
+
+    @property
+    def work(self) -> Int:
+        return self.batches * self.rows * self.columns * (self.depth // _PRODUCTS_PER_ELEMENT + 1)
+
+
+class Right(Protocol):
+    def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None: ...
+
+    def pack_thin(
+        self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
+    ) -> None:
+        """Pack a few columns as the rows of `target`. `spare` has room for one vector of columns."""
+
+
+class Span(NamedTuple):
+    start: Int
+    size: Int
+
+    @property
+    def stop(self) -> Int:
+        return self.start + self.size
+
+
+class Matrices(NamedTuple):
+    """A strided matrix for each batch."""
+
+    first: Matrix
+    batch_stride: Int
+
+    @property
+    def element(self) -> Type:
+        return self.first.element
+
+    def transposed(self) -> Matrices:
+        return self._replace(first=self.first.transposed())
+
+    def matrix(self, batch: Int) -> Matrix:
+        start = self.first.pointer
+        return self.first._replace(pointer=start.builder.offset(start, batch * self.batch_stride, self.element))
+
+    def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
+        copy_block(f, self.matrix(batch).at(rows.start, columns.start), target, rows.size, columns.size)
+
+    def pack_thin(
+        self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
+    ) -> None:
+        copy_matrix(f, self.matrix(batch).at(rows.start, columns.start).transposed(), target, columns.size, rows.size)
+
+
+class Blocking(NamedTuple):
+    column_blocks: Int
+    width: Int  # the most columns in a block, padded to vectors
+    height: Int  # the most rows in a claim
+    step: Int  # how much of the depth is multiplied at a time
+    kept_steps: Int  # all of them, or 1
+    copies_left: Int  # 1 if the rows of the left operand are not contiguous
+
+    @staticmethod
+    def choose(f: KernelFunction, element: Type, shape: Shape, copies_left: Int = 0) -> Blocking:
+        tile, cached = Tile.of(f, element), f.target.l2_bytes // element.bytes
+        depth, columns = f.maximum(shape.depth, 1), f.maximum(shape.columns, 1)
+        panels = ceil_div(columns, tile.columns)
+        widest = f.minimum(f.maximum(cached // 4 // depth, _NARROWEST_BLOCK), _WIDEST_BLOCK)
+        blocks = ceil_div(panels, ceil_div(widest, tile.columns))
+        width = f.minimum(ceil_div(panels, blocks) * tile.columns, round_up(columns, tile.lanes))
+        steps = ceil_div(depth, f.minimum(cached * 3 // 4 // width, _DEEPEST_STEP))
+        step = round_up(ceil_div(depth, steps), tile.lanes)
+        kept_steps = f.select(depth * width * element.bytes <= _KEPT_BYTES, steps, 1)
+        tallest = f.select(f.value(copies_left) > 0, 1, 4) * _NARROWEST_BLOCK
+        height = round_up(f.minimum(_RESULT_BYTES // element.bytes // width, tallest), row_multiple(tile))
+        return Blocking(blocks, width, height, step, kept_steps, copies_left)
+
+    def panel_stride(self, f: KernelFunction, tile: Tile) -> Int:
+        # The extra row keeps the panels out of each other's cache sets.
+        return (self.step + 1) * f.minimum(self.width, tile.columns)
+
+    def step_length(self, f: KernelFunction, tile: Tile) -> Int:
+        return ceil_div(self.width, tile.columns) * self.panel_stride(f, tile) + tile.lanes * self.step
+
+    def arrays(self, f: KernelFunction, element: Type) -> list[Int]:
+        """The lengths of a thread's packed columns, its result, the result's transpose, and its copy of rows."""
+        tile, result = Tile.of(f, element), self.height * self.width
+        left_copy = self.copies_left * self.height * (self.step + tile.columns)
+        return [self.kept_steps * self.step_length(f, tile), result, result, left_copy]
+
+
+def row_multiple(tile: Tile) -> int:
+    """Claims of this many rows fill both whole tiles and whole vectors."""
+    return next(rows for rows in range(tile.rows, tile.rows * tile.lanes + 1, tile.rows) if rows % tile.lanes == 0)
+
+
+def thin_columns(f: KernelFunction, tile: Tile, columns: Int, depth: Int) -> Value:
+    """How many of the last columns are cheaper as dot products than padded to a vector."""
+    odd = f.value(columns % tile.lanes)
+    return f.select((odd <= min(tile.lanes * 3 // 8, 4)) & (odd * 3 * tile.lanes <= depth), odd, 0)
+
+
+class Resources(NamedTuple):
+    private: Value
+    shared: Value
+    epilogue: Value
+
+
+def write_product(
+    f: KernelFunction, left: Matrices, right: Right, shape: Shape, blocking: Blocking, given: Resources, transposed: Int
+) -> None:
+    """Give the epilogue `left @ right`, or its transpose."""
+    element, tile = left.element, Tile.of(f, left.element)
+    packed, result_start, flipped_start, copy_start = carve(f, given.private, element, *blocking.arrays(f, element))
+    result = Matrix(element, result_start, blocking.width)
+    unit = tile.lanes
+    work = Work(
+        shape.batches * blocking.column_blocks,
+        ceil_div(shape.rows, unit),
+        row_multiple(tile) // unit,
+        blocking.height // unit,
+    )
+    with claims(f, given.shared, work) as claim:
+        batch, rows, columns = _place(f, tile, shape, blocking, claim)
+        thin = thin_columns(f, tile, columns.size, shape.depth)
+        wide = columns.size - thin
+        is_kept = blocking.kept_steps * f.value(blocking.step) >= shape.depth
+        with f.loop(0, f.maximum(ceil_div(shape.depth, blocking.step), 1)) as step:
+            start = step.index * blocking.step
+            depth = Span(start, f.minimum(shape.depth - start, blocking.step))
+            slot = f.offset(packed, f.select(is_kept, step.index, 0) * blocking.step_length(f, tile), element)
+            thin_rows = Matrix(element, slot, blocking.step)
+            panels = Panels(
+                element,
+                thin_rows.address(tile.lanes),
+                f.minimum(blocking.width, tile.columns),
+                blocking.panel_stride(f, tile),
+            )
+            with f.when(claim.is_new_block | ~is_kept):
+                with f.when(thin > 0):
+                    right.pack_thin(f, thin_rows, panels, batch, depth, Span(columns.start + wide, thin))
+                with f.when(wide > 0):
+                    right.pack(f, panels, batch, depth, Span(columns.start, wide))
+            copy = Matrix(element, copy_start, blocking.step + tile.columns)
+            part = _contiguous(f, left.matrix(batch).at(rows.start, start), copy, rows.size, depth.size, blocking)
+            with f.when(wide > 0):
+                multiply_block(f, part, panels, result, rows.size, wide, depth.size, step.index)
+            with f.when(thin > 0):
+                dot_block(f, part, thin_rows.transposed(), result.at(0, wide), rows.size, thin, depth.size, step.index)
+        is_transposed = f.value(transposed) > 0
+        with f.when(is_transposed):
+            flipped = Matrix(element, flipped_start, blocking.height)
+            copy_matrix(f, result.transposed(), flipped, columns.size, rows.size)
+            finish(f, given, flipped, batch, columns, rows)
+        with f.when(~is_transposed):
+            finish(f, given, result, batch, rows, columns)
+
+
+def _place(f: KernelFunction, tile: Tile, shape: Shape, blocking: Blocking, claim: Claim) -> tuple[Value, Span, Span]:
+    batch, block = claim.block // blocking.column_blocks, claim.block % blocking.column_blocks
+    panels = ceil_div(shape.columns, tile.columns)
+    first, stop = ((block + side) * panels // blocking.column_blocks * tile.columns for side in (0, 1))
+    top = claim.start * tile.lanes
+    rows = Span(top, f.minimum(claim.stop * tile.lanes, shape.rows) - top)
+    return batch, rows, Span(first, f.minimum(stop, shape.columns) - first)
+
+
+def _contiguous(f: KernelFunction, part: Matrix, copy: Matrix, rows: Int, depth: Int, blocking: Blocking) -> Matrix:
+    with f.when(f.value(blocking.copies_left) > 0, [part.pointer, f.value(part.row_stride)]) as chosen:
+        copy_matrix(f, part, copy, rows, depth)
+        chosen.values = [copy.pointer, f.value(copy.row_stride)]
+    return Matrix(part.element, *chosen.values)
+
+
+def finish(f: KernelFunction, given: Resources, result: Matrix, batch: Int, rows: Span, columns: Span) -> None:
+    bounds = rows.start, rows.stop, columns.start, columns.stop
+    f.invoke(given.epilogue, result.pointer, result.row_stride, batch, *bounds)

@@ -1,0 +1,244 @@
+"""3×3 convolution by Winograd's F(2×2, 3×3): 16 multiplications for a square of 4 pixels, instead of 36.
+
+This smallest form only adds, subtracts and halves, and each pixel draws on its own patch alone, so it is as accurate
+as the direct sum. It would turn an infinity into NaN, though, so a result that is not finite is computed again directly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from framejit.compiler.cpu.builder import I64, Int, Type, Value
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, ceil_div, copy_matrix
+from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
+from framejit.compiler.cpu.templates.multiply import dot_block, multiply_block
+from framejit.compiler.cpu.templates.patches import Patches
+from framejit.compiler.cpu.templates.product import Matrices, Resources, Span, finish, thin_columns
+from framejit.compiler.cpu.templates.routine import routine
+
+CHANNEL_MULTIPLE = 16
+_POINTS = 16
+_TAPS = 9
+_FILTER_UNIT, _FILTERS_CLAIMED = 8, 24
+_CHANNEL_STEP = 128
+_SQUARES_IN_BLOCK = 112
+
+
+class Plan(NamedTuple):
+    """A strip is a row of squares: two rows of an image's pixels. A block is some strips, perhaps of several images."""
+
+    channels: Int
+    filters: Int
+    squares_in_strip: Int
+    strips_in_image: Int
+    strips: Int
+    strips_in_block: Int
+
+    @staticmethod
+    def choose(f: KernelFunction, patches: Patches, filters: Int) -> Plan:
+        images, down, across = (axis.outputs for axis in patches.axes)
+        squares, strips_in_image = ceil_div(across, 2), ceil_div(down, 2)
+        strips = images * strips_in_image
+        blocks = ceil_div(strips, f.maximum(_SQUARES_IN_BLOCK // squares, 1))
+        return Plan(patches.channels, filters, squares, strips_in_image, strips, ceil_div(strips, f.maximum(blocks, 1)))
+
+    def row_length(self, tile: Tile) -> Int:
+        """Room for a block's squares and for a vector that starts at the last. It is an odd number of panels."""
+        panels = ceil_div(self.strips_in_block * self.squares_in_strip + tile.lanes, tile.columns)
+        return (panels // 2 * 2 + 1) * tile.columns
+
+    def point_lengths(self, tile: Tile) -> list[Int]:
+        """Of the transformed patches, filters and results at one point, with a row that keeps them out of step."""
+        row = self.row_length(tile)
+        return [
+            (self.channels + 1) * row,
+            _FILTERS_CLAIMED * _CHANNEL_STEP + tile.columns,
+            (_FILTERS_CLAIMED + 1) * row,
+        ]
+
+    def arrays(self, f: KernelFunction, element: Type) -> list[Int]:
+        tile = Tile.of(f, element)
+        pixels = _FILTERS_CLAIMED * 4 * self.row_length(tile)
+        return [*(_POINTS * length for length in self.point_lengths(tile)), pixels, tile.lanes * _CHANNEL_STEP]
+
+
+def shared_bytes(f: KernelFunction) -> Value:
+    return counter_bytes(f) + I64.bytes
+
+
+def try_convolve(
+    f: KernelFunction, filters: Matrix, patches: Patches, plan: Plan, given: Resources, channels_last: bool
+) -> Value:
+    """Whether all results were finite. All threads get the same answer."""
+    failed = f.offset(given.shared, counter_bytes(f))
+    with f.when(f.thread.eq(0)):
+        f.store(f.constant(0), failed)
+    _convolve(f, filters, patches, plan, given, failed, channels_last=channels_last)
+    f.barrier()
+    return f.load(failed, I64).eq(0)
+
+
+@routine
+def _convolve(
+    f: KernelFunction,
+    weights: Matrix,
+    patches: Patches,
+    plan: Plan,
+    given: Resources,
+    failed: Value,
+    *,
+    channels_last: bool,
+) -> None:
+    element, tile = weights.element, Tile.of(f, weights.element)
+    *starts, pixel_start, thin_start = carve(f, given.private, element, *plan.arrays(f, element))
+    row = plan.row_length(tile)
+    inputs, filters, results = (
+        Matrices(Matrix(element, start, stride), length)
+        for start, stride, length in zip(starts, (row, _CHANNEL_STEP, row), plan.point_lengths(tile), strict=True)
+    )
+    claimed = _FILTERS_CLAIMED // _FILTER_UNIT
+    work = Work(ceil_div(plan.strips, plan.strips_in_block), ceil_div(plan.filters, _FILTER_UNIT), claimed, claimed)
+    with claims(f, given.shared, work) as claim:
+        first, top = claim.block * plan.strips_in_block, claim.start * _FILTER_UNIT
+        strips = Span(first, f.minimum(plan.strips - first, plan.strips_in_block))
+        rows = Span(top, f.minimum(claim.stop * _FILTER_UNIT, plan.filters) - top)
+        with f.when(claim.is_new_block):
+            _transform_patches(f, patches, plan, strips, inputs)
+        squares = strips.size * plan.squares_in_strip
+        with f.loop(0, plan.channels, _CHANNEL_STEP) as step:
+            depth = f.minimum(plan.channels - step.index, _CHANNEL_STEP)
+            part = weights.at(top, step.index * patches.channel_step)
+            _transform_filters(f, part, patches.tap_step, rows.size, depth, filters, channels_last=channels_last)
+            thin = thin_columns(f, tile, squares, depth)
+            wide, thin_rows = squares - thin, Matrix(element, thin_start, _CHANNEL_STEP)
+            with f.loop(0, _POINTS) as point:
+                left, right, out = (matrices.matrix(point.index) for matrices in (filters, inputs, results))
+                right = right.at(step.index)
+                with f.when(wide > 0):
+                    multiply_block(f, left, Panels.over(f, right), out, rows.size, wide, depth, step.index)
+                with f.when(thin > 0):
+                    copy_matrix(f, right.at(0, wide).transposed(), thin_rows, thin, depth)
+                    dot_block(f, left, thin_rows.transposed(), out.at(0, wide), rows.size, thin, depth, step.index)
+        pixels = Matrix(element, pixel_start, 4 * row)
+        _transform_results(f, results, patches, plan, strips, rows.size, pixels, failed)
+        start, stop = (_first_pixel(patches, plan, strip) for strip in (strips.start, strips.stop))
+        finish(f, given, pixels, 0, rows, Span(start, stop - start))
+
+
+def _first_pixel(patches: Patches, plan: Plan, strip: Int) -> Int:
+    _, down, across = patches.axes
+    return (strip // plan.strips_in_image * down.outputs + strip % plan.strips_in_image * 2) * across.outputs
+
+
+def _both_ways(transform: Callable[..., list[Value]], square: Sequence[Sequence[Value]]) -> list[list[Value]]:
+    """Apply a transform to the columns of a square of vectors, and then to the rows."""
+    columns = [transform(*column) for column in zip(*square, strict=True)]
+    return [transform(*row) for row in zip(*columns, strict=True)]
+
+
+def _store_points(f: KernelFunction, square: list[list[Value]], address: Value, stride: Int) -> None:
+    for value in (value for row in square for value in row):
+        f.store(value, address)
+        address = f.offset(address, stride, value.type)
+
+
+@routine
+def _transform_patches(f: KernelFunction, patches: Patches, plan: Plan, strips: Span, inputs: Matrices) -> None:
+    """A vector may run past the end of its strip. What it stores there, the next one overwrites."""
+    (images, down, across), vector = patches.axes, Tile.of(f, patches.element).vector
+    lanes = vector.lanes
+    with f.loop(0, _POINTS * (plan.channels + 1)) as line:  # stale bits in the padding could be slow subnormals
+        f.store(f.constant(0, vector), inputs.first.address(line.index, strips.size * plan.squares_in_strip))
+    with f.loop(strips.start, strips.stop) as outer, f.loop(0, plan.squares_in_strip, lanes) as inner:
+        strip, square = outer.index, inner.index
+        place = (strip - strips.start) * plan.squares_in_strip + square
+        top, left = strip % plan.strips_in_image * 2 - down.padding, square * 2 - across.padding
+        corner = strip // plan.strips_in_image * images.memory_stride + top * down.memory_stride + left
+        planes = Matrix(patches.element, f.offset(patches.pointer, corner, vector), patches.channel_stride)
+        rows_inside = [(top + row >= 0) & (top + row < down.size) for row in range(4)]
+        shifts = (0, lanes, 2, lanes + 2)
+        inside = [f.first_lanes(across.size - left - n, lanes) & ~f.first_lanes(-left - n, lanes) for n in shifts]
+        masks = [[columns & row for columns in inside] for row in rows_inside]
+        with f.loop(0, plan.channels) as channel:
+            patch = []
+            for row in range(4):
+                start = planes.address(channel.index, row * down.memory_stride)
+                f.prefetch(f.offset(start, 2 * down.memory_stride, vector), level=2)
+                loaded = [f.load(start, vector, shift, mask) for shift, mask in zip(shifts, masks[row], strict=True)]
+                patch.append(
+                    [f.shuffle(*loaded[n : n + 2], range(odd, 2 * lanes, 2)) for n in (0, 2) for odd in (0, 1)]
+                )
+            points = _both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], patch)
+            _store_points(f, points, inputs.first.address(channel.index, place), inputs.batch_stride)
+
+
+@routine
+def _transform_filters(
+    f: KernelFunction, weights: Matrix, tap_step: Int, rows: Int, depth: Int, filters: Matrices, *, channels_last: bool
+) -> None:
+    vector = Tile.of(f, weights.element).vector
+
+    def transform(a: Value, b: Value, c: Value) -> list[Value]:
+        ends = (a + c) * 0.5
+        return [a, f.fma(b, 0.5, ends), f.fma(b, -0.5, ends), c]
+
+    with f.loop(0, rows) as row, f.loop(0, depth, vector.lanes) as channel:
+        if channels_last:
+            taps = [f.load(weights.address(row.index, channel.index), vector, tap * tap_step) for tap in range(_TAPS)]
+        else:
+            start = weights.address(row.index, channel.index * _TAPS)
+            for line in range(0, _TAPS * vector.lanes, 16):
+                f.prefetch(f.offset(start, weights.row_stride + line, vector), level=2)
+            taps = _taps_by_channel(f, start, vector)
+        points = _both_ways(transform, [taps[:3], taps[3:6], taps[6:]])
+        _store_points(f, points, filters.first.address(row.index, channel.index), filters.batch_stride)
+
+
+def _taps_by_channel(f: KernelFunction, start: Value, vector: Type) -> list[Value]:
+    """A vector of channels for each tap, from memory that holds the taps of each channel together."""
+    taps: list[Value] = []
+    while len(taps) < _TAPS:
+        first = max(min(len(taps), _TAPS - vector.lanes), 0)
+        mask = f.first_lanes(_TAPS, vector.lanes)
+        columns = f.transpose([f.load(start, vector, lane * _TAPS + first, mask) for lane in range(vector.lanes)])
+        taps[first:] = columns
+    return taps[:_TAPS]
+
+
+@routine
+def _transform_results(
+    f: KernelFunction,
+    results: Matrices,
+    patches: Patches,
+    plan: Plan,
+    strips: Span,
+    rows: Int,
+    pixels: Matrix,
+    failed: Value,
+) -> None:
+    """A vector may run past the end of its row of pixels. What it stores there, the next one overwrites."""
+    (_, down, across), vector = patches.axes, Tile.of(f, pixels.element).vector
+    lanes = vector.lanes
+    zipped = [lane // 2 + lanes * (lane & 1) for lane in range(2 * lanes)]
+    with (
+        f.loop(strips.start, strips.stop) as strip,
+        f.loop(0, f.minimum(down.outputs - strip.index % plan.strips_in_image * 2, 2)) as lower,
+        f.loop(0, plan.squares_in_strip, lanes) as square,
+    ):
+        place = (strip.index - strips.start) * plan.squares_in_strip + square.index
+        corner = _first_pixel(patches, plan, strip.index) - _first_pixel(patches, plan, strips.start)
+        source = results.matrix(4 * lower.index).at(0, place)
+        target = pixels.at(0, corner + lower.index * across.outputs + 2 * square.index)
+        sign = f.splat(f.cast("sitofp", 1 - 2 * lower.index, pixels.element), lanes)
+        with f.loop(0, rows, carried=[f.constant(0, vector)]) as row:
+            points = [f.load(source.address(row.index), vector, n * results.batch_stride) for n in range(12)]
+            a, b, c, d = (f.fma(points[n + 4] + points[n + 8], sign, points[n]) for n in range(4))
+            even, odd = a + b + c, b - c - d
+            for half in (0, lanes):
+                f.store(f.shuffle(even, odd, zipped[half : half + lanes]), target.address(row.index, half))
+            row.values = [f.fma(even + odd, 0, row.values[0])]  # zero, unless a pixel was not finite
+        in_strip = f.first_lanes(plan.squares_in_strip - square.index, lanes)
+        with f.when(f.any(row.values[0].ne(0) & in_strip), rare=True):
+            f.store(f.constant(1), failed)
