@@ -1,1 +1,6 @@
-"""Machine code for the CPU: the loop IR as explicit vector LLVM IR, compiled in process."""
+"""Machine code for the CPU: the loop IR as explicit vector LLVM IR, compiled in process. See docs/cpu.md."""
+
+from framejit.compiler.cpu import templates
+from framejit.compiler.target import Target
+
+TARGET = Target(getattr(templates, "LOWERINGS", {}), getattr(templates, "PASSES", ()))

@@ -154,6 +154,7 @@ class Builder:
         self._block = "entry"
         self._count = 0
         self._known: dict[str, Value] = {}  # pure instructions that dominate the current position
+        self._lane_counts: dict[str, int] = {}  # of the constant masks that `first_lanes` has made
 
     # Instructions
 
@@ -336,7 +337,9 @@ class Builder:
         if count.constant is None:
             return self.vector(range(lanes)) < self.resize(self.maximum(self.minimum(count, lanes), 0), I32)
         if 0 < count.constant < lanes:
-            return self.vector([lane < count.constant for lane in range(lanes)], I1)
+            mask = self.vector([lane < count.constant for lane in range(lanes)], I1)
+            self._lane_counts[mask.name] = int(count.constant)
+            return mask
         return self.constant(count.constant > 0, I1.of(lanes))
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
@@ -384,6 +387,11 @@ class Builder:
         address = self.offset(pointer, index, type)
         if address.type.lanes == 1 and (mask is None or mask.constant):
             self.lines.append(f"  store {value}, {address}, align {type.bytes}")
+        elif address.type.lanes == 1 and mask is not None and (count := self._lane_counts.get(mask.name)):
+            # Plain stores of the pieces are much faster than a masked one on some processors.
+            for width in (1 << bit for bit in range(count.bit_length()) if count >> bit & 1):
+                first = count & -2 * width
+                self.store(self.shuffle(value, value, range(first, first + width)), address, first)
         elif type.lanes == 1:
             assert mask is not None
             with self.when(mask):

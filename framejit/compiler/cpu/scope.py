@@ -125,8 +125,7 @@ class Scope:
                 return k.resize(self._in_each_lane(index), I64)
             case "nonnegative", index:
                 return self._nonnegative(index)
-            case _, index:
-                return widen(self._load(value.detail, index, args[0] if args else None), value.dtype)
+        return widen(self.stored(value), value.dtype)
 
     # Indices
 
@@ -191,8 +190,11 @@ class Scope:
     def pointer(self, argument: ir.Argument) -> Value:
         return self.k.argument(self._first_argument + argument.position)
 
-    def _load(self, argument: ir.Argument, index: Index, condition: Value | None) -> Value:
-        k, pointer, element = self.k, self.pointer(argument), stored_type(argument.dtype)
+    def stored(self, load: ir.Value) -> Value:
+        """What a load reads, in its form in memory."""
+        assert load.index is not None
+        k, index, pointer, element = self.k, load.index, self.pointer(load.detail), stored_type(load.dtype)
+        condition = self.value(load.args[0]) if load.args else None
         first, step = self._progression(index) or (None, None)
         if first is not None and step == 0 and (condition is None or condition.type.lanes == 1):
             return k.load(pointer, element, first, condition)
@@ -240,10 +242,10 @@ class Scope:
             failed = ~self.values[check]
             self.k.fail_if(failed if mask is None else failed & mask, CHECK_FAILED)
         for store in stores:
-            self._store(store, mask)
+            self.store(store, self.vector(store.value))
 
-    def _store(self, store: ir.Store, mask: Value | None) -> None:
-        k, value = self.k, self.vector(store.value)
+    def store(self, store: ir.Store, value: Value) -> None:
+        k, mask = self.k, self.lanes.mask if self.lanes else None
         first, step = self._progression(store.address) or (None, None)
         dense = first is not None and step == 1
         index = first if first is not None and dense else k.splat(self._in_each_lane(store.address), value.type.lanes)

@@ -1,0 +1,159 @@
+"""Decides how a kernel runs: its passes over a row, and which dim fills the lanes.
+
+Nothing here looks at size hints, so a kernel's text alone fixes its code, and with it the order of its sums.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+
+from framejit.compiler import index as indexing
+from framejit.compiler import ir
+from framejit.compiler.cpu.operations import cost
+from framejit.compiler.cpu.scope import needed, stride_within_vectors
+from framejit.compiler.cpu.target import Target
+from framejit.compiler.index import Index, Var
+
+_TYPICAL_SIZE = 250  # stands in for a symbolic size
+_WORTH_KEEPING = 5  # instructions; anything cheaper is computed again in a later pass
+
+
+@dataclass
+class Pass:
+    """What happens in each iteration of one loop over the row, or once for the row after all of them."""
+
+    reductions: list[ir.Value] = field(default_factory=list)
+    stores: list[ir.Store] = field(default_factory=list)
+    checks: list[ir.Value] = field(default_factory=list)
+    saves: list[ir.Value] = field(default_factory=list)  # kept in a row buffer for a later pass
+    restores: list[ir.Value] = field(default_factory=list)
+    values: list[ir.Value] = field(default_factory=list)  # all that it computes for each element
+
+    @property
+    def roots(self) -> list[ir.Value]:
+        return [reduction.args[0] for reduction in self.reductions] + ir.roots(self.stores, self.checks)
+
+    @property
+    def scans(self) -> list[ir.Value]:
+        return [value for value in self.values if value.op == "scan"]
+
+    @property
+    def cost(self) -> int:
+        return sum(map(cost, self.values)) + len(self.reductions) + len(self.stores)
+
+
+def split_into_passes(kernel: ir.Kernel, *, row_buffers: bool = False) -> tuple[list[Pass], Pass]:
+    """The loops over a row, and what is left to do once per row."""
+    reduced = frozenset(kernel.reduced)
+    per_row = {value for value in kernel.values if kernel.variables[value].isdisjoint(reduced)}
+    passes = [Pass() for _ in range(1 + max(kernel.stages.values(), default=0))]
+    last = Pass()
+
+    def earliest(values: list[ir.Value], in_loop: bool) -> Pass:
+        if in_loop or not per_row.issuperset(values):
+            return passes[max(kernel.stages[value] for value in values)]
+        return last
+
+    for value in kernel.values:
+        if value.op == "reduce":
+            passes[kernel.stages[value] - 1].reductions.append(value)
+    for store in kernel.stores:
+        in_loop = store.mode is not ir.Mode.SET or not reduced.isdisjoint(indexing.atoms(store.address))
+        earliest(ir.roots([store]), in_loop).stores.append(store)
+    for check in kernel.checks:
+        earliest([check], in_loop=False).checks.append(check)
+    passes = [step for step in passes if step.roots]
+    for number, step in enumerate(passes):
+        if row_buffers:
+            _restore_costly_values(step, passes[:number], per_row)
+        step.values = needed(step.roots, per_row.union(step.restores))
+    last.values = needed(last.roots, ())
+    return passes, last
+
+
+def _restore_costly_values(step: Pass, earlier: list[Pass], per_row: set[ir.Value]) -> None:
+    makers = {value: maker for maker in reversed(earlier) for value in maker.values}
+    seen, stack = set(per_row), step.roots
+    while stack:
+        value = stack.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        if value in makers and sum(map(cost, needed([value], per_row))) >= _WORTH_KEEPING:
+            step.restores.append(value)
+            if value not in makers[value].saves:
+                makers[value].saves.append(value)
+        else:
+            stack += value.inputs
+
+
+def has_fixed_order(kernel: ir.Kernel) -> bool:
+    """Whether one thread must go through a row from start to end."""
+    return any(value.op == "scan" for value in kernel.values) or any(s.mode is not ir.Mode.SET for s in kernel.stores)
+
+
+def typical(size: Index) -> int:
+    return size if isinstance(size, int) else _TYPICAL_SIZE
+
+
+def stride_of(kernel: ir.Kernel, index: Index, variable: Var) -> Index | None:
+    """The step from lane to lane if the variable filled the lanes; None for a gather."""
+    if any(variable in kernel.variables[value] for value in ir.indirect_values(index)):
+        return None
+    step = indexing.stride(index, variable)
+    return stride_within_vectors(index, variable, 8) if step is None else step
+
+
+def loads(values: Iterable[ir.Value]) -> list[tuple[ir.Value, Index]]:
+    return [(value, value.index) for value in values if value.op == "load" and value.index is not None]
+
+
+def vector_dim(kernel: ir.Kernel, target: Target) -> Var:
+    """The dim whose vectors are estimated to take the fewest instructions per element."""
+    if any(store.mode is ir.Mode.COLUMN_SUM for store in kernel.stores):
+        return kernel.reduced[-1]
+    width, reduced = target.lanes(), frozenset(kernel.reduced)
+    row = math.prod(max(1, typical(variable.size)) for variable in reduced)
+
+    def frequency(variables: frozenset[Var]) -> float:
+        return 1 / row if variables.isdisjoint(reduced) else 1
+
+    def estimate(variable: Var) -> float:
+        def access(index: Index) -> int:
+            return {0: 1, 1: 1, -1: 2, 2: 4}.get(stride_of(kernel, index, variable), 2 * width)  # type: ignore[arg-type]
+
+        size = max(1, typical(variable.size))
+        vectors = math.ceil(size / width) / size
+        work = [(kernel.variables[value], cost(value)) for value in kernel.values]
+        work += [(kernel.variables[value], access(index)) for value, index in loads(kernel.values)]
+        work += [(kernel.variables_of(store.address), 2 * access(store.address)) for store in kernel.stores]
+        total = sum(count * frequency(used) * (vectors if variable in used else 1 / size) for used, count in work)
+        if variable in reduced:
+            total += sum(
+                8 / row if v.op == "reduce" else 16 * vectors for v in kernel.values if v.op in ("reduce", "scan")
+            )
+        return total + 8 / size / (1 if variable in reduced else row)
+
+    # Only the last reduced dim keeps the iterations of a scatter in order.
+    inner = kernel.reduced[-1:] if has_fixed_order(kernel) else kernel.reduced
+    return min([*reversed(inner), *reversed(kernel.parallel)], key=estimate)
+
+
+def transposed_loads(kernel: ir.Kernel, along: Var) -> tuple[Var, list[ir.Value]] | None:
+    """Another dim, and the loads that are contiguous in it but strided in the vector dim."""
+    strided = [
+        (value, index)
+        for value, index in loads(kernel.values)
+        if not value.inputs and indexing.stride(index, along) not in (None, -1, 0, 1, 2)
+    ]
+    for across in reversed(kernel.parallel):
+        found = [value for value, index in strided if indexing.stride(index, across) == 1]
+        if found and min(typical(across.size), typical(along.size)) >= 8:
+            return across, found
+    return None
+
+
+def others(variables: Iterable[Var], excluded: Container[Var]) -> list[Var]:
+    return [variable for variable in variables if variable not in excluded]

@@ -1,0 +1,41 @@
+"""Chooses the loops for a kernel of the loop IR."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from framejit.compiler import index as indexing
+from framejit.compiler import ir
+from framejit.compiler.cpu.analysis import has_fixed_order, vector_dim
+from framejit.compiler.cpu.columns import Columns
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.invocation import Invocation, launch_arguments
+from framejit.compiler.cpu.pointwise import Pointwise
+from framejit.compiler.cpu.rows import Rows
+from framejit.compiler.cpu.scope import Scope
+from framejit.compiler.schedule import Launch
+
+_LONGEST_IN_REGISTERS = 32
+
+
+def invocation(launch: Launch) -> Invocation:
+    kernel = launch.kernel
+    return Invocation(kernel.name, kernel.text, functools.partial(write_kernel, kernel), launch_arguments(launch))
+
+
+def write_kernel(kernel: ir.Kernel, k: KernelFunction) -> None:
+    # Dims of size 1 may have been dropped; the loops need one to run over.
+    needs_row = any(v.op in ("reduce", "scan") for v in kernel.values) or has_fixed_order(kernel)
+    if needs_row and not kernel.reduced:
+        kernel = dataclasses.replace(kernel, reduced=(indexing.var("once", 1),))
+    elif not kernel.reduced and not kernel.parallel:
+        kernel = dataclasses.replace(kernel, parallel=(indexing.var("once", 1),))
+    scope, along = Scope(k, kernel), vector_dim(kernel, k.target)
+    row = indexing.product(variable.size for variable in kernel.reduced)
+    if along in kernel.reduced:
+        Rows(scope, along).write()
+    elif isinstance(row, int) and row <= _LONGEST_IN_REGISTERS:
+        Pointwise(scope, along).write()
+    else:
+        Columns(scope, along).write()

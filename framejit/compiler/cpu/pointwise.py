@@ -1,0 +1,107 @@
+"""Kernels in which each lane computes its own result in registers: pointwise ones, and short reductions."""
+
+from __future__ import annotations
+
+import functools
+
+from framejit.compiler import ir
+from framejit.compiler.cpu import accumulate
+from framejit.compiler.cpu.analysis import others, split_into_passes, transposed_loads
+from framejit.compiler.cpu.builder import Value
+from framejit.compiler.cpu.elements import load_element
+from framejit.compiler.cpu.nest import (
+    GRAIN,
+    State,
+    Stretch,
+    Team,
+    Widths,
+    at_point,
+    ceil_div,
+    extent,
+    nested,
+    pieces,
+    sweep,
+    vectors,
+)
+from framejit.compiler.cpu.scope import Scope
+from framejit.compiler.index import Var
+
+_TILE_LINES = 16
+_TILE_LENGTH = GRAIN
+
+
+class Pointwise:
+    def __init__(self, scope: Scope, along: Var) -> None:
+        self.root, self.k, self.kernel, self.along = scope, scope.k, scope.kernel, along
+        self.passes, self.last = split_into_passes(self.kernel)
+        cost = sum(step.cost for step in (*self.passes, self.last))
+        self.widths = Widths.choose(self.k.target, along, 2 if cost < 100 else 1)
+
+    def write(self) -> None:
+        kernel, root = self.kernel, self.root
+        self.k.reserve(extent(root, kernel.parallel) * self.k.maximum(extent(root, kernel.reduced), 1))
+        root.hoist()
+        if not kernel.reduced and (transposed := transposed_loads(kernel, self.along)):
+            self._tiles(*transposed)
+        else:
+            sweep(root, others(kernel.parallel, [self.along]), self.along, Team.of(root), self._stretch, [])
+
+    def _stretch(self, stretch: Stretch, state: State) -> State:
+        return vectors(stretch, self.along, self.widths, self._vector, state)
+
+    def _vector(self, scope: Scope, state: State) -> State:
+        assert scope.lanes is not None
+        k, width = self.k, scope.lanes.width
+        for step in self.passes:
+            initial = [accumulate.identity(k, reduction, width) for reduction in step.reductions]
+            initial += [accumulate.identity(k, scan, width, total=True) for scan in step.scans]
+            results = nested(scope.hoist(), self.kernel.reduced, functools.partial(accumulate.run_pass, step), initial)
+            scope.values.update(zip(step.reductions, results, strict=False))
+        scope.finish(self.last.stores, self.last.checks)
+        return state
+
+    def _tiles(self, across: Var, loads: list[ir.Value]) -> None:
+        """Transpose the loads into small tiles first, so that both sides use whole cache lines."""
+        k, root, along = self.k, self.root, self.along
+        outer = others(self.kernel.parallel, [along, across])
+        lines, length = root.index(across.size), root.index(along.size)
+        bands = ceil_div(lines, _TILE_LINES)
+        tiles = {load: k.stack(_TILE_LINES * _TILE_LENGTH * load.dtype.itemsize) for load in loads}
+        with k.loop(*k.share(extent(root, outer) * bands)) as band:
+            scope, top = at_point(root, outer, band.index // bands), band.index % bands * _TILE_LINES
+            height = k.minimum(lines - top, _TILE_LINES)
+
+            def tile(piece: Stretch, state: State) -> State:
+                def vector(inner: Scope, state: State) -> State:
+                    assert inner.lanes is not None
+                    position = line.index * _TILE_LENGTH + inner.index(along) - piece.start
+                    for load, memory in tiles.items():
+                        inner.values[load] = load_element(memory, load.dtype, inner.lanes.width, position)
+                    return self._vector(inner, state)
+
+                self._fill(piece, across, top, height, tiles)
+                with k.loop(0, height) as line:
+                    vectors(
+                        piece._replace(scope=scope.at({across: top + line.index}).hoist()),
+                        along,
+                        self.widths,
+                        vector,
+                        [],
+                    )
+                return state
+
+            pieces(Stretch(scope, band.index, k.constant(0), length), _TILE_LENGTH, tile, [])
+
+    def _fill(self, piece: Stretch, across: Var, top: Value, height: Value, tiles: dict[ir.Value, Value]) -> None:
+        k, side = self.k, min(self.k.target.lanes(), 8)
+        ragged = {v: (piece.scope.index(v.size) % side).constant != 0 for v in (across, self.along)}
+        with k.loop(piece.start, piece.stop, side) as left, k.loop(0, height, side) as upper:
+            mask = k.first_lanes(height - upper.index, side) if ragged[across] else None
+            scopes = []
+            for column in (left.index + offset for offset in range(side)):
+                # Past the edge, the last column stands in; those lanes are never stored.
+                inside = k.minimum(column, piece.stop - 1) if ragged[self.along] else column
+                scopes.append(piece.scope.at({self.along: inside}).along(across, top + upper.index, side, mask))
+            for load, memory in tiles.items():
+                for offset, vector in enumerate(k.transpose([scope.stored(load) for scope in scopes])):
+                    k.store(vector, memory, (upper.index + offset) * _TILE_LENGTH + left.index - piece.start)

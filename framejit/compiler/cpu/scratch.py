@@ -1,0 +1,35 @@
+"""Divides a kernel's scratch memory into regions."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from framejit.compiler.cpu.builder import Int, Value
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.nest import CACHE_LINE, round_up
+
+
+class Region(NamedTuple):
+    """Equal parts of scratch memory, usually one for each thread, which all threads can read."""
+
+    scratch: Scratch
+    start: Value
+    part_bytes: Value
+
+    def of(self, part: Value) -> Value:
+        return part.builder.offset(self.scratch.memory, self.start + part * self.part_bytes)
+
+
+class Scratch:
+    def __init__(self, k: KernelFunction) -> None:
+        self._k = k
+        self._bytes = k.constant(0)
+
+    def add(self, part_bytes: Int, parts: Value | None = None) -> Region:
+        region = Region(self, self._bytes, round_up(self._k.value(part_bytes), CACHE_LINE))
+        self._bytes += region.part_bytes * (self._k.threads if parts is None else parts)
+        return region
+
+    def reserve(self, work: Value) -> None:
+        """Call this once all regions are added, before any is used."""
+        _, self.memory = self._k.reserve(work, shared_bytes=self._bytes)

@@ -1,0 +1,5 @@
+"""Turns a schedule into a callable."""
+
+from framejit.compiler.runtime.loader import load
+
+__all__ = ["load"]

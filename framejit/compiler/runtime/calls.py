@@ -1,0 +1,157 @@
+"""Turns a step that runs in Python into a small function, which builds its arguments and checks its results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from framejit.compiler import index as indexing
+from framejit.compiler.index import Expr, Index, Size
+from framejit.compiler.ir import Scalar
+from framejit.compiler.runtime.program import Named
+from framejit.compiler.schedule import Buffer, Call, View
+
+
+class PythonStep(NamedTuple):
+    function: Callable[..., tuple[Any, ...]]
+    arguments: Sequence[Named]
+    results: Sequence[Named]
+
+
+def _view(base: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+    return torch.as_strided(base, sizes, strides, base.storage_offset() + offset)
+
+
+def _checked(tensor: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...]) -> torch.Tensor:
+    """Inferred metadata is only a prediction."""
+    if tensor.dtype is not dtype or tensor.shape != sizes:
+        raise RuntimeError(f"an operator gave {tensor.dtype} {list(tensor.shape)}, not {dtype} {list(sizes)}")
+    return tensor
+
+
+def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The tensor, with its elements where kernels will look for them."""
+    tensor = tensor.resolve_neg()
+    actual = tensor.stride()
+    if actual == strides or all(a == b or size < 2 for a, b, size in zip(actual, strides, tensor.shape, strict=True)):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+@functools.lru_cache(maxsize=1024)
+def _factory(source: str) -> Callable[..., Callable[..., tuple[Any, ...]]]:
+    namespace: dict[str, Any] = {"view": _view, "checked": _checked, "laid_out": _laid_out}
+    exec(compile(source, "<framejit call>", "exec"), namespace)
+    return namespace["make"]  # type: ignore[no-any-return]
+
+
+class _Source:
+    """The text of one function. Constants reach it by closure, so nothing of the user's becomes code."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.results: dict[Named, str] = {}
+        self._arguments: dict[Named, str] = {}
+        self._constants: list[object] = []
+        self._views: dict[int, str] = {}
+
+    def constant(self, value: object) -> str:
+        self._constants.append(value)
+        return f"c{len(self._constants) - 1}"
+
+    def name(self, named: Named) -> str:
+        return self.results.get(named) or self._arguments.setdefault(named, f"a{len(self._arguments)}")
+
+    def define(self, named: Named, expression: str) -> str:
+        name = self.results.setdefault(named, f"r{len(self.results)}")
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def index(self, index: Index) -> str:
+        if isinstance(index, int):
+            return self.constant(index)
+        symbols = sorted((atom for atom in index.atoms if isinstance(atom, Size)), key=lambda size: size.name)
+        return str(indexing.substitute(index, {size: indexing.symbol(self.name(size), None, 1) for size in symbols}))
+
+    def indices(self, indices: tuple[Index, ...]) -> str:
+        static = all(isinstance(index, int) for index in indices)
+        return self.constant(indices) if static else _tuple(map(self.index, indices))
+
+    def view(self, view: View) -> str:
+        base = self.name(view.buffer)
+        if view == view.buffer.whole:
+            return base
+        if id(view) not in self._views:
+            name = self._views[id(view)] = f"v{len(self._views)}"
+            layout = f"{self.indices(view.sizes)}, {self.indices(view.strides)}, {self.index(view.offset)}"
+            self.lines.append(f"{name} = view({base}, {layout})")
+        return self._views[id(view)]
+
+    def value(self, value: Any) -> str:
+        if isinstance(value, View):
+            return self.view(value)
+        if isinstance(value, Scalar):
+            return self.name(value)
+        if isinstance(value, Expr):
+            return self.index(value)
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.value, value))}]"
+        return _tuple(map(self.value, value)) if isinstance(value, tuple) else self.constant(value)
+
+    def unpack(self, pattern: Any, expression: str) -> None:
+        if isinstance(pattern, (Buffer, Size, Scalar)):
+            self.define(pattern, expression)
+        elif pattern is not None:
+            for position, item in enumerate(pattern):
+                self.unpack(item, f"{expression}[{position}]")
+
+    def step(self) -> PythonStep:
+        lines = [
+            f"def make({', '.join(f'c{position}' for position in range(len(self._constants)))}):",
+            f"  def step({', '.join(self._arguments.values())}):",
+            *(f"    {line}" for line in self.lines),
+            f"    return {_tuple(self.results.values())}",
+            "  return step",
+        ]
+        return PythonStep(_factory("\n".join(lines))(*self._constants), list(self._arguments), list(self.results))
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+def call_step(call: Call, addressed: Container[Buffer]) -> PythonStep:
+    """`addressed` holds the buffers whose strides something relies on."""
+    source = _Source()
+    arguments = [source.value(argument) for argument in call.args]
+    if call.kwargs:
+        pairs = (f"{source.constant(key)}: {source.value(value)}" for key, value in call.kwargs.items())
+        arguments.append(f"**{{{', '.join(pairs)}}}")
+    source.lines.append(f"result = {source.constant(call.function)}({', '.join(arguments)})")
+    source.unpack(call.result, "result")
+    for symbol, buffer, part, dim in call.bindings:
+        source.define(symbol, f"{source.name(buffer)}.{part}({dim})")
+    for buffer, name in list(source.results.items()):
+        if isinstance(buffer, Buffer):
+            checked = f"checked({name}, {source.constant(buffer.dtype)}, {source.indices(buffer.sizes)})"
+            source.define(
+                buffer, f"laid_out({checked}, {source.indices(buffer.strides)})" if buffer in addressed else checked
+            )
+    return source.step()
+
+
+def output_step(outputs: Sequence[Any]) -> tuple[PythonStep | None, list[Named]]:
+    """The step that builds those outputs that no register holds, if there are any, and a name for every output."""
+    source, names = _Source(), list[Named]()
+    for position, output in enumerate(outputs):
+        if isinstance(output, View) and output == output.buffer.whole:
+            names.append(output.buffer)
+        elif isinstance(output, (Size, Scalar)):
+            names.append(output)
+        else:
+            names.append(Scalar(f"output {position}"))
+            source.define(names[-1], source.value(output))
+    return source.step() if source.results else None, names

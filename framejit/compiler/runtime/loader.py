@@ -1,0 +1,67 @@
+"""Compiles the steps of a schedule, and writes the program that runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from framejit.compiler.cpu import kernels
+from framejit.compiler.cpu.invocation import Invocation
+from framejit.compiler.cpu.library import load_kernel
+from framejit.compiler.cpu.target import current_target
+from framejit.compiler.runtime.calls import call_step, output_step
+from framejit.compiler.runtime.program import NativeCall, ProgramWriter
+from framejit.compiler.runtime.torch_link import below_autograd
+from framejit.compiler.schedule import Buffer, Call, Launch, Schedule, TemplateLaunch, View
+from framejit.support.records import GraphRecord
+
+
+def load(schedule: Schedule, record: GraphRecord) -> Callable[..., tuple[Any, ...]]:
+    with record.owner.phase("generate code"):
+        writer = ProgramWriter(schedule)
+        addressed = {buffer for part in (*schedule.steps, schedule.outputs) for buffer in _addressed(part)}
+        for position, step in enumerate(schedule.steps):
+            if isinstance(step, Call):
+                writer.call(*call_step(step, addressed))
+            else:
+                _launch_on_cpu(writer, step)
+            writer.release(schedule.releases.get(position, ()))
+        last, outputs = output_step(schedule.outputs)
+        if last is not None:
+            writer.call(*last)
+        program = writer.finish(outputs)
+    views = any(_addressed(schedule.outputs))
+    return below_autograd(program) if views or any(isinstance(step, Call) for step in schedule.steps) else program
+
+
+def _launch_on_cpu(writer: ProgramWriter, step: Launch | TemplateLaunch) -> None:
+    target = current_target()
+
+    def native(invocation: Invocation) -> NativeCall:
+        return NativeCall(invocation.name, load_kernel(invocation, target), invocation.arguments)
+
+    if isinstance(step, Launch):
+        writer.launch(native(kernels.invocation(step)), step.undo and native(kernels.invocation(step.undo)))
+    else:
+        from framejit.compiler.cpu.templates.call import invocations
+
+        for invocation in invocations(step, target):
+            writer.launch(native(invocation))
+
+
+def _addressed(part: object) -> Iterator[Buffer]:
+    """The buffers whose memory is reached through the strides that the schedule assumes."""
+    match part:
+        case View(buffer) if part != buffer.whole:
+            yield buffer
+        case Launch(pointers=pointers, undo=undo):
+            yield from (pointer.buffer for pointer in pointers)
+            yield from _addressed(undo)
+        case TemplateLaunch(inputs=inputs, functions=functions, epilogue=epilogue):
+            yield from (view.buffer for view in inputs)
+            yield from _addressed([*functions, epilogue])
+        case Call(args=args, kwargs=kwargs):
+            yield from _addressed([*args, *kwargs.values()])
+        case list() | tuple() if not isinstance(part, View):
+            for item in part:
+                yield from _addressed(item)
