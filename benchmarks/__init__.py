@@ -1,0 +1,1 @@
+"""Times framejit beside eager, torch.compile and ONNX Runtime: `python -m benchmarks --help`."""

@@ -1,0 +1,56 @@
+"""Turns a case into each contender's step."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import catalog
+from benchmarks.case import Case, Step
+
+
+def wrap(contender: str, case: Case, target: Any) -> Any:
+    if contender == catalog.EAGER:
+        return target
+    if contender in (catalog.PEER, catalog.PEER_GRAPHS):
+        return torch.compile(target, mode="reduce-overhead" if contender == catalog.PEER_GRAPHS else None)
+    import framejit
+
+    options = {"cuda_graphs": True} if contender == catalog.FRAMEJIT_GRAPHS else {}
+    return framejit.jit(target, fullgraph=case.fullgraph, **options)
+
+
+def graph_count(contender: str) -> int | None:
+    """How many graphs the contender's compiler has made in this process."""
+    if contender.startswith(catalog.FRAMEJIT):
+        import framejit
+
+        return framejit.stats().graphs
+    if contender.startswith(catalog.PEER):
+        from torch._dynamo.utils import counters
+
+        return counters["stats"]["unique_graphs"]
+    return None
+
+
+def onnx_step(case: Case, path: Path) -> Step:
+    """Exports the model to `path`, unless an earlier run has."""
+    import onnxruntime
+
+    assert case.export is not None
+    model, args = case.export
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(".unfinished")
+        with contextlib.redirect_stdout(io.StringIO()):
+            torch.onnx.export(model, args, unfinished, external_data=False)
+        unfinished.replace(path)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    feeds = {slot.name: tensor.numpy() for slot, tensor in zip(session.get_inputs(), args, strict=True)}
+    return lambda _: torch.from_numpy(session.run(None, feeds)[0])
