@@ -1,0 +1,187 @@
+"""Runs two versions of a graph on copies of its inputs, and says how they differ. It leaves no trace of either run."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+Runnable = Callable[..., Sequence[Any]]
+
+# Relative to an element's size plus the tensor's typical size, by bytes per real number.
+_TOLERANCE = {8: 1e-8, 4: 1e-4, 2: 2e-2, 1: 0.25}
+_NOISE_FACTOR = 10
+
+
+class EagerRaised(Exception):
+    """Eager rejects these inputs, so there is nothing to compare with."""
+
+
+def copies(inputs: Sequence[Any]) -> list[Any]:
+    """Leaves with the same layout, and the same sharing of memory, as the tensors in `inputs`."""
+    storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        key = (tensor.device, storage.data_ptr())
+        if key not in storages:
+            storages[key] = storage.clone()
+        with torch.inference_mode(tensor.is_inference()):
+            twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            twin.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+            return twin.requires_grad_(tensor.requires_grad)
+
+    return list(pytree.tree_map_only(torch.Tensor, copy, list(inputs)))
+
+
+@contextlib.contextmanager
+def leaving_no_trace(inputs: Sequence[Any]) -> Iterator[None]:
+    """Restore the random state, and the modes that a graph may leave changed when it is cut short."""
+    devices = {leaf.device for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)}
+    autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")}
+    try:
+        with (
+            torch.random.fork_rng([d for d in devices if d.type == "cuda"]),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+        ):
+            yield
+    finally:
+        for kind, (enabled, dtype) in autocast.items():
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+
+
+def _observe(run: Runnable, inputs: Sequence[Any], *, nudged: bool = False) -> dict[str, Any]:
+    """All that a caller could see of one run, by name."""
+    arguments = copies(inputs)
+    tensors = {n: leaf for n, leaf in enumerate(pytree.tree_leaves(arguments)) if isinstance(leaf, torch.Tensor)}
+    if nudged:
+        for tensor in tensors.values():
+            _nudge(tensor)
+    sources = {n: tensor for n, tensor in tensors.items() if tensor.requires_grad}
+    with leaving_no_trace(inputs):
+        outputs = pytree.tree_leaves(run(*stand_ins(inputs, arguments)))
+        gradients = _gradients(outputs, list(sources.values()))
+    return (
+        {"the number of outputs": len(outputs)}
+        | {f"output {n}": output for n, output in enumerate(outputs)}
+        | {f"input {n} afterwards": tensor for n, tensor in tensors.items()}
+        | {f"the gradient of input {n}": gradient for n, gradient in zip(sources, gradients, strict=False)}
+    )
+
+
+def stand_ins(inputs: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+    """The `leaves` from `copies`, each made a non-leaf if its original is one: only those may be written to."""
+    return [
+        _Computed.apply(leaf) if isinstance(original, torch.Tensor) and not original.is_leaf else leaf  # type: ignore[no-untyped-call]
+        for original, leaf in zip(inputs, leaves, strict=True)
+    ]
+
+
+class _Computed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return gradient
+
+
+def _pattern(like: torch.Tensor) -> torch.Tensor:
+    """Uneven values between -1 and 1, drawn from no generator."""
+    return torch.arange(like.numel(), device=like.device).add(1).mul(1.7).sin().to(like.dtype).view(like.shape)
+
+
+def _nudge(tensor: torch.Tensor) -> None:
+    """Change the last bits, as another order of rounding might have."""
+    if tensor.is_floating_point() and tensor.itemsize > 1 and 0 not in tensor.stride():
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.mul_(1 + 2 * torch.finfo(tensor.dtype).eps * _pattern(tensor))
+
+
+def _gradients(outputs: list[Any], sources: list[torch.Tensor]) -> Sequence[torch.Tensor | None]:
+    roots = [output for output in outputs if isinstance(output, torch.Tensor) and output.requires_grad]
+    if not roots or not sources:
+        return ()
+    try:
+        return torch.autograd.grad(roots, sources, [_pattern(root) for root in roots], allow_unused=True)
+    except RuntimeError:  # some operator has no derivative
+        return ()
+
+
+def difference(eager: Runnable, compiled: Runnable, inputs: Sequence[Any]) -> str | None:
+    """The first way in which `compiled` departs from `eager` by more than rounding explains, or None."""
+    try:
+        expected = _observe(eager, inputs)
+    except Exception as error:
+        raise EagerRaised from error
+    try:
+        actual = _observe(compiled, inputs)
+    except Exception as error:
+        return f"it raises {type(error).__name__}: {error}"
+    nudged: dict[str, Any] | None = None
+    for name, wanted in expected.items():
+        if _mismatch(name, wanted, actual.get(name), None) is None:
+            continue
+        if nudged is None:
+            nudged = {}
+            with contextlib.suppress(Exception):
+                nudged = _observe(eager, inputs, nudged=True)
+        if found := _mismatch(name, wanted, actual.get(name), nudged.get(name)):
+            return found
+    return None
+
+
+def _mismatch(name: str, expected: Any, actual: Any, nudged: Any) -> str | None:
+    if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)):
+        is_close = type(expected) is type(actual) is float and math.isclose(
+            expected, actual, rel_tol=1e-4, abs_tol=1e-5
+        )
+        is_same = is_close or repr(expected) == repr(actual)
+        return None if is_same else f"{name} is {_brief(actual)}, but eager's is {_brief(expected)}"
+    facts = ["dtype", "device", "shape"] + ["requires_grad", "strides"] * name.startswith("output")
+    for fact in facts:
+        wanted, found = (_strides(each) if fact == "strides" else getattr(each, fact) for each in (expected, actual))
+        if wanted != found:
+            return f"{name} has {fact} {found}, but eager's has {wanted}"
+    wrong = _wrong_elements(expected.detach(), actual.detach(), nudged)
+    if not wrong.any():
+        return None
+    index = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"{name} differs in {int(wrong.sum())} of {wrong.numel()} elements; at {list(index)} it is "
+        f"{actual[index].item():.7g}, but eager's is {expected[index].item():.7g}"
+    )
+
+
+def _brief(value: Any) -> str:
+    return "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Those that address anything."""
+    return tuple(
+        stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()
+    )
+
+
+def _wrong_elements(expected: torch.Tensor, actual: torch.Tensor, nudged: Any) -> torch.Tensor:
+    """`nudged` is eager's result from inputs with other last bits: it shows how much the graph magnifies rounding."""
+    if expected.is_meta or torch.equal(expected, actual):
+        return torch.zeros((), dtype=torch.bool)
+    has_nudged = isinstance(nudged, torch.Tensor) and nudged.shape == expected.shape
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return (expected != actual) & (expected == nudged if has_nudged else True)
+    tolerance = _TOLERANCE[expected.itemsize // (2 if expected.is_complex() else 1)]
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    expected, actual = expected.to(wide), actual.to(wide)
+    sizes = expected.abs()
+    margin = tolerance * float(sizes[sizes.isfinite() & (sizes > 0)].median().nan_to_num())
+    if has_nudged:
+        margin += _NOISE_FACTOR * float((nudged.detach().to(wide) - expected).abs().nan_to_num(0, 0).max())
+    return ~torch.isclose(actual, expected, rtol=tolerance, atol=margin, equal_nan=True)

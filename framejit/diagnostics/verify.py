@@ -1,0 +1,71 @@
+"""Watches over a backend: checks its graphs against eager, and writes out the ones that it fails on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from framejit.backends.contract import Backend, CompiledGraph
+from framejit.diagnostics import compare, repro
+from framejit.diagnostics.shrink import Shrinker
+from framejit.support import settings
+from framejit.support.errors import InternalError, VerificationError
+
+
+def supervised(backend: Backend, *, verify: bool) -> Backend:
+    def compile_fn(graph_module: fx.GraphModule, example_inputs: list[Any]) -> CompiledGraph:
+        # The backend may rewrite the module that it is given.
+        captured = fx.GraphModule(graph_module, _copy_of(graph_module.graph))
+        try:
+            compiled = backend.compile_fn(graph_module, example_inputs)
+        except Exception as error:
+            if folder := settings.repro_folder():
+                path = repro.write_script(Shrinker(captured, example_inputs, backend).smallest_case(), backend, folder)
+                raise InternalError(f"{type(error).__name__}: {error}\n{path} reproduces this") from error
+            raise
+        return _Checked(captured, compiled, backend) if verify else compiled
+
+    return dataclasses.replace(backend, compile_fn=compile_fn)
+
+
+def _copy_of(graph: fx.Graph) -> fx.Graph:
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+class _Checked:
+    """Compares with eager before each call, until one has passed."""
+
+    def __init__(self, captured: fx.GraphModule, compiled: CompiledGraph, backend: Backend) -> None:
+        self._unverified: fx.GraphModule | None = captured
+        self._compiled, self._backend = compiled, backend
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if (captured := self._unverified) is not None:
+            try:
+                found = compare.difference(captured.forward, self._compiled, inputs)
+            except compare.EagerRaised:
+                return self._compiled(*inputs)
+            if found is not None:
+                raise VerificationError(_account(found, Shrinker(captured, inputs, self._backend), self._backend))
+            self._unverified = None
+        return self._compiled(*inputs)
+
+
+def _account(difference: str, shrinker: Shrinker, backend: Backend) -> str:
+    lines = [f"the graph that backend {backend.name!r} compiled disagrees with eager: {difference}"]
+    if (node := shrinker.culprit) is not None:
+        location = node.meta["location"]
+        lines.append(
+            f"The first operator that differs is {getattr(node.target, '__name__', node.target)}, at {location}"
+        )
+        lines.append(f"    {location.text}")
+    if folder := settings.repro_folder():
+        lines.append(f"{repro.write_script(shrinker.smallest_case(), backend, folder)} reproduces this.")
+    else:
+        lines.append("Set FRAMEJIT_REPRO_DIR to a folder to get a small script that reproduces this.")
+    return "\n".join(lines)
