@@ -1,1 +1,33 @@
-"""The kernel compiler: from a functional ATen graph to fused kernels."""
+"""The kernel compiler: from a functional ATen graph to fused kernels. docs/kernel-compiler.md describes it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import fx
+
+    from framejit.backends.contract import CompiledGraph
+    from framejit.compiler.target import Target
+    from framejit.support.records import GraphRecord
+
+
+def _targets() -> dict[str, Target]:
+    from framejit.compiler import cpu
+
+    return {"cpu": cpu.TARGET}
+
+
+def is_lowered(operator: Any) -> bool:
+    """Whether an ATen operator usually becomes generated code, so that decomposing it would gain nothing."""
+    from framejit.compiler.lowering.graph import LOWERINGS, VIEWS
+
+    return operator in LOWERINGS or operator in VIEWS or any(operator in t.lowerings for t in _targets().values())
+
+
+def compile_graph(graph: fx.Graph, record: GraphRecord) -> CompiledGraph:
+    """Compile a functional ATen graph, whose only writes are trailing `copy_` nodes. The graph may be edited."""
+    from framejit.compiler import runtime
+    from framejit.compiler.pipeline import schedule_graph
+
+    return runtime.load(schedule_graph(graph, record, _targets()), record)

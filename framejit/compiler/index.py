@@ -435,7 +435,7 @@ def hint(index: Index) -> int:
 
 @memoised
 def stride(index: Index, variable: Var) -> Index | None:
-    """How much it grows with each step of the variable, or None if that is not constant. Indirect atoms count as fixed."""
+    """Its growth with each step of the variable, or None if that is not constant. Indirect atoms count as fixed."""
     summands = []
     for monomial, coefficient in terms(index):
         if any(variable in atom.atoms for atom in monomial):

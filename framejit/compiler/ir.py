@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -44,8 +44,19 @@ OPERATIONS: dict[str, tuple[int, frozenset[torch.dtype]]] = {
 REDUCTIONS = frozenset({"add", "mul", "maximum", "minimum", "and", "or"})
 
 
+def _operator(op: str, swapped: bool = False) -> Callable[..., Value]:
+    def method(*operands: Any) -> Value:
+        from framejit.compiler import ops
+
+        return ops.apply(op, *(operands[::-1] if swapped else operands))
+
+    return method
+
+
 class Value:
     """One scalar in each iteration. Values are interned, so common subexpressions are the same object.
+
+    Python's operators build values, except `==` and `!=`, which compare identity.
 
     Besides `OPERATIONS`, `op` is one of:
 
@@ -54,7 +65,7 @@ class Value:
         parameter    what a template passes to its epilogue or inlined function, at position `detail`
         index        `index`, as int64
         nonnegative  `index >= 0`
-        load         element `index` of `detail`, an `Argument`; with a mask in `args`, 0 and no access where it is false
+        load         element `index` of `detail`, an `Argument`; 0, and no access, where a mask in `args` is false
         where        `args[1] if args[0] else args[2]`
         cast         as C casts; to bool is `!= 0`; only float32 is cast to or from half precision
         bitcast      the same bits, in a dtype of the same width
@@ -70,6 +81,15 @@ class Value:
         # Floats are interned by their text, since 0.0 == -0.0 and nan != nan.
         self.detail = float.fromhex(detail) if op == "constant" and isinstance(detail, str) else detail
         self.inputs = args if index is None else args + indirect_values(index)  # all the values that it needs
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __neg__, __invert__ = _operator("neg"), _operator("not")
 
     def __repr__(self) -> str:
         return f"<{self.op}: {dtype_name(self.dtype)}>"
@@ -91,7 +111,7 @@ class Scalar(NamedTuple):
 class Mode(enum.Enum):
     # No two iterations write one element. If the index has no reduced variable, it is written once per row.
     SET = "="
-    # Iterations that differ in the parallel dims never collide. Those of the reduced dims may, and take effect in order.
+    # Iterations that differ in the parallel dims never collide. Others may, and then take effect in order.
     SCATTER = "<-"
     SCATTER_ADD = "+="
     # The element, indexed by reduced variables only, is set to the sum over the parallel dims. Float32 or float64.

@@ -43,7 +43,7 @@ class Buffer:
 
 
 class View(NamedTuple):
-    """The buffer's own tensor if it equals `buffer.whole`; otherwise `as_strided`, from that tensor's storage offset."""
+    """The buffer's own tensor if it equals `buffer.whole`; otherwise `as_strided` from that tensor's offset."""
 
     buffer: Buffer
     sizes: tuple[Index, ...]
@@ -107,8 +107,8 @@ class TemplateLaunch:
 class Call:
     """Call an ATen operator, or a Python function on numbers.
 
-    Arguments hold `View`s, `index.Expr`s, `Scalar`s and constants, perhaps in lists and tuples. `result` mirrors what it
-    returns, with a `Buffer`, `Size` or `Scalar` to bind, or None to ignore. After `bindings` are read, a tensor with
+    Arguments hold `View`s, `index.Expr`s, `Scalar`s and constants, perhaps in lists and tuples. `result` mirrors what
+    it returns, with a `Buffer`, `Size` or `Scalar` to bind, or None to ignore. After `bindings` are read, a tensor with
     other strides than its buffer's is copied into them; another dtype or size is an error.
     """
 

@@ -1,0 +1,145 @@
+"""Drops whole-buffer copies by letting the two buffers share memory, so that updates happen in place.
+
+A graph that fails must leave its inputs as they were. So an input is overwritten whole only after the last step that
+can fail, and a part of it is overwritten earlier only once that part has been saved.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.fusion import Group, single
+from framejit.compiler.index import dot, product, var
+from framejit.compiler.ir import Mode, Store
+from framejit.compiler.layout import Layout, extent
+from framejit.compiler.program import CallNode, Loop, Program, viewed
+from framejit.compiler.schedule import Buffer, Kind
+
+
+@dataclass
+class Plan:
+    steps: list[Group] = field(default_factory=list)
+    homes: dict[Buffer, Buffer] = field(default_factory=dict)  # a buffer lives in another's memory
+    undo: dict[Group, Group] = field(default_factory=dict)
+
+    def home(self, buffer: Buffer) -> Buffer:
+        while buffer in self.homes:
+            buffer = self.homes[buffer]
+        return buffer
+
+
+def share_memory(program: Program, groups: list[Group]) -> Plan:
+    return _Sharing(program, groups).run()
+
+
+def _copied(group: Group) -> Buffer | None:
+    return group.loops[0].copies if group.body else None
+
+
+def _can_fail(group: Group) -> bool:
+    if isinstance(group.anchor, CallNode):
+        return group.anchor.fallible
+    return any(loop.store is None for loop in group.loops)
+
+
+class _Sharing:
+    def __init__(self, program: Program, groups: list[Group]) -> None:
+        self.steps = groups + [single(node) for node in program.write_backs]
+        self.first_write_back = len(groups)
+        self.plan = Plan()
+        self.kept = program.pinned | set(viewed(program.outputs))
+        self.dropped: set[int] = set()
+        self.saves: defaultdict[int, list[Group]] = defaultdict(list)
+        self.last_failure = max((number for number, step in enumerate(groups) if _can_fail(step)), default=-1)
+        # By home, the numbers of the steps that touch it, in order.
+        self.readers: defaultdict[Buffer, list[int]] = defaultdict(list)
+        self.writers: defaultdict[Buffer, list[int]] = defaultdict(list)
+        for number, step in enumerate(self.steps):
+            for buffer in step.reads:
+                self.readers[buffer].append(number)
+            for buffer in step.writes:
+                self.writers[buffer].append(number)
+
+    def run(self) -> Plan:
+        for number, step in enumerate(self.steps):
+            if source := _copied(step):
+                share = self._update_temporary if number < self.first_write_back else self._update_input
+                share(number, self.plan.home(source), step.writes[0])
+        for number, step in enumerate(self.steps):
+            self.plan.steps += self.saves[number]
+            if number not in self.dropped:
+                self.plan.steps.append(step)
+        return self.plan
+
+    def _update_temporary(self, copy: int, source: Buffer, result: Buffer) -> None:
+        """The copy starts `result`, which later steps update in part. Update `source` instead if it is dead."""
+        updates = self.writers[result][1:]
+        if (
+            source.kind is not Kind.ARENA
+            or source in self.kept
+            or not updates
+            or self.readers[source][-1] >= updates[0]
+        ):
+            return
+        self.dropped.add(copy)
+        self.plan.homes[result] = source
+        self.writers[source] += updates
+        self.readers[source] += self.readers[result]
+        if result in self.kept:
+            self.kept.add(source)
+
+    def _update_input(self, copy: int, value: Buffer, destination: Buffer) -> None:
+        """The copy gives an input its new value. Compute that in the input instead, if the old one is dead by then."""
+        if value.kind is not Kind.ARENA or value in self.kept or destination in self.kept:
+            return
+        first, *updates = self.writers[value]
+        if _copied(self.steps[first]) is destination and updates:
+            if self.readers[destination][-1] >= updates[0]:
+                return
+            self.dropped.add(first)
+            for number in updates:
+                if number <= self.last_failure:
+                    self._save_region(number, value, destination)
+        elif first <= self.last_failure or not self._is_dead_after(destination, first, value):
+            return
+        self.dropped.add(copy)
+        self.plan.homes[value] = destination
+
+    def _is_dead_after(self, old: Buffer, number: int, new: Buffer) -> bool:
+        """Whether a step may write `new` over `old`: it reads at most the very elements that it replaces."""
+        last_read = self.readers[old][-1] if self.readers[old] else -1
+        step = self.steps[number]
+        if last_read != number or step.body is None:
+            return last_read < number
+        written = step.body.stores.get(new)
+        return not step.anchor and step.body.width is None and written is not None and step.body.loads[old] == {written}
+
+    def _save_region(self, number: int, value: Buffer, destination: Buffer) -> None:
+        """Before a step updates part of an input, note the addresses that it will write and what they hold."""
+        for loop in self.steps[number].loops:
+            if loop.store and self.plan.home(loop.store.target) is value:
+                save, restore = _undo_log(loop, loop.store, destination)
+                self.saves[number] += save
+                self.plan.undo[save[-1]] = restore
+
+
+def _undo_log(update: Loop, store: Store, destination: Buffer) -> tuple[list[Group], Group]:
+    index = update.parallel + update.reduced
+    sizes, strides, _ = Layout.dense([variable.size for variable in index], destination.dtype)
+    old, where = (
+        Buffer(f"{store.target}_{name}", Kind.ARENA, dtype, destination.device, sizes, strides)
+        for name, dtype in (("old", destination.dtype), ("where", torch.int64))
+    )
+    saved = {old: ops.load(destination, store.address), where: ops.index(store.address)}
+    save = [
+        single(Loop(index, (), Store(log, dot(index, strides), value), update.device, ("save",)))
+        for log, value in saved.items()
+    ]
+    entry = var("entry", product(sizes))
+    address = ops.indirect(ops.load(where, entry), extent(destination.sizes, destination.strides))
+    restore = Store(destination, address, ops.load(old, entry), Mode.SCATTER)
+    return save, single(Loop((), (entry,), restore, update.device, ("restore",)))

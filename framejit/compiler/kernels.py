@@ -1,0 +1,179 @@
+"""Turns fused groups into steps. Kernels come out in a canonical form, so that equal layers share one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.fusion import Body, Group
+from framejit.compiler.index import Index, Size, Var, at_most, atoms, fixed_part, substitute, symbol, var
+from framejit.compiler.ir import Argument, Kernel, Scalar, Store, Value, in_order, roots
+from framejit.compiler.layout import dense_strides, unravel
+from framejit.compiler.loops import Dim
+from framejit.compiler.program import CallNode, TemplateNode, map_leaves
+from framejit.compiler.schedule import Buffer, Launch, Pointer, Step, View
+
+_OPERATORS_IN_NAME = 6
+
+
+class KernelBuilder:
+    def __init__(self, home: Callable[[Buffer], Buffer], needed: set[Buffer]) -> None:
+        self._home = home
+        self._needed = needed  # stores to other buffers only pass values on within their kernel
+        self.kernels: dict[Kernel, Kernel] = {}
+        self.operators: dict[Kernel, tuple[str, ...]] = {}
+
+    def step(self, group: Group) -> Step:
+        anchor = group.anchor
+        if isinstance(anchor, CallNode):
+            return replace(anchor.call, args=self.rehomed(anchor.call.args), kwargs=self.rehomed(anchor.call.kwargs))
+        if isinstance(anchor, TemplateNode):
+            return self._template(anchor, group.body)
+        assert group.body
+        return self.launch(group.body)
+
+    def rehomed(self, tree: Any) -> Any:
+        return map_leaves(tree, lambda x: x._replace(buffer=self._home(x.buffer)) if isinstance(x, View) else x)
+
+    def launch(self, body: Body) -> Launch:
+        split = len(body.cuts)
+        inner: Index = 1
+        while body.width is not None and inner != body.width:
+            split -= 1
+            inner = inner * body.cuts[split]
+        parallel = tuple(var(f"p{dim}", size) for dim, size in enumerate(body.cuts[:split]))
+        reduced = tuple(var(f"r{dim}", size) for dim, size in enumerate(body.cuts[split:]))
+        return self._fused(body, parallel, reduced, parallel + reduced)
+
+    def _template(self, node: TemplateNode, body: Body | None) -> Step:
+        launch = node.launch
+        functions = tuple(
+            self._canonical(launch.device, ("function",), variables, (), (), (), value)
+            for variables, value in node.functions
+        )
+        epilogue = None
+        if body:
+            parallel = tuple(var(f"p{dim}", size) for dim, size in enumerate(launch.outputs[0].sizes))
+            counters = [
+                counter
+                for variable, cuts in zip(parallel, _cuts_within([v.size for v in parallel], body.cuts), strict=True)
+                for counter in unravel(variable, cuts, dense_strides(cuts))
+            ]
+            epilogue = self._fused(body, parallel, (), counters)
+        inputs, outputs = self.rehomed((launch.inputs, launch.outputs))
+        return replace(launch, inputs=inputs, outputs=outputs, functions=functions, epilogue=epilogue)
+
+    def _fused(
+        self, body: Body, parallel: tuple[Var, ...], reduced: tuple[Var, ...], counters: Sequence[Index]
+    ) -> Launch:
+        """Put the loops in one. `counters` holds the position along each of the body's cuts."""
+        passed: dict[Buffer, Value] = {}
+
+        def on_load(buffer: Buffer, address: Index, mask: Value) -> Value:
+            return ops.where(mask, passed[buffer], 0) if buffer in passed else ops.load(buffer, address, mask)
+
+        stores, checks = [], []
+        for loop, dims in body.members:
+            replacements = dict.fromkeys(loop.parallel + loop.reduced, 0) | _counted(dims, body.cuts, counters)
+            rewriter = ops.Rewriter(replacements, on_load)
+            rewriter.values(loop.values)
+            if isinstance(loop.effect, Value):
+                checks.append(rewriter.value(loop.effect))
+                continue
+            target, address, value, mode = loop.effect
+            passed[target] = rewriter.value(value)
+            if target in self._needed:
+                stores.append(Store(target, rewriter.index(address), passed[target], mode))
+        operators = tuple(dict.fromkeys(name for member in body.members for name in member.loop.operators))
+        return self._canonical(body.members[0].loop.device, operators, parallel, reduced, stores, checks)
+
+    def _canonical(
+        self,
+        device: torch.device,
+        operators: tuple[str, ...],
+        parallel: Sequence[Var],
+        reduced: Sequence[Var],
+        stores: Sequence[Store],
+        checks: Sequence[Value],
+        result: Value | None = None,
+    ) -> Launch:
+        """Name buffers and numbers by position, and move constant offsets out into the pointers."""
+        values = in_order(roots(stores, checks, result))
+        accesses = [(value.detail, value.index) for value in values if value.op == "load"]
+        offsets: dict[Buffer, Index] = {}
+        for buffer, address in accesses + [(store.target, store.address) for store in stores]:
+            offset = fixed_part(address)
+            offset = offset if at_most(0, offset) else 0
+            known = offsets.setdefault(self._home(buffer), offset)
+            if at_most(offset, known):
+                offsets[self._home(buffer)] = offset
+        arguments = {buffer: Argument(position, buffer.dtype) for position, buffer in enumerate(offsets)}
+
+        indices = [variable.size for variable in (*parallel, *reduced)] + [store.address for store in stores]
+        sizes = _size_symbols(indices + [value.index for value in values if value.index is not None])
+        renamed: dict[Any, Index] = {old: symbol(f"n{n}", old.lower, old.hint) for n, old in enumerate(sizes)}
+        renamed |= {v: var(v.name, substitute(v.size, renamed)) for v in (*parallel, *reduced)}
+        given = dict.fromkeys(value.detail for value in values if value.op == "scalar")
+        scalars = {old: Scalar(f"x{n}") for n, old in enumerate(given)}
+
+        def element(buffer: Buffer, address: Index) -> tuple[Argument, Index]:
+            return arguments[self._home(buffer)], address - substitute(offsets[self._home(buffer)], renamed)
+
+        rewriter = ops.Rewriter(
+            renamed,
+            lambda buffer, address, mask: ops.load(*element(buffer, address), mask),
+            lambda scalar: ops.scalar(scalars[scalar]),
+        )
+        rewriter.values(values)
+        kernel = Kernel(
+            tuple(arguments.values()),
+            tuple(renamed[size] for size in sizes),
+            tuple(scalars.values()),
+            tuple(renamed[variable] for variable in parallel),
+            tuple(renamed[variable] for variable in reduced),
+            tuple(
+                Store(*element(s.target, rewriter.index(s.address)), rewriter.value(s.value), s.mode) for s in stores
+            ),
+            tuple(map(rewriter.value, checks)),
+            result and rewriter.value(result),
+            "_".join(operators[-_OPERATORS_IN_NAME:]),
+        )
+        kernel = self.kernels.setdefault(kernel, kernel)
+        self.operators.setdefault(kernel, operators)
+        return Launch(kernel, device, tuple(map(Pointer, offsets, offsets.values())), tuple(sizes), tuple(scalars))
+
+
+def _size_symbols(indices: Iterable[Index]) -> list[Size]:
+    found = {atom for index in indices for atom in atoms(index) if isinstance(atom, Size)}
+    return sorted(found, key=lambda size: (len(size.name), size.name))
+
+
+def _cuts_within(sizes: Sequence[Index], cuts: Sequence[Index]) -> list[tuple[Index, ...]]:
+    """For each size, the run of cuts whose product it is."""
+    remaining = iter(cuts)
+    runs = []
+    for size in sizes:
+        run: list[Index] = []
+        covered: Index = 1
+        while covered != size:
+            run.append(next(remaining))
+            covered = covered * run[-1]
+        runs.append(tuple(run))
+    return runs
+
+
+def _counted(dims: Sequence[Dim], cuts: Sequence[Index], counters: Sequence[Index]) -> dict[Var, Index]:
+    """A loop's variables in terms of the kernel's."""
+    remaining = iter(counters)
+    found: dict[Var, Index] = {}
+    for dim, run in zip(dims, _cuts_within([dim.size for dim in dims], cuts), strict=True):
+        position: Index = 0
+        for size in run:
+            position = position * size + next(remaining)
+        if dim.variable:
+            found[dim.variable] = position
+    return found

@@ -1,0 +1,243 @@
+"""What a lowering builds with. It describes elements; the context decides what is stored and what is inlined."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.index import Expr, Index, Var, dot, hint, product, var
+from framejit.compiler.ir import Mode, Scalar, Store, Value, in_order
+from framejit.compiler.layout import Layout, Sizes, dense_strides, dim_order, extent, positions, same_strides, unravel
+from framejit.compiler.lowering.operand import Operand, Storage
+from framejit.compiler.program import Function, Loop, Program, TemplateNode
+from framejit.compiler.schedule import Buffer, Kind, Template, TemplateLaunch, View
+from framejit.compiler.target import Target
+
+Number: TypeAlias = bool | int | float | Expr | Scalar  # a Python number, perhaps known only at run time
+Position: TypeAlias = tuple[Index, ...]
+
+# A longer formula is stored, which bounds both a kernel's size and the work of inlining.
+MAX_FORMULA_VALUES = 96
+
+
+class Unsupported(Exception):
+    """This call of an operator is left to ATen. Eager may reject it, and then ATen raises eager's own error."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
+def variables(position: Iterable[Index]) -> tuple[Var, ...]:
+    return tuple(at for at in position if isinstance(at, Var))
+
+
+class Context:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._buffer_count = 0
+        self._computed: dict[Hashable, Buffer] = {}
+        self._checked: set[Hashable] = set()
+        self._originals: dict[Buffer, Buffer] = {}  # of writable copies
+        # The operator that is being lowered:
+        self.results: Sequence[Layout] = ()  # as eager lays them out
+        self.device = torch.device("cpu")
+        self.target = Target()
+        self.is_inlined = False  # its one reader takes a formula
+        self.operators: tuple[str, ...] = ()  # its name, after those of the formulas that it may inline
+
+    @property
+    def result(self) -> Layout:
+        return self.results[0]
+
+    def number(self, number: Number, dtype: torch.dtype, *, checked: bool = False) -> Value:
+        """A Python number in a dtype. With `checked`, eager raises if it does not fit."""
+        if isinstance(number, (Scalar, Expr)):
+            require(not checked or dtype in (torch.float32, torch.float64, torch.int64))
+            return ops.cast(ops.scalar(number) if isinstance(number, Scalar) else ops.index(number), dtype)
+        require(isinstance(number, float) or (isinstance(number, int) and -(1 << 63) <= number < 1 << 63))
+        if dtype.is_floating_point:
+            require(not checked or not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max)
+        elif dtype != torch.bool and (checked or isinstance(number, float)):
+            require(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max)
+        return ops.constant(number, dtype)
+
+    def pointwise(self, element: Callable[[Position], Value], layout: Layout | None = None) -> Operand:
+        """A tensor given by a formula, which is cast to the layout's dtype. By default it is the operator's result."""
+        layout = layout or self.result
+        empty = 0 in layout.sizes
+        formula = ops.constant(0, layout.dtype) if empty else ops.cast(element(positions(layout.sizes)), layout.dtype)
+        storage = Storage(layout, self.device, formula=formula, operators=self.operators)
+        self._require_supported(storage.values)
+        if len(storage.values) > MAX_FORMULA_VALUES:
+            self.realize(storage)
+        return storage.whole
+
+    def reshape(self, x: Operand, sizes: Sequence[Index]) -> Operand:
+        layout = Layout.dense(sizes, x.dtype)
+        contiguous = dense_strides(x.sizes)
+        if same_strides(x.sizes, x.strides, contiguous):
+            return replace(x, sizes=layout.sizes, strides=layout.strides)
+        return self.pointwise(lambda index: x.load(unravel(dot(index, layout.strides), x.sizes, contiguous)), layout)
+
+    def reused(self, x: Operand) -> Operand:
+        """Say that each element will be read several times, so that it is computed only once."""
+        if not x.storage.is_free_to_repeat:
+            self.realize(x.storage)
+        return x
+
+    def realize(self, storage: Storage) -> Buffer:
+        """Put a storage in memory, where all later readers find it."""
+        if storage.buffer is None:
+            assert storage.formula
+            sizes, strides, _ = storage.layout
+            index = positions(sizes)
+            storage.buffer = self.compute(
+                storage.layout, variables(index), (), dot(index, strides), storage.formula, storage
+            )
+        return storage.buffer
+
+    def compute(
+        self,
+        layout: Layout,
+        parallel: tuple[Var, ...],
+        reduced: tuple[Var, ...],
+        address: Index,
+        value: Value,
+        origin: Storage | None = None,
+    ) -> Buffer:
+        """A buffer that one loop fills. Asking again for the same contents gives the same buffer."""
+        device, operators = (origin.device, origin.operators) if origin else (self.device, self.operators)
+        key = (layout, device, reduced, address, value)
+        if key not in self._computed:
+            buffer = self.buffer(layout, device)
+            self.add(Loop(parallel, reduced, Store(buffer, address, value), device, operators))
+            self._computed[key] = buffer
+        return self._computed[key]
+
+    def buffer(self, layout: Layout, device: torch.device | None = None, kind: Kind = Kind.ARENA) -> Buffer:
+        self._buffer_count += 1
+        return Buffer(f"b{self._buffer_count}", kind, layout.dtype, device or self.device, layout.sizes, layout.strides)
+
+    def stored(self, buffer: Buffer) -> Operand:
+        return Storage(Layout(buffer.sizes, buffer.strides, buffer.dtype), buffer.device, buffer).whole
+
+    def add(self, loop: Loop) -> None:
+        self._require_supported(loop.values)
+        if all(variable.size != 0 for variable in loop.parallel + loop.reduced):
+            self.program.nodes.append(loop)
+
+    def _require_supported(self, values: Iterable[Value]) -> None:
+        require(not self.target.missing or not any(value.op in self.target.missing for value in values))
+
+    def write(
+        self,
+        buffer: Buffer,
+        index: Iterable[Index],
+        address: Index,
+        value: Value,
+        mode: Mode = Mode.SET,
+        colliding: Sequence[Var] = (),
+    ) -> None:
+        """Write into a buffer that nothing has read yet, once for each point of the variables in `index`."""
+        parallel = tuple(variable for variable in variables(index) if variable not in colliding)
+        store = Store(buffer, address, ops.cast(value, buffer.dtype), mode)
+        original = self._originals.get(buffer)
+        self.add(Loop(parallel, tuple(colliding), store, buffer.device, self.operators, replaces=original))
+
+    def copy_loop(self, x: Operand, buffer: Buffer) -> Loop:
+        """A loop that fills the whole buffer from `x`."""
+        index = positions(buffer.sizes)
+        value = ops.constant(0, x.dtype) if 0 in x.sizes else x.load(index)
+        operators = (x.storage.buffer is None and x.storage.operators) or ("copy",)
+        return Loop(variables(index), (), Store(buffer, dot(index, buffer.strides), value), buffer.device, operators)
+
+    def updatable(self, x: Operand, *sources: Operand) -> tuple[Buffer, list[Operand]]:
+        """A buffer with the result's layout that starts as `x`, and the sources of an update, ready to load.
+
+        The buffer takes over `x`'s memory if nothing needs that later, so sources that read `x` are computed first.
+        """
+        buffer = self.buffer(self.result)
+        loop = self.copy_loop(x, buffer)
+        ready = list(sources)
+        if (view := x.as_view()) and fills(view, buffer):
+            loop.copies = self._originals[buffer] = view.buffer
+            for number, source in enumerate(sources):
+                if any(value.detail is view.buffer for value in in_order([source.load(positions(source.sizes))])):
+                    ready[number] = self.relaid(source, Layout.dense(source.sizes, source.dtype))
+                    self.realize(ready[number].storage)
+        self.add(loop)
+        return buffer, ready
+
+    def check(self, sizes: Sizes, condition: Callable[[Position], Value]) -> None:
+        """Fail at run time, as eager would, unless the condition holds at every position. Nothing removes a check."""
+        index = positions(sizes)
+        holds = condition(index)
+        if holds is not ops.TRUE and (index, holds) not in self._checked:
+            self.add(Loop(variables(index), (), holds, self.device, ("check", self.operators[-1])))
+            self._checked.add((index, holds))
+
+    def view(self, x: Operand, order: Sequence[int] | None = None, unit: Sequence[int] = ()) -> View:
+        """`x` in memory: dense with the dims in `order`; or with stride 1 in one of the `unit` dims; or anyhow."""
+
+        def suits(strides: Sizes) -> bool:
+            if order is not None:
+                return same_strides(x.sizes, strides, dense_strides(x.sizes, tuple(order)))
+            return not unit or any(strides[dim] == 1 for dim in unit) or all(x.sizes[dim] == 1 for dim in unit)
+
+        view = x.as_view()
+        if view is None and suits(x.strides) and hint(x.numel) >= hint(x.storage.whole.numel):
+            self.realize(x.storage)
+            view = x.as_view()
+        if view is None or not suits(view.strides):
+            dims = list(dim_order(x.strides) if order is None else order)
+            if order is None and unit:
+                innermost = next((dim for dim in unit if x.sizes[dim] != 1), unit[0]) % x.rank
+                dims.sort(key=lambda dim: dim == innermost)
+            view = self.realize(self.relaid(x, Layout.dense(x.sizes, x.dtype, dims)).storage).whole
+        return view if order is None else view._replace(strides=dense_strides(x.sizes, tuple(order)))
+
+    def relaid(self, x: Operand, layout: Layout) -> Operand:
+        """The same elements with other strides."""
+        operators = (x.storage.buffer is None and x.storage.operators) or ("copy",)
+        formula = ops.constant(0, x.dtype) if 0 in x.sizes else x.load(positions(layout.sizes))
+        return Storage(layout, x.storage.device, formula=ops.cast(formula, layout.dtype), operators=operators).whole
+
+    def template(
+        self,
+        template: Template,
+        inputs: Sequence[View],
+        outputs: Sequence[tuple[Any, ...]],
+        scalars: Sequence[Scalar] = (),
+        functions: Sequence[Function] = (),
+        epilogue: bool = True,
+    ) -> list[Operand]:
+        """Run a template. Each of `outputs` holds the arguments of `Layout.dense`."""
+        buffers = [self.buffer(Layout.dense(*output)) for output in outputs]
+        views = tuple(buffer.whole for buffer in buffers)
+        launch = TemplateLaunch(template, self.device, tuple(inputs), views, tuple(scalars))
+        first = buffers[0]
+        index = tuple(var(f"t{dim}", size) for dim, size in enumerate(first.sizes))
+        store = Store(first, dot(index, first.strides), ops.parameter(0, first.dtype))
+        loop = Loop(index, (), store, self.device, self.operators[-1:]) if epilogue else None
+        self.program.nodes.append(TemplateNode(launch, tuple(functions), loop))
+        return [self.stored(buffer) for buffer in buffers]
+
+
+def fills(view: View, buffer: Buffer) -> bool:
+    """Whether the view is all of its own buffer, with the layout of the given one."""
+    source = view.buffer
+    return (
+        view.offset == 0
+        and view.sizes == buffer.sizes
+        and source.dtype == buffer.dtype
+        and same_strides(view.sizes, view.strides, buffer.strides)
+        and extent(source.sizes, source.strides) == extent(buffer.sizes, buffer.strides)
+        and product(source.sizes) == product(buffer.sizes)
+    )

@@ -1,0 +1,67 @@
+"""Operators that make a tensor from numbers. They stay formulas, and so usually take no memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.index import Expr
+from framejit.compiler.ir import FLOATS, INTEGERS, Value
+from framejit.compiler.lowering.context import Context, Number, Position, require
+from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.registry import lowering
+
+
+def _filled(cx: Context, number: Number, options: dict[str, Any]) -> Operand:
+    require(not options.get("pin_memory"))
+    value = cx.number(number, cx.result.dtype, checked=True)
+    return cx.pointwise(lambda _: value)
+
+
+@lowering("zeros zeros_like new_zeros zero empty.memory_format empty_like empty_strided new_empty new_empty_strided")
+def zeros(cx: Context, *shape: Any, **options: Any) -> Operand:
+    return _filled(cx, 0, options)
+
+
+@lowering("ones ones_like new_ones")
+def ones(cx: Context, *shape: Any, **options: Any) -> Operand:
+    return _filled(cx, 1, options)
+
+
+@lowering("full full_like new_full scalar_tensor fill.Scalar")
+def full(cx: Context, *shape_then_value: Any, **options: Any) -> Operand:
+    return _filled(cx, shape_then_value[-1], options)
+
+
+@lowering("fill.Tensor")
+def fill(cx: Context, x: Operand, value: Operand) -> Operand:
+    require(value.rank == 0)
+    return cx.pointwise(cx.reused(value).load)
+
+
+@lowering("arange")
+def count_up(cx: Context, end: Number, **options: Any) -> Operand:
+    return arange(cx, 0, end, **options)
+
+
+@lowering("arange.start arange.start_step")
+def arange(cx: Context, start: Any, end: Any, step: Any = 1, **options: Any) -> Operand:
+    dtype = cx.result.dtype
+    whole = all(isinstance(number, (int, Expr)) for number in (start, end, step))
+    require(not options.get("pin_memory") and (dtype in FLOATS or (whole and dtype in INTEGERS)))
+
+    def element(index: Position) -> Value:
+        if whole:
+            return ops.index(start + index[0] * step)
+        position = ops.cast(ops.index(index[0]), torch.float64)
+        return cx.number(start, torch.float64) + position * cx.number(step, torch.float64)
+
+    return cx.pointwise(element)
+
+
+@lowering("eye eye.m")
+def eye(cx: Context, *shape: Any, **options: Any) -> Operand:
+    require(not options.get("pin_memory"))
+    return cx.pointwise(lambda index: ops.in_range(index[0] - index[1], 1))

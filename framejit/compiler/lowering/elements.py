@@ -1,0 +1,84 @@
+"""Eager's rules for dtypes, and formulas on single elements that several lowerings share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.index import Expr
+from framejit.compiler.ir import FLOATS, HALVES, Value
+from framejit.compiler.lowering.context import Number, require
+from framejit.compiler.lowering.operand import Operand
+
+REALS = FLOATS | HALVES
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which eager computes on this one."""
+    return torch.float32 if dtype in HALVES else torch.uint8 if dtype == torch.bool else dtype
+
+
+def widen(value: Value) -> Value:
+    return ops.cast(value, arithmetic_dtype(value.dtype))
+
+
+def _category(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+
+def common_dtype(operands: Sequence[Operand | Number]) -> torch.dtype:
+    """As `torch.result_type`: a 0-d tensor or a number counts only if it is of a higher kind than what outranks it."""
+    ranks: tuple[list[torch.dtype], ...] = ([], [], [])
+    for x in operands:
+        if isinstance(x, Operand):
+            ranks[0 if x.rank else 1].append(x.dtype)
+        elif isinstance(x, (int, Expr)):
+            ranks[2].append(torch.bool if isinstance(x, bool) else torch.int64)
+        else:
+            ranks[2].append(torch.get_default_dtype())
+    return max((functools.reduce(torch.promote_types, dtypes) for dtypes in ranks if dtypes), key=_category)
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    rank = max(rank, 1)
+    require(isinstance(dim, int) and -rank <= dim < rank)
+    return dim % rank
+
+
+def equal(left: Value, right: Value | float) -> Value:
+    return ops.apply("eq", left, right)
+
+
+def differs(left: Value, right: Value | float) -> Value:
+    return ops.apply("ne", left, right)
+
+
+def is_nan(x: Value) -> Value:
+    return differs(x, x) if x.dtype.is_floating_point else ops.FALSE
+
+
+def maximum(left: Value, right: Value | float) -> Value:
+    return ops.apply("maximum", left, right)
+
+
+def minimum(left: Value, right: Value | float) -> Value:
+    return ops.apply("minimum", left, right)
+
+
+def exp(x: Value) -> Value:
+    return ops.apply("exp", x)
+
+
+def log(x: Value) -> Value:
+    return ops.apply("log", x)
+
+
+def rsqrt(x: Value) -> Value:
+    return 1 / ops.apply("sqrt", x)
+
+
+def multiply_add(a: Value, b: Value | float, c: Value) -> Value:
+    return ops.apply("fma", a, b, c) if a.dtype.is_floating_point else a * b + c

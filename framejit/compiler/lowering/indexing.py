@@ -1,0 +1,220 @@
+"""Gathers and scatters: operators whose positions come from a tensor.
+
+Each checks its whole index tensor in a loop of its own, as eager would, even if only part of the result is used. The
+access itself is clamped, so it is safe in whichever order the two run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.index import Index, at_most, dot, hint, product
+from framejit.compiler.ir import FLOATS, NUMBERS, Mode, Value
+from framejit.compiler.layout import Layout, Sizes, positions
+from framejit.compiler.lowering.context import Context, Number, Position, require, variables
+from framejit.compiler.lowering.elements import equal, wrap_dim
+from framejit.compiler.lowering.movement import replaced
+from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.registry import lowering
+
+Lookup = Callable[[Sequence[Index]], Index]
+
+
+def lookup(cx: Context, indices: Operand, size: Index, *, wraps: bool = False) -> Lookup:
+    """Check that the indices lie in a dim of this size. Returns a function from their position to what they select."""
+    require(indices.dtype in (torch.int32, torch.int64) and at_most(1, size))
+    cx.reused(indices)
+
+    def selected(index: Sequence[Index]) -> Value:
+        value = ops.cast(indices.load(index), torch.int64)
+        return ops.where(value < 0, value + ops.index(size), value) if wraps else value
+
+    cx.check(indices.sizes, lambda index: (selected(index) >= 0) & (selected(index) < ops.index(size)))
+    return lambda index: ops.indirect(selected(index), size)
+
+
+def _gathered(cx: Context, x: Operand, source: Callable[[Position], Sequence[Index]]) -> Operand:
+    if hint(x.numel) < hint(product(cx.result.sizes)):
+        cx.reused(x)
+    return cx.pointwise(lambda index: x.load(source(index)))
+
+
+@lowering("embedding")
+def embedding(cx: Context, weight: Operand, indices: Operand, *options_for_backward: Any) -> Operand:
+    require(weight.rank == 2)
+    row = lookup(cx, indices, weight.sizes[0])
+    return _gathered(cx, weight, lambda index: (row(index[:-1]), index[-1]))
+
+
+@lowering("index_select")
+def index_select(cx: Context, x: Operand, dim: int, indices: Operand) -> Operand:
+    require(x.rank and indices.rank <= 1)
+    dim = wrap_dim(dim, x.rank)
+    pick = lookup(cx, indices, x.sizes[dim])
+    return _gathered(cx, x, lambda index: replaced(index, dim, pick([index[dim]])))
+
+
+def _require_no_larger(small: Operand, large: Operand, but: int | None = None) -> None:
+    require(small.rank == large.rank > 0)
+    require(all(dim == but or at_most(size, large.sizes[dim]) for dim, size in enumerate(small.sizes)))
+
+
+@lowering("gather")
+def gather(cx: Context, x: Operand, dim: int, indices: Operand, *, sparse_grad: bool = False) -> Operand:
+    dim = wrap_dim(dim, x.rank)
+    _require_no_larger(indices, x, but=dim)
+    pick = lookup(cx, indices, x.sizes[dim])
+    return _gathered(cx, x, lambda index: replaced(index, dim, pick(index)))
+
+
+def _broadcast(shapes: Sequence[Sizes]) -> Sizes:
+    sizes: list[Index] = []
+    for back in range(max(map(len, shapes)), 0, -1):
+        found = {shape[-back] for shape in shapes if len(shape) >= back} - {1}
+        require(len(found) <= 1)
+        sizes.append(found.pop() if found else 1)
+    return tuple(sizes)
+
+
+class _Subscript:
+    """`x[indices]` with integer tensors. Their dims stay in place if they are neighbours, and otherwise come first."""
+
+    def __init__(self, cx: Context, x: Operand, indices: Sequence[Operand | None]) -> None:
+        given = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
+        require(given and len(indices) <= x.rank)
+        common = _broadcast([tensor.sizes for tensor in given.values()])
+        start = min(given) if max(given) - min(given) + 1 == len(given) else 0
+        rest = [size for dim, size in enumerate(x.sizes) if dim not in given]
+        self.sizes = (*rest[:start], *common, *rest[start:])
+        self.looked_up = slice(start, start + len(common))
+        self._rank = x.rank
+        self._picks = {dim: lookup(cx, tensor, x.sizes[dim], wraps=True) for dim, tensor in given.items()}
+
+    def source(self, index: Position) -> Position:
+        common = index[self.looked_up]
+        rest = iter(index[: self.looked_up.start] + index[self.looked_up.stop :])
+        return tuple(self._picks[dim](common) if dim in self._picks else next(rest) for dim in range(self._rank))
+
+
+@lowering("index.Tensor _unsafe_index.Tensor")
+def subscript(cx: Context, x: Operand, indices: Sequence[Operand | None]) -> Operand:
+    return _gathered(cx, x, _Subscript(cx, x, indices).source)
+
+
+def _scatter_into(
+    cx: Context,
+    base: Operand,
+    source: Operand,
+    sizes: Sizes,
+    looked_up: slice,
+    target: Callable[[Position], Sequence[Index]],
+    accumulate: bool,
+) -> Operand:
+    """`base` with `source`, broadcast to `sizes`, written at the targets. Only the `looked_up` dims can collide."""
+    require(source.dtype == base.dtype and (not accumulate or base.dtype in NUMBERS))
+    index = positions(sizes)
+    address = dot(target(index), cx.result.strides)
+    buffer, (source,) = cx.updatable(base, source)
+    mode = Mode.SCATTER_ADD if accumulate else Mode.SCATTER
+    cx.write(buffer, index, address, source.load(index), mode, variables(index[looked_up]))
+    return cx.stored(buffer)
+
+
+def _constant(cx: Context, number: Number, dtype: torch.dtype) -> Operand:
+    return cx.pointwise(lambda _: cx.number(number, dtype, checked=True), Layout((), (), dtype))
+
+
+@lowering("index_put _unsafe_index_put")
+def index_put(
+    cx: Context, x: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool = False
+) -> Operand:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask and mask.dtype == torch.bool:
+        require(not accumulate and values.rank == 0 and values.dtype == x.dtype and mask.sizes == x.sizes[: mask.rank])
+        return cx.pointwise(lambda index: ops.where(mask.load(index[: mask.rank]), values.load(()), x.load(index)))
+    where = _Subscript(cx, x, indices)
+    require(_broadcast([where.sizes, values.sizes]) == where.sizes)
+    return _scatter_into(cx, x, values, where.sizes, where.looked_up, where.source, accumulate)
+
+
+def _scatter_slices(
+    cx: Context, x: Operand, dim: int, indices: Operand, source: Operand, accumulate: bool, wraps: bool = False
+) -> Operand:
+    require(x.rank and indices.rank <= 1)
+    dim = wrap_dim(dim, x.rank)
+    sizes = replaced(x.sizes, dim, indices.numel)
+    require(source.sizes == (() if wraps else sizes))
+    pick = lookup(cx, indices, x.sizes[dim], wraps=wraps)
+    return _scatter_into(
+        cx, x, source, sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick([index[dim]])), accumulate
+    )
+
+
+@lowering("index_copy")
+def index_copy(cx: Context, x: Operand, dim: int, indices: Operand, source: Operand) -> Operand:
+    require(indices.dtype == torch.int64)
+    return _scatter_slices(cx, x, dim, indices, source, accumulate=False)
+
+
+@lowering("index_fill.int_Scalar")
+def index_fill(cx: Context, x: Operand, dim: int, indices: Operand, value: Number) -> Operand:
+    require(indices.dtype == torch.int64)
+    return _scatter_slices(cx, x, dim, indices, _constant(cx, value, x.dtype), accumulate=False, wraps=True)
+
+
+@lowering("index_add")
+def index_add(cx: Context, x: Operand, dim: int, indices: Operand, source: Operand, *, alpha: Number = 1) -> Operand:
+    require(source.dtype in NUMBERS)
+    scale = cx.number(alpha, source.dtype, checked=True)
+    scaled = cx.pointwise(lambda index: source.load(index) * scale, Layout.dense(source.sizes, source.dtype))
+    return _scatter_slices(cx, x, dim, indices, scaled, accumulate=True)
+
+
+@lowering("scatter.src scatter.value")
+def scatter(
+    cx: Context, x: Operand, dim: int, indices: Operand, source: Operand | Number, *, accumulate: bool = False
+) -> Operand:
+    dim = wrap_dim(dim, x.rank)
+    _require_no_larger(indices, x, but=dim)
+    if isinstance(source, Operand):
+        _require_no_larger(indices, source)
+        source = Operand(source.storage, indices.sizes, source.strides, source.offset)
+    else:
+        source = _constant(cx, source, x.dtype)
+    pick = lookup(cx, indices, x.sizes[dim])
+    return _scatter_into(
+        cx, x, source, indices.sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick(index)), accumulate
+    )
+
+
+@lowering("scatter_add")
+def scatter_add(cx: Context, x: Operand, dim: int, indices: Operand, source: Operand) -> Operand:
+    return scatter(cx, x, dim, indices, source, accumulate=True)
+
+
+def scattered_sum(
+    cx: Context, source: Operand, looked_up: slice, target: Callable[[Position], Sequence[Index]]
+) -> Operand:
+    """Zeros, with each element of `source` added at its target."""
+    require(source.dtype in FLOATS)
+    zeros = cx.pointwise(lambda _: ops.constant(0, source.dtype))
+    return _scatter_into(cx, zeros, source, source.sizes, looked_up, target, accumulate=True)
+
+
+@lowering("embedding_dense_backward")
+def embedding_backward(
+    cx: Context, grad: Operand, indices: Operand, rows: Index, padding_row: Index, scale_by_frequency: bool
+) -> Operand:
+    require(not scale_by_frequency and grad.sizes[:-1] == indices.sizes)
+    row = lookup(cx, indices, rows)
+
+    def counted(index: Position) -> Value:
+        is_padding = equal(ops.cast(indices.load(index[:-1]), torch.int64), ops.index(padding_row))
+        return grad.load(index) if padding_row == -1 else ops.where(is_padding, 0, grad.load(index))
+
+    source = cx.pointwise(counted, Layout.dense(grad.sizes, grad.dtype))
+    return scattered_sum(cx, source, slice(0, -1), lambda index: (row(index[:-1]), index[-1]))

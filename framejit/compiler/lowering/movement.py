@@ -1,0 +1,258 @@
+"""Operators that rearrange elements by position alone: joins, padding, flips, and writes into a view."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.index import Index, at_most, dot, maximum, minimum
+from framejit.compiler.ir import Value
+from framejit.compiler.layout import Sizes, extent, is_dense, is_nested, positions
+from framejit.compiler.lowering.context import Context, Number, Position, require
+from framejit.compiler.lowering.elements import wrap_dim
+from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.registry import lowering
+
+# An inlined `cat` evaluates every piece for every element.
+_MAX_INLINED_PIECES = 3
+
+
+def replaced(index: Sequence[Index], dim: int, *new: Index) -> Position:
+    return (*index[:dim], *new, *index[dim + 1 :])
+
+
+@lowering("cat")
+def cat(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
+    sizes, strides, dtype = cx.result
+    dim = wrap_dim(dim, len(sizes))
+    pieces = [x for x in tensors if x.sizes != (0,)]
+    require(all(x.rank == len(sizes) for x in pieces))
+    pieces = [x for x in pieces if 0 not in x.sizes]
+    starts = list(itertools.accumulate((x.sizes[dim] for x in pieces), initial=0))
+
+    def element(index: Position) -> Value:
+        value = None
+        for x, start in zip(pieces, starts, strict=False):
+            inside = ops.in_range(index[dim] - start, x.sizes[dim])
+            piece = ops.cast(x.load(replaced(index, dim, index[dim] - start), inside), dtype)
+            value = piece if value is None else ops.where(inside, piece, value)
+        assert value
+        return value
+
+    if len(pieces) <= (_MAX_INLINED_PIECES if cx.is_inlined else 1):
+        return cx.pointwise(element)
+    buffer = cx.buffer(cx.result)
+    for x, start in zip(pieces, starts, strict=False):
+        index = positions(x.sizes)
+        cx.write(buffer, index, dot(index, strides) + start * strides[dim], x.load(index))
+    return cx.stored(buffer)
+
+
+@lowering("stack")
+def stack(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
+    dim = wrap_dim(dim, len(cx.result.sizes))
+    require(all(x.sizes == tensors[0].sizes for x in tensors))
+    return cat(cx, [x.unsqueeze(dim) for x in tensors], dim)
+
+
+def _placed(cx: Context, x: Operand, starts: Sequence[Index], fill: Value) -> Operand:
+    """`x` with its first element at `starts`, and `fill` all around."""
+
+    def element(index: Position) -> Value:
+        inner = [at - start for at, start in zip(index, starts, strict=True)]
+        inside = functools.reduce(Value.__and__, map(ops.in_range, inner, x.sizes), ops.TRUE)
+        return ops.where(inside, x.load(inner, inside), fill)
+
+    return cx.pointwise(element)
+
+
+@lowering("constant_pad_nd")
+def constant_pad(cx: Context, x: Operand, pad: Sequence[Index], value: Number = 0) -> Operand:
+    require(len(pad) % 2 == 0 and len(pad) <= 2 * x.rank)
+    starts = [0] * (x.rank - len(pad) // 2) + list(pad[-2::-2])
+    return _placed(cx, x, starts, cx.number(value, x.dtype, checked=True))
+
+
+def _from_start(position: Index, size: Index) -> Index:
+    """A position that may count from the end."""
+    if at_most(0, position):
+        return position
+    require(at_most(position, -1))
+    return position + size
+
+
+def _slice_start(start: Index | None, size: Index) -> Index:
+    return minimum(maximum(_from_start(start or 0, size), 0), size)
+
+
+@lowering("slice_backward")
+def slice_backward(
+    cx: Context, grad: Operand, sizes: Sizes, dim: int, start: Index, end: Index, step: Index
+) -> Operand:
+    dim = wrap_dim(dim, grad.rank)
+    zero = ops.constant(0, grad.dtype)
+    if step != 1:
+        return slice_scatter(cx, cx.pointwise(lambda _: zero), grad, dim, start, end, step)
+    return _placed(cx, grad, replaced([0] * grad.rank, dim, _slice_start(start, sizes[dim])), zero)
+
+
+@lowering("select_backward")
+def select_backward(cx: Context, grad: Operand, sizes: Sizes, dim: int, index: Index) -> Operand:
+    dim = wrap_dim(dim, len(sizes))
+    starts = replaced([0] * len(sizes), dim, _from_start(index, sizes[dim]))
+    return _placed(cx, grad.unsqueeze(dim), starts, ops.constant(0, grad.dtype))
+
+
+def _overwritten(cx: Context, base: Operand, source: Operand, strides: Sizes, offset: Index) -> Operand:
+    """`base`, with `source` written to the view of the result that has these strides and offset."""
+    buffer, (source,) = cx.updatable(base, source)
+    index = positions(source.sizes)
+    cx.write(buffer, index, dot(index, strides) + offset, source.load(index))
+    return cx.stored(buffer)
+
+
+def _agree(given: Sequence[Index], wanted: Sequence[Index]) -> bool:
+    """Whether sizes can be equal. Shape inference has guarded on the symbolic ones."""
+    pairs = zip(given, wanted, strict=False)
+    return len(given) == len(wanted) and not any(isinstance(a - b, int) and a != b for a, b in pairs)
+
+
+@lowering("slice_scatter")
+def slice_scatter(
+    cx: Context,
+    base: Operand,
+    source: Operand,
+    dim: int = 0,
+    start: Index | None = None,
+    end: Index | None = None,
+    step: Index = 1,
+) -> Operand:
+    require(base.rank and at_most(1, step))
+    dim = wrap_dim(dim, base.rank)
+    size, strides = base.sizes[dim], cx.result.strides
+    start = _slice_start(start, size)
+    end = size if end is None or (isinstance(end, int) and end >= 1 << 62) else _slice_start(end, size)
+    require(_agree(source.sizes, replaced(base.sizes, dim, (end - start + step - 1) // step)))
+    if source.sizes == base.sizes:
+        return cx.pointwise(source.load)
+    return _overwritten(cx, base, source, replaced(strides, dim, strides[dim] * step), start * strides[dim])
+
+
+@lowering("select_scatter")
+def select_scatter(cx: Context, base: Operand, source: Operand, dim: int, index: Index) -> Operand:
+    require(base.rank)
+    dim = wrap_dim(dim, base.rank)
+    size, strides = base.sizes[dim], cx.result.strides
+    index = _from_start(index, size)
+    require(_agree(source.sizes, replaced(base.sizes, dim)))
+    if not (at_most(0, index) and at_most(index + 1, size)):
+        cx.check((), lambda _: ops.in_range(index, size))
+        index = ops.indirect(ops.index(index), size)
+    return _overwritten(cx, base, source, replaced(strides, dim), index * strides[dim])
+
+
+@lowering("diagonal_scatter")
+def diagonal_scatter(
+    cx: Context, base: Operand, source: Operand, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Operand:
+    dims = rows, columns = wrap_dim(dim1, base.rank), wrap_dim(dim2, base.rank)
+    require(rows != columns and isinstance(offset, int))
+    down, across = max(-offset, 0), max(offset, 0)
+    sizes, strides, _ = cx.result
+    others = [dim for dim in range(base.rank) if dim not in dims]
+    length = minimum(sizes[rows] - down, sizes[columns] - across)
+    require(_agree(source.sizes, (*(sizes[dim] for dim in others), length)))
+    steps = (*(strides[dim] for dim in others), strides[rows] + strides[columns])
+    return _overwritten(cx, base, source, steps, down * strides[rows] + across * strides[columns])
+
+
+def _require_inside(base: Operand, sizes: Sizes, strides: Sizes, offset: Index) -> None:
+    require(base.offset == 0 and is_dense(base.sizes, base.strides) and all(at_most(0, x) for x in (*strides, offset)))
+    require(at_most(offset + extent(sizes, strides), base.numel))
+
+
+@lowering("as_strided")
+def as_strided(cx: Context, base: Operand, sizes: Sizes, strides: Sizes, offset: Index | None = None) -> Operand:
+    _require_inside(base, tuple(sizes), tuple(strides), offset or 0)
+    cx.realize(base.storage)
+    return Operand(base.storage, tuple(sizes), tuple(strides), offset or 0)
+
+
+@lowering("as_strided_scatter")
+def as_strided_scatter(
+    cx: Context, base: Operand, source: Operand, sizes: Sizes, strides: Sizes, offset: Index | None = None
+) -> Operand:
+    _require_inside(base, tuple(sizes), tuple(strides), offset or 0)
+    require(base.layout == cx.result and source.sizes == tuple(sizes) and is_nested(source.sizes, tuple(strides)))
+    return _overwritten(cx, base, source, tuple(strides), offset or 0)
+
+
+@lowering("flip")
+def flip(cx: Context, x: Operand, dims: Sequence[int]) -> Operand:
+    flipped = {wrap_dim(dim, x.rank) for dim in dims}
+    require(len(flipped) == len(dims))
+    return cx.pointwise(
+        lambda index: x.load([x.sizes[dim] - 1 - at if dim in flipped else at for dim, at in enumerate(index)])
+    )
+
+
+@lowering("roll")
+def roll(cx: Context, x: Operand, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Operand:
+    require(x.rank and len(shifts) == len(dims) > 0 and all(at_most(1, size) for size in x.sizes))
+
+    def element(index: Position) -> Value:
+        for shift, given in zip(shifts, dims, strict=True):
+            dim = wrap_dim(given, x.rank)
+            index = replaced(index, dim, (index[dim] - shift) % x.sizes[dim])
+        return x.load(index)
+
+    return cx.pointwise(element)
+
+
+@lowering("repeat")
+def repeat(cx: Context, x: Operand, repeats: Sequence[Index]) -> Operand:
+    require(len(repeats) >= x.rank and all(at_most(1, size) for size in x.sizes))
+    cx.reused(x)
+    return cx.pointwise(
+        lambda index: x.load([at % size for at, size in zip(index[len(index) - x.rank :], x.sizes, strict=True)])
+    )
+
+
+def _triangle(sign: int, cx: Context, x: Operand, diagonal: Index = 0) -> Operand:
+    require(x.rank >= 2 and (not isinstance(diagonal, int) or abs(diagonal) < 1 << 31))
+
+    def element(index: Position) -> Value:
+        # Select rather than multiply by a mask: NaN * 0 is NaN.
+        return ops.where(ops.nonnegative(sign * (index[-1] - index[-2] - diagonal)), x.load(index), 0)
+
+    return cx.pointwise(element)
+
+
+lowering("triu")(functools.partial(_triangle, 1))
+lowering("tril")(functools.partial(_triangle, -1))
+
+
+def _border(reflects: bool, dims: int, cx: Context, x: Operand, pad: Sequence[Index]) -> Operand:
+    require(x.dtype != torch.bool and len(pad) == 2 * dims and x.rank - dims in (1, 2))
+    sides = list(zip(pad[-2::-2], pad[::-2], x.sizes[-dims:], strict=True))
+    for before, after, size in sides:
+        require(at_most(0, before) and at_most(0, after) and at_most(1, size))
+        require(not reflects or (at_most(before + 1, size) and at_most(after + 1, size)))
+
+    def source(at: Index, last: Index) -> Index:
+        return minimum(maximum(at, -at), 2 * last - at) if reflects else minimum(maximum(at, 0), last)
+
+    def element(index: Position) -> Value:
+        inner = (source(at - before, size - 1) for at, (before, _, size) in zip(index[-dims:], sides, strict=True))
+        return x.load((*index[:-dims], *inner))
+
+    return cx.pointwise(element)
+
+
+for _dims in (1, 2, 3):
+    lowering(f"reflection_pad{_dims}d")(functools.partial(_border, True, _dims))
+    lowering(f"replication_pad{_dims}d")(functools.partial(_border, False, _dims))

@@ -1,0 +1,123 @@
+"""Tensors during lowering: strided windows on storages that are either in memory or still only a formula."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.index import Index, Var, at_most, dot, fixed_part, product, stride, substitute
+from framejit.compiler.ir import Value, in_order, indirect_values
+from framejit.compiler.layout import Layout, Sizes, positions, unravel
+from framejit.compiler.schedule import Buffer, View
+
+# Operations that cost about as much as the load that would replace them.
+_FREE = frozenset({"constant", "scalar", "index", "nonnegative", "load", "cast", "bitcast"})
+_CHEAP = _FREE | {"where", "and", "or", "not", "eq", "ne", "lt", "le", "add", "sub", "mul", "neg"}
+
+
+@dataclass(eq=False)
+class Storage:
+    """The result of one operator, laid out as eager would lay it out, since views are given in those terms."""
+
+    layout: Layout
+    device: torch.device
+    buffer: Buffer | None = None
+    formula: Value | None = None  # the element at `positions(layout.sizes)`; readers inline it until there is a buffer
+    operators: tuple[str, ...] = ()  # those that make up the formula
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return in_order([self.formula] if self.formula else [])
+
+    @property
+    def is_free_to_repeat(self) -> bool:
+        """Whether computing an element again for each reader costs no more than loading it."""
+        if self.buffer:
+            return True
+        loads = sum(value.op == "load" for value in self.values)
+        allowed, limit = (_FREE, 4) if loads else (_CHEAP, 12)
+        return loads <= 1 and len(self.values) <= limit and all(value.op in allowed for value in self.values)
+
+    @property
+    def whole(self) -> Operand:
+        return Operand(self, self.layout.sizes, self.layout.strides)
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    storage: Storage
+    sizes: Sizes
+    strides: Sizes
+    offset: Index = 0
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.storage.layout.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def numel(self) -> Index:
+        return product(self.sizes)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.sizes, self.strides, self.dtype)
+
+    def permute(self, dims: Sequence[int]) -> Operand:
+        return replace(self, sizes=tuple(self.sizes[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
+
+    def unsqueeze(self, dim: int) -> Operand:
+        sizes, strides = self.sizes, self.strides
+        return replace(self, sizes=(*sizes[:dim], 1, *sizes[dim:]), strides=(*strides[:dim], 1, *strides[dim:]))
+
+    def load(self, index: Sequence[Index], mask: Value = ops.TRUE) -> Value:
+        """The element at an index, broadcasting from the right.
+
+        Where `mask` is false, the index may be out of range: no memory is touched, and the value means nothing.
+        """
+        storage = self.storage
+        own = positions(self.sizes)
+        index = tuple(0 if at == 0 else given for at, given in zip(own, index[len(index) - len(own) :], strict=True))
+        if storage.buffer:
+            return ops.load(storage.buffer, dot(index, self.strides) + self.offset, mask)
+        assert storage.formula
+        sizes, strides, _ = storage.layout
+        if (self.sizes, self.strides, self.offset) != (sizes, strides, 0):
+            # Unravel first and substitute after, while the ranges of the variables still simplify it.
+            given = dict(zip(own, index, strict=True))
+            index = tuple(substitute(at, given) for at in unravel(dot(own, self.strides) + self.offset, sizes, strides))
+        if index == positions(sizes) and mask is ops.TRUE:
+            return storage.formula
+
+        def masked(source: Any, address: Index, inner: Value) -> Value:
+            return ops.load(source, address, ops.apply("and", inner, mask))
+
+        rewriter = ops.Rewriter(dict(zip(positions(sizes), index, strict=True)), masked)
+        rewriter.values(storage.values)
+        return rewriter.value(storage.formula)
+
+    def as_view(self) -> View | None:
+        """Its elements where they already lie, if strides can describe that: a copy of a view is just that view."""
+        if self.storage.buffer:
+            return View(self.storage.buffer, self.sizes, self.strides, self.offset)
+        if len(self.storage.values) != 1 or 0 in self.sizes:
+            return None
+        own = positions(self.sizes)
+        value = self.load(own)
+        if value.op != "load" or value.index is None or indirect_values(value.index):
+            return None
+        strides: list[Index] = []
+        for at, eager_stride in zip(own, self.strides, strict=True):
+            step = stride(value.index, at) if isinstance(at, Var) else eager_stride
+            if step is None or not at_most(0, step):
+                return None
+            strides.append(step)
+        return View(value.detail, self.sizes, tuple(strides), fixed_part(value.index))

@@ -1,0 +1,148 @@
+"""Sums, extremes, variances, norms and scans."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.index import at_most, dot
+from framejit.compiler.ir import BOOLS, FLOATS, Value
+from framejit.compiler.lowering.context import Context, Number, require
+from framejit.compiler.lowering.elements import REALS, equal, exp, is_nan, log, widen, wrap_dim
+from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.registry import lowering
+from framejit.compiler.lowering.rows import Rows
+
+Dims = Sequence[int] | int | None
+
+
+def _terms(cx: Context, rows: Rows, x: Operand) -> Value:
+    """Eager converts the elements to the result's dtype before it combines them."""
+    return widen(ops.cast(x.load(rows.index), cx.result.dtype))
+
+
+def _accumulate(
+    combiner: str, cx: Context, x: Operand, dims: Dims = None, keepdim: bool = False, *, dtype: object = None
+) -> Operand:
+    require(cx.result.dtype not in BOOLS)
+    rows = Rows.of(cx, x, dims)
+    return rows.result(rows.reduce(combiner, _terms(cx, rows, x)))
+
+
+lowering("sum sum.dim_IntList")(functools.partial(_accumulate, "add"))
+lowering("prod prod.dim_int")(functools.partial(_accumulate, "mul"))
+
+
+@lowering("mean mean.dim")
+def mean(cx: Context, x: Operand, dims: Dims = None, keepdim: bool = False, *, dtype: object = None) -> Operand:
+    require(cx.result.dtype in REALS and (dtype or x.dtype in REALS))
+    rows = Rows.of(cx, x, dims)
+    total = rows.reduce("add", _terms(cx, rows, x))
+    return rows.result(total, then=lambda total: total / ops.cast(ops.index(rows.count), total.dtype))
+
+
+def _logical(combiner: str, cx: Context, x: Operand, dims: Dims = None, keepdim: bool = False) -> Operand:
+    require(dims != [])  # these two take an empty list to mean no dims
+    rows = Rows.of(cx, x, dims)
+    return rows.result(rows.reduce(combiner, ops.cast(x.load(rows.index), torch.bool)))
+
+
+lowering("any any.dim any.dims")(functools.partial(_logical, "or"))
+lowering("all all.dim all.dims")(functools.partial(_logical, "and"))
+
+
+def _nonempty_rows(cx: Context, x: Operand, dims: Dims) -> Rows:
+    rows = Rows.of(cx, x, dims)
+    require(at_most(1, rows.count))
+    return rows
+
+
+def _extreme(combiner: str, cx: Context, x: Operand, dims: Dims = None, keepdim: bool = False) -> Operand:
+    rows = _nonempty_rows(cx, x, dims)
+    return rows.result(rows.reduce(combiner, widen(x.load(rows.index))))
+
+
+def _extreme_and_place(
+    combiner: str, cx: Context, x: Operand, dim: int | None = None, keepdim: bool = False
+) -> tuple[Operand, Operand]:
+    """A second pass finds the first element that equals the extreme. A NaN is the extreme wherever there is one."""
+    rows = _nonempty_rows(cx, x, dim)
+    value = widen(x.load(rows.index))
+    extreme = rows.reduce(combiner, value)
+    dtype = torch.int32 if at_most(rows.count, (1 << 31) - 1) else torch.int64
+    position = ops.cast(ops.index(rows.position), dtype)
+    place = rows.reduce("minimum", ops.where(equal(value, extreme) | is_nan(value), position, torch.iinfo(dtype).max))
+    return rows.result(extreme), rows.result(ops.cast(place, torch.int64), cx.results[-1])
+
+
+def _place(combiner: str, cx: Context, x: Operand, dim: int | None = None, keepdim: bool = False) -> Operand:
+    require(x.dtype != torch.bool)
+    return _extreme_and_place(combiner, cx, x, dim)[1]
+
+
+for _name, _combiner in (("max", "maximum"), ("min", "minimum")):
+    lowering(f"{_name} a{_name}")(functools.partial(_extreme, _combiner))
+    lowering(f"{_name}.dim")(functools.partial(_extreme_and_place, _combiner))
+    lowering(f"arg{_name}")(functools.partial(_place, _combiner))
+
+
+def _spread(
+    root: bool, cx: Context, x: Operand, dims: Dims = None, *, correction: Number | None = None, keepdim: bool = False
+) -> Operand | tuple[Operand, Operand]:
+    rows = Rows.of(cx, x, dims)
+    correction = 1 if correction is None else correction
+    # With no degrees of freedom left, eager warns.
+    require(
+        x.dtype in REALS and isinstance(correction, (int, float)) and at_most(math.floor(correction) + 1, rows.count)
+    )
+    average, variance = rows.moments(widen(x.load(rows.index)))
+    if correction != 0:
+        count = ops.cast(ops.index(rows.count), variance.dtype)
+        variance = variance * (count / (count - cx.number(correction, variance.dtype)))
+    spread = rows.result(ops.apply("sqrt", variance) if root else variance)
+    return spread if len(cx.results) == 1 else (spread, rows.result(average, cx.results[1]))
+
+
+lowering("var.correction var_mean.correction")(functools.partial(_spread, False))
+lowering("std.correction std_mean.correction")(functools.partial(_spread, True))
+
+
+@lowering("linalg_vector_norm")
+def vector_norm(
+    cx: Context, x: Operand, order: Number = 2, dims: Dims = None, keepdim: bool = False, *, dtype: object = None
+) -> Operand:
+    require(x.dtype in REALS and torch.promote_types(x.dtype, cx.result.dtype) == cx.result.dtype)
+    require(order in (1, 2, math.inf))
+    rows = _nonempty_rows(cx, x, dims) if order == math.inf else Rows.of(cx, x, dims)
+    value = _terms(cx, rows, x)
+    if order == 2 and rows.count != 1:
+        return rows.result(ops.apply("sqrt", rows.reduce("add", value * value)))
+    return rows.result(rows.reduce("add" if order == 1 else "maximum", ops.apply("abs", value)))
+
+
+@lowering("logsumexp")
+def logsumexp(cx: Context, x: Operand, dims: Dims, keepdim: bool = False) -> Operand:
+    require(cx.result.dtype in FLOATS and dims)
+    rows = Rows.of(cx, x, dims)
+    value = _terms(cx, rows, x)
+    peak = rows.reduce("maximum", value)
+    shift = ops.where(equal(ops.apply("abs", peak), math.inf), 0, peak)
+    return rows.result(log(rows.reduce("add", exp(value - shift))) + shift)
+
+
+def _scan(combiner: str, cx: Context, x: Operand, dim: int, *, dtype: object = None) -> Operand:
+    require(cx.result.dtype not in BOOLS)
+    rows = Rows(cx, x.sizes, [wrap_dim(dim, x.rank)])
+    value = _terms(cx, rows, x)
+    if not rows.reduced:
+        return cx.pointwise(lambda _: rows.reduce(combiner, value) if x.rank else value)
+    running = ops.cast(ops.scan(combiner, value), cx.result.dtype)
+    return cx.stored(cx.compute(cx.result, rows.parallel, rows.reduced, dot(rows.index, cx.result.strides), running))
+
+
+lowering("cumsum")(functools.partial(_scan, "add"))
+lowering("cumprod")(functools.partial(_scan, "mul"))

@@ -1,0 +1,119 @@
+"""Turns the symbolic sizes of example values into index expressions. Static graphs never import sympy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from framejit.compiler.index import Index, Size, at_most, hint, maximum, minimum, product, symbol
+from framejit.compiler.lowering.context import Unsupported
+from framejit.compiler.schedule import Call
+
+# Stands in for a size that depends on data, in heuristics.
+_UNKNOWN_HINT = 1024
+
+
+class Symbols:
+    def __init__(self, emit: Callable[[Call], None]) -> None:
+        self._emit = emit
+        self._known: dict[Any, Index] = {}  # by sympy expression
+        self._count = 0
+
+    def fresh(self, example: Any = None) -> Size:
+        """A new symbol. From now on it stands for the example, a SymInt, unless something already does."""
+        self._count += 1
+        lower, typical = None, _UNKNOWN_HINT
+        if hasattr(example, "node"):
+            node = example.node
+            bound = node.shape_env.bound_sympy(node.expr).lower
+            lower = int(bound) if bound.is_Integer else None
+            typical = _UNKNOWN_HINT if node.hint is None else int(node.hint)
+        size = symbol(f"s{self._count}", lower, typical)
+        if hasattr(example, "node") and not example.node.expr.is_Integer:
+            self._known.setdefault(example.node.expr, size)
+        return size
+
+    def is_new(self, example: Any) -> bool:
+        """Whether it is a bare symbol that has no value yet."""
+        return not isinstance(example, int) and example.node.expr.is_Symbol and example.node.expr not in self._known
+
+    def can_convert(self, example: Any) -> bool:
+        if isinstance(example, int):
+            return True
+        expression = example.node.expr
+        return expression in self._known or all(free in self._known for free in expression.free_symbols)
+
+    def convert(self, example: Any) -> Index:
+        """Raises `Unsupported` if it mentions a symbol that has no value yet."""
+        return example if isinstance(example, int) else self._convert(example.node.expr, example.node.shape_env)
+
+    def stride(self, example: Any) -> Index:
+        """As `convert`. Eager writes `max(1, size)` in strides, which differs from `size` only in empty tensors."""
+        if isinstance(example, int):
+            return example
+        expression = example.node.expr
+        if not expression.is_Symbol and expression not in self._known:
+            expression = expression.replace(
+                lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and part.args[0] == 1,
+                lambda part: part.args[1],
+            )
+        return self._convert(expression, example.node.shape_env)
+
+    def _convert(self, expression: Any, shape_env: Any) -> Index:
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self._known:
+            if expression.is_Symbol:
+                raise Unsupported
+            found = self._polynomial(expression, shape_env)
+            self._known[expression] = self._evaluated(expression, shape_env) if found is None else found
+        return self._known[expression]
+
+    def _polynomial(self, expression: Any, shape_env: Any) -> Index | None:
+        name = type(expression).__name__
+        if name not in _OPERATIONS or not all(part.is_integer for part in expression.args):
+            return None
+        return _OPERATIONS[name]([self._convert(part, shape_env) for part in expression.args])
+
+    def _evaluated(self, expression: Any, shape_env: Any) -> Size:
+        """A symbol that Python computes at run time, for what is no polynomial: `int(1.5 * size)`, say."""
+        free = sorted(expression.free_symbols, key=str)
+        arguments = tuple(self._convert(part, shape_env) for part in free)
+
+        @functools.lru_cache(maxsize=256)
+        def evaluate(*values: int) -> int:
+            return int(expression.subs(dict(zip(free, values, strict=True))))
+
+        self._count += 1
+        bound = shape_env.bound_sympy(expression).lower
+        size = symbol(f"s{self._count}", int(bound) if bound.is_Integer else None, evaluate(*map(hint, arguments)))
+        self._emit(Call(evaluate, arguments, {}, size))
+        return size
+
+
+def floor_divide(parts: list[Index]) -> Index | None:
+    return parts[0] // parts[1] if at_most(1, parts[1]) else None
+
+
+def remainder(parts: list[Index]) -> Index | None:
+    return parts[0] % parts[1] if at_most(1, parts[1]) else None
+
+
+def power(parts: list[Index]) -> Index | None:
+    base, exponent = parts
+    return product([base] * exponent) if isinstance(exponent, int) and 0 <= exponent <= 8 else None
+
+
+_OPERATIONS: dict[str, Callable[[list[Index]], Index | None]] = {
+    "Add": sum,
+    "Mul": product,
+    "Pow": power,
+    "PowByNatural": power,
+    "FloorDiv": floor_divide,
+    "CleanDiv": floor_divide,
+    "Mod": remainder,
+    "PythonMod": remainder,
+    "Max": lambda parts: functools.reduce(maximum, parts),
+    "Min": lambda parts: functools.reduce(minimum, parts),
+}

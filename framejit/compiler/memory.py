@@ -1,0 +1,153 @@
+"""Decides where each temporary lives, and for how long."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from framejit.compiler.index import Index, Size, at_most, atoms, hint
+from framejit.compiler.layout import extent
+from framejit.compiler.program import leaves, viewed
+from framejit.compiler.schedule import ALIGNMENT, Buffer, Call, Kind, Launch, Schedule, Step, View
+from framejit.compiler.target import Target
+
+
+def plan_memory(schedule: Schedule, targets: Mapping[str, Target]) -> None:
+    """Fill in the buffers' kinds and offsets, and the schedule's `arena_bytes` and `releases`."""
+    first, last = _lifetimes(schedule)
+    returned = set(viewed(schedule.outputs))
+    seen_by_calls = {buffer for step in schedule.steps if isinstance(step, Call) for buffer in _buffers(step)}
+    given = {*schedule.inputs, *(binding.symbol for binding in schedule.bindings)}
+    in_arena = []
+    for buffer in first:
+        if buffer.kind is Kind.ARENA:
+            known_early = all(atom in given for atom in atoms(_bytes(buffer)) if isinstance(atom, Size))
+            target = targets.get(buffer.device.type)
+            if buffer in returned or buffer in seen_by_calls or not (known_early and target and target.arena):
+                buffer.kind = Kind.OWNED
+            else:
+                in_arena.append(buffer)
+        if buffer.kind in (Kind.OWNED, Kind.RESULT) and buffer not in returned:
+            schedule.releases.setdefault(last[buffer], []).append(buffer)
+    schedule.arena_bytes = _place(in_arena, first, last)
+
+
+def _buffers(step: Step) -> Iterator[Buffer]:
+    if isinstance(step, Call):
+        yield from viewed((step.args, step.kwargs))
+        yield from (leaf for leaf in leaves(step.result) if isinstance(leaf, Buffer))
+    elif isinstance(step, Launch):
+        yield from (pointer.buffer for pointer in step.pointers)
+    else:
+        yield from viewed((step.inputs, step.outputs[1:] if step.epilogue else step.outputs))
+        for launch in (*step.functions, *([step.epilogue] if step.epilogue else [])):
+            yield from _buffers(launch)
+
+
+def _lifetimes(schedule: Schedule) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+    """The first and last step that touches each buffer."""
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for number, step in enumerate(schedule.steps):
+        for buffer in _buffers(step):
+            first.setdefault(buffer, number)
+            last[buffer] = number
+    for step in schedule.steps:
+        if isinstance(step, Launch) and step.undo:
+            last.update(dict.fromkeys(_buffers(step.undo), len(schedule.steps) - 1))
+    for buffer in viewed(schedule.outputs):  # no step writes an empty output
+        first.setdefault(buffer, 0)
+    return first, last
+
+
+def _bytes(buffer: Buffer) -> Index:
+    size = extent(buffer.sizes, buffer.strides) * buffer.dtype.itemsize
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+def _place(buffers: list[Buffer], first: Mapping[Buffer, int], last: Mapping[Buffer, int]) -> Index:
+    """Give offsets to buffers, which come in the order of their first use. Returns the arena's size."""
+    static, symbolic = _Heap(), _Slots()
+    expiring: defaultdict[int, list[Buffer]] = defaultdict(list)
+    now = 0
+    for buffer in buffers:
+        for number in range(now, first[buffer]):
+            for dead in expiring.pop(number, ()):
+                (static if isinstance(_bytes(dead), int) else symbolic).free(dead)
+        now = first[buffer]
+        (static if isinstance(_bytes(buffer), int) else symbolic).allocate(buffer)
+        expiring[last[buffer]].append(buffer)
+    return symbolic.finish(static.size)
+
+
+class _Heap:
+    """Best fit, for buffers of known size."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []  # start and end, in order
+
+    def allocate(self, buffer: Buffer) -> None:
+        size = hint(_bytes(buffer))
+        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
+        if fitting:
+            start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0])
+            self._gaps.remove(gap)
+            if start + size < end:
+                bisect.insort(self._gaps, (start + size, end))
+        else:
+            start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
+            self.size = start + size
+        buffer.arena_offset = start
+
+    def free(self, buffer: Buffer) -> None:
+        start = hint(buffer.arena_offset)
+        end = start + hint(_bytes(buffer))
+        at = bisect.bisect(self._gaps, (start, end))
+        if at < len(self._gaps) and self._gaps[at][0] == end:
+            end = self._gaps.pop(at)[1]
+        if at and self._gaps[at - 1][1] == start:
+            at -= 1
+            start = self._gaps.pop(at)[0]
+        self._gaps.insert(at, (start, end))
+
+
+class _Slots:
+    """For buffers of symbolic size: one takes over a dead one's slot if that is certain to be large enough."""
+
+    def __init__(self) -> None:
+        self._sizes: list[Index] = []
+        self._slot_of: dict[Buffer, int] = {}
+        self._free: defaultdict[Index, list[int]] = defaultdict(list)  # by size
+
+    def allocate(self, buffer: Buffer) -> None:
+        size = _bytes(buffer)
+        fitting = [other for other, slots in self._free.items() if slots and at_most(size, other)]
+        if fitting:
+            self._slot_of[buffer] = self._free[min(fitting, key=hint)].pop()
+        else:
+            self._slot_of[buffer] = len(self._sizes)
+            self._sizes.append(size)
+
+    def free(self, buffer: Buffer) -> None:
+        slot = self._slot_of[buffer]
+        self._free[self._sizes[slot]].append(slot)
+
+    def finish(self, start: Index) -> Index:
+        """Lay the slots out from `start`, and return where they end."""
+        offsets = [start]
+        for size in self._sizes:
+            offsets.append(offsets[-1] + size)
+        for buffer, slot in self._slot_of.items():
+            buffer.arena_offset = offsets[slot]
+        return offsets[-1]
+
+
+def shape_outputs(schedule: Schedule) -> None:
+    """Allocate each output in its final shape, so that it need not be a view of another tensor."""
+    for view in leaves(schedule.outputs):
+        if isinstance(view, View) and view.buffer.kind is Kind.OWNED and view.offset == 0:
+            buffer = view.buffer
+            if extent(view.sizes, view.strides) == extent(buffer.sizes, buffer.strides):
+                buffer.sizes, buffer.strides = view.sizes, view.strides

@@ -1,0 +1,120 @@
+"""What lowering produces and fusion consumes: loops with one effect each, templates and calls, in program order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from framejit.compiler.index import Index, Size, Var
+from framejit.compiler.ir import Scalar, Store, Value, in_order, roots
+from framejit.compiler.schedule import Binding, Buffer, Call, TemplateLaunch, View
+
+
+@dataclass(eq=False)
+class Loop:
+    """A kernel with one store or one check, whose loads and store name buffers. The dims are in no particular order."""
+
+    parallel: tuple[Var, ...]
+    reduced: tuple[Var, ...]
+    effect: Store | Value  # a value is a check
+    device: torch.device
+    operators: tuple[str, ...]
+    # It only copies this buffer into one with the same layout. If the two can share memory, the loop is dropped.
+    copies: Buffer | None = None
+    # It updates part of such a copy of this buffer, so a loop that still reads the original should not join it.
+    replaces: Buffer | None = None
+    values: list[Value] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.values = in_order(roots([self.effect]) if isinstance(self.effect, Store) else [self.effect])
+
+    @property
+    def store(self) -> Store | None:
+        return self.effect if isinstance(self.effect, Store) else None
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        """The store's address, then every other index expression."""
+        own = [self.effect.address] if isinstance(self.effect, Store) else []
+        return tuple(dict.fromkeys(own + [value.index for value in self.values if value.index is not None]))
+
+
+class Function(NamedTuple):
+    """Scalar code for a template to inline."""
+
+    variables: tuple[Var, ...]
+    value: Value
+
+
+@dataclass(eq=False)
+class TemplateNode:
+    launch: TemplateLaunch  # as yet without functions and epilogue
+    functions: tuple[Function, ...]
+    # The epilogue starts as this plain store of the first output; fusion adds consumers to it.
+    epilogue: Loop | None
+
+
+@dataclass(eq=False)
+class CallNode:
+    call: Call
+    fallible: bool
+
+
+Node: TypeAlias = Loop | TemplateNode | CallNode
+
+
+@dataclass
+class Program:
+    """Each buffer gets all its writes before its first read. The inputs hold their old values throughout."""
+
+    inputs: list[Buffer | Size | Scalar | None] = field(default_factory=list)
+    bindings: list[Binding] = field(default_factory=list)
+    prologue: list[Call] = field(default_factory=list)  # arithmetic on the numbers that the inputs give
+    nodes: list[Node] = field(default_factory=list)
+    write_backs: list[Loop | CallNode] = field(default_factory=list)  # copies into inputs, after all the nodes
+    outputs: list[Any] = field(default_factory=list)
+    late: set[Size | Scalar] = field(default_factory=set)  # numbers that a call among the nodes binds
+    pinned: set[Buffer] = field(default_factory=set)  # a call may have kept or aliased them: never overwritten early
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """What is inside the lists, tuples and dicts of a call's arguments or result."""
+    if isinstance(tree, (list, tuple, dict)) and not isinstance(tree, (View, Scalar)):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def map_leaves(tree: Any, change: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_leaves(branch, change) for key, branch in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(branch, change) for branch in tree]
+    if type(tree) in (tuple, torch.Size):
+        return tuple(map_leaves(branch, change) for branch in tree)
+    return change(tree)
+
+
+def viewed(tree: Any) -> list[Buffer]:
+    return [leaf.buffer for leaf in leaves(tree) if isinstance(leaf, View)]
+
+
+def reads(node: Node) -> list[Buffer]:
+    if isinstance(node, CallNode):
+        return viewed((node.call.args, node.call.kwargs))
+    if isinstance(node, TemplateNode):
+        values = in_order(function.value for function in node.functions)
+        return viewed(node.launch.inputs) + [value.detail for value in values if value.op == "load"]
+    return [value.detail for value in node.values if value.op == "load"]
+
+
+def writes(node: Node) -> list[Buffer]:
+    if isinstance(node, CallNode):
+        return [leaf for leaf in leaves(node.call.result) if isinstance(leaf, Buffer)]
+    if isinstance(node, TemplateNode):
+        return viewed(node.launch.outputs)
+    return [node.store.target] if node.store else []
