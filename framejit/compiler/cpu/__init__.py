@@ -3,4 +3,4 @@
 from framejit.compiler.cpu import templates
 from framejit.compiler.target import Target
 
-TARGET = Target(getattr(templates, "LOWERINGS", {}), getattr(templates, "PASSES", ()))
+TARGET = Target(templates.LOWERINGS, templates.PASSES)

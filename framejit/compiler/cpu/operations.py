@@ -78,10 +78,20 @@ def apply(name: str, dtype: torch.dtype, *operands: Value) -> Value:
     return table[name](*operands)
 
 
+def is_nonpositive(value: ir.Value) -> bool:
+    """Whether it is an element less its row's maximum, as in softmax."""
+    if value.op != "sub":
+        return False
+    element, peak = value.args
+    return (peak.op, peak.detail, peak.args) == ("reduce", "maximum", (element,))
+
+
 def cost(value: ir.Value) -> int:
     """Roughly how many instructions one vector of the value takes."""
     if value.op in ("constant", "scalar", "parameter"):
         return 0
+    if value.op == "where" or (value.op == "load" and value.dtype.itemsize < 4):
+        return 2
     if value.op in ("div", "sqrt"):
         return 4
     costly = value.op in ir.MATH and value.op not in ("floor", "ceil", "trunc", "round")

@@ -10,7 +10,7 @@ import torch
 
 from framejit.compiler import index as indexing
 from framejit.compiler import ir
-from framejit.compiler.cpu import operations
+from framejit.compiler.cpu import operations, vector_math
 from framejit.compiler.cpu.builder import F64, I32, I64, Int, Type, Value
 from framejit.compiler.cpu.elements import convert, held_type, narrow, stored_type, widen
 from framejit.compiler.cpu.function import KernelFunction
@@ -119,6 +119,8 @@ class Scope:
             case "bitcast", _:
                 stored = narrow(args[0], value.args[0].dtype)
                 return widen(k.cast("bitcast", stored, stored_type(value.dtype)), value.dtype)
+            case "exp", _ if operations.is_nonpositive(value.args[0]):
+                return vector_math.exp_of_nonpositive(args[0])
             case op, None:
                 return operations.apply(op, value.args[0].dtype, *args)
             case "index", index:

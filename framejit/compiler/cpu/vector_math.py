@@ -162,15 +162,16 @@ def _exp_scaled(r: Value, pattern: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
+    # At the lower limit a factor is exactly zero: -inf, common in masks, causes no slow underflow.
     bias = _format(x).bias
-    return _exp_scaled(*_reduce_by_ln2(_clamp(x, -1.25 * bias * _LN2, 1.25 * bias * _LN2), 2 * bias))
+    return _exp_scaled(*_reduce_by_ln2(_clamp(x, -2 * bias * _LN2, 1.25 * bias * _LN2), 2 * bias))
 
 
 def exp_of_nonpositive(x: Value) -> Value:
     """The same as `exp` for NaN and x <= 0, as in softmax, in fewer instructions."""
     form = _format(x)
-    lift = (form.bias + 1) // 2  # keeps 2**n normal; the polynomial takes it out again
-    r, pattern = _reduce_by_ln2(x.builder.maximum(-1.25 * form.bias * _LN2, x), form.bias + lift)
+    lift = form.fraction_bits + 4  # keeps 2**n normal; the polynomial takes it out again
+    r, pattern = _reduce_by_ln2(x.builder.maximum(-(form.bias + lift) * _LN2, x), form.bias + lift)
     return _polynomial(r, [c * 2.0**-lift for c in (1, 1, *form.exp)]) * _from_bits(pattern << form.fraction_bits)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from framejit.compiler.cpu import kernels
+from framejit.compiler.cpu import kernels, templates
 from framejit.compiler.cpu.invocation import Invocation
 from framejit.compiler.cpu.library import load_kernel
 from framejit.compiler.cpu.target import current_target
@@ -43,9 +43,7 @@ def _launch_on_cpu(writer: ProgramWriter, step: Launch | TemplateLaunch) -> None
     if isinstance(step, Launch):
         writer.launch(native(kernels.invocation(step)), step.undo and native(kernels.invocation(step.undo)))
     else:
-        from framejit.compiler.cpu.templates.call import invocations
-
-        for invocation in invocations(step, target):
+        for invocation in templates.invocations(step, target):
             writer.launch(native(invocation))
 
 
