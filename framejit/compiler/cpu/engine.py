@@ -26,7 +26,8 @@ def _target_machine(machine: Machine) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small")
+    # Level 2 takes a sixth longer, and its code is no faster.
+    return target.create_target_machine(machine.cpu, machine.features, opt=1, reloc="pic", codemodel="small")
 
 
 def _parse(source: str, machine: Machine) -> Any:

@@ -126,7 +126,7 @@ def vectors(
     """Go through a stretch by vectors. `between` turns the main loop's state into that of the narrower one."""
     scope, _, start, stop = stretch
     k = scope.k
-    left_over = scope.index(variable.size) % widths.main
+    left_over = scope.index(variable.size % widths.main)
     whole = (
         k.maximum(start, k.minimum(stop, scope.index(variable.size) - left_over)) if left_over.constant != 0 else stop
     )
@@ -138,7 +138,7 @@ def vectors(
     if left_over.constant != 0:
         with k.when(whole < stop, state) as tail:
             with k.loop(0, left_over, widths.rest, tail.values) as loop:
-                full = (left_over % widths.rest).constant == 0
+                full = variable.size % widths.rest == 0
                 mask = None if full else k.first_lanes(left_over - loop.index, widths.rest)
                 loop.values = body(
                     scope.along(variable, whole + loop.index, widths.rest, mask, aligned=True), loop.values
