@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from framejit.compiler.cpu import vector_math
-from framejit.compiler.cpu.builder import I64, PTR, Int, Type, Value
+from framejit.compiler.cpu.builder import Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.blocks import (
     Matrix,
@@ -24,9 +24,9 @@ from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
 from framejit.compiler.cpu.templates.multiply import clear, combine_block, dot_block, multiply_block
 from framejit.compiler.cpu.templates.product import Shape, Span
 from framejit.compiler.cpu.templates.routine import routine
+from framejit.compiler.cpu.templates.scores import KEY_BLOCK, Scoring
 
 _QUERY_BLOCK = 24
-KEY_BLOCK = 192  # whole panels, whatever the tile
 _MOST_UNPACKED_QUERIES = 4
 # Below e to this power a weight is 0. It could not change a sum of at least 1, and subnormal factors are slow.
 _LEAST_EXPONENT = {"float": -80.0, "double": -700.0}
@@ -53,48 +53,6 @@ class Heads(NamedTuple):
     def work(self) -> Int:
         heads = self.batches * self.key_heads * self.group
         return Shape(heads, self.queries, self.keys + 1, self.key_width + self.value_width).work
-
-
-class Scoring(NamedTuple):
-    """How products of queries and keys become scores."""
-
-    function: Value  # a helper that changes a block in place
-    causal: Int
-
-    @staticmethod
-    def of(f: KernelFunction, element: Type, call: TemplateCall, causal: bool) -> Scoring:
-        helper, vector = f.helper([PTR, *[I64] * 6]), Tile.of(f, element).vector
-        block, batch, head, first_query, queries, first_key, keys = helper.parameters
-        outer = call.function(helper)
-        *outer_variables, query_variable, key_variable = outer.kernel.parallel
-        outer = outer.at(dict(zip(outer_variables, (batch, head), strict=True))).hoist()
-        with helper.loop(0, queries) as query:
-            row = Matrix(element, block, KEY_BLOCK).address(query.index)
-            inner = outer.at({query_variable: first_query + query.index}).hoist()
-
-            def apply(key: Value, mask: Value | None, _: list[Value]) -> list[Value]:
-                scope = inner.along(key_variable, first_key + key, vector.lanes, mask)
-                scope.supply(helper.load(row, vector, key)).finish((), scope.kernel.checks)
-                assert scope.kernel.result is not None
-                helper.store(scope.vector(scope.kernel.result), row, key)
-                return []
-
-            helper.vector_loop(0, keys, vector.lanes, apply)
-        return Scoring(helper.address, int(causal))
-
-    def apply(self, f: KernelFunction, scores: Matrix, batch: Int, head: Int, queries: Span, keys: Span) -> None:
-        """Keys that a query cannot see, and the padding, get minus infinity."""
-        f.invoke(self.function, scores.pointer, batch, head, *queries, *keys)
-        vector = Tile.of(f, scores.element).vector
-        with f.loop(0, queries.size) as query:
-            seen = f.maximum(self.keys_seen(f, queries.start + query.index + 1, keys.stop) - keys.start, 0)
-            row = scores.address(query.index)
-            with f.loop(seen - seen % vector.lanes, keys.size, vector.lanes) as key:
-                visible = f.first_lanes(seen - key.index, vector.lanes)
-                f.store(f.select(visible, f.load(row, vector, key.index), -math.inf), row, key.index)
-
-    def keys_seen(self, f: KernelFunction, query_stop: Int, keys: Int) -> Value:
-        return f.select(f.value(self.causal) > 0, f.minimum(query_stop, keys), keys)
 
 
 def head_matrix(tensor: Tensor, batch: Int, head: Int, first_row: Int = 0) -> Matrix:
@@ -196,9 +154,7 @@ def _attend(
             copy_block(f, all_keys.transposed(), packed_keys, heads.key_width, heads.keys)
             copy_block(f, all_values, packed_values, heads.keys, heads.value_width)
         _start(f, running, queries.size)
-        seen = scoring.keys_seen(f, queries.stop, heads.keys)
-        with f.loop(0, seen, KEY_BLOCK) as block:
-            keys = Span(block.index, f.minimum(seen - block.index, KEY_BLOCK))
+        with scoring.key_blocks(f, batch, head, queries, heads.keys) as keys:
             with f.when(packs):
                 part = packed_keys._replace(pointer=packed_keys.from_column(f, keys.start).pointer)
                 multiply_block(f, rows, part, scores, queries.size, keys.size, heads.key_width, 0)

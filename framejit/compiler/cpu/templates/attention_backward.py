@@ -8,9 +8,7 @@ from typing import NamedTuple
 from framejit.compiler.cpu.builder import Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.attention import (
-    KEY_BLOCK,
     Heads,
-    Scoring,
     head_matrix,
     packed,
     packed_length,
@@ -32,6 +30,7 @@ from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
 from framejit.compiler.cpu.templates.multiply import clear, multiply_block
 from framejit.compiler.cpu.templates.product import Span
 from framejit.compiler.cpu.templates.routine import routine
+from framejit.compiler.cpu.templates.scores import KEY_BLOCK, Scoring
 
 _QUERY_BLOCK = 48
 
@@ -145,9 +144,7 @@ def _add_queries(
     copy_matrix(f, rows.transposed(), scratch.queries_t, width, count)
     copy_matrix(f, upstream.transposed(), scratch.upstream_t, width, count)
     clear(f, scratch.rows, count)
-    seen = scoring.keys_seen(f, queries.stop, heads.keys)
-    with f.loop(0, seen, KEY_BLOCK) as block:
-        keys = Span(block.index, f.minimum(seen - block.index, KEY_BLOCK))
+    with scoring.key_blocks(f, batch, head, queries, heads.keys) as keys:
         for left, right, out in (
             (rows, scratch.keys_t, scratch.weights),
             (upstream, scratch.values_t, scratch.score_gradient),

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import I64, Int, Type, Value
+import torch
+
+from framejit.compiler.cpu.builder import F16, F32, I16, I64, Int, Type, Value
+from framejit.compiler.cpu.elements import widen
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.routine import routine
 
 CACHE_LINE = 64
 _ROWS_PREFETCHED = 8
+_HALVES = {F16: torch.float16, I16: torch.bfloat16}
 
 
 def ceil_div(count: Int, divisor: Int) -> Int:
@@ -18,6 +22,16 @@ def ceil_div(count: Int, divisor: Int) -> Int:
 
 def round_up(count: Int, multiple: Int) -> Int:
     return ceil_div(count, multiple) * multiple
+
+
+def computed(element: Type) -> Type:
+    """Half precision is widened as it is loaded; scratch memory never holds it."""
+    return F32 if element in _HALVES else element
+
+
+def load(pointer: Value, element: Type, lanes: int, index: Int = 0, mask: Value | None = None) -> Value:
+    loaded = pointer.builder.load(pointer, element.of(lanes), index, mask)
+    return widen(loaded, _HALVES[element]) if element in _HALVES else loaded
 
 
 class Tile(NamedTuple):
@@ -31,6 +45,7 @@ class Tile(NamedTuple):
     def of(f: KernelFunction, element: Type) -> Tile:
         # Beside the accumulators there must be room for a row of vectors and a broadcast value.
         rows, vectors = (8, 3) if f.target.registers >= 32 else (6, 2)
+        element = computed(element)
         return Tile(element.of(f.target.lanes(element.bytes)), rows, vectors)
 
     @property
@@ -121,9 +136,9 @@ def _copy_rows(f: KernelFunction, source: Matrix, target: Panels, rows: Int, col
                 column = panel.index * tile.columns + lane
                 if lane * source.element.bytes % CACHE_LINE == 0:
                     f.prefetch(f.offset(later, column, source.element))
-                f.store(f.load(start, tile.vector, column), into, lane)
+                f.store(load(start, source.element, tile.lanes, column), into, lane)
         with f.loop(whole_panels * tile.columns, columns, tile.lanes) as rest:
-            value = f.load(start, tile.vector, rest.index, f.first_lanes(columns - rest.index, tile.lanes))
+            value = load(start, source.element, tile.lanes, rest.index, f.first_lanes(columns - rest.index, tile.lanes))
             f.store(value, row_target.from_column(f, rest.index).pointer)
 
 
@@ -135,7 +150,7 @@ def _copy_transposing(f: KernelFunction, source: Matrix, target: Panels, rows: I
 
         def transpose(row: Value, mask: Value | None, _: list[Value]) -> list[Value]:
             address = into.address(row)
-            for value in f.transpose([f.load(start, tile.vector, row, mask) for start in starts]):
+            for value in f.transpose([load(start, source.element, tile.lanes, row, mask) for start in starts]):
                 f.store(value, address)
                 address = f.offset(address, into.row_stride, into.element)
             return []
@@ -149,4 +164,4 @@ def _copy_gathering(f: KernelFunction, source: Matrix, target: Panels, rows: Int
         into = target.from_column(f, column.index)
         offsets = f.minimum(f.vector(range(tile.lanes), I64) + column.index, columns - 1) * source.column_stride
         with f.loop(0, rows) as row:
-            f.store(f.load(source.address(row.index), tile.vector, offsets), into.address(row.index))
+            f.store(load(source.address(row.index), source.element, tile.lanes, offsets), into.address(row.index))

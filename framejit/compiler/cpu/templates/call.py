@@ -47,11 +47,12 @@ class TemplateCall:
         numbers = (number for view in (*step.inputs, *step.outputs) for number in (*view.sizes, *view.strides))
         symbolic = dict.fromkeys(number for number in numbers if not isinstance(number, int))
         self._positions = {number: position for position, number in enumerate(symbolic, len(self._views))}
-        (self._inlined,) = (*step.functions, *filter(None, [step.epilogue]))
+        (self._launch,) = (*step.functions, *filter(None, [step.epilogue]))
+        self.inlined = self._launch.kernel  # the epilogue, or attention's score function
 
     def arguments(self) -> list[Argument]:
         pointers = [Pointer(view.buffer, view.offset) for view in self._views]
-        return [*pointers, *self._positions, *launch_arguments(self._inlined)]
+        return [*pointers, *self._positions, *launch_arguments(self._launch)]
 
     def key(self) -> str:
         def spell(numbers: Iterable[Index]) -> list[int | str]:
@@ -59,7 +60,7 @@ class TemplateCall:
 
         views = (*self._step.inputs, *self._step.outputs)
         layouts = [(view.buffer.dtype, spell(view.sizes), spell(view.strides)) for view in views]
-        return f"{self._step.template!r}\n{layouts}\n{self._inlined.kernel.text}"
+        return f"{self._step.template!r}\n{layouts}\n{self.inlined.text}"
 
     def _numbers(self, f: KernelFunction, numbers: Iterable[Index]) -> tuple[Int, ...]:
         return tuple(n if isinstance(n, int) else f.argument(self._positions[n], I64) for n in numbers)
@@ -80,9 +81,9 @@ class TemplateCall:
         """The batches, rows and columns that the epilogue runs over."""
         return self._numbers(f, self._step.outputs[0].sizes)
 
-    def function(self, f: KernelFunction) -> Scope:
-        """The outermost scope of the epilogue or the inlined function."""
-        return Scope(f, self._inlined.kernel, len(self._views) + len(self._positions))
+    def scope(self, f: KernelFunction) -> Scope:
+        """The outermost scope of the inlined kernel."""
+        return Scope(f, self.inlined, len(self._views) + len(self._positions))
 
     def epilogue(self, f: KernelFunction, element: Type) -> Value:
         """The address of a helper with `EPILOGUE_PARAMETERS`."""
@@ -95,7 +96,7 @@ class TemplateCall:
         self, f: KernelFunction, block: Matrix, batch: Int, first_row: Int, row_stop: Int, first: Int, stop: Int
     ) -> None:
         """The block is scratch memory, so a whole vector may be read at the end of a row."""
-        outer, vector = self.function(f), block.element.of(f.target.lanes(block.element.bytes))
+        outer, vector = self.scope(f), block.element.of(f.target.lanes(block.element.bytes))
         batch_variable, row_variable, column_variable = outer.kernel.parallel
         outer = outer.at({batch_variable: batch}).hoist()
         with f.loop(first_row, row_stop) as row:

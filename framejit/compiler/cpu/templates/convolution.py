@@ -9,10 +9,10 @@ from typing import NamedTuple
 from framejit.compiler.cpu.builder import Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates import winograd
-from framejit.compiler.cpu.templates.blocks import Matrix, ceil_div, scratch_bytes
+from framejit.compiler.cpu.templates.blocks import Matrix, Tile, ceil_div, scratch_bytes
 from framejit.compiler.cpu.templates.call import EPILOGUE_PARAMETERS, TemplateCall, Tensor
 from framejit.compiler.cpu.templates.claims import counter_bytes
-from framejit.compiler.cpu.templates.patches import Axis, Patches
+from framejit.compiler.cpu.templates.patches import Axis, Patches, TransposedPatches
 from framejit.compiler.cpu.templates.product import Blocking, Matrices, Resources, Shape, write_product
 from framejit.compiler.cpu.templates.routine import routine
 
@@ -22,13 +22,18 @@ class Window(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+    extra: tuple[int, ...]  # more padding after the last pixel. Any padding may be negative.
+
+    @property
+    def is_padded(self) -> bool:
+        return any((*self.padding, *self.extra))
 
     def patches(self, images: Tensor, extents: tuple[Int, ...], channels_last: bool) -> Patches:
         axes = [Axis(images.sizes[0], images.strides[0], images.sizes[0], 1, 1, 0, 1)]
-        for size, step, taps, stride, padding, dilation in zip(
-            images.sizes[2:], images.strides[2:], extents, *self[:3], strict=True
+        for size, step, taps, stride, padding, dilation, extra in zip(
+            images.sizes[2:], images.strides[2:], extents, *self[:3], self.extra, strict=True
         ):
-            outputs = (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+            outputs = (size + 2 * padding + extra - dilation * (taps - 1) - 1) // stride + 1
             axes.append(Axis(size, step, outputs, taps, stride, padding, dilation))
         channels = images.sizes[1] // self.groups
         steps = (1, channels) if channels_last else (math.prod(extents), 1)
@@ -39,7 +44,7 @@ class Window(NamedTuple):
 class Convolution:
     """Of `[image, channel, *pixel]` with `[filter, channel, *tap]`, giving `[image, filter, pixel]`.
 
-    Each filter is dense, with its channels outermost or innermost. Offsets within the images fit in 32 bits.
+    Each filter is dense, with its channels outermost or innermost.
     """
 
     window: Window
@@ -88,3 +93,37 @@ def _convolve(
     f: KernelFunction, filters: Matrices, patches: Patches, shape: Shape, blocking: Blocking, given: Resources
 ) -> None:
     write_product(f, filters, patches, shape, blocking, given, 0)
+
+
+@dataclass(frozen=True)
+class WeightGradient:
+    """From the result's gradient as `[group, filter, image and pixel]` and the images, `[group, filter, patch]`."""
+
+    window: Window
+    extents: tuple[int, ...]
+    name: str = "convolution_weight_gradient"
+
+    def write(self, f: KernelFunction, call: TemplateCall) -> None:
+        upstream, images = call.inputs(f)
+        element, shape = images.element, Shape(*call.space(f), upstream.sizes[2])
+        blocking = Blocking.choose(f, element, shape)
+        product_bytes = scratch_bytes(element, *blocking.arrays(f, element))
+        spare_stride = blocking.step + Tile.of(f, element).columns
+        private_bytes = product_bytes + scratch_bytes(element, blocking.width * spare_stride)
+        given = Resources(*f.reserve(shape.work, private_bytes, counter_bytes(f)), call.epilogue(f, element))
+        spare = Matrix(element, f.offset(given.private, product_bytes), spare_stride)
+        left = Matrices(Matrix(element, upstream.pointer, upstream.strides[1]), upstream.strides[0])
+        right = TransposedPatches(self.window.patches(images, self.extents, channels_last=False), spare)
+        _correlate(f, left, right, shape, blocking, given)
+
+
+@routine
+def _correlate(
+    f: KernelFunction,
+    upstream: Matrices,
+    patches: TransposedPatches,
+    shape: Shape,
+    blocking: Blocking,
+    given: Resources,
+) -> None:
+    write_product(f, upstream, patches, shape, blocking, given, 0)

@@ -11,6 +11,7 @@ from framejit.compiler.cpu.templates.blocks import (
     Matrix,
     Tile,
     ceil_div,
+    computed,
     round_up,
     scratch_bytes,
 )
@@ -83,7 +84,7 @@ class Matmul:
 
     def write(self, f: KernelFunction, call: TemplateCall) -> None:
         left, right = call.inputs(f)
-        element, shape = left.element, Shape(*left.sizes[:2], right.sizes[2], left.sizes[2])
+        element, shape = computed(left.element), Shape(*left.sizes[:2], right.sizes[2], left.sizes[2])
         direct = Problem(_matrices(f, left), _matrices(f, right), shape)
         # The right operand is packed. Where that is the larger one, as weights are, compute the transpose instead.
         flipped = direct.transposed()
@@ -91,7 +92,7 @@ class Matmul:
         transposed = ~direct.can_stream(f) & (is_cheaper | flipped.can_stream(f) & f.value(shape.columns).eq(1))
         problem = _choose(f, transposed, flipped, direct)
         streams = problem.can_stream(f) & (~transposed | f.value(shape.columns).eq(1))
-        blocking = Blocking.choose(f, element, problem.shape, problem.copies_left(f))
+        blocking = Blocking.choose(f, element, problem.shape, problem.copies_left(f) | (left.element != element))
         streamed_bytes = scratch_bytes(element, _MOST_STREAMED_ROWS * _STREAMED_COLUMNS)
         private_bytes = f.select(streams, streamed_bytes, scratch_bytes(element, *blocking.arrays(f, element)))
         given = Resources(*f.reserve(shape.work, private_bytes, counter_bytes(f)), call.epilogue(f, element))
@@ -120,7 +121,7 @@ def _streamed_product(f: KernelFunction, problem: Problem, given: Resources, tra
     pieces = round_up(ceil_div(shape.columns, _STREAMED_COLUMNS), ceil_div(f.threads, shape.batches))
     width = round_up(ceil_div(shape.columns, pieces), lanes)
     pieces = ceil_div(shape.columns, width)
-    result = Matrix(left.element, given.private, width)
+    result = Matrix(computed(left.element), given.private, width)
     with f.loop(*f.share(shape.batches * pieces)) as task:
         batch, start = task.index // pieces, task.index % pieces * width
         rows, columns = Span(0, shape.rows), Span(start, f.minimum(shape.columns - start, width))

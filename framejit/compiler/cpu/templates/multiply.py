@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from framejit.compiler.cpu.builder import Int, Value
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.blocks import CACHE_LINE, Matrix, Panels, Tile, ceil_div
+from framejit.compiler.cpu.templates.blocks import CACHE_LINE, Matrix, Panels, Tile, ceil_div, load
 from framejit.compiler.cpu.templates.routine import routine
 
 _SHORT_TILE_ROWS = 4
@@ -125,7 +125,7 @@ def dot_block(
 
         def add_products(position: Value, mask: Value | None, sums: list[Value]) -> list[Value]:
             factor = f.load(factors, tile.vector, position, mask)
-            parts = [f.load(start, tile.vector, position, mask) for start in starts]
+            parts = [load(start, left.element, tile.lanes, position, mask) for start in starts]
             return [f.fma(part, factor, total) for part, total in zip(parts, sums, strict=True)]
 
         sums = f.vector_loop(0, depth, tile.lanes, add_products, [f.constant(0, tile.vector)] * tile.rows)
@@ -144,14 +144,14 @@ def combine_block(
         starts = [right.address(first + step) for step in range(count)]
         ahead = right.row_stride * count
         with f.loop(0, rows) as row:
-            loaded = [f.load(left.address(row.index, first + step), left.element) for step in range(count)]
+            loaded = [load(left.address(row.index, first + step), left.element, 1) for step in range(count)]
             factors, target = [f.splat(factor, vector.lanes) for factor in loaded], out.address(row.index)
 
             def add_columns(column: Value, mask: Value | None, _: list[Value]) -> list[Value]:
                 total = f.constant(0, vector)
                 for factor, start in zip(factors, starts, strict=True):
-                    f.prefetch(f.offset(start, column + ahead, vector), level=2)
-                    total = f.fma(factor, f.load(start, vector, column, mask), total)
+                    f.prefetch(f.offset(start, column + ahead, right.element), level=2)
+                    total = f.fma(factor, load(start, right.element, vector.lanes, column, mask), total)
                 f.store(total + f.load(target, vector, column), target, column)
                 return []
 

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import F64, I1, I32, Int, Type, Value
+from framejit.compiler.cpu.builder import F64, I1, I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, ceil_div, copy_matrix
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, ceil_div, copy_block, copy_matrix
 from framejit.compiler.cpu.templates.product import Span
 from framejit.compiler.cpu.templates.routine import routine
 
@@ -50,56 +50,83 @@ class Patches(NamedTuple):
         copy_matrix(f, spare.from_column(f, 0).transposed(), target, columns.size, rows.size)
 
 
+class TransposedPatches(NamedTuple):
+    patches: Patches
+    block: Matrix  # scratch memory for a block before it is transposed
+
+    def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
+        self.patches.pack(f, Panels.over(f, self.block), batch, columns, rows)
+        copy_block(f, self.block.transposed(), target, rows.size, columns.size)
+
+    def pack_thin(
+        self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
+    ) -> None:
+        self.patches.pack(f, Panels.over(f, target), batch, columns, rows)
+
+
 @routine
 def _pack_patches(f: KernelFunction, patches: Patches, target: Panels, rows: Span, columns: Span) -> None:
     lanes = Tile.of(f, patches.element).lanes
     with f.loop(0, columns.size, lanes) as column, contextlib.ExitStack() as tap_loops:
         into = target.from_column(f, column.index)
         corners = _corners(f, patches.axes, columns.start + column.index, lanes)
-        offsets, tap = f.constant(0, I32), f.constant(0)
+        distances = [corner * _real(f, axis.memory_stride) for corner, axis in zip(corners, patches.axes, strict=True)]
+        pixels = _Pixels.at(f, f.cast("fptosi", sum(distances[1:], distances[0]), I64))
+        source, tap = Matrix(patches.element, patches.pointer, patches.channel_stride), f.constant(0)
         inside = f.first_lanes(columns.size - column.index, lanes)
         for axis, corner in zip(patches.axes, corners, strict=True):
             step = tap_loops.enter_context(f.loop(0, axis.taps)).index
-            position = corner + _narrow(f, step * axis.dilation)
-            inside &= (position >= 0) & (position < _narrow(f, axis.size))
-            offsets, tap = offsets + position * _narrow(f, axis.memory_stride), tap * axis.taps + step
+            position = corner + _real(f, step * axis.dilation)
+            inside &= (position >= 0) & (position < _real(f, axis.size))
+            source, tap = source.at(0, step * axis.dilation * axis.memory_stride), tap * axis.taps + step
         first_row = tap * patches.tap_step
         first, stop = (
             f.minimum(ceil_div(f.maximum(row - first_row, 0), patches.channel_step), patches.channels)
             for row in (rows.start, rows.stop)
         )
-        source = Matrix(patches.element, patches.pointer, patches.channel_stride)
         into = into.at(first_row - rows.start)._replace(row_stride=into.row_stride * patches.channel_step)
-        _copy_tap(f, source, into, first, stop, offsets, inside)
+        _copy_tap(f, source, into, first, stop, pixels, inside)
 
 
-def _narrow(f: KernelFunction, number: Int) -> Value:
-    return f.resize(f.value(number), I32)
+def _real(f: KernelFunction, number: Int) -> Value:
+    """Positions are doubles, which hold them exactly: processors cannot divide vectors of integers."""
+    return f.cast("sitofp", f.value(number), F64)
 
 
 def _corners(f: KernelFunction, axes: Sequence[Axis], first_pixel: Int, lanes: int) -> list[Value]:
     """Where the patches of consecutive output pixels start, along each axis."""
-    pixels, positions = f.vector(range(lanes)) + _narrow(f, first_pixel), []
+    pixels, positions = f.vector(range(lanes), F64) + _real(f, first_pixel), []
     for axis in reversed(axes[1:]):
-        # Processors divide vectors of floats only. Doubles make this exact.
-        outputs = _narrow(f, axis.outputs)
-        outer = f.cast("fptosi", f.cast("sitofp", pixels, F64) / f.cast("sitofp", outputs, F64), I32)
-        positions.append(pixels - outer * outputs)
+        outer = f.intrinsic("floor", pixels / _real(f, axis.outputs))
+        positions.append(pixels - outer * _real(f, axis.outputs))
         pixels = outer
     return [
-        position * _narrow(f, axis.stride) - _narrow(f, axis.padding)
+        position * _real(f, axis.stride) - _real(f, axis.padding)
         for axis, position in zip(axes, [pixels, *reversed(positions)], strict=True)
     ]
 
 
+class _Pixels(NamedTuple):
+    """Where a vector's pixels lie in a channel."""
+
+    offsets: Value
+    start: Value
+    consecutive: Value
+    alternate: Value
+
+    @staticmethod
+    def at(f: KernelFunction, offsets: Value) -> _Pixels:
+        lanes, start = offsets.type.lanes, f.extract(offsets, 0)
+        evenly = (~f.any(offsets.ne(f.vector(range(0, gap * lanes, gap), I64) + start)) for gap in (1, 2))
+        return _Pixels(offsets, start, *evenly)
+
+
 def _copy_tap(
-    f: KernelFunction, source: Matrix, into: Matrix, first: Int, stop: Int, offsets: Value, inside: Value
+    f: KernelFunction, source: Matrix, into: Matrix, first: Int, stop: Int, pixels: _Pixels, inside: Value
 ) -> None:
     """Copy the same pixels of each channel, with the cheapest load that reaches them."""
-    vector = Tile.of(f, source.element).vector
-    lanes, start = vector.lanes, f.extract(offsets, 0)
-    consecutive, alternate = (~f.any(offsets.ne(f.vector(range(0, gap * lanes, gap)) + start)) for gap in (1, 2))
-    whole = ~f.any(~inside)
+    vector, (offsets, start, consecutive, alternate) = Tile.of(f, source.element).vector, pixels
+    lanes, whole = vector.lanes, ~f.any(~inside)
 
     def load_alternate(plane: Value) -> Value:
         low, high = (f.load(f.offset(plane, start, vector), vector, skip) for skip in (0, lanes - 1))

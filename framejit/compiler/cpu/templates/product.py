@@ -12,6 +12,7 @@ from framejit.compiler.cpu.templates.blocks import (
     Tile,
     carve,
     ceil_div,
+    computed,
     copy_block,
     copy_matrix,
     round_up,
@@ -90,7 +91,7 @@ class Blocking(NamedTuple):
     height: Int  # the most rows in a claim
     step: Int  # how much of the depth is multiplied at a time
     kept_steps: Int  # all of them, or 1
-    copies_left: Int  # 1 if the rows of the left operand are not contiguous
+    copies_left: Int  # 1 if the left operand may have to be copied
 
     @staticmethod
     def choose(f: KernelFunction, element: Type, shape: Shape, copies_left: Int = 0) -> Blocking:
@@ -103,8 +104,8 @@ class Blocking(NamedTuple):
         steps = ceil_div(depth, f.minimum(cached * 3 // 4 // width, _DEEPEST_STEP))
         step = round_up(ceil_div(depth, steps), tile.lanes)
         kept_steps = f.select(depth * width * element.bytes <= _KEPT_BYTES, steps, 1)
-        tallest = f.select(f.value(copies_left) > 0, 1, 4) * _NARROWEST_BLOCK
-        height = round_up(f.minimum(_RESULT_BYTES // element.bytes // width, tallest), row_multiple(tile))
+        tallest = f.select(f.value(copies_left) > 0, cached // 4 // step, _WIDEST_BLOCK)
+        height = round_up(f.minimum(_RESULT_BYTES // element.bytes // width, tallest + 1), row_multiple(tile))
         return Blocking(blocks, width, height, step, kept_steps, copies_left)
 
     def panel_stride(self, f: KernelFunction, tile: Tile) -> Int:
@@ -142,7 +143,7 @@ def write_product(
     f: KernelFunction, left: Matrices, right: Right, shape: Shape, blocking: Blocking, given: Resources, transposed: Int
 ) -> None:
     """Give the epilogue `left @ right`, or its transpose."""
-    element, tile = left.element, Tile.of(f, left.element)
+    element, tile = computed(left.element), Tile.of(f, left.element)
     packed, result_start, flipped_start, copy_start = carve(f, given.private, element, *blocking.arrays(f, element))
     result = Matrix(element, result_start, blocking.width)
     unit = tile.lanes
@@ -173,12 +174,16 @@ def write_product(
                     right.pack_thin(f, thin_rows, panels, batch, depth, Span(columns.start + wide, thin))
                 with f.when(wide > 0):
                     right.pack(f, panels, batch, depth, Span(columns.start, wide))
+            part = left.matrix(batch).at(rows.start, start)
             copy = Matrix(element, copy_start, blocking.step + tile.columns)
-            part = _contiguous(f, left.matrix(batch).at(rows.start, start), copy, rows.size, depth.size, blocking)
-            with f.when(wide > 0):
-                multiply_block(f, part, panels, result, rows.size, wide, depth.size, step.index)
-            with f.when(thin > 0):
-                dot_block(f, part, thin_rows.transposed(), result.at(0, wide), rows.size, thin, depth.size, step.index)
+            sizes = rows.size, wide, thin, depth.size
+            # Half precision is widened once for all the panels; a few dot products read it where it lies.
+            is_copied = f.value(part.column_stride).ne(1) | (wide > 0) & (part.element != element)
+            with f.when(is_copied):
+                copy_matrix(f, part, copy, rows.size, depth.size)
+                multiply_columns(f, copy, panels, thin_rows, result, *sizes, step.index)
+            with f.when(~is_copied):
+                multiply_columns(f, part._replace(column_stride=1), panels, thin_rows, result, *sizes, step.index)
         is_transposed = f.value(transposed) > 0
         with f.when(is_transposed):
             flipped = Matrix(element, flipped_start, blocking.height)
@@ -197,11 +202,24 @@ def _place(f: KernelFunction, tile: Tile, shape: Shape, blocking: Blocking, clai
     return batch, rows, Span(first, f.minimum(stop, shape.columns) - first)
 
 
-def _contiguous(f: KernelFunction, part: Matrix, copy: Matrix, rows: Int, depth: Int, blocking: Blocking) -> Matrix:
-    with f.when(f.value(blocking.copies_left) > 0, [part.pointer, f.value(part.row_stride)]) as chosen:
-        copy_matrix(f, part, copy, rows, depth)
-        chosen.values = [copy.pointer, f.value(copy.row_stride)]
-    return Matrix(part.element, *chosen.values)
+def multiply_columns(
+    f: KernelFunction,
+    left: Matrix,
+    panels: Panels,
+    thin_rows: Matrix,
+    out: Matrix,
+    rows: Int,
+    wide: Value,
+    thin: Value,
+    depth: Int,
+    step: Int,
+) -> None:
+    """Multiply by `wide` packed columns and by `thin` more. Steps after the first add to `out`."""
+    if left.element == out.element:
+        with f.when(wide > 0):
+            multiply_block(f, left, panels, out, rows, wide, depth, step)
+    with f.when(thin > 0):
+        dot_block(f, left, thin_rows.transposed(), out.at(0, wide), rows, thin, depth, step)
 
 
 def finish(f: KernelFunction, given: Resources, result: Matrix, batch: Int, rows: Span, columns: Span) -> None:

@@ -24,7 +24,7 @@ def routine(write: Writer[P]) -> Writer[P]:
     def call(f: KernelFunction, /, *arguments: P.args, **fixed: P.kwargs) -> None:
         leaves = list(_leaves(arguments))
         passed = [leaf for leaf in leaves if not isinstance(leaf, Type)]
-        elements = sorted({leaf.element for leaf in leaves if isinstance(leaf, Type)})
+        elements = [leaf.element for leaf in leaves if isinstance(leaf, Type)]
         name = ".".join(map(str, [write.__name__, *elements, len(passed), *sorted(fixed.items())]))
         types = [leaf.type if isinstance(leaf, Value) else I64 for leaf in passed]
 

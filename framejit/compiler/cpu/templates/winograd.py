@@ -1,7 +1,7 @@
 """3×3 convolution by Winograd's F(2×2, 3×3): 16 multiplications for a square of 4 pixels, instead of 36.
 
 This smallest form only adds, subtracts and halves, and each pixel draws on its own patch alone, so it is as accurate
-as the direct sum. It would turn an infinity into NaN, though, so a result that is not finite is computed again directly.
+as the direct sum. It would turn an infinity into NaN, though, so a result that is not finite is done again directly.
 """
 
 from __future__ import annotations
@@ -13,9 +13,8 @@ from framejit.compiler.cpu.builder import I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, ceil_div, copy_matrix
 from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
-from framejit.compiler.cpu.templates.multiply import dot_block, multiply_block
 from framejit.compiler.cpu.templates.patches import Patches
-from framejit.compiler.cpu.templates.product import Matrices, Resources, Span, finish, thin_columns
+from framejit.compiler.cpu.templates.product import Matrices, Resources, Span, finish, multiply_columns, thin_columns
 from framejit.compiler.cpu.templates.routine import routine
 
 CHANNEL_MULTIPLE = 16
@@ -116,11 +115,11 @@ def _convolve(
             with f.loop(0, _POINTS) as point:
                 left, right, out = (matrices.matrix(point.index) for matrices in (filters, inputs, results))
                 right = right.at(step.index)
-                with f.when(wide > 0):
-                    multiply_block(f, left, Panels.over(f, right), out, rows.size, wide, depth, step.index)
                 with f.when(thin > 0):
                     copy_matrix(f, right.at(0, wide).transposed(), thin_rows, thin, depth)
-                    dot_block(f, left, thin_rows.transposed(), out.at(0, wide), rows.size, thin, depth, step.index)
+                multiply_columns(
+                    f, left, Panels.over(f, right), thin_rows, out, rows.size, wide, thin, depth, step.index
+                )
         pixels = Matrix(element, pixel_start, 4 * row)
         _transform_results(f, results, patches, plan, strips, rows.size, pixels, failed)
         start, stop = (_first_pixel(patches, plan, strip) for strip in (strips.start, strips.stop))

@@ -6,10 +6,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
+
 from framejit.compiler import ops
 from framejit.compiler.cpu.templates.attention import Attention
 from framejit.compiler.cpu.templates.attention_backward import AttentionBackward
-from framejit.compiler.cpu.templates.lowering.matmul import require_broadcast, require_floats
+from framejit.compiler.cpu.templates.lowering.matmul import (
+    require_broadcast,
+    require_floats,
+    require_no_faster_library,
+    widened,
+)
 from framejit.compiler.index import hint, var
 from framejit.compiler.ir import Value
 from framejit.compiler.layout import dim_order
@@ -25,17 +32,18 @@ def _score_function(query: Operand, key: Operand, score: Score) -> Function:
     sizes = (*query.sizes[:3], key.sizes[2])
     variables = tuple(var(name, size) for name, size in zip(("batch", "head", "query", "key"), sizes, strict=True))
     position = tuple(0 if variable.size == 1 else variable for variable in variables)
-    return Function(variables, score(ops.parameter(0, query.dtype), position))
+    return Function(variables, score(ops.parameter(0, require_floats(query)), position))
 
 
 def _rows(cx: Context, *operands: Operand) -> list[View]:
-    return [cx.view(x, unit=(-1,)) for x in operands]
+    return [cx.view(widened(cx, x), unit=(-1,)) for x in operands]
 
 
-def _require_heads(query: Operand, key: Operand, value: Operand) -> None:
-    require_floats(query, key, value)
+def require_heads(query: Operand, key: Operand, value: Operand) -> torch.dtype:
     require(query.rank == key.rank == value.rank == 4 and key.sizes[:3] == value.sizes[:3])
     require(query.sizes[::3] == key.sizes[::3] and query.sizes[1] % key.sizes[1] == 0)
+    require_no_faster_library(query.dtype, query.sizes[2])
+    return require_floats(query, key, value)
 
 
 def _repeats(x: Operand, times: int) -> bool:
@@ -63,11 +71,11 @@ def attend(
     cx: Context, template: Attention, query: Operand, key: Operand, value: Operand, score: Score, order: Sequence[int]
 ) -> list[Operand]:
     """The result, with its outer dims in this order in memory, and the logsumexp of each query's scores."""
-    _require_heads(query, key, value)
+    dtype = require_heads(query, key, value)
     function, order = _score_function(query, key, score), [dim for dim in order if dim != 3]
     outputs = [
-        ((*query.sizes[:3], value.sizes[3]), query.dtype, (*order, 3)),
-        (query.sizes[:3], query.dtype, (0, 2, 1)),
+        ((*query.sizes[:3], value.sizes[3]), dtype, (*order, 3)),
+        (query.sizes[:3], dtype, (0, 2, 1)),
     ]
     inputs = _rows(cx, query, *_without_repeats(key, value))
     return cx.template(template, inputs, outputs, functions=[function], epilogue=False)
@@ -79,12 +87,12 @@ def _scale(query: Operand, scale: Number | None) -> Number:
 
 
 def _scaled_and_masked(cx: Context, query: Operand, key: Operand, mask: Operand | None, scale: Number) -> Score:
-    factor = cx.number(scale, query.dtype)
+    factor = cx.number(scale, require_floats(query))
     if mask is None:
         return lambda score, _: ops.apply("mul", score, factor)
-    require(mask.dtype == query.dtype and mask.rank in (2, 4))
+    require(mask.dtype in (query.dtype, factor.dtype) and mask.rank in (2, 4))
     require_broadcast(mask, (*query.sizes[:3], key.sizes[2]))
-    addend = cx.reused(mask)
+    addend = widened(cx, cx.reused(mask))
     return lambda score, position: ops.apply("add", ops.apply("mul", score, factor), addend.load(position))
 
 
@@ -98,7 +106,7 @@ def flash_attention(
     attn_mask: Operand | None = None,
     scale: Number | None = None,
 ) -> list[Operand]:
-    _require_heads(query, key, value)
+    require_heads(query, key, value)
     require(dropout_p == 0 and key.sizes == value.sizes)
     score = _scaled_and_masked(cx, query, key, attn_mask, _scale(query, scale))
     return attend(cx, Attention(is_causal), query, key, value, score, dim_order(cx.result.strides))
@@ -117,10 +125,10 @@ def flash_attention_backward(
     attn_mask: Operand | None = None,
     scale: Number | None = None,
 ) -> list[Operand]:
-    _require_heads(query, key, value)
-    dtype, scale = require_floats(upstream, query, result, logsumexp), _scale(query, scale)
+    require_heads(query, key, value)
+    dtype, scale = require_floats(upstream, query, result), _scale(query, scale)
     require(dropout_p == 0 and key.sizes == value.sizes and upstream.sizes == query.sizes == result.sizes)
-    require(isinstance(scale, (int, float)) and logsumexp.sizes == query.sizes[:3])
+    require(isinstance(scale, (int, float)) and (logsumexp.sizes, logsumexp.dtype) == (query.sizes[:3], dtype))
     assert isinstance(scale, (int, float))
     function = _score_function(query, key, _scaled_and_masked(cx, query, key, attn_mask, scale))
     inputs = [*_rows(cx, upstream, query, key, value, result), cx.view(logsumexp)]

@@ -3,35 +3,50 @@
 from __future__ import annotations
 
 import itertools
+import math
+import operator
 from collections.abc import Sequence
 
 from framejit.compiler import ops
 from framejit.compiler.cpu.templates import winograd
-from framejit.compiler.cpu.templates.convolution import Convolution, Window
-from framejit.compiler.cpu.templates.lowering.matmul import product, require_floats, with_dim
-from framejit.compiler.index import Index, at_most, hint
+from framejit.compiler.cpu.templates.convolution import Convolution, WeightGradient, Window
+from framejit.compiler.cpu.templates.lowering.matmul import (
+    product,
+    require_floats,
+    require_no_faster_library,
+    widened,
+    with_dim,
+)
+from framejit.compiler.index import Index, at_most, dot, hint
 from framejit.compiler.index import product as product_of
 from framejit.compiler.ir import Value
-from framejit.compiler.layout import Layout, dense_strides, same_strides
+from framejit.compiler.layout import Layout, Sizes, dense_strides, positions, same_strides
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.rows import Rows
 
 _MOST_UNROLLED_TAPS = 49
+_MOST_PHASES = 8
 _FEWEST_PIXELS_ALONE = 128  # images with fewer are multiplied together
 _FEWEST_WINOGRAD_CHANNELS, _FEWEST_WINOGRAD_PIXELS = 32, 49
 
 
-def _each_axis(numbers: Sequence[Index], axes: int, least: int) -> tuple[int, ...]:
+def _each_axis(numbers: Sizes, axes: int, least: int) -> tuple[int, ...]:
     checked = tuple(number for number in numbers if isinstance(number, int) and least <= number < 1 << 20)
     require(len(checked) == len(numbers) and len(numbers) in (1, axes))
     return checked * (axes // len(numbers))
 
 
-def window_of(
-    axes: int, stride: Sequence[Index], padding: Sequence[Index], dilation: Sequence[Index], groups: Index
-) -> Window:
-    (count,) = _each_axis([groups], 1, 1)
-    return Window(_each_axis(stride, axes, 1), _each_axis(padding, axes, 0), _each_axis(dilation, axes, 1), count)
+def _window(axes: int, stride: Sizes, padding: Sizes, dilation: Sizes, groups: Index) -> Window:
+    (count,) = _each_axis((groups,), 1, 1)
+    numbers = _each_axis(stride, axes, 1), _each_axis(padding, axes, 0), _each_axis(dilation, axes, 1)
+    return Window(*numbers, count, (0,) * axes)
+
+
+def _require_images(images: Operand, weight: Operand, window: Window, transposed: bool) -> None:
+    require(images.rank == weight.rank and 3 <= images.rank <= 5 and weight.sizes[0] % window.groups == 0)
+    require(images.sizes[1] == (weight.sizes[0] if transposed else weight.sizes[1] * window.groups))
+    require(all(isinstance(size, int) for size in weight.sizes))
 
 
 def convolution(
@@ -39,33 +54,121 @@ def convolution(
     images: Operand,
     weight: Operand,
     bias: Operand | None,
-    stride: Sequence[Index],
-    padding: Sequence[Index],
-    dilation: Sequence[Index],
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
     transposed: bool,
-    output_padding: Sequence[Index],
+    output_padding: Sizes,
     groups: Index,
 ) -> Operand:
-    require_floats(images, weight, bias)
-    require(not transposed and images.rank == weight.rank and 3 <= images.rank <= 5 and set(output_padding) <= {0})
-    window = window_of(images.rank - 2, stride, padding, dilation, groups)
-    require(images.sizes[1] == weight.sizes[1] * groups and weight.sizes[0] % groups == 0)
-    require(bias is None or bias.sizes == weight.sizes[:1])
-    result = convolve(cx, images, weight, window, cx.result.sizes)
+    dtype = require_floats(images, weight, bias)
+    window = _window(max(images.rank - 2, 1), stride, padding, dilation, groups)
+    _require_images(images, weight, window, transposed)
+    require(bias is None or bias.sizes == cx.result.sizes[1:2])
+    require(all(map(operator.lt, _each_axis(output_padding, images.rank - 2, 0), window.stride)))
+    result = (_convolve_transposed if transposed else _convolve)(cx, images, weight, window, cx.result.sizes)
     if bias is None:
         return result
-    return cx.pointwise(lambda index: ops.apply("add", result.load(index), bias.load(index[1:2])))
+    return cx.pointwise(lambda index: ops.apply("add", result.load(index), ops.cast(bias.load(index[1:2]), dtype)))
 
 
-def convolve(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sequence[Index]) -> Operand:
-    require(all(isinstance(size, int) for size in weight.sizes))
+def convolution_backward(
+    cx: Context,
+    upstream: Operand,
+    images: Operand,
+    weight: Operand,
+    bias_sizes: Sizes | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: Index,
+    wanted: Sequence[bool],
+) -> list[Operand | None]:
+    dtype = require_floats(upstream, images, weight)
+    window = _window(max(images.rank - 2, 1), stride, padding, dilation, groups)
+    _require_images(images, weight, window, transposed)
+    require(len(cx.results) == sum(wanted) and upstream.rank == images.rank)
+    require(window.groups == 1 or weight.sizes[1] > 1)  # ATen is faster for depthwise gradients
+    upstream = cx.reused(upstream)
+    gradients: list[Operand | None] = [None, None, None]
+    if wanted[0]:
+        gradients[0] = (_convolve if transposed else _convolve_transposed)(cx, upstream, weight, window, images.sizes)
+    if wanted[1]:
+        pair = (images, upstream) if transposed else (upstream, images)
+        gradients[1] = _weight_gradient(cx, *pair, window, weight.sizes)
+    if wanted[2]:
+        rows = Rows.of(cx, upstream, [0, *range(2, upstream.rank)])
+        gradients[2] = rows.result(rows.reduce("add", ops.cast(upstream.load(rows.index), dtype)), cx.results[-1])
+    return gradients
+
+
+def _weight_gradient(cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes) -> Operand:
+    require_no_faster_library(images.dtype, upstream.numel)
+    upstream, images = widened(cx, upstream).permute((1, 0, *range(2, images.rank))), widened(cx, images)
+    filters, patch = sizes[0] // window.groups, product_of(sizes[1:])
+    left = cx.view(upstream, range(images.rank))
+    left_sizes = (window.groups, filters, product_of(upstream.sizes[1:]))
+    inputs = [left._replace(sizes=left_sizes, strides=dense_strides(left_sizes)), cx.view(images, range(images.rank))]
+    template = WeightGradient(window, tuple(map(hint, sizes[2:])))
+    return cx.reshape(cx.template(template, inputs, [((window.groups, filters, patch), images.dtype)])[0], sizes)
+
+
+def _convolve_transposed(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
+    """Each phase of the stride has pixels and taps of its own, and is a plain convolution with those taps reversed."""
+    if set(window.stride) == {1}:
+        return _phase(cx, images, weight, window, sizes, (0,) * len(window.stride))
+    require(set(window.dilation) == {1} and math.prod(window.stride) <= _MOST_PHASES)
+    require(all(map(at_most, window.stride, sizes[2:])))
+    images = cx.reused(images)
+    whole = cx.buffer(Layout.dense(sizes, require_floats(images)))
+    for phase in itertools.product(*map(range, window.stride)):
+        part = _phase(cx, images, weight, window, sizes, phase)
+        index = positions(part.sizes)
+        pixel = (at * stride + first for at, stride, first in zip(index[2:], window.stride, phase, strict=True))
+        cx.write(whole, index, dot((*index[:2], *pixel), whole.strides), part.load(index))
+    return cx.stored(whole)
+
+
+def _phase(
+    cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes, phase: Sequence[int]
+) -> Operand:
+    outputs, extents, last_taps, paddings, extras = list(sizes[:2]), [], [], [], []
+    for first, size, source, taps, stride, padding, dilation in zip(
+        phase, sizes[2:], images.sizes[2:], weight.sizes[2:], *window[:3], strict=True
+    ):
+        own_taps = range((first + padding) % stride, hint(taps), stride)
+        reach = dilation * (len(own_taps) - 1)
+        outputs.append((size - first + stride - 1) // stride)
+        extents.append(len(own_taps))
+        last_taps.append(own_taps[-1] if own_taps else 0)
+        paddings.append(reach - (first + padding) // stride)
+        extras.append(outputs[-1] + reach - source - 2 * paddings[-1])
+    require(all(isinstance(extra, int) for extra in extras))
+    dtype, channels, filters = require_floats(images), weight.sizes[0] // window.groups, weight.sizes[1]
+    if 0 in extents:
+        return cx.pointwise(lambda _: ops.constant(0, dtype), Layout.dense(outputs, dtype))
+
+    def element(index: Position) -> Value:
+        tap = (last - at * stride for last, at, stride in zip(last_taps, index[2:], window.stride, strict=True))
+        return weight.load((index[0] // filters * channels + index[1], index[0] % filters, *tap))
+
+    layout = Layout.dense((sizes[1], channels, *extents), weight.dtype, (0, *range(2, weight.rank), 1))
+    plain = window._replace(stride=(1,) * len(phase), padding=tuple(paddings), extra=tuple(map(hint, extras)))
+    return _convolve(cx, images, cx.pointwise(element, layout), plain, tuple(outputs))
+
+
+def _convolve(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
     (count, filters), pixels, taps = sizes[:2], product_of(sizes[2:]), product_of(weight.sizes[2:])
     if weight.sizes[1] == 1 and (window.groups > 1 or filters == 1) and hint(taps) <= _MOST_UNROLLED_TAPS:
         return _depthwise(cx, images, weight, window, sizes)
-    is_pointwise = taps == 1 and window.groups == 1 and set(window.stride) == {1} and not any(window.padding)
+    is_pointwise = taps == 1 and window.groups == 1 and set(window.stride) == {1} and not window.is_padded
     if is_pointwise and (count == 1 or hint(pixels) >= _FEWEST_PIXELS_ALONE):
         left = with_dim(cx.reshape(weight, weight.sizes[:2]), 0, count)
         return cx.reshape(product(cx, left, cx.reshape(images, (*images.sizes[:2], pixels))), sizes)
+    require_no_faster_library(images.dtype, count * pixels)
+    images, weight = widened(cx, images), widened(cx, weight)
     planar, last = tuple(range(images.rank)), (0, *range(2, images.rank), 1)
     channels_last = taps != 1 and weight.sizes[1] != 1 and _is_dense(weight, last)
     template = Convolution(window, channels_last, _suits_winograd(weight, window, count * pixels))
@@ -89,9 +192,9 @@ def _suits_winograd(weight: Operand, window: Window, pixels: Index) -> bool:
     )
 
 
-def _depthwise(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sequence[Index]) -> Operand:
+def _depthwise(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
     """With one channel in each group, a pixel is a short formula."""
-    images, weight = cx.reused(images), cx.reused(weight)
+    images, weight = cx.reused(widened(cx, images)), cx.reused(widened(cx, weight))
 
     def element(index: Position) -> Value:
         image, channel, *pixel = index

@@ -1,0 +1,89 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.helpers.templates import check, check_gradients
+
+
+def heads(batch, count, length, width, dtype=torch.float32):
+    return torch.randn(batch, length, count, width).to(dtype).transpose(1, 2)
+
+
+def operands(queries, keys, width=20, group=1, dtype=torch.float32):
+    return heads(2, 3 * group, queries, width, dtype), *(heads(2, 3, keys, width, dtype) for _ in "kv")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_symbolic_lengths(causal, isa):
+    calls = [operands(*lengths) for lengths in [(7, 9), (50, 401), (220, 64), (4, 200), (25, 5)]]
+    stats = check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=causal), *calls, dynamic=True)
+    assert stats.graphs < len(calls)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "group", "causal"),
+    [
+        (1, 300, 64, 3, False),
+        (9, 1, 8, 1, False),
+        (53, 53, 3, 2, True),
+        (210, 210, 40, 1, True),
+        (5, 200, 16, 1, False),
+    ],
+)
+def test_values_and_gradients(queries, keys, width, group, causal):
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True, scale=0.3)
+
+    check_gradients(attention, operands(queries, keys, width, group))
+
+
+@pytest.mark.parametrize("sizes", [(30, 200), (2, 1, 1, 200), (2, 3, 30, 200), (1, 1, 30, 1)])
+@pytest.mark.parametrize("additive", [False, True])
+def test_masks_with_rows_that_see_nothing(sizes, additive):
+    mask = torch.rand(sizes) < 0.7
+    mask[..., :195] &= torch.rand(*sizes[:-1], 1) < 0.5
+    mask.view(-1, sizes[-1])[0] = False
+    if additive:
+        mask = torch.randn(sizes).masked_fill(~mask, -math.inf)
+    check_gradients(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask), operands(30, 200))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_dtypes(dtype):
+    check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), operands(11, 37, dtype=dtype))
+
+
+def test_nan_stays_in_its_query():
+    q, k, v = operands(9, 9)
+    q[0, 0, 3, 0] = math.nan
+    check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), (q, k, v))
+
+
+def test_repeated_key_heads_are_not_copied():
+    def attention(q, k, v):
+        k, v = (x[:, :, None].expand(2, 3, 2, -1, -1).reshape(2, 6, 40, 20) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v)
+
+    assert check(attention, operands(1, 40, group=2)).kernels == 1
+
+
+def written_out(q, k, v, hidden, bias):
+    scores = (q @ k.mT / 4 + bias).masked_fill(hidden, -math.inf)
+    return scores.softmax(-1) @ v
+
+
+@pytest.mark.parametrize("pick", [slice(None), 0], ids=["heads", "no heads"])
+def test_written_out_attention_is_one_kernel(pick):
+    hidden = torch.ones(30, 250, dtype=torch.bool).triu()  # the first query sees nothing, and gets NaN
+    q, k, v = (x[pick] for x in operands(30, 250))
+    assert check(written_out, (q, k, v[..., :7], hidden, torch.randn(3, 30, 250))).kernels == 1
+
+
+def test_written_out_weights_that_escape_are_kept():
+    def attention(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v, weights
+
+    assert check(attention, operands(9, 12)).kernels > 1

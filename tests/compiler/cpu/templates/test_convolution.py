@@ -1,0 +1,99 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import framejit
+from tests.helpers.templates import check, check_gradients
+
+# Images, weight, and options.
+GEOMETRIES = {
+    "1x1": ((2, 20, 13, 11), (7, 20, 1, 1), {}),
+    "1x1 small images": ((5, 20, 3, 3), (7, 20, 1, 1), {}),
+    "1x1 strided": ((2, 9, 14, 14), (6, 9, 1, 1), {"stride": 2}),
+    "stem": ((1, 3, 45, 50), (10, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "uneven": ((2, 6, 12, 17), (5, 6, 2, 3), {"stride": (1, 3), "padding": (2, 0)}),
+    "dilated": ((1, 130, 7, 7), (5, 130, 3, 3), {"dilation": 2, "padding": 2}),
+    "grouped": ((2, 12, 9, 9), (6, 4, 3, 3), {"groups": 3, "padding": 1}),
+    "winograd": ((3, 32, 7, 9), (35, 32, 3, 3), {"padding": 1}),
+    "1d": ((2, 5, 300), (9, 5, 4), {"stride": 2, "padding": 1}),
+    "3d": ((1, 3, 5, 6, 7), (4, 3, 3, 2, 3), {"padding": 1}),
+}
+DEPTHWISE = {
+    "depthwise": ((2, 6, 11, 19), (6, 1, 3, 3), {"groups": 6, "padding": 1}),
+    "depthwise strided": ((1, 4, 20, 21), (8, 1, 5, 5), {"groups": 4, "stride": 2, "padding": 2}),
+    "depthwise 1d": ((2, 5, 40), (5, 1, 4), {"groups": 5, "padding": 3}),
+}
+
+
+def case(name, dtype=torch.float32):
+    images, weight, options = (GEOMETRIES | DEPTHWISE)[name]
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[len(images) - 3]
+    arguments = tuple(torch.randn(sizes).to(dtype) for sizes in (images, weight, weight[:1]))
+    return (lambda x, w, b: convolve(x, w, b, **options)), arguments
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_values_and_gradients(name):
+    check_gradients(*case(name))
+
+
+@pytest.mark.parametrize("name", DEPTHWISE)
+def test_depthwise(name):
+    check(*case(name))
+
+
+@pytest.mark.parametrize("name", ["stem", "winograd"])
+def test_other_vector_widths(name, isa):
+    check(*case(name))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("name", ["winograd", "depthwise"])
+def test_dtypes(name, dtype, monkeypatch):
+    monkeypatch.setenv("FRAMEJIT_CPU_ISA", "baseline")  # no processor's own half precision, which ATen would get
+    check(*case(name, dtype))
+
+
+@pytest.mark.parametrize("name", ["1x1", "uneven", "winograd", "depthwise"])
+def test_channels_last_keeps_eagers_strides(name):
+    function, (images, weight, bias) = case(name)
+    check(function, (*(x.contiguous(memory_format=torch.channels_last) for x in (images, weight)), bias))
+
+
+@pytest.mark.parametrize(
+    "options", [{"padding": 1}, {"stride": 2, "output_padding": 1}, {"stride": (2, 3), "padding": 2, "groups": 2}]
+)
+def test_transposed(options):
+    check_gradients(
+        lambda x, w: F.conv_transpose2d(x, w, **options), (torch.randn(2, 6, 5, 7), torch.randn(6, 3, 3, 4))
+    )
+
+
+def test_symbolic_batch_and_image_sizes():
+    weight = torch.nn.Parameter(torch.randn(32, 144, 3, 3), requires_grad=False)
+    calls = [(torch.randn(n, 144, h, w),) for n, h, w in [(2, 9, 7), (3, 3, 5), (2, 4, 250), (5, 14, 15)]]
+    stats = check(lambda x: (F.conv2d(x, weight, padding=1), F.conv2d(x, weight, stride=2)), *calls, dynamic=None)
+    assert stats.graphs < len(calls)
+
+
+def test_winograd_is_as_accurate_as_eager():
+    images, weight = torch.randn(1, 128, 14, 14), torch.randn(64, 128, 3, 3)
+    exact = F.conv2d(images.double(), weight.double())
+    ours = framejit.jit(lambda x, w: F.conv2d(x, w))(images, weight)
+    assert (ours - exact).std() < 2 * (F.conv2d(images, weight) - exact).std()
+
+
+def test_winograd_keeps_infinities():
+    function, (images, weight, bias) = case("winograd")
+    images[1, 3, 4, 4], images[2, 0, 0, 8] = math.inf, math.nan
+    check(function, (images, weight, bias))
+
+
+def test_batch_norm_residual_and_activation_are_fused():
+    block = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3, padding=1), torch.nn.BatchNorm2d(8)).eval()
+    block[1].running_mean.normal_()
+    with torch.no_grad():
+        stats = check(lambda x: torch.relu(block(x) + x), (torch.randn(2, 8, 10, 10),))
+    assert stats.kernels <= 2  # the other one scales the statistics

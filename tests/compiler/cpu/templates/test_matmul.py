@@ -1,0 +1,84 @@
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import framejit
+from tests.helpers.templates import check, laid_out
+
+
+@pytest.mark.parametrize("layouts", ["rr", "rc", "cr", "cc", "ss"])
+def test_ragged_sizes_in_one_graph(layouts, isa):
+    """The sizes are symbolic, so the strategy is picked at run time."""
+    choose = random.Random(layouts).choice
+    sizes = [(2, 3, 9, 49, 130, 290), (2, 4, 17, 33, 200, 700), (3, 16, 70, 257, 1100)]
+    calls = [(11, 13, 19)] + [tuple(map(choose, sizes)) for _ in range(12)]
+    pairs = [(laid_out(layouts[0], m, k), laid_out(layouts[1], k, n)) for m, n, k in calls]
+    stats = check(lambda a, b: a @ b, *pairs, dynamic=True)
+    assert stats.graphs < len(calls) // 2
+
+
+@pytest.mark.parametrize("layout", "rc")
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 2500, 67), (300, 1, 67), (1, 1, 5000), (30, 130, 9000)])
+def test_extreme_shapes(rows, columns, depth, layout):
+    check(lambda a, b: a @ b, (laid_out(layout, rows, depth), laid_out(layout, depth, columns)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_dtypes(dtype):
+    def layers(x, weight, bias):
+        return F.linear(x, weight, bias), x @ weight.T.contiguous(), F.linear(x[:1], weight), x[:2, :37] @ weight
+
+    check(layers, tuple(torch.randn(sizes).to(dtype) for sizes in [(21, 75), (37, 75), (37,)]))
+
+
+def test_batches_vectors_and_broadcasts():
+    def products(a, b, v):
+        return a @ b, a[:1] @ b, a[0] @ v, v @ v, a[..., :1] @ b[:, :1], a[:, :3, :3] @ b[:, :3, :3]
+
+    check(products, (torch.randn(5, 7, 33), torch.randn(5, 33, 20), torch.randn(33)))
+
+
+def test_bias_activation_and_residual_are_one_kernel():
+    def layer(x, weight, bias, residual):
+        return F.gelu(F.linear(x, weight, bias)) + residual
+
+    arguments = torch.randn(2, 9, 40), torch.randn(52, 40), torch.randn(52), torch.randn(2, 9, 52)
+    assert check(layer, arguments).kernels == 1
+
+
+def test_zero_beta_ignores_the_addend():
+    arguments = torch.full((9, 12), math.nan), torch.randn(9, 20), torch.randn(20, 12)
+    check(lambda c, a, b: (torch.addmm(c, a, b, beta=0, alpha=0.5), torch.addmm(b[0], a, b, beta=-2)), arguments)
+
+
+def test_nan_and_infinity_reach_only_their_rows_and_columns():
+    a, b = torch.randn(13, 21), torch.randn(21, 19)
+    a[12, 20], b[0, 18] = math.nan, math.inf
+    check(lambda a, b: a @ b, (a, b))
+
+
+def test_weights_are_live():
+    layer, x = torch.nn.Linear(64, 64).requires_grad_(False), torch.randn(32, 64)
+    jitted = framejit.jit(layer)
+    jitted(x)
+    layer.weight.data.zero_()
+    assert torch.equal(jitted(x), layer.bias.expand(32, 64))
+
+
+def test_results_do_not_depend_on_the_threads():
+    jitted, a, b = framejit.jit(lambda a, b: a @ b.T), torch.randn(100, 300), torch.randn(500, 300)
+    first, threads = jitted(a, b), torch.get_num_threads()
+    try:
+        for count in (1, 2, 5, 5):
+            torch.set_num_threads(count)
+            assert torch.equal(jitted(a, b), first)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_mixed_dtypes_raise_as_in_eager():
+    with pytest.raises(RuntimeError, match="dtype"):
+        framejit.jit(lambda a, b: a @ b)(torch.randn(9, 9), torch.randn(9, 9, dtype=torch.float64))
