@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from framejit.shapes.contract import CannotInfer, Symbolic
+from framejit.shapes.dispatch import needs_static_sizes
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 # An example has no answer to these, or a wrong one.
@@ -43,10 +44,6 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
     # torch has Python versions of some composite operators whose C++ refuses symbolic sizes, or fixes them.
     with torch._C._EnablePythonDispatcher():
         return function(*args, **kwargs)
-
-
-def needs_static_sizes(error: BaseException | None) -> bool:
-    return "symbolic sizes/strides" in str(error) or "expected to contain only concrete integers" in str(error)
 
 
 def _index_by_numbers(index: Any) -> Any:

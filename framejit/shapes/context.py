@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._ops import OpOverload
 
-from framejit.shapes.calls import call_on_examples, needs_static_sizes
+from framejit.shapes.calls import call_on_examples
 from framejit.shapes.contract import CannotInfer, Inferred, Origin, Symbolic
+from framejit.shapes.dispatch import active, decompose, needs_static_sizes, without_saved_tensor_hooks
 from framejit.shapes.examples import (
     Example,
     Extent,
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     from framejit.shapes.solver import Solver
-
-_COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class ShapeContext:
@@ -113,7 +111,7 @@ class ShapeContext:
         """One operator's result, as if called below autograd and autocast."""
         if traits(op).is_composite:
             with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
-                return self.run(functools.partial(_decompose, op), args, kwargs).value
+                return self.run(functools.partial(decompose, op), args, kwargs).value
         return infer(self, op, args, kwargs)
 
     def decide(self, value: Symbolic) -> int | float | bool:
@@ -162,20 +160,8 @@ def _with_history(example: torch.Tensor) -> Any:
     return torch._C._functions.DelayedError("an example has no history", 1)(example)  # type: ignore[attr-defined]
 
 
-def _decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return op._op_dk(_COMPOSITE_KEY, *args, **kwargs)
-    except RuntimeError as error:
-        if _COMPOSITE_KEY not in op.py_kernels or not needs_static_sizes(error):
-            raise
-    return op.py_kernels[_COMPOSITE_KEY](*args, **kwargs)
-
-
 class _Observer:
-    """A dispatch mode that answers each operator of one call by inference, and notes its effects.
-
-    It is no TorchDispatchMode, which is slow to enter, sets process-wide flags and imports Dynamo.
-    """
+    """A dispatch mode that answers each operator of one call by inference, and notes its effects."""
 
     supports_higher_order_operators = False
 
@@ -190,7 +176,7 @@ class _Observer:
         before = [example._metadata for example in examples]
         unknowns, checks = self._shapes.unknown_count(), self._shapes.check_count()
         try:
-            with refusing(), self._active(), _without_saved_tensor_hooks():
+            with refusing(), active(self), without_saved_tensor_hooks():
                 value = call_on_examples(function, args, kwargs)
         finally:
             if self._bug is not None:
@@ -210,8 +196,8 @@ class _Observer:
         kwargs = kwargs or {}
         known = traits(op)
         if known.is_composite:  # under inference mode these arrive whole
-            with self._active():
-                return _decompose(op, *args, **kwargs)
+            with active(self):
+                return decompose(op, *args, **kwargs)
         try:
             self._written += written_arguments(op, args, kwargs)
             self._fallible |= is_fallible(op, args, kwargs)
@@ -224,21 +210,3 @@ class _Observer:
         except Exception as bug:  # on its way out through torch, it would be taken for eager's own error
             self._bug = bug
             raise
-
-    @contextlib.contextmanager
-    def _active(self) -> Iterator[None]:
-        torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
-        try:
-            yield
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
-
-
-@contextlib.contextmanager
-def _without_saved_tensor_hooks() -> Iterator[None]:
-    """The user's hooks must not see examples."""
-    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
-    try:
-        yield
-    finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)

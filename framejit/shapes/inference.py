@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -87,7 +87,15 @@ def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, falli
     if concrete == signature and not sized_by_data:
         return _static_result(shapes, signature, fallible)
     unknowns = shapes.unknown_count()
-    result = FakeProbe(shapes, signature).result()
+    try:
+        result = FakeProbe(shapes, signature).result()
+    except Exception:
+        if concrete is None or sized_by_data:
+            raise
+        # Not every operator has a rule for symbolic sizes.
+        result = _static_result(shapes, concrete, fallible)
+        _map_numbers(signature, SymNode.int_)
+        return result
     if concrete is not None and _suits_kernel(concrete):
         exact = _on_zeros(shapes, concrete, fallible) if sized_by_data else _static_result(shapes, concrete, fallible)
         if exact is not _MISSING:
@@ -147,16 +155,22 @@ def _at_hints(signature: Signature) -> Signature | None:
     """The signature with this call's value for each symbol, or None if one depends on data."""
     hints = []
 
-    def visit(value: Any) -> Any:
-        if isinstance(value, SymNode):
-            hints.append(value.hint)
-            return value.hint
-        if type(value) is tuple:
-            return tuple(map(visit, value))
-        return type(value)(*map(visit, value)) if type(value) in (Metadata, Place, Signature) else value
+    def hint(number: SymNode) -> object:
+        hints.append(number.hint)
+        return number.hint
 
-    concrete: Signature = visit(signature)
+    concrete: Signature = _map_numbers(signature, hint)
     return None if None in hints else concrete
+
+
+def _map_numbers(value: Any, convert: Callable[[SymNode], object]) -> Any:
+    if isinstance(value, SymNode):
+        return convert(value)
+    if type(value) is tuple:
+        return tuple([_map_numbers(item, convert) for item in value])
+    if type(value) in (Metadata, Place, Signature):
+        return type(value)(*[_map_numbers(item, convert) for item in value])
+    return value
 
 
 def _corrected(shapes: ShapeContext, predicted: Any, exact: Any) -> Any:

@@ -41,9 +41,12 @@ class _Source(Source):
 
 
 class _Env(ShapeEnv):
-    """Skips the stack traces that ShapeEnv takes for its logs, which are slow and import Dynamo."""
+    def _simplify_floor_div(self, expr: sympy.Expr) -> sympy.Expr:
+        """ShapeEnv would guard on whether each division is exact."""
+        return expr
 
     def _get_stack_summary(self, is_debug: bool = False, framework_loc: str | None = None) -> tuple[SLoc, str]:
+        """ShapeEnv would take a stack trace for its log, which is slow."""
         return SLoc(None, None), ""
 
 

@@ -62,7 +62,7 @@ def clear() -> int:
     """Delete every entry, and say how many there were. Other files in the folder stay."""
     entries = folder() / "entries"
     files = _files(entries)
-    for path in [*files, entries / "tally"]:
+    for path in files:
         path.unlink(missing_ok=True)
     return len(files)
 

@@ -1,0 +1,50 @@
+"""The adapter to torch's dispatcher, for modes that see each operator of a call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+_COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@contextlib.contextmanager
+def active(mode: Any) -> Iterator[None]:
+    """Send this thread's operators to `mode.__torch_dispatch__`.
+
+    A mode need not be a TorchDispatchMode, which is slow to enter, sets process-wide flags and imports Dynamo.
+    """
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Call the operators that a composite one is made of, as eager does."""
+    try:
+        return op._op_dk(_COMPOSITE_KEY, *args, **kwargs)
+    except RuntimeError as error:
+        if _COMPOSITE_KEY not in op.py_kernels or not needs_static_sizes(error):
+            raise
+    return op.py_kernels[_COMPOSITE_KEY](*args, **kwargs)
+
+
+def needs_static_sizes(error: BaseException | None) -> bool:
+    """Whether torch's C++ has refused a symbolic size."""
+    return "symbolic sizes/strides" in str(error) or "expected to contain only concrete integers" in str(error)
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """The user's hooks must not see examples."""
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
