@@ -37,6 +37,15 @@ def graph_count(contender: str) -> int | None:
     return None
 
 
+def kept_bytes(contender: str) -> int:
+    """Working memory that the contender holds between calls, and that a call's own peak therefore misses."""
+    if not contender.startswith(catalog.FRAMEJIT):
+        return 0
+    from framejit.compiler.runtime._launcher import idle_bytes
+
+    return idle_bytes()
+
+
 def onnx_step(case: Case, path: Path) -> Step:
     """Exports the model to `path`, unless an earlier run has."""
     import onnxruntime

@@ -126,7 +126,8 @@ def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
         entrant.figures["latency_s"] = seconds = average(entrant.times)
         entrant.figures["tokens_per_s"] = case.tokens / seconds or None
         if entrant.name != catalog.ONNX_RUNTIME:  # it keeps its arena for good, so a call shows nothing
-            entrant.figures["peak_bytes"] = peak_bytes(functools.partial(entrant.step, numbers[-1]), job.device)
+            peak = peak_bytes(functools.partial(entrant.step, numbers[-1]), job.device)
+            entrant.figures["peak_bytes"] = None if peak is None else peak + contenders.kept_bytes(entrant.name)
     if case.traffic is not None:
         from benchmarks.limits import least_seconds
 
