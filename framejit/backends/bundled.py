@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from framejit.backends.contract import Backend, CompiledGraph
 
@@ -11,16 +14,49 @@ if TYPE_CHECKING:
     from torch.fx import GraphModule
 
 
-def _run_as_captured(graph_module: GraphModule, example_inputs: list[Any]) -> CompiledGraph:
-    return graph_module.forward
-
-
 def native(*, fallback: Iterable[str] = ()) -> Backend:
-    return Backend("native", _run_as_captured, symbolic_sizes=True)
+    """The default backend, except that the named operators call ATen, so their results are bitwise eager's.
+
+    A name is that of a function in `torch`, `torch.nn.functional` or `torch.ops.aten`, such as "rms_norm".
+    """
+    if isinstance(fallback, str):
+        raise TypeError(f"fallback is a list of operator names: write fallback=[{fallback!r}]")
+    names = frozenset(map(_operator_name, fallback))
+    return Backend("native", functools.partial(_compile_native, names), symbolic_sizes=True, transactional=True)
+
+
+def _operator_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"fallback takes the names of operators, not {name!r}")
+    bare = name.removeprefix("aten.").removeprefix("aten::")
+    if not any(callable(getattr(home, bare, None)) for home in (torch.ops.aten, torch, torch.nn.functional)):
+        raise ValueError(f"fallback names {name!r}, which is not in torch, torch.nn.functional or torch.ops.aten")
+    return bare
+
+
+def _compile_eager(module: GraphModule, inputs: list[Any]) -> CompiledGraph:
+    return module.forward
+
+
+def _compile_aten(module: GraphModule, inputs: list[Any]) -> CompiledGraph:
+    from framejit.aten.graphs import Consumer
+    from framejit.aten.interpreter import interpret
+    from framejit.backends.functional import compile_functional
+
+    return compile_functional(module, inputs, Consumer(interpret))
+
+
+def _compile_native(fallbacks: frozenset[str], module: GraphModule, inputs: list[Any]) -> CompiledGraph:
+    from framejit import compiler
+    from framejit.aten.graphs import Consumer
+    from framejit.backends.functional import compile_functional, record_of
+
+    compile_graph = functools.partial(compiler.compile_graph, record=record_of(module))
+    return compile_functional(module, inputs, Consumer(compile_graph, compiler.is_lowered, fallbacks))
 
 
 BUNDLED = (
-    Backend("eager", _run_as_captured, symbolic_sizes=True),
-    Backend("aten", _run_as_captured, symbolic_sizes=True),
+    Backend("eager", _compile_eager, symbolic_sizes=True),
+    Backend("aten", _compile_aten, symbolic_sizes=True, transactional=True),
     native(),
 )

@@ -13,6 +13,10 @@ CompiledGraph = Callable[..., Sequence[Any]]
 CompileFn = Callable[["GraphModule", list[Any]], CompiledGraph]
 
 
+class CannotUndo(Exception):
+    """A transactional backend cannot keep its promise for this graph. The front end traces again, asking less."""
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str

@@ -1,0 +1,130 @@
+"""Runs a captured graph on examples, under the recorder."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.node import map_arg
+
+from framejit.aten import control_flow, private
+from framejit.aten.recorder import Recorder
+from framejit.aten.values import Origin
+from framejit.shapes import call_on_examples
+from framejit.shapes.examples import tensors_in
+from framejit.support import higher_order
+
+
+class CapturedRunner:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.is_inference_mode = torch.is_inference_mode_enabled()
+        self._sequence_numbers: list[int] = []
+        self._origins: list[Origin] = []
+        self._replacements: dict[Any, Callable[..., Any]] = {
+            getattr: self._getattr,
+            higher_order.checkpoint: self._checkpoint,
+            higher_order.cond: functools.partial(control_flow.record_cond, recorder),
+            higher_order.while_loop: functools.partial(control_flow.record_while_loop, recorder),
+        }
+        if self.is_inference_mode:
+            self._replacements[torch._C._set_grad_enabled] = lambda enabled: None
+
+    @contextlib.contextmanager
+    def modes(self) -> Iterator[None]:
+        """Puts back the modes that a graph sets, should it stop halfway.
+
+        Inference mode gives way to plain `no_grad`, under which examples count their versions.
+        """
+        grad_enabled = torch.is_grad_enabled() and not self.is_inference_mode
+        autocast = AutocastState()
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+                yield
+        finally:
+            autocast.restore()
+
+    def run(self, module: fx.GraphModule, *inputs: Any) -> tuple[Any, ...]:
+        tape = self.recorder.tape
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        outer = tape.origin
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                found = operator.attrgetter(node.target)(module)
+                values[node] = functools.partial(self.run, found) if isinstance(found, fx.GraphModule) else found
+            elif node.op not in ("placeholder", "output"):
+                self._enter(self._origin(node, outer))
+                function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
+                args, kwargs = _plain(map_arg((node.args, node.kwargs), values.__getitem__))
+                if node.op == "call_method" and not isinstance(args[0], torch.Tensor):
+                    function = getattr(type(args[0]), node.target)
+                values[node] = call_on_examples(self._replacements.get(function, function), args, kwargs)
+                with self.recorder.own_code():
+                    tape.numbers.check_assumptions()
+        self._enter(outer)
+        return tuple(map_arg(module.graph.output_node().args[0], values.__getitem__))
+
+    def origin_of(self, autograd_node: Any) -> Origin:
+        """Of the captured node that made it."""
+        index = bisect.bisect_right(self._sequence_numbers, private.sequence_number(autograd_node))
+        return self._origins[index - 1]
+
+    def _enter(self, origin: Origin) -> None:
+        self.recorder.tape.origin = origin
+        self._sequence_numbers.append(private.next_sequence_number())
+        self._origins.append(origin)
+
+    def _origin(self, node: fx.Node, outer: Origin) -> Origin:
+        name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+        is_marked = bool(node.meta.get("should_fallback")) or name in self.recorder.consumer.fallbacks
+        return Origin(node.meta.get("location"), outer.should_fallback or is_marked, outer.checkpoint)
+
+    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        result = getattr(owner, name, *default)
+        if name == "data" and isinstance(owner, torch.Tensor):
+            self.recorder.memory.alias(result).is_data = True
+        return result
+
+    def _checkpoint(self, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Sequence[Any]:
+        """Mark the block's values, so that the backward computes them again from its operands."""
+        tape, memory = self.recorder.tape, self.recorder.memory
+        outer = tape.origin
+        storages = frozenset(memory.alias(tensor).storage for tensor in tensors_in(operands))
+        tape.origin = dataclasses.replace(outer, checkpoint=storages | (outer.checkpoint or frozenset()))
+        results = body(*operands)
+        for tensor in tensors_in(results):  # or the next block's backward would run this one too
+            value = memory.alias(tensor).storage.value.base
+            value.origin = dataclasses.replace(value.origin, checkpoint=outer.checkpoint)
+        self._enter(outer)
+        return results
+
+
+class AutocastState:
+    """The thread's autocast settings at one moment."""
+
+    def __init__(self) -> None:
+        self._settings = {
+            device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+            for device in ("cpu", "cuda", "mps", "xpu")
+        }
+
+    def restore(self) -> None:
+        for device, (enabled, dtype) in self._settings.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
+def _plain(item: Any) -> Any:
+    """FX's immutable lists and dicts as ordinary ones."""
+    if isinstance(item, fx.immutable_collections.immutable_list):
+        return [_plain(part) for part in item]
+    if type(item) is tuple:
+        return tuple([_plain(part) for part in item])
+    return {key: _plain(part) for key, part in item.items()} if isinstance(item, dict) else item

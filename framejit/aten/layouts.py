@@ -1,0 +1,125 @@
+"""Questions about examples' sizes and strides. Asking them adds no guard."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from framejit.shapes import ShapeContext
+
+_TYPICAL_UNKNOWN = 64
+
+
+def estimate(size: int | torch.SymInt) -> int:
+    """A size's value on this call, or a guess if it depends on data."""
+    if isinstance(size, int):
+        return size
+    node = size.node
+    if node.hint is not None:
+        return int(node.hint)
+    return int(node.expr.xreplace(dict.fromkeys(node.expr.free_symbols, _TYPICAL_UNKNOWN)))
+
+
+def estimate_bytes(sizes: Sequence[Any], dtype: torch.dtype) -> int:
+    return math.prod(map(estimate, sizes)) * dtype.itemsize
+
+
+def _key(size: int | torch.SymInt) -> Hashable:
+    if isinstance(size, int):
+        return size
+    expr = size.node.expr
+    return int(expr) if expr.is_Integer else expr  # type: ignore[no-any-return]
+
+
+def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two lists of sizes are equal on every call."""
+    return len(first) == len(second) and all(_key(a) == _key(b) for a, b in zip(first, second, strict=True))
+
+
+def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return (
+        first.dtype is second.dtype
+        and same(first.shape, second.shape)
+        and same((*first.stride(), first.storage_offset()), (*second.stride(), second.storage_offset()))
+    )
+
+
+def dimension_order(tensor: torch.Tensor) -> list[int]:
+    """Outermost in memory first. An expanded dimension has no place of its own, so it keeps its position."""
+    strides = [estimate(stride) for stride in tensor.stride()]
+    placed = [dim for dim, stride in enumerate(strides) if stride and _key(tensor.shape[dim]) != 1]
+    ordered = iter(sorted(placed, key=lambda dim: -strides[dim]))
+    return [next(ordered) if dim in placed else dim for dim in range(len(strides))]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, each in a place of its own."""
+    sizes, strides = tensor.shape, tensor.stride()
+    if any(_key(size) == 0 for size in sizes):
+        return True
+    span: Any = 1
+    for dim in reversed(dimension_order(tensor)):
+        size = sizes[dim]
+        if _key(size) != 1:
+            if not (same([strides[dim]], [span]) or _is_span_unless_empty(strides[dim], span)):
+                return False
+            span = span * size
+    return True
+
+
+def _is_span_unless_empty(stride: Any, span: Any) -> bool:
+    """A size that depends on data may be zero, so strides have `max(1, size)` in its place."""
+    if isinstance(stride, int) or isinstance(span, int):
+        return False
+    bare = stride.node.expr.replace(
+        lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and part.args[0] == 1,
+        lambda part: part.args[1],
+    )
+    return bool(bare == span.node.expr)
+
+
+def dense_like(shapes: ShapeContext, tensor: torch.Tensor) -> torch.Tensor:
+    """A new example with the same sizes, and the same strides if those are dense."""
+    if is_dense(tensor):
+        return shapes.fresh_like(tensor)
+    return dense(shapes, tensor, dimension_order(tensor))
+
+
+def dense(shapes: ShapeContext, tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    strides: list[Any] = [1] * tensor.dim()
+    span: Any = 1
+    for dim in reversed(order):
+        strides[dim], span = span, span * torch.sym_max(tensor.shape[dim], 1)
+    return shapes.empty_strided(tensor.shape, strides, tensor.dtype, tensor.device)
+
+
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """A real tensor, or a copy of it, that is dense with its dimensions in this order."""
+    permuted = tensor.permute(order)
+    if permuted.is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def are_disjoint(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two views of one storage provably share no element. This may add guards."""
+    if first.dtype.itemsize != second.dtype.itemsize:
+        return False
+    if first.numel() == 0 or second.numel() == 0:
+        return True
+    # Columns of a matrix interleave, but lie apart once addresses are taken modulo the row's stride.
+    for period in (None, *(stride for stride in first.stride() + second.stride() if stride > 1)):
+        (start, end), (other_start, other_end) = _address_range(first, period), _address_range(second, period)
+        if (period is None or (end < period and other_end < period)) and (end < other_start or other_end < start):
+            return True
+    return False
+
+
+def _address_range(tensor: torch.Tensor, period: Any) -> tuple[Any, Any]:
+    start, *strides = (
+        step if period is None else step % period for step in (tensor.storage_offset(), *tensor.stride())
+    )
+    return start, start + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))

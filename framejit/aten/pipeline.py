@@ -1,0 +1,122 @@
+"""From a captured graph to a callable: record it, plan around it, and hand the functional graphs to a consumer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from framejit.aten import history, private
+from framejit.aten.captured import AutocastState, CapturedRunner
+from framejit.aten.graphs import Consumer
+from framejit.aten.memory import Alias
+from framejit.aten.programs import Planner
+from framejit.aten.recorder import Recorder
+from framejit.aten.rerun import Rerun
+from framejit.aten.training import Training
+from framejit.aten.values import Unrecordable, ancestry, leaves
+from framejit.aten.visible import Visible
+from framejit.backends.contract import CompiledGraph
+from framejit.shapes import ShapeContext
+
+
+def plan_graph(
+    module: fx.GraphModule, real_inputs: Sequence[Any], shapes: ShapeContext, consumer: Consumer
+) -> Callable[[], CompiledGraph]:
+    """Record a graph, and return what compiles it. Raises CannotInfer if it cannot be recorded."""
+    return _Pipeline(module, real_inputs, Recorder(shapes, consumer)).plan()
+
+
+class _Pipeline:
+    def __init__(self, module: fx.GraphModule, real_inputs: Sequence[Any], recorder: Recorder) -> None:
+        self._module, self._real_inputs, self._recorder = module, real_inputs, recorder
+        self._runner = CapturedRunner(recorder)
+        self._inputs: list[Any] = []  # examples
+        self._aliases: dict[int, Alias] = {}  # of the tensors among them, by position
+        self._histories: dict[int, GradientEdge] = {}
+
+    def plan(self) -> Callable[[], CompiledGraph]:
+        recorder, memory = self._recorder, self._recorder.memory
+        with self._runner.modes():
+            values = [self._add_input(node) for node in self._module.graph.find_nodes(op="placeholder")]
+            with recorder.recording():
+                outputs = self._runner.run(self._module, *self._inputs)
+            results = {memory.alias(output): None for output in outputs if isinstance(output, torch.Tensor)}
+            writes = self._writes()
+            visible = Visible(recorder, self._inputs, self._histories, outputs)
+            made = {visible.bases.get(alias, alias): None for alias in results}
+            seen = [*self._aliases.values(), *made]
+            training = Training(recorder, visible, seen, self._runner.origin_of) if visible.roots else None
+
+        planner = Planner(memory, values, [alias.storage for alias in self._aliases.values()])
+        planner.take_lone_views(made, training.watched if training else ())
+        if training:
+            training.prepare(planner, self._rerun(list(results)))
+        planner.run_graph_here()
+        if bumps := [at for at, alias in self._aliases.items() for _ in range(private.version(alias.tensor))]:
+            planner.step(_bump_versions, bumps, 0)
+        if training:
+            training.attach(planner)
+        tensor_slot = functools.partial(training.tensor, planner) if training else planner.tensor
+        slots = [
+            tensor_slot(memory.alias(item)) if isinstance(item, torch.Tensor) else planner.number(item)
+            for item in outputs
+        ]
+        needs_grad_mode = training is not None and not torch.is_grad_enabled()
+
+        def finish() -> CompiledGraph:
+            compiled = planner.finish(recorder.consumer, slots, recorder.tape.effects, writes)
+            return torch.enable_grad()(compiled) if needs_grad_mode else compiled
+
+        return finish
+
+    def _add_input(self, node: fx.Node) -> Any:
+        recorder, position = self._recorder, len(self._inputs)
+        real = self._real_inputs[position]
+        example = node.meta.get("example_value", real)
+        if not isinstance(example, torch.Tensor):
+            self._inputs.append(example)
+            return recorder.tape.input(example)
+        tensor = recorder.input(recorder.shapes.fresh_like(example))
+        if real.requires_grad and real.is_leaf:
+            tensor.requires_grad_()
+        elif real.requires_grad:
+            with recorder.recording(), torch.enable_grad():
+                history.graft(recorder.shapes.fresh_like(example).requires_grad_(), tensor)
+                self._histories[position] = get_gradient_edge(tensor)
+        self._inputs.append(tensor)
+        self._aliases[position] = recorder.memory.alias(tensor)
+        return self._aliases[position].storage.initial
+
+    def _writes(self) -> dict[Any, Any]:
+        written = {position: alias.storage for position, alias in self._aliases.items() if alias.storage.is_written}
+        if not self._runner.is_inference_mode and any(
+            self._real_inputs[position].is_inference() for position in written
+        ):
+            raise Unrecordable("an inference tensor is written to outside inference mode")
+        return {storage.initial: storage.value for storage in written.values()}
+
+    def _rerun(self, results: Sequence[Alias]) -> Rerun:
+        tape = self._recorder.tape
+        rebased = [alias for alias in self._aliases.values() if alias.tensor.grad_fn is not None]
+        used = set(ancestry([*(alias.storage.value for alias in (*results, *rebased)), *tape.effects]))
+        written = [position for position, alias in self._aliases.items() if alias.storage.is_written]
+        drawn = [item for value in tape.effects if value.effect for item in leaves(value.example)]
+        return Rerun(
+            self._module.forward,
+            torch.is_grad_enabled(),
+            AutocastState(),
+            [position for position, alias in self._aliases.items() if not alias.storage.is_written],
+            written,
+            {position for position in written if self._aliases[position].storage.initial in used},
+            list({item.device for item in drawn if isinstance(item, torch.Tensor)}),
+        )
+
+
+def _bump_versions(*tensors: torch.Tensor) -> tuple[()]:
+    private.bump_versions(tensors)
+    return ()

@@ -1,0 +1,93 @@
+"""The private parts of torch's autograd that this package uses, and nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+_UNUSUAL_KEYS = ("Batched", "FuncTorchBatched", "FuncTorchGradWrapper", "Conjugate", "Negative", "ZeroTensor")
+_UNUSUAL_BITS = sum(torch._C.DispatchKeySet(torch._C._parse_dispatch_key(key)).raw_repr() for key in _UNUSUAL_KEYS)
+
+
+@contextlib.contextmanager
+def bare_kernels() -> Iterator[None]:
+    """Operators skip autograd, version counters and autocast."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        yield
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def bump_versions(tensors: Iterable[torch.Tensor]) -> None:
+    torch._C._increment_version(tensors)
+
+
+def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined,no-any-return]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes this one to be a view of, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values, as its strides say."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_BITS
+    )
+
+
+def next_sequence_number() -> int:
+    """Autograd numbers its nodes as it makes them, and of those that are ready runs the newest first."""
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def gradient_shapes(node: Any) -> list[tuple[Sequence[Any], torch.dtype]]:
+    """The sizes and dtype of each gradient that an autograd node takes."""
+    return [(metadata.shape, metadata.dtype) for metadata in node._input_metadata]
+
+
+def run_backward(
+    roots: Sequence[GradientEdge],
+    tangents: Sequence[torch.Tensor],
+    targets: Sequence[GradientEdge | torch.Tensor],
+    create_graph: bool = False,
+) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad` without its checks in Python, which import sympy."""
+    return torch.autograd.Variable._execution_engine.run_backward(  # type: ignore[no-any-return,attr-defined]
+        tuple(roots), tuple(tangents), True, create_graph, tuple(targets), allow_unreachable=True, accumulate_grad=False
+    )
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the backward pass now running was asked to retain the graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+
+
+def gradient_bucket_bytes() -> int | None:
+    """The bucket size of the DistributedDataParallel module whose forward is running, if there is one."""
+    running = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return None if running is None else int(running.bucket_bytes_cap)
+
+
+@contextlib.contextmanager
+def without_autocast_or_anomaly_checks() -> Iterator[None]:
+    """Anomaly mode would look for NaN in the examples."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._C._DisableAutocast())
+        if torch.is_anomaly_enabled():
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        yield
