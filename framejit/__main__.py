@@ -83,7 +83,9 @@ def _report(started: list[Session], json_path: Path | None, html_path: Path | No
 
     reports = [Report.of(session.record, session.counters()) for session in started if session.record.seconds_by_phase]
     console = Console(soft_wrap=True)
-    for report in reports or ["No jitted callable was called."]:
+    if not reports:
+        console.print("framejit: no jitted callable was called.")
+    for report in reports:
         console.rule()
         console.print(report)
     if json_path:

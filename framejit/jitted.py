@@ -59,7 +59,7 @@ class JittedFunction(JittedCallable):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name: str = self.__qualname__
-        found = functools.reduce(
+        found: object = functools.reduce(
             lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(self.__module__)
         )
         return name if found is self else super().__reduce__()

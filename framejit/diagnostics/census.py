@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C import _profiler
+from torch._C import _autograd, _profiler
 
 from framejit.backends.contract import Backend, CompiledGraph
 from framejit.support.records import Record
@@ -23,30 +23,29 @@ class Census(Record):
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
-        if torch.autograd._profiler_enabled():
+        if _autograd._profiler_enabled():
             yield
             return
-        autograd: Any = torch.autograd
         no_extras = (False,) * 5
         config = _profiler.ProfilerConfig(_profiler.ProfilerState.CPU, *no_extras, _profiler._ExperimentalConfig())
-        autograd._enable_profiler_legacy(config)
+        _autograd._enable_profiler_legacy(config)
         self._is_profiling = True
         try:
             yield
         finally:
             self._is_profiling = False
-            self.eager_operators = sum(map(_outermost_operators, autograd._disable_profiler_legacy()))
+            self.eager_operators = sum(map(_outermost_operators, _autograd._disable_profiler_legacy()))
 
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
         was_profiling, self._is_profiling = self._is_profiling, False
         if was_profiling:
-            torch.autograd._enable_record_function(False)
+            _autograd._enable_record_function(False)
         try:
             yield
         finally:
             if was_profiling:
-                torch.autograd._enable_record_function(True)
+                _autograd._enable_record_function(True)
                 self._is_profiling = True
 
     @contextlib.contextmanager

@@ -77,7 +77,7 @@ def _observe(run: Runnable, inputs: Sequence[Any], *, nudged: bool = False) -> d
 def stand_ins(inputs: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
     """The `leaves` from `copies`, each made a non-leaf if its original is one: only those may be written to."""
     return [
-        _Computed.apply(leaf) if isinstance(original, torch.Tensor) and not original.is_leaf else leaf  # type: ignore[no-untyped-call]
+        _Computed.apply(leaf) if isinstance(original, torch.Tensor) and not original.is_leaf else leaf
         for original, leaf in zip(inputs, leaves, strict=True)
     ]
 

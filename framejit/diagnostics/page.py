@@ -17,12 +17,13 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem; }
 h1 { margin: 2rem 0 0; font-size: 1.6rem; overflow-wrap: anywhere; } h2 { margin: 1.8rem 0 .5rem; font-size: 1.15rem; }
 pre, code, .source { font: 13px/1.5 ui-monospace, monospace; }
-pre { background: var(--faint); padding: .6rem .8rem; margin: .4rem 0; border-radius: 4px; overflow: auto; max-height: 32rem; }
+pre { background: var(--faint); padding: .6rem .8rem; margin: .4rem 0; overflow: auto; max-height: 32rem; }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .1rem 1rem; margin: .5rem 0; }
 dt, .dim { color: var(--dim); } dd { margin: 0; overflow-wrap: anywhere; }
 .cause { border-left: 3px solid var(--bad); padding-left: .9rem; margin: 1rem 0; overflow-wrap: anywhere; }
-details { margin: .35rem 0; } details details { margin-left: 1.2rem; } summary { cursor: pointer; overflow-wrap: anywhere; }
-.source { overflow-x: auto; border: 1px solid var(--faint); border-radius: 4px; margin: .4rem 0; }
+details { margin: .35rem 0; } details details { margin-left: 1.2rem; }
+summary { cursor: pointer; overflow-wrap: anywhere; }
+.source { overflow-x: auto; border: 1px solid var(--faint); margin: .4rem 0; }
 table { border-collapse: collapse; width: 100%; } td { padding: 0 .6rem; white-space: pre; }
 td:nth-child(1) { text-align: right; color: var(--dim); width: 1%; } td:nth-child(2) { width: 1%; }
 .compiled { background: #1a9c4b1c; } .compiled td:nth-child(2) { color: var(--good); }

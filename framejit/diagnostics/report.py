@@ -136,7 +136,7 @@ def _users_frames(stack: Sequence[Location]) -> tuple[Location, ...]:
 
 def _cause(cause: Break, count: int) -> Cause:
     source = Location(cause.filename, cause.lineno, cause.function).text
-    return Cause(**vars(cause) | {"stack": _users_frames(cause.stack)}, source=source, count=count)
+    return dataclasses.replace(Cause(**vars(cause)), stack=_users_frames(cause.stack), source=source, count=count)
 
 
 def _plain(value: Any) -> Any:

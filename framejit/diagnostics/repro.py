@@ -47,7 +47,7 @@ def write_script(case: Case, backend: Backend, folder: Path) -> Path:
 
 def _head(backend: Backend) -> str:
     lines = [
-        f'"""Raises while the fault is there. Seen with framejit {framejit.__version__} and torch {torch.__version__}."""',
+        f'"""Raises while the fault lasts. From framejit {framejit.__version__} and torch {torch.__version__}."""',
         "",
         "import base64",
         "import os",

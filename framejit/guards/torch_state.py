@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C import DispatchKey
+from torch._C._autograd import DeviceType
 from torch.autograd import forward_ad
 
 from framejit.guards import _evaluator
-from framejit.support.tensor_layout import device_code, dtype_code, torch_function_address
+from framejit.support.tensor_layout import dtype_code, torch_function_address
 
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")
 
@@ -41,7 +42,7 @@ def _key_setting(name: str, key: DispatchKey, *, excluded: bool = False, is_obst
         torch._C._dispatch_tls_is_dispatch_key_excluded if excluded else torch._C._dispatch_tls_is_dispatch_key_included
     )
     getter = f"_ZN3c104impl28tls_is_dispatch_key_{'ex' if excluded else 'in'}cludedENS_11DispatchKeyE"
-    return _Setting(name, partial(read, key), getter, (key.value,), is_obstacle)  # type: ignore[attr-defined]
+    return _Setting(name, partial(read, key), getter, (key.value,), is_obstacle)
 
 
 def _thread_settings() -> Iterator[_Setting]:
@@ -58,7 +59,7 @@ def _thread_settings() -> Iterator[_Setting]:
 def _autocast_settings() -> Iterator[_Setting]:
     accelerator = torch.accelerator.current_accelerator()
     for kind in dict.fromkeys(["cpu", "cuda", accelerator.type if accelerator else "cpu"]):
-        device = (device_code(torch.device(kind)) & 0xFF,)
+        device = (getattr(DeviceType, kind.upper(), DeviceType.PrivateUse1).value,)
         enabled = "_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE"
         dtype = "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE"
         yield _Setting(f"autocast on {kind}", partial(torch.is_autocast_enabled, kind), enabled, device)
@@ -108,7 +109,9 @@ def _getter(setting: _Setting) -> bytes | None:
 def _install(settings: list[_Setting]) -> None:
     getters = [_getter(setting) for setting in settings]
     readers = [(_Setting.code, setting) for setting, getter in zip(settings, getters, strict=True) if getter is None]
-    _evaluator.set_settings(b"".join(filter(None, getters)), (*readers, (vars(forward_ad).get, "_current_level")))
+    _evaluator.set_settings(
+        b"".join(filter(None, getters)), (*readers, (vars(forward_ad).__getitem__, "_current_level"))
+    )
 
 
 _SETTINGS = [*_thread_settings(), *_autocast_settings(), *_process_settings()]

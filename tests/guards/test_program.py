@@ -39,10 +39,25 @@ def inference_tensor():
         (kinds.Equals(X, 0.0), float("0"), -0.0, "x changed from 0.0 to -0.0"),
         (kinds.Equals(X, float("nan")), float("nan"), 1.0, "x changed from nan to 1.0"),
         (kinds.Equals(X, 0j), complex(0, 0), complex(0, -0.0), "x changed from 0j to -0j"),
-        (kinds.Equals(X, (1, (Thing, 2))), (1, (Thing, 2)), (1, (int, 2)), "x changed from (1, (Thing, 2)) to (1, (int, 2))"),
+        (
+            kinds.Equals(X, (1, (Thing, 2))),
+            (1, (Thing, 2)),
+            (1, (int, 2)),
+            "x changed from (1, (Thing, 2)) to (1, (int, 2))",
+        ),
         (kinds.Equals(X, range(0)), range(0), range(1, 1), "x changed from range(0, 0) to range(1, 1)"),
-        (kinds.Equals(X, slice(1)), slice(1), slice(True), "x changed from slice(None, 1, None) to slice(None, True, None)"),
-        (kinds.Equals(X, frozenset([1])), frozenset([1]), frozenset([True]), "x changed from frozenset(1) to frozenset(True)"),
+        (
+            kinds.Equals(X, slice(1)),
+            slice(1),
+            slice(True),
+            "x changed from slice(None, 1, None) to slice(None, True, None)",
+        ),
+        (
+            kinds.Equals(X, frozenset([1])),
+            frozenset([1]),
+            frozenset([True]),
+            "x changed from frozenset(1) to frozenset(True)",
+        ),
         (kinds.LengthIs(X, 0), [], [1], "len(x) changed from 0 to 1"),
         (kinds.LengthIs(X, 1), {1}, 5, "x changed to 5"),
         (kinds.KeysAre(X, (1, 2)), {1: 0, 2: 0}, {2: 0, 1: 0}, "the keys of x changed from (1, 2) to (2, 1)"),
@@ -50,7 +65,12 @@ def inference_tensor():
         (kinds.Equals(Item(X, Thing), 3), {Thing: 3}, {}, "x[Thing] changed from 3 to missing"),
         (kinds.IsPresent(Item(X, "a")), {"a": 1}, 7, "x['a'] can no longer be read"),
         (kinds.Equals(ClassAttribute(X, "rate"), 2), Thing, int, "x.rate changed from 2 to missing"),
-        (kinds.Is(Item(InstanceDict(X), "a"), MISSING), Thing(), types.SimpleNamespace(a=1), "x.a changed from missing to 1"),
+        (
+            kinds.Is(Item(InstanceDict(X), "a"), MISSING),
+            Thing(),
+            types.SimpleNamespace(a=1),
+            "x.a changed from missing to 1",
+        ),
         (
             kinds.Equals(Member(X, types.CellType.cell_contents), 1),
             types.CellType(1),
@@ -64,7 +84,7 @@ def inference_tensor():
             "x > 3 changed from True to False (x is 2)",
         ),
     ],
-)  # fmt: skip
+)
 def test_guard_passes_fails_and_explains(guard, good, bad, explanation):
     program = GuardProgram([guard], [X])
     assert program(good)[0] is good
