@@ -53,7 +53,8 @@ ROUNDING = """
 """
 ROUNDING_OF_EXACT = """
     {x}.var({d}, correction=0); {x}.log_softmax({d}); F.layer_norm({x}, {x}.shape[{d}:], eps=0.1); F.silu({x})
-    {x}.norm(dim={d}); {x} * ({x} * {x} + 1).mean(-1, keepdim=True).rsqrt(); {x}.nan_to_num(0, 1, 1) @ {x}.isnan().mT.float()
+    {x}.norm(dim={d}); {x} * ({x} * {x} + 1).mean(-1, keepdim=True).rsqrt()
+    {x}.nan_to_num(0, 1, 1) @ {x}.isnan().mT.float()
 """
 WRITES = """
     {x}.add_({y}.clone()); {x}.mul_({c}); {x}.copy_({y}.clone()); {x}.sub_({x}.flip({d})); {x}.zero_(); {x}.neg_()

@@ -100,9 +100,10 @@ def single(node: Node, position: float = 0) -> Group:
     if isinstance(node, CallNode):
         return Group(position, anchor=node)
     if isinstance(node, TemplateNode):
-        loop = node.epilogue
-        body = loop and Body.of(loop, tuple(Dim(variable, variable.size) for variable in loop.parallel), None)
-        return Group(position, body, node)
+        if node.epilogue is None:
+            return Group(position, anchor=node)
+        dims = tuple(Dim(variable, variable.size) for variable in node.epilogue.parallel)
+        return Group(position, Body.of(node.epilogue, dims, None), node)
     loop = loops.as_column_sum(loops.split_dims(node))
     rows, columns = (loops.merged(variables, loop.indices) for variables in loops.ordered(loop))
     return Group(position, Body.of(loop, rows + columns, product(dim.size for dim in columns) if columns else None))
@@ -239,7 +240,7 @@ def _reordered(body: Body, other: Body) -> Body | None:
     if len(body.members) != 1 or body.width is not None:
         return None
     loop, dims = body.members[0]
-    accesses = [(value.detail, value.index) for value in loop.values if value.op == "load"]
+    accesses = [(value.detail, value.index or 0) for value in loop.values if value.op == "load"]
     for buffer, address in accesses + ([(loop.store.target, loop.store.address)] if loop.store else []):
         wanted = other.stores.get(buffer) or next(iter(other.loads.get(buffer, ())), None)
         if wanted and len(other.loads.get(buffer, ())) <= 1 and len(loop.parallel) > 2:

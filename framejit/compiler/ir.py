@@ -79,7 +79,7 @@ class Value:
     def __init__(self, op: str, dtype: torch.dtype, args: tuple[Value, ...], detail: Any, index: Index | None) -> None:
         self.op, self.dtype, self.args, self.index = op, dtype, args, index
         # Floats are interned by their text, since 0.0 == -0.0 and nan != nan.
-        self.detail = float.fromhex(detail) if op == "constant" and isinstance(detail, str) else detail
+        self.detail: Any = float.fromhex(detail) if op == "constant" and isinstance(detail, str) else detail
         self.inputs = args if index is None else args + indirect_values(index)  # all the values that it needs
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)

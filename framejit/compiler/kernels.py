@@ -115,7 +115,7 @@ class KernelBuilder:
 
         indices = [variable.size for variable in (*parallel, *reduced)] + [store.address for store in stores]
         sizes = _size_symbols(indices + [value.index for value in values if value.index is not None])
-        renamed: dict[Any, Index] = {old: symbol(f"n{n}", old.lower, old.hint) for n, old in enumerate(sizes)}
+        renamed: dict[Any, Any] = {old: symbol(f"n{n}", old.lower, old.hint) for n, old in enumerate(sizes)}
         renamed |= {v: var(v.name, substitute(v.size, renamed)) for v in (*parallel, *reduced)}
         given = dict.fromkeys(value.detail for value in values if value.op == "scalar")
         scalars = {old: Scalar(f"x{n}") for n, old in enumerate(given)}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from framejit.compiler.index import Index, at_most, hint, memoised, product, var
+from framejit.compiler.index import Index, Var, at_most, hint, memoised, product, stride, var
 
 Sizes = tuple[Index, ...]
 
@@ -82,3 +82,14 @@ def unravel(address: Index, sizes: Sizes, strides: Sizes) -> tuple[Index, ...]:
         if sizes[dim] != 1:
             position[dim], address = address // strides[dim], address % strides[dim]
     return tuple(position)
+
+
+def affine_strides(address: Index, position: Sequence[Index], defaults: Sizes) -> Sizes | None:
+    """The strides of a view whose element at `position` has this address. Dims of size 1 take their default."""
+    strides = []
+    for at, default in zip(position, defaults, strict=True):
+        step = stride(address, at) if isinstance(at, Var) else default
+        if step is None or not at_most(0, step):
+            return None
+        strides.append(step)
+    return tuple(strides)

@@ -12,8 +12,19 @@ import torch
 from framejit.compiler import ops
 from framejit.compiler.index import Expr, Index, Var, dot, hint, product, var
 from framejit.compiler.ir import Mode, Scalar, Store, Value, in_order
-from framejit.compiler.layout import Layout, Sizes, dense_strides, dim_order, extent, positions, same_strides, unravel
+from framejit.compiler.layout import (
+    Layout,
+    Sizes,
+    affine_strides,
+    dense_strides,
+    dim_order,
+    extent,
+    positions,
+    same_strides,
+    unravel,
+)
 from framejit.compiler.lowering.operand import Operand, Storage
+from framejit.compiler.lowering.registry import LOWERINGS
 from framejit.compiler.program import Function, Loop, Program, TemplateNode
 from framejit.compiler.schedule import Buffer, Kind, Template, TemplateLaunch, View
 from framejit.compiler.target import Target
@@ -79,11 +90,23 @@ class Context:
             self.realize(storage)
         return storage.whole
 
+    def inline(self, operator: Any, layout: Layout, *args: Any, **kwargs: Any) -> Operand:
+        """Lower a pointwise operator with this result, as one step of a template's inlined function."""
+        outer, self.results = self.results, [layout]
+        try:
+            return LOWERINGS[operator](self, *args, **kwargs)  # type: ignore[no-any-return]
+        finally:
+            self.results = outer
+
     def reshape(self, x: Operand, sizes: Sequence[Index]) -> Operand:
         layout = Layout.dense(sizes, x.dtype)
         contiguous = dense_strides(x.sizes)
-        if same_strides(x.sizes, x.strides, contiguous):
+        if same_strides(x.sizes, x.strides, contiguous) or 0 in x.sizes:
             return replace(x, sizes=layout.sizes, strides=layout.strides)
+        own = positions(layout.sizes)
+        address = dot(unravel(dot(own, layout.strides), x.sizes, contiguous), x.strides)
+        if (strides := affine_strides(address, own, layout.strides)) is not None:
+            return replace(x, sizes=layout.sizes, strides=strides)
         return self.pointwise(lambda index: x.load(unravel(dot(index, layout.strides), x.sizes, contiguous)), layout)
 
     def reused(self, x: Operand) -> Operand:
@@ -96,6 +119,7 @@ class Context:
         """Put a storage in memory, where all later readers find it."""
         if storage.buffer is None:
             assert storage.formula
+            require(all(value.op != "parameter" for value in storage.values))
             sizes, strides, _ = storage.layout
             index = positions(sizes)
             storage.buffer = self.compute(

@@ -143,7 +143,7 @@ class _GraphLowering:
                 for part, sizes in (("size", example.shape), ("stride", example.stride())):
                     for dim, size in enumerate(sizes):
                         if not isinstance(size, int) and needs_binding(size):
-                            bindings.append(Binding(self.symbols.fresh(size), buffer, part, dim))  # type: ignore[arg-type]
+                            bindings.append(Binding(self.symbols.fresh(size), buffer, part, dim))
         return slots, bindings
 
     def _value_of(self, slots: Any, examples: Any) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Index, Var, at_most, dot, fixed_part, product, stride, substitute
+from framejit.compiler.index import Index, dot, fixed_part, product, substitute
 from framejit.compiler.ir import Value, in_order, indirect_values
-from framejit.compiler.layout import Layout, Sizes, positions, unravel
+from framejit.compiler.layout import Layout, Sizes, affine_strides, positions, unravel
 from framejit.compiler.schedule import Buffer, View
 
 # Operations that cost about as much as the load that would replace them.
@@ -114,10 +114,5 @@ class Operand:
         value = self.load(own)
         if value.op != "load" or value.index is None or indirect_values(value.index):
             return None
-        strides: list[Index] = []
-        for at, eager_stride in zip(own, self.strides, strict=True):
-            step = stride(value.index, at) if isinstance(at, Var) else eager_stride
-            if step is None or not at_most(0, step):
-                return None
-            strides.append(step)
-        return View(value.detail, self.sizes, tuple(strides), fixed_part(value.index))
+        strides = affine_strides(value.index, own, self.strides)
+        return None if strides is None else View(value.detail, self.sizes, strides, fixed_part(value.index))

@@ -22,7 +22,7 @@ _UNROLLED_WINDOW = 9
 
 
 def _pair(numbers: Sequence[Index] | Index) -> tuple[Index, Index]:
-    numbers = numbers if isinstance(numbers, (list, tuple)) else [numbers]
+    numbers = numbers if isinstance(numbers, Sequence) else [numbers]
     require(len(numbers) in (1, 2))
     return numbers[0], numbers[-1]
 
