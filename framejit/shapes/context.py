@@ -157,7 +157,7 @@ class ShapeContext:
 
 
 def _with_history(example: torch.Tensor) -> Any:
-    return torch._C._functions.DelayedError("an example has no history", 1)(example)  # type: ignore[attr-defined]
+    return torch._C._functions.DelayedError("an example has no history", 1)(example)
 
 
 class _Observer:

@@ -46,15 +46,15 @@ class Example(torch.Tensor):
     _metadata: Metadata
     _offset: Extent
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = next(tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, Example))
         return first._shapes.run_operator(op, args, kwargs)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Example({self.dtype}, {self.device}, size={tuple(self.shape)}, stride={self.stride()})"
 
 
@@ -75,7 +75,7 @@ def make_example(
         storage_size=0,
     )
     if base is not None:
-        torch._functionalize_unsafe_set(example, base)  # type: ignore[attr-defined]
+        torch._functionalize_unsafe_set(example, base)
     if metadata.conjugate or metadata.negative:
         torch._C._set_conj(example, metadata.conjugate)
         torch._C._set_neg(example, metadata.negative)

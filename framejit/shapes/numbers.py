@@ -59,7 +59,7 @@ _LAYOUT_TESTS = (
     "is_channels_last_strides_3d",
     "is_non_overlapping_and_dense_indicator",
 )
-_WRAPPERS = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+_WRAPPERS: dict[type, Callable[[SymNode], Any]] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
 
 class Number(SymNode):

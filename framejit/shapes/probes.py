@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.fx.experimental.sym_node import SymNode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from framejit.shapes.contract import CannotInfer, Symbolic
-from framejit.shapes.examples import Metadata, as_int, as_ints
+from framejit.shapes.examples import Metadata, as_int, as_ints, storage_key
 from framejit.shapes.operators import is_random, traits
 from framejit.shapes.signatures import Constant, Place, Signature, TensorResult, map_result
 
@@ -53,7 +54,7 @@ class Probe(abc.ABC):
             return tensor
         if type(value) is Constant:
             return value.value()
-        return value.as_python() if isinstance(value, torch.fx.experimental.sym_node.SymNode) else value
+        return self.shapes.solver.intern(value).as_python() if isinstance(value, SymNode) else value
 
     def _describe(self, value: Any) -> Any:
         if value is None or isinstance(value, int | float | Symbolic):
@@ -65,7 +66,7 @@ class Probe(abc.ABC):
         for index, tensor in enumerate(self.stand_ins):
             if tensor is value:
                 return TensorResult(metadata, offset, index, is_base=True)
-        bases = (index for index, tensor in enumerate(self.stand_ins) if torch._C._is_alias_of(tensor, value))
+        bases = (index for index, tensor in enumerate(self.stand_ins) if storage_key(tensor) is storage_key(value))
         return TensorResult(metadata, offset, next(bases, None))
 
 

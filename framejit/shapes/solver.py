@@ -36,12 +36,12 @@ class _Source(Source):
     index: int
 
     @property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         return f"symbol {self.index}"
 
 
 class _Env(ShapeEnv):
-    def _simplify_floor_div(self, expr: sympy.Expr) -> sympy.Expr:
+    def _simplify_floor_div(self, expr: sympy.Expr) -> sympy.Expr:  # type: ignore[override]
         """ShapeEnv would guard on whether each division is exact."""
         return expr
 
@@ -122,10 +122,10 @@ class Solver:
             self._origins[name] = origin
             self._input_guards.append(f"{name} == {self.spell(expected._expr)}")
 
-    def input_number(self, value: int | float, origin: Origin) -> Any:
+    def input_number(self, value: int | float, origin: Origin) -> torch.SymInt | torch.SymFloat:
         if type(value) is int and not -(2**63) <= value < 2**63:
             raise CannotInfer(f"{value} does not fit in 64 bits")
-        return self._input(value, origin).as_python()
+        return self._input(value, origin).as_python()  # type: ignore[no-any-return]
 
     def input_geometry(
         self, real: torch.Tensor, key: Hashable, dynamic_dims: Collection[int], dynamic_strides: Collection[int]
