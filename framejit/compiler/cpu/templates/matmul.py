@@ -9,6 +9,7 @@ from framejit.compiler.cpu.builder import Int, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.blocks import (
     Matrix,
+    Panels,
     Tile,
     ceil_div,
     computed,
@@ -17,7 +18,7 @@ from framejit.compiler.cpu.templates.blocks import (
 )
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
 from framejit.compiler.cpu.templates.claims import counter_bytes
-from framejit.compiler.cpu.templates.multiply import clear, combine_block
+from framejit.compiler.cpu.templates.multiply import clear, combine_block, multiply_block
 from framejit.compiler.cpu.templates.product import (
     Blocking,
     Matrices,
@@ -30,8 +31,10 @@ from framejit.compiler.cpu.templates.product import (
 )
 from framejit.compiler.cpu.templates.routine import routine
 
-_MOST_STREAMED_ROWS = 4
-_STREAMED_COLUMNS = 2048
+_MOST_COMBINED_ROWS = 3
+_MOST_STREAMED_ROWS = 32
+_STREAMED_COLUMNS = 1280
+_STREAMED_DEPTH = 32
 
 
 def _matrices(f: KernelFunction, tensor: Tensor) -> Matrices:
@@ -55,7 +58,13 @@ class Problem(NamedTuple):
     def can_stream(self, f: KernelFunction) -> Value:
         """Whether a few rows meet a right operand with long contiguous rows."""
         _, rows, columns, _ = map(f.value, self.shape)
-        return (rows <= _MOST_STREAMED_ROWS) & (rows < columns) & f.value(self.right.first.column_stride).eq(1)
+        is_few = (rows <= _MOST_COMBINED_ROWS) & (rows < columns) | self.streams_tiles(f)
+        return is_few & f.value(self.right.first.column_stride).eq(1)
+
+    def streams_tiles(self, f: KernelFunction) -> Value:
+        _, rows, columns, _ = map(f.value, self.shape)
+        is_direct = self.copies_left(f).eq(0) & (self.left.element == computed(self.left.element))
+        return is_direct & (rows > _MOST_COMBINED_ROWS) & (rows <= _MOST_STREAMED_ROWS) & (columns >= 8 * rows)
 
     def cost(self, f: KernelFunction) -> Int:
         """The time that a blocked product takes, in multiply-adds of one vector."""
@@ -93,7 +102,7 @@ class Matmul:
         problem = _choose(f, transposed, flipped, direct)
         streams = problem.can_stream(f) & (~transposed | f.value(shape.columns).eq(1))
         blocking = Blocking.choose(f, element, problem.shape, problem.copies_left(f) | (left.element != element))
-        streamed_bytes = scratch_bytes(element, _MOST_STREAMED_ROWS * _STREAMED_COLUMNS)
+        streamed_bytes = scratch_bytes(element, problem.shape.rows * _STREAMED_COLUMNS)
         private_bytes = f.select(streams, streamed_bytes, scratch_bytes(element, *blocking.arrays(f, element)))
         given = Resources(*f.reserve(shape.work, private_bytes, counter_bytes(f)), call.epilogue(f, element))
         flag = f.select(transposed, 1, 0)
@@ -127,7 +136,17 @@ def _streamed_product(f: KernelFunction, problem: Problem, given: Resources, tra
         rows, columns = Span(0, shape.rows), Span(start, f.minimum(shape.columns - start, width))
         clear(f, result, shape.rows)
         part = right.matrix(batch).at(0, start)
-        combine_block(f, left.matrix(batch), part, result, shape.rows, columns.size, shape.depth)
+        tiled = f.select(problem.streams_tiles(f), columns.size // lanes * lanes, 0)
+        if left.element == result.element:
+            with f.when(tiled > 0), f.loop(0, shape.depth, _STREAMED_DEPTH) as step:
+                depth, panels = (
+                    f.minimum(shape.depth - step.index, _STREAMED_DEPTH),
+                    Panels.over(f, part.at(step.index)),
+                )
+                multiply_block(f, left.matrix(batch).at(0, step.index), panels, result, shape.rows, tiled, depth, 1)
+        with f.when(tiled < columns.size):
+            rest = part.at(0, tiled), result.at(0, tiled)
+            combine_block(f, left.matrix(batch), *rest, shape.rows, columns.size - tiled, shape.depth)
         with f.when(f.value(transposed) > 0):
             finish(f, given, result._replace(row_stride=1), batch, columns, rows)
         with f.when(f.value(transposed).eq(0)):

@@ -22,6 +22,7 @@ from framejit.compiler.cpu.templates.multiply import dot_block, multiply_block
 
 _NARROWEST_BLOCK, _WIDEST_BLOCK = 128, 512
 _DEEPEST_STEP = 4096
+_LEAST_PRODUCTS = 1 << 20  # in a claim: shorter streams of weights come from memory more slowly
 _RESULT_BYTES = 64 << 10
 _KEPT_BYTES = 4 << 20  # of packed columns; a deeper block is packed again for each claim
 _PRODUCTS_PER_ELEMENT = 4  # how many multiply-adds take as long as one element of a pointwise operator
@@ -88,6 +89,7 @@ class Matrices(NamedTuple):
 class Blocking(NamedTuple):
     column_blocks: Int
     width: Int  # the most columns in a block, padded to vectors
+    least_height: Int  # claims have multiples of this many rows
     height: Int  # the most rows in a claim
     step: Int  # how much of the depth is multiplied at a time
     kept_steps: Int  # all of them, or 1
@@ -98,15 +100,16 @@ class Blocking(NamedTuple):
         tile, cached = Tile.of(f, element), f.target.l2_bytes // element.bytes
         depth, columns = f.maximum(shape.depth, 1), f.maximum(shape.columns, 1)
         panels = ceil_div(columns, tile.columns)
-        widest = f.minimum(f.maximum(cached // 4 // depth, _NARROWEST_BLOCK), _WIDEST_BLOCK)
+        widest = f.minimum(f.maximum(cached // 8 // depth, _NARROWEST_BLOCK), _WIDEST_BLOCK)
         blocks = ceil_div(panels, ceil_div(widest, tile.columns))
         width = f.minimum(ceil_div(panels, blocks) * tile.columns, round_up(columns, tile.lanes))
-        steps = ceil_div(depth, f.minimum(cached * 3 // 4 // width, _DEEPEST_STEP))
+        steps = ceil_div(depth, f.minimum(cached // 2 // width, _DEEPEST_STEP))
         step = round_up(ceil_div(depth, steps), tile.lanes)
         kept_steps = f.select(depth * width * element.bytes <= _KEPT_BYTES, steps, 1)
         tallest = f.select(f.value(copies_left) > 0, cached // 4 // step, _WIDEST_BLOCK)
-        height = round_up(f.minimum(_RESULT_BYTES // element.bytes // width, tallest + 1), row_multiple(tile))
-        return Blocking(blocks, width, height, step, kept_steps, copies_left)
+        height = round_up(f.minimum(_RESULT_BYTES // element.bytes // width, tallest + 1), _row_multiple(tile))
+        least_height = f.minimum(round_up(_LEAST_PRODUCTS // (depth * width) + 1, _row_multiple(tile)), height)
+        return Blocking(blocks, width, least_height, height, step, kept_steps, copies_left)
 
     def panel_stride(self, f: KernelFunction, tile: Tile) -> Int:
         # The extra row keeps the panels out of each other's cache sets.
@@ -122,7 +125,7 @@ class Blocking(NamedTuple):
         return [self.kept_steps * self.step_length(f, tile), result, result, left_copy]
 
 
-def row_multiple(tile: Tile) -> int:
+def _row_multiple(tile: Tile) -> int:
     """Claims of this many rows fill both whole tiles and whole vectors."""
     return next(rows for rows in range(tile.rows, tile.rows * tile.lanes + 1, tile.rows) if rows % tile.lanes == 0)
 
@@ -146,13 +149,8 @@ def write_product(
     element, tile = computed(left.element), Tile.of(f, left.element)
     packed, result_start, flipped_start, copy_start = carve(f, given.private, element, *blocking.arrays(f, element))
     result = Matrix(element, result_start, blocking.width)
-    unit = tile.lanes
-    work = Work(
-        shape.batches * blocking.column_blocks,
-        ceil_div(shape.rows, unit),
-        row_multiple(tile) // unit,
-        blocking.height // unit,
-    )
+    row_counts = (shape.rows, blocking.least_height, blocking.height)
+    work = Work(shape.batches * blocking.column_blocks, *(ceil_div(rows, tile.lanes) for rows in row_counts))
     with claims(f, given.shared, work) as claim:
         batch, rows, columns = _place(f, tile, shape, blocking, claim)
         thin = thin_columns(f, tile, columns.size, shape.depth)

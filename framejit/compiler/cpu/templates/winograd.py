@@ -6,7 +6,8 @@ as the direct sum. It would turn an infinity into NaN, though, so a result that 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import I64, Int, Type, Value
@@ -148,29 +149,45 @@ def _transform_patches(f: KernelFunction, patches: Patches, plan: Plan, strips: 
     """A vector may run past the end of its strip. What it stores there, the next one overwrites."""
     (images, down, across), vector = patches.axes, Tile.of(f, patches.element).vector
     lanes = vector.lanes
-    with f.loop(0, _POINTS * (plan.channels + 1)) as line:  # stale bits in the padding could be slow subnormals
-        f.store(f.constant(0, vector), inputs.first.address(line.index, strips.size * plan.squares_in_strip))
-    with f.loop(strips.start, strips.stop) as outer, f.loop(0, plan.squares_in_strip, lanes) as inner:
-        strip, square = outer.index, inner.index
-        place = (strip - strips.start) * plan.squares_in_strip + square
-        top, left = strip % plan.strips_in_image * 2 - down.padding, square * 2 - across.padding
-        corner = strip // plan.strips_in_image * images.memory_stride + top * down.memory_stride + left
-        planes = Matrix(patches.element, f.offset(patches.pointer, corner, vector), patches.channel_stride)
-        rows_inside = [(top + row >= 0) & (top + row < down.size) for row in range(4)]
-        shifts = (0, lanes, 2, lanes + 2)
-        inside = [f.first_lanes(across.size - left - n, lanes) & ~f.first_lanes(-left - n, lanes) for n in shifts]
-        masks = [[columns & row for columns in inside] for row in rows_inside]
-        with f.loop(0, plan.channels) as channel:
-            patch = []
-            for row in range(4):
-                start = planes.address(channel.index, row * down.memory_stride)
-                f.prefetch(f.offset(start, 2 * down.memory_stride, vector), level=2)
-                loaded = [f.load(start, vector, shift, mask) for shift, mask in zip(shifts, masks[row], strict=True)]
-                patch.append(
-                    [f.shuffle(*loaded[n : n + 2], range(odd, 2 * lanes, 2)) for n in (0, 2) for odd in (0, 1)]
-                )
-            points = _both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], patch)
-            _store_points(f, points, inputs.first.address(channel.index, place), inputs.batch_stride)
+    with f.loop(0, plan.channels) as channel:
+        plane = Matrix(patches.element, patches.pointer, patches.channel_stride).at(channel.index)
+        start = inputs.first.at(channel.index)
+        # Stale bits in the padding could be subnormal numbers, which are slow to multiply.
+        zeros = [[f.constant(0, vector)] * _POINTS]
+        _store_points(f, zeros, start.address(0, strips.size * plan.squares_in_strip), inputs.batch_stride)
+        with _strips(f, plan, strips) as (place, image, top):
+            top -= down.padding
+            rows = [plane.address(0, image * images.memory_stride + (top + n) * down.memory_stride) for n in range(4)]
+            widths = [f.select((top + n >= 0) & (top + n < down.size), across.size, 0) for n in range(4)]
+            limits = [f.splat(f.resize(width, vector.as_integer), lanes) for width in widths]
+            with f.loop(0, plan.squares_in_strip, lanes) as square:
+                left = square.index * 2 - across.padding
+                patch = [_load_row(f, row, left, limit, vector) for row, limit in zip(rows, limits, strict=True)]
+                f.prefetch(f.offset(rows[2], left + patches.channel_stride, vector))
+                f.prefetch(f.offset(rows[3], left + patches.channel_stride, vector))
+                points = _both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], patch)
+                _store_points(f, points, start.address(0, place + square.index), inputs.batch_stride)
+
+
+@contextlib.contextmanager
+def _strips(f: KernelFunction, plan: Plan, strips: Span) -> Iterator[tuple[Value, Value, Value]]:
+    """Loop over strips: the place of each one's first square in the block, its image, and its upper row of pixels."""
+    first = [f.value(strips.start // plan.strips_in_image), f.value(strips.start % plan.strips_in_image)]
+    with f.loop(0, strips.size, carried=first) as loop:
+        image, strip = loop.values
+        yield loop.index * plan.squares_in_strip, image, 2 * strip
+        is_last = (strip + 1).eq(plan.strips_in_image)
+        loop.values = [f.select(is_last, image + 1, image), f.select(is_last, 0, strip + 1)]
+
+
+def _load_row(f: KernelFunction, row: Value, left: Value, limit: Value, vector: Type) -> list[Value]:
+    """The four pixels that each square of a vector takes from one row. Those outside `range(limit)` are zero."""
+    lanes, first = vector.lanes, f.resize(left, vector.as_integer)
+    loaded = []
+    for shift in (0, lanes, 2, lanes + 2):
+        inside = f.compare("ult", f.vector(range(shift, shift + lanes), first.type) + first, limit)
+        loaded.append(f.load(f.offset(row, left, vector), vector, shift, inside))
+    return [f.shuffle(loaded[n], loaded[n + 1], range(odd, 2 * lanes, 2)) for n in (0, 2) for odd in (0, 1)]
 
 
 @routine
@@ -221,23 +238,22 @@ def _transform_results(
     (_, down, across), vector = patches.axes, Tile.of(f, pixels.element).vector
     lanes = vector.lanes
     zipped = [lane // 2 + lanes * (lane & 1) for lane in range(2 * lanes)]
+    origin = _first_pixel(patches, plan, strips.start)
     with (
-        f.loop(strips.start, strips.stop) as strip,
-        f.loop(0, f.minimum(down.outputs - strip.index % plan.strips_in_image * 2, 2)) as lower,
-        f.loop(0, plan.squares_in_strip, lanes) as square,
+        f.loop(0, rows) as row,
+        _strips(f, plan, strips) as (place, image, top),
+        f.loop(0, f.minimum(down.outputs - top, 2)) as lower,
     ):
-        place = (strip.index - strips.start) * plan.squares_in_strip + square.index
-        corner = _first_pixel(patches, plan, strip.index) - _first_pixel(patches, plan, strips.start)
-        source = results.matrix(4 * lower.index).at(0, place)
-        target = pixels.at(0, corner + lower.index * across.outputs + 2 * square.index)
-        sign = f.splat(f.cast("sitofp", 1 - 2 * lower.index, pixels.element), lanes)
-        with f.loop(0, rows, carried=[f.constant(0, vector)]) as row:
-            points = [f.load(source.address(row.index), vector, n * results.batch_stride) for n in range(12)]
+        source = results.matrix(4 * lower.index).at(row.index, place)
+        target = pixels.at(row.index, (image * down.outputs + top + lower.index) * across.outputs - origin)
+        sign = f.select(lower.index.eq(0), f.constant(1, vector), -1)
+        with f.loop(0, plan.squares_in_strip, lanes) as square:
+            points = [f.load(source.address(0, square.index), vector, n * results.batch_stride) for n in range(12)]
             a, b, c, d = (f.fma(points[n + 4] + points[n + 8], sign, points[n]) for n in range(4))
             even, odd = a + b + c, b - c - d
             for half in (0, lanes):
-                f.store(f.shuffle(even, odd, zipped[half : half + lanes]), target.address(row.index, half))
-            row.values = [f.fma(even + odd, 0, row.values[0])]  # zero, unless a pixel was not finite
-        in_strip = f.first_lanes(plan.squares_in_strip - square.index, lanes)
-        with f.when(f.any(row.values[0].ne(0) & in_strip), rare=True):
-            f.store(f.constant(1), failed)
+                f.store(f.shuffle(even, odd, zipped[half : half + lanes]), target.address(0, 2 * square.index + half))
+            with f.when(f.any(((even + odd) * 0).ne(0)), rare=True):
+                in_strip = f.first_lanes(plan.squares_in_strip - square.index, lanes)
+                with f.when(f.any(((even + odd) * 0).ne(0) & in_strip)):
+                    f.store(f.constant(1), failed)

@@ -3,7 +3,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+import framejit
 from tests.helpers.templates import check, check_gradients
 
 
@@ -71,7 +73,8 @@ def test_repeated_key_heads_are_not_copied():
 
 def written_out(q, k, v, hidden, bias):
     scores = (q @ k.mT / 4 + bias).masked_fill(hidden, -math.inf)
-    return scores.softmax(-1) @ v
+    result = scores.softmax(-1) @ v
+    return result.transpose(1, 2).flatten(2) if q.dim() == 4 else result
 
 
 @pytest.mark.parametrize("pick", [slice(None), 0], ids=["heads", "no heads"])
@@ -87,3 +90,32 @@ def test_written_out_weights_that_escape_are_kept():
         return weights @ v, weights
 
     assert check(attention, operands(9, 12)).kernels > 1
+
+
+def test_hidden_values_that_are_not_finite_spread_as_in_eager():
+    q, k, v = operands(60, 250)
+    v[0, 1, 240, 3] = math.inf
+    hidden = torch.ones(60, 250, dtype=torch.bool).triu(1)
+    check(written_out, (q, k, v, hidden, torch.zeros(())))
+
+
+def test_flex_attention_inlines_its_functions():
+    slopes, documents = torch.rand(6), torch.arange(300) // 70
+
+    def softcapped_alibi(score, batch, head, query, key):
+        return torch.tanh(score / 5) * score + slopes[head] * (key - query)
+
+    def same_document(batch, head, query, key):
+        return (query >= key) & (documents[query] == documents[key])
+
+    mask = create_block_mask(same_document, None, None, 300, 300, device="cpu")
+
+    def attention(q, k, v):
+        return flex_attention(q, k, v, softcapped_alibi, mask, enable_gqa=True)
+
+    arguments = operands(300, 300, width=16, group=2)
+    check(attention, arguments)
+    operators = {
+        name for graph in framejit.explain(attention, *arguments).graphs for k in graph.kernels for name in k.operators
+    }
+    assert not any("softmax" in name for name in operators)

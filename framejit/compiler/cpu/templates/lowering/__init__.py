@@ -1,1 +1,21 @@
 """Turns ATen's products, convolutions and attention into templates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from framejit.compiler.cpu.templates.lowering import attention, convolution, matmul, plain_attention
+from framejit.compiler.lowering.registry import overloads
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "mm bmm mv dot": matmul.multiply,
+    "addmm baddbmm addmv": matmul.multiply_add,
+    "convolution": convolution.convolution,
+    "convolution_backward": convolution.convolution_backward,
+    "_scaled_dot_product_flash_attention_for_cpu": attention.flash_attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": attention.flash_attention_backward,
+}
+LOWERINGS = {operator: lower for names, lower in _BY_NAME.items() for operator in overloads(names)}
+LOWERINGS[plain_attention.plain_attention] = plain_attention.lower
+PASSES = [plain_attention.find_attention]

@@ -27,6 +27,8 @@ from framejit.compiler.schedule import View
 
 Score = Callable[[Value, Position], Value]  # of a product, at (batch, head, query, key)
 
+_LONGEST_REPEATED = 32
+
 
 def _score_function(query: Operand, key: Operand, score: Score) -> Function:
     sizes = (*query.sizes[:3], key.sizes[2])
@@ -86,13 +88,18 @@ def _scale(query: Operand, scale: Number | None) -> Number:
     return 1 / math.sqrt(hint(query.sizes[3])) if scale is None else scale
 
 
+def side_input(cx: Context, x: Operand) -> Operand:
+    """A short formula, as most masks are, is cheaper to repeat for each head than to store."""
+    return cx.reused(x) if len(x.storage.values) > _LONGEST_REPEATED else x
+
+
 def _scaled_and_masked(cx: Context, query: Operand, key: Operand, mask: Operand | None, scale: Number) -> Score:
     factor = cx.number(scale, require_floats(query))
     if mask is None:
         return lambda score, _: ops.apply("mul", score, factor)
     require(mask.dtype in (query.dtype, factor.dtype) and mask.rank in (2, 4))
     require_broadcast(mask, (*query.sizes[:3], key.sizes[2]))
-    addend = widened(cx, cx.reused(mask))
+    addend = widened(cx, side_input(cx, mask))
     return lambda score, position: ops.apply("add", ops.apply("mul", score, factor), addend.load(position))
 
 

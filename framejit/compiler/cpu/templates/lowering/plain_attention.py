@@ -1,8 +1,12 @@
-"""Finds attention that is written out, as a product, pointwise steps, a softmax and another product."""
+"""Finds attention that is written out: a product, pointwise steps, a softmax and another product.
+
+`flex_attention` arrives in this form too, with its score and mask functions as the steps.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,150 +14,156 @@ from torch import fx
 
 from framejit.compiler import ops
 from framejit.compiler.cpu.templates.attention import Attention
-from framejit.compiler.cpu.templates.lowering.attention import attend
-from framejit.compiler.index import Index, product
+from framejit.compiler.cpu.templates.lowering.attention import attend, side_input
+from framejit.compiler.index import product
 from framejit.compiler.ir import FLOATS, Value
+from framejit.compiler.layout import Layout, Sizes
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.operand import Operand
-from framejit.compiler.lowering.registry import overloads
+from framejit.compiler.lowering.registry import LOWERINGS, overloads
 
 aten = torch.ops.aten
-
-# An operator, and its arguments with None for the scores.
-Step = tuple[Any, Sequence[Any]]
 
 _RESHAPES = frozenset(overloads("view _unsafe_view"))
 _KEEP_ORDER = _RESHAPES | frozenset(overloads("expand clone alias"))
 _SOFTMAXES = frozenset(overloads("_softmax _safe_softmax"))
-_STEPS = {
-    **{
-        operator: name
-        for name in ("add", "sub", "mul", "div")
-        for operator in overloads(f"{name}.Tensor {name}.Scalar")
-    },
-    **dict.fromkeys(overloads("masked_fill.Scalar masked_fill.Tensor"), "masked_fill"),
-    aten.tanh.default: "tanh",
-    aten.where.self: "where",
-}
+_UNTAGGED_POINTWISE = frozenset(overloads("_to_copy masked_fill.Scalar masked_fill.Tensor"))
+_MOST_NODES = 48
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """In a step's arguments: the products if `number` is 0, else the result of that step, counting from 1."""
+
+    number: int
+
+
+# An operator, its arguments, its keyword arguments and the dtype of its result.
+Step = tuple[Any, Sequence[Any], dict[str, Any], torch.dtype]
+
+
+def _follow(steps: Sequence[Step], products: Any, call: Callable[..., Any]) -> Any:
+    results = [products]
+    for operator, args, kwargs, dtype in steps:
+        results.append(
+            call(operator, dtype, [results[x.number] if isinstance(x, Earlier) else x for x in args], kwargs)
+        )
+    return results[-1]
 
 
 def plain_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    sizes: Sequence[int] | None,
-    steps: Sequence[Step],
-    safe: bool,
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, heads: Sequence[int], steps: Sequence[Step], safe: bool
 ) -> torch.Tensor:
-    """The node that replaces the pattern. `key` is transposed; scores that have heads have these `sizes`."""
+    """The node that replaces the pattern. `key` is transposed, and the steps see the batch split into `heads`."""
     products = torch.bmm(query, key)
-    scores = products.view(sizes) if sizes else products
-    for operator, arguments in steps:
-        scores = operator(*(scores if argument is None else argument for argument in arguments))
+    scores = products.view(*heads, *products.shape[1:]) if heads else products
+    scores = _follow(steps, scores, lambda operator, _, args, kwargs: operator(*args, **kwargs))
     weights = aten._safe_softmax(scores, -1) if safe else scores.softmax(-1)
     return torch.bmm(weights.reshape(products.shape), value)
 
 
 def lower(
-    cx: Context,
-    query: Operand,
-    key: Operand,
-    value: Operand,
-    sizes: Sequence[Index] | None,
-    steps: Sequence[Step],
-    safe: bool,
+    cx: Context, query: Operand, key: Operand, value: Operand, heads: Sizes, steps: Sequence[Step], safe: bool
 ) -> Operand:
-    def argument_at(argument: Any, position: Position) -> Value:
-        if not isinstance(argument, Operand):
-            return cx.number(argument, query.dtype, checked=True)
-        return cx.reused(argument).load(position)
+    sizes = (*(heads or query.sizes[:1]), query.sizes[1], key.sizes[2])
+    require(product(sizes[:-2]) == query.sizes[0] and -1 not in sizes)
 
-    def score(current: Value, position: Position) -> Value:
-        for operator, arguments in steps:
-            name, values = _STEPS[operator], [current if x is None else argument_at(x, position) for x in arguments]
-            if name == "masked_fill":
-                name, values = "where", [values[1], values[2], values[0]]
-            numbers = [ops.cast(x, query.dtype) for x in values[name == "where" :]]
-            current = ops.where(values[0], *numbers) if name == "where" else ops.apply(name, *numbers)
-        return current
+    def inline(operator: Any, dtype: torch.dtype, args: list[Any], kwargs: dict[str, Any]) -> Operand:
+        return cx.inline(operator, Layout.dense(sizes, dtype), *args, **kwargs)
 
-    heads = tuple(sizes[:2]) if sizes else (1, query.sizes[0])
-    require(product(heads) == query.sizes[0] and -1 not in heads)
-    query, key, value = (cx.reshape(x, (*heads, *x.sizes[1:])) for x in (query, key, value))
-    order = (0, 2, 1) if sizes else (0, 1, 2)  # heads are usually joined next
+    def score(products: Value, position: Position) -> Value:
+        scores: Operand = _follow(steps, cx.pointwise(lambda _: products, Layout.dense(sizes, products.dtype)), inline)
+        return ops.cast(scores.load(position), products.dtype)
+
+    for argument in (x for step in steps for x in step[1] if isinstance(x, Operand)):
+        side_input(cx, argument)
+    query, key, value = (cx.reshape(x, (*(1, *sizes)[-4:-2], *x.sizes[1:])) for x in (query, key, value))
+    order = (0, 2, 1) if heads else (0, 1, 2)  # heads are usually joined next
     result, _ = attend(cx, Attention(causal=False, safe=safe), query, key.permute((0, 1, 3, 2)), value, score, order)
     return cx.reshape(result, cx.result.sizes)
 
 
 def find_attention(graph: fx.Graph) -> None:
-    for softmax in [node for node in graph.nodes if node.target in _SOFTMAXES]:
-        _replace(graph, softmax)
+    if any(node.target in _SOFTMAXES for node in graph.nodes):
+        order = {node: position for position, node in enumerate(graph.nodes)}
+        for node in [node for node in graph.nodes if node.target is aten.bmm.default]:
+            if node.target is aten.bmm.default and node.users and _is_suitable(node.meta["val"]):
+                _replace(graph, node, order)
 
 
-def _replace(graph: fx.Graph, softmax: fx.Node) -> None:
-    example = softmax.meta["val"]
-    if example.device.type != "cpu" or example.dtype not in FLOATS or example.dim() not in (3, 4):
+def _is_suitable(example: torch.Tensor) -> bool:
+    """Half precision is rounded after every step, so it stays as it is written."""
+    return example.device.type == "cpu" and example.dtype in FLOATS
+
+
+def _replace(graph: fx.Graph, first: fx.Node, order: dict[fx.Node, int]) -> None:
+    views = _reshapes_after(first)
+    found = _steps_to_softmax(views[-1], order)
+    if not found or len(_sizes(views[-1])) not in (3, 4):
         return
-    before, after = _scores(softmax), _weighted_sum(softmax)
-    if not before or not after or softmax.args[1] not in (-1, example.dim() - 1):
+    *region, softmax = found
+    after = _reshapes_after(softmax)
+    last = next(iter(after[-1].users), first)
+    if len(after[-1].users) != 1 or last.target is not aten.bmm.default or last.args[1] is after[-1]:
         return
-    first, chain, last = before[-1], [*after[-2::-1], softmax, *before], after[-1]
-    if any(len(node.users) != 1 for node in chain) or any(node.meta.get("should_fallback") for node in (last, *chain)):
+    replaced = [*views, *region[1:], *after]
+    if softmax.meta["val"].dtype != first.meta["val"].dtype or any(
+        n.meta.get("should_fallback") for n in (last, *replaced)
+    ):
         return
+    earlier = {node: Earlier(number) for number, node in enumerate(region)}
     steps = [
-        (node.target, [None if argument is source else argument for argument in node.args])
-        for node, source in zip(before[-2::-1], before[:0:-1], strict=True)
-        if node.target in _STEPS
+        (node.target, fx.node.map_arg(node.args, lambda x: earlier.get(x, x)), node.kwargs, node.meta["val"].dtype)
+        for node in region[1:]
     ]
-    sizes = next(node.args[1] for node in before if node.target in _RESHAPES) if example.dim() == 4 else None
-    last.args = (*first.args, last.args[1], sizes, steps, softmax.target is aten._safe_softmax.default)
+    reshaped: Any = [node.args[1] for node in views if node.target in _RESHAPES]
+    heads = reshaped[-1][:2] if len(_sizes(softmax)) == 4 else ()
+    last.args = (*first.args, last.args[1], heads, steps, softmax.target is aten._safe_softmax.default)
     last.target = plain_attention
-    for node in chain:
+    for node in reversed(replaced):
         graph.erase_node(node)
 
 
-def _layout_key(node: fx.Node) -> tuple[Any, ...]:
-    """Its dtype and sizes, in a form that can be compared without adding a guard."""
-    return node.meta["val"].dtype, *map(str, node.meta["val"].shape)
+def _sizes(node: fx.Node) -> list[str]:
+    """In a form that can be compared without adding a guard."""
+    return [str(size) for size in node.meta["val"].shape]
 
 
-def _same_matrices(node: fx.Node, other: fx.Node) -> bool:
-    same_count = str(node.meta["val"].numel()) == str(other.meta["val"].numel())
-    return same_count and _layout_key(node)[-2:] == _layout_key(other)[-2:]
-
-
-def _scores(softmax: fx.Node) -> list[fx.Node] | None:
-    """The nodes from the softmax's input back to the first product."""
-    chain, node = [], softmax.all_input_nodes[0]
-    while node.target in _STEPS and not node.kwargs and _layout_key(node) == _layout_key(softmax):
-        chain.append(node)
-        sources = [source for source in node.all_input_nodes if _leads_to_product(source)]
-        if len(sources) != 1:
-            return None
-        node = sources[0]
-    if _layout_key(node) != _layout_key(softmax):
-        return None
-    while node.target in _KEEP_ORDER:
-        chain.append(node)
-        node = node.all_input_nodes[0]
-    return [*chain, node] if node.target is aten.bmm.default and _same_matrices(node, softmax) else None
-
-
-def _leads_to_product(node: fx.Node, budget: int = 10) -> bool:
-    if node.target is aten.bmm.default:
-        return True
-    passes = budget > 0 and len(node.users) == 1 and (node.target in _STEPS or node.target in _KEEP_ORDER)
-    return passes and any(_leads_to_product(source, budget - 1) for source in node.all_input_nodes)
-
-
-def _weighted_sum(softmax: fx.Node) -> list[fx.Node] | None:
-    """The nodes after the softmax, up to the second product."""
-    chain = [softmax]
-    while len(chain[-1].users) == 1 and _same_matrices(chain[-1], softmax):
-        (user,) = chain[-1].users
-        if user.target is aten.bmm.default and user.args[1] is not chain[-1]:
-            return [*chain[1:], user]
-        if user.target not in _KEEP_ORDER:
-            return None
+def _reshapes_after(node: fx.Node) -> list[fx.Node]:
+    """The node, and the lone users after it that keep its matrices as they are."""
+    chain = [node]
+    while len(chain[-1].users) == 1 and (user := next(iter(chain[-1].users))).target in _KEEP_ORDER:
+        if _sizes(user)[-2:] != _sizes(node)[-2:] or (
+            user.target not in _RESHAPES and _sizes(user) != _sizes(chain[-1])
+        ):
+            break
         chain.append(user)
-    return None
+    return chain
+
+
+def _steps_to_softmax(products: fx.Node, order: dict[fx.Node, int]) -> list[fx.Node] | None:
+    """All that depends on the products, in order, if it is pointwise and ends in one softmax along the rows."""
+    region, softmaxes = [products], set()
+    for node in region:
+        for user in node.users:
+            if user.target in _SOFTMAXES:
+                softmaxes.add(user)
+            elif not _is_pointwise(user) or _sizes(user) != _sizes(products) or len(region) > _MOST_NODES:
+                return None
+            elif user not in region:
+                region.append(user)
+    if len(softmaxes) != 1:
+        return None
+    region.sort(key=order.__getitem__)
+    (softmax,) = softmaxes
+    is_last = softmax.args[0] is region[-1] and softmax.args[1] in (-1, len(_sizes(products)) - 1)
+    return [*region, softmax] if is_last else None
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    operator: Any = node.target
+    if operator not in LOWERINGS or not (operator in _UNTAGGED_POINTWISE or torch.Tag.pointwise in operator.tags):
+        return False
+    example = node.meta["val"]
+    is_simple = not node.meta.get("effect") and not any(isinstance(x, fx.Node) for x in node.kwargs.values())
+    return is_simple and isinstance(example, torch.Tensor) and example.device.type == "cpu"
