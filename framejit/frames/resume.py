@@ -1,0 +1,104 @@
+"""Assembles the code with which CPython takes over a traced frame.
+
+Each piece is a function of the frame's locals and then some stack values. It has the user's file, name, lines and
+variables, so tracebacks, `locals()`, warnings and debuggers see the user's frame. An unbound local is passed as
+MISSING, and a cell variable as its cell.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Sequence
+from types import CodeType
+from typing import Any
+
+from bytecode import Bytecode, CellVar, CompilerFlags, Instr, Label, TryBegin, TryEnd
+
+from framejit.guards.sources import MISSING
+from framejit.tracer.decoder import VERSION, Instruction, Listing, loop_exit, prepare_call
+
+_SPARE_STACK = 8  # the decoder's rewrites and our prologues need a little more than the original
+_JUMP_IF_FALSE = "POP_JUMP_FORWARD_IF_FALSE" if VERSION == (3, 11) else "POP_JUMP_IF_FALSE"
+_PROLOGUE_OPS = ("COPY_FREE_VARS", "RESUME")
+
+
+def step_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
+    """Run one instruction on the top slots of the stack. Returns what it leaves of them, then whether it jumped."""
+    instruction = listing.instructions[index]
+    *leading, last = (instr.copy() for instr in instruction.real)
+    depth = len(nulls) + sum(instr.stack_effect() for instr in leading)
+    body: list[Any] = [*leading, last]
+    if not last.is_final():
+        body += _return_stack(depth + last.stack_effect(jump=False), jumped=False)
+    if last.has_jump():
+        last.arg = Label()
+        landing = _landing(instruction)
+        depth += last.stack_effect(jump=True) + sum(instr.stack_effect() for instr in landing)
+        body += [last.arg, *landing, *_return_stack(depth, jumped=True)]
+    return _assemble(listing, instruction, nulls, body)
+
+
+def caller_code(listing: Listing, index: int) -> CodeType:
+    """Stand for a frame that is in the middle of a call. Takes a callable and a tuple of its arguments."""
+    keywords = [Instr("PUSH_NULL")] if VERSION >= (3, 14) else []
+    call = Instr("CALL_FUNCTION_EX") if VERSION >= (3, 14) else Instr("CALL_FUNCTION_EX", 0)
+    # The arguments come first, so that the callable is on top when it gets its NULL.
+    body = [*prepare_call(), Instr("COPY", 3), *keywords, call, Instr("RETURN_VALUE")]
+    return _assemble(listing, listing.instructions[index], (False, False), body)
+
+
+def remainder_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
+    """Run the rest of the frame, from one instruction on, given its whole stack."""
+    labels = [Label() for _ in listing.instructions]
+    body: list[Any] = [Instr("JUMP_FORWARD", labels[index])]
+    for label, instruction in zip(labels, listing.instructions, strict=True):
+        real = [instr.copy() for instr in instruction.real if instr.name not in _PROLOGUE_OPS] or [Instr("NOP")]
+        if real[-1].has_jump():
+            real[-1].arg = labels[instruction.target - len(_landing(instruction))]
+        if handler := instruction.handler:
+            block = TryBegin(labels[handler.target], handler.push_lasti, handler.depth)
+            body += [label, block, *real, TryEnd(block)]
+        else:
+            body += [label, *real]
+    return _assemble(listing, listing.instructions[index], nulls, body)
+
+
+def _landing(instruction: Instruction) -> list[Instr]:
+    return loop_exit() if instruction.op == "FOR_ITER" else []
+
+
+def _return_stack(depth: int, jumped: bool) -> list[Instr]:
+    return [Instr("LOAD_CONST", jumped), Instr("BUILD_TUPLE", depth + 1), Instr("RETURN_VALUE")]
+
+
+def _prologue(listing: Listing, stack_names: Iterable[str | None]) -> list[Any]:
+    code = listing.code
+    prologue: list[Any] = [Instr("COPY_FREE_VARS", len(code.co_freevars))] if code.co_freevars else []
+    for name in code.co_cellvars:
+        # Python 3.11 shows a cell's contents in `locals()` only once MAKE_CELL has run for it.
+        prologue += [Instr("LOAD_FAST", name), Instr("MAKE_CELL", CellVar(name)), Instr("STORE_FAST", name)]
+    prologue.append(Instr("RESUME", 0))
+    for name in listing.local_names:
+        bound = Label()
+        prologue += [Instr("LOAD_FAST", name), Instr("LOAD_CONST", MISSING), Instr("IS_OP", 0)]
+        prologue += [Instr(_JUMP_IF_FALSE, bound), Instr("DELETE_FAST", name), bound]
+    for slot in stack_names:
+        prologue += [Instr("PUSH_NULL")] if slot is None else [Instr("LOAD_FAST", slot), Instr("DELETE_FAST", slot)]
+    return prologue
+
+
+def _assemble(listing: Listing, at: Instruction, nulls: Sequence[bool], body: list[Any]) -> CodeType:
+    code = listing.code
+    stack_names = [None if null else f".stack{position}" for position, null in enumerate(nulls)]
+    assembly = Bytecode([*_prologue(listing, stack_names), *body])
+    for item in assembly:
+        if isinstance(item, Instr) and item.location is None:
+            item.location = at.real[-1].location
+    assembly.argnames = [*listing.local_names, *filter(None, stack_names)]
+    assembly.argcount = len(assembly.argnames)
+    assembly.cellvars, assembly.freevars = list(code.co_cellvars), list(code.co_freevars)
+    assembly.name, assembly.qualname = code.co_name, code.co_qualname
+    assembly.filename, assembly.first_lineno = code.co_filename, code.co_firstlineno
+    assembly.flags = CompilerFlags(inspect.CO_OPTIMIZED | inspect.CO_NEWLOCALS)
+    # Computing handler depths from a jump into a `try` gives nonsense, so they are carried over.
+    return assembly.to_code(stacksize=code.co_stacksize + _SPARE_STACK, compute_exception_stack_depths=False)

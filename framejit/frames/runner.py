@@ -1,0 +1,215 @@
+"""The segments of one jitted callable: compiling them on a miss, and the loop that runs one after another."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+
+from framejit.frames import trampoline
+from framejit.frames.compile import compile_segment, report_bug
+from framejit.frames.hook import RUN_ORIGINAL, Suspension, call_intercepting
+from framejit.frames.options import Options
+from framejit.frames.sites import Site
+from framejit.guards.program import GuardProgram, SegmentCache
+from framejit.support import progress
+from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError
+from framejit.support.records import Break, Recompile, Record
+from framejit.tracer import breaks
+from framejit.tracer.decoder import decode
+from framejit.tracer.frame import FramePosition, Position
+from framejit.tracer.origins import is_users
+from framejit.tracer.policy import Policy
+from framejit.tracer.segment import Action, Segment, describe, trace_segment
+
+RECOMPILE_LIMIT = 16  # live segments at one site
+SEGMENT_LIMIT = 2000  # compiles of one jitted callable, at all sites and over its whole life
+IDLE_LIMIT = 2000  # segments in a row without a graph, after which CPython finishes the frame
+
+_compile_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _compile_lock
+    _compile_lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)  # the thread that held it does not exist there
+
+
+@dataclass(frozen=True)
+class _Stop:
+    site: Site
+    action: Action
+    idle: bool  # the segment that stops here has no graph
+    complaint: Break | None  # raised if the frame finishes without an error of its own
+
+
+class _Paused(Suspension):
+    __slots__ = ("stop", "values")
+
+    def __init__(self, stop: _Stop, values: list[Any]) -> None:
+        self.stop = stop
+        self.values = values
+
+
+class _Callees:
+    """What the hook asks about the functions that a breaking instruction calls."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.finish = runner.finish
+
+    def entry(self, code: CodeType) -> SegmentCache | None:
+        # Checkpointing runs its function again in the backward pass, uncompiled, and must see the same saved tensors.
+        if not is_users(code.co_filename) or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            return None
+        return self._runner.entry(code)
+
+
+class Runner:
+    def __init__(self, options: Options, record: Record) -> None:
+        self.options = options
+        self.record = record
+        self._sites: dict[Position, Site] = {}
+        self._intercept = (call_intercepting, (_Callees(self),))
+        self.reset()
+
+    def reset(self) -> None:
+        options, backend = self.options, self.options.backend
+        self._policy = Policy(options.fullgraph, options.dynamic, backend.symbolic_sizes, backend.transactional)
+        for site in self._sites.values():
+            site.cache.clear()
+        self._sites = {}
+        self._compiles = 0
+        self._has_warned = False
+
+    @property
+    def cache_hits(self) -> int:
+        """Calls that found a compiled segment at their start."""
+        return sum(site.cache.hits for site in list(self._sites.values()) if site.position[-1].offset == 0)
+
+    def entry(self, code: CodeType) -> SegmentCache | None:
+        return self._site((FramePosition(decode(code), 0, ()),)).cache
+
+    def _site(self, position: Position) -> Site:
+        return self._sites.get(position) or self._sites.setdefault(position, Site(position, self._site, self._on_miss))
+
+    def finish(self, paused: _Paused) -> Any:
+        """Run a frame on from a pause. However many breaks follow, the stack gets no deeper."""
+        stop, values = paused.stop, paused.values
+        site: Site | None = stop.site
+        action, idle = stop.action, 0
+        while site is not None:
+            try:
+                if action is Action.TRACE:
+                    result = site.cache(*values) if idle < IDLE_LIMIT else RUN_ORIGINAL
+                    if type(result) is _Paused:
+                        stop, values[:] = result.stop, result.values
+                        site, action, idle = stop.site, stop.action, (idle + 1) * stop.idle
+                    elif result is RUN_ORIGINAL:
+                        action = Action.FINISH_FRAME
+                    else:
+                        return result
+                    del result
+                elif action is Action.FINISH_FRAME:
+                    site, action, idle = site.finish_frame(values), Action.TRACE, 0
+                    if stop.complaint is not None:
+                        break
+                else:
+                    site = site.step(values, self._intercept if action is Action.STEP_INTO else None)
+                    action = Action.TRACE
+            except BaseException as error:
+                assert site is not None
+                site, action = site.throw(values, error, action is Action.FINISH_FRAME), Action.TRACE
+                if site is None:
+                    raise
+        if stop.complaint is not None:
+            raise GraphBreakError(stop.complaint)
+        return values[-1]
+
+    def _on_miss(self, site: Site, *slots: Any) -> Any:
+        with _compile_lock:
+            found = site.cache.find(*slots)  # another thread may just have compiled it
+            if found is None and self._may_compile(site, slots):
+                found = self._compile(site, slots)
+        return RUN_ORIGINAL if found is None else found[0](*found[1])
+
+    def _may_compile(self, site: Site, slots: Sequence[Any]) -> bool:
+        if site.compiles < 0:
+            return False
+        reason = site.cache.entries[0][0].explain(*slots) if site.cache.entries else ""
+        site.cache.prune()
+        # Segments of objects that have been freed count for less, but a stream of new objects must end too.
+        is_full = len(site.cache.entries) >= RECOMPILE_LIMIT or site.compiles >= 4 * RECOMPILE_LIMIT
+        if not is_full and self._compiles < SEGMENT_LIMIT:
+            if site.compiles:
+                self.record.add_recompile(Recompile(_place(site, slots), reason))
+            return True
+        cause = describe(breaks.RECOMPILE_LIMIT(reason or "it has many breaks"), [_place(site, slots)])
+        if self.options.fullgraph:
+            raise GraphBreakError(cause)
+        site.compiles = -1
+        self.record.add_break(cause)
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"framejit stops recompiling {self.record.name}: calls that miss run uncompiled.\n{cause}"
+            warnings.warn(message, FramejitWarning, stacklevel=3)
+        return False
+
+    def _compile(self, site: Site, slots: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]] | None:
+        try:
+            with progress.compiling(self.record):
+                with self.record.phase("trace"):
+                    segment = trace_segment(site.position, slots, self._policy, site.history)
+                program, function = self._assemble(site, segment, slots)
+            inputs = program(*slots)
+            # Only another thread can make the guards fail already.
+            if inputs is None and threading.active_count() == 1:
+                raise AssertionError(f"a new segment fails its own guards: {program.explain(*slots)}")
+        except FramejitError:
+            raise
+        except RecursionError:
+            return None  # the stack is nearly full now, and may not be next time
+        except Exception as error:
+            report_bug(self.record, error)
+            site.compiles = -1
+            return None
+        site.compiles += 1
+        self._compiles += 1
+        site.cache.add(program, function)
+        return None if inputs is None else (function, inputs)
+
+    def _assemble(self, site: Site, segment: Segment, slots: Sequence[Any]) -> tuple[GuardProgram, Callable[..., Any]]:
+        ending, pause = segment.ending, None
+        if ending is not None:
+            complaint = ending.cause if ending.unless_it_raises else None
+            stop = _Stop(self._site(segment.position), ending.action, not segment.tx.graph.operator_count, complaint)
+            pause = functools.partial(_Paused, stop)
+            if ending.step == 0 and ending.action is Action.FINISH_FRAME and complaint is None:
+                pause = _run_original
+            if ending.cause is not None and complaint is None:
+                self.record.add_break(ending.cause)
+        return compile_segment(segment, self.options.backend, self.record, _place(site, slots), pause)
+
+
+def _run_original(values: list[Any]) -> Any:
+    return RUN_ORIGINAL
+
+
+def _place(site: Site, slots: Sequence[Any]) -> Any:
+    """Where a site is in the user's code."""
+    places = [frame.location for frame in site.position]
+    if site.position[0].listing.code is trampoline.call.__code__ and len(places) == 1:
+        target = getattr(type(slots[1]), "forward", slots[1])
+        if code := getattr(target, "__code__", None):
+            return type(places[0])(code.co_filename, code.co_firstlineno, code.co_qualname)
+    return next((place for place in reversed(places) if is_users(place.filename)), places[-1])

@@ -1,0 +1,105 @@
+"""A site is a position at which a segment can start or pause. It knows how CPython moves on from there.
+
+The state of the frames is one flat list of values, outermost frame first, which these methods update in place.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+from framejit.frames import resume
+from framejit.guards.program import SegmentCache
+from framejit.tracer.frame import FramePosition, Position
+from framejit.tracer.policy import History
+
+Call = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+class Site:
+    def __init__(self, position: Position, find: Callable[[Position], Site], on_miss: Callable[..., Any]) -> None:
+        self.position = position
+        self.cache = SegmentCache(functools.partial(on_miss, self))
+        self.history = History()
+        self.compiles = 0
+        self._find = find
+        self._frame = position[-1]
+        self._starts = [sum(frame.size for frame in position[:depth]) for depth in range(len(position))]
+        self._after_step: dict[bool, Site] = {}
+
+    @functools.cached_property
+    def _callers(self) -> list[tuple[CodeType, int, int]]:
+        """For each outer frame, innermost first: its stand-in, and the range of its function and locals."""
+        outer = zip(self.position[:-1], self._starts, strict=False)
+        return [(resume.caller_code(f.listing, f.offset), start, start + f.stack_start) for f, start in outer][::-1]
+
+    @functools.cached_property
+    def _step(self) -> tuple[CodeType, int]:
+        operands = self._frame.operands
+        return resume.step_code(self._frame.listing, self._frame.offset, operands), operands.count(False)
+
+    @functools.cached_property
+    def _remainder(self) -> CodeType:
+        return resume.remainder_code(*self._frame)
+
+    def _run(self, code: CodeType, stack_from: int, values: list[Any], wrap: Call | None = None) -> Any:
+        """Run a piece of the innermost frame, under frames that stand for the outer ones."""
+        start = self._starts[-1]
+        function: Callable[..., Any] = _like(values[start], code)
+        args = (*values[start + 1 : start + self._frame.stack_start], *values[stack_from:])
+        if wrap is not None:
+            function, args = wrap[0], (*wrap[1], function, *args)
+        for caller, start, end in self._callers:
+            function, args = _like(values[start], caller), (*values[start + 1 : end], args, function)
+        return function(*args)
+
+    def step(self, values: list[Any], wrap: Call | None) -> Site:
+        code, count = self._step
+        stack_from = len(values) - count
+        *values[stack_from:], jumped = self._run(code, stack_from, values, wrap)
+        site = self._after_step.get(jumped)
+        if site is None:
+            listing, offset, nulls = frame = self._frame
+            nulls = nulls[: len(nulls) - len(frame.operands)] + (False,) * (len(values) - stack_from)
+            offset = frame.instruction.target if jumped else offset + 1
+            site = self._after_step[jumped] = self._find((*self.position[:-1], FramePosition(listing, offset, nulls)))
+        return site
+
+    def finish_frame(self, values: list[Any]) -> Site | None:
+        """Run the innermost frame to its end. Its result is left as the last value."""
+        start = self._starts[-1]
+        values[start:] = [self._run(self._remainder, start + self._frame.stack_start, values)]
+        if len(self.position) == 1:
+            return None
+        *outer, (listing, offset, nulls), _ = self.position
+        return self._find((*outer, FramePosition(listing, offset + 1, (*nulls, False))))
+
+    def throw(self, values: list[Any], error: BaseException, skip_innermost: bool) -> Site | None:
+        """Unwind to the nearest handler, or give None if there is none."""
+        for depth in reversed(range(len(self.position) - skip_innermost)):
+            frame = self.position[depth]
+            if (handler := frame.instruction.handler) is not None:
+                nulls = frame.nulls[: handler.depth]
+                pushed = [0, error] if handler.push_lasti else [error]
+                values[self._starts[depth] + frame.stack_start + nulls.count(False) :] = pushed
+                _start_traceback_at(error, self.position[: depth + 1])
+                landing = FramePosition(frame.listing, handler.target, nulls + (False,) * len(pushed))
+                return self._find((*self.position[:depth], landing))
+        return None
+
+
+def _like(function: FunctionType, code: CodeType) -> FunctionType:
+    return FunctionType(code, function.__globals__, None, None, function.__closure__)
+
+
+def _start_traceback_at(error: BaseException, frames: Position) -> None:
+    """A handler sees the traceback from its own frame down, so drop our frames and the outer ones."""
+    entry = error.__traceback__
+    while entry is not None and entry.tb_frame.f_globals.get("__package__") == __package__:
+        entry = entry.tb_next
+    for frame in frames[:-1]:
+        if entry is not None and entry.tb_frame.f_code.co_qualname == frame.listing.code.co_qualname:
+            entry = entry.tb_next
+    error.__traceback__ = entry

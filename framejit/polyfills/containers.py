@@ -1,0 +1,259 @@
+"""Methods of the built-in containers that compare, print or copy their items."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from framejit.polyfills.protocols import search
+from framejit.polyfills.registry import UNSET, fail_as, give_up, polyfill, same_or_equal
+
+_KEYS, _ITEMS = type({}.keys()), type({}.items())
+_SET_LIKE = (set, frozenset, _KEYS, _ITEMS)
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _base(sequence: Any) -> Any:
+    return list if isinstance(sequence, list) else tuple if isinstance(sequence, tuple) else deque
+
+
+def _stored(sequence: Any) -> Any:
+    """An iterator over the items themselves, whatever a subclass's `__iter__` does."""
+    return _base(sequence).__iter__(sequence)
+
+
+@polyfill(list.__contains__, tuple.__contains__, deque.__contains__)
+def contains(self: Any, wanted: Any, /) -> bool:
+    return search(_stored(self), wanted)
+
+
+@polyfill(list.count, tuple.count, deque.count)
+def count(self: Any, wanted: Any, /) -> int:
+    return operator.countOf(_stored(self), wanted)
+
+
+@polyfill(list.index, tuple.index, deque.index)
+def index(self: Any, wanted: Any, start: Any = 0, stop: Any = sys.maxsize, /) -> int:
+    if start is None or stop is None:
+        fail_as(_base(self).index, _base(self)(), 0, start, stop)
+    positions = range(_base(self).__len__(self))[start:stop]
+    for position, item in enumerate(_stored(self)):
+        if position in positions and same_or_equal(item, wanted):
+            return position
+    fail_as(_base(self).index, _base(self)(), wanted)
+
+
+@polyfill(list.remove, deque.remove)
+def remove(self: Any, wanted: Any, /) -> None:
+    for position, item in enumerate(_stored(self)):
+        if same_or_equal(item, wanted):
+            _base(self).__delitem__(self, position)
+            return
+    fail_as(_base(self).remove, _base(self)(), wanted)
+
+
+def _sequence_comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    is_equality = compare in (operator.eq, operator.ne)
+
+    def compare_sequences(self: Any, other: Any, /) -> Any:
+        base = _base(self)
+        if not isinstance(other, base):
+            return NotImplemented
+        if is_equality and base is not tuple and base.__len__(self) != base.__len__(other):
+            return compare is operator.ne
+        for left, right in zip(_stored(self), _stored(other), strict=False):
+            if not same_or_equal(left, right):
+                return compare is operator.ne if is_equality else compare(left, right)
+        return compare(base.__len__(self), base.__len__(other))
+
+    return compare_sequences
+
+
+def _view_comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def compare_views(self: Any, other: Any, /) -> Any:
+        if not isinstance(other, _SET_LIKE):
+            return NotImplemented
+        if compare is operator.ne:
+            return not self == other  # noqa: SIM201
+        smaller, larger = (other, self) if compare in (operator.gt, operator.ge) else (self, other)
+        return compare(len(self), len(other)) and all(item in larger for item in smaller)
+
+    return compare_views
+
+
+def _view_operator(update: str, reflected: bool) -> Callable[[Any, Any], Any]:
+    def operate(self: Any, other: Any, /) -> Any:
+        result = set(other if reflected else self)
+        getattr(result, update)(self if reflected else other)
+        return result
+
+    return operate
+
+
+for _name in _COMPARISONS:
+    _compare = getattr(operator, _name)
+    polyfill(*(vars(kind)[f"__{_name}__"] for kind in (list, tuple, deque)))(_sequence_comparison(_compare))
+    polyfill(*(vars(kind)[f"__{_name}__"] for kind in (_KEYS, _ITEMS)))(_view_comparison(_compare))
+for _name, _update in {"or": "update", "and": "intersection_update", "sub": "difference_update"}.items():
+    polyfill(vars(_KEYS)[f"__{_name}__"])(_view_operator(_update, reflected=False))
+    polyfill(vars(_KEYS)[f"__r{_name}__"])(_view_operator(_update, reflected=True))
+
+
+@polyfill(list.__repr__)
+def list_repr(self: list[Any], /) -> str:
+    return "[" + ", ".join([repr(item) for item in _stored(self)]) + "]"
+
+
+@polyfill(tuple.__repr__)
+def tuple_repr(self: tuple[Any, ...], /) -> str:
+    parts = [repr(item) for item in _stored(self)]
+    return "(" + ", ".join(parts) + (",)" if len(parts) == 1 else ")")
+
+
+@polyfill(dict.__repr__)
+def dict_repr(self: dict[Any, Any], /) -> str:
+    return "{" + ", ".join([f"{key!r}: {value!r}" for key, value in dict.items(self)]) + "}"
+
+
+@polyfill(deque.extendleft)
+def extend_left(self: deque[Any], items: Iterable[Any], /) -> None:
+    for item in list(items) if items is self else items:
+        deque.appendleft(self, item)
+
+
+@polyfill(deque.copy, deque.__copy__)
+def deque_copy(self: deque[Any], /) -> deque[Any]:
+    return type(self)(self) if self.maxlen is None else type(self)(self, self.maxlen)
+
+
+@polyfill(dict.__eq__)
+def dict_equal(self: dict[Any, Any], other: Any, /) -> Any:
+    if not isinstance(other, dict):
+        return NotImplemented
+    if dict.__len__(self) != dict.__len__(other):
+        return False
+    for key, value in dict.items(self):
+        found = dict.get(other, key, UNSET)
+        if found is UNSET or not same_or_equal(value, found):
+            return False
+    return True
+
+
+@polyfill(OrderedDict.__eq__)
+def ordered_equal(self: OrderedDict[Any, Any], other: Any, /) -> Any:
+    equal = dict_equal(self, other)
+    if equal is True and isinstance(other, OrderedDict):
+        return list(OrderedDict.keys(self)) == list(OrderedDict.keys(other))
+    return equal
+
+
+@polyfill(dict.__ne__, OrderedDict.__ne__)
+def dict_unequal(self: dict[Any, Any], other: Any, /) -> Any:
+    equal = ordered_equal(self, other) if isinstance(self, OrderedDict) else dict_equal(self, other)
+    return equal if equal is NotImplemented else not equal
+
+
+@polyfill(*(vars(kind)[f"__{name}__"] for kind in (dict, OrderedDict) for name in _COMPARISONS[2:]))
+def dict_order(self: dict[Any, Any], other: Any, /) -> Any:
+    return NotImplemented
+
+
+def _union(self: Any, left: Any, right: Any) -> Any:
+    if not isinstance(left, dict) or not isinstance(right, dict):
+        return NotImplemented
+    if isinstance(self, OrderedDict):
+        result = type(self)(left)
+        OrderedDict.update(result, right)
+        return result
+    merged = type(self)(self.default_factory, left) if isinstance(self, defaultdict) else dict.copy(left)
+    dict.update(merged, right)
+    return merged
+
+
+@polyfill(dict.__or__, OrderedDict.__or__, defaultdict.__or__)
+def dict_or(self: Any, other: Any, /) -> Any:
+    return _union(self, self, other)
+
+
+@polyfill(dict.__ror__, OrderedDict.__ror__, defaultdict.__ror__)
+def dict_reflected_or(self: Any, other: Any, /) -> Any:
+    return _union(self, other, self)
+
+
+@polyfill(dict.__ior__, OrderedDict.__ior__)
+def dict_or_in_place(self: Any, other: Any, /) -> Any:
+    (OrderedDict.update if isinstance(self, OrderedDict) else dict.update)(self, other)
+    return self
+
+
+@polyfill(vars(dict)["fromkeys"], vars(OrderedDict)["fromkeys"])
+def from_keys(kind: Any, keys: Iterable[Any], value: Any = None, /) -> Any:
+    result = kind()
+    for key in keys:
+        result[key] = value
+    return result
+
+
+@polyfill(OrderedDict.__init__, OrderedDict.update)
+def ordered_update(self: Any, other: Any = (), /, **kwargs: Any) -> None:
+    if type(other) is dict:
+        other = list(other.items())
+    elif hasattr(other, "keys"):
+        other = ((key, other[key]) for key in other.keys())  # noqa: SIM118
+    elif hasattr(other, "items"):
+        other = other.items()
+    for pair in other:
+        parts = list(pair)
+        if len(parts) != 2:
+            fail_as(OrderedDict, [[None] * len(parts)])
+        self[parts[0]] = parts[1]
+    for name, value in kwargs.items():
+        self[name] = value
+
+
+@polyfill(OrderedDict.setdefault)
+def ordered_set_default(self: Any, /, key: Any, default: Any = None) -> Any:
+    if key in self:
+        return self[key]
+    self[key] = default
+    return default
+
+
+@polyfill(OrderedDict.copy)
+def ordered_copy(self: Any, /) -> Any:
+    result = type(self)()
+    for key in OrderedDict.keys(self):
+        result[key] = self[key]
+    return result
+
+
+@polyfill(defaultdict.__init__)
+def default_init(self: Any, factory: Any = None, /, *args: Any, **kwargs: Any) -> None:
+    if factory is not None and not callable(factory):
+        fail_as(defaultdict, factory)
+    if type(self).default_factory is not defaultdict.default_factory:  # type: ignore[misc]
+        give_up("a defaultdict that overrides `default_factory`")
+    object.__setattr__(self, "default_factory", factory)
+    dict.__init__(self, *args, **kwargs)
+
+
+@polyfill(defaultdict.__missing__)
+def default_missing(self: Any, key: Any, /) -> Any:
+    if self.default_factory is None:
+        raise KeyError(key)
+    value = self[key] = self.default_factory()
+    return value
+
+
+@polyfill(defaultdict.copy, defaultdict.__copy__)
+def default_copy(self: Any, /) -> Any:
+    return type(self)(self.default_factory, self)
+
+
+@polyfill(sys.modules["collections"]._count_elements)
+def count_elements(counts: Any, items: Iterable[Any], /) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1

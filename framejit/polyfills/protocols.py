@@ -1,0 +1,67 @@
+"""Parts of CPython's own protocols and statements that are simplest to say in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from framejit.polyfills.registry import UNSET, give_up, same_or_equal
+
+_MATCHES_ITSELF = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
+
+
+def search(items: Iterable[Any], wanted: Any, /) -> bool:
+    for item in items:  # noqa: SIM110
+        if same_or_equal(item, wanted):
+            return True
+    return False
+
+
+def iterate_by_index(sequence: Any) -> Iterator[Any]:
+    position = 0
+    while True:
+        try:
+            item = sequence[position]
+        except (IndexError, StopIteration):
+            return
+        yield item
+        position += 1
+
+
+def iterate_until(function: Callable[[], Any], sentinel: Any) -> Iterator[Any]:
+    while not same_or_equal(sentinel, item := function()):
+        yield item
+
+
+def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    values = []
+    for position, key in enumerate(keys):
+        if key in keys[:position]:
+            raise ValueError(f"mapping pattern checks duplicate key ({key!r})")
+        value = subject.get(key, UNSET)
+        if value is UNSET:
+            return None
+        values.append(value)
+    return tuple(values)
+
+
+def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
+    if not isinstance(kind, type):
+        give_up("a class pattern that names no class")
+    if not isinstance(subject, kind):
+        return None
+    values = []
+    names = getattr(kind, "__match_args__", UNSET) if positional else ()
+    if names is UNSET and positional == 1 and issubclass(kind, _MATCHES_ITSELF):
+        values, names, positional = [subject], (), 0
+    if type(names) is not tuple or len(names) < positional:
+        give_up("a class pattern with too many positional parts")
+    names = names[:positional] + keywords
+    for position, name in enumerate(names):
+        if type(name) is not str or name in names[:position]:
+            give_up("a class pattern that names an attribute badly")
+        value = getattr(subject, name, UNSET)
+        if value is UNSET:
+            return None
+        values.append(value)
+    return tuple(values)

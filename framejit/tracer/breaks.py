@@ -1,0 +1,131 @@
+"""The catalogue of graph breaks, and the two ways in which an instruction can fail to complete."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from framejit.variables import Object
+
+
+@dataclass(frozen=True)
+class BreakKind:
+    name: str
+    why: str  # `{}` is the thing in question
+    fix: str
+    abandons_frame: bool = False  # CPython runs the rest of the frame, not just one instruction
+    may_be_an_error: bool = False  # perhaps eager raises here, and then it is no break at all
+
+    def __call__(self, subject: object = "") -> GraphBreak:
+        return GraphBreak(self, self.why.format(subject))
+
+
+class GraphBreak(Exception):
+    """CPython has to run this instruction."""
+
+    def __init__(self, kind: BreakKind, reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
+        self.reason = reason
+
+
+class OverBudget(GraphBreak):
+    """The segment as a whole is too much to trace."""
+
+
+class Cut(Exception):
+    """The segment has to end here, though nothing is untraceable. It is not reported."""
+
+    def __init__(self, step: int, *, runs_instruction: bool) -> None:
+        self.step = step
+        self.runs_instruction = runs_instruction
+
+
+class Raised(Exception):
+    """The traced program raised `exception`."""
+
+    def __init__(self, exception: Object) -> None:
+        self.exception = exception
+
+
+CATALOGUE: list[BreakKind] = []
+
+
+def _kind(name: str, why: str, fix: str, **flags: bool) -> BreakKind:
+    CATALOGUE.append(BreakKind(name, why, fix, **flags))
+    return CATALOGUE[-1]
+
+
+_MOVE_OUT = "move it out of the jitted function, or to its start or end, where it splits no graph"
+
+EXPLICIT = _kind("explicit", "`graph_break()` was called", "remove the call when it has served its purpose")
+DISABLED = _kind("disabled", "`{}` is marked as not to be compiled", "remove the mark if the function can be traced")
+TENSOR_BRANCH = _kind(
+    "tensor-branch",
+    "the branch depends on the contents of a tensor, unknown until it runs",
+    "use torch.where if both sides are cheap and free of side effects, else torch.cond",
+)
+TENSOR_DATA = _kind(
+    "tensor-data",
+    "{} needs the contents of a tensor, unknown until it runs",
+    "keep the value in a tensor, or use it after the jitted function returns",
+)
+TENSOR_OPERATOR = _kind(
+    "tensor-operator",
+    "the result of {} cannot be worked out without running it",
+    "if eager accepts this call, " + _MOVE_OUT,
+    may_be_an_error=True,
+)
+TENSOR_INTERNALS = _kind(
+    "tensor-internals",
+    "`{}` reads or changes a tensor's storage, metadata or autograd history",
+    "use an out-of-place form, or " + _MOVE_OUT,
+)
+UNUSUAL_TENSOR = _kind(
+    "unusual-tensor",
+    "{} is not a plain dense tensor, and may define its own operators",
+    "pass plain tensors, for example with `as_subclass(torch.Tensor)` or `to_dense()`",
+    abandons_frame=True,
+)
+TORCH_STATE = _kind(
+    "torch-state",
+    "{} is active, and must see each operator as it runs",
+    "call the jitted function outside it",
+    abandons_frame=True,
+)
+SUBGRAPH = _kind(
+    "subgraph",
+    "a function passed to {}",
+    "keep the function free of graph breaks and of writes to outside tensors and objects",
+)
+AUTOGRAD = _kind(
+    "autograd",
+    "`{}` runs the autograd engine, which works between graphs, not inside one",
+    "nothing, if speed is the concern: the backward pass is compiled all the same",
+)
+SIDE_EFFECT = _kind("side-effect", "`{}` has an effect that cannot be undone or delayed", _MOVE_OUT)
+NATIVE_CALL = _kind(
+    "native-call",
+    "`{}` is written in C, and framejit does not know what it does with these arguments",
+    "use torch operators in its place, or " + _MOVE_OUT,
+)
+OPAQUE_OBJECT = _kind("opaque-object", "framejit cannot follow {}", _MOVE_OUT)
+LIVE_ITERATOR = _kind(
+    "live-iterator",
+    "this {} was made outside the graph, so advancing it runs outside too",
+    "pass a list or tuple, or remove the break that comes earlier in the loop",
+)
+ESCAPING_VALUE = _kind(
+    "escaping-value",
+    "this {} outlives the traced code, so it has to be a real one",
+    "turn it into a list or plain data before returning or storing it",
+)
+LIMIT = _kind("limit", "{}", "express the repetition with tensor operators")
+RECOMPILE_LIMIT = _kind(
+    "recompile-limit",
+    "it was compiled too many times, most recently because {}",
+    "pass what varies as a tensor or a number, or keep it out of the jitted function",
+    abandons_frame=True,
+)
+BYTECODE = _kind("bytecode", "{} is not traced", "move the statement into a function of its own", abandons_frame=True)

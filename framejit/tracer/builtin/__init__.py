@@ -1,0 +1,1 @@
+"""Handlers for what CPython and the standard library implement in C."""

@@ -1,0 +1,226 @@
+"""Built-in functions and the `operator` module, as calls of the protocols."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from framejit.polyfills import protocols as polyfills
+from framejit.polyfills import registry, statements
+from framejit.support import marks
+from framejit.tracer import breaks, constants, scalars
+from framejit.tracer.breaks import Raised
+from framejit.tracer.builtin import storage
+from framejit.tracer.frame import Frame
+from framejit.tracer.handlers import handles
+from framejit.tracer.protocols import attributes, calls, exceptions, iteration, operators
+from framejit.tracer.state import Tracer
+from framejit.variables import ABSENT, NONE, ClassValue, Constant, Object, Scalar, TupleValue, Value
+
+
+@handles(marks.graph_break)
+def _graph_break(tx: Tracer, /) -> None:
+    raise breaks.EXPLICIT()
+
+
+@handles(registry.fail_as)
+def _fail_as(tx: Tracer, function: Constant | ClassValue, /, *args: Value, **kwargs: Value) -> None:
+    constants.fail_as(tx, function.value if isinstance(function, Constant) else function.real, *args, **kwargs)
+
+
+@handles(registry.give_up)
+def _give_up(tx: Tracer, what: Constant, /) -> None:
+    raise breaks.OPAQUE_OBJECT(what.value)
+
+
+@handles(registry.same_or_equal)
+def _same_or_equal(tx: Tracer, left: Value, right: Value, /) -> Value:
+    return constants.boolean(operators.equal(tx, left, right))
+
+
+@handles(statements.special_method)
+def _special_method(tx: Tracer, manager: Value, name: Constant, /) -> Value:
+    method = attributes.special(tx, manager, name.value)
+    if method is ABSENT:
+        raise breaks.OPAQUE_OBJECT(f"a `with` statement on a `{manager.type.__name__}`, which has no `{name.value}`")
+    return method
+
+
+def _name(tx: Tracer, name: Value) -> str:
+    if not issubclass(name.type, str):
+        constants.fail_as(tx, getattr, NONE, name)
+    text: str = constants.unwrap(tx, name)
+    return text
+
+
+@handles(getattr)
+def _getattr(tx: Tracer, owner: Value, name: Value, default: Value = ABSENT, /) -> Value:
+    if default is ABSENT:
+        return attributes.get_attribute(tx, owner, _name(tx, name))
+    found = attributes.find_attribute(tx, owner, _name(tx, name))
+    return default if found is ABSENT else found
+
+
+@handles(hasattr)
+def _hasattr(tx: Tracer, owner: Value, name: Value, /) -> Value:
+    return constants.boolean(attributes.find_attribute(tx, owner, _name(tx, name)) is not ABSENT)
+
+
+@handles(setattr)
+def _setattr(tx: Tracer, owner: Value, name: Value, value: Value, /) -> Value:
+    attributes.set_attribute(tx, owner, _name(tx, name), value)
+    return NONE
+
+
+@handles(delattr)
+def _delattr(tx: Tracer, owner: Value, name: Value, /) -> Value:
+    return _setattr(tx, owner, name, ABSENT)
+
+
+@handles(vars)
+def _vars(tx: Tracer, owner: Value = ABSENT, /) -> Value | None:
+    found = ABSENT if owner is ABSENT else attributes.find_attribute(tx, owner, "__dict__")
+    return None if found is ABSENT else found
+
+
+@handles(globals)
+def _globals(tx: Tracer, /) -> Value:
+    return attributes.field(tx, tx.frame.function, "__globals__")
+
+
+@handles(callable)
+def _callable(tx: Tracer, value: Value, /) -> Value:
+    return constants.boolean(attributes.lookup(tx, value.type, "__call__") is not ABSENT)
+
+
+@handles(id)
+def _id(tx: Tracer, value: Value, /) -> Value | None:
+    return tx.query(id, value) if isinstance(value, Object) and value.source is not None else None
+
+
+@handles(object.__hash__)
+def _identity_hash(tx: Tracer, value: Value, /) -> Value | None:
+    return tx.query(object.__hash__, value) if isinstance(value, Object) and value.source is not None else None
+
+
+@handles(hash)
+def _hash(tx: Tracer, value: Value, /) -> Value | None:
+    if isinstance(value, Constant | Scalar):
+        return None
+    method = attributes.special(tx, value, "__hash__")
+    if method is NONE:
+        raise constants.raised(tx, TypeError, f"unhashable type: '{value.type.__name__}'")
+    result = constants.payload(tx, calls.call(tx, method, []))
+    if not issubclass(result.type, int):
+        raise constants.raised(tx, TypeError, "__hash__ method should return an integer")
+    number = int(constants.unwrap(tx, result))
+    return Constant(number if number != -1 and -(2**63) <= number < 2**63 else hash(number))
+
+
+@handles(tuple.__hash__)
+def _tuple_hash(tx: Tracer, value: TupleValue, /) -> Value:
+    return Constant(storage.hash_of_key(tuple(storage.to_key(tx, item) for item in storage.items(tx, value))))
+
+
+@handles(iter)
+def _iter(tx: Tracer, source: Value, sentinel: Value = ABSENT, /) -> Value:
+    if sentinel is ABSENT:
+        return iteration.get_iterator(tx, source)
+    if attributes.lookup(tx, source.type, "__call__") is ABSENT:
+        constants.fail_as(tx, iter, source, NONE)
+    return calls.call_polyfill(tx, polyfills.iterate_until, source, sentinel)
+
+
+@handles(next)
+def _next(tx: Tracer, iterator: Value, default: Value = ABSENT, /) -> Value:
+    try:
+        return iteration.call_next(tx, iterator)
+    except Raised as raised:
+        if default is ABSENT or not exceptions.is_a(raised, StopIteration):
+            raise
+        return default
+
+
+@handles(bool, operator.truth)
+def _bool(tx: Tracer, value: Value = NONE, /) -> Value:
+    if isinstance(value, Scalar) and value.type is not str:
+        return scalars.compute(tx, bool, value)
+    return constants.boolean(operators.truth(tx, value))
+
+
+def _converter(function: Callable[..., Any], *names: str) -> Callable[..., Value | None]:
+    """A handler that calls the first special method that a non-primitive argument has."""
+
+    def convert(tx: Tracer, value: Value = ABSENT, /, *rest: Value, **kwargs: Value) -> Value | None:
+        if value.type is function and not rest and not kwargs:
+            return value
+        if not isinstance(value, Object) or kwargs or (rest and function is not round):
+            return None
+        for name in names:
+            if (method := attributes.special(tx, value, name)) is not ABSENT:
+                result = calls.call(tx, method, [arg for arg in rest if arg is not NONE])
+                if not isinstance(function, type):
+                    return result
+                if result.type is not (int if name == "__index__" else function):
+                    raise breaks.OPAQUE_OBJECT(f"a `{name}` that returns another type")
+                return result if result.type is function else scalars.compute(tx, function, result)
+        return None
+
+    return convert
+
+
+handles(int)(_converter(int, "__int__", "__index__"))
+handles(float)(_converter(float, "__float__", "__index__"))
+handles(round)(_converter(round, "__round__"))
+for _function in (math.floor, math.ceil, math.trunc):
+    handles(_function)(_converter(_function, f"__{_function.__name__}__"))
+
+
+def _extremum(function: Callable[..., Any]) -> Callable[..., Value | None]:
+    def choose(tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
+        # Between sizes the polyfill decides, so that the result is still known to be one of them.
+        on_sizes = any(isinstance(a, Scalar) and a.source is None and not a.depends_on_data for a in args)
+        if len(args) < 2 or kwargs or on_sizes or not all(map(scalars.is_scalar, args)):
+            return None
+        return scalars.compute(tx, function, *args)
+
+    return choose
+
+
+handles(min)(_extremum(min))
+handles(max)(_extremum(max))
+
+
+@handles(operator.call)
+def _call(tx: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value | Frame:
+    return calls.begin_call(tx, function, args, kwargs)
+
+
+def _binary_handler(name: str, in_place: bool = False) -> Callable[..., Value]:
+    return lambda tx, left, right, /: operators.binary(tx, name, left, right, in_place=in_place)
+
+
+def _comparison_handler(name: str) -> Callable[..., Value]:
+    return lambda tx, left, right, /: operators.compare(tx, name, left, right)
+
+
+def _unary_handler(name: str) -> Callable[..., Value]:
+    return lambda tx, operand, /: operators.unary(tx, name, operand)
+
+
+for _op in operators.BINARY:
+    handles(getattr(operator, f"__{_op}__"))(_binary_handler(_op))
+    handles(getattr(operator, f"__i{_op}__"))(_binary_handler(_op, in_place=True))
+for _op in operators.MIRRORED:
+    handles(getattr(operator, _op))(_comparison_handler(_op))
+for _op in operators.UNARY:
+    handles(getattr(operator, _op))(_unary_handler(_op))
+handles(abs)(_unary_handler("abs"))
+handles(operator.inv)(_unary_handler("invert"))
+handles(divmod)(_binary_handler("divmod"))
+handles(pow)(_binary_handler("pow"))
+handles(len)(operators.length)
+handles(operator.index)(operators.index)
+handles(operator.getitem)(operators.get_item)

@@ -1,0 +1,222 @@
+"""Methods of dict, OrderedDict and defaultdict, and their views."""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from framejit.tracer import constants
+from framejit.tracer.builtin import storage
+from framejit.tracer.handlers import handles, methods
+from framejit.tracer.protocols import attributes, calls, iteration, operators
+from framejit.tracer.state import Tracer
+from framejit.tracer.type_facts import C_METHODS, native_base
+from framejit.variables import ABSENT, NONE, TRUE, ClassValue, DictValue, IteratorValue, Object, Value
+
+_PARTS = ("keys", "values", "items")
+_VIEWS = {(base, part): type(getattr(base(), part)()) for base in (dict, OrderedDict) for part in _PARTS}
+_PART_OF_VIEW = {view: part for (_, part), view in _VIEWS.items()}
+
+
+def pairs(tx: Tracer, mapping: Value) -> Iterator[tuple[Hashable, Value]]:
+    """The keys and values of any mapping, as dict_merge reads them."""
+    if isinstance(mapping, DictValue) and attributes.lookup(tx, mapping.type, "__iter__") is attributes.lookup(
+        tx, dict, "__iter__"
+    ):
+        yield from list(storage.entries(tx, mapping).items())
+    else:
+        for key in map(tx.realize, iteration.unpack(tx, calls.call_method(tx, mapping, "keys"))):
+            yield storage.to_key(tx, key), operators.get_item(tx, mapping, key)
+
+
+@handles(dict.__new__)
+def _new(tx: Tracer, kind: Value, /, *args: Value, **kwargs: Value) -> Value | None:
+    if not isinstance(kind, ClassValue) or native_base(kind.real) not in (dict, OrderedDict, defaultdict):
+        return None
+    created = tx.new_dict({}, kind.real)
+    if issubclass(kind.real, defaultdict):
+        created.fields["default_factory"] = NONE
+    return created
+
+
+@handles(dict.__init__, dict.update)
+def _update(tx: Tracer, self: DictValue, other: Value = ABSENT, /, **kwargs: Value) -> Value:
+    if other is not ABSENT and attributes.find_attribute(tx, other, "keys") is not ABSENT:
+        for key, value in pairs(tx, other):
+            storage.set_entry(tx, self, key, value)
+    elif other is not ABSENT:
+        seen: list[Value] = []
+        for pair in map(tx.realize, iteration.iterate(tx, other)):
+            parts = iteration.unpack(tx, pair) if iteration.is_iterable(tx, pair) else None
+            seen.append(pair if parts is None else tx.new_tuple([NONE] * len(parts)))
+            if parts is None or len(parts) != 2:
+                constants.fail_as(tx, dict, tx.new_list(seen))
+            storage.set_entry(tx, self, storage.to_key(tx, parts[0]), parts[1])
+    for name, value in kwargs.items():
+        storage.set_entry(tx, self, name, value)
+    return NONE
+
+
+@handles(*methods("__getitem__", dict))
+def _get_item(tx: Tracer, self: DictValue, key: Value, /) -> Value:
+    value = storage.get_entry(tx, self, storage.to_key(tx, key), read=True)
+    if value is not ABSENT:
+        return value
+    if (missing := attributes.special(tx, self, "__missing__")) is not ABSENT:
+        return calls.call(tx, missing, [key])
+    raise constants.raised(tx, KeyError, key)
+
+
+@handles(dict.get)
+def _get(tx: Tracer, self: DictValue, key: Value, default: Value = NONE, /) -> Value:
+    value = storage.get_entry(tx, self, storage.to_key(tx, key), read=True)
+    return default if value is ABSENT else value
+
+
+@handles(dict.__contains__)
+def _contains(tx: Tracer, self: DictValue, key: Value, /) -> Value:
+    return constants.boolean(storage.get_entry(tx, self, storage.to_key(tx, key)) is not ABSENT)
+
+
+@handles(*methods("__setitem__", dict, OrderedDict))
+def _set_item(tx: Tracer, self: DictValue, key: Value, value: Value, /) -> Value:
+    storage.set_entry(tx, self, storage.to_key(tx, key), value)
+    return NONE
+
+
+@handles(dict.pop, OrderedDict.pop)
+def _pop(tx: Tracer, self: DictValue, key: Value, default: Value = ABSENT, /) -> Value:
+    stored = storage.to_key(tx, key)
+    value = storage.get_entry(tx, self, stored)
+    if value is not ABSENT:
+        storage.set_entry(tx, self, stored, ABSENT)
+        return tx.realize(value)
+    if default is ABSENT:
+        raise constants.raised(tx, KeyError, key)
+    return default
+
+
+@handles(*methods("__delitem__", dict, OrderedDict))
+def _delete_item(tx: Tracer, self: DictValue, key: Value, /) -> Value:
+    _pop(tx, self, key)
+    return NONE
+
+
+@handles(dict.setdefault)
+def _set_default(tx: Tracer, self: DictValue, key: Value, default: Value = NONE, /) -> Value:
+    stored = storage.to_key(tx, key)
+    if storage.get_entry(tx, self, stored) is ABSENT:
+        storage.set_entry(tx, self, stored, default)
+    return storage.get_entry(tx, self, stored, read=True)
+
+
+@handles(OrderedDict.popitem)
+def _pop_item(tx: Tracer, self: DictValue, /, last: Value = TRUE) -> Value:
+    entries = storage.entries(tx, self)
+    if not entries:
+        constants.attempt(tx, native_base(self.type)().popitem)
+    key = next(reversed(entries) if operators.truth(tx, last) else iter(entries))
+    item = tx.new_tuple([storage.from_key(tx, key), entries[key]])
+    storage.set_entry(tx, self, key, ABSENT)
+    return item
+
+
+@handles(dict.popitem)
+def _pop_last_item(tx: Tracer, self: DictValue, /) -> Value:
+    return _pop_item(tx, self)
+
+
+@handles(OrderedDict.move_to_end)
+def _move_to_end(tx: Tracer, self: DictValue, /, key: Value, last: Value = TRUE) -> Value:
+    stored = storage.to_key(tx, key)
+    if type(stored) is not str:  # keep the key that is there, not its equal
+        stored = next((other for other in storage.entries(tx, self) if {other} == {stored}), stored)
+    value = _pop(tx, self, key)
+    if operators.truth(tx, last):
+        storage.set_entry(tx, self, stored, value)
+    else:
+        storage.replace_entries(tx, self, {stored: value, **storage.entries(tx, self)})
+    return NONE
+
+
+@handles(dict.clear, OrderedDict.clear)
+def _clear(tx: Tracer, self: DictValue, /) -> Value:
+    storage.replace_entries(tx, self, {})
+    return NONE
+
+
+@handles(dict.copy)
+def _copy(tx: Tracer, self: DictValue, /) -> Value:
+    return tx.new_dict(dict(pairs(tx, self)))
+
+
+def _view_maker(view: type) -> Callable[..., Value]:
+    return lambda tx, self, /: tx.new_object(view, viewed=self)
+
+
+for (_base, _part), _view in _VIEWS.items():
+    handles(getattr(_base, _part))(_view_maker(_view))
+
+
+def _viewed(tx: Tracer, value: Object) -> DictValue | None:
+    viewed = value if isinstance(value, DictValue) else value.fields.get("viewed")
+    return viewed if isinstance(viewed, DictValue) else None
+
+
+def _iterator_maker(direction: Callable[[Any], Iterator[Any]]) -> Callable[..., Value | None]:
+    def iterate(tx: Tracer, self: Object, /) -> Value | None:
+        mapping, part = _viewed(tx, self), _PART_OF_VIEW.get(self.type, "keys")
+        if mapping is None:
+            return None
+        entries = storage.entries(tx, mapping)
+        walk = direction(entries.items())
+        base = OrderedDict if issubclass(mapping.type, OrderedDict) else dict
+        original = list(entries) if base is OrderedDict else None
+
+        def advance() -> Value | None:
+            if mapping.entries is not entries or (original is not None and original != list(entries)):
+                raise attributes.unknown_object(mapping, "a dict that changes while it is iterated")
+            key, value = constants.attempt(tx, next, walk, (None, None))
+            if value is None or part == "values":
+                return value  # type: ignore[no-any-return]
+            return storage.from_key(tx, key) if part == "keys" else tx.new_tuple([storage.from_key(tx, key), value])
+
+        return tx.new(IteratorValue(type(direction(getattr(base(), part)())), advance))
+
+    return iterate
+
+
+handles(*methods("__iter__", dict, OrderedDict, *_PART_OF_VIEW))(_iterator_maker(iter))
+handles(*methods("__reversed__", dict, OrderedDict, *_PART_OF_VIEW))(_iterator_maker(reversed))
+
+
+@handles(*methods("__len__", *_PART_OF_VIEW))
+def _view_length(tx: Tracer, self: Object, /) -> Value | None:
+    mapping = _viewed(tx, self)
+    return mapping and storage.length(tx, mapping)
+
+
+@handles(*methods("__contains__", *_PART_OF_VIEW))
+def _view_contains(tx: Tracer, self: Object, item: Value, /) -> Value | None:
+    mapping = _viewed(tx, self)
+    if mapping is None or _PART_OF_VIEW[self.type] == "keys":
+        return mapping and _contains(tx, mapping, item)
+    pair = iteration.unpack(tx, item) if issubclass(item.type, tuple) else []
+    value = storage.get_entry(tx, mapping, storage.to_key(tx, pair[0])) if len(pair) == 2 else ABSENT
+    return constants.boolean(value is not ABSENT and operators.equal(tx, value, pair[1]))
+
+
+@handles(types.MappingProxyType)
+def _new_proxy(tx: Tracer, mapping: Value, /) -> Value | None:
+    return tx.new_object(types.MappingProxyType, mapping=mapping) if isinstance(mapping, DictValue) else None
+
+
+def _forwarder(name: str) -> Callable[..., Value]:
+    return lambda tx, self, /, *args: calls.call_method(tx, attributes.proxied_mapping(tx, self), name, *args)
+
+
+for _name, _method in vars(types.MappingProxyType).items():
+    if type(_method) in C_METHODS and _name not in ("__getattribute__", "__repr__", "__ior__"):
+        handles(_method)(_forwarder(_name))

@@ -1,0 +1,151 @@
+"""Small C types that only hold other objects, and standard-library calls that tracing through would get wrong."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from framejit.tracer import breaks, constants
+from framejit.tracer.builtin import imports, mappings, storage
+from framejit.tracer.frame import Frame
+from framejit.tracer.handlers import handles, methods
+from framejit.tracer.protocols import attributes, calls, iteration
+from framejit.tracer.state import Tracer
+from framejit.tracer.type_facts import C_METHODS
+from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, Scalar, Value
+
+_LruCache: Any = type(functools.lru_cache(len))
+
+
+def _is_callable(tx: Tracer, value: Value) -> bool:
+    return attributes.lookup(tx, value.type, "__call__") is not ABSENT
+
+
+@handles(types.MethodType)
+def _method(tx: Tracer, function: Value, receiver: Value, /) -> Value | None:
+    return tx.new_method(function, receiver) if _is_callable(tx, function) and receiver is not NONE else None
+
+
+@handles(*methods("__call__", types.FunctionType, types.MethodType, types.BuiltinFunctionType, *C_METHODS))
+def _call(tx: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value | Frame | None:
+    if function.type is types.BuiltinFunctionType and not isinstance(function, Constant):
+        return None
+    return calls.begin_call(tx, function, args, kwargs)
+
+
+@handles(types.SimpleNamespace.__new__)
+def _new_namespace(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value:
+    return tx.new_object(kind.real)
+
+
+@handles(property)
+def _property(tx: Tracer, /, fget: Value = NONE, fset: Value = NONE, fdel: Value = NONE, doc: Value = NONE) -> Value:
+    return tx.new_object(property, fget=fget, fset=fset, fdel=fdel)
+
+
+@handles(*methods("__set_name__", property))
+def _name_property(tx: Tracer, descriptor: Object, owner: Value, name: Value, /) -> Value | None:
+    return NONE if descriptor.source is None else None
+
+
+for _kind in (staticmethod, classmethod):
+    handles(_kind)(lambda tx, function, /, *, kind=_kind: tx.new_object(kind, __func__=function, __wrapped__=function))
+
+
+@handles(*methods("__call__", staticmethod))
+def _call_static(tx: Tracer, wrapper: Value, /, *args: Value, **kwargs: Value) -> Value | Frame:
+    return calls.begin_call(tx, attributes.field(tx, wrapper, "__func__"), args, kwargs)
+
+
+def _partial_parts(tx: Tracer, partial: Value) -> tuple[Value, list[Value], dict[Any, Value]]:
+    args = iteration.unpack(tx, attributes.field(tx, partial, "args"))
+    keywords = dict(mappings.pairs(tx, attributes.field(tx, partial, "keywords")))
+    return attributes.field(tx, partial, "func"), args, keywords
+
+
+def _has_placeholder(args: list[Value]) -> bool:
+    return any(arg.type is type(getattr(functools, "Placeholder", ABSENT)) for arg in args)
+
+
+@handles(functools.partial)
+def _partial(tx: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value | None:
+    if not _is_callable(tx, function):
+        raise constants.raised(tx, TypeError, "the first argument must be callable")
+    bound = list(args)
+    if function.type is functools.partial:
+        attributes_ = attributes.instance_dict(tx, function)
+        if isinstance(attributes_, DictValue) and storage.entries(tx, attributes_):
+            return None
+        function, earlier, keywords = _partial_parts(tx, function)
+        bound, kwargs = earlier + bound, keywords | kwargs
+    if _has_placeholder(bound):
+        return None
+    return tx.new_object(functools.partial, func=function, args=tx.new_tuple(bound), keywords=tx.new_dict(dict(kwargs)))
+
+
+@handles(functools.partial.__call__)
+def _call_partial(tx: Tracer, partial: Value, /, *args: Value, **kwargs: Value) -> Value | Frame | None:
+    function, bound, keywords = _partial_parts(tx, partial)
+    return None if _has_placeholder(bound) else calls.begin_call(tx, function, [*bound, *args], keywords | kwargs)
+
+
+def _outside(tx: Tracer, *values: Value) -> list[Object | Constant] | None:
+    """The values as `tx.query` takes them, if all are constants or outside objects that the trace has not changed."""
+    known: list[Object | Constant] = []
+    for value in values:
+        if isinstance(value, Object) and value.source is not None and value not in tx.changed:
+            known.append(value)
+        elif isinstance(value, Constant | Scalar) or constants.is_plain(tx, value, mutable=False):
+            known.append(Constant(constants.unwrap(tx, value)))
+        else:
+            return None
+    return known
+
+
+def _querying(function: Callable[..., Any]) -> Callable[..., Value | None]:
+    def handler(tx: Tracer, /, *args: Value) -> Value | None:
+        known = _outside(tx, *args)
+        return None if known is None else constants.attempt(tx, tx.query, function, *known)
+
+    return handler
+
+
+for _function in (weakref.ref.__call__, weakref.WeakKeyDictionary.get, logging.Logger.isEnabledFor):
+    handles(_function)(_querying(_function))
+
+
+@handles(logging.Logger._log)
+def _log(tx: Tracer, /, *args: Value, **kwargs: Value) -> None:
+    raise breaks.SIDE_EFFECT("logging")
+
+
+@handles(re._compile)  # type: ignore[attr-defined]
+def _compile_pattern(tx: Tracer, pattern: Value, flags: Value, /) -> Value:
+    return constants.fold(tx, re.compile, [pattern, flags])
+
+
+@handles(vars(_LruCache)["__get__"])
+def _bind_cached(tx: Tracer, function: Value, instance: Value, owner: Value = NONE, /) -> Value:
+    return function if instance is NONE else tx.new_method(function, instance)
+
+
+def _call_with_keywords(function: Callable[..., Any], names: tuple[str, ...], *args: Any) -> Any:
+    split = len(args) - len(names)
+    return function(*args[:split], **dict(zip(names, args[split:], strict=True)))
+
+
+@handles(vars(_LruCache)["__call__"])
+def _call_cached(tx: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Value | None:
+    """The guards make the call, which from then on is a lookup in the function's cache."""
+    code = getattr(getattr(function.real, "__wrapped__", None), "__code__", None)
+    known = _outside(tx, function, Constant(tuple(kwargs)), *args, *kwargs.values())
+    if known is None or code is None or not imports.may_run_early(tx, code.co_filename):
+        raise breaks.SIDE_EFFECT(f"{constants.name_of(function.real)}, through its cache,")
+    template = "{0}(" + ", ".join(f"{{{place}}}" for place in range(2, len(known))) + ")"
+    result: Value = constants.attempt(tx, tx.query, _call_with_keywords, *known, template=template)
+    return result

@@ -1,0 +1,108 @@
+"""Which callables written in C may be run while tracing, on copies of plain data."""
+
+from __future__ import annotations
+
+import builtins
+import cmath
+import keyword
+import math
+import operator
+import os
+import random
+import re
+import sys
+import time
+import types
+import warnings
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from framejit.tracer import constants
+from framejit.tracer.frame import GeneratorValue
+from framejit.tracer.protocols import iteration
+from framejit.tracer.state import Tracer
+from framejit.tracer.type_facts import C_METHODS
+from framejit.variables import NOT_IMPLEMENTED, IteratorValue, Value
+
+_NUMBERS = (int, float, complex, bool)
+_IMMUTABLE = (
+    *_NUMBERS,
+    *(str, bytes, range, slice, tuple, object, types.NoneType, types.EllipsisType, types.CodeType),
+    *(re.Pattern, re.Match, torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo),
+)
+_BUILTINS = "abs all any ascii bin chr divmod format hash hex len max min oct ord pow repr round sum"
+_FUNCTIONS = {
+    id(function): function
+    for function in (
+        *(getattr(builtins, name) for name in _BUILTINS.split()),
+        *(f for module in (math, cmath) for f in vars(module).values() if isinstance(f, types.BuiltinFunctionType)),
+        *(*_NUMBERS, str, bytes, range, str.maketrans, bytes.maketrans, sys.intern, os.fspath, operator.index),
+        *(torch.device, torch.finfo, torch.iinfo, list.__repr__, dict.__repr__, set.__repr__, frozenset.__repr__),
+        *(vars(kind)["__class_getitem__"] for kind in (list, tuple, dict, set, frozenset)),
+        *(type.__or__, keyword.iskeyword),
+    )
+}
+_TAKE_ITERABLES = {id(function) for function in (str.join, bytes.join, bytes, math.fsum, math.dist)}
+_ARITHMETIC = re.compile(r"__(r?(add|sub|mul|(true|floor)div|mod|divmod|pow|[lr]shift|and|or|xor)|eq|ne|[lg][te])__")
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict)
+
+
+def is_pure(real: Any) -> bool:
+    if id(real) in _FUNCTIONS:
+        return True
+    if type(real) in C_METHODS or type(real) is types.ClassMethodDescriptorType:
+        return real.__objclass__ in _IMMUTABLE and real.__name__ not in ("__setattr__", "__delattr__", "__sizeof__")
+    if type(real) is types.BuiltinFunctionType:
+        return type(real.__self__) in (str, bytes, re.Pattern)
+    return False
+
+
+def can_rehearse(real: Any) -> bool:
+    """Whether it is harmless to call on stand-ins, to learn its error."""
+    owner = getattr(real, "__objclass__", None) or getattr(real, "__self__", None)
+    return is_pure(real) or owner in _CONTAINERS or owner is builtins or real in (range, slice, type, super)
+
+
+def has_side_effects(real: Any) -> bool:
+    receiver = getattr(real, "__objclass__", None) or getattr(real, "__self__", None)
+    in_random = receiver is random.Random.__base__
+    return (
+        real in (print, input, open, warnings.warn)
+        or in_random
+        or receiver is time
+        or "io" in str(getattr(receiver, "__module__", ""))
+    )
+
+
+def try_fold(tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Value], *, mutable: bool) -> Value | None:
+    if not is_pure(real):
+        return None
+    if id(real) in _TAKE_ITERABLES:
+        args = [_listed(tx, arg) if place == len(args) - 1 else arg for place, arg in enumerate(args)]
+    is_method = type(real) in C_METHODS
+    if is_method and real.__objclass__ is not object:
+        # The method reads an int's or a str's contents directly, whatever a subclass overrides.
+        keeps = real.__name__ in ("format", "format_map", "__mod__", "__format__")
+        args = [constants.payload(tx, arg) if place == 0 or not keeps else arg for place, arg in enumerate(args)]
+    if all(constants.is_plain(tx, arg, mutable=mutable) for arg in (*args, *kwargs.values())):
+        return constants.fold(tx, real, args, kwargs)
+    if is_method and len(args) == 2 and _ARITHMETIC.fullmatch(real.__name__) and _declines(real, args[1].type):
+        return NOT_IMPLEMENTED
+    return None
+
+
+def _listed(tx: Tracer, value: Value) -> Value:
+    if isinstance(value, GeneratorValue | IteratorValue) or value.type in (list, type({}.keys()), type({}.values())):
+        return tx.new_list([constants.payload(tx, tx.realize(item)) for item in iteration.unpack(tx, value)])
+    return value
+
+
+def _declines(method: Any, other: type) -> bool:
+    """Whether an operator method of an immutable type answers NotImplemented to an operand of this type."""
+    if issubclass(other, (*_NUMBERS, method.__objclass__, bytearray, memoryview)):
+        return False
+    is_comparison = len(method.__name__) == len("__eq__") and method.__name__ != "__or__"
+    return is_comparison or method.__objclass__ in _NUMBERS

@@ -1,0 +1,298 @@
+"""Methods of list, tuple, deque, range and slice. The work is done by a real list that holds trackers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from framejit.tracer import breaks, constants, scalars
+from framejit.tracer.builtin import storage
+from framejit.tracer.handlers import handles, methods
+from framejit.tracer.protocols import attributes, calls, iteration, operators
+from framejit.tracer.state import Tracer
+from framejit.tracer.type_facts import native_base
+from framejit.variables import (
+    ABSENT,
+    FALSE,
+    NONE,
+    ClassValue,
+    Constant,
+    IteratorValue,
+    ListValue,
+    Object,
+    Scalar,
+    TupleValue,
+    Value,
+)
+
+Sequence = TupleValue | ListValue
+
+_ITERATOR_TYPES = {base: type(iter(base())) for base in (list, tuple, deque)}
+_UNROLLED_TRIP_COUNTS = 2  # a loop that has had more different lengths than this is no longer unrolled
+
+
+def _family(value: Value) -> Any:
+    return next(base for base in (list, torch.Size, tuple, deque) if issubclass(value.type, base))
+
+
+def _like(tx: Tracer, model: Value, items: list[Value]) -> Value:
+    family = _family(model)
+    if family is list:
+        return tx.new_list(items)
+    return tx.new_tuple(
+        items,
+        family if all(tx.realize(item).type is int for item in items[: len(items) * (family is torch.Size)]) else tuple,
+    )
+
+
+def _subscript(tx: Tracer, key: Value) -> int | slice | None:
+    if key.type is slice:
+        return slice(*(None if bound is NONE else operators.as_int(tx, bound) for bound in storage.bounds(tx, key)))
+    return None if attributes.lookup(tx, key.type, "__index__") is ABSENT else operators.as_int(tx, key)
+
+
+def _on_real(tx: Tracer, sequence: Value, items: list[Value], method: str, *args: Any) -> Any:
+    """Run a method of the real type on the trackers themselves, for its result and its errors."""
+    family = _family(sequence)
+    if family is list:
+        return constants.attempt(tx, getattr(items, method), *args)
+    real = deque(items) if family is deque else tuple(items)
+    result = constants.attempt(tx, getattr(real, method), *args)
+    items[:] = real
+    return result
+
+
+@handles(list.__new__, deque.__new__)
+def _new_mutable(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value | None:
+    if not isinstance(kind, ClassValue) or native_base(kind.real) not in (list, deque):
+        return None
+    created = tx.new_list([], kind.real)
+    if issubclass(kind.real, deque):
+        created.fields["maxlen"] = NONE
+    return created
+
+
+@handles(tuple.__new__, torch.Size.__new__)
+def _new_tuple(tx: Tracer, kind: ClassValue, iterable: Value = ABSENT, /) -> Value | None:
+    if not isinstance(kind, ClassValue) or native_base(kind.real) not in (tuple, torch.Size):
+        return None
+    if iterable.type is tuple and kind.real is tuple:
+        return iterable
+    items = [] if iterable is ABSENT else iteration.unpack(tx, iterable)
+    if kind.real is torch.Size:
+        items = [operators.index(tx, tx.realize(item)) for item in items]
+    return tx.new_tuple(items, kind.real)
+
+
+@handles(list.__init__)
+def _list_init(tx: Tracer, self: ListValue, iterable: Value = ABSENT, /) -> Value:
+    storage.rewrite(tx, self).clear()
+    return NONE if iterable is ABSENT else _extend(tx, self, iterable)
+
+
+@handles(deque.__init__)
+def _deque_init(tx: Tracer, self: ListValue, /, iterable: Value = ABSENT, maxlen: Value = NONE) -> Value | None:
+    if self.source is not None:
+        return None
+    self.fields["maxlen"] = constants.wrap(tx, constants.attempt(tx, deque, (), constants.unwrap(tx, maxlen)).maxlen)
+    return _list_init(tx, self, iterable)
+
+
+@handles(*methods("__len__", list, tuple, deque, dict, set, frozenset))
+def _length(tx: Tracer, self: Object, /) -> Value:
+    return storage.length(tx, self)
+
+
+@handles(*methods("__getitem__", list, tuple, deque, torch.Size))
+def _get_item(tx: Tracer, self: Sequence, key: Value, /) -> Value:
+    if key.type is int and (item := storage.peek(tx, self, key)) is not None:
+        return item
+    subscript = _subscript(tx, key)
+    if subscript is None:
+        constants.fail_as(tx, operator.getitem, _like(tx, self, []), key)
+    found = _on_real(tx, self, storage.items(tx, self), "__getitem__", subscript)
+    return _like(tx, self, list(found)) if isinstance(subscript, slice) else tx.realize(found)
+
+
+@handles(*methods("__setitem__", list, deque), *methods("__delitem__", list, deque))
+def _set_item(tx: Tracer, self: ListValue, key: Value, value: Value = ABSENT, /) -> Value | None:
+    subscript = _subscript(tx, key)
+    if subscript is None:
+        constants.fail_as(tx, operator.setitem, self, key, NONE)
+    if value is ABSENT:
+        _on_real(tx, self, storage.rewrite(tx, self), "__delitem__", subscript)
+    elif not isinstance(subscript, slice):
+        _on_real(tx, self, storage.rewrite(tx, self), "__setitem__", subscript, value)
+    elif iteration.is_iterable(tx, value):
+        replacement = iteration.unpack(tx, value)
+        _on_real(tx, self, storage.rewrite(tx, self), "__setitem__", subscript, replacement)
+    else:
+        constants.fail_as(tx, operator.setitem, self, key, value)
+    return NONE
+
+
+@handles(*methods("__iter__", list, tuple, deque, torch.Size))
+def _iterate(tx: Tracer, self: Sequence, /) -> Value:
+    return _walk(tx, self, _ITERATOR_TYPES.get(_family(self), _ITERATOR_TYPES[tuple]), itertools.count())
+
+
+@handles(list.__reversed__, deque.__reversed__)
+def _iterate_backwards(tx: Tracer, self: Sequence, /) -> Value:
+    kind = type(reversed(_family(self)()))
+    return _walk(tx, self, kind, iter(range(len(storage.items(tx, self)) - 1, -1, -1)))
+
+
+def _walk(tx: Tracer, sequence: Sequence, kind: type, positions: Any) -> Value:
+    original = list(storage.items(tx, sequence)) if _family(sequence) is deque else None
+
+    def advance() -> Value | None:
+        nonlocal positions
+        items = storage.items(tx, sequence)
+        if original is not None and items != original:
+            raise constants.raised(tx, RuntimeError, "deque mutated during iteration")
+        position: int = next(positions, len(items))
+        if position < len(items):
+            return items[position]
+        positions = iter(())
+        return None
+
+    return tx.new(IteratorValue(kind, advance))
+
+
+def _limit(tx: Tracer, self: ListValue) -> int | None:
+    return constants.unwrap(tx, attributes.field(tx, self, "maxlen")) if _family(self) is deque else None
+
+
+@handles(list.append, deque.append)
+def _append(tx: Tracer, self: ListValue, item: Value, /) -> Value:
+    storage.append(tx, self, item)
+    if (limit := _limit(tx, self)) is not None and len(storage.items(tx, self)) > limit:
+        del storage.rewrite(tx, self)[0]
+    return NONE
+
+
+@handles(deque.appendleft)
+def _append_left(tx: Tracer, self: ListValue, item: Value, /) -> Value:
+    items = storage.rewrite(tx, self)
+    items[:] = [item, *items][: _limit(tx, self)]
+    return NONE
+
+
+@handles(list.extend, deque.extend)
+def _extend(tx: Tracer, self: ListValue, iterable: Value, /) -> Value:
+    whole = iterable is self or iterable.type in (list, tuple)
+    for item in iteration.unpack(tx, iterable) if whole else iteration.iterate(tx, iterable):
+        _append(tx, self, item)
+    return NONE
+
+
+@handles(list.__iadd__, deque.__iadd__)
+def _extend_in_place(tx: Tracer, self: ListValue, iterable: Value, /) -> Value:
+    _extend(tx, self, iterable)
+    return self
+
+
+def _editor(method: str, integers: int) -> Callable[..., Value | None]:
+    """A handler for a method that takes up to `integers` ints, then perhaps an item."""
+
+    def edit(tx: Tracer, self: ListValue, /, *args: Value) -> Value | None:
+        if method == "insert" and _limit(tx, self) is not None:
+            return None
+        reals = [operators.as_int(tx, arg) if place < integers else arg for place, arg in enumerate(args)]
+        result = _on_real(tx, self, storage.rewrite(tx, self), method, *reals)
+        return self if method == "__imul__" else NONE if result is None else tx.realize(result)
+
+    return edit
+
+
+for _name, _integers in {"pop": 1, "popleft": 0, "insert": 1, "clear": 0, "reverse": 0, "rotate": 1}.items():
+    handles(*methods(_name, list, deque))(_editor(_name, _integers))
+handles(list.__imul__)(_editor("__imul__", 1))
+
+
+@handles(list.copy)
+def _copy(tx: Tracer, self: ListValue, /) -> Value:
+    return tx.new_list(list(storage.items(tx, self)))
+
+
+@handles(*methods("__add__", list, tuple, torch.Size))
+def _concatenate(tx: Tracer, self: Sequence, other: Value, /) -> Value:
+    if not isinstance(other, Sequence) or not issubclass(other.type, list if isinstance(self, ListValue) else tuple):
+        constants.fail_as(tx, operator.add, _like(tx, self, []), other)
+    model = other if other.type is torch.Size and hasattr(torch.Size, "__radd__") else self
+    return _like(tx, model, storage.items(tx, self) + storage.items(tx, other))
+
+
+@handles(*methods("__radd__", torch.Size))
+def _concatenate_reflected(tx: Tracer, self: Sequence, other: Value, /) -> Value:
+    return _concatenate(tx, other, self) if isinstance(other, TupleValue) else Constant(NotImplemented)
+
+
+@handles(*methods("__mul__", list, tuple, torch.Size), *methods("__rmul__", list, tuple, torch.Size))
+def _repeat(tx: Tracer, self: Sequence, count: Value, /) -> Value:
+    if attributes.lookup(tx, count.type, "__index__") is ABSENT:
+        constants.fail_as(tx, operator.mul, _like(tx, self, []), count)
+    items, times = storage.items(tx, self), operators.as_int(tx, count)
+    if len(items) * times > storage.MAX_LENGTH:
+        raise breaks.LIMIT(f"the result has more than {storage.MAX_LENGTH:,} items")
+    return _like(tx, self, constants.attempt(tx, operator.mul, items, times))
+
+
+@handles(list.sort)
+def _sort(tx: Tracer, self: ListValue, /, *, key: Value = NONE, reverse: Value = FALSE) -> Value | None:
+    """The real sort drives the comparisons, so they come in CPython's order."""
+    if reverse.type not in (bool, int):
+        return None
+    stored = storage.rewrite(tx, self)
+    items, stored[:] = list(stored), []
+
+    def compare(left: Value, right: Value) -> int:
+        return -operators.truth(tx, operators.compare(tx, "lt", left, right))
+
+    def sort_key(item: Value) -> Any:
+        return functools.cmp_to_key(compare)(tx.realize(item) if key is NONE else calls.call(tx, key, [item]))
+
+    try:
+        items.sort(key=sort_key, reverse=operators.truth(tx, reverse))
+    finally:
+        modified, stored[:] = bool(stored), items
+    if modified:
+        raise constants.raised(tx, ValueError, "list modified during sort")
+    return NONE
+
+
+@handles(slice)
+def _slice(tx: Tracer, first: Value, stop: Value = ABSENT, step: Value = NONE, /) -> Value:
+    return storage.new_slice(tx, NONE, first) if stop is ABSENT else storage.new_slice(tx, first, stop, step)
+
+
+@handles(range)
+def _range(tx: Tracer, first: Value, stop: Value = ABSENT, step: Value = ABSENT, /) -> Value:
+    start, stop = (Constant(0), first) if stop is ABSENT else (first, stop)
+    start, stop = operators.index(tx, start), operators.index(tx, stop)
+    step = Constant(1 if step is ABSENT else operators.as_int(tx, step))
+    if step.value and (scalars.is_open(start) or scalars.is_open(stop)):
+        return tx.new_object(range, start=start, stop=stop, step=step)
+    return constants.fold(tx, range, [start, stop, step])
+
+
+@handles(range.__iter__)
+def _iterate_range(tx: Tracer, self: Value, /) -> Value | None:
+    if not isinstance(self, Object):
+        return None
+    start, stop, step = storage.bounds(tx, self)
+    span, stride = operators.binary(tx, "sub", stop, start), constants.unwrap(tx, step)
+    if isinstance(span, Scalar) and not tx.policy.fullgraph and not span.depends_on_data:
+        variety = tx.history.variety(scalars.source_of(tx, span), "trips", span.hint)
+        if variety > _UNROLLED_TRIP_COUNTS and not tx.nesting:
+            raise breaks.Cut(tx.step, runs_instruction=True)
+    # Only the number of trips is fixed: the items stay as open as `start` is.
+    offsets = iter(range(0, constants.unwrap(tx, span), stride))
+    items = (operators.binary(tx, "add", start, Constant(offset)) for offset in offsets)
+    return tx.new(IteratorValue(type(offsets), lambda: next(items, None)))

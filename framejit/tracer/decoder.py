@@ -1,0 +1,219 @@
+"""Decodes a code object into instructions that mean the same on every supported Python.
+
+Decoding first rewrites the bytecode into simpler bytecode that is just as valid. So each `Instruction` carries the
+real instructions that it stands for, and CPython can take over at any of them with the tracer's stack.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, NamedTuple
+
+from bytecode import Bytecode, CellVar, Compare, FreeVar, Instr, Label, TryBegin, TryEnd
+
+from framejit.polyfills.statements import exit_with_exception, special_method
+
+VERSION = sys.version_info[:2]
+
+
+class Handler(NamedTuple):
+    target: int
+    depth: int
+    push_lasti: bool
+
+
+@dataclass(slots=True)
+class Instruction:
+    op: str
+    arg: Any
+    line: int
+    real: list[Instr]
+    target: int = -1  # where it continues if it jumps
+    handler: Handler | None = None
+    operands: int | None = None  # for a call, how many stack slots it takes, NULL included
+
+
+class Listing:
+    """A decoded code object."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.local_names = tuple(dict.fromkeys(code.co_varnames + code.co_cellvars))
+        self.parameter_count = code.co_argcount + code.co_kwonlyargcount
+        self.parameter_count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        self.instructions = _decode(code)
+
+
+def decode(code: CodeType) -> Listing:
+    return _listing(id(code), code)  # code objects from different files can compare equal
+
+
+@functools.lru_cache(maxsize=4096)
+def _listing(identity: int, code: CodeType) -> Listing:
+    return Listing(code)
+
+
+def _decode(code: CodeType) -> list[Instruction]:
+    groups: list[tuple[list[Instr], TryBegin | None]] = []
+    indices: dict[Any, int] = {}
+    block: TryBegin | None = None
+    joinable = False
+    for item in Bytecode.from_code(code, conserve_exception_block_stackdepth=True):
+        if isinstance(item, Label):
+            indices[item] = len(groups)
+            joinable = False
+        elif isinstance(item, TryBegin | TryEnd):
+            block = item if isinstance(item, TryBegin) else None
+        elif isinstance(item, Instr):
+            for instr in _simplify(item):
+                instr.location = item.location
+                if joinable and _continues(groups[-1][0][-1].name, instr.name):
+                    groups[-1][0].append(instr)
+                else:
+                    groups.append(([instr], block))
+                joinable = True
+
+    instructions = []
+    line = code.co_firstlineno
+    for real, block in groups:
+        line = real[-1].lineno if isinstance(real[-1].lineno, int) else line
+        instruction = _normalise(real, line)
+        if real[-1].has_jump():
+            instruction.target = indices[real[-1].arg]
+            if instruction.op == "FOR_ITER":
+                instruction.target += len(loop_exit())
+        if block is not None and not _is_generator_epilogue(groups[indices[block.target]][0][0]):
+            instruction.handler = Handler(indices[block.target], block.stack_depth, block.push_lasti)
+        instructions.append(instruction)
+    return instructions
+
+
+def _continues(previous: str, name: str) -> bool:
+    """Whether CPython must run the two together, or they are best treated as one."""
+    return previous in ("KW_NAMES", "PRECALL") or (previous == "TO_BOOL" and name.startswith("POP_JUMP_IF"))
+
+
+def _is_generator_epilogue(instr: Instr) -> bool:
+    return instr.name == "CALL_INTRINSIC_1" and "STOPITERATION" in _arg(instr).name
+
+
+def _arg(instr: Instr) -> Any:
+    return instr.arg
+
+
+def loop_exit() -> list[Instr]:
+    """The instructions at the target of a FOR_ITER, which discard the exhausted iterator."""
+    names = {(3, 11): (), (3, 12): ("END_FOR",), (3, 13): ("END_FOR", "POP_TOP")}.get(VERSION, ("END_FOR", "POP_ITER"))
+    return [Instr(name) for name in names]
+
+
+def prepare_call() -> list[Instr]:
+    """Turn the callable on top of the stack into the two slots that a call takes."""
+    return [Instr("PUSH_NULL")] if VERSION >= (3, 13) else [Instr("PUSH_NULL"), Instr("SWAP", 2)]
+
+
+def _call(count: int) -> list[Instr]:
+    return [Instr("PRECALL", count), Instr("CALL", count)] if VERSION == (3, 11) else [Instr("CALL", count)]
+
+
+def _constant(value: Any) -> Instr:
+    return Instr("LOAD_CONST", value)
+
+
+def _load_special(name: str) -> list[Instr]:
+    return [_constant(special_method), Instr("SWAP", 2), _constant(name), *_call(1)]
+
+
+def _simplify(instr: Instr) -> list[Instr]:
+    """Split fused instructions, and make sure that PUSH_NULL is the only one that pushes a NULL."""
+    name, arg = instr.name, _arg(instr)
+    match name:
+        case "LOAD_FAST_LOAD_FAST" | "LOAD_FAST_BORROW_LOAD_FAST_BORROW":
+            return [Instr("LOAD_FAST", arg[0]), Instr("LOAD_FAST", arg[1])]
+        case "STORE_FAST_LOAD_FAST":
+            return [Instr("STORE_FAST", arg[0]), Instr("LOAD_FAST", arg[1])]
+        case "STORE_FAST_STORE_FAST":
+            return [Instr("STORE_FAST", arg[0]), Instr("STORE_FAST", arg[1])]
+        case "LOAD_FAST_BORROW":
+            return [Instr("LOAD_FAST", arg)]
+        case "RETURN_CONST":
+            return [_constant(arg), Instr("RETURN_VALUE")]
+        case "LOAD_METHOD":
+            return [Instr("LOAD_ATTR", arg), *prepare_call()]
+        case "LOAD_GLOBAL" | "LOAD_ATTR" | "LOAD_SUPER_ATTR" if isinstance(arg, tuple) and arg[0]:
+            return [Instr(name, (False, *arg[1:])), *prepare_call()]
+        case "COMPARE_OP" if arg.name.endswith("_CAST"):
+            return [Instr(name, Compare[arg.name.removesuffix("_CAST")]), Instr("TO_BOOL")]
+        case "RERAISE":
+            return [Instr(name, 0)]  # a saved offset means nothing in reassembled code
+        case "LOAD_SPECIAL":
+            return [*_load_special(f"__{arg.name.lower()}__"), *prepare_call()]
+        case "BEFORE_WITH":
+            lookups = [Instr("COPY", 1), *_load_special("__enter__"), Instr("SWAP", 2), *_load_special("__exit__")]
+            return [*lookups, Instr("SWAP", 2), *prepare_call(), *_call(0)]
+        case "WITH_EXCEPT_START":
+            exit_depth = 6 if VERSION >= (3, 14) else 5
+            return [_constant(exit_with_exception), Instr("COPY", exit_depth), Instr("COPY", 3), *_call(1)]
+    return [instr]
+
+
+_SYNONYMS = {
+    **dict.fromkeys(("RESUME", "COPY_FREE_VARS", "NOT_TAKEN", "END_FOR", "END_SEND"), "NOP"),
+    **dict.fromkeys(("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"), "JUMP"),
+    "LOAD_FAST_CHECK": "LOAD_FAST",
+    "LOAD_CLOSURE": "LOAD_FAST",
+    "LOAD_SMALL_INT": "LOAD_CONST",
+    "POP_ITER": "POP_TOP",
+    "CLEANUP_THROW": "RERAISE",  # the tracer has already dealt with a StopIteration
+    "INTRINSIC_UNARY_POSITIVE": "UNARY_POSITIVE",
+    "INTRINSIC_LIST_TO_TUPLE": "LIST_TO_TUPLE",
+}
+_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+_CONVERSIONS = (None, str, repr, ascii)
+_FUNCTION_FIELDS = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 8: "__closure__", 16: "__annotate__"}
+
+
+def _normalise(real: list[Instr], line: int) -> Instruction:
+    op, arg = real[-1].name, _arg(real[-1])
+    operands = None
+    if op.startswith("CALL_INTRINSIC"):
+        op = arg.name
+    if isinstance(arg, CellVar):
+        arg = arg.name
+    match op:
+        case "CALL":
+            operands, arg = arg + 2, real[0].arg if real[0].name == "KW_NAMES" else ()
+        case "CALL_KW":
+            operands = arg + 3
+        case "CALL_FUNCTION_EX":
+            operands = 4 if VERSION >= (3, 14) else 3 + (arg & 1)
+        case "LOAD_GLOBAL" | "LOAD_ATTR" if isinstance(arg, tuple):
+            arg = arg[1]
+        case "LOAD_SUPER_ATTR":
+            arg = arg[1:]
+        case "LOAD_FAST" | "LOAD_CLOSURE" if isinstance(arg, FreeVar):
+            op = "LOAD_FREE_CELL"
+        case "LOAD_ASSERTION_ERROR":
+            op, arg = "LOAD_CONST", AssertionError
+        case "LOAD_COMMON_CONSTANT":
+            op, arg = "LOAD_CONST", _COMMON_CONSTANTS[arg]
+        case "BINARY_OP" if arg.name == "SUBSCR":
+            op = "BINARY_SUBSCR"
+        case "BINARY_OP" | "COMPARE_OP":
+            arg = arg.name
+        case "FORMAT_VALUE":
+            arg = (_CONVERSIONS[arg & 3], bool(arg & 4))
+        case "FORMAT_SIMPLE" | "FORMAT_WITH_SPEC":
+            op, arg = "FORMAT_VALUE", (None, op == "FORMAT_WITH_SPEC")
+        case "CONVERT_VALUE":
+            arg = _CONVERSIONS[arg]
+        case "MAKE_FUNCTION" | "SET_FUNCTION_ATTRIBUTE":
+            flags = arg if real[-1].require_arg() else 0
+            arg = tuple(name for bit, name in _FUNCTION_FIELDS.items() if flags & bit)
+        case _ if op.startswith("POP_JUMP"):
+            op = op.replace("_FORWARD", "").replace("_BACKWARD", "")
+    return Instruction(_SYNONYMS.get(op, op), arg, line, real, operands=operands)

@@ -1,0 +1,91 @@
+"""The interpreter's frames, and the position of a whole stack of them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from framejit.support.records import Location
+from framejit.tracer.decoder import Instruction, Listing
+from framejit.variables import ABSENT, NONE, NULL, DictValue, Object, Value
+
+
+class FramePosition(NamedTuple):
+    """Where a frame stands. Its values are listed as: function, locals, then the stack without its NULLs."""
+
+    listing: Listing
+    offset: int  # the next instruction; in an outer frame, the call in progress
+    nulls: tuple[bool, ...]  # for each stack slot, whether it is NULL
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.listing.instructions[self.offset]
+
+    @property
+    def location(self) -> Location:
+        code = self.listing.code
+        return Location(code.co_filename, self.instruction.line, code.co_qualname)
+
+    @property
+    def stack_start(self) -> int:
+        return 1 + len(self.listing.local_names)
+
+    @property
+    def size(self) -> int:
+        return self.stack_start + self.nulls.count(False)
+
+    @property
+    def operands(self) -> tuple[bool, ...]:
+        """The top of the stack that the instruction can reach. Only a call reaches a NULL."""
+        count = self.instruction.operands
+        if count is None:
+            count = (*reversed(self.nulls), True).index(True)
+        return self.nulls[len(self.nulls) - count :]
+
+
+Position = tuple[FramePosition, ...]  # outermost first
+
+
+class Frame:
+    namespace: DictValue | None = None  # for a class body
+    called_at = -1  # the step of the call, if it was traced in this segment
+    generator: GeneratorValue | None = None
+
+    def __init__(self, function: Value, listing: Listing, variables: dict[str, Value]) -> None:
+        self.function = function
+        self.listing = listing
+        self.variables = variables  # a cell variable's slot holds the cell
+        self.stack: list[Value] = []
+        self.offset = 0  # the instruction being run
+        self.next_offset = 0
+        self.loops: dict[int, tuple[int, int]] = {}  # by loop head: trips so far, and the step of the first
+
+    @property
+    def location(self) -> Location:
+        code = self.listing.code
+        return Location(code.co_filename, self.listing.instructions[self.offset].line, code.co_qualname)
+
+    def position(self) -> FramePosition:
+        return FramePosition(self.listing, self.offset, tuple(value is NULL for value in self.stack))
+
+    def values(self) -> list[Value]:
+        variables = [self.variables.get(name, ABSENT) for name in self.listing.local_names]
+        return [self.function, *variables, *(value for value in self.stack if value is not NULL)]
+
+    def pop(self, count: int) -> list[Value]:
+        start = len(self.stack) - count
+        popped = self.stack[start:]
+        del self.stack[start:]
+        return popped
+
+
+class GeneratorValue(Object):
+    """A generator made while tracing. `frame` is None once it has finished."""
+
+    started = False
+    running = False
+    handled: Value = NONE  # the exception that its own `except` block is handling
+
+    def __init__(self, kind: type, frame: Frame) -> None:
+        super().__init__(kind)
+        self.frame: Frame | None = frame
+        frame.generator = self

@@ -1,0 +1,154 @@
+"""The loop that runs instructions over an explicit stack of frames, and its budgets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from framejit.tracer import breaks
+from framejit.tracer.breaks import Raised
+from framejit.tracer.builtin import storage
+from framejit.tracer.decoder import Instruction
+from framejit.tracer.frame import Frame
+from framejit.tracer.protocols import attributes, exceptions
+from framejit.tracer.state import Tracer
+from framejit.variables import Constant, TupleValue, Value
+
+MAX_WORK = 1_000_000  # instructions in one segment; ten times as many under fullgraph
+MAX_WORK_PER_STEP = 200_000  # instructions inside one call of a built-in, such as `sum` over a generator
+MAX_CALL_DEPTH = 400
+MAX_NESTING = 40  # protocols inside protocols, each of which takes some of our own stack
+LONG_LOOP_TRIPS = 256
+LONG_PYTHON_LOOP_TRIPS = 4096  # for a loop without tensor operators, which adds nothing to the graph
+
+
+class Leave:
+    """A frame returns or yields."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+# A handler returns a value to push, a frame to enter, Leave, or None.
+OpcodeHandler = Callable[[Tracer, Frame, Instruction], "Value | Frame | Leave | None"]
+OPCODES: dict[str, OpcodeHandler] = {}
+
+
+def opcode(*names: str, pops: int = 0) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register `handler(tx, frame, instruction, *operands)`, for an instruction that takes `pops` operands."""
+
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        def with_operands(tx: Tracer, frame: Frame, instruction: Instruction) -> Any:
+            return handler(tx, frame, instruction, *map(tx.realize, frame.pop(pops)))
+
+        OPCODES.update(dict.fromkeys(names, with_operands if pops else handler))
+        return handler
+
+    return register
+
+
+def run(tx: Tracer) -> Value | None:
+    """Run the resumable frames until the outermost returns. None if they pause at `tx.stop`."""
+    return _run(tx, 0, resumable=True)
+
+
+def run_nested(tx: Tracer, frame: Frame, thrown: Raised | None = None) -> Value:
+    """Run a frame on behalf of a protocol, until it returns or yields."""
+    if tx.nesting >= MAX_NESTING:
+        raise breaks.LIMIT(f"special methods and generators nest more than {MAX_NESTING} deep")
+    base = len(tx.frames)
+    tx.frames.append(frame)
+    tx.nesting += 1
+    try:
+        if thrown is not None:
+            _unwind(tx, base, thrown)
+        result = _run(tx, base, resumable=False)
+    finally:
+        tx.nesting -= 1
+    assert result is not None
+    return result
+
+
+def _run(tx: Tracer, base: int, *, resumable: bool) -> Value | None:
+    frames = tx.frames
+    while True:
+        frame = frames[-1]
+        frame.offset = frame.next_offset
+        if resumable:
+            if tx.step == tx.stop:
+                return None
+            tx.resumable_depth, tx.work_before_step = len(frames), tx.work
+        count_work(tx)
+        instruction = frame.listing.instructions[frame.offset]
+        frame.next_offset += 1
+        try:
+            outcome = OPCODES.get(instruction.op, _unknown)(tx, frame, instruction)
+        except Raised as raised:
+            _unwind(tx, base, raised)
+            outcome = None
+        if outcome is None:
+            pass
+        elif isinstance(outcome, Value):
+            frame.stack.append(outcome)
+        elif isinstance(outcome, Frame):
+            if len(frames) >= min(MAX_CALL_DEPTH, tx.headroom):
+                raise breaks.OverBudget(breaks.LIMIT, f"calls nest more than {len(frames)} deep")
+            frames.append(outcome)
+        else:
+            frames.pop()
+            if len(frames) == base:
+                return outcome.value
+            frames[-1].stack.append(outcome.value)
+        tx.step += resumable
+
+
+def _unknown(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
+    raise breaks.BYTECODE(f"the instruction {instruction.op}")
+
+
+def _unwind(tx: Tracer, base: int, raised: Raised) -> None:
+    """Continue at the nearest handler among the frames above `base`, or pass the exception on."""
+    exceptions.note_raised(tx, raised.exception)
+    while len(tx.frames) > base:
+        frame = tx.frame
+        handler = frame.listing.instructions[frame.offset].handler
+        if handler is not None:
+            del frame.stack[handler.depth :]
+            frame.stack += [Constant(0), raised.exception] if handler.push_lasti else [raised.exception]
+            frame.next_offset = handler.target
+            return
+        tx.frames.pop()
+    raise raised
+
+
+def count_work(tx: Tracer) -> None:
+    tx.work += 1
+    if tx.work & 0x3FF:
+        return
+    scale = 10 if tx.policy.fullgraph else 1
+    if tx.work > MAX_WORK * scale:
+        raise breaks.OverBudget(breaks.LIMIT, f"it takes more than {MAX_WORK * scale:,} Python instructions")
+    if tx.work - tx.work_before_step > MAX_WORK_PER_STEP * scale:
+        raise breaks.LIMIT(f"this call takes more than {MAX_WORK_PER_STEP * scale:,} Python instructions")
+
+
+def jump(tx: Tracer, frame: Frame, target: int) -> None:
+    """A loop of many trips is not unrolled: the segment ends after its first, and the body is compiled once."""
+    frame.next_offset = target
+    if target > frame.offset or tx.nesting or tx.policy.fullgraph:
+        return
+    if frame.listing.instructions[target].op == "FOR_ITER" and frame.stack[-1].source is not None:
+        return  # a real iterator ends the segment anyway
+    trips, first_step = frame.loops.get(target, (0, tx.step + 1))
+    frame.loops = {head: seen for head, seen in frame.loops.items() if head < target}  # inner loops start afresh
+    frame.loops[target] = (trips + 1, first_step)
+    if trips >= (LONG_LOOP_TRIPS if tx.graph.last_operator_step >= first_step else LONG_PYTHON_LOOP_TRIPS):
+        tx.policy.long_loops.add((frame.listing, target))
+    if (frame.listing, target) in tx.policy.long_loops and not tx.step < tx.stop <= first_step:
+        raise breaks.Cut(first_step, runs_instruction=False)
+
+
+def free_cell(tx: Tracer, frame: Frame, name: str) -> Value:
+    closure = attributes.field(tx, frame.function, "__closure__")
+    assert isinstance(closure, TupleValue)
+    return tx.realize(storage.items(tx, closure)[frame.listing.code.co_freevars.index(name)])

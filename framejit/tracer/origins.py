@@ -1,0 +1,56 @@
+"""Tells the user's code from library code, by its file."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sysconfig
+from pathlib import Path
+
+import torch
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()
+    PACKAGE = enum.auto()  # an installed package: treated as the user's code, but for its caches and lazy imports
+    FRAMEWORK = enum.auto()  # code around the user's own, such as `nn.Module`: tracing resumes inside it
+    RUNTIME = enum.auto()  # the rest of torch, NumPy and the standard library: a call is traced whole or not at all
+    POLYFILL = enum.auto()
+
+
+_TORCH = Path(torch.__file__).parent
+_OURS = Path(__file__).parent.parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_TORCH_FRAMEWORK = ("nn/modules", "nn/parallel", "optim", "utils/_contextlib.py", "amp/autocast_mode.py")
+
+# The first match wins.
+_RULES = [
+    (_OURS / "polyfills/statements.py", Origin.FRAMEWORK),
+    (_OURS / "polyfills", Origin.POLYFILL),
+    (_OURS, Origin.FRAMEWORK),
+    *((_TORCH / part, Origin.FRAMEWORK) for part in _TORCH_FRAMEWORK),
+    (_TORCH, Origin.RUNTIME),
+    (_TORCH.parent / "numpy", Origin.RUNTIME),
+    (_TORCH.parent, Origin.PACKAGE),
+    (Path(sysconfig.get_path("purelib")), Origin.PACKAGE),
+    (_STANDARD_LIBRARY / "site-packages", Origin.PACKAGE),
+    (_STANDARD_LIBRARY / "test", Origin.USER),
+    (_STANDARD_LIBRARY / "contextlib.py", Origin.FRAMEWORK),
+    (_STANDARD_LIBRARY, Origin.RUNTIME),
+]
+
+
+@functools.lru_cache(maxsize=4096)
+def origin_of(filename: str) -> Origin:
+    if filename.startswith("<frozen "):
+        return Origin.RUNTIME
+    for path, origin in _RULES:
+        if filename == str(path) or filename.startswith(str(path) + os.sep):
+            return origin
+    return Origin.USER
+
+
+def is_users(filename: str) -> bool:
+    """Whether a report should point at this file, and not at its caller."""
+    return origin_of(filename) in (Origin.USER, Origin.PACKAGE)

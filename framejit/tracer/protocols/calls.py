@@ -1,0 +1,256 @@
+"""The call protocol: inline Python functions, and find a handler, a polyfill or a fold for the rest."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from framejit import polyfills
+from framejit.guards.kinds import Is
+from framejit.support import marks
+from framejit.tracer import breaks, constants, interpreter, scalars
+from framejit.tracer.builtin import pure, storage
+from framejit.tracer.decoder import Listing, decode
+from framejit.tracer.frame import Frame, GeneratorValue
+from framejit.tracer.handlers import handler_for
+from framejit.tracer.origins import Origin, is_users, origin_of
+from framejit.tracer.protocols import attributes, exceptions
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import operators as torch_operators
+from framejit.tracer.torch_rules import settings
+from framejit.tracer.type_facts import C_CALLABLES, C_METHODS
+from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, TupleValue, Value
+
+Keywords = Mapping[str, Value]
+
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+
+
+def call(tx: Tracer, function: Value, args: Sequence[Value], kwargs: Keywords = {}) -> Value:
+    """Call to completion. A break inside it rolls back to the instruction that led here."""
+    return finish(tx, begin_call(tx, function, args, kwargs))
+
+
+def finish(tx: Tracer, begun: Value | Frame) -> Value:
+    return interpreter.run_nested(tx, begun) if isinstance(begun, Frame) else begun
+
+
+def call_method(tx: Tracer, owner: Value, name: str, *args: Value) -> Value:
+    return call(tx, attributes.get_attribute(tx, owner, name), args)
+
+
+def call_polyfill(tx: Tracer, function: Callable[..., Any], *args: Value) -> Value:
+    return call(tx, tx.pin(function), args)
+
+
+def begin_call(tx: Tracer, function: Value, args: Sequence[Value], kwargs: Keywords) -> Value | Frame:
+    """The result, or a frame whose return value will be the result."""
+    function = tx.realize(function)
+    while function.type is types.MethodType:
+        assert isinstance(function, Object)
+        args = [function.fields.get("__self__") or attributes.field(tx, function, "__self__"), *args]
+        function = attributes.field(tx, function, "__func__")
+    if isinstance(function, Constant) and function.type in C_CALLABLES:
+        return _call_native(tx, function.value, [*map(tx.realize, args)], _realized(tx, kwargs))
+    if isinstance(function, Object) and function.source is not None:
+        begun = _call_known(tx, function, args, kwargs)
+        if begun is not None:
+            return begun
+    if function.type is types.FunctionType:
+        assert isinstance(function, Object)
+        return _inline(tx, function, args, kwargs)
+    method = attributes.special(tx, function, "__call__")
+    if method is ABSENT:
+        raise constants.raised(tx, TypeError, f"'{function.type.__name__}' object is not callable")
+    return begin_call(tx, method, args, kwargs)
+
+
+def _realized(tx: Tracer, kwargs: Keywords) -> Keywords:
+    return {name: tx.realize(value) for name, value in kwargs.items()}
+
+
+def _call_known(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Keywords) -> Value | Frame | None:
+    """Calls of outside objects that have a rule of their own."""
+    real = function.real
+    assert function.source is not None
+    if issubclass(function.type, marks.Jitted) and (own := attributes.instance_dict(tx, function)):
+        return begin_call(tx, storage.get_entry(tx, own, "__wrapped__"), args, kwargs)
+    if isinstance(function, ClassValue):
+        if handler_for(real) is None and polyfills.polyfill_for(real) is None and not pure.is_pure(real):
+            return None
+        return _try_native(tx, real, [*map(tx.realize, args)], _realized(tx, kwargs))
+    rule = handler_for(real) or torch_operators.rule_for_object(real) or _rule_from_marks(tx, function)
+    if rule is None:
+        return None
+    tx.guard(Is(function.source, real))
+    return _apply(tx, rule, [*map(tx.realize, args)], _realized(tx, kwargs))
+
+
+def _rule_from_marks(tx: Tracer, function: Object) -> Callable[..., Any] | None:
+    real = function.real
+    if function.type is not types.FunctionType:
+        return None
+    if marks.is_disabled(real):
+        raise breaks.DISABLED(real.__qualname__)
+    if torch_operators.is_dynamo_graph_break(real):
+        if is_users(tx.frame.listing.code.co_filename):
+            raise breaks.EXPLICIT()
+        return lambda tx, /: NONE  # torch's own are about torch.compile's weak points
+    if torch_operators.has_constant_result(real):
+        return lambda tx, /, *args, **kwargs: torch_operators.call_for_constant(tx, real, args, kwargs)
+    return None
+
+
+def _apply(tx: Tracer, handler: Callable[..., Any], args: Sequence[Value], kwargs: Keywords) -> Value | Frame | None:
+    try:
+        result: Value | Frame | None = handler(tx, *args, **kwargs)
+    except TypeError as error:
+        assert error.__traceback__ is not None
+        if error.__traceback__.tb_next is not None:
+            raise
+        return None  # the arguments do not fit the handler's signature
+    return result
+
+
+def _call_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> Value | Frame:
+    result = _try_native(tx, real, args, kwargs)
+    if result is None:
+        for arg in args[:1] if type(real) in C_METHODS else ():
+            if isinstance(arg, Object) and (refusal := attributes.unknown_object(arg, "")).kind.abandons_frame:
+                raise refusal
+        kind = breaks.SIDE_EFFECT if pure.has_side_effects(real) else breaks.NATIVE_CALL
+        raise kind(constants.name_of(real))
+    return result
+
+
+def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> Value | Frame | None:
+    """Carry out a call of something written in C: a handler, else a fold, else a polyfill."""
+    if type(real) in C_METHODS and not (args and issubclass(args[0].type, real.__objclass__)):
+        return None
+    handler = handler_for(real)
+    if handler is not None and (handled := _apply(tx, handler, args, kwargs)) is not None:
+        return handled
+    if torch_operators.is_operator(real):
+        return torch_operators.call_operator(tx, real, args, kwargs)
+    if type(real) is types.WrapperDescriptorType and (result := attributes.call_native_slot(tx, real, args)):
+        return result
+    if (result := exceptions.call_native_constructor(tx, real, args, kwargs)) is not None:
+        return result
+    if not kwargs and (result := settings.ask(tx, real, args)) is not None:
+        return result
+    if real in scalars.NUMERIC_FUNCTIONS and not kwargs and args and all(map(scalars.is_scalar, args)):
+        return scalars.compute(tx, real, *args)
+    polyfill = polyfills.polyfill_for(real)
+    # A polyfill keeps the identity of a mutable argument's items, and leaves its numbers open.
+    if (result := pure.try_fold(tx, real, args, kwargs, mutable=polyfill is None)) is not None:
+        return result
+    if polyfill is not None:
+        return _run_polyfill(tx, real, polyfill, args, kwargs)
+    if handler is not None and not _fits(handler, args, kwargs) and pure.can_rehearse(real):
+        constants.fail_as(tx, real, *args, **kwargs)
+    return None
+
+
+def _fits(handler: Callable[..., Any], args: list[Value], kwargs: Keywords) -> bool:
+    try:
+        inspect.signature(handler).bind(None, *args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _run_polyfill(tx: Tracer, real: Any, polyfill: Callable[..., Any], args: list[Value], kwargs: Keywords) -> Value:
+    function = tx.pin(polyfill)
+    assert isinstance(function, Object)
+    listing = decode(polyfill.__code__)
+    variables = _bind_arguments(tx, function, listing, args, kwargs)
+    if variables is None:
+        constants.fail_as(tx, real, *args, **kwargs)
+    result = finish(tx, _enter(tx, function, listing, variables))
+    if isinstance(result, GeneratorValue) and isinstance(real, type) and hasattr(real, "__next__"):
+        result.type = real  # the generator stands for one of CPython's iterators
+    return result
+
+
+def _inline(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Keywords) -> Value | Frame:
+    code = attributes.field(tx, function, "__code__")
+    assert isinstance(code, Constant)
+    if code.value.co_flags & _ASYNC:
+        raise breaks.OPAQUE_OBJECT(f"the coroutine `{code.value.co_qualname}`")
+    listing = decode(code.value)
+    variables = _bind_arguments(tx, function, listing, args, kwargs)
+    if variables is None:
+        _fail_to_bind(tx, function, code.value, args, kwargs)
+    assert variables is not None
+    if is_users(code.value.co_filename):
+        tx.entered_users_code_at = tx.step
+    return _enter(tx, function, listing, variables)
+
+
+def _enter(tx: Tracer, function: Object, listing: Listing, variables: dict[str, Value]) -> Value | Frame:
+    frame = Frame(function, listing, variables)
+    frame.called_at = tx.step
+    if listing.code.co_flags & inspect.CO_GENERATOR:
+        generator = tx.new(GeneratorValue(types.GeneratorType, frame))
+        for name in ("__name__", "__qualname__"):
+            generator.fields[name] = Constant(getattr(listing.code, "co_" + name.strip("_")))
+        tx.generators.append(generator)
+        return generator
+    if origin_of(listing.code.co_filename) is Origin.POLYFILL:
+        return interpreter.run_nested(tx, frame)  # CPython must never resume inside one
+    return frame
+
+
+def _bind_arguments(
+    tx: Tracer, function: Object, listing: Listing, args: Sequence[Value], kwargs: Keywords
+) -> dict[str, Value] | None:
+    """The frame's first locals, as initialize_locals makes them, or None if the arguments do not fit."""
+    code = listing.code
+    names, count = code.co_varnames, code.co_argcount
+    named_end = rest = count + code.co_kwonlyargcount
+    variables = dict(zip(names[:count], args, strict=False))
+    if code.co_flags & inspect.CO_VARARGS:
+        variables[names[rest]] = tx.new_tuple(list(args[count:]))
+        rest += 1
+    elif len(args) > count:
+        return None
+    extra: dict[Any, Value] = {}
+    for name, value in kwargs.items():
+        if name not in names[code.co_posonlyargcount : named_end]:
+            extra[name] = value
+        elif name in variables:
+            return None
+        else:
+            variables[name] = value
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        variables[names[rest]] = tx.new_dict(extra)
+    elif extra:
+        return None
+    for position in range(min(len(args), count), named_end):
+        if names[position] not in variables:
+            default = _default(tx, function, names[position], position - count)
+            if default is ABSENT:
+                return None
+            variables[names[position]] = default
+    return variables
+
+
+def _default(tx: Tracer, function: Object, name: str, from_end: int) -> Value:
+    defaults = attributes.field(tx, function, "__defaults__" if from_end < 0 else "__kwdefaults__")
+    if isinstance(defaults, DictValue):
+        return storage.get_entry(tx, defaults, name)
+    items = storage.items(tx, defaults) if isinstance(defaults, TupleValue) else []
+    return items[from_end] if 0 < -from_end <= len(items) else ABSENT
+
+
+def _fail_to_bind(tx: Tracer, function: Object, code: types.CodeType, args: Sequence[Value], kwargs: Keywords) -> None:
+    """Let CPython word the error, by calling a twin of the function with arguments that do not fit it either."""
+    twin = types.FunctionType(code, {}, closure=tuple(types.CellType() for _ in code.co_freevars))
+    twin.__qualname__ = constants.unwrap(tx, attributes.field(tx, function, "__qualname__"))
+    if isinstance(defaults := attributes.field(tx, function, "__defaults__"), TupleValue):
+        twin.__defaults__ = (None,) * len(storage.items(tx, defaults))
+    if isinstance(keywords := attributes.field(tx, function, "__kwdefaults__"), DictValue):
+        twin.__kwdefaults__ = dict.fromkeys(map(str, storage.entries(tx, keywords)))
+    constants.fail_as(tx, twin, *[NONE] * len(args), **dict.fromkeys(kwargs, NONE))

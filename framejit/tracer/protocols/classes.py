@@ -1,0 +1,265 @@
+"""Making classes and instances, `super`, and tests of class membership."""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import types
+from typing import Any
+
+from framejit.guards.kinds import Equals
+from framejit.guards.sources import Computed
+from framejit.tracer import breaks, constants, interpreter
+from framejit.tracer.builtin import storage
+from framejit.tracer.frame import Frame
+from framejit.tracer.handlers import handles
+from framejit.tracer.protocols import attributes, calls, operators
+from framejit.tracer.state import Tracer
+from framejit.tracer.type_facts import is_immutable_class, native_base
+from framejit.variables import (
+    ABSENT,
+    FALSE,
+    NONE,
+    NOT_IMPLEMENTED,
+    TRUE,
+    ClassValue,
+    Constant,
+    DictValue,
+    Object,
+    TupleValue,
+    Value,
+)
+
+# What `type` itself reads from a namespace, and so the model of a class needs too.
+_MODEL_KEYS = ("__module__", "__qualname__", "__slots__")
+_IMPLICIT_WRAPPERS = {"__new__": staticmethod, "__init_subclass__": classmethod, "__class_getitem__": classmethod}
+
+
+def _is(value: Value, real: Any) -> bool:
+    return isinstance(value, Constant) and value.value is real
+
+
+@handles(vars(type)["__call__"])
+def _instantiate(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value:
+    """type_call."""
+    if attributes.lookup(tx, kind.real, "__del__") is not ABSENT:
+        raise breaks.OPAQUE_OBJECT(f"the lifetime of a `{kind.real.__name__}`, which has a `__del__`")
+    constructor = attributes.get_attribute(tx, kind, "__new__")
+    if _is(constructor, object.__new__) and native_base(kind.real) is not object:
+        raise breaks.NATIVE_CALL(kind.real.__qualname__)
+    try:
+        instance = calls.call(tx, constructor, [kind, *args], kwargs)
+    except breaks.GraphBreak as refusal:
+        if refusal.kind is breaks.NATIVE_CALL and isinstance(constructor, Constant):
+            raise breaks.NATIVE_CALL(kind.real.__qualname__) from None
+        raise
+    if kind.real in instance.type.__mro__:
+        result = calls.call(tx, attributes.special(tx, instance, "__init__"), args, kwargs)
+        if result is not NONE:
+            raise constants.raised(tx, TypeError, f"__init__() should return None, not '{result.type.__name__}'")
+    return instance
+
+
+def _overrides(tx: Tracer, kind: type, name: str) -> bool:
+    return not _is(attributes.lookup(tx, kind, name), vars(object)[name])
+
+
+@handles(object.__new__)
+def _object_new(tx: Tracer, kind: Value, /, *args: Value, **kwargs: Value) -> Value | None:
+    if not isinstance(kind, ClassValue) or native_base(kind.real) is not object:
+        return None
+    if args or kwargs:
+        if _overrides(tx, kind.real, "__new__"):
+            return None
+        if not _overrides(tx, kind.real, "__init__"):
+            raise constants.raised(tx, TypeError, f"{kind.real.__name__}() takes no arguments")
+    return None if getattr(kind.real, "__abstractmethods__", None) else tx.new_object(kind.real)
+
+
+@handles(object.__init__)
+def _object_init(tx: Tracer, instance: Value, /, *args: Value, **kwargs: Value) -> Value | None:
+    extra = args or kwargs
+    wrong = extra and (_overrides(tx, instance.type, "__init__") or not _overrides(tx, instance.type, "__new__"))
+    return None if wrong else NONE
+
+
+@handles(vars(object)["__init_subclass__"])
+def _init_subclass(tx: Tracer, kind: Value, /) -> Value:
+    return NONE
+
+
+@handles(object.__eq__)
+def _object_eq(tx: Tracer, left: Value, right: Value, /) -> Value:
+    return TRUE if operators.identical(tx, left, right) else NOT_IMPLEMENTED
+
+
+@handles(object.__ne__)
+def _object_ne(tx: Tracer, left: Value, right: Value, /) -> Value:
+    equal = calls.call(tx, attributes.special(tx, left, "__eq__"), [right])
+    return equal if equal.type is types.NotImplementedType else constants.boolean(not operators.truth(tx, equal))
+
+
+@handles(object.__lt__, object.__le__, object.__gt__, object.__ge__)  # type: ignore[operator]
+def _object_order(tx: Tracer, left: Value, right: Value, /) -> Value:
+    return NOT_IMPLEMENTED
+
+
+@handles(type)
+def _type(tx: Tracer, first: Value, bases: Value = ABSENT, namespace: Value = ABSENT, /) -> Value | None:
+    if bases is ABSENT:
+        return tx.class_value(first.type)
+    if isinstance(bases, TupleValue) and isinstance(namespace, DictValue):
+        return _make_class(tx, first, [*map(tx.realize, storage.items(tx, bases))], namespace, {})
+    return None
+
+
+@handles(builtins.__build_class__)
+def _build_class(tx: Tracer, body: Value, name: Value, /, *bases: Value, **keywords: Value) -> Value | None:
+    frame = calls.begin_call(tx, body, [], {})
+    if "metaclass" in keywords or not isinstance(frame, Frame):
+        raise breaks.OPAQUE_OBJECT("a class statement with a metaclass")
+    frame.namespace = tx.new_dict({})
+    interpreter.run_nested(tx, frame)
+    return _make_class(tx, name, list(bases), frame.namespace, keywords)
+
+
+def _make_class(tx: Tracer, name: Value, bases: list[Value], namespace: DictValue, keywords: dict[str, Value]) -> Value:
+    """type_new. A real, empty class serves as the model; the members stay in the tracker."""
+    classes = tuple(base.real for base in bases if isinstance(base, ClassValue) and base.type is type)
+    inherited = [tx.class_value(ancestor) for base in classes for ancestor in base.__mro__[:-1]]
+    # Making the model would really run an outside class's `__init_subclass__`.
+    if len(classes) != len(bases) or any("__init_subclass__" in vars(ancestor.real) for ancestor in inherited):
+        raise breaks.OPAQUE_OBJECT("a class statement whose bases have a metaclass or `__init_subclass__`")
+    members = {str(key): tx.realize(value) for key, value in storage.entries(tx, namespace).items()}
+    cells = [members.pop(key) for key in ("__classcell__", "__classdictcell__") if key in members][:1]
+    layout = {key: constants.unwrap(tx, members[key]) for key in _MODEL_KEYS if key in members}
+    if "__module__" not in layout or any(slot in members for slot in _slot_names(layout)):
+        raise breaks.OPAQUE_OBJECT("this class definition")
+    created = tx.new_class(constants.attempt(tx, type, constants.unwrap(tx, name), classes, layout))
+    members.pop("__qualname__", None)
+    if "__eq__" in members:
+        members.setdefault("__hash__", NONE)
+    for key, wrapper in _IMPLICIT_WRAPPERS.items():
+        if key in members and members[key].type is types.FunctionType:
+            members[key] = tx.new_object(wrapper, __func__=members[key])
+    created.members = members
+    for cell in cells if "__classcell__" in storage.entries(tx, namespace) else ():
+        assert isinstance(cell, Object)
+        cell.fields["cell_contents"] = created
+    for key, member in list(members.items()):
+        if (set_name := attributes.special(tx, member, "__set_name__")) is not ABSENT:
+            calls.call(tx, set_name, [created, Constant(key)])
+    hook = attributes.get_attribute(tx, _super(tx, created, created), "__init_subclass__")
+    calls.call(tx, hook, [], keywords)
+    return created
+
+
+def _slot_names(layout: dict[str, Any]) -> list[str]:
+    slots = layout.get("__slots__", ())
+    return [slots] if isinstance(slots, str) else list(slots) if isinstance(slots, tuple | list | dict | set) else []
+
+
+@handles(super)
+def _super(tx: Tracer, after: Value = ABSENT, receiver: Value = ABSENT, /) -> Value:
+    if after is ABSENT:
+        code = tx.frame.listing.code
+        if code.co_argcount and "__class__" in code.co_freevars:
+            after = attributes.field(tx, interpreter.free_cell(tx, tx.frame, "__class__"), "cell_contents")
+            receiver = tx.realize(tx.frame.variables.get(code.co_varnames[0], ABSENT))
+            if code.co_varnames[0] in code.co_cellvars:
+                receiver = attributes.field(tx, receiver, "cell_contents")
+    if isinstance(after, ClassValue) and receiver is not ABSENT:
+        starts = [receiver.real] if isinstance(receiver, ClassValue) else []
+        for start in [*starts, receiver.type]:
+            if after.real in start.__mro__:
+                return tx.new_object(
+                    super, __thisclass__=after, __self__=receiver, __self_class__=tx.class_value(start)
+                )
+    raise breaks.NATIVE_CALL("super")
+
+
+def _options(tx: Tracer, classes: Value) -> list[Value] | None:
+    """The members of a tuple or union of classes."""
+    if isinstance(classes, TupleValue):
+        return [*map(tx.realize, storage.items(tx, classes))]
+    if classes.type is types.UnionType:
+        members = attributes.bind(tx, attributes.lookup(tx, classes.type, "__args__"), classes, classes.type)
+        return _options(tx, members)
+    return None
+
+
+def _check(tx: Tracer, builtin: Any, hook: str, subject: Value, classes: Value) -> bool:
+    if (options := _options(tx, classes)) is not None:
+        return any(_check(tx, builtin, hook, subject, option) for option in options)
+    if builtin is isinstance and isinstance(classes, ClassValue) and subject.type is classes.real:
+        return True
+    method = attributes.special(tx, classes, hook)
+    if method is ABSENT:
+        constants.fail_as(tx, builtin, subject, classes)
+    return operators.truth(tx, calls.call(tx, method, [subject]))
+
+
+@handles(isinstance)
+def is_instance(tx: Tracer, value: Value, classes: Value, /) -> Value:
+    return constants.boolean(_check(tx, isinstance, "__instancecheck__", value, classes))
+
+
+@handles(issubclass)
+def _is_subclass(tx: Tracer, kind: Value, classes: Value, /) -> Value:
+    return constants.boolean(_check(tx, issubclass, "__subclasscheck__", kind, classes))
+
+
+def _apparent_classes(tx: Tracer, value: Value) -> list[type]:
+    """A value's type, and the class that a proxy claims through `__class__`."""
+    if (
+        is_immutable_class(value.type)
+        or attributes.lookup(tx, value.type, "__class__").type is types.GetSetDescriptorType
+    ):
+        return [value.type]
+    claimed = attributes.find_attribute(tx, value, "__class__")
+    return [value.type, claimed.real] if isinstance(claimed, ClassValue) else [value.type]
+
+
+@handles(vars(type)["__instancecheck__"])
+def _instance_check(tx: Tracer, kind: ClassValue, value: Value, /) -> Value:
+    if kind.real in value.type.__mro__:
+        return TRUE
+    return constants.boolean(any(kind.real in apparent.__mro__ for apparent in _apparent_classes(tx, value)))
+
+
+@handles(vars(type)["__subclasscheck__"])
+def _subclass_check(tx: Tracer, kind: ClassValue, subclass: Value, /) -> Value:
+    if not isinstance(subclass, ClassValue):
+        constants.fail_as(tx, issubclass, subclass, kind)
+    return constants.boolean(kind.real in subclass.real.__mro__)
+
+
+def _is_abstract_subclass(tx: Tracer, kind: ClassValue, subclass: type) -> bool:
+    if kind.real in subclass.__mro__:
+        return True
+    tracked = tx.class_value(subclass)
+    if tracked.source is None:
+        # An abstract class may look for methods, so ask about a twin that has their names.
+        members = {
+            name: None if value is NONE else len
+            for base in subclass.__mro__[::-1]
+            for name, value in tx.class_value(base).members.items()
+        }
+        methods = {name: stub for name, stub in members.items() if name not in (*_MODEL_KEYS, *_IMPLICIT_WRAPPERS)}
+        subclass = type(subclass.__name__, (subclass,), methods)
+    # The answer changes only when a class is registered somewhere, which changes the token.
+    tx.guard(Equals(Computed(abc.get_cache_token, template="the registered abstract classes"), abc.get_cache_token()))
+    return bool(abc.ABCMeta.__subclasscheck__(kind.real, subclass))
+
+
+@handles(abc.ABCMeta.__instancecheck__)
+def _abstract_instance_check(tx: Tracer, kind: ClassValue, value: Value, /) -> Value:
+    found = any(_is_abstract_subclass(tx, kind, apparent) for apparent in _apparent_classes(tx, value))
+    return TRUE if found else FALSE
+
+
+@handles(abc.ABCMeta.__subclasscheck__)
+def _abstract_subclass_check(tx: Tracer, kind: ClassValue, subclass: Value, /) -> Value:
+    if not isinstance(subclass, ClassValue):
+        raise constants.raised(tx, TypeError, "issubclass() arg 1 must be a class")
+    return constants.boolean(_is_abstract_subclass(tx, kind, subclass.real))

@@ -1,0 +1,138 @@
+"""Creating, raising, chaining and matching exceptions."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+import traceback
+import types
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from framejit.tracer import breaks, constants
+from framejit.tracer.breaks import Raised
+from framejit.tracer.builtin import storage
+from framejit.tracer.handlers import handles
+from framejit.tracer.protocols import attributes, calls
+from framejit.tracer.state import Tracer
+from framejit.tracer.type_facts import native_base
+from framejit.variables import NONE, TRUE, ClassValue, Object, TupleValue, Value
+
+# Their constructors parse their arguments into fields.
+_STRUCTURED = (OSError, SyntaxError, UnicodeError, BaseExceptionGroup, SystemExit)
+_CONSTRUCTORS = {
+    id(vars(kind)[name]): name
+    for kind in vars(builtins).values()
+    if isinstance(kind, type) and issubclass(kind, BaseException) and not issubclass(kind, _STRUCTURED)
+    for name in ("__new__", "__init__")
+    if name in vars(kind)
+}
+
+
+def is_a(raised: Raised, kind: type | tuple[type, ...]) -> bool:
+    return issubclass(raised.exception.type, kind)
+
+
+def call_native_constructor(tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Value]) -> Value | None:
+    """`__new__` or `__init__` of any built-in exception that just keeps its arguments."""
+    name = _CONSTRUCTORS.get(id(real))
+    if name is None or not args:
+        return None
+    first, rest = args[0], args[1:]
+    if name == "__new__":
+        if not isinstance(first, ClassValue) or issubclass(first.real, _STRUCTURED):
+            return None
+        if not issubclass(native_base(first.real), BaseException):
+            return None
+        return tx.new_object(first.real, args=tx.new_tuple(rest))
+    if kwargs or not isinstance(first, Object) or first.source is not None:
+        return None
+    first.fields["args"] = tx.new_tuple(rest)
+    if issubclass(first.type, StopIteration):
+        first.fields["value"] = rest[0] if rest else NONE
+    return NONE
+
+
+def current(tx: Tracer) -> Value:
+    """The exception being handled, which a running generator may hide with its own."""
+    for frame in reversed(tx.frames):
+        if frame.generator is not None and frame.generator.handled is not NONE:
+            return frame.generator.handled
+    return tx.realize(tx.handled or tx.outer_exception)
+
+
+def swap_handled(tx: Tracer, exception: Value) -> Value:
+    """Set the exception being handled, and return the one to restore afterwards."""
+    for frame in reversed(tx.frames):
+        if frame.generator is not None:
+            previous, frame.generator.handled = frame.generator.handled, exception
+            return previous
+    previous = tx.handled or tx.outer_exception
+    tx.handled = exception
+    return previous
+
+
+def instantiate(tx: Tracer, value: Value, complaint: str = "exceptions must derive from BaseException") -> Object:
+    if isinstance(value, ClassValue) and issubclass(value.real, BaseException):
+        value = calls.call(tx, value, [])
+    if not (isinstance(value, Object) and issubclass(value.type, BaseException)):
+        raise constants.raised(tx, TypeError, complaint)
+    return value
+
+
+def throw(tx: Tracer, exception: Object, cause: Value | None = None) -> NoReturn:
+    """The `raise` statement."""
+    require_traced(tx, exception)
+    if cause is not None:
+        complaint = "exception causes must derive from BaseException"
+        exception.fields["__cause__"] = cause if cause is NONE else instantiate(tx, cause, complaint)
+        exception.fields["__suppress_context__"] = TRUE
+    exception.fields.pop("__traceback__", None)
+    raise Raised(exception)
+
+
+def require_traced(tx: Tracer, exception: Object) -> None:
+    """Raising changes an exception's traceback and context, so CPython has to raise a real one."""
+    if exception.source is not None:
+        raise breaks.Cut(tx.step, runs_instruction=True)
+
+
+def note_raised(tx: Tracer, exception: Object) -> None:
+    """Give a newly raised exception its context, as _PyErr_SetObject does, and a traceback that cannot be read."""
+    if exception.fields.get("__traceback__", NONE) is not NONE:
+        return
+    exception.fields["__traceback__"] = tx.new_object(types.TracebackType)
+    context = link = current(tx)
+    if context is NONE or context is exception:
+        return
+    while isinstance(link, Object) and link.source is None:
+        if link.fields.get("__context__") is exception:
+            link.fields["__context__"] = NONE
+        link = link.fields.get("__context__", NONE)
+    exception.fields["__context__"] = context
+
+
+def matches(tx: Tracer, exception: Value, pattern: Value) -> bool:
+    options = [*map(tx.realize, storage.items(tx, pattern))] if isinstance(pattern, TupleValue) else [pattern]
+    classes = tuple(o.real for o in options if isinstance(o, ClassValue) and issubclass(o.real, BaseException))
+    if len(classes) != len(options):
+        raise constants.raised(tx, TypeError, "catching classes that do not inherit from BaseException is not allowed")
+    return any(kind in exception.type.__mro__ for kind in classes)
+
+
+@handles(traceback.clear_frames)
+def _clear_frames(tx: Tracer, entry: Value, /) -> Value | None:
+    return NONE if entry.source is None else None  # traced frames are gone already
+
+
+@handles(sys.exception)
+def _exception(tx: Tracer) -> Value:
+    return current(tx)
+
+
+@handles(sys.exc_info)
+def _exc_info(tx: Tracer) -> Value:
+    exception = current(tx)
+    if exception is NONE:
+        return tx.new_tuple([NONE] * 3)
+    return tx.new_tuple([tx.class_value(exception.type), exception, attributes.field(tx, exception, "__traceback__")])

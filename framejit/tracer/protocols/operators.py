@@ -1,0 +1,263 @@
+"""Operators: arithmetic, comparison, truth, identity, hashing and subscripts."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from framejit.polyfills import protocols as polyfills
+from framejit.tracer import breaks, constants, scalars
+from framejit.tracer.builtin import storage
+from framejit.tracer.protocols import attributes, calls
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import operators as torch_operators
+from framejit.variables import (
+    ABSENT,
+    NONE,
+    NOT_IMPLEMENTED,
+    ClassValue,
+    Constant,
+    DictValue,
+    ListValue,
+    Object,
+    Scalar,
+    TensorValue,
+    TupleValue,
+    Value,
+)
+
+BINARY = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
+UNARY = ("neg", "pos", "invert", "abs")
+MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+
+_SEQUENCES = (list, tuple, str, bytes, deque)
+_SINGLETONS = (bool, types.NoneType, types.EllipsisType, types.NotImplementedType)
+
+
+def _function(name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    return function
+
+
+def _declined(result: Value) -> bool:
+    return result.type is types.NotImplementedType
+
+
+def _try_method(tx: Tracer, owner: Value, name: str, other: Value) -> Value:
+    method = attributes.special(tx, owner, name)
+    return NOT_IMPLEMENTED if method is ABSENT else calls.call(tx, method, [other])
+
+
+def _is_tensor_operation(left: Value, right: Value) -> bool:
+    def is_number(value: Value) -> bool:
+        return isinstance(value, Constant | Scalar) and issubclass(value.type, int | float | complex)
+
+    if isinstance(left, TensorValue):
+        return isinstance(right, TensorValue) or is_number(right)
+    return isinstance(right, TensorValue) and is_number(left)
+
+
+def _on_primitives(tx: Tracer, name: str, left: Value, right: Value) -> Value | None:
+    if scalars.is_scalar(left) and scalars.is_scalar(right):
+        return scalars.compute(tx, _function(name), left, right)
+    if isinstance(left, Constant | Scalar) and isinstance(right, Constant | Scalar):
+        if name in ("eq", "ne") and (left is NONE or right is NONE):
+            return constants.boolean((left is right) == (name == "eq"))
+        return constants.fold(tx, _function(name), [left, right])
+    return None
+
+
+def _is_sequence_slot(tx: Tracer, value: Value, name: str) -> bool:
+    """Concatenation and repetition come after the other operand's arithmetic."""
+    method = attributes.lookup(tx, value.type, name)
+    return isinstance(method, Constant) and getattr(method.value, "__objclass__", None) in _SEQUENCES
+
+
+def binary(tx: Tracer, name: str, left: Value, right: Value, *, in_place: bool = False) -> Value:
+    """binary_op1 and binary_iop1."""
+    if _is_tensor_operation(left, right):
+        updates = in_place and isinstance(left, TensorValue)
+        return torch_operators.call_operator(tx, _function("i" * updates + name), [left, right], {})
+    if (result := _on_primitives(tx, name, left, right)) is not None:
+        return result
+    forward, reflected = (left, f"__{name}__", right), (right, f"__r{name}__", left)
+    attempts = [forward]
+    if right.type is not left.type:
+        overrides = issubclass(right.type, left.type) and not identical(
+            tx, attributes.lookup(tx, right.type, reflected[1]), attributes.lookup(tx, left.type, reflected[1])
+        )
+        attempts.insert(0 if overrides else 1, reflected)
+    if in_place:
+        attempts.insert(0, (left, f"__i{name}__", right))
+    if name in ("add", "mul"):
+        attempts.sort(key=lambda attempt: _is_sequence_slot(tx, attempt[0], attempt[1]))
+    for attempt in attempts:
+        if not _declined(result := _try_method(tx, *attempt)):
+            return result
+    constants.fail_as(tx, _function("i" * in_place + name), left, right)
+
+
+def unary(tx: Tracer, name: str, operand: Value) -> Value:
+    function = abs if name == "abs" else _function(name)
+    if isinstance(operand, TensorValue):
+        return torch_operators.call_operator(tx, _function(name), [operand], {})
+    if scalars.is_scalar(operand):
+        return scalars.compute(tx, function, operand)
+    method = attributes.special(tx, operand, f"__{name}__")
+    if method is ABSENT:
+        constants.fail_as(tx, function, operand)
+    return calls.call(tx, method, [])
+
+
+def compare(tx: Tracer, name: str, left: Value, right: Value) -> Value:
+    """do_richcompare."""
+    if _is_tensor_operation(left, right):
+        return torch_operators.call_operator(tx, _function(name), [left, right], {})
+    if (result := _on_primitives(tx, name, left, right)) is not None:
+        return result
+    attempts = [(left, f"__{name}__", right), (right, f"__{MIRRORED[name]}__", left)]
+    if right.type is not left.type and issubclass(right.type, left.type):
+        attempts.reverse()
+    for owner, method, other in attempts:
+        if isinstance(owner, TensorValue) and name in ("eq", "ne") and other.type in (str, types.NoneType):
+            continue
+        if not _declined(result := _try_method(tx, owner, method, other)):
+            return result
+    if name in ("eq", "ne"):
+        return constants.boolean(identical(tx, left, right) == (name == "eq"))
+    constants.fail_as(tx, _function(name), left, right)
+
+
+def equal(tx: Tracer, left: Value, right: Value) -> bool:
+    """PyObject_RichCompareBool: identity counts as equality."""
+    left, right = tx.realize(left), tx.realize(right)
+    if left is right or ((isinstance(left, Object) or _is_nan(left)) and identical(tx, left, right)):
+        return True
+    return truth(tx, compare(tx, "eq", left, right))
+
+
+def _is_nan(value: Value) -> bool:
+    real = value.value if isinstance(value, Constant) else value.hint if isinstance(value, Scalar) else None
+    return isinstance(real, float | complex) and real != real
+
+
+def identical(tx: Tracer, left: Value, right: Value) -> bool:
+    if left is right:
+        return True
+    if left.type is not right.type:
+        return False
+    if isinstance(left, Constant | Scalar) and left.type in _SINGLETONS:
+        return bool(constants.unwrap(tx, left) is constants.unwrap(tx, right))
+    if left.source is not None and right.source is not None:
+        same = _real(left) is _real(right)
+        if not isinstance(left, ClassValue):
+            tx.guard_same(left.source, right.source, same)
+        return same
+    if isinstance(left, Constant | Scalar) and isinstance(right, Constant | Scalar):
+        return bool(constants.unwrap(tx, left) is constants.unwrap(tx, right))
+    if isinstance(left, TupleValue) and isinstance(right, TupleValue) and left.type is tuple:
+        return not storage.items(tx, left) and not storage.items(tx, right)
+    return False
+
+
+def _real(value: Value) -> Any:
+    assert isinstance(value, Scalar | Object)
+    return value.hint if isinstance(value, Scalar) else value.real
+
+
+def truth(tx: Tracer, value: Value) -> bool:
+    """PyObject_IsTrue."""
+    if isinstance(value, Constant | Scalar):
+        return scalars.truth(tx, value)
+    if isinstance(value, TensorValue):
+        raise breaks.TENSOR_BRANCH()
+    if isinstance(value, DictValue | ListValue | TupleValue) and value.type in storage.PLAIN_CONTAINERS:
+        return not storage.is_empty(tx, value)
+    method = attributes.special(tx, value, "__bool__")
+    if method is not ABSENT:
+        result = calls.call(tx, method, [])
+        if result.type is not bool:
+            raise constants.raised(tx, TypeError, f"__bool__ should return bool, returned {result.type.__name__}")
+        return truth(tx, result)
+    return attributes.lookup(tx, value.type, "__len__") is ABSENT or truth(tx, length(tx, value))
+
+
+def length(tx: Tracer, value: Value) -> Value:
+    method = attributes.special(tx, value, "__len__")
+    if method is ABSENT:
+        constants.fail_as(tx, len, value)
+    result = index(tx, calls.call(tx, method, []))
+    if isinstance(result, Constant) and result.value < 0:
+        raise constants.raised(tx, ValueError, "__len__() should return >= 0")
+    if isinstance(result, Constant):
+        constants.attempt(tx, operator.mul, (), result.value)  # too large for an index?
+    return result
+
+
+def index(tx: Tracer, value: Value) -> Value:
+    """PyNumber_Index. The result is an exact int, perhaps still open."""
+    value = constants.payload(tx, value)
+    if value.type is int:
+        return value
+    if isinstance(value, Constant | Scalar):
+        return constants.fold(tx, lambda number: int(operator.index(number)), [value])
+    method = attributes.special(tx, value, "__index__")
+    if method is ABSENT:
+        constants.fail_as(tx, operator.index, value)
+    result = calls.call(tx, method, [])
+    if issubclass(result.type, int) and result.type is not int:
+        raise breaks.OPAQUE_OBJECT("an `__index__` that returns a subclass of int")
+    if result.type is not int:
+        raise constants.raised(tx, TypeError, f"__index__ returned non-int (type {result.type.__name__})")
+    return result
+
+
+def as_int(tx: Tracer, value: Value) -> int:
+    number: int = constants.unwrap(tx, index(tx, value))
+    return number
+
+
+def contains(tx: Tracer, container: Value, item: Value) -> bool:
+    """PySequence_Contains."""
+    method = attributes.special(tx, container, "__contains__")
+    if method is NONE:
+        raise constants.raised(tx, TypeError, f"'{container.type.__name__}' object is not a container")
+    if method is not ABSENT:
+        return truth(tx, calls.call(tx, method, [item]))
+    if all(attributes.lookup(tx, container.type, name) is ABSENT for name in ("__iter__", "__getitem__")):
+        constants.fail_as(tx, operator.contains, container, item)
+    return truth(tx, calls.call_polyfill(tx, polyfills.search, container, item))
+
+
+def get_item(tx: Tracer, container: Value, key: Value) -> Value:
+    """PyObject_GetItem."""
+    if isinstance(container, TensorValue):
+        return torch_operators.call_operator(tx, operator.getitem, [container, key], {})
+    method = attributes.special(tx, container, "__getitem__")
+    if method is ABSENT and isinstance(container, ClassValue):
+        method = attributes.find_attribute(tx, container, "__class_getitem__")
+        if container.real is type:
+            raise breaks.OPAQUE_OBJECT("a subscripted `type`")
+    if method is ABSENT:
+        constants.fail_as(tx, operator.getitem, container, key)
+    return tx.realize(calls.call(tx, method, [key]))
+
+
+def set_item(tx: Tracer, container: Value, key: Value, value: Value) -> None:
+    if isinstance(container, TensorValue):
+        torch_operators.call_operator(tx, operator.setitem, [container, key, value], {})
+        return
+    method = attributes.special(tx, container, "__setitem__")
+    if method is ABSENT:
+        constants.fail_as(tx, operator.setitem, container, key, value)
+    calls.call(tx, method, [key, value])
+
+
+def delete_item(tx: Tracer, container: Value, key: Value) -> None:
+    method = attributes.special(tx, container, "__delitem__")
+    if method is ABSENT:
+        constants.fail_as(tx, operator.delitem, container, key)
+    calls.call(tx, method, [key])

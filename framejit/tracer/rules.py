@@ -1,0 +1,8 @@
+"""Importing this module fills the tables of opcodes and handlers."""
+
+from framejit.tracer import opcodes
+from framejit.tracer.builtin import functions, mappings, objects, sequences, sets, text
+from framejit.tracer.protocols import classes
+from framejit.tracer.torch_rules import settings, tensors
+
+__all__ = ["classes", "functions", "mappings", "objects", "opcodes", "sequences", "sets", "settings", "tensors", "text"]

@@ -1,0 +1,223 @@
+"""Traces one segment: from a position to the outermost frame's return, or to the last point before a break.
+
+Tracing is deterministic and changes nothing real, so to roll back is to trace again and pause at an earlier step.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from framejit.guards import torch_state
+from framejit.guards.kinds import Guard, TorchStateIs
+from framejit.guards.sources import Slot
+from framejit.support.errors import GraphBreakError
+from framejit.support.records import Break, Location
+from framejit.tracer import breaks, interpreter, rules  # noqa: F401  (`rules` fills the tables of handlers)
+from framejit.tracer.breaks import Cut, GraphBreak, OverBudget, Raised
+from framejit.tracer.frame import Frame, FramePosition, Position
+from framejit.tracer.origins import Origin, is_users, origin_of
+from framejit.tracer.policy import History, Policy
+from framejit.tracer.rebuild import Escapes, Rebuilder
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import modes
+from framejit.variables import NULL, Constant, Object, Unread, Value
+
+_RECURSION_LEVELS = 2  # a break under more levels than this leaves the recursive call to CPython
+_STACK_RESERVE = 50
+_OVER_BUDGET_GUARDS = 64  # enough to tell a small job from the large one that was given up
+_PENDING = "the pending value"
+
+
+class Action(enum.Enum):
+    """What happens where a segment pauses."""
+
+    TRACE = enum.auto()  # another segment starts
+    STEP = enum.auto()  # CPython runs one instruction
+    STEP_INTO = enum.auto()  # and the functions that it calls are compiled on their own
+    FINISH_FRAME = enum.auto()  # CPython runs the rest of the innermost frame
+
+
+@dataclass
+class Ending:
+    """Where to pause, and why."""
+
+    step: int
+    action: Action
+    cause: Break | None = None
+    guards: list[Guard] = field(default_factory=list)  # of the attempt that found the reason to pause
+    unless_it_raises: bool = False  # under `fullgraph`, the cause is an error only if eager has none of its own
+
+
+@dataclass
+class Segment:
+    tx: Tracer
+    code: Rebuilder
+    results: list[str]  # expressions for the return value, or for the values of the frames at `position`
+    ending: Ending | None
+    position: Position
+
+    def guards(self) -> list[Guard]:
+        return _guards(self.tx) + (self.ending.guards if self.ending else [])
+
+
+def _guards(tx: Tracer) -> list[Guard]:
+    return [*tx.all_guards(), *tx.graph.shape_guards()]
+
+
+def describe(graph_break: GraphBreak, stack: Sequence[Location]) -> Break:
+    """A break as the user sees it: at the innermost line of their own code."""
+    visible = [place for place in stack if is_users(place.filename)]
+    kind, where = graph_break.kind, (visible or stack)[-1]
+    return Break(kind.name, graph_break.reason, kind.fix, *where, stack=tuple(visible))
+
+
+def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, history: History) -> Segment:
+    state, outer_exception = torch_state.snapshot(), sys.exception()
+    headroom = _headroom()
+    ending: Ending | None = None
+    if state.obstacle is not None:
+        cause = describe(breaks.TORCH_STATE(state.obstacle), [frame.location for frame in position])
+        ending = _checked(policy, Ending(0, Action.FINISH_FRAME, cause))
+    while True:
+        tx = Tracer(policy, history, outer_exception, headroom)
+        tx.guards[TorchStateIs] = TorchStateIs(state)
+        tx.frames = _frames(position, slots)
+        tx.stop = -1 if ending is None else ending.step
+        outcome = _attempt(tx, ending)
+        if isinstance(outcome, Segment):
+            return outcome
+        ending = outcome and _checked(policy, outcome)
+
+
+def _headroom() -> int:
+    """How deep calls can nest from here before CPython would raise RecursionError."""
+    depth, frame = 0, inspect.currentframe()
+    while frame is not None:
+        depth, frame = depth + 1, frame.f_back
+    return sys.getrecursionlimit() - depth - _STACK_RESERVE
+
+
+def _checked(policy: Policy, ending: Ending) -> Ending:
+    if policy.fullgraph and ending.cause is not None and not ending.unless_it_raises:
+        raise GraphBreakError(ending.cause)
+    return ending
+
+
+def _frames(position: Position, slots: Sequence[Any]) -> list[Frame]:
+    frames, numbered = [], iter(enumerate(slots))
+
+    def take(label: str) -> Unread:
+        number, real = next(numbered)
+        return Unread(Slot(number, label), real)
+
+    for listing, offset, nulls in position:
+        function = take(listing.code.co_name)
+        names = listing.local_names[: listing.parameter_count] if offset == 0 else listing.local_names
+        frame = Frame(function, listing, {name: take(name) for name in names})
+        frame.stack = [NULL if null else take(_PENDING) for null in nulls]
+        frame.offset, frame.next_offset = offset, offset + 1
+        frames.append(frame)
+    frames[-1].next_offset -= 1
+    return frames
+
+
+def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
+    """Trace once. Gives the segment, or the ending with which to try again."""
+    try:
+        with modes.applied(tx.graph.entry_modes):
+            try:
+                result = interpreter.run(tx)
+            finally:
+                while tx.entered:
+                    tx.entered.pop().__exit__(None, None, None)
+        if result is None and _hides_compile_time_writes(tx):
+            return None
+        code = Rebuilder(tx)
+        results = code.finish([result] if result is not None else [v for f in tx.frames for v in f.values()])
+    except GraphBreak as graph_break:
+        return _ending_for_break(tx, graph_break, ending)
+    except Cut as cut:
+        stuck = cut.step == 0 and not cut.runs_instruction
+        action = Action.STEP if cut.runs_instruction or stuck else Action.TRACE
+        return Ending(cut.step, Action.STEP_INTO if stuck or (action is Action.STEP and tx.is_nested) else action)
+    except Raised as raised:
+        traceback = raised.exception.fields["__traceback__"]
+        assert isinstance(traceback, Object)
+        if tx.policy.fullgraph:
+            return Ending(0, Action.FINISH_FRAME, guards=_guards(tx))
+        return Ending(traceback.born, Action.STEP, guards=_guards(tx))
+    except Escapes as escapes:
+        return _ending_for_escape(tx, escapes.value, ending)
+    position = tuple(frame.position() for frame in tx.frames)
+    return Segment(tx, code, results, ending if result is None else None, position)
+
+
+def _hides_compile_time_writes(tx: Tracer) -> bool:
+    """Code that knows it is traced may write to a shared object, counting on no other thread ever seeing it.
+
+    At a break one could. So trace again, and tell that code that nothing is being compiled.
+    """
+    exposed = {
+        frame.listing
+        for mapping, frame in tx.compile_time_writes.items()
+        if origin_of(frame.listing.code.co_filename) is Origin.PACKAGE
+        and any(_differs(mapping.entries.get(key), mapping.real.get(key)) for key in mapping.changes)
+    }
+    tx.policy.eager_frames.update(exposed)
+    return bool(exposed)
+
+
+def _differs(value: Value | None, real: Any) -> bool:
+    return not (isinstance(value, Constant) and value.value is real)
+
+
+def _ending_for_escape(tx: Tracer, value: Object, ending: Ending | None) -> Ending:
+    """Let CPython create the value. The segments that follow will meet any break that made it escape."""
+    if ending is not None and (ending.cause is None or tx.frames):
+        hides_cause = ending.action is Action.STEP_INTO  # a cause inside a generator is never traced again
+        keeps_guards = ending.cause is None or ending.cause.kind == breaks.TENSOR_OPERATOR.name
+        guards = ending.guards if keeps_guards else []
+        return Ending(value.born, Action.STEP, ending.cause if hides_cause else None, guards)
+    cause = describe(breaks.ESCAPING_VALUE(value.type.__name__), [FramePosition(*value.birthplace, ()).location])
+    return Ending(value.born, Action.STEP, cause)
+
+
+def _ending_for_break(tx: Tracer, graph_break: GraphBreak, ending: Ending | None) -> Ending:
+    kind, frames = graph_break.kind, tx.frames[: tx.resumable_depth]
+    cause: Break | None = describe(graph_break, [frame.location for frame in tx.frames])
+    instruction = frames[-1].listing.instructions[frames[-1].offset]
+    if isinstance(graph_break, OverBudget):
+        return Ending(0, Action.FINISH_FRAME, cause, tx.all_guards()[:_OVER_BUDGET_GUARDS])
+    if kind.may_be_an_error and tx.policy.fullgraph:
+        return Ending(0, Action.FINISH_FRAME, cause, _guards(tx), unless_it_raises=True)
+    if kind is breaks.LIVE_ITERATOR and instruction.op == "FOR_ITER" and _is_pending(frames[-1].stack[-1]):
+        cause = None  # the loop is going round because of something else, which has been reported
+    step = min((frame.called_at for frame in _atomic_frames(frames) if frame.called_at >= 0), default=tx.step)
+    # DICT_MERGE looks far down the stack to word its errors.
+    if kind.abandons_frame or (step == tx.step and instruction.op == "DICT_MERGE"):
+        return Ending(step, Action.FINISH_FRAME, cause, _guards(tx))
+    worth_entering = kind is breaks.LIVE_ITERATOR or max(tx.entered_users_code_at, tx.graph.last_operator_step) >= step
+    return Ending(step, Action.STEP_INTO if worth_entering else Action.STEP, cause, _guards(tx))
+
+
+def _is_pending(value: Value) -> bool:
+    return isinstance(value.source, Slot) and value.source.label == _PENDING
+
+
+def _atomic_frames(frames: list[Frame]) -> list[Frame]:
+    """The frames that tracing should not resume in: library internals, and deep recursion."""
+    atomic = []
+    for frame in reversed(frames):
+        if origin_of(frame.listing.code.co_filename) is not Origin.RUNTIME:
+            break
+        atomic.append(frame)
+    levels: dict[Any, list[Frame]] = {}
+    for frame in frames:
+        if origin_of(frame.listing.code.co_filename) is Origin.USER:
+            levels.setdefault(frame.listing, []).append(frame)
+    return atomic + [frame for calls in levels.values() if len(calls) > _RECURSION_LEVELS for frame in calls[1:]]

@@ -1,0 +1,273 @@
+"""The state of one trace, and the one way in which outside values enter it: reading a source guards it."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+
+from framejit.guards import is_plain_tensor
+from framejit.guards.kinds import Equals, Guard, Is, IsPresent, SameObject, TypeIs, Unaliased
+from framejit.guards.sources import MISSING, Computed, Member, Pinned, Source
+from framejit.tracer import breaks
+from framejit.tracer.frame import Frame, GeneratorValue
+from framejit.tracer.policy import History, Policy
+from framejit.tracer.torch_rules.graph import GraphBuilder
+from framejit.tracer.type_facts import C_CALLABLES, IDENTITY_CONSTANTS, SCALARS, is_immutable_class, is_value_constant
+from framejit.variables import (
+    ABSENT,
+    NONE,
+    ClassValue,
+    Constant,
+    DictValue,
+    ListValue,
+    Object,
+    ObjectKey,
+    Scalar,
+    SetValue,
+    TensorValue,
+    TupleValue,
+    Unread,
+    Value,
+)
+
+ObjectT = TypeVar("ObjectT", bound=Object)
+
+_BOUND_C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
+
+
+class Tracer:
+    def __init__(self, policy: Policy, history: History, outer_exception: BaseException | None, headroom: int) -> None:
+        self.policy = policy
+        self.history = history
+        self.headroom = headroom  # how many more frames CPython would allow
+        self.outer_exception = Unread(Computed(sys.exception, template="sys.exception()"), outer_exception)
+        self.entered: list[AbstractContextManager[None]] = []  # real contexts to leave when the trace ends
+        self.frames: list[Frame] = []
+        self.resumable_depth = 0  # frames past this many run inside a protocol, where CPython cannot take over
+        self.nesting = 0
+        self.step = 0  # how many instructions the resumable frames have completed
+        self.stop = -1  # the step at which to pause
+        self.work = 0  # instructions run, nested ones included
+        self.work_before_step = 0
+        self.created = 0  # objects made so far
+        self.entered_users_code_at = -1  # the latest step that called a function of the user's
+        self.asked_if_compiling: dict[Frame, None] = {}
+        self.compile_time_writes: dict[DictValue, Frame] = {}  # made by code that knew it was being traced
+
+        self.guards: dict[Hashable, Guard] = {}
+        self.graph = GraphBuilder(self)
+        self.changed: dict[Object, None] = {}  # outside objects that the trace wrote to
+        self.compared: dict[Object, None] = {}  # outside objects whose identity it relied on
+        self.effects: list[tuple[Callable[..., Any], tuple[Value, ...]]] = []  # calls to make after the graph
+        self.generators: list[GeneratorValue] = []
+        self.handled: Value | None = None  # the exception being handled, once the trace has set it
+
+        self.class_attributes: dict[tuple[type, str], Value] = {}
+        self.written_class_names: set[str] = set()
+        self.object_keys: dict[Value, ObjectKey] = {}
+        self.code_constants: dict[int, Value] = {}
+        self._by_source: dict[Source, Value] = {}
+        self._by_identity: dict[int, Object] = {}
+        self._interned: dict[Source, Source] = {}
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    @property
+    def is_nested(self) -> bool:
+        return len(self.frames) > self.resumable_depth
+
+    def new(self, value: ObjectT) -> ObjectT:
+        """Register an object that the traced program creates."""
+        self.created += 1
+        value.born, value.serial = self.step, self.created
+        if self.frames:
+            maker = self.frames[self.resumable_depth - 1] if self.is_nested else self.frame
+            value.birthplace = (maker.listing, maker.offset)
+        return value
+
+    def new_object(self, kind: type, **fields: Value) -> Object:
+        created = self.new(Object(kind))
+        created.fields = fields
+        return created
+
+    def new_tuple(self, items: list[Value], kind: type = tuple) -> TupleValue:
+        return self.new(TupleValue(kind, items))
+
+    def new_list(self, items: list[Value], kind: type = list) -> ListValue:
+        return self.new(ListValue(kind, items))
+
+    def new_dict(self, entries: dict[Any, Value], kind: type = dict) -> DictValue:
+        created = self.new(DictValue(kind))
+        created.entries = entries
+        return created
+
+    def new_method(self, function: Value, receiver: Value) -> Object:
+        return self.new_object(types.MethodType, __func__=function, __self__=receiver)
+
+    def write_to(self, target: Object) -> None:
+        if target.source is not None:
+            self.changed[target] = None
+        self.graph.check_write(target)
+
+    def guard(self, guard: Any) -> None:
+        """Add a guard on one source. Is and Equals imply the type, so they take the place of its guard."""
+        if isinstance(guard, Is | Equals):
+            self.guards[guard.source, TypeIs] = guard
+        else:
+            self.guards.setdefault((guard.source, type(guard)), guard)
+
+    def guard_same(self, source: Source, other: Source, expected: bool) -> None:
+        self.guards.setdefault((source, other), SameObject(source, other, expected))
+
+    def guard_presence(self, source: Source, real: Any) -> Value:
+        """A lazy value for something that may be MISSING, guarded only on whether it is."""
+        if real is MISSING:
+            return self.read(source, real)
+        if source not in self._by_source:
+            self.guard(IsPresent(source))
+        return Unread(source, real)
+
+    def all_guards(self) -> list[Guard]:
+        """The guards so far, and those that keep objects which were distinct while tracing distinct."""
+        by_type: dict[type, tuple[list[Source], list[Source]]] = {}
+        sensitive = {**self.changed, **self.compared}
+        for value in self._by_identity.values():
+            if value.source is not None and not isinstance(value.source, Pinned):
+                by_type.setdefault(value.type, ([], []))[value not in sensitive].append(value.source)
+        aliasing = [Unaliased(tuple(a), tuple(b)) for a, b in by_type.values() if a and len(a) + len(b) > 1]
+        return [*self.guards.values(), *aliasing]
+
+    def intern(self, source: Source) -> Source:
+        """One object for equal sources, so that comparing long chains of them stops at the first link."""
+        return self._interned.setdefault(source, source)
+
+    def realize(self, value: Value) -> Value:
+        if not isinstance(value, Unread):
+            return value
+        if value.read_as is None:
+            value.read_as = self.read(value.source, value.real)
+        return value.read_as
+
+    def settle(self, scalar: Scalar) -> Any:
+        """This call's value of a scalar, which a guard now fixes."""
+        if not scalar.settled:
+            if scalar.depends_on_data:
+                raise breaks.TENSOR_DATA("using this number in Python")
+            if scalar.source is None:
+                self.graph.shapes.decide(scalar.example)
+            else:
+                self.guard((Is if scalar.type is bool else Equals)(scalar.source, scalar.hint))
+            scalar.settled = True
+        return scalar.hint
+
+    def query(self, function: Callable[..., Any], *arguments: Object | Constant, template: str | None = None) -> Value:
+        """Call a harmless function on outside objects, now and whenever the guards are checked."""
+        reals = [a.value if isinstance(a, Constant) else a.real for a in arguments]
+        sources = [a.value if isinstance(a, Constant) else a.source for a in arguments]
+        return self.read(Computed(function, *sources, template=template), function(*reals))
+
+    def read(self, source: Source, real: Any) -> Value:
+        value = self._by_source.get(source)
+        if value is None:
+            value = self._by_source[source] = self._track(source, real)
+        return value
+
+    def class_value(self, kind: type) -> ClassValue:
+        value = self._by_identity.get(id(kind))
+        if value is None:
+            value = self._by_identity[id(kind)] = ClassValue(kind, Pinned(kind, kind.__qualname__))
+        assert isinstance(value, ClassValue)
+        return value
+
+    def new_class(self, model: type) -> ClassValue:
+        value = self._by_identity[id(model)] = self.new(ClassValue(model, None))
+        return value
+
+    def known_class(self, kind: type) -> ClassValue | None:
+        value = self._by_identity.get(id(kind))
+        return value if isinstance(value, ClassValue) else None
+
+    def pin(self, real: Any) -> Value:
+        """Track an object that is the same on every call, such as a module or an entry of a built-in class."""
+        if real is MISSING:
+            return ABSENT
+        if real is None:
+            return NONE
+        if isinstance(real, type):
+            return self.class_value(real)
+        if is_value_constant(real) or type(real) in IDENTITY_CONSTANTS or type(real) in C_CALLABLES:
+            return Constant(real)
+        name = getattr(real, "__name__", None) if isinstance(real, types.ModuleType | types.FunctionType) else None
+        return self._object(Pinned(real, name or type(real).__name__), real)
+
+    def _track(self, source: Source, real: Any) -> Value:
+        kind = type(real)
+        if kind in SCALARS:
+            self.guard(TypeIs(source, kind))
+            return Scalar(kind, real, source)
+        if is_value_constant(real) and real is not None:
+            self.guard(Equals(source, real))
+            return Constant(real)
+        if kind in _BOUND_C_METHODS and (method := self._bound_c_method(source, real)):
+            return method
+        by_identity = issubclass(kind, type | types.ModuleType) or kind in IDENTITY_CONSTANTS or kind in C_CALLABLES
+        if by_identity or real is MISSING:
+            self.guard(Is(source, real))
+            return self.pin(real)
+        if kind is types.MethodType:
+            self.guard(TypeIs(source, kind))
+            return Object(kind, source, real)
+        if issubclass(kind, tuple):
+            self.guard(TypeIs(source, kind))
+            return TupleValue(kind, None, source, real)
+        return self._object(source, real)
+
+    def _bound_c_method(self, source: Source, real: Any) -> Value | None:
+        """`items.append` is a new object each time it is looked up, so it is known by its name and receiver."""
+        receiver = real.__self__
+        descriptor = getattr(type(receiver), real.__name__, None)
+        if isinstance(receiver, type | types.ModuleType | None) or type(descriptor) not in C_CALLABLES:
+            return None
+        members = vars(type(real))
+        self.guard(TypeIs(source, type(real)))
+        self.guard(Equals(Member(source, members["__name__"]), real.__name__))
+        method = self.new_method(Constant(descriptor), self.read(Member(source, members["__self__"]), receiver))
+        method.source, method.real = source, real
+        return method
+
+    def _object(self, source: Source, real: Any) -> Value:
+        known = self._by_identity.get(id(real))
+        if known is not None:
+            assert known.source is not None
+            if known.source != source:
+                self.guard_same(source, known.source, True)
+            return known
+        kind = type(real)
+        if not (isinstance(source, Pinned) and is_immutable_class(kind)):
+            self.guard(TypeIs(source, kind))
+        value: Object
+        if issubclass(kind, dict):
+            value = DictValue(kind, source, real)
+        elif issubclass(kind, list | deque):
+            value = ListValue(kind, None, source, real)
+        elif issubclass(kind, set | frozenset):
+            value = SetValue(kind, None, source, real)
+        elif issubclass(kind, tuple):
+            value = TupleValue(kind, None, source, real)
+        elif kind is torch.Tensor or kind is torch.nn.Parameter:
+            plain = is_plain_tensor(real)
+            if not plain:
+                self.guard(Is(Computed(is_plain_tensor, source), False))
+            value = TensorValue(kind, source, real) if plain else Object(kind, source, real)
+        else:
+            value = Object(kind, source, real)
+        self._by_identity[id(real)] = value
+        return value

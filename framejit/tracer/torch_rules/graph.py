@@ -1,0 +1,314 @@
+"""Builds the FX graph of a segment: its inputs, its symbolic numbers and its subgraphs."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from framejit.guards.kinds import Guard, Is, TensorMatches
+from framejit.guards.sources import Computed, Item, Slot, Source
+from framejit.shapes import CannotInfer, Inferred, ShapeContext, storage_key
+from framejit.support import marks
+from framejit.support.records import Location
+from framejit.tracer import breaks
+from framejit.tracer.origins import is_users
+from framejit.tracer.torch_rules.modes import Modes
+from framejit.variables import Constant, Object, Scalar, TensorValue, Value
+
+if TYPE_CHECKING:
+    from framejit.tracer.state import Tracer
+
+SIZE_ARITHMETIC = frozenset({operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg})
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_KINDS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_RECIPE_DEPTH = 16  # longer arithmetic on inputs is left to the guards, and enters the graph as one number
+_STATIC_PARAMETER_SHAPES = 4  # kernels are faster on known weight shapes, so these get more tries
+
+
+class Scope:
+    """The graph being built, or a subgraph of it."""
+
+    def __init__(self, modes: Modes | None, first_serial: int = 0, purpose: str = "") -> None:
+        self.graph = Graph()
+        self.first_modes = self.modes = modes  # None until there is an operator
+        self.first_serial = first_serial  # objects made before this may not be written to
+        self.purpose = purpose
+        self.captured: dict[Node, Node] = {}  # a placeholder for each node of the enclosing scope
+        self.subgraphs: dict[str, GraphModule] = {}
+        self.written: list[torch.Tensor] = []
+        self._last_input: Node | None = None
+
+    def placeholder(self, name: str, example: Any) -> Node:
+        last = self._last_input
+        with self.graph.inserting_before(None) if last is None else self.graph.inserting_after(last):
+            node = self._last_input = self.graph.create_node("placeholder", "input", name=_identifier(name))
+        node.target = node.name
+        node.meta["example_value"] = example
+        return node
+
+    def finish(self, outputs: Sequence[Any]) -> GraphModule:
+        if self.modes is not None and self.first_modes is not None:
+            for function, args in self.modes.calls_to_reach(self.first_modes):
+                self.graph.call_function(function, args)
+        self.graph.output(tuple(outputs))
+        return GraphModule(self.subgraphs, self.graph)
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"_modules|_parameters|_buffers|[^A-Za-z0-9]+", "_", name)
+    return re.sub(r"_+", "_", name)[-60:].strip("_0123456789" if name[:1].isdigit() else "_") or "value"
+
+
+def _is_argument(source: Source) -> bool:
+    """Whether it is an argument or inside a plain container that is, unlike a weight or a setting."""
+    while isinstance(source, Item):
+        source = source.base
+    return isinstance(source, Slot)
+
+
+class GraphBuilder:
+    def __init__(self, tx: Tracer) -> None:
+        self._tx = tx
+        self.shapes = ShapeContext()
+        self.entry_modes = self.modes = Modes.current()
+        self.changes_modes = False
+        self.scopes = [Scope(None)]
+        self.inputs: dict[Node, TensorValue | Scalar] = {}
+        self.operators: Counter[Location] = Counter()
+        self.operator_count = 0
+        self.last_operator_step = -1
+        self.written_inputs: dict[TensorValue, None] = {}
+        self.fallible = self.random = False
+        self._by_example: dict[int, TensorValue] = {}
+        self._inputs_by_storage: dict[Any, TensorValue] = {}
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    def _varies(self, source: Source, part: Any, value: float, patience: int = 1) -> bool:
+        policy = self._tx.policy
+        if policy.dynamic is False or not policy.symbolic_sizes:
+            return False
+        return self._tx.history.variety(source, part, value) > patience or bool(policy.dynamic and _is_argument(source))
+
+    # Tensors
+
+    def example(self, tensor: TensorValue) -> torch.Tensor:
+        """The tensor without its data. For an input, asking is what guards its metadata."""
+        if tensor.example is None:
+            source, real = tensor.source, tensor.real
+            assert source is not None
+            example = tensor.example = self.shapes.tensor(real, source, *self._symbolic_dims(source, real))
+            sizes, strides = (
+                tuple(n if type(n) is int else None for n in numbers) for numbers in (example.shape, example.stride())
+            )
+            flags = (real.requires_grad, real.is_inference())
+            self._tx.guard(TensorMatches(source, tensor.type, real.dtype, real.device, *flags, sizes, strides))
+            self._by_example[id(example)] = self._inputs_by_storage[storage_key(example)] = tensor
+        return tensor.example
+
+    def _symbolic_dims(self, source: Source, real: torch.Tensor) -> tuple[list[int], list[int]]:
+        patience = _STATIC_PARAMETER_SHAPES if isinstance(real, torch.nn.Parameter) else 1
+        marked = marks.dynamic_dims(real) if self._tx.policy.symbolic_sizes else ()
+        rank = real.dim()
+        sizes = [d for d, n in enumerate(real.shape) if self._varies(source, (rank, d), n, patience) or d in marked]
+        if real.is_contiguous():
+            return sizes, []
+        return sizes, [d for d, n in enumerate(real.stride()) if n > 1 and self._varies(source, (rank, d, "stride"), n)]
+
+    def tensor(self, example: torch.Tensor, node: Node | None) -> TensorValue:
+        value = self._by_example[id(example)] = self._tx.new(TensorValue(torch.Tensor))
+        value.example, value.node = example, node
+        return value
+
+    def replace(self, tensor: TensorValue, successor: TensorValue) -> None:
+        tensor.example, tensor.node = successor.example, successor.node
+        self._by_example[id(tensor.example)] = tensor
+
+    def known_tensor(self, example: torch.Tensor) -> TensorValue | None:
+        known = self._by_example.get(id(example))
+        return known if known is not None and known.example is example else None
+
+    # Numbers
+
+    def number(self, example: Any, recipe: Any = None, node: Node | None = None) -> Value:
+        if not isinstance(example, SYMBOLIC):
+            return Constant(example)
+        if (known := example.node.constant) is not None:
+            return Constant(known)
+        value = Scalar(_KINDS[type(example)], example.node.hint)
+        value.example, value.recipe, value.node = example, recipe, node
+        return value
+
+    def number_example(self, value: Value, depth: int = 0) -> Any:
+        """A plain number if it is fixed for this graph, else a symbolic one."""
+        if isinstance(value, Constant):
+            return value.value
+        assert isinstance(value, Scalar)
+        if value.settled:
+            return value.hint
+        if value.example is None:
+            function, operands = value.recipe or (None, ())
+            if function in SIZE_ARITHMETIC and depth < _RECIPE_DEPTH and all(o.type is int for o in operands):
+                assert function is not None
+                example = function(*(self.number_example(operand, depth + 1) for operand in operands))
+                if not isinstance(example, SYMBOLIC):
+                    return example
+                value.example = example
+            elif not self._make_input(value):
+                return self._tx.settle(value)
+        return value.example
+
+    def _make_input(self, value: Scalar) -> bool:
+        assert value.source is not None
+        if value.type not in (int, float) or not (self._varies(value.source, "value", value.hint) or value.varies):
+            return False
+        try:
+            value.example, value.recipe = self.shapes.number(value.hint, value.source), None
+        except CannotInfer:
+            return False
+        return True
+
+    def add_number(self, function: Callable[..., Any], operands: Sequence[Value], kind: type, fallible: bool) -> Value:
+        """Arithmetic on a number that depends on data, which only the graph can do."""
+        example = self.shapes.unknown(kind)
+        self.note_effects(Inferred(example, fallible=fallible))
+        return self.number(example, node=self.add_node(function, [*map(self.argument, operands)], {}, example))
+
+    def decide_without_data(self, condition: Scalar) -> bool:
+        try:
+            return bool(self.shapes.decide(condition.example))
+        except CannotInfer:
+            raise breaks.TENSOR_BRANCH() from None
+
+    def expression_source(self, example: Any) -> Source:
+        text = self.shapes.spell(example)
+        assert text is not None
+        return self._computed(text)
+
+    def _computed(self, text: str) -> Source:
+        """A source for an expression over the symbols."""
+        names = [name for name in dict.fromkeys(re.findall(r"\w+", text)) if name in self.shapes.symbols]
+        sources = []
+        for name in names:
+            key, part, dim = self.shapes.symbols[name]
+            assert isinstance(key, Source)
+            template = "{}.shape[{}]" if part == "size" else "{}.stride({})"
+            sources.append(
+                key if part == "value" else Computed(getattr(torch.Tensor, part), key, dim, template=template)
+            )
+        if names == [text]:
+            return sources[0]
+        function = eval(f"lambda {', '.join(names)}: {text}", dict(self.shapes.namespace))
+        template = re.sub(r"\w+", lambda word: f"{{{names.index(word[0])}}}" if word[0] in names else word[0], text)
+        return Computed(function, *sources, template=f"({template})")
+
+    def shape_guards(self) -> list[Guard]:
+        return [Is(self._computed(condition), True) for condition in self.shapes.guards()]
+
+    # Nodes
+
+    def argument(self, value: Value) -> Any:
+        """A tensor or number as the current scope's nodes take it."""
+        example = self.example(value) if isinstance(value, TensorValue) else self.number_example(value)
+        if not isinstance(example, (torch.Tensor, *SYMBOLIC)):
+            return example
+        assert isinstance(value, TensorValue | Scalar)
+        recipe = value.recipe if isinstance(value, Scalar) else None
+        if recipe is not None and (value.node is None or not self._is_visible(value.node)):
+            value.node = self.add_node(recipe[0], [*map(self.argument, recipe[1])], {}, example)
+        elif value.node is None:
+            value.node = self.scopes[0].placeholder(str(value.source), example)
+            self.inputs[value.node] = value
+        return self.visible(value.node)
+
+    def _is_visible(self, node: Node) -> bool:
+        return any(node.graph is scope.graph for scope in self.scopes)
+
+    def visible(self, node: Node, depth: int | None = None) -> Node:
+        """`node`, or the placeholder through which a subgraph gets it."""
+        depth = len(self.scopes) - 1 if depth is None else depth
+        scope = self.scopes[depth]
+        if node.graph is scope.graph:
+            return node
+        if depth == 0:
+            raise breaks.SUBGRAPH("a control-flow operator leaks a tensor that is not among its results")
+        outer = self.visible(node, depth - 1)
+        if outer not in scope.captured:
+            scope.captured[outer] = scope.placeholder(outer.name, outer.meta["example_value"])
+        return scope.captured[outer]
+
+    def add_node(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> Node:
+        if isinstance(target, str) or getattr(target, "__objclass__", None) is torch._C.TensorBase:
+            node = self.scope.graph.call_method(getattr(target, "__name__", target), tuple(args), kwargs)
+        else:
+            node = self.scope.graph.call_function(target, tuple(args), kwargs)
+        location = self._location()
+        trace = f'File "{location.filename}", line {location.lineno}, in {location.function}\n    {location.text}\n'
+        node.meta.update(example_value=example, location=location, stack_trace=trace)
+        return node
+
+    def add_operator(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], inferred: Inferred) -> Node:
+        self.note_effects(inferred)
+        self._catch_up_with_modes()
+        node = self.add_node(target, args, kwargs, inferred.value)
+        self.operators[node.meta["location"]] += 1
+        self.operator_count += 1
+        self.last_operator_step = self._tx.step
+        return node
+
+    def _location(self) -> Location:
+        frames = self._tx.frames
+        return next((f for f in reversed(frames) if is_users(f.listing.code.co_filename)), frames[-1]).location
+
+    def note_effects(self, inferred: Inferred) -> None:
+        """A failed graph is run again in CPython, so it must not yet have written to an input."""
+        if inferred.fallible and self.written_inputs and not self._tx.policy.transactional:
+            raise breaks.Cut(self._tx.step, runs_instruction=False)
+        self.fallible |= inferred.fallible
+        self.random |= inferred.random
+        self.scope.written += inferred.written
+        for example in inferred.written:
+            if (written := self._inputs_by_storage.get(storage_key(example))) is not None:
+                self.written_inputs[written] = None
+
+    def _catch_up_with_modes(self) -> None:
+        scope = self.scope
+        if scope.modes is None:
+            scope.first_modes = self.modes
+        elif scope.modes.inference != self.modes.inference:
+            raise breaks.Cut(self._tx.step, runs_instruction=False)
+        else:
+            for function, args in scope.modes.calls_to_reach(self.modes):
+                scope.graph.call_function(function, args)
+                self.changes_modes = True
+        scope.modes = self.modes
+
+    # Subgraphs
+
+    @contextlib.contextmanager
+    def subgraph(self, purpose: str) -> Iterator[Scope]:
+        self.scopes.append(Scope(self.modes, self._tx.created + 1, purpose))
+        try:
+            yield self.scope
+        finally:
+            self.scopes.pop()
+
+    def attach(self, subgraph: GraphModule) -> Node:
+        name = f"subgraph_{len(self.scope.subgraphs)}"
+        self.scope.subgraphs[name] = subgraph
+        return self.scope.graph.create_node("get_attr", name)
+
+    def check_write(self, target: Object) -> None:
+        """A subgraph may run any number of times, so it can have no effect on Python objects outside it."""
+        if target.serial < self.scope.first_serial:
+            raise breaks.SUBGRAPH(f"{self.scope.purpose} changes an object of type `{target.type.__name__}`")

@@ -1,0 +1,176 @@
+"""Calls of torch's operators: each is run on examples, and becomes a node of the graph."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Node
+
+from framejit.shapes import CannotInfer, Inferred, NeedsData
+from framejit.tracer import breaks, constants
+from framejit.tracer.builtin import storage
+from framejit.tracer.protocols import attributes
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules.graph import SYMBOLIC
+from framejit.tracer.type_facts import C_METHODS, native_base
+from framejit.variables import Constant, ListValue, Object, Scalar, TensorValue, TupleValue, Value
+
+_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+# Their answers or effects lie outside what examples and guards describe.
+_INTERNALS = frozenset(
+    """
+    _is_view _make_subclass _make_wrapper_subclass _view_func as_strided_ as_subclass const_data_ptr data_ptr detach_
+    from_file from_numpy frombuffer is_pinned is_set_to numpy pin_memory record_stream requires_grad_ resize_ resize_as_
+    retain_grad set_ storage_offset untyped_storage apply_ map_ map2_ _is_zerotensor to_sparse to_sparse_csr to_mkldnn
+    """.split()  # noqa: SIM905
+)
+_RESHAPE_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
+
+
+def is_operator(real: Any) -> bool:
+    if type(real) in C_METHODS:
+        return real.__objclass__ is torch._C.TensorBase and real.__name__ not in ("__getattribute__", "__setattr__")
+    if type(real) is not types.BuiltinFunctionType:
+        return False
+    return real.__qualname__.startswith(("_VariableFunctionsClass.", "TensorBase.")) or real.__module__ in _MODULES
+
+
+def rule_for_object(real: Any) -> Callable[..., Value] | None:
+    """A handler, if an object that is not written in C is an operator all the same."""
+    if issubclass(type(real), torch.library.CustomOpDef):
+        real = real._opoverload
+    if issubclass(type(real), OpOverload | OpOverloadPacket):
+        return lambda tx, /, *args, **kwargs: call_operator(tx, real, args, kwargs)
+    return None
+
+
+def is_dynamo_graph_break(function: types.FunctionType) -> bool:
+    return function.__name__ == "graph_break" and function.__module__ == "torch._dynamo.decorators"
+
+
+def has_constant_result(function: types.FunctionType) -> bool:
+    return vars(function).get("_dynamo_marked_constant") is True
+
+
+def call_for_constant(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
+    """`torch.compiler.assume_constant_result`: call it now, on the real arguments, and keep the answer."""
+
+    def real(value: Value) -> Any:
+        return value.real if isinstance(value, Object) and value.source is not None else constants.unwrap(tx, value)
+
+    result = constants.attempt(tx, function, *map(real, args), **{name: real(arg) for name, arg in kwargs.items()})
+    if isinstance(result, torch.Tensor):
+        return tx.query(functools.partial(lambda kept: kept, result), template=f"{function.__name__}()")
+    return constants.wrap(tx, result)
+
+
+def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
+    """The structure of an argument as real lists, tuples and slices, with `leaf` of each tensor and number."""
+    value = constants.payload(tx, tx.realize(value))
+    if isinstance(value, Constant):
+        return value.value.item() if type(value.value).__module__ == "numpy" else value.value
+    if isinstance(value, TensorValue | Scalar):
+        return leaf(value)
+    if isinstance(value, TupleValue | ListValue) and native_base(value.type) is not deque:
+        items = [_convert(tx, item, leaf) for item in storage.items(tx, value)]
+        return tuple(items) if isinstance(value, TupleValue) else items
+    if value.type is slice:
+        return slice(*(_convert(tx, bound, leaf) for bound in storage.bounds(tx, value)))
+    if constants.is_plain(tx, value):
+        return constants.unwrap(tx, value)
+    raise attributes.unknown_object(value, f"a torch call with an argument of type `{value.type.__name__}`")
+
+
+def _convert_all(
+    tx: Tracer, args: Sequence[Value], kwargs: Mapping[str, Value], leaf: Callable[[Value], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple(_convert(tx, a, leaf) for a in args), {name: _convert(tx, a, leaf) for name, a in kwargs.items()}
+
+
+def infer(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Inferred:
+    graph, name = tx.graph, f"`{constants.name_of(target)}`"
+
+    def example(value: Value) -> Any:
+        return graph.example(value) if isinstance(value, TensorValue) else graph.number_example(value)
+
+    try:
+        inferred = graph.shapes.run(target, *_convert_all(tx, args, kwargs, example))
+    except NeedsData:
+        raise breaks.TENSOR_DATA(name) from None
+    except CannotInfer as refusal:
+        detail = str(refusal.__cause__ or refusal).strip().partition("\n")[0]
+        raise breaks.TENSOR_OPERATOR(f"{name} ({detail[:200]})") from None
+    if inferred.irreversible:
+        raise breaks.SIDE_EFFECT(constants.name_of(target))
+    if inferred.reshaped:
+        raise breaks.TENSOR_INTERNALS(constants.name_of(target))
+    if inferred.data_dependent and not tx.policy.symbolic_sizes:
+        raise breaks.TENSOR_DATA(name)
+    return inferred
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list | tuple) else [value]
+
+
+def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
+    name = getattr(target, "__name__", "")
+    if name in _RESHAPE_IN_PLACE and isinstance(args[0], TensorValue) and args[0].source is None:
+        return _reshape_in_place(tx, name, args[0], args[1:], kwargs)
+    _refuse_internals(tx, target, name, args, kwargs)
+    inferred = infer(tx, target, args, kwargs)
+    results = _leaves(inferred.value)
+    has_effect = inferred.written or inferred.fallible or inferred.random or inferred.data_dependent
+    is_new = [
+        result is None
+        or isinstance(result, SYMBOLIC)
+        or (isinstance(result, torch.Tensor) and not tx.graph.known_tensor(result))
+        for result in results
+    ]
+    if not has_effect and not any(is_new):
+        return track(tx, inferred.value, None)  # metadata, or a conversion that changes nothing
+    fx_args, fx_kwargs = _convert_all(tx, args, kwargs, tx.graph.argument)
+    if has_effect or any(result is None or isinstance(result, torch.Tensor) for result in results):
+        return track(tx, inferred.value, tx.graph.add_operator(target, fx_args, fx_kwargs, inferred))
+    return track(tx, inferred.value, tx.graph.add_node(target, fx_args, fx_kwargs, inferred.value))
+
+
+def _refuse_internals(tx: Tracer, target: Any, name: str, args: Sequence[Value], kwargs: Mapping[str, Value]) -> None:
+    makes_leaf = "requires_grad" in kwargs and constants.unwrap(tx, kwargs["requires_grad"])
+    has_offset = name.startswith("as_strided") and (len(args) > 3 + ("scatter" in name) or "storage_offset" in kwargs)
+    if name in _INTERNALS or makes_leaf or has_offset:
+        raise breaks.TENSOR_INTERNALS(constants.name_of(target))
+
+
+def _reshape_in_place(tx: Tracer, name: str, tensor: TensorValue, args: Sequence[Value], kwargs: Any) -> Value:
+    """Nothing outside the graph has seen this tensor yet, so it can simply become the view."""
+    tx.write_to(tensor)
+    view = call_operator(tx, getattr(torch.Tensor, name.removesuffix("_")), [tensor, *args], kwargs)
+    assert isinstance(view, TensorValue)
+    tx.graph.replace(tensor, view)
+    return tensor
+
+
+def track(tx: Tracer, example: Any, node: Node | None) -> Value:
+    """Trackers for the result of `node`."""
+    graph = tx.graph
+    if isinstance(example, torch.Tensor):
+        return graph.known_tensor(example) or graph.tensor(example, node)
+    if isinstance(example, SYMBOLIC):
+        return graph.number(example, node=node)
+    if not isinstance(example, list | tuple):
+        return constants.wrap(tx, example)
+    items = []
+    for position, item in enumerate(example):
+        needs_node = node is not None and isinstance(item, (torch.Tensor, list, tuple, *SYMBOLIC))
+        items.append(
+            track(tx, item, graph.add_node(operator.getitem, (node, position), {}, item) if needs_node else None)
+        )
+    return tx.new_list(items) if isinstance(example, list) else tx.new_tuple(items, type(example))

@@ -1,0 +1,204 @@
+"""Functions that ask about or change torch's state, and whether code is being compiled."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from framejit.tracer import breaks, constants
+from framejit.tracer.builtin import storage
+from framejit.tracer.handlers import handles
+from framejit.tracer.origins import is_users
+from framejit.tracer.protocols import attributes
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules.modes import AUTOCAST_DEVICES, Modes
+from framejit.variables import (
+    ABSENT,
+    FALSE,
+    NONE,
+    TRUE,
+    Constant,
+    DictValue,
+    ListValue,
+    Object,
+    TensorValue,
+    TupleValue,
+    Value,
+)
+
+_C: Any = torch._C
+
+# Their answers follow from the state that every segment guards, and from what the trace has done to it.
+_GUARDED = (
+    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype, torch.is_autocast_enabled),
+    *(torch.get_autocast_dtype, torch.is_autocast_cpu_enabled, _C._is_any_autocast_enabled, _C._get_tracing_state),
+    *(_C._is_tracing, _C._is_torch_function_mode_enabled, _C._len_torch_function_stack, _C._len_torch_dispatch_stack),
+    *(
+        _C._are_functorch_transforms_active,
+        _C._get_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled,
+    ),
+)
+# Their answers hold for the life of the process.
+_FIXED = (
+    *(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.xpu.is_available),
+    *(torch.mtia.is_available, torch.accelerator.is_available, torch.accelerator.current_accelerator),
+    *(_C._is_autocast_available, _C._get_privateuse1_backend_name, _C._get_default_device, torch.get_default_device),
+    *(torch.jit.is_scripting, torch.promote_types, torch.can_cast, torch.compiler.is_exporting, _C._log_api_usage_once),
+)
+_GETTER = re.compile(r"_?(get|is|has)_\w+|_\w+_(enabled|available)")
+
+
+def _folding(function: Callable[..., Any]) -> Callable[..., Value]:
+    return lambda tx, /, *args, **kwargs: constants.fold(tx, function, args, kwargs)
+
+
+for _function in (*_GUARDED, *_FIXED):
+    handles(_function)(_folding(_function))
+
+
+def ask(tx: Tracer, real: Any, args: list[Value]) -> Value | None:
+    """Any other of torch's getters is asked again by the guards."""
+    module = getattr(real, "__module__", None) or ""
+    if not (module == "torch" or module.startswith("torch._C")) or not _GETTER.fullmatch(real.__name__):
+        return None
+    if not all(constants.is_plain(tx, arg, mutable=False) for arg in args) or tx.graph.modes != tx.graph.entry_modes:
+        return None
+    arguments = [constants.unwrap(tx, arg) for arg in args]
+    if not isinstance(constants.attempt(tx, real, *arguments), bool | int | str | torch.dtype | None):
+        return None
+    return tx.query(real, *map(Constant, arguments))
+
+
+@handles(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
+def _is_compiling(tx: Tracer, /) -> Value:
+    """True for the user and for libraries, which ask in order to take traceable paths. torch's own change results."""
+    askers = tx.frames[-2:]  # libraries wrap the question in a function of their own
+    if not is_users(tx.frame.listing.code.co_filename) or any(f.listing in tx.policy.eager_frames for f in askers):
+        return FALSE
+    tx.asked_if_compiling.update(dict.fromkeys(askers))
+    return TRUE
+
+
+def _setter(function: Callable[..., None], device_first: bool) -> Callable[..., Value | None]:
+    """Really change the mode, so that inference sees it. The trace restores it, and the segment repeats the change."""
+
+    def handler(tx: Tracer, /, *args: Value) -> Value | None:
+        if device_first and not (len(args) == 2 and constants.unwrap(tx, args[0]) in AUTOCAST_DEVICES):
+            return None
+        constants.fold(tx, function, args)
+        tx.graph.modes = Modes.current()
+        return NONE
+
+    return handler
+
+
+handles(_C._set_grad_enabled)(_setter(_C._set_grad_enabled, device_first=False))
+for _function in (torch.set_autocast_enabled, torch.set_autocast_dtype):
+    handles(_function)(_setter(_function, device_first=True))
+
+
+def _leave_autocast() -> None:
+    if torch.autocast_decrement_nesting() == 0:
+        torch.clear_autocast_cache()
+
+
+def _undoes_last(tx: Tracer, function: Callable[..., Any]) -> bool:
+    """Drop the latest pending call of `function`, if there is one."""
+    for position in reversed(range(len(tx.effects))):
+        if tx.effects[position][0] is function:
+            del tx.effects[position]
+            return True
+    return False
+
+
+@handles(torch.autocast_increment_nesting)
+def _enter_autocast(tx: Tracer, /) -> Value:
+    tx.effects.append((torch.autocast_increment_nesting, ()))
+    return Constant(1)
+
+
+@handles(torch.autocast_decrement_nesting)
+def _exit_autocast(tx: Tracer, /) -> Value:
+    """The count only says when to clear the cache of cast weights, which the segment sees to."""
+    if not _undoes_last(tx, torch.autocast_increment_nesting):
+        tx.effects.append((_leave_autocast, ()))
+    return Constant(1)
+
+
+@handles(torch.is_autocast_cache_enabled)
+def _is_cache_enabled(tx: Tracer, /) -> Value:
+    pending = [args[0] for function, args in tx.effects if function is torch.set_autocast_cache_enabled]
+    return pending[-1] if pending else constants.boolean(torch.is_autocast_cache_enabled())
+
+
+@handles(torch.set_autocast_cache_enabled)
+def _set_cache_enabled(tx: Tracer, flag: Value, /) -> Value:
+    _undoes_last(tx, torch.set_autocast_cache_enabled)
+    if constants.unwrap(tx, flag) != torch.is_autocast_cache_enabled():
+        tx.effects.append((torch.set_autocast_cache_enabled, (flag,)))
+    return NONE
+
+
+@handles(torch.inference_mode.__enter__)
+def _enter_inference(tx: Tracer, manager: Object, /) -> Value | None:
+    if manager.source is not None:
+        raise breaks.Cut(tx.step, runs_instruction=True)
+    context = torch.inference_mode(constants.unwrap(tx, attributes.get_attribute(tx, manager, "mode")))
+    context.__enter__()
+    tx.entered.append(context)
+    manager.fields["entered"] = tx.new_object(type(context))
+    tx.graph.modes = Modes.current()
+    return NONE
+
+
+@handles(torch.inference_mode.__exit__)
+def _exit_inference(tx: Tracer, manager: Object, /, *exception: Value) -> Value:
+    if manager.fields.pop("entered", None) is None:
+        raise breaks.Cut(tx.step, runs_instruction=True)
+    tx.entered.pop().__exit__(None, None, None)
+    tx.graph.modes = Modes.current()
+    return NONE
+
+
+def _overrides_torch(tx: Tracer, value: Value) -> bool:
+    value = tx.realize(value)
+    if isinstance(value, TensorValue) or attributes.lookup(tx, value.type, "__torch_function__") is ABSENT:
+        return False
+    raise breaks.UNUSUAL_TENSOR(f"`{value.source or value.type.__name__}`")
+
+
+@handles(_C._has_torch_function_unary, _C._has_torch_function_variadic)
+def _has_torch_function(tx: Tracer, /, *values: Value) -> Value:
+    return constants.boolean(any(_overrides_torch(tx, value) for value in values))
+
+
+@handles(_C._has_torch_function)
+def _any_has_torch_function(tx: Tracer, values: Value, /) -> Value | None:
+    return _has_torch_function(tx, *storage.items(tx, values)) if isinstance(values, TupleValue | ListValue) else None
+
+
+@handles(torch.autograd.profiler.record_function.__enter__, torch.autograd.profiler.record_function.__exit__)
+def _record_function(tx: Tracer, manager: Object, /, *exception: Value) -> Value:
+    """A labelled range matters only to a running profiler."""
+    if constants.unwrap(tx, tx.query(torch.autograd._profiler_enabled, template="the profiler")):
+        raise breaks.SIDE_EFFECT("record_function, under the profiler,")
+    return NONE if exception else manager
+
+
+@handles(torch.nn.Module.__getattr__)
+def _module_attribute(tx: Tracer, module: Value, name: Value, /) -> Value | None:
+    """The common cases of the Python original, which a large model would run thousands of times."""
+    own, key = attributes.instance_dict(tx, module), constants.unwrap(tx, name)
+    for table_name in ("_parameters", "_buffers", "_modules") if own is not None else ():
+        assert own is not None
+        table = storage.get_entry(tx, own, table_name, read=True)
+        if not isinstance(table, DictValue) or table.type not in storage.PLAIN_CONTAINERS:
+            return None
+        label = None if module.source is None else f"{module.source}.{key}"
+        if (found := storage.get_entry(tx, table, key, read=True, label=label)) is not ABSENT:
+            return found
+    return None

@@ -1,0 +1,131 @@
+"""A tensor's attributes, and the methods that are more than operators."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from framejit.tracer import breaks, constants, scalars
+from framejit.tracer.handlers import handles
+from framejit.tracer.protocols import attributes
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules.operators import call_operator
+from framejit.variables import ABSENT, NONE, TRUE, Constant, Scalar, TensorValue, Value
+
+_TensorBase: Any = torch._C.TensorBase
+
+_VIEWS = ("T", "mT", "H", "mH", "real", "imag", "data")
+_METADATA = ("dtype", "device", "layout", "ndim", "requires_grad", "itemsize")
+_HISTORY = ("grad", "grad_fn", "is_leaf", "retains_grad")
+
+
+def _size(tx: Tracer, tensor: TensorValue, dim: int) -> Value:
+    return tx.graph.number(tx.graph.example(tensor).shape[dim], recipe=(_TensorBase.size, (tensor, Constant(dim))))
+
+
+def _shape(tx: Tracer, tensor: TensorValue) -> Value:
+    return tx.new_tuple([_size(tx, tensor, dim) for dim in range(tx.graph.example(tensor).dim())], torch.Size)
+
+
+def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
+    name = descriptor.__name__
+    if name == "shape":
+        return _shape(tx, tensor)
+    if name in _VIEWS:
+        return call_operator(tx, getattr, [tensor, Constant(name)], {})
+    if name in _METADATA or (name.startswith("is_") and name != "is_leaf"):
+        return Constant(getattr(tx.graph.example(tensor), name))
+    if name in _HISTORY and tensor.source is not None and (name == "grad" or not tx.graph.written_inputs):
+        return attributes.read_field(tx, tensor, descriptor)
+    if name in _HISTORY and tensor.source is None and not tx.graph.example(tensor).requires_grad:
+        return constants.wrap(tx, getattr(torch.empty(()), name))
+    raise breaks.TENSOR_INTERNALS(f"Tensor.{name}")
+
+
+def set_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any, value: Value) -> None:
+    name, graph = descriptor.__name__, tx.graph
+    if name == "requires_grad" and value.type is bool and _keeps_flag(tx, tensor, value):
+        return
+    if name == "grad" and tensor.source is not None and (value is NONE or isinstance(value, TensorValue)):
+        pair = [graph.example(t) for t in (tensor, value) if isinstance(t, TensorValue)]
+        if value is not tensor and len({(str(t.shape), t.dtype, t.device) for t in pair}) == 1:
+            attributes.set_field(tx, tensor, descriptor, value)
+            return
+    raise breaks.TENSOR_INTERNALS(f"Tensor.{name} = ...")
+
+
+def _keeps_flag(tx: Tracer, tensor: TensorValue, flag: Value) -> bool:
+    return not tx.graph.example(tensor).requires_grad and not constants.unwrap(tx, flag)
+
+
+@handles(_TensorBase.requires_grad_)
+def _requires_grad(tx: Tracer, tensor: Value, /, requires_grad: Value = TRUE) -> Value | None:
+    if not isinstance(tensor, TensorValue):
+        return None
+    is_set = tx.graph.example(tensor).requires_grad and constants.unwrap(tx, requires_grad) is True
+    return tensor if is_set or _keeps_flag(tx, tensor, requires_grad) else None
+
+
+@handles(_TensorBase.size)
+def _size_method(tx: Tracer, tensor: Value, /, dim: Value = ABSENT) -> Value | None:
+    if not isinstance(tensor, TensorValue):
+        return None
+    if dim is ABSENT:
+        return _shape(tx, tensor)
+    rank = tx.graph.example(tensor).dim()
+    position = constants.unwrap(tx, dim) if dim.type is int else rank
+    return _size(tx, tensor, position % rank) if -rank <= position < rank else None
+
+
+@handles(_TensorBase.dim, _TensorBase.ndimension)
+def _dim(tx: Tracer, tensor: Value, /) -> Value | None:
+    return Constant(tx.graph.example(tensor).dim()) if isinstance(tensor, TensorValue) else None
+
+
+@handles(_TensorBase.__bool__)
+def _truth(tx: Tracer, tensor: Value, /) -> None:
+    raise breaks.TENSOR_BRANCH()
+
+
+def _to_number(convert: Callable[[Any], Any]) -> Callable[..., Value | None]:
+    def handler(tx: Tracer, tensor: Value, /) -> Value | None:
+        if not isinstance(tensor, TensorValue):
+            return None
+        example = tx.graph.example(tensor)
+        # Eager warns of a number taken from a tensor that needs gradients.
+        warns = example.requires_grad and tx.graph.modes.grad
+        if example.is_complex() or warns or (convert is operator.index and example.is_floating_point()):
+            raise breaks.TENSOR_DATA(f"`{convert.__name__}()` of this tensor")
+        item, kind = call_operator(tx, _TensorBase.item, [tensor], {}), float if convert is float else int
+        return item if item.type is kind else scalars.compute(tx, kind, item)
+
+    return handler
+
+
+for _convert in (int, float, operator.index):
+    handles(getattr(_TensorBase, f"__{_convert.__name__}__"))(_to_number(_convert))
+
+
+@handles(torch._check)
+def _check(tx: Tracer, condition: Value, /, message: Value = NONE) -> Value | None:
+    if isinstance(condition, Scalar) and condition.depends_on_data:
+        return call_operator(tx, torch._check, [condition], {})
+    return NONE if condition.type is bool and scalars.truth(tx, condition) else None
+
+
+def _refusal(kind: breaks.BreakKind, subject: str) -> Callable[..., None]:
+    def refuse(tx: Tracer, /, *args: Value, **kwargs: Value) -> None:
+        raise kind(subject)
+
+    return refuse
+
+
+for _name in ("__repr__", "__format__", "__array__"):
+    handles(vars(torch.Tensor)[_name])(_refusal(breaks.TENSOR_DATA, f"`Tensor.{_name}`"))
+for _function in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
+    handles(_function)(_refusal(breaks.TENSOR_INTERNALS, _function.__qualname__))
+for _function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+    handles(_function)(_refusal(breaks.AUTOGRAD, _function.__qualname__))
