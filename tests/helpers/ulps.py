@@ -13,8 +13,9 @@ from framejit.compiler.cpu.target import current_target
 from tests.helpers.bare_kernel import load_kernel
 
 
-def _erf(x):
-    return torch.from_numpy(x.astype(np.float64)).erf().numpy()
+def _from_c_library(function):
+    """NumPy has no wider version of these, so for float64 the reference has its own error of up to an ulp."""
+    return lambda x: np.array([function(number) for number in x.astype(np.float64).tolist()])
 
 
 def _sigmoid(x):
@@ -32,7 +33,8 @@ UNARY = {
     "log10": (np.log10, 2),
     "log1p": (np.log1p, 2),
     "sigmoid": (_sigmoid, 3),
-    "erf": (_erf, 7),
+    "erf": (_from_c_library(math.erf), 7),
+    "erfc": (_from_c_library(math.erfc), 7),
     "sin": (np.sin, 2),
     "cos": (np.cos, 2),
     "tan": (np.tan, 4),

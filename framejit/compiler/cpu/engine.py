@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from framejit.compiler.cpu.target import Machine
 
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
+_LIBRARIES_PER_LINKER = 64
 _library_numbers = itertools.count()
 
 # A child forked while another thread is inside LLVM would inherit its lock, held for ever.
@@ -50,22 +52,29 @@ def compile_assembly(source: str, machine: Machine) -> str:
         return str(_target_machine(machine).emit_assembly(module))
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some kilobytes for every library that it has ever linked, so each serves only so many."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    linker = llvm.create_lljit_compiler(use_jit_link=True)
-    linker._owned = True  # never destroyed, since loaded code may outlive this module at exit
-    return linker
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _unload(library: Any, linker: Any) -> None:
+    """Taking the linker keeps it alive until its library is gone."""
+    library.close()
 
 
 class LoadedCode:
     """A function in executable memory, which is given back when this object dies."""
 
     def __init__(self, name: str, object_code: bytes, routines: Mapping[str, LoadedCode]) -> None:
-        library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process().export_symbol(name)
+        parts = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process().export_symbol(name)
         for routine_name, routine in routines.items():
-            library.import_symbol(routine_name, routine.address)
+            parts.import_symbol(routine_name, routine.address)
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_PER_LINKER)
+        library = parts.link(linker, f"library{number}")
+        weakref.finalize(self, _unload, library, linker).atexit = False
         self._routines = routines
-        self._library = library.link(_linker(), f"library{next(_library_numbers)}")
-        self.address: int = self._library[name]
+        self.address: int = library[name]

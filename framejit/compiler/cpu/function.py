@@ -1,4 +1,4 @@
-"""The calling convention of generated code, seen from inside. `runtime/_launcher.c` is the other side.
+"""The calling convention of generated code, seen from inside. `runtime/runs.h` is the other side.
 
 A kernel is `void kernel(struct Worker *)`. The worker holds its arguments, its thread's number and scratch memory. The
 launcher first calls a kernel only to ask what it needs (see `reserve`), and then runs it on one thread or on every

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 
@@ -32,20 +31,19 @@ def _extreme(pick: Callable[[Value, Value], Value], left: Value, right: Value) -
     return b.cast("bitcast", picked | b.cast("sext", vector_math.is_nan(left), picked.type), left.type)
 
 
+_ELEMENTARY = ir.MATH - {"sqrt", "floor", "ceil", "trunc", "round"} | {"atan2", "fmod"}
 _COMMON: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "xor")},
     **{"eq": Value.eq, "ne": Value.ne, "and": operator.and_, "or": operator.or_, "not": operator.invert},
 }
 _FLOAT: dict[str, Callable[..., Value]] = {
     **_COMMON,
-    **{name: getattr(vector_math, name, None) or functools.partial(vector_math.library_call, name) for name in ir.MATH},
-    **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "copysign", "fma")},
+    **{name: getattr(vector_math, name) for name in _ELEMENTARY},
+    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign", "fma")},
     "round": _intrinsic("roundeven"),
     "abs": vector_math.absolute,
     "div": operator.truediv,
     "pow": vector_math.power,
-    "atan2": vector_math.atan2,
-    "fmod": vector_math.fmod,
     "maximum": lambda left, right: _extreme(left.builder.maximum, left, right),
     "minimum": lambda left, right: _extreme(left.builder.minimum, left, right),
 }
@@ -94,5 +92,6 @@ def cost(value: ir.Value) -> int:
         return 2
     if value.op in ("div", "sqrt"):
         return 4
-    costly = value.op in ir.MATH and value.op not in ("floor", "ceil", "trunc", "round")
-    return 20 if costly or value.op in ("pow", "atan2", "fmod", "quotient", "remainder") else 1
+    if value.op in _ELEMENTARY or value.op in ("quotient", "remainder"):
+        return 60 if value.dtype.itemsize == 8 else 20
+    return 120 if value.op == "pow" else 1

@@ -29,7 +29,7 @@ from framejit.compiler.cpu.nest import (
 )
 from framejit.compiler.cpu.scope import Scope
 from framejit.compiler.cpu.scratch import Scratch
-from framejit.compiler.index import Var
+from framejit.compiler.index import Index, Var
 
 _RUN = 32  # how many terms a lane adds up before they go into the total
 _BARRIER_COST = 8192  # in elements
@@ -53,6 +53,7 @@ class Rows:
         self.together = self._should_share_rows()
         self.line_length = round_up(scope.index(along.size), GRAIN)  # in a row buffer
         self.buffer_length = extent(scope, self.outer) * self.line_length
+        self.prefetches = self._plan_prefetches()
         self.column_sums = [store for store in self.kernel.stores if store.mode is ir.Mode.COLUMN_SUM]
 
     def _should_share_rows(self) -> Value:
@@ -125,8 +126,7 @@ class Rows:
         position = line * self.line_length + scope.index(self.along)
         for value in step.restores:
             scope.values[value] = load_element(self._buffer(value), _buffer_dtype(value), width, position)
-        if step is max(self.passes, key=lambda candidate: candidate.cost) and len(self.passes) > 1:
-            self._prefetch_next_row(scope, width)
+        self._prefetch_next_row(step, scope, width)
         state = accumulate.run_pass(step, scope, state)
         for value in step.saves:
             store_element(scope.vector(value), self._buffer(value), _buffer_dtype(value), position)
@@ -139,15 +139,27 @@ class Rows:
     def _buffer(self, value: ir.Value) -> Value:
         return self.buffers[value].of(self.row_team.member)
 
-    def _prefetch_next_row(self, scope: Scope, width: int) -> None:
-        """Only the first pass reads from memory, which would otherwise idle during the busiest one."""
-        k, kernel = self.k, self.kernel
-        for load, index in loads(kernel.values) if kernel.parallel else ():
+    def _plan_prefetches(self) -> list[tuple[Pass, ir.Argument, Index]]:
+        """Spread the next row's reads and writes over the passes, or memory would idle while the busiest one runs."""
+        kernel = self.kernel
+        if not kernel.parallel or len(self.passes) < 2:
+            return []
+        streams = [(load.detail, index) for load, index in loads(kernel.values) if not load.inputs]
+        streams += [(store.target, store.address) for store in kernel.stores if not ir.indirect_values(store.address)]
+        planned: list[tuple[Pass, ir.Argument, Index]] = []
+        for argument, index in dict.fromkeys(streams):
             next_row = indexing.stride(index, kernel.parallel[-1])
-            if next_row and not load.inputs and indexing.stride(index, self.along) == 1:
-                address = k.offset(scope.pointer(load.detail), scope.index(index + next_row), stored_type(load.dtype))
-                for offset in range(0, width * load.dtype.itemsize, CACHE_LINE):
-                    k.prefetch(k.offset(address, offset), level=2)
+            if next_row and indexing.stride(index, self.along) == 1:
+                step = max(self.passes, key=lambda step: step.cost / (1 + sum(step is plan[0] for plan in planned)))
+                planned.append((step, argument, index + next_row))
+        return planned
+
+    def _prefetch_next_row(self, step: Pass, scope: Scope, width: int) -> None:
+        k = self.k
+        for _, argument, index in (plan for plan in self.prefetches if plan[0] is step):
+            address = k.offset(scope.pointer(argument), scope.index(index), stored_type(argument.dtype))
+            for offset in range(0, width * argument.dtype.itemsize, CACHE_LINE):
+                k.prefetch(k.offset(address, offset), level=2)
 
     def _join(self, reduction: ir.Value, total: Value) -> Value:
         """Give every thread the total of all, combined in thread order, if they share the row."""

@@ -25,6 +25,8 @@ class _Format(NamedTuple):
     sin: Sequence[float]  # (sin(r) / r - 1) / r**2, in r**2, on |r| < pi/4
     cos: Sequence[float]  # (cos(r) - 1) / r**2, likewise
     atan: Sequence[float]  # (atan(t) / t - 1) / t**2, in t**2, on |t| < 1
+    erfc: Sequence[float]  # erfc(x) exp(x**2) (1 + 2 x), in (x - 3) / (x + 3), up to erfc_limit
+    erfc_limit: float  # where erfc rounds to zero
 
 
 # fmt: off
@@ -37,6 +39,9 @@ _FORMATS = {
         cos=(-0.5, 0.04166665, -0.0013887483, 2.4450232e-05),
         atan=(-0.3333333, 0.1999974, -0.14278568, 0.110337645, -0.0865688, 0.06250169, -0.03587154, 0.013507771,
               -0.0023869972),
+        erfc=(1.2530081, -0.13562098, -0.047566004, 0.12964036, -0.11922188, 0.06837178, -0.024000734, 0.0021977327,
+              0.0021834406, -0.00018601552),
+        erfc_limit=10.5,
     ),
     "double": _Format(
         52, 1023, (0.6931471803691238, 1.9082149292705877e-10),
@@ -56,8 +61,20 @@ _FORMATS = {
               -0.033750132001619464, 0.027567942297344276, -0.02023870698639305, 0.012756172907693878,
               -0.0065756833441514145, 0.0026229778919059483, -0.0007518472526973342, 0.00013687248531480217,
               -1.1832505417554716e-05),
+        erfc=(1.2530080582697296, -0.1356211061245807, -0.047562294353446374, 0.12964515870270552,
+              -0.11927366341552853, 0.06830802734580459, -0.02377051491423367, 0.002529391788270445,
+              0.001888690312003782, -0.0007798320379611115, -0.00010515949033775975, 0.00012509815174864322,
+              4.948147875576539e-06, -2.009663087595395e-05, -7.275875746667183e-07, 3.463997532352904e-06,
+              3.4899197889744293e-07, -6.050048623933503e-07, -1.311166137536459e-07, 9.186243026143847e-08,
+              3.29163439676632e-08, -8.500119502115306e-09, -4.210104975119195e-09),
+        erfc_limit=28,
     ),
 }
+
+# erf(x) / x for float64, in x**2, on |x| < 1.
+_ERF_NEAR_ZERO = (1.1283791670955126, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777,
+                  0.0052239776071164225, -0.0008548325975389692, 0.00012055294904839707, -1.492473690741966e-05,
+                  1.6447424703317362e-06, -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10)
 # fmt: on
 
 # erf(x) / x for float32, as a ratio of polynomials in x**2, up to where erf rounds to 1.
@@ -108,7 +125,7 @@ def _clamp(x: Value, low: float, high: float) -> Value:
     return x.builder.minimum(high, x.builder.maximum(low, x))
 
 
-def library_call(name: str, *operands: Value) -> Value:
+def _library_call(name: str, *operands: Value) -> Value:
     """Call the C library's function on each lane."""
     b = operands[0].builder
     values = b.unify(*operands)
@@ -126,7 +143,7 @@ def _mend(result: Value, hard: Value, name: str, *operands: Value) -> Value:
     """Replace the rare lanes that the inline code cannot do with the C library's results."""
     b = result.builder
     with b.when(b.any(hard), [result], rare=True) as mended:
-        mended.values = [b.select(hard, library_call(name, *operands), result)]
+        mended.values = [b.select(hard, _library_call(name, *operands), result)]
     return mended.values[0]
 
 
@@ -222,9 +239,23 @@ def cosh(x: Value) -> Value:
     return half + 0.25 / half
 
 
+def _erfc_of_size(x: Value) -> Value:
+    b, form = x.builder, _format(x)
+    size = b.minimum(form.erfc_limit, absolute(x))
+    scaled, square = _polynomial((size - 3) / (size + 3), form.erfc) / b.fma(size, 2, 1), size * size
+    lost = b.intrinsic("fma", size, size, -square)
+    return b.fma(-lost, scaled, scaled) * exp_of_nonpositive(-square)
+
+
+def erfc(x: Value) -> Value:
+    tail = _erfc_of_size(x)
+    return x.builder.select(x < 0, 2 - tail, x.builder.select(x.eq(0), 1, tail))
+
+
 def erf(x: Value) -> Value:
     if x.type.element == "double":
-        return library_call("erf", x)
+        near_zero = x * _polynomial(x * x, _ERF_NEAR_ZERO)
+        return x.builder.select(absolute(x) < 1, near_zero, copysign(1 - _erfc_of_size(x), x))
     x = _clamp(x, -_ERF_LIMIT, _ERF_LIMIT)
     square = x * x
     return _clamp(x * _polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR), -1, 1)
@@ -261,7 +292,7 @@ def log2(x: Value) -> Value:
 def log10(x: Value) -> Value:
     """Exact at the powers of ten, which takes more precision than x has."""
     if x.type.element == "double":
-        return library_call("log10", x)
+        return _library_call("log10", x)
     return _in_double(lambda wide: log(wide) * (1 / math.log(10)), x)
 
 
@@ -275,7 +306,7 @@ def power(base: Value, exponent: Value) -> Value:
     b = base.builder
     base, exponent = b.unify(base, exponent)
     if base.type.element == "double":
-        return library_call("pow", base, exponent)
+        return _library_call("pow", base, exponent)
     size = absolute(base)
     result = _in_double(lambda x, y: exp(log(x) * y), size, exponent)
     result = b.select(exponent.eq(0) | size.eq(1) & (base.eq(1) | absolute(exponent).eq(math.inf)), 1, result)

@@ -4,22 +4,13 @@
  * with the inputs, and `slots`, which holds the addresses, sizes and scalars that kernels read.
  */
 #include <Python.h>
-#include <stdatomic.h>
 #include <stddef.h>
-#include <sys/mman.h>
 
+#include "runs.h"
 #include "support/tensor_view.h"
 
-#define CACHE_LINE 64
-#define PARALLEL_WORK 32768 /* eager's threshold, so that a forked child starts threads only where eager would */
-#define SHARED_WORK 4096    /* enough to divide once the threads are running anyway */
-
-/* What torch provides. The C functions are NULL where it lacks them. */
+/* A direct route to torch's allocator, unused if torch lacks it. */
 static struct {
-    void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
-    void (*barrier)(void);
-    int (*thread_number)(void);
-    int (*team_size)(void);
     int32_t (*empty_strided)(int64_t ndim, const int64_t *sizes, const int64_t *strides, int32_t dtype,
                              int32_t device_type, int32_t device_index, void **tensor);
     PyObject *(*wrap)(void *tensor);
@@ -27,205 +18,11 @@ static struct {
 } torch;
 static PyObject *get_thread_count, *profiler_globals, *profiler_flag, *profiler_range;
 
-/* ---- Memory for arenas and scratch ----
- *
- * Fresh pages cost a fault each, so blocks are kept between calls and shared by all programs. The GIL guards them. */
-
-#define IDLE_BLOCKS 16
-#define LARGEST_KEPT ((size_t)256 << 20)
-#define HUGE_PAGE ((size_t)2 << 20)
-
-typedef struct {
-    char *memory;
-    size_t size;
-} Block;
-
-static Block idle[IDLE_BLOCKS];
-static int idle_count;
-
-static Block remove_idle(int position)
-{
-    Block block = idle[position];
-    idle[position] = idle[--idle_count];
-    return block;
-}
-
-static int take_block(Block *block, size_t size)
-{
-    int best = -1;
-    for (int i = 0; i < idle_count; i++)
-        if (idle[i].size >= size && (best < 0 || idle[i].size < idle[best].size))
-            best = i;
-    if (best >= 0) {
-        *block = remove_idle(best);
-        return 0;
-    }
-    if (idle_count) /* the new block replaces one, so there are never more than were in use at once */
-        free(remove_idle(idle_count - 1).memory);
-    void *memory;
-    if (posix_memalign(&memory, size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE, size)) {
-        PyErr_NoMemory();
-        return -1;
-    }
-#ifdef MADV_HUGEPAGE
-    if (size >= HUGE_PAGE)
-        madvise(memory, size - size % HUGE_PAGE, MADV_HUGEPAGE);
-#endif
-    *block = (Block){memory, size};
-    return 0;
-}
-
-static void give_back(Block block)
-{
-    if (block.memory && block.size <= LARGEST_KEPT && idle_count < IDLE_BLOCKS)
-        idle[idle_count++] = block;
-    else
-        free(block.memory);
-}
-
-/* ---- Running kernels ---- */
-
-/* What a kernel gets; cpu/function.py is the other side. With `thread` below 0 it only fills in its needs. */
-typedef struct {
-    int64_t thread, threads;
-    char *private_scratch, *shared_scratch;
-    void (*barrier)(void);
-    int64_t error;
-    int64_t work, private_bytes, shared_bytes;
-    const int64_t *slots;
-    const int32_t *arguments;
-} Worker;
-
-typedef struct {
-    int32_t function;  /* the slot with its address */
-    int32_t arguments; /* where its slot numbers start in the program's list of them */
-    int32_t name;      /* a constant */
-    int32_t undo;      /* another launch, or -1 */
-} Launch;
-
-typedef enum { SKIPPED, ALONE, TOGETHER } Mode;
-
-/* Consecutive launches, which share one parallel region. */
-typedef struct {
-    const Launch *launches;
-    int count;
-    const int64_t *slots;
-    const int32_t *arguments;
-    char *modes;
-    int threads;
-    int64_t work, private_bytes, shared_bytes;
-    char *scratch;
-    int granted;          /* how many threads OpenMP gave */
-    atomic_int completed; /* lowered to the position of a launch that fails */
-} Run;
-
-static inline void call_kernel(const Run *run, int position, Worker *worker)
-{
-    worker->slots = run->slots;
-    worker->arguments = run->arguments + run->launches[position].arguments;
-    ((void (*)(Worker *))(intptr_t)run->slots[run->launches[position].function])(worker);
-}
-
-static int64_t whole_lines(int64_t bytes)
-{
-    return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
-}
-
-/* Asks each kernel what it needs if there are this many threads. Returns the largest work of one kernel. */
-static int64_t plan(Run *run, int threads)
-{
-    int64_t most_work = 0;
-    run->threads = threads;
-    run->work = run->private_bytes = run->shared_bytes = 0;
-    for (int i = 0; i < run->count; i++) {
-        Worker needs = {.thread = -1, .threads = threads};
-        call_kernel(run, i, &needs);
-        run->modes[i] = needs.work <= 0 ? SKIPPED : threads > 1 && needs.work >= SHARED_WORK ? TOGETHER : ALONE;
-        if (run->modes[i] == ALONE && threads > 1) {
-            needs.threads = 1;
-            call_kernel(run, i, &needs);
-        }
-        run->work += needs.work;
-        most_work = Py_MAX(most_work, needs.work);
-        run->private_bytes = Py_MAX(run->private_bytes, whole_lines(needs.private_bytes));
-        run->shared_bytes = Py_MAX(run->shared_bytes, whole_lines(needs.shared_bytes));
-    }
-    return most_work;
-}
-
-static void work_through(Run *run, int thread)
-{
-    Worker worker = {.barrier = torch.barrier, .shared_scratch = run->scratch};
-    if (run->scratch)
-        worker.private_scratch = run->scratch + run->shared_bytes + thread * run->private_bytes;
-    Mode previous = SKIPPED;
-    for (int i = 0; i < run->count; i++) {
-        Mode mode = run->modes[i];
-        if (mode == SKIPPED)
-            continue;
-        if (previous != SKIPPED && (previous == TOGETHER || mode == TOGETHER))
-            torch.barrier();
-        previous = mode;
-        /* After a barrier all threads agree on earlier failures, so all or none enter a kernel with barriers. */
-        if ((mode == ALONE && thread > 0) || atomic_load_explicit(&run->completed, memory_order_relaxed) < i)
-            continue;
-        worker.thread = thread;
-        worker.threads = mode == TOGETHER ? run->threads : 1;
-        call_kernel(run, i, &worker);
-        if (worker.error)
-            atomic_store_explicit(&run->completed, i, memory_order_relaxed);
-    }
-}
-
-static void team_member(void *data)
-{
-    Run *run = data;
-    int thread = torch.thread_number(), granted = torch.team_size();
-    if (thread == 0)
-        run->granted = granted;
-    if (granted == run->threads)
-        work_through(run, thread);
-}
-
-/* Runs what has been planned. Returns -1 with an exception set if memory is short. */
-static int execute(Run *run)
-{
-    for (;;) {
-        Block scratch = {0};
-        size_t bytes = run->shared_bytes + run->threads * run->private_bytes;
-        if (bytes && take_block(&scratch, bytes) < 0)
-            return -1;
-        run->scratch = scratch.memory;
-        run->granted = 1;
-        atomic_init(&run->completed, run->count);
-        PyThreadState *state = run->threads > 1 || run->work >= PARALLEL_WORK ? PyEval_SaveThread() : NULL;
-        if (run->threads > 1)
-            torch.parallel(team_member, run, run->threads, 0);
-        else
-            work_through(run, 0);
-        if (state)
-            PyEval_RestoreThread(state);
-        give_back(scratch);
-        if (run->granted == run->threads)
-            return 0;
-        plan(run, run->granted); /* OpenMP may grant fewer threads than were asked for; then nothing has run */
-    }
-}
-
-static int thread_count(void)
-{
-    if (!torch.parallel)
-        return 1;
-    PyObject *count = PyObject_CallNoArgs(get_thread_count);
-    int threads = count ? (int)PyLong_AsLong(count) : -1;
-    Py_XDECREF(count);
-    return threads;
-}
-
-/* ---- Programs ---- */
-
 /* program.py has the operands of each. */
-enum { RETURN, RUN, CALL, ALLOCATE, RELEASE, ARENA, POINTER, SIZE, STRIDE, INT, FLOAT, BOX, ADD, MUL, DIV, MOD, MIN, MAX };
+enum {
+    RETURN, RUN, CALL, ALLOCATE, RELEASE, ARENA, POINTER, SIZE, STRIDE, INT, FLOAT, BOX,
+    ADD, MUL, DIV, MOD, MINIMUM, MAXIMUM
+};
 
 typedef struct {
     PyObject_HEAD
@@ -271,6 +68,16 @@ static int execute_profiled(Frame *frame, Run *run)
             break;
     }
     return 0;
+}
+
+static int thread_count(void)
+{
+    if (!openmp.parallel)
+        return 1;
+    PyObject *count = PyObject_CallNoArgs(get_thread_count);
+    int threads = count ? (int)PyLong_AsLong(count) : -1;
+    Py_XDECREF(count);
+    return threads;
 }
 
 static int run_launches(Frame *frame, int first, int count)
@@ -324,12 +131,22 @@ static PyObject *int_tuple(const int64_t *numbers, int count)
 static PyObject *allocate(Frame *frame, PyObject *allocator, int dtype, int ndim, const int32_t *dims)
 {
     int64_t shape[2 * TENSOR_MAX_DIMS];
-    for (int i = 0; i < 2 * ndim; i++)
+    uint64_t elements = 1;
+    for (int i = 0; i < ndim; i++) {
         shape[i] = frame->slots[dims[i]];
+        shape[ndim + i] = frame->slots[dims[ndim + i]];
+        elements += (uint64_t)(shape[i] - 1) * shape[ndim + i];
+    }
     void *tensor;
     if (dtype >= 0 && torch.empty_strided(ndim, shape, shape + ndim, dtype, 0, 0, &tensor) == 0) {
         PyObject *object = torch.wrap(tensor);
         torch.delete_tensor(tensor);
+        TensorView view;
+        int readable = object && elements >= HUGE_PAGE / 2 ? tensor_view_read(object, &view) : 0;
+        if (readable < 0)
+            Py_CLEAR(object);
+        else if (readable && view.data)
+            prefer_huge_pages(view.data, elements * view.itemsize);
         return object;
     }
     return PyObject_CallFunction(allocator, "NN", int_tuple(shape, ndim), int_tuple(shape + ndim, ndim));
@@ -390,7 +207,7 @@ static int64_t arithmetic(int operation, int64_t left, int64_t right)
         return right > 0 ? left / right - (left % right < 0) : 0;
     case MOD:
         return right > 0 ? left % right + (left % right < 0 ? right : 0) : 0;
-    case MIN:
+    case MINIMUM:
         return Py_MIN(left, right);
     default:
         return Py_MAX(left, right);
@@ -415,7 +232,8 @@ static PyObject *interpret(Frame *frame)
             failed = call(frame, PyTuple_GET_ITEM(constants, x[0]), x[1], x + 2, count - 2) < 0;
             break;
         case ALLOCATE:
-            failed = !(objects[x[0]] = allocate(frame, PyTuple_GET_ITEM(constants, x[1]), x[2], (count - 3) / 2, x + 3));
+            objects[x[0]] = allocate(frame, PyTuple_GET_ITEM(constants, x[1]), x[2], (count - 3) / 2, x + 3);
+            failed = !objects[x[0]];
             break;
         case RELEASE:
             Py_CLEAR(objects[x[0]]);
@@ -535,13 +353,14 @@ static PyTypeObject ProgramType = {
 
 static PyObject *connect_to_torch(PyObject *module, PyObject *arguments)
 {
-    PyObject *addresses;
-    if (!PyArg_ParseTuple(arguments, "SOO!UO", &addresses, &get_thread_count, &PyDict_Type, &profiler_globals,
-                          &profiler_flag, &profiler_range))
+    PyObject *threading, *allocation;
+    if (!PyArg_ParseTuple(arguments, "SSOO!UO", &threading, &allocation, &get_thread_count, &PyDict_Type,
+                          &profiler_globals, &profiler_flag, &profiler_range))
         return NULL;
-    if (PyBytes_GET_SIZE(addresses) != sizeof torch)
-        return PyErr_Format(PyExc_ValueError, "expected %zu bytes of addresses", sizeof torch);
-    memcpy(&torch, PyBytes_AS_STRING(addresses), sizeof torch);
+    if (PyBytes_GET_SIZE(threading) != sizeof openmp || PyBytes_GET_SIZE(allocation) != sizeof torch)
+        return PyErr_Format(PyExc_ValueError, "the tables of addresses have the wrong sizes");
+    memcpy(&openmp, PyBytes_AS_STRING(threading), sizeof openmp);
+    memcpy(&torch, PyBytes_AS_STRING(allocation), sizeof torch);
     Py_INCREF(arguments); /* kept for good */
     Py_RETURN_NONE;
 }

@@ -16,7 +16,8 @@ class Program:
     def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...
 
 def connect(
-    addresses: bytes,
+    threading: bytes,
+    allocation: bytes,
     thread_count: Callable[[], int],
     profiler_globals: dict[str, Any],
     profiler_flag: str,

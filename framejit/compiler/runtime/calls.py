@@ -25,11 +25,10 @@ def _view(base: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], 
     return torch.as_strided(base, sizes, strides, base.storage_offset() + offset)
 
 
-def _checked(tensor: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...]) -> torch.Tensor:
+def _check(tensor: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...]) -> None:
     """Inferred metadata is only a prediction."""
     if tensor.dtype is not dtype or tensor.shape != sizes:
         raise RuntimeError(f"an operator gave {tensor.dtype} {list(tensor.shape)}, not {dtype} {list(sizes)}")
-    return tensor
 
 
 def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
@@ -43,7 +42,7 @@ def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _factory(source: str) -> Callable[..., Callable[..., tuple[Any, ...]]]:
-    namespace: dict[str, Any] = {"view": _view, "checked": _checked, "laid_out": _laid_out}
+    namespace: dict[str, Any] = {"view": _view, "check": _check, "laid_out": _laid_out}
     exec(compile(source, "<framejit call>", "exec"), namespace)
     return namespace["make"]  # type: ignore[no-any-return]
 
@@ -134,12 +133,11 @@ def call_step(call: Call, addressed: Container[Buffer]) -> PythonStep:
     source.unpack(call.result, "result")
     for symbol, buffer, part, dim in call.bindings:
         source.define(symbol, f"{source.name(buffer)}.{part}({dim})")
-    for buffer, name in list(source.results.items()):
-        if isinstance(buffer, Buffer):
-            checked = f"checked({name}, {source.constant(buffer.dtype)}, {source.indices(buffer.sizes)})"
-            source.define(
-                buffer, f"laid_out({checked}, {source.indices(buffer.strides)})" if buffer in addressed else checked
-            )
+    for buffer in [named for named in source.results if isinstance(named, Buffer)]:
+        name = source.name(buffer)
+        source.lines.append(f"check({name}, {source.constant(buffer.dtype)}, {source.indices(buffer.sizes)})")
+        if buffer in addressed:
+            source.define(buffer, f"laid_out({name}, {source.indices(buffer.strides)})")
     return source.step()
 
 

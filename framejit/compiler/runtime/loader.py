@@ -41,7 +41,7 @@ def _launch_on_cpu(writer: ProgramWriter, step: Launch | TemplateLaunch) -> None
         return NativeCall(invocation.name, load_kernel(invocation, target), invocation.arguments)
 
     if isinstance(step, Launch):
-        writer.launch(native(kernels.invocation(step)), step.undo and native(kernels.invocation(step.undo)))
+        writer.launch(native(kernels.invocation(step)), native(kernels.invocation(step.undo)) if step.undo else None)
     else:
         for invocation in templates.invocations(step, target):
             writer.launch(native(invocation))

@@ -40,11 +40,11 @@ class Op(enum.IntEnum):
     MUL = enum.auto()
     DIV = enum.auto()
     MOD = enum.auto()
-    MIN = enum.auto()
-    MAX = enum.auto()
+    MINIMUM = enum.auto()
+    MAXIMUM = enum.auto()
 
 
-_APPLIED = {"//": Op.DIV, "%": Op.MOD, "min": Op.MIN, "max": Op.MAX}
+_APPLIED = {"//": Op.DIV, "%": Op.MOD, "min": Op.MINIMUM, "max": Op.MAXIMUM}
 
 
 class NativeCall(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from framejit.compiler.runtime import _launcher
 from framejit.support.tensor_layout import torch_function_address
 
-# In the order of the launcher's struct. Without the first group kernels run on one thread; without the second,
+# In the order of the launcher's structs. Without the first group kernels run on one thread; without the second,
 # tensors come from `torch.empty_strided`.
 _THREADING = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _ALLOCATION = ("aoti_torch_empty_strided", "_Z16THPVariable_WrapRKN2at10TensorBaseE", "aoti_torch_delete_tensor_object")
@@ -55,7 +55,8 @@ def below_autograd(function: Callable[..., tuple[Any, ...]]) -> Callable[..., tu
 
 
 _launcher.connect(
-    struct.pack("7P", *_addresses(_THREADING), *_addresses(_ALLOCATION)),
+    struct.pack("4P", *_addresses(_THREADING)),
+    struct.pack("3P", *_addresses(_ALLOCATION)),
     torch.get_num_threads,
     vars(torch.autograd.profiler),
     "_is_profiler_enabled",

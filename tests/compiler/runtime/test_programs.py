@@ -175,6 +175,7 @@ torch.set_num_threads(4)
 run = cubed()
 assert run(torch.ones(99_999), 2.0)[0].sum() == 8 * 99_999
 if os.fork() == 0:
+    os.environ["FRAMEJIT_CPU_ISA"] = "baseline"  # so that the child compiles
     os._exit(int(cubed()(torch.ones(30_000), 3.0)[0][-1]))
 assert os.waitstatus_to_exitcode(os.wait()[1]) == 27
 """
