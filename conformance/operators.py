@@ -76,11 +76,12 @@ def spread(samples, count, start):
     return samples[start % step :: step]
 
 
-def cases(op, dtypes, count):
+def cases(op, dtypes, count, thorough):
     """Samples in each dtype, the same in dtypes that eager rejects, and the operator's known errors."""
     for turn, dtype in enumerate(dtypes):
         if dtype in op.supported_dtypes("cpu"):
-            for number, sample in enumerate(spread(op.reference_inputs("cpu", dtype), count, turn)):
+            samples = (op.reference_inputs if thorough else op.sample_inputs)("cpu", dtype)
+            for number, sample in enumerate(spread(samples, count, turn)):
                 strided = number % 2 and "strided" not in op.name
                 yield dtype, sample.noncontiguous() if strided else sample
         elif torch.float32 in op.supported_dtypes("cpu"):
@@ -103,16 +104,18 @@ def main():
     parser.add_argument("--samples", type=int, default=4, help="for each operator and dtype")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
     parser.add_argument("--dynamic", action="store_true", help="make every size symbolic")
+    parser.add_argument("--reference", action="store_true", help="draw from OpInfo's longer lists of samples")
     options = parser.parse_args()
     os.environ["FRAMEJIT_STRICT"] = "1"
     warnings.simplefilter("ignore")
     common_methods_invocations.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
     chosen = [op for op in common_methods_invocations.op_db if not options.only or op.name in options.only]
     chosen = chosen[options.first :: options.every]
+    dtypes = [getattr(torch, name) for name in options.dtypes]
     totals, generated, wrong = Counter(), set(), set()
     for op in chosen:
         torch.manual_seed(0)
-        for dtype, sample in cases(op, [getattr(torch, name) for name in options.dtypes], options.samples):
+        for dtype, sample in cases(op, dtypes, options.samples, options.reference):
             totals["samples" if dtype else "error inputs"] += 1
             try:
                 if check(op, sample, dtype, options.dynamic):

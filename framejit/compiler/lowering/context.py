@@ -55,13 +55,21 @@ class Context:
         self._buffer_count = 0
         self._computed: dict[Hashable, Buffer] = {}
         self._checked: set[Hashable] = set()
+        self._laid_out_freely: set[Buffer] = set()  # by templates, and after them
         self._originals: dict[Buffer, Buffer] = {}  # of writable copies
         # The operator that is being lowered:
         self.results: Sequence[Layout] = ()  # as eager lays them out
         self.device = torch.device("cpu")
         self.target = Target()
         self.is_inlined = False  # its one reader takes a formula
-        self.operators: tuple[str, ...] = ()  # its name, after those of the formulas that it may inline
+        self.name = ""
+        self.operands: Sequence[Operand] = ()
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """The operator's name, after those of the formulas that it inlines."""
+        inlined = [name for x in self.operands if x.storage.buffer is None for name in x.storage.operators]
+        return tuple(dict.fromkeys([*inlined, self.name]))
 
     @property
     def result(self) -> Layout:
@@ -111,9 +119,28 @@ class Context:
 
     def reused(self, x: Operand) -> Operand:
         """Say that each element will be read several times, so that it is computed only once."""
-        if not x.storage.is_free_to_repeat:
-            self.realize(x.storage)
+        storage = x.storage
+        if storage.is_free_to_repeat:
+            return x
+        layout = self._inherited_layout(storage)
+        if layout is None or same_strides(layout.sizes, layout.strides, storage.layout.strides):
+            self.realize(storage)
+        else:
+            storage.read_from(self.realize(self.relaid(storage.whole, layout).storage))
+        if layout:
+            self._laid_out_freely.add(storage.buffer or storage.values[0].detail)
         return x
+
+    def _inherited_layout(self, storage: Storage) -> Layout | None:
+        """What follows a template keeps the order of its dims. Eager's is restored only where it can be seen."""
+        sizes, strides, dtype = storage.layout
+        index = positions(sizes)
+        for value in storage.values:
+            if value.op == "load" and value.detail in self._laid_out_freely:
+                steps = affine_strides(value.index or 0, index, strides)
+                if steps and 0 not in steps:
+                    return Layout.dense(sizes, dtype, dim_order(steps))
+        return None
 
     def realize(self, storage: Storage) -> Buffer:
         """Put a storage in memory, where all later readers find it."""
@@ -204,7 +231,7 @@ class Context:
         index = positions(sizes)
         holds = condition(index)
         if holds is not ops.TRUE and (index, holds) not in self._checked:
-            self.add(Loop(variables(index), (), holds, self.device, ("check", self.operators[-1])))
+            self.add(Loop(variables(index), (), holds, self.device, ("check", self.name)))
             self._checked.add((index, holds))
 
     def view(self, x: Operand, order: Sequence[int] | None = None, unit: Sequence[int] = ()) -> View:
@@ -249,8 +276,10 @@ class Context:
         first = buffers[0]
         index = tuple(var(f"t{dim}", size) for dim, size in enumerate(first.sizes))
         store = Store(first, dot(index, first.strides), ops.parameter(0, first.dtype))
-        loop = Loop(index, (), store, self.device, self.operators[-1:]) if epilogue else None
+        loop = Loop(index, (), store, self.device, (self.name,)) if epilogue else None
         self.program.nodes.append(TemplateNode(launch, tuple(functions), loop))
+        self.operands = ()
+        self._laid_out_freely.update(buffers)
         return [self.stored(buffer) for buffer in buffers]
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -67,6 +69,13 @@ def _is_plain(example: Any) -> bool:
         and example.layout == torch.strided
         and not (example.is_conj() or example.is_neg() or example.is_quantized or example.is_nested)
     )
+
+
+@functools.cache
+def _short_name(operator: Any) -> str:
+    """For the names of kernels."""
+    name: str = operator.__name__.partition(".")[0]
+    return re.sub("native_|_legit_no_training|_with_indices|_forward|unsafe_", "", name).strip("_")
 
 
 def _reader(node: fx.Node) -> fx.Node:
@@ -211,9 +220,7 @@ class _GraphLowering:
         context = self.context
         context.results = [self._layout(example) for example in examples]
         context.device, context.target = device, target
-        inlined = [name for x in operands if x.storage.buffer is None for name in x.storage.operators]
-        name = getattr(node.target, "__name__", "call").partition(".")[0].strip("_")
-        context.operators = (*(other for other in dict.fromkeys(inlined) if other != name), name)
+        context.name, context.operands = _short_name(node.target), operands
         return target
 
     def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -43,6 +43,11 @@ class Storage:
         allowed, limit = (_FREE, 4) if loads else (_CHEAP, 12)
         return loads <= 1 and len(self.values) <= limit and all(value.op in allowed for value in self.values)
 
+    def read_from(self, buffer: Buffer) -> None:
+        """Take the elements from a buffer that holds them with other strides."""
+        self.formula, self.operators = ops.load(buffer, dot(positions(buffer.sizes), buffer.strides)), ()
+        self.values = [self.formula]
+
     @property
     def whole(self) -> Operand:
         return Operand(self, self.layout.sizes, self.layout.strides)
