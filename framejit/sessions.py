@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import types
 import warnings
 import weakref
@@ -50,6 +51,7 @@ class Session:
         self.finish = self.runner.finish
         self.owners: list[weakref.ref[Any]] = []
         self.is_quiet = marks.is_disabled(target)
+        self._why_nothing = " Generator and async functions run in CPython." * _is_resumable(target)
         self._hits_at_reset = 0
         _sessions.add(self)
         for collected in _collectors:
@@ -62,7 +64,7 @@ class Session:
         was_quiet, self.is_quiet = self.is_quiet, True
         if was_quiet or self.record.counters.graphs or settings.is_disabled():
             return
-        cause = next((f"\n{cause}" for cause in self.record.breaks), " No tensor operator was traced.")
+        cause = next((f"\n{cause}" for cause in self.record.breaks), self._why_nothing)
         warnings.warn(f"framejit compiled nothing in the first call of {self.record.name}.{cause}", FramejitWarning, 2)
 
     def counters(self) -> Counters:
@@ -89,6 +91,11 @@ def name_of(target: Any) -> str:
         return name_of(target.func)
     is_named = isinstance(target, types.FunctionType | types.MethodType | types.BuiltinFunctionType | type)
     return str(getattr(target, "__qualname__", "method") if is_named else type(target).__qualname__)
+
+
+def _is_resumable(target: object) -> bool:
+    flags = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    return isinstance(target, types.FunctionType) and bool(target.__code__.co_flags & flags)
 
 
 def _owners(target: Any) -> list[object]:

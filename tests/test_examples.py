@@ -1,0 +1,72 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import framejit
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run_example(name, *arguments):
+        framejit.reset()
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(EXAMPLES / name, run_name="__main__")
+        assert framejit.stats().graphs >= 1
+        return capsys.readouterr().out
+
+    return run_example
+
+
+@pytest.fixture(scope="module")
+def saved_model(tmp_path_factory):
+    """A tiny GPT-2 and its tokenizer in a folder, so that nothing is downloaded."""
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    folder = tmp_path_factory.mktemp("model")
+    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate("?abcdefg")}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?").save_pretrained(folder)
+    sizes = {"vocab_size": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(**sizes, bos_token_id=None, eos_token_id=None)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+def largest_difference(text):
+    return float(re.search(r"largest difference from eager: (\S+)", text)[1])
+
+
+def test_decorator(run):
+    assert "graphs=1" in run("decorator.py")
+
+
+def test_custom_backend(run):
+    assert "tensor([ 1.,  3.,  9., 19.])" in run("custom_backend.py")
+
+
+def test_explain(run, tmp_path):
+    assert "if mask.any():" in run("explain.py", tmp_path / "page.html")
+    assert "tensor-branch" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_demo(run):
+    shown = run("demo.py")
+    assert largest_difference(shown) < 1e-4
+    assert "1 graph, 0 breaks" in shown
+
+
+def test_pretrained(run, saved_model):
+    assert largest_difference(run("pretrained.py", saved_model)) < 1e-4
+
+
+def test_generation(run, saved_model):
+    assert "breaks=0" in run("generation.py", saved_model)
+    assert framejit.stats().graphs <= 4
