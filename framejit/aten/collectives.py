@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -78,7 +79,7 @@ def _reordered(body: list[Value]) -> list[Value]:
     starts = [value for value in body if isinstance(value.target, Start)]
     effects = [value for value in body if value.fallible and value.target is not wait and value not in starts]
     for chain in (starts, effects):
-        for earlier, later in zip(chain, chain[1:], strict=False):
+        for earlier, later in itertools.pairwise(chain):
             needs[later].append(earlier)
     waits: dict[Value, int] = {}  # how many waits in a row it comes after
     for value in body:

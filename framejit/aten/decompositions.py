@@ -23,14 +23,18 @@ Decomposition = Callable[..., Any]
 _decompositions: dict[OpOverload, Decomposition] = {}
 
 # Those of torch's decompositions that give eager's values.
-_BORROWED = frozenset(
-    ["elu_backward", "hardshrink_backward", "hardsigmoid_backward", "hardswish_backward", "huber_loss", "huber_loss_backward", "log_sigmoid_backward", "logit_backward", "mish_backward", "native_dropout_backward", "smooth_l1_loss", "smooth_l1_loss_backward", "softplus_backward", "softshrink_backward", "soft_margin_loss", "soft_margin_loss_backward", "glu", "glu_backward", "binary_cross_entropy_with_logits", "_prelu_kernel", "_prelu_kernel_backward"]
+_BORROWED = (
+    "_prelu_kernel_backward binary_cross_entropy_with_logits elu_backward glu glu_backward "
+    "hardshrink_backward hardsigmoid_backward hardswish_backward huber_loss huber_loss_backward log_sigmoid_backward "
+    "logit_backward mish_backward native_dropout_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss "
+    "soft_margin_loss_backward softplus_backward softshrink_backward"
 )
 _MEAN, _SUM = 1, 2  # a loss's reduction
 
 
+@functools.cache
 def decomposition_of(op: OpOverload) -> Decomposition | None:
-    if op.namespace == "aten" and op._overloadname == "default" and op.overloadpacket.__name__ in _BORROWED:
+    if op.namespace == "aten" and op._overloadname == "default" and op.overloadpacket.__name__ in _BORROWED.split():
         return torch._decomp.decomposition_table.get(op)
     return _decompositions.get(op)
 
@@ -53,9 +57,9 @@ def _decomposes(*ops: OpOverload, widen: bool = True) -> Callable[[Decomposition
     return register
 
 
-def _sum(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+def _sum(x: Tensor, dims: Sequence[int]) -> Tensor:
     """An empty list of dimensions would mean all of them."""
-    return x.sum(list(dims), keepdim) if dims else x
+    return x.sum(list(dims)) if dims else x
 
 
 def _scaled(x: Tensor, factor: Any) -> Tensor:
@@ -84,14 +88,6 @@ def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
     if not isinstance(weight, Tensor):
         weight = start.new_full((), weight)
     return torch.where(weight.abs() < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
-
-
-@_decomposes(aten.linalg_vector_norm.default)
-def _vector_norm(x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    if order not in (1, 2) or dtype is not None or x.dim() == 0:
-        return NotImplemented
-    dims = dim or range(x.dim())
-    return _sum(x.abs(), dims, keepdim) if order == 1 else _sum(x * x, dims, keepdim).sqrt()
 
 
 @_decomposes(aten.mse_loss.default)

@@ -27,16 +27,16 @@ _ORIGIN = "origin"
 
 def choose_saved(
     backward: Sequence[Value],
-    is_forward: Callable[[Value], bool],
+    in_forward: Collection[Value],
     free: Collection[Value],
     copied: Collection[Value],
     is_fused: Callable[[OpOverload], bool],
 ) -> set[Value]:
     """`free` values stay in memory anyway. `copied` ones do too, but may be overwritten before the backward runs."""
-    needed = {operand for value in backward for operand in value.operands if is_forward(operand)}
-    needed.update(filter(is_forward, backward))
+    needed = {operand for value in backward for operand in value.operands if operand in in_forward}
+    needed.update(value for value in backward if value in in_forward)
     unfused = [
-        value for value in backward if not (is_forward(value) or value.is_view) and _reads_memory(value, is_fused)
+        value for value in backward if not (value in in_forward or value.is_view) and _reads_memory(value, is_fused)
     ]
     in_memory = {operand.base for value in unfused for operand in value.operands}
 

@@ -27,7 +27,10 @@ from framejit.shapes import ShapeContext
 def plan_graph(
     module: fx.GraphModule, real_inputs: Sequence[Any], shapes: ShapeContext, consumer: Consumer
 ) -> Callable[[], CompiledGraph]:
-    """Record a graph, and return what compiles it. Raises CannotInfer if it cannot be recorded."""
+    """Record a graph, and return what compiles it. Raises CannotInfer if it cannot be recorded.
+
+    `module.meta["written_inputs"]` is set to the positions of the inputs that the graph writes to.
+    """
     return _Pipeline(module, real_inputs, Recorder(shapes, consumer)).plan()
 
 
@@ -98,6 +101,7 @@ class _Pipeline:
             self._real_inputs[position].is_inference() for position in written
         ):
             raise Unrecordable("an inference tensor is written to outside inference mode")
+        self._module.meta["written_inputs"] = list(written)
         return {storage.initial: storage.value for storage in written.values()}
 
     def _rerun(self, results: Sequence[Alias]) -> Rerun:

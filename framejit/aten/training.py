@@ -34,7 +34,7 @@ class Training:
     ) -> None:
         """Record the backward and partition it. `seen` are the inputs and outputs."""
         self._recorder, self._visible = recorder, visible
-        self._forward_end = len(recorder.tape.values)
+        self._forward = set(recorder.tape.values)
         views = {edge: visible.edges[visible.bases[alias]] for edge, alias in visible.views.items()}
         stages = split_into_stages(visible.roots, visible.inputs, views, origin_of)
         roots = {edge: alias.tensor for edge, alias in visible.roots.items()}
@@ -71,8 +71,10 @@ class Training:
             return planner.view(alias, self._tensors)
         return self._tensors[alias] if alias in self._tensors else planner.tensor(alias)
 
-    def _is_forward(self, value: Value) -> bool:
-        return value.position < self._forward_end
+    def _is_early(self, number: Value) -> bool:
+        """Whether the forward can compute it."""
+        late = [value for value in ancestry([number], self._forward) if value not in self._forward]
+        return not any(isinstance(value.example, torch.Tensor) for value in late)
 
     def _results(self, stage: Stage) -> list[Value]:
         gradients = [gradient for gradient in stage.gradients.values() if gradient is not None]
@@ -80,13 +82,13 @@ class Training:
 
     def _partition(self) -> set[Value]:
         results = [value for stage in self._stages for value in self._results(stage)]
-        forward = set(self._recorder.tape.values[: self._forward_end])
+        forward = self._forward
         backward = [value for value in ancestry(results, forward) if value not in forward]
         free = {storage.value for storage in self.watched if _is_laid_out_as_root(self._roots[storage])}
         free.update(value for value in forward if value.constant is not None)
         copied = {value for storage in self._roots for value in (storage.initial, storage.value)}
         is_fused = self._recorder.consumer.generates_code or (lambda op: True)
-        return choose_saved([*backward, *forward.intersection(results)], self._is_forward, free, copied, is_fused)
+        return choose_saved([*backward, *forward.intersection(results)], forward, free, copied, is_fused)
 
     def _attach_stage(self, planner: Planner, stage: Stage) -> None:
         visible = self._visible
@@ -138,7 +140,9 @@ class Training:
         saved = [value for value in used if value in self._saved and value.constant is None]
         symbols = self._recorder.tape.numbers.symbols_in(used)
         numbers = [value for value in saved if not isinstance(value.example, torch.Tensor)]
-        numbers += [symbol for symbol in symbols if self._is_forward(symbol) or symbol not in used]
+        numbers += [
+            symbol for symbol in symbols if symbol in self._forward or (symbol not in used and self._is_early(symbol))
+        ]
         return [value for value in saved if isinstance(value.example, torch.Tensor)], list(dict.fromkeys(numbers))
 
     def _tangent_value(self, tangent: torch.Tensor) -> Value:

@@ -1,0 +1,54 @@
+"""`torch.compile(fn, backend="framejit")`: the `native` backend, on graphs that Dynamo has captured."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from framejit.aten import private
+from framejit.backends.contract import CompiledGraph
+from framejit.backends.registry import resolve_backend
+from framejit.shapes import ShapeContext
+from framejit.shapes.contract import Symbolic
+from framejit.shapes.examples import tensors_in
+
+
+def compile_for_dynamo(module: fx.GraphModule, example_inputs: Sequence[Any]) -> CompiledGraph:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    examples = [node.meta["example_value"] for node in placeholders]
+    if not all(map(_is_supported_input, example_inputs)) or any(map(_uses_transforms, module.graph.nodes)):
+        return module.forward
+    environments = [tensor.fake_mode.shape_env for tensor in tensors_in(examples)]  # type: ignore[attr-defined]
+    environments += [number.node.shape_env for number in examples if isinstance(number, Symbolic)]
+    module.meta["shapes"] = ShapeContext(next(iter(environments), None))
+    compiled = resolve_backend("native").compile_fn(module, list(example_inputs))
+    written = module.meta.get("written_inputs")
+    if not written:
+        return compiled
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        """Dynamo does not guard against inputs that overlap."""
+        return (module.forward if _shares_storage(inputs, written) else compiled)(*inputs)
+
+    return run
+
+
+def _is_supported_input(example: Any) -> bool:
+    return (
+        private.is_plain(example) if isinstance(example, torch.Tensor) else isinstance(example, int | float | Symbolic)
+    )
+
+
+def _uses_transforms(node: fx.Node) -> bool:
+    """These push state that would be left behind if recording stopped halfway."""
+    home = getattr(node.target, "__module__", None) or ""
+    return node.op == "call_module" or "functorch" in home or "forward_ad" in home
+
+
+def _shares_storage(inputs: Sequence[Any], written: Sequence[int]) -> bool:
+    addresses = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors_in(inputs))
+    return any(addresses[inputs[position].untyped_storage().data_ptr()] > 1 for position in written)
