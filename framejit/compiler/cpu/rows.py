@@ -92,7 +92,7 @@ class Rows:
     def _pass(self, step: Pass, row: Scope) -> list[Value]:
         """One loop over the row. Gives the results of its reductions."""
         k, count = self.k, len(step.reductions)
-        registers = 1 if step.scans or step.cost > 100 else 2 if step.cost > 12 or count > 2 else 4
+        registers = 1 if step.scans or step.cost > 100 else 2 if step.cost > 30 or count > 2 else 4
         widths = Widths.choose(k.target, self.along, registers)
         short = not self.outer and isinstance(self.along.size, int) and self.along.size <= _RUN * widths.main
 

@@ -82,6 +82,9 @@ _ERF_NUMERATOR = (1.1283791, 0.19040729, 0.052748837, 0.0037656536, 0.0002848837
 _ERF_DENOMINATOR = (1.0, 0.5020768, 0.11410946, 0.014969289, 0.0011625448, 3.8091737e-05)
 _ERF_LIMIT = 4.0
 
+# exp(r) for float32 on |r| < ln(2)/2, to 1e-7.
+_SHORT_EXP = (1.0, 0.9999997, 0.4999915, 0.16667637, 0.041897975, 0.008290307)
+
 _LN2 = math.log(2)
 
 
@@ -185,11 +188,17 @@ def exp(x: Value) -> Value:
 
 
 def exp_of_nonpositive(x: Value) -> Value:
-    """The same as `exp` for NaN and x <= 0, as in softmax, in fewer instructions."""
-    form = _format(x)
+    """A shorter `exp`, for an element less its row's maximum: NaN, or x <= 0.
+
+    Its error grows with |x|, but more slowly than the one that rounding that difference has already caused.
+    """
+    b, form = x.builder, _format(x)
     lift = form.fraction_bits + 4  # keeps 2**n normal; the polynomial takes it out again
-    r, pattern = _reduce_by_ln2(x.builder.maximum(-(form.bias + lift) * _LN2, x), form.bias + lift)
-    return _polynomial(r, [c * 2.0**-lift for c in (1, 1, *form.exp)]) * _from_bits(pattern << form.fraction_bits)
+    x = b.maximum(-(form.bias + lift) * _LN2, x)
+    n, pattern = _nearest(x, 1 / _LN2, form.bias + lift)
+    coefficients = _SHORT_EXP if x.type.element == "float" else (1, 1, *form.exp)
+    lowered = _polynomial(b.fma(n, -_LN2, x), [coefficient * 2.0**-lift for coefficient in coefficients])
+    return lowered * _from_bits(pattern << form.fraction_bits)
 
 
 def exp2(x: Value) -> Value:
@@ -244,7 +253,7 @@ def _erfc_of_size(x: Value) -> Value:
     size = b.minimum(form.erfc_limit, absolute(x))
     scaled, square = _polynomial((size - 3) / (size + 3), form.erfc) / b.fma(size, 2, 1), size * size
     lost = b.intrinsic("fma", size, size, -square)
-    return b.fma(-lost, scaled, scaled) * exp_of_nonpositive(-square)
+    return b.fma(-lost, scaled, scaled) * exp(-square)
 
 
 def erfc(x: Value) -> Value:
@@ -256,8 +265,7 @@ def erf(x: Value) -> Value:
     if x.type.element == "double":
         near_zero = x * _polynomial(x * x, _ERF_NEAR_ZERO)
         return x.builder.select(absolute(x) < 1, near_zero, copysign(1 - _erfc_of_size(x), x))
-    x = _clamp(x, -_ERF_LIMIT, _ERF_LIMIT)
-    square = x * x
+    square = x.builder.minimum(_ERF_LIMIT**2, x * x)
     return _clamp(x * _polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR), -1, 1)
 
 

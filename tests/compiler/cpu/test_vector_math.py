@@ -17,10 +17,12 @@ def test_error_is_within_the_documented_ulps(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_exp_of_nonpositive_is_exp(dtype):
-    x = -samples(dtype, 5000, 1)[0].abs()
-    short, full = (generated(name, dtype, 1)(x) for name in ("exp_of_nonpositive", "exp"))
-    torch.testing.assert_close(short, full, rtol=0, atol=0, equal_nan=True)
+def test_exp_of_nonpositive_loses_less_than_rounding_its_argument_does(dtype):
+    x, info = -samples(dtype, 5000, 1)[0].abs(), torch.finfo(dtype)
+    result, exact = generated("exp_of_nonpositive", dtype, 1)(x), x.double().exp()
+    allowed = (2 - x.clamp(min=-1000) / 4) * info.eps * exact + info.tiny * info.eps
+    assert torch.where(x.isnan(), result.isnan(), (result - exact).abs() <= allowed).all()
+    assert result[x == 0].eq(1).all() and result[x.isinf()].eq(0).all()
 
 
 @pytest.mark.parametrize("name", ["erf", "tanh"])
