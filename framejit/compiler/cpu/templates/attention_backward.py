@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import Int, Type, Value
+from framejit.compiler.cpu.builder import F64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.attention import (
     Heads,
@@ -82,7 +82,7 @@ class AttentionBackward:
     """For `Attention` whose function multiplies by `scale` and adds a mask, and whose values are as wide as keys."""
 
     causal: bool
-    scale: float
+    scale: float | None  # by default, one over the square root of the width
     name: str = "attention_backward"
 
     def write(self, f: KernelFunction, call: TemplateCall) -> None:
@@ -91,7 +91,11 @@ class AttentionBackward:
         private_bytes = scratch_bytes(element, *_arrays(f, element, heads))
         private, shared = f.reserve(2 * heads.work, private_bytes, counter_bytes(f))
         scoring = Scoring.of(f, element, call, self.causal)
-        _attend_backward(f, tensors, heads, scoring, f.constant(self.scale, element), private, shared)
+        if self.scale is None:
+            scale = f.resize(1 / f.intrinsic("sqrt", f.cast("sitofp", f.value(heads.key_width), F64)), element)
+        else:
+            scale = f.constant(self.scale, element)
+        _attend_backward(f, tensors, heads, scoring, scale, private, shared)
 
 
 @routine

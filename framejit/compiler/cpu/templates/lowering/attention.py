@@ -20,7 +20,7 @@ from framejit.compiler.cpu.templates.lowering.matmul import (
 from framejit.compiler.index import hint, var
 from framejit.compiler.ir import Value
 from framejit.compiler.layout import dim_order
-from framejit.compiler.lowering.context import Context, Number, Position, require
+from framejit.compiler.lowering.context import Context, Number, Position, Unsupported, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.program import Function
 from framejit.compiler.schedule import View
@@ -83,9 +83,11 @@ def attend(
     return cx.template(template, inputs, outputs, functions=[function], epilogue=False)
 
 
-def _scale(query: Operand, scale: Number | None) -> Number:
-    require(scale is not None or isinstance(query.sizes[3], int))
-    return 1 / math.sqrt(hint(query.sizes[3])) if scale is None else scale
+def _scale(cx: Context, query: Operand, scale: Number | None) -> Value:
+    dtype, width = require_floats(query), query.sizes[3]
+    if scale is None and not isinstance(width, int):
+        return ops.cast(ops.apply("div", 1, ops.apply("sqrt", cx.number(width, torch.float64))), dtype)
+    return cx.number(1 / math.sqrt(hint(width)) if scale is None else scale, dtype)
 
 
 def side_input(cx: Context, x: Operand) -> Operand:
@@ -93,8 +95,8 @@ def side_input(cx: Context, x: Operand) -> Operand:
     return cx.reused(x) if len(x.storage.values) > _LONGEST_REPEATED else x
 
 
-def _scaled_and_masked(cx: Context, query: Operand, key: Operand, mask: Operand | None, scale: Number) -> Score:
-    factor = cx.number(scale, require_floats(query))
+def _scaled_and_masked(cx: Context, query: Operand, key: Operand, mask: Operand | None, scale: Number | None) -> Score:
+    factor = _scale(cx, query, scale)
     if mask is None:
         return lambda score, _: ops.apply("mul", score, factor)
     require(mask.dtype in (query.dtype, factor.dtype) and mask.rank in (2, 4))
@@ -115,7 +117,7 @@ def flash_attention(
 ) -> list[Operand]:
     require_heads(query, key, value)
     require(dropout_p == 0 and key.sizes == value.sizes)
-    score = _scaled_and_masked(cx, query, key, attn_mask, _scale(query, scale))
+    score = _scaled_and_masked(cx, query, key, attn_mask, scale)
     return attend(cx, Attention(is_causal), query, key, value, score, dim_order(cx.result.strides))
 
 
@@ -133,10 +135,11 @@ def flash_attention_backward(
     scale: Number | None = None,
 ) -> list[Operand]:
     require_heads(query, key, value)
-    dtype, scale = require_floats(upstream, query, result), _scale(query, scale)
+    dtype = require_floats(upstream, query, result)
     require(dropout_p == 0 and key.sizes == value.sizes and upstream.sizes == query.sizes == result.sizes)
-    require(isinstance(scale, (int, float)) and (logsumexp.sizes, logsumexp.dtype) == (query.sizes[:3], dtype))
-    assert isinstance(scale, (int, float))
+    require((logsumexp.sizes, logsumexp.dtype) == (query.sizes[:3], dtype))
+    if not (scale is None or isinstance(scale, (int, float))):
+        raise Unsupported
     function = _score_function(query, key, _scaled_and_masked(cx, query, key, attn_mask, scale))
     inputs = [*_rows(cx, upstream, query, key, value, result), cx.view(logsumexp)]
     outputs = [(x.sizes, dtype, (0, 2, 1, 3)) for x in (query, key, value)]
