@@ -67,6 +67,8 @@ def measure_workload(job: Job, with_cold_runs: bool) -> list[Row]:
         figures = _work(job, RESULTS / "caches")
     eager = figures[catalog.EAGER]
     for row in figures.values():
+        if "latency_s" not in row:
+            continue
         del row["first_result_s"]
         row["speedup"] = eager["latency_s"] / row["latency_s"]
         if row.get("peak_bytes") is not None and (eager["peak_bytes"] or 0) > 1 << 20:  # less is lost in noise
@@ -83,7 +85,7 @@ def _from_cold(job: Job, caches: Path) -> dict[str, Row]:
     figures = _work(job, caches)
     for name in compilers:
         # The steady process began as a warm start of its first contender.
-        warm = figures[name]["first_result_s"] if name == job.contenders[0] else first_result(name)
+        warm = figures[name].get("first_result_s") if name == job.contenders[0] else first_result(name)
         figures[name] |= {"cold_s": cold[name], "warm_s": warm}
     return figures
 

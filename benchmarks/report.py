@@ -28,6 +28,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
     "warm_s": ("warm, s", lambda row: f"{row['warm_s']:.2f}"),
     "memory_ratio": ("memory", lambda row: f"{row['memory_ratio']:.2f}"),
     "graphs": ("graphs", lambda row: str(row["graphs"])),
+    "note": ("", lambda row: row["note"]),
 }
 
 

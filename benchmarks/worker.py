@@ -106,9 +106,16 @@ def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
     names += case.variants if catalog.FRAMEJIT in names else ()
     entrants = [Entrant(name, job, case) for name in names]
     results = {entrant.name: entrant.counting_graphs(entrant.warm_up) for entrant in entrants}
+    wrong = {}
     for name, result in results.items():
-        check(name, result, results[catalog.EAGER])
+        try:
+            check(name, result, results[catalog.EAGER])
+        except AssertionError:
+            if name.startswith(catalog.FRAMEJIT):
+                raise
+            wrong[name] = {"note": "differs from eager"}
     results.clear()
+    entrants = [entrant for entrant in entrants if entrant.name not in wrong]
 
     if case.distinct_steps:
         numbers = list(range(case.checked_steps, case.checked_steps + case.distinct_steps))
@@ -134,7 +141,7 @@ def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
         least, bound = least_seconds(case, job.device)
         for entrant in entrants:
             entrant.figures |= {"share_of_limit": least / entrant.figures["latency_s"], "limit": bound}
-    return {entrant.name: entrant.figures for entrant in entrants}
+    return {entrant.name: entrant.figures for entrant in entrants} | wrong
 
 
 def measure(job: Job) -> dict[str, dict[str, Any]]:
