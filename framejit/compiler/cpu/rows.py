@@ -68,7 +68,7 @@ class Rows:
         scratch = Scratch(k)
         saved = [value for step in self.passes for value in step.saves]
         self.buffers = {v: scratch.add(self.buffer_length * _buffer_dtype(v).itemsize, teams.size) for v in saved}
-        self.exchange = scratch.add(0 if self.together.constant == 0 else CACHE_LINE)
+        self.exchange = scratch.add(F64.bytes)
         self.partial_sums = [scratch.add(self.buffer_length * store.value.dtype.itemsize) for store in self.column_sums]
         self.total_sums = [scratch.add(self.buffer_length * F64.bytes) for _ in self.column_sums]
         self.row_team = teams

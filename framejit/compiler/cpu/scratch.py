@@ -8,6 +8,9 @@ from framejit.compiler.cpu.builder import Int, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.nest import CACHE_LINE, round_up
 
+# Between parts, or a core that prefetches past the end of its own would take lines from the core that is writing them.
+_GAP = 4096 + 4 * CACHE_LINE
+
 
 class Region(NamedTuple):
     """Equal parts of scratch memory, usually one for each thread, which all threads can read."""
@@ -26,7 +29,7 @@ class Scratch:
         self._bytes = k.constant(0)
 
     def add(self, part_bytes: Int, parts: Value | None = None) -> Region:
-        region = Region(self, self._bytes, round_up(self._k.value(part_bytes), CACHE_LINE))
+        region = Region(self, self._bytes, round_up(self._k.value(part_bytes), CACHE_LINE) + _GAP)
         self._bytes += region.part_bytes * (self._k.threads if parts is None else parts)
         return region
 
