@@ -1,0 +1,35 @@
+"""torch.distributed's questions about process groups, which functional collectives ask on their way into the graph."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from framejit.tracer.state import Tracer
+from framejit.variables import Constant, Object, Value
+
+# By module and name, because importing the functional collectives is slow.
+_COLLECTIVES, _GROUPS = "torch.distributed._functional_collectives", "torch.distributed.distributed_c10d"
+_QUESTIONS = {
+    *((_COLLECTIVES, name) for name in ("_resolve_group", "_resolve_group_name", "_group_or_group_name")),
+    *((_GROUPS, name) for name in ("_get_group_size_by_name", "get_rank", "get_world_size", "is_initialized")),
+}
+
+
+def rule_for(real: Any) -> Callable[..., Value | None] | None:
+    is_question = type(real) is types.FunctionType and (real.__module__, real.__name__) in _QUESTIONS
+    return functools.partial(_ask, real) if is_question else None
+
+
+def _ask(question: Callable[..., Any], tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
+    """The guards ask again."""
+    given = (*args, *kwargs.values())
+    known = [arg for arg in given if isinstance(arg, Constant) or (isinstance(arg, Object) and arg.source is not None)]
+    if len(known) < len(given) or kwargs.keys() - {"group"}:
+        return None
+    try:
+        return tx.query(question, *known)
+    except (RuntimeError, ValueError):  # there is no such group: tracing the function raises that to the user
+        return None
