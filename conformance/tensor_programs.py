@@ -162,11 +162,11 @@ def _runs(line, scope):
     return all(tensor.numel() <= 4 * MOST_ELEMENTS for tensor in scope.values())
 
 
-def check(program, dynamic=False, jit=None):
+def check(program, dynamic=False):
     """Raises if the jitted program's results, strides, aliasing or writes differ from eager's."""
     scope = {"torch": torch, "F": F}
     exec(compile(program.source, f"<program {program.seed}>", "exec"), scope)
-    jitted = (jit or framejit.jit)(scope["program"], fullgraph=True, dynamic=dynamic)
+    jitted = framejit.jit(scope["program"], fullgraph=True, dynamic=dynamic)
     observed = []
     for function in (jitted, scope["program"]):
         inputs = make_inputs(program.seed)

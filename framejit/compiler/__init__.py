@@ -26,9 +26,14 @@ def is_lowered(operator: Any) -> bool:
     return operator in LOWERINGS or operator in VIEWS or any(operator in t.lowerings for t in _targets().values())
 
 
-def compile_graph(graph: fx.Graph, record: GraphRecord) -> CompiledGraph:
+def compile_graph(graph: fx.Graph, record: GraphRecord, cuda_graphs: bool = False) -> CompiledGraph:
     """Compile a functional ATen graph, whose only writes are trailing `copy_` nodes. The graph may be edited."""
     from framejit.compiler import runtime
+    from framejit.compiler.gpu.devices import devices_of, find_gpus
     from framejit.compiler.pipeline import schedule_graph
 
+    if devices := devices_of(graph):
+        from framejit.compiler.gpu.loader import compile_with_gpus
+
+        return compile_with_gpus(graph, record, _targets(), find_gpus(devices), cuda_graphs)
     return runtime.load(schedule_graph(graph, record, _targets()), record)

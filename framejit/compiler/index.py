@@ -428,7 +428,10 @@ def _substitute(index: Index, pairs: tuple[tuple[Atom, Index], ...]) -> Index:
 @memoised
 def hint(index: Index) -> int:
     """A typical value, with loop variables at 0. For heuristics only."""
-    value = rewrite(index, lambda atom: atom.hint if isinstance(atom, Size) else 0)
+    try:
+        value = rewrite(index, lambda atom: atom.hint if isinstance(atom, Size) else 0)
+    except ZeroDivisionError:  # the example was empty
+        return 0
     assert isinstance(value, int)
     return value
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,14 +19,15 @@ from framejit.compiler.program import CallNode, TemplateNode, map_leaves
 from framejit.compiler.schedule import Buffer, Launch, Pointer, Step, View
 
 _OPERATORS_IN_NAME = 6
+_TYPICAL_LENGTH = 1 << 16
 
 
 class KernelBuilder:
     def __init__(self, home: Callable[[Buffer], Buffer], needed: set[Buffer]) -> None:
         self._home = home
         self._needed = needed  # stores to other buffers only pass values on within their kernel
-        self.kernels: dict[Kernel, Kernel] = {}
-        self.operators: dict[Kernel, tuple[str, ...]] = {}
+        self._kernels: dict[Kernel, Kernel] = {}
+        self.operators: dict[Kernel, tuple[str, ...]] = {}  # of each distinct kernel
 
     def step(self, group: Group) -> Step:
         anchor = group.anchor
@@ -35,6 +37,20 @@ class KernelBuilder:
             return self._template(anchor, group.body)
         assert group.body
         return self.launch(group.body)
+
+    def share_lengths(self, steps: Iterable[Step]) -> None:
+        """Let flat kernels that differ only in length, such as an optimiser's, be one that takes the length."""
+        families: defaultdict[Kernel, list[Kernel]] = defaultdict(list)
+        launches = [step for step in steps if isinstance(step, Launch)]
+        for kernel in dict.fromkeys(launch.kernel for launch in launches):
+            if len(kernel.parallel) == 1 and not kernel.reduced and not kernel.sizes:
+                families[_with_any_length(kernel)].append(kernel)
+        general = {kernel: shared for shared, kernels in families.items() if len(kernels) > 1 for kernel in kernels}
+        for kernel, shared in general.items():
+            self.operators.setdefault(shared, self.operators.pop(kernel))
+        for launch in launches:
+            if launch.kernel in general:
+                launch.kernel, launch.sizes = general[launch.kernel], (launch.kernel.parallel[0].size,)
 
     def rehomed(self, tree: Any) -> Any:
         return map_leaves(tree, lambda x: x._replace(buffer=self._home(x.buffer)) if isinstance(x, View) else x)
@@ -142,9 +158,17 @@ class KernelBuilder:
             result and rewriter.value(result),
             "_".join(operators[-_OPERATORS_IN_NAME:]),
         )
-        kernel = self.kernels.setdefault(kernel, kernel)
+        kernel = self._kernels.setdefault(kernel, kernel)
         self.operators.setdefault(kernel, operators)
         return Launch(kernel, device, tuple(map(Pointer, offsets, offsets.values())), tuple(sizes), tuple(scalars))
+
+
+def _with_any_length(kernel: Kernel) -> Kernel:
+    length = symbol("n0", 2, _TYPICAL_LENGTH)
+    counter = var("p0", length)
+    rewriter = ops.Rewriter({kernel.parallel[0]: counter})
+    stores, checks = tuple(map(rewriter.store, kernel.stores)), tuple(map(rewriter.value, kernel.checks))
+    return replace(kernel, sizes=(length,), parallel=(counter,), stores=stores, checks=checks)
 
 
 def _size_symbols(indices: Iterable[Index]) -> list[Size]:

@@ -52,11 +52,7 @@ def split_dims(loop: Loop) -> Loop:
         parts = (var(f"{variable.name}h", outer_size), var(f"{variable.name}l", inner_size))
         rewriter = ops.Rewriter({variable: parts[0] * inner_size + parts[1]})
         rewriter.values(loop.values)
-        effect = loop.effect
-        if isinstance(effect, Store):
-            effect = effect._replace(address=rewriter.index(effect.address), value=rewriter.value(effect.value))
-        else:
-            effect = rewriter.value(effect)
+        effect = rewriter.store(loop.effect) if isinstance(loop.effect, Store) else rewriter.value(loop.effect)
         parallel, reduced = (
             tuple(part for old in dims for part in (parts if old is variable else (old,)))
             for dims in (loop.parallel, loop.reduced)

@@ -31,6 +31,7 @@ def plan_memory(schedule: Schedule, targets: Mapping[str, Target]) -> None:
         if buffer.kind in (Kind.OWNED, Kind.RESULT) and buffer not in returned:
             schedule.releases.setdefault(last[buffer], []).append(buffer)
     schedule.arena_bytes = _place(in_arena, first, last)
+    _shape_outputs(schedule)
 
 
 def _buffers(step: Step) -> Iterator[Buffer]:
@@ -144,7 +145,7 @@ class _Slots:
         return offsets[-1]
 
 
-def shape_outputs(schedule: Schedule) -> None:
+def _shape_outputs(schedule: Schedule) -> None:
     """Allocate each output in its final shape, so that it need not be a view of another tensor."""
     for view in leaves(schedule.outputs):
         if isinstance(view, View) and view.buffer.kind is Kind.OWNED and view.offset == 0:

@@ -17,6 +17,7 @@ from framejit.compiler.ir import (
     OPERATIONS,
     REDUCTIONS,
     Scalar,
+    Store,
     Value,
     in_order,
 )
@@ -230,6 +231,9 @@ class Rewriter:
                 size = indexing.substitute(atom.size, self._replacements)
                 self._replacements[atom] = intern(Indirect, value, size)
         return indexing.substitute(expression, self._replacements)
+
+    def store(self, store: Store) -> Store:
+        return store._replace(address=self.index(store.address), value=self.value(store.value))
 
     def _copy(self, value: Value) -> Value:
         op = value.op

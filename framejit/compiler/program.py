@@ -75,6 +75,7 @@ class Program:
     prologue: list[Call] = field(default_factory=list)  # arithmetic on the numbers that the inputs give
     nodes: list[Node] = field(default_factory=list)
     write_backs: list[Loop | CallNode] = field(default_factory=list)  # copies into inputs, after all the nodes
+    written: list[Buffer] = field(default_factory=list)  # those inputs
     outputs: list[Any] = field(default_factory=list)
     late: set[Size | Scalar] = field(default_factory=set)  # numbers that a call among the nodes binds
     pinned: set[Buffer] = field(default_factory=set)  # a call may have kept or aliased them: never overwritten early

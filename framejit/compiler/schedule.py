@@ -72,7 +72,7 @@ class Launch:
     kernel: Kernel  # the same object wherever the structure is the same
     device: torch.device
     pointers: tuple[Pointer, ...]  # one for each of the kernel's arguments, and so on
-    sizes: tuple[Size, ...]
+    sizes: tuple[Index, ...]
     scalars: tuple[Scalar, ...]
     # If this step is complete and a later one fails, these run before the graph raises, the latest step's first.
     undo: Launch | None = None

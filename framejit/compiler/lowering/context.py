@@ -131,6 +131,10 @@ class Context:
             self._laid_out_freely.add(storage.buffer or storage.values[0].detail)
         return x
 
+    def read_again(self, x: Operand) -> Operand:
+        """Say that a few loops will each read all of it."""
+        return x if x.storage.is_cheap else self.reused(x)
+
     def _inherited_layout(self, storage: Storage) -> Layout | None:
         """What follows a template keeps the order of its dims. Eager's is restored only where it can be seen."""
         sizes, strides, dtype = storage.layout

@@ -7,7 +7,7 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -35,6 +35,7 @@ VIEWS = RESHAPES | frozenset(
     )
 )
 _REPEATING_VIEWS = frozenset(overloads("expand unfold"))
+_METADATA = frozenset(overloads("sym_size.int sym_stride.int"))
 _TAKE_EMPTY_TENSORS = frozenset(overloads("cat"))
 _SIZE_ARITHMETIC: dict[Any, Callable[[list[Index]], Index | None]] = {
     operator.add: sum,
@@ -78,12 +79,24 @@ def _short_name(operator: Any) -> str:
     return re.sub("native_|_legit_no_training|_with_indices|_forward|unsafe_", "", name).strip("_")
 
 
-def _reader(node: fx.Node) -> fx.Node:
-    """An operator that reads the node, through any views."""
-    reader = next(iter(node.users), node)
-    while (reader.target in VIEWS or reader.target is operator.getitem) and reader.users:
-        reader = next(iter(reader.users))
-    return reader
+class _Readers(NamedTuple):
+    """The operators that read a value, through any views."""
+
+    number: int
+    all_inline: bool  # none needs it in memory
+
+
+def _count_readers(graph: fx.Graph) -> dict[fx.Node, _Readers]:
+    readers: dict[fx.Node, _Readers] = {}
+    for node in reversed(graph.nodes):
+        number, all_inline = 0, True
+        for user in node.users:
+            if user.target in VIEWS or user.target is operator.getitem:
+                number, all_inline = number + readers[user].number, all_inline and readers[user].all_inline
+            elif user.target not in _METADATA:
+                number, all_inline = number + 1, all_inline and user.target in LOWERINGS
+        readers[node] = _Readers(number, all_inline)
+    return readers
 
 
 class _GraphLowering:
@@ -94,7 +107,7 @@ class _GraphLowering:
         self.symbols = symbolic.Symbols(self._add_arithmetic)
         self.values: dict[fx.Node, Any] = {}
         self.scalar_count = 0
-        self.readers = self._count_readers()
+        self.readers = _count_readers(graph)
 
     def run(self) -> Program:
         self._bind_inputs([node for node in self.graph.nodes if node.op == "placeholder"])
@@ -107,19 +120,6 @@ class _GraphLowering:
                 outputs = fx.node.map_arg(node.args[0], self.values.__getitem__)
                 self.program.outputs = map_leaves(list(outputs), lambda leaf: self._output(leaf, returned))  # noqa: B023
         return self.program
-
-    def _count_readers(self) -> dict[fx.Node, int]:
-        """How many operators read each value, through any views."""
-        readers: dict[fx.Node, int] = {}
-        for node in reversed(self.graph.nodes):
-            count = 0
-            for user in node.users:
-                if user.target in VIEWS or user.target is operator.getitem:
-                    count += readers[user]
-                elif user.target not in (aten.sym_size.int, aten.sym_stride.int):
-                    count += 1
-            readers[node] = count
-        return readers
 
     def _bind_inputs(self, placeholders: Sequence[fx.Node]) -> None:
         examples = [node.meta.get("val") for node in placeholders]
@@ -172,7 +172,7 @@ class _GraphLowering:
         target = node.target
         if target is operator.getitem and isinstance(args[0], (list, tuple)) and not isinstance(args[0], Scalar):
             return self._settle(node, args[0][args[1]])
-        if target in (aten.sym_size.int, aten.sym_stride.int) and isinstance(args[0], Operand):
+        if target in _METADATA and isinstance(args[0], Operand):
             return (args[0].sizes if target is aten.sym_size.int else args[0].strides)[args[1]]
         if target is aten.copy_.default:
             return self._write_back(*args[:2])
@@ -190,7 +190,10 @@ class _GraphLowering:
 
     def _settle(self, node: fx.Node, value: Any) -> Any:
         """Store a value with several readers. Fusion takes the store out again where it can."""
-        return self.context.reused(value) if isinstance(value, Operand) and self.readers[node] > 1 else value
+        readers = self.readers[node]
+        if not isinstance(value, Operand) or readers.number <= 1:
+            return value
+        return self.context.read_again(value) if readers.all_inline else self.context.reused(value)
 
     def _view(self, node: fx.Node, x: Operand) -> Any:
         base, examples = node.all_input_nodes[0].meta["val"], node.meta["val"]
@@ -234,7 +237,7 @@ class _GraphLowering:
         layouts = self.context.results
         if not function or not all(is_nested(layout.sizes, layout.strides) for layout in layouts):
             raise Unsupported
-        self.context.is_inlined = self.readers[node] == 1 and _reader(node).target in LOWERINGS
+        self.context.is_inlined = self.readers[node] == (1, True)
         returned = function(self.context, *args, **kwargs)
         if isinstance(returned, Operand):
             return self._conform(returned, layouts[0])
@@ -302,6 +305,8 @@ class _GraphLowering:
 
     def _write_back(self, destination: Any, x: Any) -> Any:
         """Compute an input's new value into a buffer of its own. `inplace` then saves the copy where that is safe."""
+        if isinstance(destination, Operand) and destination.storage.buffer:
+            self.program.written.append(destination.storage.buffer)
         if not (self._can_copy(destination) and self._can_copy(x) and x.storage.device == destination.storage.device):
             snapshot = self._clone(x)
             self.program.write_backs.append(

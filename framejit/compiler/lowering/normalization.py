@@ -28,7 +28,7 @@ def _softmax_parts(cx: Context, x: Operand, dim: int) -> tuple[Rows, Value, Valu
     """The rows, an element, its row's maximum, and the sum of exponentials."""
     require(cx.result.dtype in REALS)
     rows = Rows.of(cx, x, dim)
-    value = widen(ops.cast(x.load(rows.index), cx.result.dtype))
+    value = widen(ops.cast(cx.read_again(x).load(rows.index), cx.result.dtype))
     peak = rows.reduce("maximum", value)
     return rows, value, rows.shared(peak), rows.reduce("add", exp(value - peak))
 
@@ -73,7 +73,7 @@ def _affine(value: Value, weight: Operand | None, bias: Operand | None, index: S
 def _standardized(cx: Context, rows: Rows, x: Operand, eps: Number) -> tuple[Value, Value, Value]:
     """An element with its row's mean and spread taken out; that mean; and the reciprocal of the spread."""
     require(at_most(1, rows.count))
-    value = widen(x.load(rows.index))
+    value = widen(cx.read_again(x).load(rows.index))
     mean, variance = rows.moments(value)
     scale = rsqrt(variance + cx.number(eps, value.dtype))
     return (value - rows.shared(mean)) * rows.shared(scale), mean, scale

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Index, dot, fixed_part, product, substitute
+from framejit.compiler.index import Index, atoms, dot, fixed_part, product, substitute
 from framejit.compiler.ir import Value, in_order, indirect_values
 from framejit.compiler.layout import Layout, Sizes, affine_strides, positions, unravel
 from framejit.compiler.schedule import Buffer, View
@@ -42,6 +42,14 @@ class Storage:
         loads = sum(value.op == "load" for value in self.values)
         allowed, limit = (_FREE, 4) if loads else (_CHEAP, 12)
         return loads <= 1 and len(self.values) <= limit and all(value.op in allowed for value in self.values)
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it is a little arithmetic on one tensor of its size, so that storing it would only add traffic."""
+        if self.buffer or len(self.values) > 8 or any(value.op not in _CHEAP for value in self.values):
+            return False
+        everywhere = {at for at in positions(self.layout.sizes) if at != 0}
+        return sum(value.op == "load" and everywhere <= atoms(value.index or 0) for value in self.values) <= 1
 
     def read_from(self, buffer: Buffer) -> None:
         """Take the elements from a buffer that holds them with other strides."""

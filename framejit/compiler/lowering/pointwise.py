@@ -137,11 +137,23 @@ def threshold(x: Value, limit: Value, value: Value) -> Value:
     return where(x <= limit, value, x)
 
 
-@elementwise("nan_to_num", FLOATS)
-def nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+@lowering("nan_to_num")
+def nan_to_num(
+    cx: Context, x: Operand, nan: Number | None = None, posinf: Number | None = None, neginf: Number | None = None
+) -> Operand:
+    require(x.dtype in REALS)
     largest = torch.finfo(x.dtype).max
-    finite = where(equal(x, math.inf), posinf or largest, where(equal(x, -math.inf), neginf or -largest, x))
-    return where(is_nan(x), nan or 0, finite)
+    stand_ins = (
+        cx.number(default if given is None else given, x.dtype)
+        for given, default in ((nan, 0), (posinf, largest), (neginf, -largest))
+    )
+    value = element(cx, x, x.dtype)
+    wide = widen(value)
+    for is_special, stand_in in zip(
+        (is_nan(wide), equal(wide, math.inf), equal(wide, -math.inf)), stand_ins, strict=True
+    ):
+        value = where(is_special, stand_in, value)
+    return _result(cx, value)
 
 
 @elementwise("xlogy.Tensor", REALS, 2)

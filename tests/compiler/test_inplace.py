@@ -1,0 +1,110 @@
+import pytest
+import torch
+
+from framejit.compiler.index import hint
+from tests.helpers.schedules import Compiled, generated, twin
+
+
+def test_a_cache_is_updated_where_it_lies():
+    def decode(keys, values, position, new):
+        keys.index_copy_(1, position, new)
+        values[:, 3:4] = new * 2
+        return (keys * values).sum(-1)
+
+    caches = torch.randn(2, 4, 512, 16)
+    compiled = generated(decode, *caches, torch.tensor([7]), torch.randn(4, 1, 16))
+    assert compiled.schedules[0].arena_bytes < 2000
+    assert sum(len(kernel.parallel + kernel.reduced) > 0 and kernel.name == "copy" for kernel in compiled.kernels) == 0
+
+
+def test_an_optimiser_step_is_one_kernel_without_temporaries():
+    def step(weight, average, gradient):
+        average.mul_(0.9).add_(gradient, alpha=0.1)
+        weight.sub_(average / (average.abs() + 1))
+
+    compiled = generated(step, *torch.randn(3, 100))
+    assert (len(compiled.kernels), compiled.schedules[0].arena_bytes) == (1, 0)
+
+
+def swap(x, y):
+    old = x.clone()
+    x.copy_(y)
+    y.copy_(old)
+
+
+def shift(x, y):
+    x[1:] = x[:-1] + y[1:]
+    y[0] = x[-1]
+
+
+def read_after_write(x, y):
+    old = x * 2
+    x[2] = y[0]
+    return old + x.T
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        swap,
+        shift,
+        read_after_write,
+        lambda x, y: x.sub_(x.flip(0)),
+        lambda x, y: x.copy_(x.T * y),
+        lambda x, y: x.div_(x.sum(1, keepdim=True).abs() + 1),
+        lambda x, y: x.add_(x @ y),
+        lambda x, y: (x.copy_(y.exp()), y.copy_(y.exp())),
+    ],
+)
+def test_an_update_reads_the_old_values(function):
+    generated(function, *torch.randn(2, 20, 20), rtol=1e-5, atol=1e-5)
+
+
+def test_filling_a_temporary_row_by_row_never_copies_it():
+    def fill(x):
+        table = torch.zeros(30, 256)
+        for row in range(1, 30):
+            table[row] = table[row - 1].flip(0) + x
+        return table
+
+    compiled = generated(fill, torch.randn(256))
+    whole = [kernel for kernel in compiled.kernels if kernel.name == "copy"]
+    assert not whole and compiled.schedules[0].arena_bytes <= 2048
+
+
+def test_a_failure_leaves_the_inputs_for_the_replay():
+    def step(cache, total, rows, picks):
+        cache.index_add_(0, rows, torch.ones(3, 64))
+        cache[5] *= 3
+        total += 1
+        return cache[picks + cache[0, 0].long() * 0]
+
+    arguments = torch.randn(100, 64), torch.zeros(3), torch.tensor([1, 5, 1]), torch.tensor([4, 5])
+    compiled = generated(step, *arguments)
+    assert any(getattr(step, "undo", None) for step in compiled.schedules[0].steps)
+    assert compiled.schedules[0].arena_bytes < 100 * 64 * 4
+    observed = []
+    for function in (compiled, step):
+        cache, total, rows, _ = map(twin, arguments)
+        with pytest.raises(IndexError):
+            function(cache, total, rows, torch.tensor([4, 500]))
+        observed.append((cache, total))
+    torch.testing.assert_close(*observed)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_temporaries_reuse_memory(dynamic):
+    def chain(x):
+        for _ in range(10):
+            x = x.softmax(0).softmax(1) * 50
+        return x
+
+    x = torch.randn(48, 64)
+    compiled = Compiled(chain, dynamic).check(x, rtol=1e-3, atol=1e-3)
+    assert 0 < hint(compiled.schedules[0].arena_bytes) < 3 * x.nbytes
+
+
+def test_outputs_own_their_memory():
+    x = torch.randn(4, 6)
+    results = generated(lambda x: (x.exp(), x.exp(), x * 1, x.clone()), x)(x)
+    assert len({tensor.data_ptr() for tensor in (x, *results)}) == 5

@@ -1,0 +1,105 @@
+"""Operators other than pointwise ones, on transposed inputs, with static and symbolic sizes."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import framejit
+from tests.helpers.schedules import Compiled, generated
+
+CASES = {
+    "sums": lambda x, i: (x.sum(), x.sum((0, 2)), x.mean(1, keepdim=True), (x > 0).sum(0), x.prod(-1), (x > 2).any(1)),
+    "extremes": lambda x, i: (x.round().max(1), x.round().argmin(), x.amin((1, 2))),
+    "spreads": lambda x, i: (torch.var_mean(x, 2), x.std(), x.norm(dim=1), x.logsumexp(0)),
+    "scans": lambda x, i: (x.cumsum(1), (x > 0).cumsum(-1), x.cumprod(0)),
+    "softmax": lambda x, i: (x.softmax(-1), x.log_softmax(1)),
+    "norms": lambda x, i: (F.layer_norm(x, x.shape[1:], x[0], x[1]), F.batch_norm(x, x[0, :, 0], x[0, :, 1].exp())),
+    "loss": lambda x, i: F.cross_entropy(x[:3, :, 0], i, x[0, :, 0].abs(), ignore_index=2),
+    "joins": lambda x, i: (torch.cat([-x[..., 2:], x[..., :2]], -1) * x, torch.stack([x, x + 1, x > 0], 1)),
+    "borders": lambda x, i: (F.pad(x, (2, -1, 1, 0), value=3), F.pad(x, (1, 1), "reflect"), x.tril(1), x.flip(0, 2)),
+    "cycles": lambda x, i: (x.roll((1, -2), (0, 2)), x.repeat(2, 1, 3)),
+    "gathers": lambda x, i: (
+        x[i],
+        x[i, :, -i],
+        x.index_select(1, i),
+        x.gather(2, (x > 0).long()),
+        F.embedding(i, x[0]),
+    ),
+    "scatters": lambda x, i: (x.index_add(0, i, x[:3]), x.scatter_add(1, (x > 0).long(), x), x.index_fill(2, i, 7)),
+    "view writes": lambda x, i: (x.slice_scatter(x[:, 1::2] * 2, 1, 1, None, 2), x.select_scatter(x[0], 0, -1)),
+    "pools": lambda x, i: (
+        F.max_pool2d(x.round(), 3, 2, 1, return_indices=True),
+        F.avg_pool2d(x, 4, 2, 1, True, False),
+    ),
+    "creation": lambda x, i: torch.arange(x.shape[2]) * torch.eye(x.shape[1], x.shape[2]) + torch.full_like(x, 2),
+}
+
+
+def sample(*sizes):
+    return torch.randn(sizes[::-1]).permute(2, 1, 0), torch.tensor([2, 0, 2])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_static(name):
+    generated(CASES[name], *sample(4, 6, 19), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sums", "softmax", "joins", "gathers", "scatters", "creation"])
+def test_one_schedule_serves_other_sizes(name):
+    compiled = generated(CASES[name], *sample(4, 6, 19), dynamic=True, rtol=1e-5, atol=1e-4)
+    assert len(compiled.check(*sample(5, 10, 8), rtol=1e-5, atol=1e-4).schedules) == 1
+
+
+def test_group_norm():
+    generated(lambda x, w: F.group_norm(x, 2, w, w + 1), torch.randn(3, 6, 5, 4), torch.randn(6))
+
+
+def test_nan_is_the_extreme():
+    x = torch.tensor([[1.0, math.nan, 5.0, math.nan, 2.0], [-math.inf] * 5]).repeat(2, 1)
+    generated(lambda x: (x.max(1), x.argmin(1), F.max_pool2d(x[None], (2, 4), return_indices=True)), x)
+
+
+def test_a_constant_row_has_no_spread():
+    x = torch.full((2, 100), 12345.678)
+    generated(lambda x: (x.std(1), F.layer_norm(x, (100,))), x, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda x, i: F.embedding(i, x)[:1] * 2,
+        lambda x, i: x[:, i].sum(),
+        lambda x, i: x.index_add(0, i, x[:2]),
+        lambda x, i: F.nll_loss(x[:2], i),
+    ],
+)
+def test_a_bad_index_raises_as_in_eager(select):
+    x, bad = torch.randn(4, 4), torch.tensor([1, 1 << 40])
+    compiled = generated(select, x, torch.tensor([1, 3]))
+    with pytest.raises((IndexError, RuntimeError)) as expected:
+        select(x, bad)
+    with pytest.raises(expected.type):
+        compiled(x, bad)
+
+
+def test_sizes_that_depend_on_data_reach_kernels():
+    compiled = Compiled(lambda x: (x[x > 0] * 2 + 1).cumsum(0))
+    for x in (torch.randn(20), -torch.ones(20), torch.eye(20)[3]):
+        compiled.check(x)
+    assert len(compiled.schedules) == 1
+    assert compiled.kernels[-1].sizes
+
+
+def test_other_operators_call_aten_between_kernels():
+    compiled = Compiled(lambda x: (x * 2).T.sort(0).values.exp() + torch.fft.fft(x.T).abs()).check(torch.randn(4, 5))
+    assert "aten.sort.default" in compiled.fallbacks
+    assert len(compiled.kernels) == 2
+
+
+def test_a_named_operator_is_bitwise_eagers():
+    x = torch.randn(7, 300)
+    jitted = framejit.jit(lambda x: (x + 1).softmax(-1), backend=framejit.backends.native(fallback=["softmax"]))
+    assert torch.equal(jitted(x), (x + 1).softmax(-1))
+    assert (framejit.stats(jitted).kernels, framejit.stats(jitted).fallbacks) == (1, 1)
