@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import torch
 
 from framejit.compiler.cpu import kernels, templates
 from framejit.compiler.cpu.invocation import Invocation
@@ -16,13 +18,20 @@ from framejit.compiler.schedule import Buffer, Call, Launch, Schedule, TemplateL
 from framejit.support.records import GraphRecord
 
 
-def load(schedule: Schedule, record: GraphRecord) -> Callable[..., tuple[Any, ...]]:
+def load(
+    schedule: Schedule,
+    record: GraphRecord,
+    launchers: Mapping[torch.device, Callable[[ProgramWriter, Launch], None]] | None = None,
+) -> Callable[..., tuple[Any, ...]]:
+    """`launchers` write the launches on their devices. The others run as the CPU's machine code."""
     with record.owner.phase("generate code"):
         writer = ProgramWriter(schedule)
         addressed = {buffer for part in (*schedule.steps, schedule.outputs) for buffer in _addressed(part)}
         for position, step in enumerate(schedule.steps):
             if isinstance(step, Call):
                 writer.call(*call_step(step, addressed))
+            elif launchers and isinstance(step, Launch) and step.device in launchers:
+                launchers[step.device](writer, step)
             else:
                 _launch_on_cpu(writer, step)
             writer.release(schedule.releases.get(position, ()))

@@ -18,7 +18,7 @@ from framejit.compiler.runtime import _launcher
 from framejit.compiler.runtime.torch_link import allocator_code
 from framejit.compiler.schedule import Binding, Buffer, Kind, Pointer, Schedule
 
-Named: TypeAlias = "Buffer | Size | Scalar"  # what a Python object can stand for
+Named: TypeAlias = "Buffer | Index | Scalar | Pointer"  # what a Python object can stand for; an address is an int
 
 
 class Op(enum.IntEnum):

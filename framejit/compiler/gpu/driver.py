@@ -1,0 +1,110 @@
+"""Loads cubins and launches them through the CUDA driver's C API, so nothing of Triton's runs in a call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from typing import Any
+
+import torch
+
+from framejit.compiler.gpu import toolchain
+from framejit.compiler.gpu.contract import Source
+
+_LIBRARY = "libcuda.so.1"
+_MOST_PARAMETERS = 512  # CUDA allows a kernel 4 KB of them
+_HIDDEN_PARAMETERS = "16x"  # Triton appends two pointers to scratch memory, which these kernels never use
+_DEFAULT_SHARED_BYTES = 48 << 10
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
+_SIGNATURES = {
+    "cuInit": (c_uint,),
+    "cuGetErrorString": (c_int, c_void_p),
+    "cuDeviceGet": (c_void_p, c_int),
+    "cuDevicePrimaryCtxRetain": (c_void_p, c_int),
+    "cuCtxGetCurrent": (c_void_p,),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (c_void_p,),
+    "cuModuleLoadData": (c_void_p, c_char_p),
+    "cuModuleGetFunction": (c_void_p, c_void_p, c_char_p),
+    "cuFuncSetAttribute": (c_void_p, c_int, c_int),
+    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
+}
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        values = (ctypes.c_uint64 * _MOST_PARAMETERS)()
+        pointers = (c_void_p * _MOST_PARAMETERS)(*(ctypes.addressof(values) + 8 * n for n in range(_MOST_PARAMETERS)))
+        context = c_void_p()
+        self.buffers = values, pointers, context, byref(context)
+
+
+_thread = _PerThread()
+
+
+class CudaGpu:
+    """Modules stay loaded: a queued launch or somebody's CUDA graph may still need one."""
+
+    def __init__(self, device: torch.device) -> None:
+        properties = torch.cuda.get_device_properties(device)
+        self.device = device
+        self.processors: int = properties.multi_processor_count
+        self._capability = 10 * properties.major + properties.minor
+        self._functions: dict[Source, Callable[..., None]] = {}
+        self._cuda = ctypes.CDLL(_LIBRARY)
+        for name, signature in _SIGNATURES.items():
+            getattr(self._cuda, name).argtypes = signature
+        handle, context = c_int(), c_void_p()
+        self._check(self._cuda.cuInit(0))
+        self._check(self._cuda.cuDeviceGet(byref(handle), device.index))
+        self._check(self._cuda.cuDevicePrimaryCtxRetain(byref(context), handle))  # the context that torch uses
+        self._context = context.value
+
+    def load(self, sources: Sequence[Source]) -> list[Callable[..., None]]:
+        if missing := [source for source in dict.fromkeys(sources) if source not in self._functions]:
+            for source, binary in zip(missing, toolchain.binaries(missing, self._capability), strict=True):
+                self._functions[source] = self._load(source, binary)
+        return [self._functions[source] for source in sources]
+
+    def _load(self, source: Source, binary: toolchain.Binary) -> Callable[..., None]:
+        cuda, module, function = self._cuda, c_void_p(), c_void_p()
+        self._call(cuda.cuModuleLoadData, byref(module), binary.cubin)
+        self._call(cuda.cuModuleGetFunction, byref(function), module, source.name.encode())
+        if binary.shared_bytes > _DEFAULT_SHARED_BYTES:
+            self._call(cuda.cuFuncSetAttribute, function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+        codes = "".join("d" if parameter.type == "fp64" else "q" for parameter in source.parameters)
+        pack, threads = struct.Struct(codes + _HIDDEN_PARAMETERS).pack_into, 32 * source.warps
+        stream = functools.partial(torch._C._cuda_getCurrentRawStream, self.device.index)
+        launch_kernel, shared_bytes = functools.partial(self._call, cuda.cuLaunchKernel, function), binary.shared_bytes
+
+        def launch(programs: int, *arguments: float) -> None:
+            values, pointers, _, _ = _thread.buffers
+            pack(values, 0, *arguments)
+            launch_kernel(programs, 1, 1, threads, 1, 1, shared_bytes, stream(), pointers, None)
+
+        return launch
+
+    def _call(self, function: Callable[..., int], *arguments: Any) -> None:
+        """Call the driver in this device's context. The thread may have another device's, or none yet."""
+        _, _, current, reference = _thread.buffers
+        self._cuda.cuCtxGetCurrent(reference)
+        if current.value == self._context:
+            status = function(*arguments)
+        else:
+            self._check(self._cuda.cuCtxPushCurrent_v2(self._context))
+            try:
+                status = function(*arguments)
+            finally:
+                self._cuda.cuCtxPopCurrent_v2(reference)
+        if status:
+            self._check(status)
+
+    def _check(self, status: int) -> None:
+        if status:
+            message = c_char_p()
+            self._cuda.cuGetErrorString(status, byref(message))
+            raise RuntimeError(f"CUDA error: {message.value.decode() if message.value else status}")

@@ -1,0 +1,85 @@
+"""Loads a schedule whose launches on some devices are Triton kernels. Each becomes a Python step of the program."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from framejit.compiler import runtime
+from framejit.compiler.gpu.contract import MULTIPLE, Gpu, Source
+from framejit.compiler.gpu.launcher import Launcher
+from framejit.compiler.gpu.replay import Program, replayed
+from framejit.compiler.gpu.target import TARGET
+from framejit.compiler.index import hint
+from framejit.compiler.ir import Kernel, Scalar
+from framejit.compiler.pipeline import schedule_graph
+from framejit.compiler.runtime.program import ProgramWriter
+from framejit.compiler.schedule import Launch, Schedule
+from framejit.compiler.target import Target
+from framejit.support.records import GraphRecord
+
+_UNDO_LOG = Scalar("undo log")  # an extra input: a list, for each call, of what takes its writes to inputs back
+
+
+def compile_with_gpus(
+    graph: fx.Graph,
+    record: GraphRecord,
+    other_targets: Mapping[str, Target],
+    gpus: Mapping[torch.device, Gpu],
+    cuda_graphs: bool = False,
+) -> Program:
+    schedule = schedule_graph(graph, record, {**other_targets, **{device.type: TARGET for device in gpus}})
+    program = load(schedule, record, gpus)
+    return replayed(program, schedule) if cuda_graphs else program
+
+
+def load(schedule: Schedule, record: GraphRecord, gpus: Mapping[torch.device, Gpu]) -> Program:
+    @functools.cache
+    def launcher(kernel: Kernel, device: torch.device) -> Launcher:
+        return Launcher(kernel, gpus[device])
+
+    def write(writer: ProgramWriter, launch: Launch) -> None:
+        writer.call(launcher(launch.kernel, launch.device), [*launch.pointers, *launch.sizes, *launch.scalars], ())
+        if undo := launch.undo:
+            buffers = [pointer.buffer for pointer in undo.pointers]
+            note = functools.partial(_note_undo, launcher(undo.kernel, undo.device), len(buffers))
+            writer.call(note, [_UNDO_LOG, *buffers, *undo.pointers, *undo.sizes, *undo.scalars], ())
+
+    launches = [step for step in schedule.steps if isinstance(step, Launch) and step.device in gpus]
+    with record.owner.phase("generate code"):
+        for device, gpu in gpus.items():
+            own = [launch for launch in launches if launch.device == device]
+            gpu.load(
+                [source for launch in own for source in _expected_sources(launcher(launch.kernel, device), launch)]
+            )
+    if not any(launch.undo for launch in launches):
+        return runtime.load(schedule, record, dict.fromkeys(gpus, write))
+    logged = dataclasses.replace(schedule, inputs=[*schedule.inputs, _UNDO_LOG])
+    return functools.partial(_run_or_undo, runtime.load(logged, record, dict.fromkeys(gpus, write)))
+
+
+def _expected_sources(launcher: Launcher, launch: Launch) -> list[Source]:
+    """For the sizes that the graph was traced with, and tensors that start where the allocator put them."""
+    aligned = [hint(offset) * buffer.dtype.itemsize % MULTIPLE == 0 for buffer, offset in launch.pointers]
+    return launcher.sources(aligned, [hint(size) for size in launch.sizes])
+
+
+def _note_undo(launcher: Launcher, tensor_count: int, log: list[Any], *arguments: Any) -> tuple[()]:
+    """The tensors keep the memory at the launch's addresses alive."""
+    log.append((functools.partial(launcher, *arguments[tensor_count:]), arguments[:tensor_count]))
+    return ()
+
+
+def _run_or_undo(program: Program, *inputs: Any) -> tuple[Any, ...]:
+    log: list[Any] = []
+    try:
+        return program(*inputs, log)
+    except BaseException:
+        for undo, _ in reversed(log):
+            undo()
+        raise

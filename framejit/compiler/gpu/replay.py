@@ -1,0 +1,163 @@
+"""Replays a schedule as one CUDA graph, which saves the host the work of launching its steps.
+
+A CUDA graph has its addresses built in. Inputs that stay where they are, such as weights, are used in place; the others
+are copied in. Outputs are copied out, so those of earlier calls stay valid.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from framejit.compiler.program import leaves, viewed
+from framejit.compiler.runtime.torch_link import below_autograd
+from framejit.compiler.schedule import Buffer, Call, Launch, Schedule
+from framejit.support.log import log
+
+Program = Callable[..., tuple[Any, ...]]
+
+# Operators known never to wait for the GPU or to read its memory from the host, besides the pointwise ones and views.
+_CAPTURABLE = frozenset(
+    """
+    mm addmm bmm baddbmm mv addmv dot convolution cudnn_batch_norm native_batch_norm native_layer_norm _fused_rms_norm
+    _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    native_dropout bernoulli rand randn rand_like randn_like embedding_dense max_pool2d_with_indices avg_pool2d
+    _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d nll_loss_forward sort topk cumsum cumprod cat copy_
+    empty empty_like empty_strided
+    """.split()  # noqa: SIM905
+)
+_MOST_CAPTURES = 8
+_capture_lock = threading.Lock()  # torch allows one capture at a time
+
+
+def replayed(program: Program, schedule: Schedule) -> Program:
+    """The program as a CUDA graph, or as it is if it cannot be one."""
+    if obstacle := _obstacle(schedule):
+        log("graphs", lambda: f"not replayed as a CUDA graph, because {obstacle}")
+        return program
+    written = [position for position, buffer in enumerate(schedule.inputs) if buffer in schedule.written]
+    return below_autograd(_Replay(program, next(iter(_devices(schedule))), written))
+
+
+def _devices(schedule: Schedule) -> set[torch.device]:
+    parts = [*schedule.inputs, *viewed(schedule.outputs)]
+    for step in schedule.steps:
+        parts += leaves(step.result) if isinstance(step, Call) else [step]
+    return {part.device for part in parts if hasattr(part, "device")}
+
+
+def _obstacle(schedule: Schedule) -> str | None:
+    if schedule.bindings or not all(isinstance(buffer, Buffer) for buffer in schedule.inputs):
+        return "it has symbolic sizes or takes numbers"
+    if [device.type for device in _devices(schedule)] != ["cuda"]:
+        return "its tensors are not all on one GPU"
+    for step in schedule.steps:
+        if not isinstance(step, Launch) and not (isinstance(step, Call) and _is_capturable(step)):
+            return f"{getattr(step, 'function', step)} may need the host"
+    return None
+
+
+def _is_capturable(call: Call) -> bool:
+    operator = call.function
+    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace != "aten":
+        return False
+    names = (argument.name for argument in operator._schema.arguments)
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    # Attention keeps its random seed on the host outside a capture, and on the GPU inside one.
+    if given.get("dropout_p") or given.get("generator") is not None:
+        return False
+    return (
+        operator.is_view
+        or torch.Tag.pointwise in operator.tags
+        or operator._opname.removesuffix("_backward") in _CAPTURABLE
+    )
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class _Replay:
+    def __init__(self, program: Program, device: torch.device, written: Sequence[int]) -> None:
+        self._program, self._device, self._written = program, device, written
+        self._lock = threading.Lock()
+        self._warm_threads: set[int] = set()
+        self._addresses: dict[int, int] | None = None  # by position, of the inputs that have never moved
+        self._capture: _Capture | None = None
+        self._captures = 0
+
+    def __call__(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
+        with self._lock, torch.cuda.device(self._device):
+            capture = None if torch.cuda.is_current_stream_capturing() else self._capture_for(inputs)
+            return self._program(*inputs) if capture is None else capture.replay(inputs)
+
+    def _capture_for(self, inputs: Sequence[torch.Tensor]) -> _Capture | None:
+        if self._addresses is None:
+            self._addresses = {position: x.data_ptr() for position, x in enumerate(inputs)}
+        for position in [at for at, address in self._addresses.items() if inputs[at].data_ptr() != address]:
+            del self._addresses[position]
+            self._capture = None
+        if self._capture is None and self._captures < _MOST_CAPTURES:
+            # Libraries set themselves up on a thread's first call, which must not be captured.
+            if threading.get_ident() in self._warm_threads:
+                self._captures += 1
+                moving = [position for position in range(len(inputs)) if position not in self._addresses]
+                self._capture = _Capture(self._program, self._device, inputs, moving, self._written)
+            self._warm_threads.add(threading.get_ident())
+        return self._capture
+
+
+class _Capture:
+    def __init__(
+        self,
+        program: Program,
+        device: torch.device,
+        inputs: Sequence[torch.Tensor],
+        moving: Sequence[int],
+        written: Sequence[int],
+    ) -> None:
+        self._copies = {position: _empty_like(inputs[position]) for position in moving}
+        self._written = [position for position in written if position in self._copies]
+        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        with (
+            _capture_lock,
+            torch.cuda.graph(self._graph, stream=_capture_stream(device), capture_error_mode="thread_local"),
+        ):
+            self._outputs = program(*(self._copies.get(position, x) for position, x in enumerate(inputs)))
+
+    def replay(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        stream = torch.cuda.current_stream()
+        if stream != self._stream:  # every replay uses the same memory
+            stream.wait_stream(self._stream)
+            self._stream = stream
+            for copy in self._copies.values():
+                copy.record_stream(stream)
+        _copy_all([(copy, inputs[position]) for position, copy in self._copies.items()])
+        self._graph.replay()
+        outputs = tuple([_empty_like(x) if isinstance(x, torch.Tensor) else x for x in self._outputs])
+        pairs = [(new, old) for new, old in zip(outputs, self._outputs, strict=True) if new is not old]
+        _copy_all(pairs + [(inputs[position], self._copies[position]) for position in self._written])
+        return outputs
+
+
+def _empty_like(x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty_strided(x.shape, x.stride())
+
+
+def _copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Targets and sources with the same strides. Those of one dtype take one launch."""
+    by_dtype: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for target, source in pairs:
+        if 0 in (strides := target.stride()):  # `copy_` refuses to write an element twice
+            sizes = [size if step else min(size, 1) for size, step in zip(target.shape, strides, strict=True)]
+            target, source = target.as_strided(sizes, strides), source.as_strided(sizes, strides)
+        targets, sources = by_dtype.setdefault(target.dtype, ([], []))
+        targets.append(target)
+        sources.append(source)
+    for targets, sources in by_dtype.values():
+        torch._foreach_copy_(targets, sources)

@@ -1,0 +1,120 @@
+"""Sees every kernel as a table: its parallel dims run down the rows, and its reduced dims along the columns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+from framejit.compiler import index as indexing
+from framejit.compiler import ops
+from framejit.compiler.index import Apply, Atom, Index, Indirect, Size, Var, hint, product, stride, var
+from framejit.compiler.ir import Kernel, Mode, Store
+
+_SHORTEST_TRANSPOSED_DIM = 8
+
+
+class Space:
+    """`kernel` is the given one over the variables `row` and, unless it is plain pointwise, `column`."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        rows, columns = kernel.parallel, kernel.reduced
+        self.needs_whole_rows = any(value.op in ("reduce", "scan") for value in kernel.values)
+        self.has_scan = any(value.op == "scan" for value in kernel.values)
+        is_pointwise = not (columns or self.needs_whole_rows or any(s.mode is Mode.COLUMN_SUM for s in kernel.stores))
+        across = _transposed_dim(kernel) if is_pointwise else None
+        if across is not None:
+            rows, columns = (*(dim for dim in rows[:-1] if dim is not across), across), rows[-1:]
+        self.is_transposing = across is not None
+        self.runs_down_rows = bool(rows and columns) and _runs_along(kernel, rows[-1], columns)
+        self.row = var("row", product(dim.size for dim in rows))
+        self.column = var("column", product(dim.size for dim in columns)) if columns or not is_pointwise else None
+        self.kernel = self._flattened(kernel, _unravelled(self.row, rows) | _unravelled(self.column or 0, columns))
+        self.column_sums = [store for store in self.kernel.stores if store.mode is Mode.COLUMN_SUM]
+
+    def _flattened(self, kernel: Kernel, replacements: dict[Var, Index]) -> Kernel:
+        rewriter = ops.Rewriter(replacements)
+        rewriter.values(kernel.values)
+        return dataclasses.replace(
+            kernel,
+            parallel=(self.row,),
+            reduced=(self.column,) if self.column else (),
+            stores=tuple(
+                Store(s.target, rewriter.index(s.address), rewriter.value(s.value), s.mode) for s in kernel.stores
+            ),
+            checks=tuple(map(rewriter.value, kernel.checks)),
+        )
+
+    @cached_property
+    def last_stage(self) -> int:
+        return max(self.kernel.stages.values(), default=0)
+
+    @cached_property
+    def measure(self) -> Callable[..., tuple[int, int, int]]:
+        """From the kernel's sizes to the number of rows, of columns, and a bound on all its index arithmetic."""
+        rows, columns = self.row.size, self.column.size if self.column else 1
+        parts = [part for index in (*_indices(self.kernel), rows, columns) for part in _with_operands(index)]
+        bounds = ", ".join(dict.fromkeys(map(_magnitude, [rows * columns, *parts])))
+        source = f"lambda {', '.join(size.name for size in self.kernel.sizes)}: ({rows}, {columns}, max(0, {bounds}))"
+        return eval(source)  # type: ignore[no-any-return]
+
+
+def _unravelled(counter: Index, dims: Sequence[Var]) -> dict[Var, Index]:
+    found: dict[Var, Index] = {}
+    for dim in reversed(dims):
+        if dim is dims[0] or dim.size == 0:
+            found[dim] = counter
+        else:
+            counter, found[dim] = counter // dim.size, counter % dim.size
+    return found
+
+
+def _addresses(kernel: Kernel) -> list[Index]:
+    loaded = [value.index for value in kernel.values if value.op == "load" and value.index is not None]
+    return loaded + [store.address for store in kernel.stores]
+
+
+def _transposed_dim(kernel: Kernel) -> Var | None:
+    """An outer dim along which some access is contiguous, although it jumps along the innermost one."""
+    long_dims = [dim for dim in kernel.parallel if hint(dim.size) >= _SHORTEST_TRANSPOSED_DIM]
+    if long_dims and long_dims[-1] is kernel.parallel[-1]:
+        for address in _addresses(kernel):
+            if stride(address, long_dims[-1]) not in (0, 1, -1):
+                for dim in long_dims[:-1]:
+                    if stride(address, dim) == 1:
+                        return dim
+    return None
+
+
+def _runs_along(kernel: Kernel, dim: Var, columns: Sequence[Var]) -> bool:
+    """Whether the accesses that cover the whole table are mostly contiguous along this dim, and not along a row."""
+    full = [at for at in _addresses(kernel) if dim in indexing.atoms(at) and not indexing.atoms(at).isdisjoint(columns)]
+    return sum((stride(at, dim) == 1) - (stride(at, columns[-1]) == 1) for at in full) > 0
+
+
+def _indices(kernel: Kernel) -> list[Index]:
+    return [value.index for value in kernel.values if value.index is not None] + [s.address for s in kernel.stores]
+
+
+def _with_operands(index: Index) -> Iterator[Index]:
+    yield index
+    for atom in indexing.atoms(index):
+        if isinstance(atom, Apply):
+            yield from (atom.left, atom.right)
+
+
+def _magnitude(index: Index) -> str:
+    """Python source for a number that no partial sum or product of the index exceeds."""
+    products = ("*".join([str(abs(scale)), *map(_atom_magnitude, atoms)]) for atoms, scale in indexing.terms(index))
+    return f"({' + '.join(products) or 0})"
+
+
+def _atom_magnitude(atom: Atom) -> str:
+    if isinstance(atom, Size):
+        return f"max(abs({atom.name}), 1)"
+    if isinstance(atom, (Var, Indirect)):
+        return f"max({atom.size}, 1)"
+    assert isinstance(atom, Apply)
+    if atom.op == "//" and not indexing.varies(atom.right):
+        return f"({_magnitude(atom.left)} // max({atom.right}, 1) + 1)"
+    return _magnitude(atom.right) if atom.op == "%" else f"max({_magnitude(atom.left)}, {_magnitude(atom.right)})"

@@ -1,0 +1,38 @@
+"""The GPU's half of the kernel compiler, as a backend for CPU tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import fx
+
+from framejit.aten.graphs import Consumer
+from framejit.backends.contract import Backend, CompiledGraph
+from framejit.backends.functional import compile_functional, record_of
+from framejit.compiler import is_lowered
+from framejit.compiler.gpu.contract import Gpu
+from framejit.compiler.gpu.loader import compile_with_gpus
+from framejit.testing.interpreter import Interpreter
+
+
+class _CallableBackend(Backend):
+    """It declares what it accepts to `jit`, and is a plain `compile_fn` to everyone else."""
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> CompiledGraph:
+        return self.compile_fn(module, inputs)
+
+
+def backend_on(gpu: Gpu) -> _CallableBackend:
+    """A backend that runs the kernels for `gpu.device` on this stand-in for a GPU."""
+
+    def compile_fn(module: fx.GraphModule, inputs: list[Any]) -> CompiledGraph:
+        compile_graph = functools.partial(
+            compile_with_gpus, record=record_of(module), other_targets={}, gpus={gpu.device: gpu}
+        )
+        return compile_functional(module, inputs, Consumer(compile_graph, is_lowered))
+
+    return _CallableBackend("triton_interpreter", compile_fn, symbolic_sizes=True, transactional=True)
+
+
+triton_interpreter = backend_on(Interpreter())
