@@ -1,6 +1,12 @@
 """Generated matrix products, convolutions and attention. docs/matmul-conv-attention.md describes them."""
 
-from framejit.compiler.cpu.templates.call import invocations
+from typing import Any
+
+from framejit.compiler.cpu.templates.kernels import invocations_by_step
 from framejit.compiler.cpu.templates.lowering import LOWERINGS, PASSES
 
-__all__ = ["LOWERINGS", "PASSES", "invocations"]
+__all__ = ["LOWERINGS", "PASSES", "invocations_by_step"]
+
+
+def invocations(step: Any, target: Any) -> list[Any]:
+    return list(invocations_by_step([step]).values())

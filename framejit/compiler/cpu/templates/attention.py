@@ -144,7 +144,6 @@ def _attend(
     scores = Matrix(element, score_start, KEY_BLOCK)
     running = _Running(Matrix(element, sums[0], round_up(heads.value_width, tile.lanes)), *sums[1:])
     query_blocks = ceil_div(heads.queries, _QUERY_BLOCK)
-    # A hidden key can be skipped only if its value is finite: NaN times a weight of zero is still NaN.
     may_skip = f.stack(I64.bytes)
     f.store(f.constant(0), may_skip)
     with claims(f, shared, Work(heads.batches * heads.key_heads, heads.group * query_blocks)) as claim:
@@ -156,10 +155,11 @@ def _attend(
         with f.when(packs & claim.is_new_block):
             copy_block(f, all_keys.transposed(), packed_keys, heads.key_width, heads.keys)
             copy_block(f, all_values, packed_values, heads.keys, heads.value_width)
-            with f.when(f.value(scoring.masking) > 0):
-                f.store(f.select(_is_finite(f, packed_values, heads.keys, heads.value_width), 1, 0), may_skip)
+            checked = scoring.given(f, heads.keys, heads.key_width, all_keys)
+            f.store(f.value(checked.given(f, heads.keys, heads.value_width, all_values).skips), may_skip)
         _start(f, running, queries.size)
-        with scoring._replace(masking=f.load(may_skip, I64)).key_blocks(f, batch, head, queries, heads.keys) as keys:
+        skipping = scoring._replace(skips=f.load(may_skip, I64)).given(f, queries.size, heads.key_width, rows)
+        with skipping.key_blocks(f, batch, head, queries, heads.keys) as keys:
             with f.when(packs):
                 part = packed_keys._replace(pointer=packed_keys.from_column(f, keys.start).pointer)
                 multiply_block(f, rows, part, scores, queries.size, keys.size, heads.key_width, 0)
@@ -176,16 +176,6 @@ def _attend(
                 combine_block(f, scores, all_values.at(keys.start), running.weighted, *sizes)
         target = head_matrix(result, batch, head, first)
         _finish(f, running, target, head_matrix(logsumexp, batch, head, first), queries.size, heads.value_width, safe)
-
-
-def _is_finite(f: KernelFunction, panels: Panels, rows: Int, columns: Int) -> Value:
-    vector = Tile.of(f, panels.element).vector
-    with f.loop(0, columns, vector.lanes, [f.constant(0, vector)]) as column:
-        strip = panels.from_column(f, column.index)
-        with f.loop(0, rows, carried=column.values) as row:
-            row.values = [f.fma(f.load(strip.address(row.index), vector), 0, row.values[0])]
-        column.values = row.values
-    return ~f.any(column.values[0].ne(0))
 
 
 def _start(f: KernelFunction, running: _Running, queries: Int) -> None:

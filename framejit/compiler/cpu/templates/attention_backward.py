@@ -112,7 +112,7 @@ def _attend_backward(
         copy_block(f, keys, scratch.keys, heads.keys, width)
         clear(f, scratch.key_gradient_t, width)
         clear(f, scratch.value_gradient_t, width)
-        first_head = key_head * heads.group
+        scoring, first_head = scoring.given(f, heads.keys, width, keys, values), key_head * heads.group
         with f.loop(first_head, first_head + heads.group) as head, f.loop(0, heads.queries, _QUERY_BLOCK) as block:
             queries = Span(block.index, f.minimum(heads.queries - block.index, _QUERY_BLOCK))
             _add_queries(f, tensors, heads, scoring, scale, scratch, batch, head.index, queries)
@@ -148,7 +148,7 @@ def _add_queries(
     copy_matrix(f, rows.transposed(), scratch.queries_t, width, count)
     copy_matrix(f, upstream.transposed(), scratch.upstream_t, width, count)
     clear(f, scratch.rows, count)
-    with scoring.key_blocks(f, batch, head, queries, heads.keys) as keys:
+    with scoring.given(f, count, width, rows, upstream, result).key_blocks(f, batch, head, queries, heads.keys) as keys:
         for left, right, out in (
             (rows, scratch.keys_t, scratch.weights),
             (upstream, scratch.values_t, scratch.score_gradient),

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import I64, PTR, Int, Type, Value
 from framejit.compiler.cpu.elements import stored_type
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.invocation import Argument, Invocation, launch_arguments
+from framejit.compiler.cpu.invocation import Argument, launch_arguments
 from framejit.compiler.cpu.scope import Scope
-from framejit.compiler.cpu.target import Target
 from framejit.compiler.cpu.templates.blocks import Matrix
 from framejit.compiler.index import Index
 from framejit.compiler.schedule import Pointer, TemplateLaunch, View
@@ -33,16 +32,11 @@ class Tensor(NamedTuple):
         return self.pointer.builder.offset(self.pointer, offset, self.element)
 
 
-class CpuTemplate(Protocol):
-    def write(self, f: KernelFunction, call: TemplateCall) -> None:
-        """Write the whole kernel, starting with `f.reserve`."""
-
-
 class TemplateCall:
-    """The kernel's arguments are the views' pointers, their symbolic sizes, and then those of the inlined kernel."""
+    """Its arguments are the views' pointers, their symbolic sizes, and then those of the inlined kernel."""
 
-    def __init__(self, step: TemplateLaunch) -> None:
-        self._step = step
+    def __init__(self, step: TemplateLaunch, first_argument: int) -> None:
+        self._step, self._first = step, first_argument
         self._views = (*step.inputs, *step.outputs[step.epilogue is not None :])
         numbers = (number for view in (*step.inputs, *step.outputs) for number in (*view.sizes, *view.strides))
         symbolic = dict.fromkeys(number for number in numbers if not isinstance(number, int))
@@ -63,11 +57,11 @@ class TemplateCall:
         return f"{self._step.template!r}\n{layouts}\n{self.inlined.text}"
 
     def _numbers(self, f: KernelFunction, numbers: Iterable[Index]) -> tuple[Int, ...]:
-        return tuple(n if isinstance(n, int) else f.argument(self._positions[n], I64) for n in numbers)
+        return tuple(n if isinstance(n, int) else f.argument(self._first + self._positions[n], I64) for n in numbers)
 
     def _tensor(self, f: KernelFunction, position: int, view: View) -> Tensor:
         sizes, strides = self._numbers(f, view.sizes), self._numbers(f, view.strides)
-        return Tensor(stored_type(view.buffer.dtype), f.argument(position), sizes, strides)
+        return Tensor(stored_type(view.buffer.dtype), f.argument(self._first + position), sizes, strides)
 
     def inputs(self, f: KernelFunction) -> list[Tensor]:
         return [self._tensor(f, *numbered) for numbered in enumerate(self._step.inputs)]
@@ -83,7 +77,7 @@ class TemplateCall:
 
     def scope(self, f: KernelFunction) -> Scope:
         """The outermost scope of the inlined kernel."""
-        return Scope(f, self.inlined, len(self._views) + len(self._positions))
+        return Scope(f, self.inlined, self._first + len(self._views) + len(self._positions))
 
     def epilogue(self, f: KernelFunction, element: Type) -> Value:
         """The address of a helper with `EPILOGUE_PARAMETERS`."""
@@ -108,8 +102,3 @@ class TemplateCall:
                 return []
 
             f.vector_loop(first, stop, vector.lanes, finish)
-
-
-def invocations(step: TemplateLaunch, target: Target) -> list[Invocation]:
-    call, template = TemplateCall(step), cast(CpuTemplate, step.template)
-    return [Invocation(step.template.name, call.key(), lambda f: template.write(f, call), call.arguments())]

@@ -14,6 +14,7 @@ from framejit.compiler.cpu.builder import I1, I64, Int, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.routine import routine
 
+NO_BLOCK = -1
 _COUNTER_BYTES = 128  # apart, so that threads do not share cache lines
 _RANGES_VISITED = 3
 
@@ -40,19 +41,25 @@ def counter_bytes(f: KernelFunction) -> Value:
 
 
 @contextlib.contextmanager
-def claims(f: KernelFunction, counters: Value, work: Work) -> Iterator[Claim]:
-    """A loop over this thread's claims, which returns from the function at the end. All threads must get here."""
+def claims(f: KernelFunction, counters: Value, work: Work, last_block: Value | None = None) -> Iterator[Claim]:
+    """A loop over this thread's claims, which returns from the function at the end. All threads must get here.
+
+    `last_block` is memory that keeps the block of this thread's last claim from one such loop to the next.
+    """
+    if last_block is None:
+        last_block = f.stack(I64.bytes)
+        f.store(f.constant(NO_BLOCK), last_block)
     total = work.blocks * work.units
     f.store(f.share(total)[0], f.offset(counters, f.thread * _COUNTER_BYTES))
     f.barrier()
     claimed = f.stack(16)
-    with f.loop(0, total, carried=[f.constant(-1)]) as loop:
+    with f.loop(0, total):
         _claim(f, counters, work, claimed)
         first, count = f.load(claimed, I64, 0), f.load(claimed, I64, 1)
         f.return_if(count.eq(0))
         block, start = first // work.units, first % work.units
-        yield Claim(block, start, start + count, block.ne(loop.values[0]))
-        loop.values = [block]
+        yield Claim(block, start, start + count, block.ne(f.load(last_block, I64)))
+        f.store(block, last_block)
 
 
 @routine

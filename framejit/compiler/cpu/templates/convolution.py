@@ -4,40 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import Int, Type, Value
+from framejit.compiler.cpu.builder import Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates import winograd
 from framejit.compiler.cpu.templates.blocks import Matrix, Tile, ceil_div, scratch_bytes
-from framejit.compiler.cpu.templates.call import EPILOGUE_PARAMETERS, TemplateCall, Tensor
+from framejit.compiler.cpu.templates.call import EPILOGUE_PARAMETERS, TemplateCall
 from framejit.compiler.cpu.templates.claims import counter_bytes
-from framejit.compiler.cpu.templates.patches import Axis, Patches, TransposedPatches
+from framejit.compiler.cpu.templates.patches import Patches, TransposedPatches, Window
 from framejit.compiler.cpu.templates.product import Blocking, Matrices, Resources, Shape, write_product
 from framejit.compiler.cpu.templates.routine import routine
-
-
-class Window(NamedTuple):
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-    extra: tuple[int, ...]  # more padding after the last pixel. Any padding may be negative.
-
-    @property
-    def is_padded(self) -> bool:
-        return any((*self.padding, *self.extra))
-
-    def patches(self, images: Tensor, extents: tuple[Int, ...], channels_last: bool) -> Patches:
-        axes = [Axis(images.sizes[0], images.strides[0], images.sizes[0], 1, 1, 0, 1)]
-        for size, step, taps, stride, padding, dilation, extra in zip(
-            images.sizes[2:], images.strides[2:], extents, *self[:3], self.extra, strict=True
-        ):
-            outputs = (size + 2 * padding + extra - dilation * (taps - 1) - 1) // stride + 1
-            axes.append(Axis(size, step, outputs, taps, stride, padding, dilation))
-        channels = images.sizes[1] // self.groups
-        steps = (1, channels) if channels_last else (math.prod(extents), 1)
-        return Patches(images.element, images.pointer, images.strides[1], channels, *steps, tuple(axes))
 
 
 @dataclass(frozen=True)
@@ -92,7 +68,7 @@ def _by_image(f: KernelFunction, call: TemplateCall, element: Type) -> Value:
 def _convolve(
     f: KernelFunction, filters: Matrices, patches: Patches, shape: Shape, blocking: Blocking, given: Resources
 ) -> None:
-    write_product(f, filters, patches, shape, blocking, given, 0)
+    write_product(f, filters, patches, shape, blocking, given)
 
 
 @dataclass(frozen=True)
@@ -126,4 +102,4 @@ def _correlate(
     blocking: Blocking,
     given: Resources,
 ) -> None:
-    write_product(f, upstream, patches, shape, blocking, given, 0)
+    write_product(f, upstream, patches, shape, blocking, given)

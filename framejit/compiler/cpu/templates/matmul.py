@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import Int, Value
+from framejit.compiler.cpu.builder import I1, I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.blocks import (
     Matrix,
@@ -17,7 +19,7 @@ from framejit.compiler.cpu.templates.blocks import (
     scratch_bytes,
 )
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
-from framejit.compiler.cpu.templates.claims import counter_bytes
+from framejit.compiler.cpu.templates.claims import NO_BLOCK, counter_bytes
 from framejit.compiler.cpu.templates.multiply import clear, combine_block, multiply_block
 from framejit.compiler.cpu.templates.product import (
     Blocking,
@@ -85,41 +87,69 @@ def _choose(f: KernelFunction, condition: Value, chosen: Problem, otherwise: Pro
     return Problem(matrices(chosen.left, otherwise.left), matrices(chosen.right, otherwise.right), shape)
 
 
+class Strategy(NamedTuple):
+    problem: Problem
+    transposed: Value
+    streams: Value
+    blocking: Blocking
+
+    @staticmethod
+    def choose(f: KernelFunction, left: Tensor, right: Tensor) -> Strategy:
+        element, shape = computed(left.element), Shape(*left.sizes[:2], right.sizes[2], left.sizes[2])
+        direct, is_vector = Problem(_matrices(f, left), _matrices(f, right), shape), f.value(shape.columns).eq(1)
+        # The right operand is packed. Where that is the larger one, as weights are, compute the transpose instead.
+        flipped = direct.transposed()
+        is_cheaper = f.value(flipped.cost(f) + shape.rows * shape.columns) < direct.cost(f)
+        transposed = ~direct.can_stream(f) & (is_cheaper | flipped.can_stream(f) & is_vector)
+        problem = _choose(f, transposed, flipped, direct)
+        blocking = Blocking.choose(f, element, problem.shape, problem.copies_left(f) | (left.element != element))
+        return Strategy(problem, transposed, problem.can_stream(f) & (~transposed | is_vector), blocking)
+
+    def private_bytes(self, f: KernelFunction, element: Type) -> Value:
+        streamed = scratch_bytes(element, self.problem.shape.rows * _STREAMED_COLUMNS)
+        return f.select(self.streams, streamed, scratch_bytes(element, *self.blocking.arrays(f, element)))
+
+    def packs_input(self) -> Value:
+        """Whether it is the operator's left operand that gets packed."""
+        return self.transposed & ~self.streams
+
+
 @dataclass(frozen=True)
 class Matmul:
     """`[batch, rows, depth] @ [batch, depth, columns]`."""
 
     name: str = "matmul"
 
-    def write(self, f: KernelFunction, call: TemplateCall) -> None:
-        left, right = call.inputs(f)
-        element, shape = computed(left.element), Shape(*left.sizes[:2], right.sizes[2], left.sizes[2])
-        direct = Problem(_matrices(f, left), _matrices(f, right), shape)
-        # The right operand is packed. Where that is the larger one, as weights are, compute the transpose instead.
-        flipped = direct.transposed()
-        is_cheaper = f.value(flipped.cost(f) + shape.rows * shape.columns) < direct.cost(f)
-        transposed = ~direct.can_stream(f) & (is_cheaper | flipped.can_stream(f) & f.value(shape.columns).eq(1))
-        problem = _choose(f, transposed, flipped, direct)
-        streams = problem.can_stream(f) & (~transposed | f.value(shape.columns).eq(1))
-        blocking = Blocking.choose(f, element, problem.shape, problem.copies_left(f) | (left.element != element))
-        streamed_bytes = scratch_bytes(element, problem.shape.rows * _STREAMED_COLUMNS)
-        private_bytes = f.select(streams, streamed_bytes, scratch_bytes(element, *blocking.arrays(f, element)))
-        given = Resources(*f.reserve(shape.work, private_bytes, counter_bytes(f)), call.epilogue(f, element))
-        flag = f.select(transposed, 1, 0)
-        for applies, write in (
-            (streams, lambda: _streamed_product(f, problem, given, flag)),
-            (~streams, lambda: _blocked_product(f, problem, blocking, given, flag)),
-        ):
-            if applies.constant != 0:
-                with f.when(applies):
-                    write()
+    def write(self, f: KernelFunction, *calls: TemplateCall) -> None:
+        """Several calls have the same left operand, which each thread then packs only once."""
+        strategies = [Strategy.choose(f, *call.inputs(f)) for call in calls]
+        element = computed(strategies[0].problem.left.element)
+        work = functools.reduce(operator.add, (strategy.problem.shape.work for strategy in strategies))
+        private_bytes = functools.reduce(f.maximum, (strategy.private_bytes(f, element) for strategy in strategies))
+        private, shared = f.reserve(work, private_bytes, len(calls) * counter_bytes(f))
+        packed_block, is_packed = f.stack(I64.bytes), f.constant(False, I1)
+        f.store(f.constant(NO_BLOCK), packed_block)
+        for number, (call, strategy) in enumerate(zip(calls, strategies, strict=True)):
+            given = Resources(private, f.offset(shared, number * counter_bytes(f)), call.epilogue(f, element))
+            transposed = f.select(strategy.transposed, 1, 0)
+            f.store(f.select(is_packed & strategy.packs_input(), f.load(packed_block, I64), NO_BLOCK), packed_block)
+            is_packed = strategy.packs_input()
+            # A routine that cannot be reached is not even compiled.
+            if strategy.streams.constant != 0:
+                with f.when(strategy.streams):
+                    if number:
+                        f.barrier()  # the epilogue may read earlier results; a blocked product waits by itself
+                    _streamed_product(f, strategy.problem, given, transposed)
+            if (~strategy.streams).constant != 0:
+                with f.when(~strategy.streams):
+                    _blocked_product(f, strategy.problem, strategy.blocking, given, transposed, packed_block)
 
 
 @routine
 def _blocked_product(
-    f: KernelFunction, problem: Problem, blocking: Blocking, given: Resources, transposed: Int
+    f: KernelFunction, problem: Problem, blocking: Blocking, given: Resources, transposed: Int, packed_block: Value
 ) -> None:
-    write_product(f, *problem, blocking, given, transposed)
+    write_product(f, *problem, blocking, given, transposed, packed_block)
 
 
 @routine

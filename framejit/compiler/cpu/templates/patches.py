@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import F64, I1, I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, ceil_div, copy_block, copy_matrix
+from framejit.compiler.cpu.templates.call import Tensor
 from framejit.compiler.cpu.templates.product import Span
 from framejit.compiler.cpu.templates.routine import routine
 
@@ -25,6 +27,34 @@ class Axis(NamedTuple):
     stride: Int
     padding: Int
     dilation: Int
+
+    @property
+    def halo(self) -> Int:
+        """How many strides a patch reaches past its first pixel."""
+        return (self.taps - 1) * self.dilation // self.stride
+
+
+class Window(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    extra: tuple[int, ...]  # more padding after the last pixel. Any padding may be negative.
+
+    @property
+    def is_padded(self) -> bool:
+        return any((*self.padding, *self.extra))
+
+    def patches(self, images: Tensor, extents: tuple[Int, ...], channels_last: bool) -> Patches:
+        axes = [Axis(images.sizes[0], images.strides[0], images.sizes[0], 1, 1, 0, 1)]
+        for size, step, taps, stride, padding, dilation, extra in zip(
+            images.sizes[2:], images.strides[2:], extents, *self[:3], self.extra, strict=True
+        ):
+            outputs = (size + 2 * padding + extra - dilation * (taps - 1) - 1) // stride + 1
+            axes.append(Axis(size, step, outputs, taps, stride, padding, dilation))
+        channels = images.sizes[1] // self.groups
+        steps = (1, channels) if channels_last else (math.prod(extents), 1)
+        return Patches(images.element, images.pointer, images.strides[1], channels, *steps, tuple(axes))
 
 
 class Patches(NamedTuple):
@@ -67,6 +97,7 @@ class TransposedPatches(NamedTuple):
 @routine
 def _pack_patches(f: KernelFunction, patches: Patches, target: Panels, rows: Span, columns: Span) -> None:
     lanes = Tile.of(f, patches.element).lanes
+    is_part = f.value(rows.size) < patches.channels * math.prod(axis.taps for axis in patches.axes)
     with f.loop(0, columns.size, lanes) as column, contextlib.ExitStack() as tap_loops:
         into = target.from_column(f, column.index)
         corners = _corners(f, patches.axes, columns.start + column.index, lanes)
@@ -80,12 +111,11 @@ def _pack_patches(f: KernelFunction, patches: Patches, target: Panels, rows: Spa
             inside &= (position >= 0) & (position < _real(f, axis.size))
             source, tap = source.at(0, step * axis.dilation * axis.memory_stride), tap * axis.taps + step
         first_row = tap * patches.tap_step
-        first, stop = (
-            f.minimum(ceil_div(f.maximum(row - first_row, 0), patches.channel_step), patches.channels)
-            for row in (rows.start, rows.stop)
-        )
+        with f.when(is_part, [f.constant(0), f.value(patches.channels)]) as channels:
+            starts = (f.maximum(row - first_row, 0) for row in (rows.start, rows.stop))
+            channels.values = [f.minimum(ceil_div(row, patches.channel_step), patches.channels) for row in starts]
         into = into.at(first_row - rows.start)._replace(row_stride=into.row_stride * patches.channel_step)
-        _copy_tap(f, source, into, first, stop, pixels, inside)
+        _copy_tap(f, source, into, *channels.values, pixels, inside)
 
 
 def _real(f: KernelFunction, number: Int) -> Value:
@@ -144,3 +174,14 @@ def _copy_tap(
             f.prefetch(f.offset(source.address(channel.index), start + _PIXELS_PREFETCHED, vector), level=2)
             f.store(load(source.address(channel.index)), into.address(channel.index))
         done |= applies
+
+
+def load_spaced(f: KernelFunction, row: Value, first: Value, width: Int, vector: Type, stride: int) -> list[Value]:
+    """Pixels from `first` on, a vector for each phase of a stride of 1 or 2. Outside `range(width)` they are 0."""
+    lanes, integers = vector.lanes, vector.as_integer
+    loaded = []
+    for shift in range(0, stride * lanes, lanes):
+        positions = f.vector(range(shift, shift + lanes), integers) + f.resize(first, integers)
+        inside = f.compare("ult", positions, f.resize(f.value(width), integers))
+        loaded.append(f.load(f.offset(row, first, vector), vector, shift, inside))
+    return loaded if stride == 1 else [f.shuffle(loaded[0], loaded[1], range(odd, 2 * lanes, 2)) for odd in (0, 1)]

@@ -108,7 +108,8 @@ class Blocking(NamedTuple):
         kept_steps = f.select(depth * width * element.bytes <= _KEPT_BYTES, steps, 1)
         tallest = f.select(f.value(copies_left) > 0, cached // 4 // step, _WIDEST_BLOCK)
         height = round_up(f.minimum(_RESULT_BYTES // element.bytes // width, tallest + 1), _row_multiple(tile))
-        least_height = f.minimum(round_up(_LEAST_PRODUCTS // (depth * width) + 1, _row_multiple(tile)), height)
+        enough = round_up(_LEAST_PRODUCTS // (depth * width) + 1, _row_multiple(tile))
+        least_height = f.select(kept_steps.eq(steps), f.minimum(enough, height), height)
         return Blocking(blocks, width, least_height, height, step, kept_steps, copies_left)
 
     def panel_stride(self, f: KernelFunction, tile: Tile) -> Int:
@@ -143,7 +144,14 @@ class Resources(NamedTuple):
 
 
 def write_product(
-    f: KernelFunction, left: Matrices, right: Right, shape: Shape, blocking: Blocking, given: Resources, transposed: Int
+    f: KernelFunction,
+    left: Matrices,
+    right: Right,
+    shape: Shape,
+    blocking: Blocking,
+    given: Resources,
+    transposed: Int = 0,
+    packed_block: Value | None = None,
 ) -> None:
     """Give the epilogue `left @ right`, or its transpose."""
     element, tile = computed(left.element), Tile.of(f, left.element)
@@ -151,7 +159,7 @@ def write_product(
     result = Matrix(element, result_start, blocking.width)
     row_counts = (shape.rows, blocking.least_height, blocking.height)
     work = Work(shape.batches * blocking.column_blocks, *(ceil_div(rows, tile.lanes) for rows in row_counts))
-    with claims(f, given.shared, work) as claim:
+    with claims(f, given.shared, work, packed_block) as claim:
         batch, rows, columns = _place(f, tile, shape, blocking, claim)
         thin = thin_columns(f, tile, columns.size, shape.depth)
         wide = columns.size - thin

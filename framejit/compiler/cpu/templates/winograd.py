@@ -14,7 +14,7 @@ from framejit.compiler.cpu.builder import I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, ceil_div, copy_matrix
 from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
-from framejit.compiler.cpu.templates.patches import Patches
+from framejit.compiler.cpu.templates.patches import Patches, load_spaced
 from framejit.compiler.cpu.templates.product import Matrices, Resources, Span, finish, multiply_columns, thin_columns
 from framejit.compiler.cpu.templates.routine import routine
 
@@ -159,10 +159,12 @@ def _transform_patches(f: KernelFunction, patches: Patches, plan: Plan, strips: 
             top -= down.padding
             rows = [plane.address(0, image * images.memory_stride + (top + n) * down.memory_stride) for n in range(4)]
             widths = [f.select((top + n >= 0) & (top + n < down.size), across.size, 0) for n in range(4)]
-            limits = [f.splat(f.resize(width, vector.as_integer), lanes) for width in widths]
             with f.loop(0, plan.squares_in_strip, lanes) as square:
                 left = square.index * 2 - across.padding
-                patch = [_load_row(f, row, left, limit, vector) for row, limit in zip(rows, limits, strict=True)]
+                patch = [
+                    [pixels for shift in (0, 2) for pixels in load_spaced(f, row, left + shift, width, vector, 2)]
+                    for row, width in zip(rows, widths, strict=True)
+                ]
                 f.prefetch(f.offset(rows[2], left + patches.channel_stride, vector))
                 f.prefetch(f.offset(rows[3], left + patches.channel_stride, vector))
                 points = _both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], patch)
@@ -178,16 +180,6 @@ def _strips(f: KernelFunction, plan: Plan, strips: Span) -> Iterator[tuple[Value
         yield loop.index * plan.squares_in_strip, image, 2 * strip
         is_last = (strip + 1).eq(plan.strips_in_image)
         loop.values = [f.select(is_last, image + 1, image), f.select(is_last, 0, strip + 1)]
-
-
-def _load_row(f: KernelFunction, row: Value, left: Value, limit: Value, vector: Type) -> list[Value]:
-    """The four pixels that each square of a vector takes from one row. Those outside `range(limit)` are zero."""
-    lanes, first = vector.lanes, f.resize(left, vector.as_integer)
-    loaded = []
-    for shift in (0, lanes, 2, lanes + 2):
-        inside = f.compare("ult", f.vector(range(shift, shift + lanes), first.type) + first, limit)
-        loaded.append(f.load(f.offset(row, left, vector), vector, shift, inside))
-    return [f.shuffle(loaded[n], loaded[n + 1], range(odd, 2 * lanes, 2)) for n in (0, 2) for odd in (0, 1)]
 
 
 @routine

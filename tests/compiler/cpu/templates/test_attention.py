@@ -119,3 +119,13 @@ def test_flex_attention_inlines_its_functions():
         name for graph in framejit.explain(attention, *arguments).graphs for k in graph.kernels for name in k.operators
     }
     assert not any("softmax" in name for name in operators)
+
+
+@pytest.mark.parametrize("spoiled", [None, 0, 1])
+def test_keys_behind_an_additive_mask_are_skipped_unless_they_would_give_nan(spoiled):
+    arguments, visible = operands(230, 230), torch.ones(230, 230, dtype=torch.bool).tril()
+    if spoiled is None:
+        check_gradients(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, visible), arguments)
+    else:
+        arguments[1 + spoiled][1, 2, 229, 5] = math.nan
+        check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, visible), arguments)

@@ -13,7 +13,7 @@ GEOMETRIES = {
     "1x1 small images": ((5, 20, 3, 3), (7, 20, 1, 1), {}),
     "1x1 strided": ((2, 9, 14, 14), (6, 9, 1, 1), {"stride": 2}),
     "stem": ((1, 3, 45, 50), (10, 3, 7, 7), {"stride": 2, "padding": 3}),
-    "uneven": ((2, 6, 12, 17), (5, 6, 2, 3), {"stride": (1, 3), "padding": (2, 0)}),
+    "uneven": ((2, 6, 12, 17), (11, 6, 2, 3), {"stride": (1, 3), "padding": (2, 0)}),
     "dilated": ((1, 130, 7, 7), (5, 130, 3, 3), {"dilation": 2, "padding": 2}),
     "grouped": ((2, 12, 9, 9), (6, 4, 3, 3), {"groups": 3, "padding": 1}),
     "winograd": ((3, 32, 7, 9), (35, 32, 3, 3), {"padding": 1}),
@@ -23,6 +23,12 @@ GEOMETRIES = {
 DEPTHWISE = {
     "depthwise": ((2, 6, 11, 19), (6, 1, 3, 3), {"groups": 6, "padding": 1}),
     "depthwise strided": ((1, 4, 20, 21), (8, 1, 5, 5), {"groups": 4, "stride": 2, "padding": 2}),
+    "depthwise bands": (
+        (1, 2, 130, 61),
+        (2, 1, 7, 4),
+        {"groups": 2, "stride": (2, 1), "padding": 3, "dilation": (1, 2)},
+    ),
+    "depthwise long 1d": ((2, 5, 3001), (5, 1, 31), {"groups": 5, "padding": 15, "stride": 2}),
     "depthwise 1d": ((2, 5, 40), (5, 1, 4), {"groups": 5, "padding": 3}),
 }
 
@@ -44,7 +50,7 @@ def test_depthwise(name):
     check(*case(name))
 
 
-@pytest.mark.parametrize("name", ["stem", "winograd"])
+@pytest.mark.parametrize("name", ["stem", "winograd", "grouped"])
 def test_other_vector_widths(name, isa):
     check(*case(name))
 

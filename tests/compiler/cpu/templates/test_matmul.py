@@ -82,3 +82,18 @@ def test_results_do_not_depend_on_the_threads():
 def test_mixed_dtypes_raise_as_in_eager():
     with pytest.raises(RuntimeError, match="dtype"):
         framejit.jit(lambda a, b: a @ b)(torch.randn(9, 9), torch.randn(9, 9, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("layouts", ["ccc", "crc", "rrc"])
+def test_weights_that_share_an_input_are_one_launch(layouts):
+    def gated(x, gate, up, other):
+        return F.silu(x @ gate) * (x @ up), x @ other
+
+    weights = [torch.nn.Parameter(laid_out(layout, 200, 300), requires_grad=False) for layout in layouts]
+    calls = [(torch.randn(rows, 200), *weights) for rows in (30, 2, 9, 140, 700)]
+    check(gated, *calls, dynamic=None)
+    jitted = framejit.jit(gated)
+    jitted(*calls[0])
+    with torch.profiler.profile() as profile:
+        jitted(*calls[0])
+    assert sum("matmul" in event.name for event in profile.events()) == 1

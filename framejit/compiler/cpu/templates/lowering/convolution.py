@@ -1,4 +1,7 @@
-"""Convolutions. Results are planar whatever eager's layout is: only then can weights be read where they lie."""
+"""Convolutions, forward, transposed and backward.
+
+Templates read and write planar images, whatever eager's layout is: only then can they read weights where they lie.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from collections.abc import Sequence
 
 from framejit.compiler import ops
 from framejit.compiler.cpu.templates import winograd
-from framejit.compiler.cpu.templates.convolution import Convolution, WeightGradient, Window
+from framejit.compiler.cpu.templates.convolution import Convolution, WeightGradient
 from framejit.compiler.cpu.templates.lowering.matmul import (
     product,
     require_floats,
@@ -17,6 +20,8 @@ from framejit.compiler.cpu.templates.lowering.matmul import (
     widened,
     with_dim,
 )
+from framejit.compiler.cpu.templates.patches import Window
+from framejit.compiler.cpu.templates.stencil import Stencil
 from framejit.compiler.index import Index, at_most, dot, hint
 from framejit.compiler.index import product as product_of
 from framejit.compiler.ir import Value
@@ -24,11 +29,13 @@ from framejit.compiler.layout import Layout, Sizes, dense_strides, positions, sa
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
+from framejit.compiler.schedule import Template, View
 
-_MOST_UNROLLED_TAPS = 49
+_MOST_UNROLLED_TAPS = 9
+_MOST_STENCIL_FILTERS, _MOST_STENCIL_CHANNELS, _FEWEST_STENCIL_PIXELS = 8, 16, 25
 _MOST_PHASES = 8
 _FEWEST_PIXELS_ALONE = 128  # images with fewer are multiplied together
-_FEWEST_WINOGRAD_CHANNELS, _FEWEST_WINOGRAD_PIXELS = 32, 49
+_FEWEST_WINOGRAD_CHANNELS, _FEWEST_WINOGRAD_PIXELS = 16, 49
 
 
 def _each_axis(numbers: Sizes, axes: int, least: int) -> tuple[int, ...]:
@@ -160,20 +167,51 @@ def _phase(
 
 
 def _convolve(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
-    (count, filters), pixels, taps = sizes[:2], product_of(sizes[2:]), product_of(weight.sizes[2:])
-    if weight.sizes[1] == 1 and (window.groups > 1 or filters == 1) and hint(taps) <= _MOST_UNROLLED_TAPS:
+    (count, filters), pixels, taps = sizes[:2], product_of(sizes[2:]), hint(product_of(weight.sizes[2:]))
+    if weight.sizes[1] == 1 and filters == window.groups and taps <= _MOST_UNROLLED_TAPS:
         return _depthwise(cx, images, weight, window, sizes)
-    is_pointwise = taps == 1 and window.groups == 1 and set(window.stride) == {1} and not window.is_padded
-    if is_pointwise and (count == 1 or hint(pixels) >= _FEWEST_PIXELS_ALONE):
-        left = with_dim(cx.reshape(weight, weight.sizes[:2]), 0, count)
-        return cx.reshape(product(cx, left, cx.reshape(images, (*images.sizes[:2], pixels))), sizes)
-    require_no_faster_library(images.dtype, count * pixels)
+    if taps == 1 and window.groups == 1 and set(window.stride) == {1} and not window.is_padded:
+        matrix, last = cx.reshape(weight, weight.sizes[:2]), (0, *range(2, images.rank), 1)
+        if images.strides[1] == 1 and pixels != 1:
+            rows = cx.reshape(images.permute(last), (1, count * pixels, images.sizes[1]))
+            result = product(cx, rows, with_dim(matrix.permute((1, 0)), 0))
+            return cx.reshape(result, [sizes[dim] for dim in last]).permute((0, -1, *range(1, images.rank - 1)))
+        if count == 1 or hint(pixels) >= _FEWEST_PIXELS_ALONE:
+            columns = cx.reshape(images, (*images.sizes[:2], pixels))
+            return cx.reshape(product(cx, with_dim(matrix, 0, count), columns), sizes)
+    require_no_faster_library(images.dtype, count * pixels if window.groups == 1 else 1)
     images, weight = widened(cx, images), widened(cx, weight)
-    planar, last = tuple(range(images.rank)), (0, *range(2, images.rank), 1)
-    channels_last = taps != 1 and weight.sizes[1] != 1 and _is_dense(weight, last)
-    template = Convolution(window, channels_last, _suits_winograd(weight, window, count * pixels))
-    inputs = [cx.view(images, planar), cx.view(weight, last if channels_last else planar)]
+    choose = _stencil if _suits_stencil(images, weight, window, pixels) else _patch_product
+    template, inputs = choose(cx, images, weight, window, count * pixels)
     return cx.reshape(cx.template(template, inputs, [((count, filters, pixels), images.dtype)])[0], sizes)
+
+
+def _patch_product(
+    cx: Context, images: Operand, weight: Operand, window: Window, pixels: Index
+) -> tuple[Template, list[View]]:
+    planar, last = tuple(range(images.rank)), (0, *range(2, images.rank), 1)
+    channels_last = _is_dense(weight, last) and not _is_dense(weight, planar)
+    template = Convolution(window, channels_last, _suits_winograd(weight, window, pixels))
+    return template, [cx.view(images, planar), cx.view(weight, last if channels_last else planar)]
+
+
+def _suits_stencil(images: Operand, weight: Operand, window: Window, pixels: Index) -> bool:
+    filters, channels, depth = map(
+        hint, (weight.sizes[0] // window.groups, weight.sizes[1], product_of(weight.sizes[1:]))
+    )
+    is_small = depth <= _MOST_UNROLLED_TAPS or (filters <= _MOST_STENCIL_FILTERS and channels <= _MOST_STENCIL_CHANNELS)
+    return is_small and images.rank <= 4 and max(window.stride) <= 2 and hint(pixels) >= _FEWEST_STENCIL_PIXELS
+
+
+def _stencil(
+    cx: Context, images: Operand, weight: Operand, window: Window, pixels: Index
+) -> tuple[Template, list[View]]:
+    if images.rank == 3:
+        images, weight = with_dim(images, 2), with_dim(weight, 2)
+        window = Window(
+            (1, *window.stride), (0, *window.padding), (1, *window.dilation), window.groups, (0, *window.extra)
+        )
+    return Stencil(window), [cx.view(x, range(4)) for x in (images, weight)]
 
 
 def _is_dense(x: Operand, order: tuple[int, ...]) -> bool:
@@ -193,14 +231,14 @@ def _suits_winograd(weight: Operand, window: Window, pixels: Index) -> bool:
 
 
 def _depthwise(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
-    """With one channel in each group, a pixel is a short formula."""
+    """With one channel and one filter in each group, a pixel is a short formula."""
     images, weight = cx.reused(widened(cx, images)), cx.reused(widened(cx, weight))
 
     def element(index: Position) -> Value:
         image, channel, *pixel = index
         total = ops.constant(0, images.dtype)
         for tap in itertools.product(*(range(hint(size)) for size in weight.sizes[2:])):
-            inside, source = ops.TRUE, [image, channel // (sizes[1] // window.groups)]
+            inside, source = ops.TRUE, [image, channel]
             for at, step, size, stride, padding, dilation in zip(
                 pixel, tap, images.sizes[2:], *window[:3], strict=True
             ):
