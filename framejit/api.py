@@ -6,12 +6,12 @@ import functools
 import operator
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
 
 from framejit import jitted, sessions
-from framejit.backends import resolve_backend
+from framejit.backends import native, resolve_backend
 from framejit.backends.contract import Backend, CompileFn
 from framejit.module import OptimizedModule, wrap_module
 from framejit.sessions import Request, Session
@@ -23,19 +23,18 @@ Target = TypeVar("Target", bound=Callable[..., Any])
 _NO_TARGET: Any = object()
 
 
+class JitOptions(TypedDict, total=False):
+    backend: str | CompileFn | Backend
+    fullgraph: bool
+    dynamic: bool | None
+    verify: bool
+    cuda_graphs: bool
+
+
 @overload
-def jit(
-    target: Target,
-    *,
-    backend: str | CompileFn | Backend = ...,
-    fullgraph: bool = ...,
-    dynamic: bool | None = ...,
-    verify: bool = ...,
-) -> Target: ...
+def jit(target: Target, **options: Unpack[JitOptions]) -> Target: ...
 @overload
-def jit(
-    *, backend: str | CompileFn | Backend = ..., fullgraph: bool = ..., dynamic: bool | None = ..., verify: bool = ...
-) -> Callable[[Target], Target]: ...
+def jit(**options: Unpack[JitOptions]) -> Callable[[Target], Target]: ...
 def jit(
     target: Any = _NO_TARGET,
     *,
@@ -43,6 +42,7 @@ def jit(
     fullgraph: bool = False,
     dynamic: bool | None = None,
     verify: bool = False,
+    cuda_graphs: bool = False,
 ) -> Any:
     """Compile a function, method, `nn.Module` or other callable as it is called. Without a target, give a decorator.
 
@@ -50,17 +50,23 @@ def jit(
     fullgraph: raise `GraphBreakError` rather than run any part in CPython.
     dynamic: None makes a size or number symbolic once it changes; True does so from the start; False never does.
     verify: check each new graph against eager, and raise `VerificationError` if they differ.
+    cuda_graphs: replay static graphs on CUDA tensors as CUDA graphs.
     """
-    for name, value in (
-        ("fullgraph", fullgraph),
-        ("dynamic", bool(dynamic) if dynamic is None else dynamic),
-        ("verify", verify),
-    ):
-        if not isinstance(value, bool):
+    flags = {"fullgraph": fullgraph, "dynamic": dynamic, "verify": verify, "cuda_graphs": cuda_graphs}
+    for name, value in flags.items():
+        if not isinstance(value, bool) and (name, value) != ("dynamic", None):
             raise TypeError(f"{name} must be True or False{', or None' * (name == 'dynamic')}, not {value!r}")
-    resolve_backend(backend)
-    request = Request(backend, fullgraph, dynamic, verify)
+    if cuda_graphs and backend != "native":
+        raise ValueError("cuda_graphs is an option of the native backend: use backends.native(cuda_graphs=True)")
+    resolve_backend(backend)  # an unknown name is an error now, not at the first call
+    request = Request(_native_with_cuda_graphs() if cuda_graphs else backend, fullgraph, dynamic, verify)
     return functools.partial(_jit, request=request) if target is _NO_TARGET else _jit(target, request)
+
+
+@functools.cache
+def _native_with_cuda_graphs() -> Backend:
+    """One object, since sessions are found by their backend's identity."""
+    return native(cuda_graphs=True)
 
 
 def _jit(target: Any, request: Request) -> Any:
@@ -75,7 +81,7 @@ def unwrap(target: Any, caller: str) -> Callable[..., Any]:
     if isinstance(target, OptimizedModule):
         return target._framejit_original
     if isinstance(target, jitted.JittedCallable):
-        return target.__wrapped__
+        target = target.__wrapped__
     if isinstance(target, types.MethodType) and isinstance(target.__func__, jitted.JittedCallable):
         return types.MethodType(target.__func__.__wrapped__, target.__self__)
     if not callable(target):

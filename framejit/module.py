@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -79,6 +80,10 @@ class OptimizedModule(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> OptimizedModule:
         return wrap_module(copy.deepcopy(self._framejit_original, memo), _request_of(self))
 
+    def _register_load_state_dict_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
+        """These hooks hold their module weakly, and may outlive the wrapper."""
+        return self._framejit_original._register_load_state_dict_pre_hook(*args, **kwargs)
+
     def _replicate_for_data_parallel(self) -> Any:
         return self._framejit_original._replicate_for_data_parallel()
 
@@ -90,10 +95,25 @@ _wrapper_types: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictio
 def _wrapper_type(base: type) -> type:
     if (known := _wrapper_types.get(id(base))) is not None:
         return known
-    namespace = {"__slots__": _SLOTS, "__module__": base.__module__, "__qualname__": base.__qualname__}
+    namespace = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    namespace |= {name: _forwarded(name) for name in _slots_of(base)} | {"__slots__": _SLOTS}
     metaclass: Any = type(base)
-    made: type = metaclass(base.__name__, (OptimizedModule, base), namespace | {"__doc__": base.__doc__})
+    made: type = metaclass(base.__name__, (OptimizedModule, base), namespace)
     return _wrapper_types.setdefault(id(base), made)
+
+
+def _slots_of(kind: type) -> list[str]:
+    attributes = {name: value for parent in reversed(kind.__mro__) for name, value in vars(parent).items()}
+    return [name for name, value in attributes.items() if isinstance(value, types.MemberDescriptorType)]
+
+
+def _forwarded(name: str) -> property:
+    """A slot is not in the shared `__dict__`, so the wrapper uses the original's."""
+    return property(
+        lambda self: getattr(self._framejit_original, name),
+        lambda self, value: setattr(self._framejit_original, name, value),
+        lambda self: delattr(self._framejit_original, name),
+    )
 
 
 def _request_of(module: OptimizedModule) -> Request | None:
@@ -106,6 +126,9 @@ def _wrap(target: Callable[..., Any], session: Session | None) -> Callable[..., 
 
 def wrap_module(original: torch.nn.Module, request: Request | None) -> OptimizedModule:
     """Its calls are compiled as requested, or never traced if `request` is None."""
+    if isinstance(original, dict | list | set | tuple):
+        problem = f"{type(original).__name__} keeps its items in a built-in container, which a wrapper cannot share"
+        raise TypeError(f"{problem}; wrap its forward instead, as in module.forward = framejit.jit(module.forward)")
     session = None if request is None else sessions.find(original, request)
     wrapper: OptimizedModule = object.__new__(_wrapper_type(type(original)))
     values = (original, session, _wrap(original, session), _wrap(original.forward, session))

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import types
 import warnings
 import weakref
@@ -65,7 +66,10 @@ class Session:
         if was_quiet or self.record.counters.graphs or settings.is_disabled():
             return
         cause = next((f"\n{cause}" for cause in self.record.breaks), self._why_nothing)
-        warnings.warn(f"framejit compiled nothing in the first call of {self.record.name}.{cause}", FramejitWarning, 2)
+        message = f"framejit compiled nothing in the first call of {self.record.name}.{cause}"
+        caller = sys._getframe().f_back
+        is_through_module = caller is not None and caller.f_globals.get("__package__") == __package__
+        warnings.warn(message, FramejitWarning, stacklevel=3 if is_through_module else 2)
 
     def counters(self) -> Counters:
         return dataclasses.replace(self.record.counters, cache_hits=self.runner.cache_hits - self._hits_at_reset)

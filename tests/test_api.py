@@ -6,6 +6,7 @@ import logging
 import pickle
 import subprocess
 import sys
+import typing
 import warnings
 
 import pytest
@@ -29,7 +30,7 @@ def decorated(x, scale=2, *, shift=1):
     return x * scale + shift
 
 
-def plain(x, scale=2):
+def plain(x, scale: int = 2):
     return x * scale
 
 
@@ -95,6 +96,7 @@ def test_it_looks_like_its_target():
     assert (decorated.__name__, decorated.__doc__) == ("decorated", "Scale and shift.")
     assert str(inspect.signature(decorated)) == "(x, scale=2, *, shift=1)"
     assert str(inspect.signature(jit(Scaler().__call__))) == str(inspect.signature(Scaler().method)) == "(x)"
+    assert typing.get_type_hints(jit(plain)) == {"scale": int}
     scaler = Scaler()
     fast = jit(scaler)
     fast.scale += 5
@@ -212,8 +214,9 @@ def test_log_topics(monkeypatch, caplog):
     assert "x.dtype changed from torch.float32 to torch.float64" in caplog.text
 
 
-def test_compiling_nothing_is_said_once():
-    fast = jit(lambda x: x.numpy())
+@pytest.mark.parametrize("target", [lambda x: x.numpy(), nn.Identity()])
+def test_compiling_nothing_is_said_once(target):
+    fast = jit(target)
     with pytest.warns(framejit.FramejitWarning, match="compiled nothing") as caught:
         fast(X), fast(X)
     assert [warning.filename for warning in caught] == [__file__]
@@ -234,6 +237,7 @@ def test_mark_dynamic():
         (lambda: framejit.jit(None), TypeError, "not NoneType"),
         (lambda: framejit.jit(backend="nope"), ValueError, "eager"),
         (lambda: framejit.jit(plain, dynamic="yes"), TypeError, "dynamic must be True or False"),
+        (lambda: jit(plain, cuda_graphs=True), ValueError, "option of the native backend"),
         (lambda: framejit.stats(plain), TypeError, "plain is not jitted"),
         (lambda: framejit.explain(3), TypeError, "framejit.explain takes"),
         (lambda: framejit.mark_dynamic(X, 1), IndexError, "out of range"),

@@ -129,6 +129,34 @@ def test_parametrising_the_wrapper_changes_the_original():
     assert torch.equal(fast(X), model(X))
 
 
+def test_slots_are_shared():
+    class Scale(nn.Module):
+        __slots__ = ("factor",)
+
+        def forward(self, x):
+            return x * self.factor
+
+    model = Scale()
+    fast = jit(model)
+    fast.factor = 5
+    assert (model.factor, fast.factor, fast(X)[0, 0]) == (5, 5, 5)
+
+
+def test_module_that_is_a_dict_is_refused_clearly():
+    class Table(nn.Module, dict):
+        pass
+
+    with pytest.raises(TypeError, match="wrap its forward instead"):
+        jit(Table())
+
+
+def test_load_hook_outlives_the_wrapper():
+    model, seen = stack(), []
+    jit(model).register_load_state_dict_pre_hook(lambda module, *_: seen.append(module))
+    model.load_state_dict(model.state_dict())
+    assert seen == [model]
+
+
 def test_lazy_module():
     model = nn.LazyLinear(5)
     fast = jit(model)

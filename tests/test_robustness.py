@@ -4,14 +4,15 @@ import cProfile
 import gc
 import io
 import multiprocessing
+import os
 import pdb
 import re
 import sys
 import threading
 import time
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -258,19 +259,21 @@ def test_inputs_are_freed_at_once_without_the_collector():
         gc.enable()
 
 
-@pytest.mark.parametrize(("function", "calls"), [(smooth, 100_000), (broken_up, 5_000)])
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or "ASAN_OPTIONS" in os.environ, reason="needs the true resident size")
+@pytest.mark.parametrize(("function", "calls"), [(smooth, 1_000_000), (broken_up, 40_000)])
 def test_many_calls_do_not_grow_memory(function, calls):
     fast = framejit.jit(function)
-    fast(X), fast(x=X)
-    tracemalloc.start()
-    try:
-        for _ in range(calls // 2):
-            fast(X), fast(x=X)
-        gc.collect()
-        grown, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert grown < 20_000
+    for _ in range(100):
+        fast(X), fast(x=X)
+    blocks, resident = sys.getallocatedblocks(), resident_bytes()
+    for _ in range(calls // 2):
+        fast(X), fast(x=X)
+    assert sys.getallocatedblocks() - blocks < 1000
+    assert resident_bytes() - resident < 2**20
 
 
 def test_recursion_through_the_jitted_name():

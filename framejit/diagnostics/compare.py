@@ -76,8 +76,9 @@ def _observe(run: Runnable, inputs: Sequence[Any], *, nudged: bool = False) -> d
 
 def stand_ins(inputs: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
     """The `leaves` from `copies`, each made a non-leaf if its original is one: only those may be written to."""
+    computed: Callable[[torch.Tensor], torch.Tensor] = _Computed.apply
     return [
-        _Computed.apply(leaf) if isinstance(original, torch.Tensor) and not original.is_leaf else leaf
+        computed(leaf) if isinstance(original, torch.Tensor) and not original.is_leaf else leaf
         for original, leaf in zip(inputs, leaves, strict=True)
     ]
 
@@ -88,7 +89,7 @@ class _Computed(torch.autograd.Function):
         return leaf.data
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
 
 

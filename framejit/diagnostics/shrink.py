@@ -173,6 +173,5 @@ def _define(name: str, graph: fx.Graph, module: fx.GraphModule, imports: dict[st
 def _import(alias: str, value: Any) -> str:
     if isinstance(value, float):
         return f"from math import {alias}"
-    if isinstance(value, types.ModuleType):
-        return f"import {value.__name__}" + f" as {alias}" * (alias != value.__name__)
-    return f"from {value.__module__} import {value.__name__}" + f" as {alias}" * (alias != value.__name__)
+    origin = "" if isinstance(value, types.ModuleType) else f"from {value.__module__} "
+    return f"{origin}import {value.__name__}" + ("" if alias == value.__name__ else f" as {alias}")

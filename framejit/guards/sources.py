@@ -74,7 +74,15 @@ class Item(Source):
     def spell(self) -> str:
         if isinstance(self.base, InstanceDict):
             return f"{self.base.base}.{self.index}"
-        return f"{self.base}[{self.index!r}]"
+        return spell_item(str(self.base), self.index, repr(self.index))
+
+
+def spell_item(base: str, index: object, spelled_index: str) -> str:
+    """A module's children, parameters and buffers go by the names that users write, not by the dicts that hold them."""
+    owner, _, attribute = base.rpartition(".")
+    if attribute in ("_modules", "_parameters", "_buffers") and type(index) is str:
+        return f"{owner}[{index}]" if index.isdecimal() else f"{owner}.{index}"
+    return f"{base}[{spelled_index}]"
 
 
 class InstanceDict(Source):

@@ -12,14 +12,14 @@ import torch
 
 from framejit.guards import torch_state
 from framejit.guards.instructions import ANY_SIZE, Instruction, Op, Weak, unpack
-from framejit.guards.sources import MISSING
+from framejit.guards.sources import MISSING, spell_item
 from framejit.support.tensor_layout import is_plain_tensor
 
 _LONGEST_NAME = 160
 _LONGEST_VALUE = 60
 _MOST_ITEMS = 6
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device)
-_NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
+_NAMED = (type, types.FunctionType, types.WrapperDescriptorType, types.MethodDescriptorType)
 
 
 def _shorten(text: str, limit: int) -> str:
@@ -46,6 +46,10 @@ def show(value: Any, depth: int = 3) -> str:
         return f"{'' if kind is tuple else kind.__name__}({_join([show(item, depth - 1) for item in items])})"
     if issubclass(kind, _NAMED):
         return str(value.__qualname__)
+    if kind in (types.BuiltinFunctionType, types.ModuleType):
+        return f"<{'module' if kind is types.ModuleType else 'built-in'} {value.__name__}>"
+    if kind is types.CodeType:
+        return f"<the code of {value.co_qualname}>"
     if issubclass(kind, enum.Enum):
         return f"{kind.__name__}.{value._name_}"
     return f"<{kind.__qualname__}>"
@@ -163,10 +167,8 @@ class Wording:
         match op:
             case Op.READ_ITEM if self._reads[subject][0] == Op.READ_DICT:
                 return f"{self._names[self._reads[subject][1]]}.{operand}"
-            case Op.READ_ITEM if base.endswith(("._modules", "._parameters", "._buffers")) and type(operand) is str:
-                return f"{base.rpartition('.')[0]}.{operand}"  # as nn.Module.__getattr__ lets users write it
             case Op.READ_ITEM:
-                return f"{base}[{show(operand)}]"
+                return spell_item(base, operand, show(operand))
             case Op.READ_ITEM_AT:
                 return f"{base}[{self._names[number]}]"
             case Op.READ_DICT:

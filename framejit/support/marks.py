@@ -17,7 +17,6 @@ class Jitted:
     """A jitted callable. What it wraps is `__wrapped__` in its instance dict."""
 
     __slots__ = ()
-    __wrapped__: Callable[..., Any]
 
 
 def jitted_target(value: object) -> Callable[..., Any] | None:

@@ -193,6 +193,11 @@ def test_objects_are_held_weakly(guard_on):
     assert program.explain(reborn, {reborn: 1})
 
 
+def test_parts_of_modules_go_by_the_users_names():
+    weight = Item(Item(InstanceDict(Item(Item(InstanceDict(X), "_modules"), "0")), "_parameters"), "weight")
+    assert GuardProgram([kinds.IsPresent(weight)], []).describe() == [f"{weight} exists"] == ["x[0].weight exists"]
+
+
 def test_long_chains_need_no_recursion():
     value, source, twin = 1, X, X
     for _ in range(5000):
