@@ -191,6 +191,16 @@ def _layer_norm_backward(
     return x_gradient, _sum(gradient * normalised, rows), _sum(gradient, rows)
 
 
+@_decomposes(aten._fused_rms_norm_backward.default)
+def _rms_norm_backward(gradient: Tensor, x: Tensor, shape: Sequence[int], scale: Tensor, *rest: Any) -> Any:
+    weight, _ = rest
+    rows, columns = range(x.dim() - len(shape)), list(range(x.dim() - len(shape), x.dim()))
+    normalised = x * scale
+    weighted = gradient if weight is None else gradient * weight
+    slope = (weighted * normalised).sum(columns, keepdim=True) / math.prod(shape)
+    return (weighted - normalised * slope) * scale, _sum(gradient * normalised, rows)
+
+
 @_decomposes(aten.native_group_norm_backward.default)
 def _group_norm_backward(
     gradient: Tensor, x: Tensor, mean: Tensor, inverse_deviation: Tensor, weight: Tensor | None, *rest: Any

@@ -181,6 +181,19 @@ def _batch_norm(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
     )
 
 
+@_rewrite("cudnn_batch_norm")
+def _cudnn_batch_norm(recorder: Recorder, op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
+    """The size of cuDNN's workspace cannot be predicted, and the native form can become generated code."""
+    workspace = recorder.call(aten.new_empty.default, x, [0], dtype=torch.uint8)
+    return *recorder.call(aten.native_batch_norm.default, x, *args), workspace
+
+
+@_rewrite("cudnn_batch_norm_backward")
+def _cudnn_batch_norm_backward(recorder: Recorder, op: OpOverload, x: torch.Tensor, gradient: Any, *rest: Any) -> Any:
+    *parameters, epsilon, _ = rest
+    return recorder.call(aten.native_batch_norm_backward.default, gradient, x, *parameters, True, epsilon, [True] * 3)
+
+
 def _unroll_foreach(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     name = traits(op).name.removeprefix("_foreach_")
     function = _FOREACH_ELEMENTS.get(name) or getattr(torch.Tensor if name.endswith("_") else torch, name, None)

@@ -14,15 +14,17 @@ if TYPE_CHECKING:
     from torch.fx import GraphModule
 
 
-def native(*, fallback: Iterable[str] = ()) -> Backend:
-    """The default backend, except that the named operators call ATen, so their results are bitwise eager's.
+def native(*, fallback: Iterable[str] = (), cuda_graphs: bool = False) -> Backend:
+    """The default backend, with options.
 
-    A name is that of a function in `torch`, `torch.nn.functional` or `torch.ops.aten`, such as "rms_norm".
+    `fallback` names operators that call ATen, so their results are bitwise eager's. A name is that of a function in
+    `torch`, `torch.nn.functional` or `torch.ops.aten`, such as "rms_norm". With `cuda_graphs`, static graphs on CUDA
+    tensors are replayed as CUDA graphs.
     """
     if isinstance(fallback, str):
         raise TypeError(f"fallback is a list of operator names: write fallback=[{fallback!r}]")
-    names = frozenset(map(_operator_name, fallback))
-    return Backend("native", functools.partial(_compile_native, names), symbolic_sizes=True, transactional=True)
+    compile_fn = functools.partial(_compile_native, frozenset(map(_operator_name, fallback)), cuda_graphs)
+    return Backend("native", compile_fn, symbolic_sizes=True, transactional=True)
 
 
 def _operator_name(name: str) -> str:
@@ -46,12 +48,14 @@ def _compile_aten(module: GraphModule, inputs: list[Any]) -> CompiledGraph:
     return compile_functional(module, inputs, Consumer(interpret))
 
 
-def _compile_native(fallbacks: frozenset[str], module: GraphModule, inputs: list[Any]) -> CompiledGraph:
+def _compile_native(
+    fallbacks: frozenset[str], cuda_graphs: bool, module: GraphModule, inputs: list[Any]
+) -> CompiledGraph:
     from framejit import compiler
     from framejit.aten.graphs import Consumer
     from framejit.backends.functional import compile_functional, record_of
 
-    compile_graph = functools.partial(compiler.compile_graph, record=record_of(module))
+    compile_graph = functools.partial(compiler.compile_graph, record=record_of(module), cuda_graphs=cuda_graphs)
     return compile_functional(module, inputs, Consumer(compile_graph, compiler.is_lowered, fallbacks))
 
 

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from framejit.aten import stages
-from tests.helpers.captured import check, compiled, twins
+from framejit.aten.decompositions import decomposition_of
+from tests.helpers.captured import check, compiled, observe, twins
 
 BACKENDS = ["aten", "native"]
 
@@ -324,3 +325,22 @@ def test_history_holds_no_cycle():
         assert [reference() for reference in references] == [None] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_cudnn_batch_norm_is_recorded_as_the_native_one(training):
+    def norm(function):
+        return lambda x, weight, bias, mean, variance: function(x, weight, bias, mean, variance, training, 0.1, 1e-5)[
+            :1
+        ]
+
+    inputs = [*leaves((3, 2, 4, 4), 2, 2), torch.zeros(2), torch.ones(2)]
+    graph = compiled(norm(torch.cudnn_batch_norm), *inputs)
+    assert_close(observe(graph, inputs), observe(norm(torch.native_batch_norm), inputs))
+
+
+def test_decomposition_of_the_fused_rms_norm_backward():
+    (x, weight), gradient = leaves((5, 1, 8), 8), torch.randn(5, 1, 8)
+    expected = torch.autograd.grad(F.rms_norm(x, (8,), weight, 0.0), (x, weight), gradient)
+    decomposition = decomposition_of(torch.ops.aten._fused_rms_norm_backward.default)
+    assert_close(decomposition(gradient, x, [8], x.square().mean(-1, True).rsqrt(), weight, [True, True]), expected)

@@ -1,0 +1,122 @@
+"""Run by each of two gloo processes under torchrun. Prints the name of every check that passes."""
+
+import copy
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import framejit
+from framejit.aten import history
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU()) for _ in range(4)))
+
+
+def train(model, steps=3):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.manual_seed(1 + dist.get_rank())
+    losses = []
+    for _ in range(steps):
+        loss = model(torch.randn(8, 32)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return losses, [getattr(weight, "full_tensor", weight.detach)() for weight in model.parameters()]
+
+
+def compare(make_jitted, plain):
+    kernels = framejit.stats().kernels
+    assert_close(train(make_jitted()), train(plain), atol=1e-5, rtol=1e-4)
+    assert framejit.stats().kernels > kernels
+
+
+def jit_inside_ddp():
+    compare(lambda: DistributedDataParallel(framejit.jit(network())), DistributedDataParallel(network()))
+
+
+def jit_outside_ddp():
+    compare(lambda: framejit.jit(DistributedDataParallel(network())), DistributedDataParallel(network()))
+
+
+def buckets_overlap_the_backward():
+    original = history.Compiled.backward
+
+    def noting_backward(ctx, *tangents):
+        events.append("stage")
+        return original(ctx, *tangents)
+
+    def noting_hook(group, bucket):
+        events.append("bucket")
+        return allreduce_hook(group, bucket)
+
+    history.Compiled.backward = noting_backward
+    for inner, outer in ((framejit.jit, lambda module: module), (lambda module: module, framejit.jit)):
+        framejit.reset()
+        model = DistributedDataParallel(inner(network()), bucket_cap_mb=4096 / 2**20)
+        model.register_comm_hook(None, noting_hook)
+        model = outer(model)
+        for _ in range(2):  # DDP lays out its buckets after the first step
+            events = []
+            train(model, steps=1)
+        assert "stage" in events[events.index("bucket") :], events
+    history.Compiled.backward = staticmethod(original)
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def jit_inside_fsdp():
+    compare(lambda: sharded(nn.Sequential(*map(framejit.jit, network()))), sharded(network()))
+
+
+def jit_outside_fsdp():
+    compare(lambda: framejit.jit(sharded(network())), sharded(network()))
+
+
+def functional_collectives():
+    group = dist.group.WORLD
+
+    def step(x, weight):
+        total = collectives.all_reduce(x.sin(), "sum", group) * 2
+        small = [collectives.all_reduce(row * 3, "sum", group) for row in x[:2]]
+        gathered = collectives.all_gather_tensor(x @ weight, 0, group)
+        return total, small[0] + small[1], collectives.reduce_scatter_tensor(gathered.tanh(), "sum", 0, group) + 1
+
+    torch.manual_seed(dist.get_rank())
+    jitted, inputs = framejit.jit(step, fullgraph=True), (torch.randn(4, 8), torch.randn(8, 8))
+    assert_close(jitted(*inputs), step(*inputs))
+    (graph,) = framejit.report(jitted).graphs
+    assert graph.kernels
+    assert graph.fallbacks["start_bucket"] == 1
+
+    gradients = []
+    for function in (jitted, step):
+        leaves = [tensor.requires_grad_() for tensor in copy.deepcopy(inputs)]
+        gradients.append(torch.autograd.grad(sum(part.square().sum() for part in function(*leaves)), leaves))
+    assert_close(*gradients)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for name in sys.argv[1:]:
+        framejit.reset()
+        globals()[name]()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print("passed", name, flush=True)
+    dist.destroy_process_group()
