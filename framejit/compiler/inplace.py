@@ -33,6 +33,9 @@ class Plan:
 
 
 def share_memory(program: Program, groups: list[Group]) -> Plan:
+    if program.write_backs:
+        # Checks of the inputs themselves go first, so that fewer writes come before a step that can fail.
+        groups = sorted(groups, key=lambda group: not (group.body and not group.needs and _can_fail(group)))
     return _Sharing(program, groups).run()
 
 

@@ -104,7 +104,7 @@ class KernelBuilder:
             passed[target] = rewriter.value(value)
             if target in self._needed:
                 stores.append(Store(target, rewriter.index(address), passed[target], mode))
-        operators = tuple(dict.fromkeys(name for member in body.members for name in member.loop.operators))
+        operators = tuple(dict.fromkeys(name for member in body.members for name in member.loop.operators or ["copy"]))
         return self._canonical(body.members[0].loop.device, operators, parallel, reduced, stores, checks)
 
     def _canonical(

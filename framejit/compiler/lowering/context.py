@@ -55,7 +55,7 @@ class Context:
         self._buffer_count = 0
         self._computed: dict[Hashable, Buffer] = {}
         self._checked: set[Hashable] = set()
-        self._laid_out_freely: set[Buffer] = set()  # by templates, and after them
+        self._template_results: set[Buffer] = set()
         self._originals: dict[Buffer, Buffer] = {}  # of writable copies
         # The operator that is being lowered:
         self.results: Sequence[Layout] = ()  # as eager lays them out
@@ -122,29 +122,27 @@ class Context:
         storage = x.storage
         if storage.is_free_to_repeat:
             return x
-        layout = self._inherited_layout(storage)
-        if layout is None or same_strides(layout.sizes, layout.strides, storage.layout.strides):
+        sizes, strides, dtype = storage.layout
+        contiguous = Layout.dense(sizes, dtype)
+        if same_strides(sizes, strides, contiguous.strides) or not self._follows_template(storage, contiguous):
             self.realize(storage)
         else:
-            storage.read_from(self.realize(self.relaid(storage.whole, layout).storage))
-        if layout:
-            self._laid_out_freely.add(storage.buffer or storage.values[0].detail)
+            # Convolutions work on contiguous images. Eager's channels-last is restored only where it can be seen.
+            buffer = self.realize(self.relaid(storage.whole, contiguous).storage)
+            storage.read_from(buffer)
+            self._template_results.add(buffer)
         return x
 
     def read_again(self, x: Operand) -> Operand:
         """Say that a few loops will each read all of it."""
         return x if x.storage.is_cheap else self.reused(x)
 
-    def _inherited_layout(self, storage: Storage) -> Layout | None:
-        """What follows a template keeps the order of its dims. Eager's is restored only where it can be seen."""
-        sizes, strides, dtype = storage.layout
-        index = positions(sizes)
-        for value in storage.values:
-            if value.op == "load" and value.detail in self._laid_out_freely:
-                steps = affine_strides(value.index or 0, index, strides)
-                if steps and 0 not in steps:
-                    return Layout.dense(sizes, dtype, dim_order(steps))
-        return None
+    def _follows_template(self, storage: Storage, layout: Layout) -> bool:
+        """Whether it reads a template's result, or what followed from one, in the order of this layout's dims."""
+        index = positions(layout.sizes)
+        loads = (value for value in storage.values if value.op == "load" and value.detail in self._template_results)
+        found = (affine_strides(load.index or 0, index, layout.strides) for load in loads)
+        return any(steps and 0 not in steps and dim_order(steps) == dim_order(layout.strides) for steps in found)
 
     def realize(self, storage: Storage) -> Buffer:
         """Put a storage in memory, where all later readers find it."""
@@ -283,7 +281,7 @@ class Context:
         loop = Loop(index, (), store, self.device, (self.name,)) if epilogue else None
         self.program.nodes.append(TemplateNode(launch, tuple(functions), loop))
         self.operands = ()
-        self._laid_out_freely.update(buffers)
+        self._template_results.update(buffers)
         return [self.stored(buffer) for buffer in buffers]
 
 
