@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from framejit.backends import resolve_backend
-from framejit.backends.contract import Backend
+from framejit.backends.contract import Backend, CannotUndo
 from framejit.frames.hook import RUN_ORIGINAL
 from framejit.guards.kinds import Guard, MemoryOverlapIs
 from framejit.guards.program import GuardProgram, memory_overlaps
@@ -62,7 +62,7 @@ def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guar
     code, graph = segment.code, segment.tx.graph
     with record.owner.phase("trace"):
         module = graph.scope.finish([graph.argument(output) for output in code.outputs])
-    module.meta.update(shapes=graph.shapes, record=record)
+    module.meta.update(shapes=graph.shapes, record=record, needs_transaction=graph.needs_transaction)
     record.code = module.code
     inputs = list(graph.inputs.values())
     reals = [value.hint if isinstance(value, Scalar) else value.real for value in inputs]
@@ -70,13 +70,13 @@ def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guar
     if overlap is not None:
         guards.append(overlap)
         if overlap.expected:
+            if graph.needs_transaction:
+                raise CannotUndo("its inputs overlap")
             backend = resolve_backend("eager")  # the others may assume that a write shows through no other input
     under = graph.scope.first_modes or graph.entry_modes
     with modes.applied(under):
         compiled = backend.compile_fn(module, reals)
     run = modes.running_under(graph.entry_modes, under, compiled, graph.changes_modes)
-    if overlap is not None and overlap.expected and graph.fallible:
-        run = _undoing_writes(run, [place for place, value in enumerate(inputs) if value in graph.written_inputs])
     if graph.random and graph.fallible:
         run = _rewinding_generators(run, {real.device for real in reals if isinstance(real, torch.Tensor)})
     sources = [scalars.source_of(segment.tx, v) if isinstance(v, Scalar) else v.source for v in inputs]
@@ -127,18 +127,3 @@ def _rewinding_generators(run: Callable[..., Any], devices: set[torch.device]) -
             raise
 
     return rewinding
-
-
-def _undoing_writes(run: Callable[..., Any], written: list[int]) -> Callable[..., Any]:
-    """Make a graph transactional the slow way, when it was traced for a backend that is but cannot be used."""
-
-    def undoing(*inputs: Any) -> Any:
-        saved = [inputs[place].detach().clone() for place in written]
-        try:
-            return run(*inputs)
-        except Exception:
-            for place, contents in zip(written, saved, strict=True):
-                inputs[place].data.copy_(contents)
-            raise
-
-    return undoing

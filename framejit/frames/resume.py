@@ -26,6 +26,7 @@ def step_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
     """Run one instruction on the top slots of the stack. Returns what it leaves of them, then whether it jumped."""
     instruction = listing.instructions[index]
     *leading, last = (instr.copy() for instr in instruction.real)
+    last.name = last.name.replace("BACKWARD", "FORWARD")
     depth = len(nulls) + sum(instr.stack_effect() for instr in leading)
     body: list[Any] = [*leading, last]
     if not last.is_final():

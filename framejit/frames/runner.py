@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
 import torch
 
+from framejit.backends.contract import CannotUndo
 from framejit.frames import trampoline
 from framejit.frames.compile import compile_segment, report_bug
 from framejit.frames.hook import RUN_ORIGINAL, Suspension, call_intercepting
 from framejit.frames.options import Options
 from framejit.frames.sites import Site
 from framejit.guards.program import GuardProgram, SegmentCache
-from framejit.support import progress
+from framejit.support import collector, progress
 from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError
-from framejit.support.records import Break, Recompile, Record
+from framejit.support.records import Break, Location, Recompile, Record
 from framejit.tracer import breaks
 from framejit.tracer.decoder import decode
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import Policy
-from framejit.tracer.segment import Action, Segment, describe, trace_segment
+from framejit.tracer.segment import Action, describe, trace_segment
 
 RECOMPILE_LIMIT = 16  # live segments at one site
 SEGMENT_LIMIT = 2000  # compiles of one jitted callable, at all sites and over its whole life
@@ -131,6 +133,7 @@ class Runner:
                 assert site is not None
                 site, action = site.throw(values, error, action is Action.FINISH_FRAME), Action.TRACE
                 if site is None:
+                    values.clear()  # the traceback keeps this frame alive
                     raise
         if stop.complaint is not None:
             raise GraphBreakError(stop.complaint)
@@ -167,14 +170,11 @@ class Runner:
 
     def _compile(self, site: Site, slots: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]] | None:
         try:
-            with progress.compiling(self.record):
-                with self.record.phase("trace"):
-                    segment = trace_segment(site.position, slots, self._policy, site.history)
-                program, function = self._assemble(site, segment, slots)
-            inputs = program(*slots)
-            # Only another thread can make the guards fail already.
-            if inputs is None and threading.active_count() == 1:
-                raise AssertionError(f"a new segment fails its own guards: {program.explain(*slots)}")
+            with progress.compiling(self.record), collector.paused():
+                built = None
+                with contextlib.suppress(CannotUndo):
+                    built = self._build(site, slots, self._policy)
+                program, function = built or self._build(site, slots, replace(self._policy, transactional=False))
         except FramejitError:
             raise
         except RecursionError:
@@ -186,9 +186,12 @@ class Runner:
         site.compiles += 1
         self._compiles += 1
         site.cache.add(program, function)
+        inputs = program(*slots)  # another thread, or compiling itself, may have changed what the trace read
         return None if inputs is None else (function, inputs)
 
-    def _assemble(self, site: Site, segment: Segment, slots: Sequence[Any]) -> tuple[GuardProgram, Callable[..., Any]]:
+    def _build(self, site: Site, slots: Sequence[Any], policy: Policy) -> tuple[GuardProgram, Callable[..., Any]]:
+        with self.record.phase("trace"):
+            segment = trace_segment(site.position, slots, policy, site.history)
         ending, pause = segment.ending, None
         if ending is not None:
             complaint = ending.cause if ending.unless_it_raises else None
@@ -197,7 +200,10 @@ class Runner:
             if ending.step == 0 and ending.action is Action.FINISH_FRAME and complaint is None:
                 pause = _run_original
             if ending.cause is not None and complaint is None:
-                self.record.add_break(ending.cause)
+                is_placed = ending.cause.filename != trampoline.__file__
+                self.record.add_break(
+                    ending.cause if is_placed else replace(ending.cause, **_place(site, slots)._asdict())
+                )
         return compile_segment(segment, self.options.backend, self.record, _place(site, slots), pause)
 
 
@@ -205,11 +211,11 @@ def _run_original(values: list[Any]) -> Any:
     return RUN_ORIGINAL
 
 
-def _place(site: Site, slots: Sequence[Any]) -> Any:
+def _place(site: Site, slots: Sequence[Any]) -> Location:
     """Where a site is in the user's code."""
     places = [frame.location for frame in site.position]
     if site.position[0].listing.code is trampoline.call.__code__ and len(places) == 1:
         target = getattr(type(slots[1]), "forward", slots[1])
         if code := getattr(target, "__code__", None):
-            return type(places[0])(code.co_filename, code.co_firstlineno, code.co_qualname)
+            return Location(code.co_filename, code.co_firstlineno, code.co_qualname)
     return next((place for place in reversed(places) if is_users(place.filename)), places[-1])

@@ -53,7 +53,10 @@ class Site:
             function, args = wrap[0], (*wrap[1], function, *args)
         for caller, start, end in self._callers:
             function, args = _like(values[start], caller), (*values[start + 1 : end], args, function)
-        return function(*args)
+        try:
+            return function(*args)
+        finally:
+            del args  # a traceback would keep the stack alive, which CPython frees as it unwinds
 
     def step(self, values: list[Any], wrap: Call | None) -> Site:
         code, count = self._step

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import operator
 import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from framejit.polyfills.registry import fail_as, give_up, polyfill
+from framejit.support.type_facts import native_base
 
 
 @polyfill(*(vars(kind)["__str__"] for kind in (BaseException, AttributeError, NameError) if "__str__" in vars(kind)))
@@ -87,3 +90,50 @@ def method_caller(name: str, /, *args: Any, **kwargs: Any) -> Callable[[Any], An
     if not isinstance(name, str):
         fail_as(operator.methodcaller, name)
     return lambda value, /: getattr(value, name)(*args, **kwargs)
+
+
+def _slot_names(kind: type) -> list[str]:
+    names = []
+    for base in kind.__mro__:
+        slots = getattr(base, "__slots__", ())
+        for name in (slots,) if isinstance(slots, str) else slots:
+            if name.startswith("__") and name not in ("__dict__", "__weakref__"):
+                give_up("copying an object with private slots")
+            if not name.startswith("__") and name not in names:
+                names.append(name)
+    return names
+
+
+@polyfill(object.__getstate__)
+def get_state(self: Any, /) -> Any:
+    attributes = dict(getattr(self, "__dict__", ())) or None
+    slots = {name: getattr(self, name) for name in _slot_names(type(self)) if hasattr(self, name)}
+    return (attributes, slots) if slots else attributes
+
+
+@polyfill(object.__reduce_ex__)
+def reduce_for_copying(self: Any, protocol: int, /) -> Any:
+    kind = type(self)
+    if kind.__reduce__ is not object.__reduce__:
+        return self.__reduce__()
+    if protocol < 2 or hasattr(kind, "__getnewargs_ex__") or native_base(kind) not in (object, list, dict, tuple):
+        give_up(f"copying an object of type `{kind.__name__}`")
+    args = self.__getnewargs__() if hasattr(kind, "__getnewargs__") else ()
+    items = iter(self) if isinstance(self, list) else None
+    entries = iter(self.items()) if isinstance(self, dict) else None
+    return copyreg.__newobj__, (kind, *args), self.__getstate__(), items, entries  # type: ignore[attr-defined]
+
+
+@polyfill(OrderedDict.__reduce__)
+def reduce_ordered(self: OrderedDict[Any, Any], /) -> Any:
+    return type(self), (), self.__getstate__(), None, iter(self.items())
+
+
+@polyfill(defaultdict.__reduce__)
+def reduce_default(self: defaultdict[Any, Any], /) -> Any:
+    return type(self), () if self.default_factory is None else (self.default_factory,), None, None, iter(self.items())
+
+
+@polyfill(set.__reduce__, frozenset.__reduce__)
+def reduce_set(self: Any, /) -> Any:
+    return type(self), (list(self),), self.__getstate__()

@@ -128,4 +128,10 @@ RECOMPILE_LIMIT = _kind(
     "pass what varies as a tensor or a number, or keep it out of the jitted function",
     abandons_frame=True,
 )
+DEBUGGER = _kind(
+    "debugger",
+    "`{}` needs the real frame from here on",
+    "remove the call when it has served its purpose",
+    abandons_frame=True,
+)
 BYTECODE = _kind("bytecode", "{} is not traced", "move the statement into a function of its own", abandons_frame=True)

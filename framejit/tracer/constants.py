@@ -12,17 +12,17 @@ from typing import Any, NoReturn
 import torch
 
 from framejit.guards.sources import Computed
-from framejit.tracer import breaks
-from framejit.tracer.breaks import Raised
-from framejit.tracer.builtin import storage
-from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import (
+from framejit.support.type_facts import (
     C_CALLABLES,
     IDENTITY_CONSTANTS,
     is_immutable_class,
     is_value_constant,
     native_base,
 )
+from framejit.tracer import breaks
+from framejit.tracer.breaks import Raised
+from framejit.tracer.builtin import storage
+from framejit.tracer.state import Tracer
 from framejit.variables import (
     FALSE,
     NONE,

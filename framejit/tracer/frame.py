@@ -8,6 +8,8 @@ from framejit.support.records import Location
 from framejit.tracer.decoder import Instruction, Listing
 from framejit.variables import ABSENT, NONE, NULL, DictValue, Object, Value
 
+PENDING = "the pending value"  # the name of a stack slot, until it is stored in a variable
+
 
 class FramePosition(NamedTuple):
     """Where a frame stands. Its values are listed as: function, locals, then the stack without its NULLs."""

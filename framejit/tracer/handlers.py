@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +11,7 @@ HandlerT = TypeVar("HandlerT", bound=Callable[..., Any])
 
 # By identity: looking up a user's object must not call its `__hash__`.
 _HANDLERS: dict[int, tuple[Any, Callable[..., Any]]] = {}
+_BY_NAME: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
 def handles(*targets: Any) -> Callable[[HandlerT], HandlerT]:
@@ -25,8 +28,22 @@ def handles(*targets: Any) -> Callable[[HandlerT], HandlerT]:
     return register
 
 
+def handles_named(module: str, name: str) -> Callable[[HandlerT], HandlerT]:
+    """The same for a function in a module that is slow to import, and so is left for the user to import."""
+
+    def register(handler: HandlerT) -> HandlerT:
+        _BY_NAME[module, name] = handler
+        return handler
+
+    return register
+
+
 def handler_for(real: Any) -> Callable[..., Any] | None:
     entry = _HANDLERS.get(id(real))
+    if entry is None and type(real) is types.FunctionType:
+        module, name = real.__module__, real.__name__
+        if (module, name) in _BY_NAME and getattr(sys.modules.get(module), name, None) is real:
+            return _BY_NAME[module, name]
     return None if entry is None else entry[1]
 
 

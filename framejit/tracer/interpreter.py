@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from framejit.guards.sources import Slot
 from framejit.tracer import breaks
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
@@ -99,7 +100,18 @@ def _run(tx: Tracer, base: int, *, resumable: bool) -> Value | None:
             if len(frames) == base:
                 return outcome.value
             frames[-1].stack.append(outcome.value)
+            if frame.called_at < 0:
+                release(tx, *frame.variables.values())
         tx.step += resumable
+
+
+def release(tx: Tracer, *values: Value) -> None:
+    """Drop references. If that may finalize a real object, such as a generator or a file, it must happen now."""
+    if tx.nesting or tx.policy.fullgraph or tx.stop == tx.step + 1:
+        return
+    for value in values:
+        if isinstance(value.source, Slot) and (hasattr(value.type, "__del__") or hasattr(value.type, "__next__")):
+            raise breaks.Cut(tx.step + 1, runs_instruction=False)
 
 
 def _unknown(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
@@ -113,10 +125,12 @@ def _unwind(tx: Tracer, base: int, raised: Raised) -> None:
         frame = tx.frame
         handler = frame.listing.instructions[frame.offset].handler
         if handler is not None:
-            del frame.stack[handler.depth :]
+            release(tx, *frame.pop(len(frame.stack) - handler.depth))
             frame.stack += [Constant(0), raised.exception] if handler.push_lasti else [raised.exception]
             frame.next_offset = handler.target
             return
+        if len(tx.frames) > 1:
+            release(tx, *frame.stack)
         tx.frames.pop()
     raise raised
 

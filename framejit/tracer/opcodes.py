@@ -13,7 +13,7 @@ from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import imports, mappings, storage, text
 from framejit.tracer.decoder import Instruction
-from framejit.tracer.frame import Frame, GeneratorValue
+from framejit.tracer.frame import PENDING, Frame, GeneratorValue
 from framejit.tracer.interpreter import Leave, opcode
 from framejit.tracer.origins import Origin, origin_of
 from framejit.tracer.protocols import attributes, calls, exceptions, iteration, operators
@@ -43,7 +43,7 @@ def _nothing(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
 
 @opcode("POP_TOP")
 def _pop_top(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    frame.stack.pop()
+    interpreter.release(tx, frame.stack.pop())
 
 
 @opcode("PUSH_NULL")
@@ -104,12 +104,15 @@ def _load_fast_and_clear(tx: Tracer, frame: Frame, instruction: Instruction) -> 
 @opcode("STORE_FAST")
 def _store_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     value = frame.stack.pop()
+    interpreter.release(tx, frame.variables.get(instruction.arg, ABSENT))
+    if value.source is not None and value.source.label == PENDING:
+        value.source.label = instruction.arg
     frame.variables[instruction.arg] = ABSENT if value is NULL else value
 
 
 @opcode("DELETE_FAST")
 def _delete_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    _load_fast(tx, frame, instruction)
+    interpreter.release(tx, _load_fast(tx, frame, instruction))
     del frame.variables[instruction.arg]
 
 
@@ -133,7 +136,7 @@ def _load_deref(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
     value = attributes.field(tx, cell, "cell_contents", label=name)
     if value is ABSENT:
         raise _unbound(tx, instruction.arg)
-    return value
+    return value if cell.source is None else tx.graph.check_read(value)
 
 
 @opcode("STORE_DEREF", "DELETE_DEREF")
@@ -160,7 +163,7 @@ def _load_global(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
     for scope in ("__globals__", "__builtins__"):
         value = storage.get_entry(tx, _scope(tx, frame, scope), instruction.arg, read=True, label=instruction.arg)
         if value is not ABSENT:
-            return value
+            return tx.graph.check_read(value)
     raise _undefined(tx, instruction.arg)
 
 
@@ -214,7 +217,8 @@ def _import_from(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
 
 @opcode("LOAD_ATTR", pops=1)
 def _load_attr(tx: Tracer, frame: Frame, instruction: Instruction, owner: Value) -> Value:
-    return attributes.get_attribute(tx, owner, instruction.arg)
+    value = attributes.get_attribute(tx, owner, instruction.arg)
+    return value if owner.source is None else tx.graph.check_read(value)
 
 
 @opcode("LOAD_SUPER_ATTR", pops=3)

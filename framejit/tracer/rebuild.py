@@ -14,11 +14,10 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from framejit.guards.sources import Computed, Source
+from framejit.support.type_facts import find_in_mro, is_immutable_class, native_base
 from framejit.tracer import scalars
 from framejit.tracer.builtin import storage
-from framejit.tracer.protocols import iteration
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import find_in_mro, is_immutable_class, native_base
 from framejit.variables import (
     ABSENT,
     NONE,
@@ -95,8 +94,8 @@ class Rebuilder:
             self._call(_set_handled, self.expression(tx.handled))
         while self._unfilled:
             self._fill(self._unfilled.popleft())
-        if escaping := self._escaping + iteration.unfinished(tx):
-            raise Escapes(min(escaping, key=lambda value: value.born))
+        if self._escaping:
+            raise Escapes(min(self._escaping, key=lambda value: value.born))
         return expressions
 
     def constant(self, value: Any) -> str:

@@ -3,6 +3,19 @@
 from framejit.tracer import opcodes
 from framejit.tracer.builtin import functions, mappings, objects, sequences, sets, text
 from framejit.tracer.protocols import classes
-from framejit.tracer.torch_rules import settings, tensors
+from framejit.tracer.torch_rules import control_flow, custom_functions, settings, tensors
 
-__all__ = ["classes", "functions", "mappings", "objects", "opcodes", "sequences", "sets", "settings", "tensors", "text"]
+__all__ = [
+    "classes",
+    "control_flow",
+    "custom_functions",
+    "functions",
+    "mappings",
+    "objects",
+    "opcodes",
+    "sequences",
+    "sets",
+    "settings",
+    "tensors",
+    "text",
+]

@@ -13,10 +13,10 @@ from typing import Any
 
 from framejit.guards.kinds import TypeIs
 from framejit.guards.sources import Computed, Source
+from framejit.support.type_facts import SCALARS
 from framejit.tracer import breaks, constants
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SIZE_ARITHMETIC
-from framejit.tracer.type_facts import SCALARS
 from framejit.variables import Constant, Scalar, Value
 
 _SYMBOLS: dict[Any, str] = {

@@ -19,9 +19,10 @@ from framejit.support.errors import GraphBreakError
 from framejit.support.records import Break, Location
 from framejit.tracer import breaks, interpreter, rules  # noqa: F401  (`rules` fills the tables of handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, OverBudget, Raised
-from framejit.tracer.frame import Frame, FramePosition, Position
+from framejit.tracer.frame import PENDING, Frame, FramePosition, Position
 from framejit.tracer.origins import Origin, is_users, origin_of
 from framejit.tracer.policy import History, Policy
+from framejit.tracer.protocols import iteration
 from framejit.tracer.rebuild import Escapes, Rebuilder
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import modes
@@ -30,7 +31,6 @@ from framejit.variables import NULL, Constant, Object, Unread, Value
 _RECURSION_LEVELS = 2  # a break under more levels than this leaves the recursive call to CPython
 _STACK_RESERVE = 50
 _OVER_BUDGET_GUARDS = 64  # enough to tell a small job from the large one that was given up
-_PENDING = "the pending value"
 
 
 class Action(enum.Enum):
@@ -119,7 +119,7 @@ def _frames(position: Position, slots: Sequence[Any]) -> list[Frame]:
         function = take(listing.code.co_name)
         names = listing.local_names[: listing.parameter_count] if offset == 0 else listing.local_names
         frame = Frame(function, listing, {name: take(name) for name in names})
-        frame.stack = [NULL if null else take(_PENDING) for null in nulls]
+        frame.stack = [NULL if null else take(PENDING) for null in nulls]
         frame.offset, frame.next_offset = offset, offset + 1
         frames.append(frame)
     frames[-1].next_offset -= 1
@@ -132,6 +132,8 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
         with modes.applied(tx.graph.entry_modes):
             try:
                 result = interpreter.run(tx)
+                if unfinished := iteration.unfinished(tx):
+                    raise Escapes(unfinished)
             finally:
                 while tx.entered:
                     tx.entered.pop().__exit__(None, None, None)
@@ -178,7 +180,7 @@ def _differs(value: Value | None, real: Any) -> bool:
 
 def _ending_for_escape(tx: Tracer, value: Object, ending: Ending | None) -> Ending:
     """Let CPython create the value. The segments that follow will meet any break that made it escape."""
-    if ending is not None and (ending.cause is None or tx.frames):
+    if ending is not None and tx.step == tx.stop:
         hides_cause = ending.action is Action.STEP_INTO  # a cause inside a generator is never traced again
         keeps_guards = ending.cause is None or ending.cause.kind == breaks.TENSOR_OPERATOR.name
         guards = ending.guards if keeps_guards else []
@@ -199,6 +201,8 @@ def _ending_for_break(tx: Tracer, graph_break: GraphBreak, ending: Ending | None
         cause = None  # the loop is going round because of something else, which has been reported
     step = min((frame.called_at for frame in _atomic_frames(frames) if frame.called_at >= 0), default=tx.step)
     # DICT_MERGE looks far down the stack to word its errors.
+    if kind is breaks.DEBUGGER and (step < tx.step or tx.is_nested):
+        return Ending(step, Action.STEP, cause, _guards(tx))  # it is a library's frame that is needed
     if kind.abandons_frame or (step == tx.step and instruction.op == "DICT_MERGE"):
         return Ending(step, Action.FINISH_FRAME, cause, _guards(tx))
     worth_entering = kind is breaks.LIVE_ITERATOR or max(tx.entered_users_code_at, tx.graph.last_operator_step) >= step
@@ -206,7 +210,7 @@ def _ending_for_break(tx: Tracer, graph_break: GraphBreak, ending: Ending | None
 
 
 def _is_pending(value: Value) -> bool:
-    return isinstance(value.source, Slot) and value.source.label == _PENDING
+    return isinstance(value.source, Slot) and value.source.label == PENDING
 
 
 def _atomic_frames(frames: list[Frame]) -> list[Frame]:

@@ -14,14 +14,15 @@ import torch
 from framejit.guards import is_plain_tensor
 from framejit.guards.kinds import Equals, Guard, Is, IsPresent, SameObject, TypeIs, Unaliased
 from framejit.guards.sources import MISSING, Computed, Member, Pinned, Source
+from framejit.support.type_facts import C_CALLABLES, IDENTITY_CONSTANTS, SCALARS, is_immutable_class, is_value_constant
 from framejit.tracer import breaks
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.policy import History, Policy
 from framejit.tracer.torch_rules.graph import GraphBuilder
-from framejit.tracer.type_facts import C_CALLABLES, IDENTITY_CONSTANTS, SCALARS, is_immutable_class, is_value_constant
 from framejit.variables import (
     ABSENT,
     NONE,
+    Address,
     ClassValue,
     Constant,
     DictValue,
@@ -55,6 +56,7 @@ class Tracer:
         self.stop = -1  # the step at which to pause
         self.work = 0  # instructions run, nested ones included
         self.work_before_step = 0
+        self.writes = 0  # to objects of any age
         self.created = 0  # objects made so far
         self.entered_users_code_at = -1  # the latest step that called a function of the user's
         self.asked_if_compiling: dict[Frame, None] = {}
@@ -71,6 +73,7 @@ class Tracer:
         self.class_attributes: dict[tuple[type, str], Value] = {}
         self.written_class_names: set[str] = set()
         self.object_keys: dict[Value, ObjectKey] = {}
+        self.addresses: dict[Hashable, Address] = {}
         self.code_constants: dict[int, Value] = {}
         self._by_source: dict[Source, Value] = {}
         self._by_identity: dict[int, Object] = {}
@@ -113,6 +116,7 @@ class Tracer:
         return self.new_object(types.MethodType, __func__=function, __self__=receiver)
 
     def write_to(self, target: Object) -> None:
+        self.writes += 1
         if target.source is not None:
             self.changed[target] = None
         self.graph.check_write(target)

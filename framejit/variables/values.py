@@ -106,6 +106,13 @@ class TensorValue(Object):
     example: torch.Tensor | None = None
 
 
+class Address(Object):
+    """The `id` of an object that has no address yet. All that is known is that it differs from any other."""
+
+    def __init__(self) -> None:
+        super().__init__(int)
+
+
 class IteratorValue(Object):
     """One of CPython's iterators, made while tracing. `advance` gives the next item, or None at the end."""
 

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from framejit.polyfills import protocols as polyfills
 from framejit.polyfills import registry, statements
 from framejit.support import marks
+from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.protocols import attributes, calls, exceptions, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, ClassValue, Constant, Object, Scalar, TupleValue, Value
+from framejit.variables import ABSENT, NONE, Address, ClassValue, Constant, Object, Scalar, TupleValue, Value
 
 
 @handles(marks.graph_break)
@@ -38,6 +40,11 @@ def _give_up(tx: Tracer, what: Constant, /) -> None:
 @handles(registry.same_or_equal)
 def _same_or_equal(tx: Tracer, left: Value, right: Value, /) -> Value:
     return constants.boolean(operators.equal(tx, left, right))
+
+
+@handles(native_base)
+def _native_base(tx: Tracer, kind: ClassValue, /) -> Value:
+    return tx.class_value(native_base(kind.real))
 
 
 @handles(statements.special_method)
@@ -96,8 +103,11 @@ def _callable(tx: Tracer, value: Value, /) -> Value:
 
 
 @handles(id)
-def _id(tx: Tracer, value: Value, /) -> Value | None:
-    return tx.query(id, value) if isinstance(value, Object) and value.source is not None else None
+def _id(tx: Tracer, value: Value, /) -> Value:
+    if isinstance(value, Object) and value.source is not None:
+        return tx.query(id, value)
+    key = id(value.value) if isinstance(value, Constant) else value
+    return tx.addresses.setdefault(key, tx.new(Address()))
 
 
 @handles(object.__hash__)
@@ -224,3 +234,15 @@ handles(pow)(_binary_handler("pow"))
 handles(len)(operators.length)
 handles(operator.index)(operators.index)
 handles(operator.getitem)(operators.get_item)
+
+
+def _debugger(name: str) -> Callable[..., None]:
+    def refuse(tx: Tracer, /, *args: Value, **kwargs: Value) -> None:
+        raise breaks.DEBUGGER(name)
+
+    return refuse
+
+
+for _function in (breakpoint, sys.settrace, sys._getframe):
+    handles(_function)(_debugger(_function.__name__))
+handles_named("pdb", "set_trace")(_debugger("set_trace"))

@@ -7,12 +7,12 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import C_METHODS, native_base
 from framejit.variables import ABSENT, NONE, TRUE, ClassValue, DictValue, IteratorValue, Object, Value
 
 _PARTS = ("keys", "values", "items")

@@ -5,18 +5,21 @@ from __future__ import annotations
 import functools
 import logging
 import re
+import sys
 import types
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from framejit.guards.kinds import Is
+from framejit.support.type_facts import C_METHODS
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import imports, mappings, storage
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import C_METHODS
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, Scalar, Value
 
 _LruCache: Any = type(functools.lru_cache(len))
@@ -115,7 +118,12 @@ def _querying(function: Callable[..., Any]) -> Callable[..., Value | None]:
     return handler
 
 
-for _function in (weakref.ref.__call__, weakref.WeakKeyDictionary.get, logging.Logger.isEnabledFor):
+for _function in (
+    sys.getrecursionlimit,
+    weakref.ref.__call__,
+    weakref.WeakKeyDictionary.get,
+    logging.Logger.isEnabledFor,
+):
     handles(_function)(_querying(_function))
 
 
@@ -149,3 +157,29 @@ def _call_cached(tx: Tracer, function: Object, /, *args: Value, **kwargs: Value)
     template = "{0}(" + ", ".join(f"{{{place}}}" for place in range(2, len(known))) + ")"
     result: Value = constants.attempt(tx, tx.query, _call_with_keywords, *known, template=template)
     return result
+
+
+def _annotation(tx: Tracer, value: Value) -> Any:
+    """The real object for a part of a type annotation."""
+    value = tx.realize(value)
+    if isinstance(value, Object) and value.source is not None and value.type is not tuple:
+        tx.guard(Is(value.source, value.real))
+        return value.real
+    if value.type in (tuple, list):
+        return value.type(_annotation(tx, item) for item in iteration.unpack(tx, value))
+    return constants.unwrap(tx, value)
+
+
+def _annotation_maker(function: Callable[..., Any]) -> Callable[..., Value]:
+    def handler(tx: Tracer, /, *args: Value) -> Value:
+        return constants.wrap(tx, constants.attempt(tx, function, *(_annotation(tx, arg) for arg in args)))
+
+    return handler
+
+
+for _function in (
+    *methods("__class_getitem__", list, tuple, dict, set, frozenset, deque, defaultdict),
+    *(method for name in ("__or__", "__ror__") for method in methods(name, type, types.UnionType, types.GenericAlias)),
+    types.GenericAlias,
+):
+    handles(_function)(_annotation_maker(_function))

@@ -20,11 +20,11 @@ from typing import Any
 
 import torch
 
+from framejit.support.type_facts import C_METHODS
 from framejit.tracer import constants
 from framejit.tracer.frame import GeneratorValue
 from framejit.tracer.protocols import iteration
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import C_METHODS
 from framejit.variables import NOT_IMPLEMENTED, IteratorValue, Value
 
 _NUMBERS = (int, float, complex, bool)
@@ -33,6 +33,7 @@ _IMMUTABLE = (
     *(str, bytes, range, slice, tuple, object, types.NoneType, types.EllipsisType, types.CodeType),
     *(re.Pattern, re.Match, torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo),
 )
+_IMPURE_METHODS = ("__setattr__", "__delattr__", "__sizeof__", "__reduce__", "__reduce_ex__")
 _BUILTINS = "abs all any ascii bin chr divmod format hash hex len max min oct ord pow repr round sum"
 _FUNCTIONS = {
     id(function): function
@@ -41,8 +42,7 @@ _FUNCTIONS = {
         *(f for module in (math, cmath) for f in vars(module).values() if isinstance(f, types.BuiltinFunctionType)),
         *(*_NUMBERS, str, bytes, range, str.maketrans, bytes.maketrans, sys.intern, os.fspath, operator.index),
         *(torch.device, torch.finfo, torch.iinfo, list.__repr__, dict.__repr__, set.__repr__, frozenset.__repr__),
-        *(vars(kind)["__class_getitem__"] for kind in (list, tuple, dict, set, frozenset)),
-        *(type.__or__, keyword.iskeyword),
+        keyword.iskeyword,
     )
 }
 _TAKE_ITERABLES = {id(function) for function in (str.join, bytes.join, bytes, math.fsum, math.dist)}
@@ -54,7 +54,7 @@ def is_pure(real: Any) -> bool:
     if id(real) in _FUNCTIONS:
         return True
     if type(real) in C_METHODS or type(real) is types.ClassMethodDescriptorType:
-        return real.__objclass__ in _IMMUTABLE and real.__name__ not in ("__setattr__", "__delattr__", "__sizeof__")
+        return real.__objclass__ in _IMMUTABLE and real.__name__ not in _IMPURE_METHODS
     if type(real) is types.BuiltinFunctionType:
         return type(real.__self__) in (str, bytes, re.Pattern)
     return False

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import native_base
 from framejit.variables import (
     ABSENT,
     FALSE,

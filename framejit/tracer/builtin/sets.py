@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+from framejit.support.type_facts import native_base
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import iteration
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import native_base
 from framejit.variables import ABSENT, NONE, NOT_IMPLEMENTED, ClassValue, IteratorValue, SetValue, Value
 
 _QUERIES = (

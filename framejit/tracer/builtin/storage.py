@@ -12,13 +12,14 @@ import torch
 
 from framejit.guards.kinds import Equals, Is, KeysAre, LengthIs
 from framejit.guards.sources import MISSING, Computed, Item, Source
+from framejit.support.type_facts import IDENTITY_CONSTANTS, is_value_constant, native_base
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.protocols import attributes, calls, operators
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import IDENTITY_CONSTANTS, is_value_constant, native_base
 from framejit.variables import (
     ABSENT,
     NONE,
+    Address,
     ClassValue,
     Constant,
     DictValue,
@@ -171,7 +172,7 @@ def _is_constant_key(real: Any) -> bool:
 
 def compares_by_identity(tx: Tracer, value: Value) -> bool:
     equals = attributes.lookup(tx, value.type, "__eq__")
-    return isinstance(value, TensorValue) or (isinstance(equals, Constant) and equals.value is object.__eq__)
+    return isinstance(value, TensorValue | Address) or (isinstance(equals, Constant) and equals.value is object.__eq__)
 
 
 def to_key(tx: Tracer, value: Value) -> Hashable:

@@ -12,14 +12,7 @@ from typing import Any
 import torch
 
 from framejit.guards.sources import MISSING, ClassAttribute, Computed, InstanceDict, Member
-from framejit.tracer import breaks, constants
-from framejit.tracer.breaks import Raised
-from framejit.tracer.builtin import storage
-from framejit.tracer.handlers import handles, methods
-from framejit.tracer.protocols import calls, exceptions
-from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import tensors
-from framejit.tracer.type_facts import (
+from framejit.support.type_facts import (
     C_FIELDS,
     C_METHODS,
     find_in_mro,
@@ -27,6 +20,13 @@ from framejit.tracer.type_facts import (
     is_immutable_class,
     is_python_class,
 )
+from framejit.tracer import breaks, constants
+from framejit.tracer.breaks import Raised
+from framejit.tracer.builtin import storage
+from framejit.tracer.handlers import handles, methods
+from framejit.tracer.protocols import calls, exceptions
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import tensors
 from framejit.variables import (
     ABSENT,
     FALSE,

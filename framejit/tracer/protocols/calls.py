@@ -7,9 +7,12 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from framejit import polyfills
 from framejit.guards.kinds import Is
 from framejit.support import marks
+from framejit.support.type_facts import C_CALLABLES, C_METHODS
 from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.builtin import pure, storage
 from framejit.tracer.decoder import Listing, decode
@@ -18,17 +21,17 @@ from framejit.tracer.handlers import handler_for
 from framejit.tracer.origins import Origin, is_users, origin_of
 from framejit.tracer.protocols import attributes, exceptions
 from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import distributed, settings
 from framejit.tracer.torch_rules import operators as torch_operators
-from framejit.tracer.torch_rules import settings
-from framejit.tracer.type_facts import C_CALLABLES, C_METHODS
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, TupleValue, Value
 
 Keywords = Mapping[str, Value]
 
+_LAZILY_DISABLED = torch._disable_dynamo(len).__code__
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
-def call(tx: Tracer, function: Value, args: Sequence[Value], kwargs: Keywords = {}) -> Value:
+def call(tx: Tracer, function: Value, args: Sequence[Value], kwargs: Mapping[str, Value] = {}) -> Value:
     """Call to completion. A break inside it rolls back to the instruction that led here."""
     return finish(tx, begin_call(tx, function, args, kwargs))
 
@@ -81,23 +84,24 @@ def _call_known(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Key
         if handler_for(real) is None and polyfills.polyfill_for(real) is None and not pure.is_pure(real):
             return None
         return _try_native(tx, real, [*map(tx.realize, args)], _realized(tx, kwargs))
-    rule = handler_for(real) or torch_operators.rule_for_object(real) or _rule_from_marks(tx, function)
+    rule = handler_for(real) or torch_operators.rule_for_object(real) or distributed.rule_for(real)
+    rule = rule or _rule_from_marks(function)
     if rule is None:
         return None
     tx.guard(Is(function.source, real))
     return _apply(tx, rule, [*map(tx.realize, args)], _realized(tx, kwargs))
 
 
-def _rule_from_marks(tx: Tracer, function: Object) -> Callable[..., Any] | None:
+def _rule_from_marks(function: Object) -> Callable[..., Any] | None:
     real = function.real
     if function.type is not types.FunctionType:
         return None
-    if marks.is_disabled(real):
-        raise breaks.DISABLED(real.__qualname__)
-    if torch_operators.is_dynamo_graph_break(real):
-        if is_users(tx.frame.listing.code.co_filename):
-            raise breaks.EXPLICIT()
-        return lambda tx, /: NONE  # torch's own are about torch.compile's weak points
+    if marks.is_disabled(real) or real.__code__ is _LAZILY_DISABLED:
+        inner = inspect.unwrap(real)
+        if not getattr(inner, "__module__", "").startswith("torch.optim."):
+            raise breaks.DISABLED(constants.name_of(inner))
+        # The optimizers' marks are about torch.compile's limits.
+        return lambda tx, /, *args, **kwargs: begin_call(tx, tx.pin(inner), args, kwargs)
     if torch_operators.has_constant_result(real):
         return lambda tx, /, *args, **kwargs: torch_operators.call_for_constant(tx, real, args, kwargs)
     return None
@@ -185,8 +189,20 @@ def _inline(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Keyword
         _fail_to_bind(tx, function, code.value, args, kwargs)
     assert variables is not None
     if is_users(code.value.co_filename):
+        if tx.entered_users_code_at < 0:
+            _name_arguments(tx, variables)
         tx.entered_users_code_at = tx.step
     return _enter(tx, function, listing, variables)
+
+
+def _name_arguments(tx: Tracer, variables: dict[str, Value]) -> None:
+    """Reports should use the user's names, not those of the wrappers through which the arguments came."""
+    if not any(is_users(frame.listing.code.co_filename) for frame in tx.frames):
+        for name, value in variables.items():
+            if value.source is not None:
+                value.source.label = name
+            elif isinstance(value, DictValue):
+                _name_arguments(tx, {key: item for key, item in value.entries.items() if isinstance(key, str)})
 
 
 def _enter(tx: Tracer, function: Object, listing: Listing, variables: dict[str, Value]) -> Value | Frame:

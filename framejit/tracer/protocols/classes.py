@@ -9,13 +9,13 @@ from typing import Any
 
 from framejit.guards.kinds import Equals
 from framejit.guards.sources import Computed
+from framejit.support.type_facts import is_immutable_class, native_base
 from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls, operators
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import is_immutable_class, native_base
 from framejit.variables import (
     ABSENT,
     FALSE,

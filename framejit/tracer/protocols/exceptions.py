@@ -9,13 +9,13 @@ import types
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import native_base
 from framejit.variables import NONE, TRUE, ClassValue, Object, TupleValue, Value
 
 # Their constructors parse their arguments into fields.

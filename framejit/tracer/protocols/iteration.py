@@ -6,6 +6,7 @@ import types
 from collections.abc import Iterator
 
 from framejit.polyfills import protocols as polyfills
+from framejit.support.type_facts import C_METHODS
 from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
@@ -14,7 +15,6 @@ from framejit.tracer.handlers import handles
 from framejit.tracer.origins import Origin, origin_of
 from framejit.tracer.protocols import attributes, calls, exceptions
 from framejit.tracer.state import Tracer
-from framejit.tracer.type_facts import C_METHODS
 from framejit.variables import ABSENT, NONE, TRUE, IteratorValue, ListValue, Object, TupleValue, Value
 
 
@@ -210,10 +210,19 @@ def _generator_close(tx: Tracer, generator: Value, /) -> Value:
     return NONE
 
 
-def unfinished(tx: Tracer) -> list[Object]:
-    """Generators suspended inside `try` or `with`. CPython runs their clean-up when it frees them."""
-    return [
-        generator
-        for generator in tx.generators
-        if generator.started and (frame := generator.frame) and frame.listing.instructions[frame.offset].handler
-    ]
+def unfinished(tx: Tracer) -> Object | None:
+    """A suspended generator whose closing can be observed. CPython closes one at the moment that it frees it."""
+
+    def effects() -> tuple[object, ...]:
+        return tx.writes, tx.graph.operator_count, tx.graph.modes, len(tx.effects)
+
+    for generator in list(tx.generators):
+        if generator.started and (frame := generator.frame) and frame.listing.instructions[frame.offset].handler:
+            before = effects()
+            try:
+                _generator_close(tx, generator)
+            except (Raised, breaks.GraphBreak, breaks.Cut):
+                return generator
+            if effects() != before:
+                return generator
+    return None

@@ -18,6 +18,7 @@ from framejit.variables import (
     ABSENT,
     NONE,
     NOT_IMPLEMENTED,
+    Address,
     ClassValue,
     Constant,
     DictValue,
@@ -63,6 +64,8 @@ def _is_tensor_operation(left: Value, right: Value) -> bool:
 def _on_primitives(tx: Tracer, name: str, left: Value, right: Value) -> Value | None:
     if scalars.is_scalar(left) and scalars.is_scalar(right):
         return scalars.compute(tx, _function(name), left, right)
+    if name in ("eq", "ne") and Address in (type(left), type(right)) and left.type is right.type:
+        return constants.boolean((left is right) == (name == "eq"))
     if isinstance(left, Constant | Scalar) and isinstance(right, Constant | Scalar):
         if name in ("eq", "ne") and (left is NONE or right is NONE):
             return constants.boolean((left is right) == (name == "eq"))
@@ -235,7 +238,7 @@ def contains(tx: Tracer, container: Value, item: Value) -> bool:
 def get_item(tx: Tracer, container: Value, key: Value) -> Value:
     """PyObject_GetItem."""
     if isinstance(container, TensorValue):
-        return torch_operators.call_operator(tx, operator.getitem, [container, key], {})
+        return torch_operators.get_item(tx, container, key)
     method = attributes.special(tx, container, "__getitem__")
     if method is ABSENT and isinstance(container, ClassValue):
         method = attributes.find_attribute(tx, container, "__class_getitem__")

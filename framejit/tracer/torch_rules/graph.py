@@ -20,7 +20,7 @@ from framejit.support.records import Location
 from framejit.tracer import breaks
 from framejit.tracer.origins import is_users
 from framejit.tracer.torch_rules.modes import Modes
-from framejit.variables import Constant, Object, Scalar, TensorValue, Value
+from framejit.variables import Constant, DictValue, ListValue, Object, Scalar, TensorValue, Value
 
 if TYPE_CHECKING:
     from framejit.tracer.state import Tracer
@@ -35,6 +35,9 @@ _STATIC_PARAMETER_SHAPES = 4  # kernels are faster on known weight shapes, so th
 
 class Scope:
     """The graph being built, or a subgraph of it."""
+
+    runs_later = False
+    is_elementwise = False  # its tensors stand for one element each, so indexing with them must read no data
 
     def __init__(self, modes: Modes | None, first_serial: int = 0, purpose: str = "") -> None:
         self.graph = Graph()
@@ -53,6 +56,14 @@ class Scope:
         node.target = node.name
         node.meta["example_value"] = example
         return node
+
+    def order_captured(self, order: Sequence[Node]) -> None:
+        """Take exactly these outer nodes, in this order, after any other inputs."""
+        for outer in order:
+            node = self.captured.get(outer) or self.placeholder(outer.name, outer.meta["example_value"])
+            if self._last_input is not None and self._last_input is not node:
+                self._last_input.append(node)
+            self._last_input = node
 
     def finish(self, outputs: Sequence[Any]) -> GraphModule:
         if self.modes is not None and self.first_modes is not None:
@@ -86,7 +97,7 @@ class GraphBuilder:
         self.operator_count = 0
         self.last_operator_step = -1
         self.written_inputs: dict[TensorValue, None] = {}
-        self.fallible = self.random = False
+        self.fallible = self.random = self.needs_transaction = False
         self._by_example: dict[int, TensorValue] = {}
         self._inputs_by_storage: dict[Any, TensorValue] = {}
 
@@ -272,8 +283,10 @@ class GraphBuilder:
 
     def note_effects(self, inferred: Inferred) -> None:
         """A failed graph is run again in CPython, so it must not yet have written to an input."""
-        if inferred.fallible and self.written_inputs and not self._tx.policy.transactional:
-            raise breaks.Cut(self._tx.step, runs_instruction=False)
+        if inferred.fallible and self.written_inputs:
+            if not self._tx.policy.transactional:
+                raise breaks.Cut(self._tx.step, runs_instruction=False)
+            self.needs_transaction = True
         self.fallible |= inferred.fallible
         self.random |= inferred.random
         self.scope.written += inferred.written
@@ -307,6 +320,13 @@ class GraphBuilder:
         name = f"subgraph_{len(self.scope.subgraphs)}"
         self.scope.subgraphs[name] = subgraph
         return self.scope.graph.create_node("get_attr", name)
+
+    def check_read(self, value: Value) -> Value:
+        """A backward function runs later, when a variable outside it may hold something else."""
+        is_data = value.source is not None and isinstance(value, Scalar | TensorValue | DictValue | ListValue)
+        if self.scope.runs_later and is_data and is_users(self._tx.frame.listing.code.co_filename):
+            raise breaks.SUBGRAPH(f"{self.scope.purpose} reads `{value.source}`, which may change before it runs")
+        return value
 
     def check_write(self, target: Object) -> None:
         """A subgraph may run any number of times, so it can have no effect on Python objects outside it."""

@@ -14,12 +14,12 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 from framejit.shapes import CannotInfer, Inferred, NeedsData
+from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SYMBOLIC
-from framejit.tracer.type_facts import C_METHODS, native_base
 from framejit.variables import Constant, ListValue, Object, Scalar, TensorValue, TupleValue, Value
 
 _MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
@@ -49,10 +49,6 @@ def rule_for_object(real: Any) -> Callable[..., Value] | None:
     if issubclass(type(real), OpOverload | OpOverloadPacket):
         return lambda tx, /, *args, **kwargs: call_operator(tx, real, args, kwargs)
     return None
-
-
-def is_dynamo_graph_break(function: types.FunctionType) -> bool:
-    return function.__name__ == "graph_break" and function.__module__ == "torch._dynamo.decorators"
 
 
 def has_constant_result(function: types.FunctionType) -> bool:
@@ -140,6 +136,14 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     if has_effect or any(result is None or isinstance(result, torch.Tensor) for result in results):
         return track(tx, inferred.value, tx.graph.add_operator(target, fx_args, fx_kwargs, inferred))
     return track(tx, inferred.value, tx.graph.add_node(target, fx_args, fx_kwargs, inferred.value))
+
+
+def get_item(tx: Tracer, tensor: TensorValue, key: Value) -> Value:
+    if tx.graph.scope.is_elementwise:
+        indices = storage.items(tx, key) if isinstance(key, TupleValue) else [key]
+        if all(isinstance(index, TensorValue) for index in indices):
+            return call_operator(tx, torch.ops.aten.index.Tensor, [tensor, tx.new_list(list(indices))], {})
+    return call_operator(tx, operator.getitem, [tensor, key], {})
 
 
 def _refuse_internals(tx: Tracer, target: Any, name: str, args: Sequence[Value], kwargs: Mapping[str, Value]) -> None:

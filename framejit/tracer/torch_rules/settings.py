@@ -10,7 +10,7 @@ import torch
 
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
@@ -77,10 +77,19 @@ def ask(tx: Tracer, real: Any, args: list[Value]) -> Value | None:
 def _is_compiling(tx: Tracer, /) -> Value:
     """True for the user and for libraries, which ask in order to take traceable paths. torch's own change results."""
     askers = tx.frames[-2:]  # libraries wrap the question in a function of their own
-    if not is_users(tx.frame.listing.code.co_filename) or any(f.listing in tx.policy.eager_frames for f in askers):
+    filename = tx.frame.listing.code.co_filename
+    is_told = is_users(filename) or filename.endswith("_functional_collectives.py")
+    if not is_told or any(frame.listing in tx.policy.eager_frames for frame in askers):
         return FALSE
     tx.asked_if_compiling.update(dict.fromkeys(askers))
     return TRUE
+
+
+@handles_named("torch._dynamo.decorators", "graph_break")
+def _dynamo_graph_break(tx: Tracer, /, msg: Value = NONE) -> Value:
+    if is_users(tx.frame.listing.code.co_filename):
+        raise breaks.EXPLICIT()
+    return NONE  # torch's own are about torch.compile's weak points
 
 
 def _setter(function: Callable[..., None], device_first: bool) -> Callable[..., Value | None]:
@@ -184,7 +193,7 @@ def _any_has_torch_function(tx: Tracer, values: Value, /) -> Value | None:
 @handles(torch.autograd.profiler.record_function.__enter__, torch.autograd.profiler.record_function.__exit__)
 def _record_function(tx: Tracer, manager: Object, /, *exception: Value) -> Value:
     """A labelled range matters only to a running profiler."""
-    if constants.unwrap(tx, tx.query(torch.autograd._profiler_enabled, template="the profiler")):
+    if constants.unwrap(tx, attributes.get_attribute(tx, tx.pin(torch.autograd.profiler), "_is_profiler_enabled")):
         raise breaks.SIDE_EFFECT("record_function, under the profiler,")
     return NONE if exception else manager
 

@@ -1,0 +1,123 @@
+"""Runs CPython's own tests with each test method jitted: `python -m conformance.cpython_tests`.
+
+A test that passes plainly must pass jitted, but for those listed below. It "traces whole" if it has no graph break.
+Each module gets a process, since the tests change interpreter state.
+"""
+
+import argparse
+import contextlib
+import importlib
+import io
+import multiprocessing
+import os
+import signal
+import sys
+import unittest
+import warnings
+from collections import Counter
+
+import framejit
+
+MODULES = """
+    augassign baseexception binop bool builtin class compare contains contextlib dataclasses decorators defaultdict deque
+    descr dict dictcomps dictviews enum enumerate exception_variations exceptions fstring functools generators genexps
+    grammar index isinstance iter itertools keywordonlyarg list listcomps math named_expressions operator ordered_dict
+    patma positional_only_arg property raise range richcmp scope set setcomps slice sort subclassinit super tuple unary
+    with yield_from collections funcattrs
+""".split()  # noqa: SIM905
+TARGET_SHARE = 0.65
+TIME_LIMIT_S = 20
+
+# Tests of what a JIT cannot keep: frames and tracebacks, reference counts and the moment of freeing, recursion depth.
+EXEMPT = {}
+
+
+def methods_of(suite):
+    for item in suite:
+        if isinstance(item, unittest.TestSuite):
+            yield from methods_of(item)
+        elif type(item).__module__ != "doctest":
+            yield item
+
+
+def problem_with(test):
+    """What went wrong, '' if nothing did, or None if it was skipped."""
+    result = unittest.TestResult()
+    signal.alarm(TIME_LIMIT_S)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        unittest.TestSuite([test]).run(result)
+    signal.alarm(0)
+    problems = [text.strip().splitlines()[-1] for _, text in result.errors + result.failures]
+    return None if result.skipped or result.expectedFailures else "".join(problems[:1])
+
+
+def time_out(*_):
+    raise TimeoutError(f"no result in {TIME_LIMIT_S} s")
+
+
+def run_module(name, every, word, connection):
+    signal.signal(signal.SIGALRM, time_out)
+    warnings.simplefilter("ignore", framejit.FramejitWarning)
+    importlib.import_module("test.support").use_resources = []
+    module = importlib.import_module(f"test.test_{name}")
+    for test in list(methods_of(unittest.defaultTestLoader.loadTestsFromModule(module)))[::every]:
+        method = test._testMethodName
+        label = f"{name}.{type(test).__name__}.{method}"
+        if word not in label or problem_with(test) != "":
+            continue
+        connection.send((label, None, None))
+        twin = type(test)(method)
+        jitted = framejit.jit(getattr(twin, method), backend="eager")
+        setattr(twin, method, jitted)
+        problem = problem_with(twin)
+        connection.send(
+            (label, problem or "", [f"{cause.kind}: {cause.reason}" for cause in framejit.report(jitted).breaks])
+        )
+        framejit.reset()
+
+
+def results_of(name, every, word):
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=run_module, args=(name, every, word, sender))
+    child.start()
+    sender.close()
+    results = {}
+    with contextlib.suppress(EOFError):
+        while True:
+            label, problem, causes = receiver.recv()
+            results[label] = ("the process died", []) if problem is None else (problem, causes)
+    child.join()
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("modules", nargs="*", default=MODULES)
+    parser.add_argument("--every", type=int, default=1, help="run only every Nth test")
+    parser.add_argument("-k", default="", help="only tests whose name contains this")
+    parser.add_argument("--causes", type=int, default=10, help="how many of the commonest first breaks to list")
+    options = parser.parse_args()
+    os.environ["FRAMEJIT_STRICT"] = "1"
+    framejit.jit(abs)  # imports the package once, before forking
+    total = whole = failed = exempt = 0
+    first_causes = Counter()
+    for name in options.modules:
+        for label, (problem, causes) in results_of(name, options.every, options.k).items():
+            total, whole = total + 1, whole + (not problem and not causes)
+            first_causes.update(causes[:1])
+            if problem and label in EXEMPT:
+                exempt += 1
+            elif problem:
+                failed += 1
+                print(f"FAIL {label}: {problem[:200]}", flush=True)
+    for cause, count in first_causes.most_common(options.causes):
+        print(f"{count:5} {cause[:150]}")
+    print(
+        f"CPython tests: {total} pass plainly, {whole} ({whole / total:.1%}) trace whole, {failed} fail jitted, {exempt} exempt"
+    )
+    return int(failed > 0 or whole < TARGET_SHARE * total)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

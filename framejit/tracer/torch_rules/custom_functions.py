@@ -1,0 +1,122 @@
+"""Custom `autograd.Function`s: the forward and the backward become subgraphs of one node."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from framejit.polyfills.autograd import FunctionContext
+from framejit.support import higher_order
+from framejit.tracer import breaks, constants
+from framejit.tracer.handlers import handles
+from framejit.tracer.protocols import attributes, calls, iteration
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import modes, subgraphs
+from framejit.tracer.torch_rules.operators import call_operator
+from framejit.variables import NONE, Object, TensorValue, TupleValue, Value
+
+_PURPOSE = "`autograd.Function.apply`"
+
+
+@contextlib.contextmanager
+def _under(tx: Tracer, wanted: modes.Modes) -> Iterator[None]:
+    before, tx.graph.modes = tx.graph.modes, wanted
+    try:
+        with modes.applied(wanted):
+            yield
+    finally:
+        tx.graph.modes = before
+
+
+def _as_list(tx: Tracer, result: Value) -> list[Value]:
+    return [*map(tx.realize, iteration.unpack(tx, result))] if isinstance(result, TupleValue) else [result]
+
+
+def _forward(tx: Tracer, kind: Value, args: Sequence[Value], needs: list[bool], call: Any) -> tuple[Value, Value]:
+    """Run the forward in either of its two styles. Gives the result and the context."""
+    context = calls.call(tx, tx.class_value(FunctionContext), [tx.new_tuple([*map(constants.boolean, needs)])])
+    forward, set_up = (attributes.get_attribute(tx, kind, name) for name in ("forward", "setup_context"))
+    if isinstance(set_up, Object) and set_up.real is torch.autograd.Function.setup_context:
+        return call(tx, forward, [context, *args]), context
+    if constants.unwrap(tx, attributes.field(tx, forward, "__code__")).co_argcount != len(args):
+        raise breaks.SUBGRAPH(f"{_PURPOSE} relies on default arguments")
+    result = call(tx, forward, args)
+    call(tx, set_up, [context, tx.new_tuple(list(args)), result])
+    return result, context
+
+
+@handles(vars(torch.autograd.Function)["apply"].__func__)
+def _apply(tx: Tracer, kind: Value, /, *args: Value) -> Value:
+    graph = tx.graph
+    needs = [isinstance(arg, TensorValue) and graph.example(arg).requires_grad for arg in args]
+    if graph.modes.grad and any(needs):
+        return _apply_with_backward(tx, kind, args, needs)
+    with _under(tx, graph.modes._replace(grad=False)):
+        result, _ = _forward(tx, kind, args, needs, calls.call)
+        # An argument that is passed on comes back as a view of itself.
+        outputs = [
+            call_operator(tx, torch.Tensor.view_as, [out, out], {})
+            if isinstance(out, TensorValue) and out in args
+            else out
+            for out in _as_list(tx, result)
+        ]
+    return tx.new_tuple(outputs) if isinstance(result, TupleValue) else outputs[0]
+
+
+def _apply_with_backward(tx: Tracer, kind: Value, args: Sequence[Value], needs: list[bool]) -> Value:
+    graph = tx.graph
+    tensors = [arg for arg in args if isinstance(arg, TensorValue)]
+    with _under(tx, graph.modes._replace(grad=False)), graph.subgraph(_PURPOSE) as forward:
+        examples = {t: graph.example(t) for t in tensors}
+        inner = [
+            subgraphs.new_input(tx, subgraphs.fresh_example(tx, examples[arg], need))
+            if isinstance(arg, TensorValue)
+            else arg
+            for arg, need in zip(args, needs, strict=True)
+        ]
+        result, context = _forward(tx, kind, inner, needs, subgraphs.call_inside)
+        outputs = subgraphs.tensors_of(tx, result)
+        if outputs != _as_list(tx, result):
+            raise breaks.SUBGRAPH(f"{_PURPOSE} returns something other than tensors")
+        excluded = _as_list(tx, attributes.get_attribute(tx, context, "non_differentiable"))
+        examples = {out: graph.example(out) for out in outputs}
+        differentiable = [out not in excluded and examples[out].dtype.is_floating_point for out in outputs]
+        saved = subgraphs.tensors_of(tx, attributes.get_attribute(tx, context, "saved_tensors"))
+        saved_nodes = list(dict.fromkeys(map(graph.argument, saved)))
+        backward, gradients = _trace_backward(tx, kind, context, [examples[out] for out in outputs], args)
+        passed_on = [*saved_nodes, *(node for node in backward.captured if node not in saved_nodes)]
+        output_nodes = [*map(graph.argument, outputs), *passed_on]
+    if any(example.is_complex() for example in examples.values()):
+        raise breaks.SUBGRAPH(f"{_PURPOSE} returns complex numbers")
+    captured = list(forward.captured)
+    parts = subgraphs.close(tx, forward, output_nodes, captured), subgraphs.close(tx, backward, gradients, passed_on)
+    node_args = (*parts, [*map(graph.argument, tensors)], captured, differentiable, len(saved_nodes))
+    results = [
+        subgraphs.fresh_example(tx, examples[out], flag) for out, flag in zip(outputs, differentiable, strict=True)
+    ]
+    return subgraphs.with_tensors(
+        tx, result, subgraphs.add_call(tx, higher_order.autograd_function, node_args, results)
+    )
+
+
+def _trace_backward(
+    tx: Tracer, kind: Value, context: Value, outputs: list[torch.Tensor], args: Sequence[Value]
+) -> tuple[Any, list[Any]]:
+    """Traced inside the forward's subgraph, so that what it captures is what the forward must pass on."""
+    graph = tx.graph
+    no_autocast = tuple((False, dtype) for _, dtype in graph.modes.autocast)
+    with _under(tx, graph.modes._replace(autocast=no_autocast)), graph.subgraph(_PURPOSE) as scope:
+        scope.runs_later = True
+        incoming = [subgraphs.new_input(tx, subgraphs.fresh_example(tx, output, False)) for output in outputs]
+        result = subgraphs.call_inside(tx, attributes.get_attribute(tx, kind, "backward"), [context, *incoming])
+        gradients = _as_list(tx, result)
+        wanted = [isinstance(arg, TensorValue) for arg in args] + [False] * (len(gradients) - len(args))
+        if len(wanted) != len(gradients) or not all(
+            gradient is NONE or (is_wanted and isinstance(gradient, TensorValue))
+            for gradient, is_wanted in zip(gradients, wanted, strict=True)
+        ):
+            raise breaks.SUBGRAPH(f"{_PURPOSE} has a backward whose results do not match its arguments")
+        return scope, [graph.argument(g) for g, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]

@@ -1,0 +1,98 @@
+"""Tracing a function into a subgraph, for the operators that take functions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from framejit.shapes import Inferred, storage_key
+from framejit.tracer import breaks
+from framejit.tracer.builtin import storage
+from framejit.tracer.protocols import calls
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules.graph import Scope
+from framejit.variables import DictValue, ListValue, Object, TensorValue, TupleValue, Value
+
+
+def map_tensors(tx: Tracer, tree: Value, function: Callable[[TensorValue], Value]) -> Value:
+    """A copy of nested tuples, lists and dicts, with `function` of each tensor."""
+    tree = tx.realize(tree)
+    if isinstance(tree, TensorValue):
+        return function(tree)
+    if isinstance(tree, TupleValue | ListValue) and (tree.type is list or isinstance(tree, TupleValue)):
+        items = [map_tensors(tx, item, function) for item in storage.items(tx, tree)]
+        return tx.new_tuple(items, tree.type) if isinstance(tree, TupleValue) else tx.new_list(items)
+    if isinstance(tree, DictValue) and tree.type is dict:
+        return tx.new_dict({key: map_tensors(tx, item, function) for key, item in storage.entries(tx, tree).items()})
+    if isinstance(tree, Object) and tree.source is None:
+        raise breaks.SUBGRAPH(f"{tx.graph.scope.purpose or 'an operator'} returns a `{tree.type.__name__}`")
+    return tree
+
+
+def tensors_of(tx: Tracer, tree: Value) -> list[TensorValue]:
+    found: list[TensorValue] = []
+
+    def collect(tensor: TensorValue) -> Value:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(tx, tree, collect)
+    return found
+
+
+def with_tensors(tx: Tracer, tree: Value, tensors: Sequence[Value]) -> Value:
+    remaining: Iterator[Value] = iter(tensors)
+    return map_tensors(tx, tree, lambda _: next(remaining))
+
+
+def fresh_example(tx: Tracer, like: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """An example on its own storage, with a history if it `requires_grad`."""
+    example = tx.graph.shapes.fresh_like(like)
+    if not requires_grad:
+        return example
+    with torch.enable_grad():
+        derived: torch.Tensor = tx.graph.shapes.run(torch.clone, (example.requires_grad_(),), {}).value
+    if layout(derived) != layout(like):
+        raise breaks.SUBGRAPH("an operator returns a tensor with gaps or overlaps in its memory")
+    return derived
+
+
+def layout(example: torch.Tensor) -> tuple[Any, ...]:
+    return example.dtype, example.device, str(example.shape), str(example.stride())
+
+
+def new_input(tx: Tracer, example: torch.Tensor) -> TensorValue:
+    """An input of the subgraph being traced."""
+    return tx.graph.tensor(example, tx.graph.scope.placeholder("operand", example))
+
+
+def call_inside(tx: Tracer, function: Value, args: Sequence[Value], **kwargs: Value) -> Value:
+    """Call the function that the current subgraph is for."""
+    scope = tx.graph.scope
+    try:
+        result = calls.call(tx, function, args, kwargs)
+    except breaks.Raised as raised:
+        raise breaks.SUBGRAPH(f"{scope.purpose} raises {raised.exception.type.__name__}") from None
+    outside = [node.meta["example_value"] for node in scope.graph.find_nodes(op="placeholder")]
+    storages = {storage_key(example) for example in outside if isinstance(example, torch.Tensor)}
+    if any(storage_key(written) in storages for written in scope.written) or tx.graph.modes != scope.first_modes:
+        raise breaks.SUBGRAPH(f"{scope.purpose} writes to a tensor that it did not make, or changes a mode")
+    return result
+
+
+def close(tx: Tracer, scope: Scope, outputs: Sequence[Any], captured: Sequence[torch.fx.Node]) -> torch.fx.Node:
+    """Finish a subgraph that takes `captured` last, and give the node that names it."""
+    scope.order_captured(captured)
+    return tx.graph.attach(scope.finish(outputs))
+
+
+def add_call(tx: Tracer, target: Any, args: Sequence[Any], examples: Sequence[torch.Tensor]) -> list[Value]:
+    """A node that gives a tuple of new tensors."""
+    node = tx.graph.add_operator(target, args, {}, Inferred(tuple(examples)))
+    return [
+        tx.graph.tensor(example, tx.graph.add_node(operator.getitem, (node, position), {}, example))
+        for position, example in enumerate(examples)
+    ]
