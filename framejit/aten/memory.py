@@ -68,6 +68,11 @@ class Alias:
         return self.parent is None and self.storage.is_input
 
     @property
+    def has_own_layout(self) -> bool:
+        """Of a root. Once one with gaps between its elements is written to, its value is dense."""
+        return layouts.same_layout(self.storage.value.example, self.tensor)
+
+    @property
     def root(self) -> Alias:
         return self.lineage()[0]
 

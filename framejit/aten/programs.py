@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from framejit.aten import layouts
 from framejit.aten.graphs import Consumer, compile_values
 from framejit.aten.memory import Alias, Memory, Storage, covers
 from framejit.aten.values import Unrecordable, Value, leaves, map_nested
@@ -116,7 +115,7 @@ class Planner:
         storage = root.storage
         if storage in self._input_storages:
             return self.inputs[storage.initial]
-        if not layouts.same_layout(storage.value.example, root.tensor):
+        if not root.has_own_layout:
             raise Unrecordable("an output has gaps between its elements")
         return self.result(storage.value, storage)
 

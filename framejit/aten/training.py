@@ -21,7 +21,7 @@ from framejit.aten.programs import Planner
 from framejit.aten.recorder import Recorder
 from framejit.aten.rerun import Rerun
 from framejit.aten.stages import Edge, Node, Stage, split_into_stages
-from framejit.aten.values import Origin, Value, ancestry
+from framejit.aten.values import Origin, Unrecordable, Value, ancestry
 from framejit.aten.visible import Visible
 from framejit.backends.contract import CompiledGraph
 from framejit.support import settings
@@ -84,7 +84,7 @@ class Training:
         results = [value for stage in self._stages for value in self._results(stage)]
         forward = self._forward
         backward = [value for value in ancestry(results, forward) if value not in forward]
-        free = {storage.value for storage in self.watched if _is_laid_out_as_root(self._roots[storage])}
+        free = {storage.value for storage in self.watched if self._roots[storage].has_own_layout}
         free.update(value for value in forward if value.constant is not None)
         copied = {value for storage in self._roots for value in (storage.initial, storage.value)}
         is_fused = self._recorder.consumer.generates_code or (lambda op: True)
@@ -98,6 +98,8 @@ class Training:
         reach: dict[Edge, None] = {}
         for edge in exits:
             reach.update({edge: None} if edge in visible.places else self._reach[edge[0]])
+        if roots and not reach:
+            raise Unrecordable("an output requires gradients only through a view that was taken without them")
         self._reach.update(dict.fromkeys(stage.nodes, reach))
         # A rerun gives the gradients of the visible tensors directly, so the stage needs edges to them all.
         sources = list(dict.fromkeys([*exits, *(reach if roots else ())]))
@@ -107,7 +109,7 @@ class Training:
         shared = {
             storage.value: slot
             for storage, slot in zip(watched, kept, strict=True)
-            if _is_laid_out_as_root(self._roots[storage])
+            if self._roots[storage].has_own_layout
         }
         saved = [shared[value] if value in shared else planner.result(value) for value in tensors]
         unused = [slot for slot in kept if slot not in saved]
@@ -175,14 +177,14 @@ class Training:
         aliases = {edge: memory.alias(gradient) for edge, gradient in stage.gradients.items() if gradient is not None}
         planner.take_lone_views(set(aliases.values()))
         nothing = planner.constant(None)
-        outputs = [planner.tensor(aliases[edge]) if edge in aliases else nothing for edge in sources]
+
+        def slot(alias: Alias) -> int:
+            return planner.tensor(alias) if alias.root.has_own_layout else planner.result(memory.read(alias))
+
+        outputs = [slot(aliases[edge]) if edge in aliases else nothing for edge in sources]
         finish = functools.partial(planner.finish, outputs=outputs, effects=stage.effects, writes={})
         # With symbolic sizes the compiler may add guards, and those are collected when the forward is compiled.
         return finish(consumer) if memory.tape.numbers.has_symbols else _CompiledOnFirstCall(finish, consumer)
-
-
-def _is_laid_out_as_root(root: Alias) -> bool:
-    return layouts.same_layout(root.storage.value.example, root.tensor)
 
 
 class _CompiledOnFirstCall:
