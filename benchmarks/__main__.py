@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from benchmarks import catalog, report
-from benchmarks.jobs import RESULTS, Job, JobFailed, Row, measure_startup, measure_workload
+from benchmarks.jobs import RESULTS, Job, JobFailed, Row, compile_bytecode, measure_startup, measure_workload
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -62,6 +62,7 @@ def main() -> int:
         for workload in workloads
         if not options.names or {group, workload}.intersection(options.names)
     ]
+    compile_bytecode()
     rows: list[Row] = []
     failures = []
     for position, (group, workload) in enumerate(chosen, 1):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import compileall
 import dataclasses
+import importlib.util
 import json
 import os
 import statistics
@@ -34,6 +36,13 @@ class Job:
     rounds: int  # with none, only that call is made
     device: str
     from_configs: bool
+
+
+def compile_bytecode() -> None:
+    """pip has done this for torch, but does not for an editable install, whose start-up would then be slower."""
+    package = importlib.util.find_spec("framejit")
+    if package is not None and package.origin is not None:
+        compileall.compile_dir(Path(package.origin).parent, quiet=2)
 
 
 def _run(module: str, request: object, caches: Path) -> Any:

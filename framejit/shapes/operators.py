@@ -101,6 +101,8 @@ def is_fallible(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return not (is_true_division or by_constant) and all(map(_is_integral, args[:2]))
     if known.name.startswith("bernoulli") and "p" in known.positions:
         return isinstance(argument(op, args, kwargs, "p"), torch.Tensor)
+    if known.name.startswith("masked_fill") and isinstance(args[2], torch.Tensor):
+        return bool(args[2].dtype != args[0].dtype)  # the value may not fit
     if known.name == "select":
         return isinstance(args[2], torch.SymInt) and args[2].node.hint is None
     return known.checks_data
