@@ -54,7 +54,7 @@ class Session:
         self.is_quiet = marks.is_disabled(target)
         self._why_nothing = " Generator and async functions run in CPython." * _is_resumable(target)
         self._hits_at_reset = 0
-        _sessions.add(self)
+        _sessions[id(self)] = self
         for collected in _collectors:
             collected.append(self)
 
@@ -84,7 +84,7 @@ class Session:
             process_counters.cache_hits += self.counters().cache_hits
 
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
 _by_key: weakref.WeakValueDictionary[Hashable, Session] = weakref.WeakValueDictionary()
 _recent: OrderedDict[Hashable, Session] = OrderedDict()
 _collectors: list[list[Session]] = []
@@ -162,13 +162,18 @@ def collecting() -> Iterator[list[Session]]:
         _collectors.pop()
 
 
+def _live_sessions() -> list[Session]:
+    """Unlike iteration, `valuerefs` is safe while other threads add sessions."""
+    return [session for reference in _sessions.valuerefs() if (session := reference()) is not None]
+
+
 def totals() -> Counters:
-    hits = sum(session.counters().cache_hits for session in list(_sessions))
+    hits = sum(session.counters().cache_hits for session in _live_sessions())
     return dataclasses.replace(process_counters, cache_hits=process_counters.cache_hits + hits)
 
 
 def reset_all() -> None:
-    for session in list(_sessions):
+    for session in _live_sessions():
         session.reset()
     _recent.clear()
     hook.forget_caches()

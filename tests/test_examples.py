@@ -63,6 +63,10 @@ def test_demo(run):
     assert "1 graph, 0 breaks" in shown
 
 
+def test_training(run):
+    assert float(re.search(r"between the curves: (\S+)", run("train_gpt.py", "--steps", 6))[1]) < 1e-4
+
+
 def test_pretrained(run, saved_model):
     assert largest_difference(run("pretrained.py", saved_model)) < 1e-4
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -115,7 +115,15 @@ def _gradients(outputs: list[Any], sources: list[torch.Tensor]) -> Sequence[torc
         return ()
 
 
-def difference(eager: Runnable, compiled: Runnable, inputs: Sequence[Any]) -> str | None:
+def tolerance_of(nodes: Iterable[torch.fx.Node]) -> float:
+    """That of the coarsest dtype among the nodes' values: a float32 result can inherit bfloat16's rounding."""
+    values = pytree.tree_leaves([node.meta.get("example_value") for node in nodes])
+    dtypes = {value.dtype for value in values if isinstance(value, torch.Tensor)}
+    sizes = [dtype.to_real().itemsize for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+    return _TOLERANCE[min(sizes, default=8)]
+
+
+def difference(eager: Runnable, compiled: Runnable, inputs: Sequence[Any], tolerance: float) -> str | None:
     """The first way in which `compiled` departs from `eager` by more than rounding explains, or None."""
     try:
         expected = _observe(eager, inputs)
@@ -127,22 +135,20 @@ def difference(eager: Runnable, compiled: Runnable, inputs: Sequence[Any]) -> st
         return f"it raises {type(error).__name__}: {error}"
     nudged: dict[str, Any] | None = None
     for name, wanted in expected.items():
-        if _mismatch(name, wanted, actual.get(name), None) is None:
+        if _mismatch(name, wanted, actual.get(name), None, tolerance) is None:
             continue
         if nudged is None:
             nudged = {}
             with contextlib.suppress(Exception):
                 nudged = _observe(eager, inputs, nudged=True)
-        if found := _mismatch(name, wanted, actual.get(name), nudged.get(name)):
+        if found := _mismatch(name, wanted, actual.get(name), nudged.get(name), tolerance):
             return found
     return None
 
 
-def _mismatch(name: str, expected: Any, actual: Any, nudged: Any) -> str | None:
+def _mismatch(name: str, expected: Any, actual: Any, nudged: Any, tolerance: float) -> str | None:
     if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)):
-        is_close = type(expected) is type(actual) is float and math.isclose(
-            expected, actual, rel_tol=1e-4, abs_tol=1e-5
-        )
+        is_close = type(expected) is type(actual) is float and math.isclose(expected, actual, rel_tol=tolerance)
         is_same = is_close or repr(expected) == repr(actual)
         return None if is_same else f"{name} is {_brief(actual)}, but eager's is {_brief(expected)}"
     facts = ["dtype", "device", "shape"] + ["requires_grad", "strides"] * name.startswith("output")
@@ -150,7 +156,7 @@ def _mismatch(name: str, expected: Any, actual: Any, nudged: Any) -> str | None:
         wanted, found = (_strides(each) if fact == "strides" else getattr(each, fact) for each in (expected, actual))
         if wanted != found:
             return f"{name} has {fact} {found}, but eager's has {wanted}"
-    wrong = _wrong_elements(expected.detach(), actual.detach(), nudged)
+    wrong = _wrong_elements(expected.detach(), actual.detach(), nudged, tolerance)
     if not wrong.any():
         return None
     index = tuple(wrong.nonzero()[0].tolist())
@@ -171,14 +177,13 @@ def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
     )
 
 
-def _wrong_elements(expected: torch.Tensor, actual: torch.Tensor, nudged: Any) -> torch.Tensor:
+def _wrong_elements(expected: torch.Tensor, actual: torch.Tensor, nudged: Any, tolerance: float) -> torch.Tensor:
     """`nudged` is eager's result from inputs with other last bits: it shows how much the graph magnifies rounding."""
     if expected.is_meta or torch.equal(expected, actual):
         return torch.zeros((), dtype=torch.bool)
     has_nudged = isinstance(nudged, torch.Tensor) and nudged.shape == expected.shape
     if not (expected.is_floating_point() or expected.is_complex()):
         return (expected != actual) & (expected == nudged if has_nudged else True)
-    tolerance = _TOLERANCE[expected.itemsize // (2 if expected.is_complex() else 1)]
     wide = torch.complex128 if expected.is_complex() else torch.float64
     expected, actual = expected.to(wide), actual.to(wide)
     sizes = expected.abs()

@@ -18,7 +18,7 @@ from framejit.diagnostics import compare
 from framejit.frames import hook
 from framejit.frames.options import Options
 from framejit.frames.runner import Runner
-from framejit.support import marks
+from framejit.support import higher_order, marks
 from framejit.support.records import Record
 
 
@@ -30,12 +30,14 @@ class Case:
     inputs: dict[str, Any]
     dynamic_dims: dict[str, tuple[int, ...]]
     has_symbolic_numbers: bool
+    tolerance: float
 
-    def function(self) -> Callable[..., Any]:
-        namespace: dict[str, Any] = {}
-        exec(compile(self.source, "<part of a graph>", "exec"), namespace)
-        function: Callable[..., Any] = namespace["graph"]
-        return function
+
+def _function(source: str) -> Callable[..., Any]:
+    namespace: dict[str, Any] = {}
+    exec(compile(source, "<part of a graph>", "exec"), namespace)
+    function: Callable[..., Any] = namespace["graph"]
+    return function
 
 
 class _Unrecorded(Record):
@@ -72,11 +74,11 @@ def find_fault(case: Case, backend: Backend) -> str | None:
                 vars(value)[marks.DYNAMIC_DIMS] = case.dynamic_dims[name]
         return entry(*inputs)
 
-    function = case.function()
+    function = _function(case.source)
     options = Options(dataclasses.replace(backend, compile_fn=compile_fn), dynamic=case.has_symbolic_numbers or None)
     entry = hook.Entry(_TrialRunner(options, _Unrecorded("trial")), function)
     try:
-        found = compare.difference(function, run, list(case.inputs.values()))
+        found = compare.difference(function, run, list(case.inputs.values()), case.tolerance)
     except compare.EagerRaised:
         return None
     return f"it raises {type(errors[0]).__name__}: {errors[0]}" if errors else found
@@ -124,15 +126,16 @@ class Shrinker:
             dict(zip(examples, self._values_before(start, inputs), strict=True)),
             {name: symbolic for name, symbolic in dims.items() if symbolic},
             any(isinstance(value, torch.SymInt | torch.SymFloat) for value in examples.values()),
+            compare.tolerance_of([*inputs, *nodes]),
         )
 
     def _values_before(self, start: int, wanted: list[fx.Node]) -> list[Any]:
         if start == 0:
             return [self._inputs[node] for node in wanted]
-        prefix = Case(_source(self._module, list(self._inputs), self._nodes[:start], wanted), {}, {}, False)
+        prefix = _function(_source(self._module, list(self._inputs), self._nodes[:start], wanted))
         inputs = list(self._inputs.values())
         with compare.leaving_no_trace(inputs):
-            return list(prefix.function()(*compare.stand_ins(inputs, compare.copies(inputs))))
+            return list(prefix(*compare.stand_ins(inputs, compare.copies(inputs))))
 
 
 def _symbolic_dims(example: object) -> tuple[int, ...]:
@@ -173,5 +176,7 @@ def _define(name: str, graph: fx.Graph, module: fx.GraphModule, imports: dict[st
 def _import(alias: str, value: Any) -> str:
     if isinstance(value, float):
         return f"from math import {alias}"
+    if value is higher_order.cond:  # the tracer makes this node only from torch's function
+        return f"from torch import cond as {alias}"
     origin = "" if isinstance(value, types.ModuleType) else f"from {value.__module__} "
     return f"{origin}import {value.__name__}" + ("" if alias == value.__name__ else f" as {alias}")

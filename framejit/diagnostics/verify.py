@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import fx
@@ -23,8 +24,8 @@ def supervised(backend: Backend, *, verify: bool) -> Backend:
             compiled = backend.compile_fn(graph_module, example_inputs)
         except Exception as error:
             if folder := settings.repro_folder():
-                path = repro.write_script(Shrinker(captured, example_inputs, backend).smallest_case(), backend, folder)
-                raise InternalError(f"{type(error).__name__}: {error}\n{path} reproduces this") from error
+                script = _write_out(Shrinker(captured, example_inputs, backend), backend, folder)
+                raise InternalError(f"{type(error).__name__}: {error}\n{script}") from error
             raise
         return _Checked(captured, compiled, backend) if verify else compiled
 
@@ -47,7 +48,8 @@ class _Checked:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if (captured := self._unverified) is not None:
             try:
-                found = compare.difference(captured.forward, self._compiled, inputs)
+                tolerance = compare.tolerance_of(captured.graph.nodes)
+                found = compare.difference(captured.forward, self._compiled, inputs, tolerance)
             except compare.EagerRaised:
                 return self._compiled(*inputs)
             if found is not None:
@@ -65,7 +67,15 @@ def _account(difference: str, shrinker: Shrinker, backend: Backend) -> str:
         )
         lines.append(f"    {location.text}")
     if folder := settings.repro_folder():
-        lines.append(f"{repro.write_script(shrinker.smallest_case(), backend, folder)} reproduces this.")
+        lines.append(_write_out(shrinker, backend, folder))
     else:
         lines.append("Set FRAMEJIT_REPRO_DIR to a folder to get a small script that reproduces this.")
     return "\n".join(lines)
+
+
+def _write_out(shrinker: Shrinker, backend: Backend, folder: Path) -> str:
+    try:
+        path = repro.write_script(shrinker.smallest_case(), backend, folder)
+    except OSError as error:
+        return f"No script could be written: {error}"
+    return f"{path} reproduces this." if shrinker.culprit else f"{path} holds the graph, which did not fail on its own."

@@ -86,11 +86,13 @@ class Assembler:
         known = self._register_by_id
         pending = [source]
         while id(source) not in known:
-            top = pending[-1]
-            if unread := [part for part in _parts(top) if id(part) not in known]:
-                pending += reversed(unread)
+            for part in _parts(pending[-1]):
+                if id(part) not in known:
+                    pending.append(part)
+                    break
             else:
-                known[id(pending.pop())] = self._read(top)
+                top = pending.pop()
+                known[id(top)] = self._read(top)
         return known[id(source)]
 
     def add(self, guard: kinds.Guard) -> None:

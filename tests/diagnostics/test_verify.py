@@ -61,6 +61,13 @@ def test_mismatch_names_the_first_operator_and_its_line(backend, what):
     assert framejit.stats().graphs == 1
 
 
+def test_half_precision_inside_a_graph_is_no_mismatch():
+    model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32))
+    fast = framejit.jit(torch.autocast("cpu")(lambda x: model(x).float()), verify=True)
+    assert fast(torch.randn(8, 16)).requires_grad
+    assert framejit.stats(fast).kernels >= 1
+
+
 def test_eagers_own_error_is_no_mismatch():
     fast = framejit.jit(lambda x, index: x[index] * 2, verify=True)
     with pytest.raises(IndexError):
@@ -78,6 +85,19 @@ def test_mismatch_is_written_as_a_shrunk_script(rows, tmp_path, monkeypatch):
     text = script.read_text()
     assert ("torch.cos" in text, ".tanh()" in text, ".exp()" in text, len(text) < 3000) == (True, False, False, True)
     with pytest.raises(framejit.VerificationError):
+        runpy.run_path(script)
+
+
+def test_script_holds_subgraphs_and_data_that_the_fault_needs(tmp_path, monkeypatch):
+    def function(x, index):
+        return torch.cond(x.sum() > 0, lambda y: torch.cos(y) + float("inf"), lambda y: y * 2, (x[index],))
+
+    monkeypatch.setenv("FRAMEJIT_REPRO_DIR", str(tmp_path))
+    with pytest.raises(framejit.InternalError, match="reproduces this"):
+        framejit.jit(function, backend=faulty_backends.crashes_on_indexed_cond)(torch.rand(5), torch.randint(5, (999,)))
+    monkeypatch.delenv("FRAMEJIT_REPRO_DIR")
+    (script,) = tmp_path.iterdir()
+    with pytest.raises(framejit.InternalError, match="no cond after indexing"):
         runpy.run_path(script)
 
 
@@ -108,7 +128,7 @@ def test_crash_on_symbolic_sizes_is_written_as_a_script(tmp_path, monkeypatch):
     ],
 )
 def test_kinds_of_difference(compiled, words):
-    assert words in compare.difference(lambda x: (x * 2,), compiled, [torch.randn(3, 4)])
+    assert words in compare.difference(lambda x: (x * 2,), compiled, [torch.randn(3, 4)], 1e-4)
 
 
 def test_rounding_noise_is_no_difference():
@@ -120,4 +140,4 @@ def test_rounding_noise_is_no_difference():
 
     x = torch.randn(1000, 8) + 100
     assert not torch.allclose(*centred_total(x), *in_another_order(x))
-    assert compare.difference(centred_total, in_another_order, [x]) is None
+    assert compare.difference(centred_total, in_another_order, [x], 1e-4) is None

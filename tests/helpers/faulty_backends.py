@@ -30,3 +30,9 @@ def crashes_on_symbolic_cosine(graph_module, example_inputs):
         ):
             raise NotImplementedError("no symbolic cosine")
     return graph_module.forward
+
+
+def crashes_on_indexed_cond(graph_module, example_inputs):
+    if graph_module.graph.find_nodes(op="get_attr") and any(x.dtype == torch.int64 for x in example_inputs):
+        raise NotImplementedError("no cond after indexing")
+    return graph_module.forward
