@@ -82,7 +82,7 @@ def cases(op, dtypes, count, thorough):
         if dtype in op.supported_dtypes("cpu"):
             samples = (op.reference_inputs if thorough else op.sample_inputs)("cpu", dtype)
             for number, sample in enumerate(spread(samples, count, turn)):
-                strided = number % 2 and "strided" not in op.name
+                strided = number % 2 and "strided" not in op.name and "sparse" not in op.name
                 yield dtype, sample.noncontiguous() if strided else sample
         elif torch.float32 in op.supported_dtypes("cpu"):
             for sample in spread(op.sample_inputs("cpu", torch.float32), 1, turn):

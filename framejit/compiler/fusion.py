@@ -51,7 +51,9 @@ class Body:
                 loads.setdefault(value.detail, set()).add(loops.pattern(value.index, dims))
         stores = {}
         if store := loop.store:
-            stores[store.target] = loops.pattern(store.address, dims) if store.mode is Mode.SET else None
+            stores[store.target] = (
+                loops.pattern(store.address, dims) if store.mode is Mode.SET and not loop.is_piece else None
+            )
         cuts = tuple(dim.size for dim in dims if dim.size != 1)
         return Body([Member(loop, dims)], cuts, width, loads, stores, len(loop.values))
 
@@ -193,7 +195,8 @@ class _Fusion:
 
     def _can_join(self, head: Body, tail: Body) -> bool:
         """Whether the tail reads the head's results just where they are written, and the two have data in common."""
-        if not head.stores.keys().isdisjoint(tail.stores):
+        shared = head.stores.keys() & tail.stores.keys()
+        if any(loop.store and loop.store.target in shared and not loop.is_piece for loop, _ in tail.members):
             return False
         if any(loop.replaces in other.loads for one, other in ((head, tail), (tail, head)) for loop, _ in one.members):
             return False
@@ -202,7 +205,7 @@ class _Fusion:
             return self.written_in_parts.isdisjoint(passed) and all(
                 head.stores[buffer] is not None and tail.loads[buffer] == {head.stores[buffer]} for buffer in passed
             )
-        return any(
+        return bool(shared) or any(
             pattern and pattern in head.loads.get(buffer, ()) and all(step != 0 for _, step in pattern.steps)
             for buffer, patterns in tail.loads.items()
             for pattern in patterns

@@ -47,7 +47,7 @@ def _schedule(program: Program) -> tuple[Schedule, dict[Kernel, tuple[str, ...]]
             step.undo = builder.launch(body)
     builder.share_lengths(steps)
     outputs = builder.rehomed(program.outputs)
-    return Schedule(program.inputs, program.bindings, steps, outputs, written=program.written), builder.operators
+    return Schedule(program.inputs, program.bindings, steps, outputs, written=[*program.written]), builder.operators
 
 
 def _report(kernel: Kernel, operators: tuple[str, ...], record: GraphRecord) -> None:

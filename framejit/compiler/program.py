@@ -26,6 +26,7 @@ class Loop:
     copies: Buffer | None = None
     # It updates part of such a copy of this buffer, so a loop that still reads the original should not join it.
     replaces: Buffer | None = None
+    is_piece: bool = False  # the other loops that store to its buffer store elsewhere, and may share its kernel
     values: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -75,7 +76,7 @@ class Program:
     prologue: list[Call] = field(default_factory=list)  # arithmetic on the numbers that the inputs give
     nodes: list[Node] = field(default_factory=list)
     write_backs: list[Loop | CallNode] = field(default_factory=list)  # copies into inputs, after all the nodes
-    written: list[Buffer] = field(default_factory=list)  # those inputs
+    written: dict[Buffer, None] = field(default_factory=dict)  # those inputs
     outputs: list[Any] = field(default_factory=list)
     late: set[Size | Scalar] = field(default_factory=set)  # numbers that a call among the nodes binds
     pinned: set[Buffer] = field(default_factory=set)  # a call may have kept or aliased them: never overwritten early

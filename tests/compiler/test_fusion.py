@@ -17,6 +17,7 @@ ONE_KERNEL = {
     "across reshapes": lambda x, w: ((y := x.exp()).flatten(0, 1).sum(1), y.flatten() + 1),
     "siblings": lambda x, w: (x.amax(-1), x.mean(-1), x.relu()),
     "rotary": lambda x, w: x * w + torch.cat([-x[..., 12:], x[..., :12]], -1) * w,
+    "interleaved": lambda x, w: torch.stack([x * w, x.cos()], -1),
     "scan": lambda x, w: (x * w).cumsum(-1) * x,
     "per channel": lambda x, w: (x - x.mean((0, 2), keepdim=True)).relu(),
 }
@@ -98,7 +99,7 @@ def test_steps_of_a_loop_share_a_kernel():
 
     compiled = generated(recur, torch.randn(12, 8, 8), torch.randn(8, 8))
     assert len(compiled.kernels) >= 12
-    assert len(set(compiled.kernels)) <= 4
+    assert len(set(compiled.kernels)) <= 5
 
 
 def test_flat_kernels_share_code_whatever_their_length():

@@ -17,6 +17,14 @@ def test_a_cache_is_updated_where_it_lies():
     assert sum(len(kernel.parallel + kernel.reduced) > 0 and kernel.name == "copy" for kernel in compiled.kernels) == 0
 
 
+def test_a_write_through_a_view_of_a_view_is_one_small_kernel():
+    def mark(board, patch):
+        board[2][10:20, ::8] = patch
+
+    (kernel,) = generated(mark, torch.randn(4, 64, 64), torch.randn(8)).kernels
+    assert [variable.size for variable in kernel.parallel] == [10, 8]
+
+
 def test_an_optimiser_step_is_one_kernel_without_temporaries():
     def step(weight, average, gradient):
         average.mul_(0.9).add_(gradient, alpha=0.1)

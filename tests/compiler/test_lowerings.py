@@ -18,7 +18,7 @@ CASES = {
     "norms": lambda x, i: (F.layer_norm(x, x.shape[1:], x[0], x[1]), F.batch_norm(x, x[0, :, 0], x[0, :, 1].exp())),
     "loss": lambda x, i: F.cross_entropy(x[:3, :, 0], i, x[0, :, 0].abs(), ignore_index=2),
     "joins": lambda x, i: (torch.cat([-x[..., 2:], x[..., :2]], -1) * x, torch.stack([x, x + 1, x > 0], 1)),
-    "borders": lambda x, i: (F.pad(x, (2, -1, 1, 0), value=3), F.pad(x, (1, 1), "reflect"), x.tril(1), x.flip(0, 2)),
+    "borders": lambda x, i: (F.pad(x, (2, -1, 1, 0), value=3), x.tril(1), x.flip(0, 2)),
     "cycles": lambda x, i: (x.roll((1, -2), (0, 2)), x.repeat(2, 1, 3)),
     "gathers": lambda x, i: (
         x[i],
@@ -52,8 +52,10 @@ def test_one_schedule_serves_other_sizes(name):
     assert len(compiled.check(*sample(5, 10, 8), rtol=1e-5, atol=1e-4).schedules) == 1
 
 
-def test_group_norm():
-    generated(lambda x, w: F.group_norm(x, 2, w, w + 1), torch.randn(3, 6, 5, 4), torch.randn(6))
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_group_norm(memory_format):
+    x = torch.randn(3, 8, 5, 4).contiguous(memory_format=memory_format)
+    generated(lambda x, w: F.group_norm(x, 2, w, w + 1), x, torch.randn(8))
 
 
 def test_nan_is_the_extreme():

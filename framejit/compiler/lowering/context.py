@@ -197,12 +197,15 @@ class Context:
         value: Value,
         mode: Mode = Mode.SET,
         colliding: Sequence[Var] = (),
+        is_piece: bool = False,
     ) -> None:
         """Write into a buffer that nothing has read yet, once for each point of the variables in `index`."""
         parallel = tuple(variable for variable in variables(index) if variable not in colliding)
         store = Store(buffer, address, ops.cast(value, buffer.dtype), mode)
         original = self._originals.get(buffer)
-        self.add(Loop(parallel, tuple(colliding), store, buffer.device, self.operators, replaces=original))
+        self.add(
+            Loop(parallel, tuple(colliding), store, buffer.device, self.operators, replaces=original, is_piece=is_piece)
+        )
 
     def copy_loop(self, x: Operand, buffer: Buffer) -> Loop:
         """A loop that fills the whole buffer from `x`."""
@@ -219,7 +222,8 @@ class Context:
         buffer = self.buffer(self.result)
         loop = self.copy_loop(x, buffer)
         ready = list(sources)
-        if (view := x.as_view()) and fills(view, buffer):
+        view = x.as_view()
+        if view and fills(view, buffer) and (view.buffer.kind is Kind.ARENA or view.buffer in self.program.written):
             loop.copies = self._originals[buffer] = view.buffer
             for number, source in enumerate(sources):
                 if any(value.detail is view.buffer for value in in_order([source.load(positions(source.sizes))])):

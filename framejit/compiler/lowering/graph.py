@@ -13,13 +13,13 @@ import torch
 from torch import fx
 
 from framejit.compiler import index as indexing
-from framejit.compiler.index import Expr, Index, Size, hint
+from framejit.compiler.index import Expr, Size, hint
 from framejit.compiler.ir import DTYPES, Scalar
 from framejit.compiler.layout import Layout, extent, is_nested, same_strides
-from framejit.compiler.lowering import symbols as symbolic
 from framejit.compiler.lowering.context import Context, Unsupported, fills, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import LOWERINGS, overloads
+from framejit.compiler.lowering.symbols import Symbols
 from framejit.compiler.program import CallNode, Program, leaves, map_leaves, viewed
 from framejit.compiler.schedule import Binding, Buffer, Call, Kind, View
 from framejit.compiler.target import Target
@@ -35,18 +35,9 @@ VIEWS = RESHAPES | frozenset(
     )
 )
 _REPEATING_VIEWS = frozenset(overloads("expand unfold"))
+_PARTIAL_VIEWS = frozenset(overloads("slice.Tensor select.int"))
 _METADATA = frozenset(overloads("sym_size.int sym_stride.int"))
 _TAKE_EMPTY_TENSORS = frozenset(overloads("cat"))
-_SIZE_ARITHMETIC: dict[Any, Callable[[list[Index]], Index | None]] = {
-    operator.add: sum,
-    operator.sub: lambda parts: parts[0] - parts[1],
-    operator.neg: lambda parts: -parts[0],
-    operator.mul: indexing.product,
-    operator.floordiv: symbolic.floor_divide,
-    operator.mod: symbolic.remainder,
-    torch.sym_max: lambda parts: indexing.maximum(*parts),
-    torch.sym_min: lambda parts: indexing.minimum(*parts),
-}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -82,17 +73,27 @@ def _short_name(operator: Any) -> str:
 class _Readers(NamedTuple):
     """The operators that read a value, through any views."""
 
-    number: int
+    number: float  # one that reads half of it counts half
     all_inline: bool  # none needs it in memory
+
+
+def _share(view: fx.Node) -> float:
+    """How much of its base a view shows."""
+    if view.target not in _PARTIAL_VIEWS:
+        return 1
+    whole = view.all_input_nodes[0].meta["val"].shape[view.args[1] if len(view.args) > 1 else 0]
+    part = view.meta["val"].shape[view.args[1] if len(view.args) > 1 else 0] if view.target is aten.slice.Tensor else 1
+    return part / whole if type(part) is int and type(whole) is int and whole else 1
 
 
 def _count_readers(graph: fx.Graph) -> dict[fx.Node, _Readers]:
     readers: dict[fx.Node, _Readers] = {}
     for node in reversed(graph.nodes):
-        number, all_inline = 0, True
+        number, all_inline = 0.0, True
         for user in node.users:
             if user.target in VIEWS or user.target is operator.getitem:
-                number, all_inline = number + readers[user].number, all_inline and readers[user].all_inline
+                number += readers[user].number * (_share(user) if readers[user].all_inline else 1)
+                all_inline &= readers[user].all_inline
             elif user.target not in _METADATA:
                 number, all_inline = number + 1, all_inline and user.target in LOWERINGS
         readers[node] = _Readers(number, all_inline)
@@ -104,7 +105,7 @@ class _GraphLowering:
         self.graph, self.targets, self.on_fallback = graph, targets, on_fallback
         self.program = Program()
         self.context = Context(self.program)
-        self.symbols = symbolic.Symbols(self._add_arithmetic)
+        self.symbols = Symbols(self._add_arithmetic)
         self.values: dict[fx.Node, Any] = {}
         self.scalar_count = 0
         self.readers = _count_readers(graph)
@@ -127,6 +128,9 @@ class _GraphLowering:
         self.program.inputs = slots
         for node, slot, example in zip(placeholders, slots, examples, strict=True):
             self.values[node] = self._value_of(slot, example)
+            is_written = any(user.target is aten.copy_.default and user.args[0] is node for user in node.users)
+            if is_written and isinstance(slot, Buffer):
+                self.program.written[slot] = None
 
     def _slots(self, examples: Any, kind: Kind) -> tuple[Any, list[Binding]]:
         """Where run-time values like these examples go, and the size symbols that they bind."""
@@ -176,8 +180,8 @@ class _GraphLowering:
             return (args[0].sizes if target is aten.sym_size.int else args[0].strides)[args[1]]
         if target is aten.copy_.default:
             return self._write_back(*args[:2])
-        if target in _SIZE_ARITHMETIC and all(type(arg) is int or isinstance(arg, Expr) for arg in args):
-            size = _SIZE_ARITHMETIC[target](list(args))
+        if not hasattr(target, "_schema") and all(isinstance(arg, (int, Expr)) for arg in args):
+            size = self.symbols.as_polynomial(node.meta.get("val"))
             if size is not None:
                 return size
         try:
@@ -237,7 +241,7 @@ class _GraphLowering:
         layouts = self.context.results
         if not function or not all(is_nested(layout.sizes, layout.strides) for layout in layouts):
             raise Unsupported
-        self.context.is_inlined = self.readers[node] == (1, True)
+        self.context.is_inlined = self.readers[node].number <= 1 and self.readers[node].all_inline
         returned = function(self.context, *args, **kwargs)
         if isinstance(returned, Operand):
             return self._conform(returned, layouts[0])
@@ -305,8 +309,6 @@ class _GraphLowering:
 
     def _write_back(self, destination: Any, x: Any) -> Any:
         """Compute an input's new value into a buffer of its own. `inplace` then saves the copy where that is safe."""
-        if isinstance(destination, Operand) and destination.storage.buffer:
-            self.program.written.append(destination.storage.buffer)
         if not (self._can_copy(destination) and self._can_copy(x) and x.storage.device == destination.storage.device):
             snapshot = self._clone(x)
             self.program.write_backs.append(

@@ -33,7 +33,8 @@ def lookup(cx: Context, indices: Operand, size: Index, *, wraps: bool = False) -
         value = ops.cast(indices.load(index), torch.int64)
         return ops.where(value < 0, value + ops.index(size), value) if wraps else value
 
-    cx.check(indices.sizes, lambda index: (selected(index) >= 0) & (selected(index) < ops.index(size)))
+    distinct = tuple(1 if step == 0 else length for length, step in zip(indices.sizes, indices.strides, strict=True))
+    cx.check(distinct, lambda index: (selected(index) >= 0) & (selected(index) < ops.index(size)))
     return lambda index: ops.indirect(selected(index), size)
 
 

@@ -6,19 +6,18 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-import torch
-
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, maximum, minimum
 from framejit.compiler.ir import Value
-from framejit.compiler.layout import Sizes, extent, is_dense, is_nested, positions
+from framejit.compiler.layout import Sizes, extent, is_dense, is_nested, positions, unravel
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.elements import wrap_dim
-from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.operand import Operand, Patch
 from framejit.compiler.lowering.registry import lowering
 
 # An inlined `cat` evaluates every piece for every element.
 _MAX_INLINED_PIECES = 3
+_MAX_FUSED_PIECES = 4
 
 
 def replaced(index: Sequence[Index], dim: int, *new: Index) -> Position:
@@ -48,7 +47,8 @@ def cat(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
     buffer = cx.buffer(cx.result)
     for x, start in zip(pieces, starts, strict=False):
         index = positions(x.sizes)
-        cx.write(buffer, index, dot(index, strides) + start * strides[dim], x.load(index))
+        address = dot(index, strides) + start * strides[dim]
+        cx.write(buffer, index, address, x.load(index), is_piece=len(pieces) <= _MAX_FUSED_PIECES)
     return cx.stored(buffer)
 
 
@@ -109,10 +109,20 @@ def select_backward(cx: Context, grad: Operand, sizes: Sizes, dim: int, index: I
 
 def _overwritten(cx: Context, base: Operand, source: Operand, strides: Sizes, offset: Index) -> Operand:
     """`base`, with `source` written to the view of the result that has these strides and offset."""
-    buffer, (source,) = cx.updatable(base, source)
     index = positions(source.sizes)
-    cx.write(buffer, index, dot(index, strides) + offset, source.load(index))
-    return cx.stored(buffer)
+    address = dot(index, strides) + offset
+    # A write through a view of a view arrives as an update of the inner view, written back whole.
+    inner = source.storage.patch
+    if inner and source.layout == source.storage.layout and base.strides == cx.result.strides:
+        region = Operand(base.storage, source.sizes, strides, base.offset + offset)
+        if region.load(index) is inner.base.load(index):
+            address = dot(unravel(inner.address, source.sizes, source.strides), strides) + offset
+            source, index = inner.source, positions(inner.source.sizes)
+    buffer, (source,) = cx.updatable(base, source)
+    cx.write(buffer, index, address, source.load(index))
+    result = cx.stored(buffer)
+    result.storage.patch = Patch(base, source, address)
+    return result
 
 
 def _agree(given: Sequence[Index], wanted: Sequence[Index]) -> bool:
@@ -234,25 +244,3 @@ def _triangle(sign: int, cx: Context, x: Operand, diagonal: Index = 0) -> Operan
 
 lowering("triu")(functools.partial(_triangle, 1))
 lowering("tril")(functools.partial(_triangle, -1))
-
-
-def _border(reflects: bool, dims: int, cx: Context, x: Operand, pad: Sequence[Index]) -> Operand:
-    require(x.dtype != torch.bool and len(pad) == 2 * dims and x.rank - dims in (1, 2))
-    sides = list(zip(pad[-2::-2], pad[::-2], x.sizes[-dims:], strict=True))
-    for before, after, size in sides:
-        require(at_most(0, before) and at_most(0, after) and at_most(1, size))
-        require(not reflects or (at_most(before + 1, size) and at_most(after + 1, size)))
-
-    def source(at: Index, last: Index) -> Index:
-        return minimum(maximum(at, -at), 2 * last - at) if reflects else minimum(maximum(at, 0), last)
-
-    def element(index: Position) -> Value:
-        inner = (source(at - before, size - 1) for at, (before, _, size) in zip(index[-dims:], sides, strict=True))
-        return x.load((*index[:-dims], *inner))
-
-    return cx.pointwise(element)
-
-
-for _dims in (1, 2, 3):
-    lowering(f"reflection_pad{_dims}d")(functools.partial(_border, True, _dims))
-    lowering(f"replication_pad{_dims}d")(functools.partial(_border, False, _dims))

@@ -70,13 +70,32 @@ def _affine(value: Value, weight: Operand | None, bias: Operand | None, index: S
     return value + widen(bias.load(index)) if bias else value
 
 
-def _standardized(cx: Context, rows: Rows, x: Operand, eps: Number) -> tuple[Value, Value, Value]:
-    """An element with its row's mean and spread taken out; that mean; and the reciprocal of the spread."""
+def _standardized(cx: Context, x: Operand, dims: range, eps: Number) -> tuple[Rows, Value, Value, Value]:
+    """The rows; an element less its row's mean, over the spread; that mean; and the reciprocal of the spread."""
+    rows = Rows.of(cx, cx.read_again(x), dims)
     require(at_most(1, rows.count))
-    value = widen(cx.read_again(x).load(rows.index))
+    value = widen(x.load(rows.index))
     mean, variance = rows.moments(value)
     scale = rsqrt(variance + cx.number(eps, value.dtype))
-    return (value - rows.shared(mean)) * rows.shared(scale), mean, scale
+    return rows, (value - rows.shared(mean)) * rows.shared(scale), mean, scale
+
+
+def _standardized_by_channel(cx: Context, x: Operand, eps: Number) -> tuple[Rows, Value, Value, Value]:
+    """For groups of channels-last images. A group is too narrow for a vector, so work on each channel instead."""
+    channels = Rows.of(cx, cx.read_again(x), range(3, x.rank))
+    require(at_most(1, channels.count))
+    per_channel = Layout.dense((*x.sizes[:3], *[1] * (x.rank - 3)), arithmetic_dtype(x.dtype))
+    rows = Rows(cx, per_channel.sizes, [2])
+    value = widen(x.load(channels.index))
+    means, variances = map(channels.shared, channels.moments(value))
+    mean, between_channels = rows.moments(means)
+    scale = rsqrt(between_channels + rows.mean(variances) + cx.number(eps, value.dtype))
+
+    def repeated(statistic: Value) -> Value:
+        storage = cx.pointwise(lambda _: rows.shared(statistic), per_channel).storage
+        return cx.stored(cx.realize(storage)).load(channels.index)
+
+    return rows, (value - repeated(mean)) * repeated(scale), mean, scale
 
 
 @lowering("native_layer_norm")
@@ -85,8 +104,7 @@ def layer_norm(
 ) -> tuple[Operand, ...]:
     require(shape and x.sizes[-len(shape) :] == tuple(shape))
     _require_parameters(cx, x, shape, weight, bias)
-    rows = Rows.of(cx, x, range(x.rank - len(shape), x.rank))
-    value, mean, scale = _standardized(cx, rows, x, eps)
+    rows, value, mean, scale = _standardized(cx, x, range(x.rank - len(shape), x.rank), eps)
     result = cx.pointwise(lambda index: _affine(value, weight, bias, index))
     return result, rows.result(mean, cx.results[1]), rows.result(scale, cx.results[2])
 
@@ -109,8 +127,10 @@ def group_norm(
     _require_parameters(cx, x, (channels,), weight, bias)
     sizes = (batch, groups, members, *x.sizes[2:])
     grouped = Operand(x.storage, sizes, (x.strides[0], x.strides[1] * members, *x.strides[1:]), x.offset)
-    rows = Rows.of(cx, grouped, range(2, len(sizes)))
-    value, mean, scale = _standardized(cx, rows, grouped, eps)
+    if x.strides[1] == 1 and pixels != 1:
+        rows, value, mean, scale = _standardized_by_channel(cx, grouped, eps)
+    else:
+        rows, value, mean, scale = _standardized(cx, grouped, range(2, len(sizes)), eps)
     strides = cx.result.strides
     layout = Layout(sizes, (strides[0], strides[1] * members, *strides[1:]), x.dtype)
     result = cx.pointwise(lambda index: _affine(value, weight, bias, [index[1] * members + index[2]]), layout)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,14 @@ _FREE = frozenset({"constant", "scalar", "index", "nonnegative", "load", "cast",
 _CHEAP = _FREE | {"where", "and", "or", "not", "eq", "ne", "lt", "le", "add", "sub", "mul", "neg"}
 
 
+class Patch(NamedTuple):
+    """A storage is a copy of `base`, but for the element of `source` that is written at each `address`."""
+
+    base: Operand
+    source: Operand
+    address: Index
+
+
 @dataclass(eq=False)
 class Storage:
     """The result of one operator, laid out as eager would lay it out, since views are given in those terms."""
@@ -29,6 +37,7 @@ class Storage:
     buffer: Buffer | None = None
     formula: Value | None = None  # the element at `positions(layout.sizes)`; readers inline it until there is a buffer
     operators: tuple[str, ...] = ()  # those that make up the formula
+    patch: Patch | None = None
 
     @cached_property
     def values(self) -> list[Value]:

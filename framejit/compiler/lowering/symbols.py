@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from framejit.compiler.index import Index, Size, at_most, hint, maximum, minimum, product, symbol
 from framejit.compiler.lowering.context import Unsupported
 from framejit.compiler.schedule import Call
@@ -47,6 +49,15 @@ class Symbols:
     def convert(self, example: Any) -> Index:
         """Raises `Unsupported` if it mentions a symbol that has no value yet."""
         return example if isinstance(example, int) else self._convert(example.node.expr, example.node.shape_env)
+
+    def as_polynomial(self, example: Any) -> Index | None:
+        """A SymInt as plain arithmetic on symbols that have values, if it is that."""
+        if not isinstance(example, torch.SymInt) or not self.can_convert(example):
+            return None
+        expression = example.node.expr
+        if expression.is_Integer or expression in self._known:
+            return self.convert(example)
+        return self._polynomial(expression, example.node.shape_env)
 
     def stride(self, example: Any) -> Index:
         """As `convert`. Eager writes `max(1, size)` in strides, which differs from `size` only in empty tensors."""
@@ -92,15 +103,15 @@ class Symbols:
         return size
 
 
-def floor_divide(parts: list[Index]) -> Index | None:
+def _floor_divide(parts: list[Index]) -> Index | None:
     return parts[0] // parts[1] if at_most(1, parts[1]) else None
 
 
-def remainder(parts: list[Index]) -> Index | None:
+def _remainder(parts: list[Index]) -> Index | None:
     return parts[0] % parts[1] if at_most(1, parts[1]) else None
 
 
-def power(parts: list[Index]) -> Index | None:
+def _power(parts: list[Index]) -> Index | None:
     base, exponent = parts
     return product([base] * exponent) if isinstance(exponent, int) and 0 <= exponent <= 8 else None
 
@@ -108,12 +119,12 @@ def power(parts: list[Index]) -> Index | None:
 _OPERATIONS: dict[str, Callable[[list[Index]], Index | None]] = {
     "Add": sum,
     "Mul": product,
-    "Pow": power,
-    "PowByNatural": power,
-    "FloorDiv": floor_divide,
-    "CleanDiv": floor_divide,
-    "Mod": remainder,
-    "PythonMod": remainder,
+    "Pow": _power,
+    "PowByNatural": _power,
+    "FloorDiv": _floor_divide,
+    "CleanDiv": _floor_divide,
+    "Mod": _remainder,
+    "PythonMod": _remainder,
     "Max": lambda parts: functools.reduce(maximum, parts),
     "Min": lambda parts: functools.reduce(minimum, parts),
 }
