@@ -79,9 +79,9 @@ class Session:
         self.record.clear()
         self._hits_at_reset = self.runner.cache_hits
 
-    def __del__(self) -> None:
+    def __del__(self, process: Counters = process_counters) -> None:  # globals may be gone at shutdown
         if hasattr(self, "_hits_at_reset"):
-            process_counters.cache_hits += self.counters().cache_hits
+            process.cache_hits += self.runner.cache_hits - self._hits_at_reset
 
 
 _sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()

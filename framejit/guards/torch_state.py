@@ -54,6 +54,10 @@ def _thread_settings() -> Iterator[_Setting]:
     yield _key_setting("a torch dispatch mode", DispatchKey.Python)
     yield _key_setting("a torch.func transform", DispatchKey.FuncTorchDynamicLayerFrontMode)
     yield _key_setting("torch.jit.trace", torch._C._parse_dispatch_key("Tracer"))  # type: ignore[arg-type]
+    if torch.cuda.device_count() > 1:  # a graph names the device that "cuda" meant when it was traced
+        yield _Setting(
+            "the current CUDA device", lambda: torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        )
 
 
 def _autocast_settings() -> Iterator[_Setting]:

@@ -87,5 +87,16 @@ def test_settings_belong_to_the_calling_thread(program):
         assert (program(), pool.submit(program).result()) == (None, ())
 
 
-def test_every_setting_has_a_native_getter():
-    assert [each.name for each in torch_state._SETTINGS[:-1] if torch_state._getter(each) is None] == []
+def test_every_native_getter_works():
+    assert [each.name for each in torch_state._SETTINGS if each.getter and torch_state._getter(each) is None] == []
+
+
+def test_current_device_is_guarded_where_there_are_several(program, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    torch_state._install(list(torch_state._thread_settings()))
+    on_first_device = GuardProgram([kinds.TorchStateIs(torch_state.snapshot())], [])
+    assert on_first_device() == ()
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert on_first_device() is None
