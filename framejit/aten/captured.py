@@ -18,6 +18,7 @@ from framejit.aten import control_flow, private
 from framejit.aten.recorder import Recorder
 from framejit.aten.values import Origin
 from framejit.shapes import call_on_examples
+from framejit.shapes.contract import Symbolic
 from framejit.shapes.examples import tensors_in
 from framejit.support import higher_order
 
@@ -61,11 +62,7 @@ class CapturedRunner:
                 values[node] = functools.partial(self.run, found) if isinstance(found, fx.GraphModule) else found
             elif node.op not in ("placeholder", "output"):
                 self._enter(self._origin(node, outer))
-                function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
-                args, kwargs = _plain(map_arg((node.args, node.kwargs), values.__getitem__))
-                if node.op == "call_method" and not isinstance(args[0], torch.Tensor):
-                    function = getattr(type(args[0]), node.target)
-                values[node] = call_on_examples(self._replacements.get(function, function), args, kwargs)
+                values[node] = self._call(node, *_plain(map_arg((node.args, node.kwargs), values.__getitem__)))
                 with self.recorder.own_code():
                     tape.numbers.check_assumptions()
         self._enter(outer)
@@ -75,6 +72,15 @@ class CapturedRunner:
         """Of the captured node that made it."""
         index = bisect.bisect_right(self._sequence_numbers, private.sequence_number(autograd_node))
         return self._origins[index - 1]
+
+    def _call(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        function: Any = node.target
+        if node.op == "call_method":
+            function = getattr(torch.Tensor if isinstance(args[0], torch.Tensor) else type(args[0]), function)
+        if _makes_unknown(node) and any(isinstance(item, Symbolic) for item in args):
+            with self.recorder.own_code():
+                return self.recorder.tape.numbers.opaque(function, args, node.meta["example_value"].node.pytype)
+        return call_on_examples(self._replacements.get(function, function), args, kwargs)
 
     def _enter(self, origin: Origin) -> None:
         self.recorder.tape.origin = origin
@@ -119,6 +125,16 @@ class AutocastState:
         for device, (enabled, dtype) in self._settings.items():
             torch.set_autocast_enabled(device, enabled)
             torch.set_autocast_dtype(device, dtype)
+
+
+def _makes_unknown(node: fx.Node) -> bool:
+    """Whether it is arithmetic on numbers that depend on data, for whose result the tracer had no expression."""
+    example = node.meta.get("example_value")
+    if not isinstance(example, Symbolic) or example.node.hint is not None:
+        return False
+    operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
+    symbols = example.node.expr.free_symbols
+    return all(isinstance(item, Symbolic) and symbols.isdisjoint(item.node.expr.free_symbols) for item in operands)
 
 
 def _plain(item: Any) -> Any:

@@ -12,9 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
+from framejit.aten import layouts
 from framejit.aten.values import map_nested
 
 aten = torch.ops.aten
@@ -24,12 +26,13 @@ _decompositions: dict[OpOverload, Decomposition] = {}
 
 # Those of torch's decompositions that give eager's values.
 _BORROWED = (
-    "_prelu_kernel_backward binary_cross_entropy_with_logits elu_backward glu glu_backward "
+    "_prelu_kernel_backward elu_backward glu glu_backward "
     "hardshrink_backward hardsigmoid_backward hardswish_backward huber_loss huber_loss_backward log_sigmoid_backward "
     "logit_backward mish_backward native_dropout_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss "
     "soft_margin_loss_backward softplus_backward softshrink_backward"
 )
 _MEAN, _SUM = 1, 2  # a loss's reduction
+_PADDING_MASK = 1  # the kind of attention mask that has a row for each sequence
 
 
 @functools.cache
@@ -90,17 +93,86 @@ def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
     return torch.where(weight.abs() < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
 
 
+def _fused_adam(is_decoupled: bool, *lists: Sequence[Tensor], **options: Any) -> Any:
+    rate, first_decay, second_decay, weight_decay = (options[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
+    if not _is_plain_update(lists[0], options):
+        return NotImplemented
+    for index, (weight, gradient, mean, square) in enumerate(zip(*lists[:4], strict=True)):
+        gradient, step = -gradient if options["maximize"] else gradient, lists[5][index].double()
+        if weight_decay and is_decoupled:
+            weight.mul_(1 - rate * weight_decay)
+        elif weight_decay:
+            gradient = gradient + weight * weight_decay
+        mean.lerp_(gradient, 1 - first_decay)
+        square.mul_(second_decay).addcmul_(gradient, gradient, value=1 - second_decay)
+        if options["amsgrad"]:
+            square = lists[4][index].clamp_min_(square)
+        spread = square.sqrt() / (1 - second_decay**step).sqrt() + options["eps"]
+        weight.sub_(rate / (1 - first_decay**step) * mean / spread)
+    return None
+
+
+def _is_plain_update(weights: Sequence[Tensor], options: dict[str, Any]) -> bool:
+    is_scaled = options.get("grad_scale") is not None or options.get("found_inf") is not None
+    return not is_scaled and all(weight.dtype in (torch.float32, torch.float64) for weight in weights)
+
+
+for _packet in (aten._fused_adam_, aten._fused_adamw_):
+    _decomposes(_packet.default, _packet.tensor_lr, widen=False)(
+        functools.partial(_fused_adam, _packet is aten._fused_adamw_)
+    )
+
+
+@_decomposes(aten._fused_sgd_.default, aten._fused_sgd_.tensor_lr, widen=False)
+def _fused_sgd(
+    weights: Sequence[Tensor], gradients: Sequence[Tensor], velocities: Sequence[Tensor], **options: Any
+) -> Any:
+    if not _is_plain_update(weights, options):
+        return NotImplemented
+    momentum = options["momentum"]
+    for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
+        gradient = -gradient if options["maximize"] else gradient
+        if options["weight_decay"]:
+            gradient = gradient + weight * options["weight_decay"]
+        if momentum:
+            velocity = velocities[index]
+            velocity.copy_(
+                gradient if options["is_first_step"] else velocity * momentum + gradient * (1 - options["dampening"])
+            )
+            gradient = gradient + velocity * momentum if options["nesterov"] else velocity
+        weight.sub_(options["lr"] * gradient)
+    return None
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses.mean() if reduction == _MEAN else losses.sum() if reduction == _SUM else losses
+
+
 @_decomposes(aten.mse_loss.default)
 def _mse_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     difference = x - target
-    squares = difference * difference
-    return squares.mean() if reduction == _MEAN else squares.sum() if reduction == _SUM else squares
+    return _reduced(difference * difference, reduction)
 
 
 @_decomposes(aten.mse_loss_backward.default)
 def _mse_loss_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     difference = (x - target) * 2
     return (difference / x.numel() if reduction == _MEAN else difference) * gradient
+
+
+@_decomposes(aten.binary_cross_entropy_with_logits.default)
+def _binary_cross_entropy_with_logits(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    positive_weight: Tensor | None = None,
+    reduction: int = _MEAN,
+) -> Tensor:
+    log_sigmoid = x.clamp_max(0) - (-x.abs()).exp().log1p()
+    if positive_weight is not None:
+        log_sigmoid = log_sigmoid * ((positive_weight - 1) * target + 1)
+    losses = (1 - target) * x - log_sigmoid
+    return _reduced(losses if weight is None else losses * weight, reduction)
 
 
 @_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
@@ -247,3 +319,67 @@ def _batch_norm_backward(gradient: Tensor, x: Tensor, weight: Tensor | None, *re
         gradient = gradient - _along_channels(bias_gradient / count, x) - centred * _along_channels(slope, x)
     scale = inverse_deviation if weight is None else inverse_deviation * weight
     return gradient * _along_channels(scale, x), weight_gradient, bias_gradient
+
+
+def _whole_factors(small: Sequence[Any], large: Sequence[Any], scales: Sequence[float | None]) -> list[int] | None:
+    """How many times each size is repeated, if that is a fixed whole number."""
+    factors = [layouts.estimate(after) // layouts.estimate(before) for before, after in zip(small, large, strict=True)]
+    are_whole = layouts.same([size * factor for size, factor in zip(small, factors, strict=True)], large)
+    return (
+        factors
+        if are_whole and all(scale in (None, factor) for scale, factor in zip(scales, factors, strict=False))
+        else None
+    )
+
+
+@_decomposes(aten.upsample_nearest2d.default, widen=False)
+def _upsample_nearest(x: Tensor, sizes: Sequence[Any], *scales: float | None) -> Any:
+    if (factors := _whole_factors(x.shape[2:], sizes, scales)) is None:
+        return NotImplemented
+    return x[:, :, :, None, :, None].expand(-1, -1, -1, factors[0], -1, factors[1]).reshape(*x.shape[:2], *sizes)
+
+
+@_decomposes(aten.upsample_nearest2d_backward.default)
+def _upsample_nearest_backward(gradient: Tensor, sizes: Sequence[Any], shape: Sequence[Any], *scales: Any) -> Any:
+    if (factors := _whole_factors(shape[2:], sizes, scales)) is None:
+        return NotImplemented
+    return gradient.reshape(*shape[:3], factors[0], shape[3], factors[1]).sum((3, 5))
+
+
+def _self_attention(
+    x: Tensor, heads: int, weights: Sequence[Tensor], mask: Tensor | None, mask_kind: int | None
+) -> Tensor:
+    projected = F.linear(x, weights[0], weights[1]).view(*x.shape[:2], 3, heads, x.shape[2] // heads)
+    query, key, value = projected.permute(2, 0, 3, 1, 4).unbind()
+    if mask is None:
+        mixed = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+    else:  # unlike in the fused operator, a row that is all masked comes out as NaN
+        hidden = (mask[:, None, None] if mask_kind == _PADDING_MASK else mask).bool()
+        mixed = (query * query.shape[-1] ** -0.5 @ key.mT).masked_fill(hidden, -math.inf).softmax(-1) @ value
+    return F.linear(mixed.transpose(1, 2).reshape(x.shape), weights[2], weights[3])
+
+
+@_decomposes(aten._native_multi_head_attention.default, widen=False)
+def _multi_head_attention(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *rest: Any) -> Any:
+    """What `nn.MultiheadAttention` calls in inference."""
+    *weights, mask, needs_weights, _, mask_kind = (*rest, *(None, True, True, None)[len(rest) - 4 :])
+    if needs_weights or not query is key is value or query.device.type != "cpu" or 0 in query.shape:
+        return NotImplemented
+    return _self_attention(query, heads, weights, mask, mask_kind), None
+
+
+@_decomposes(aten._transformer_encoder_layer_fwd.default, widen=False)
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
+    """What `nn.TransformerEncoderLayer` calls in inference."""
+    attention, (uses_gelu, norms_first, epsilon), norms, linears = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_kind = (*rest[15:], None, None)[:2]
+    if x.device.type != "cpu" or 0 in x.shape:
+        return NotImplemented
+    blocks: tuple[Callable[[Tensor], Tensor], ...] = (
+        lambda y: _self_attention(y, heads, attention, mask, mask_kind),
+        lambda y: F.linear((F.gelu if uses_gelu else F.relu)(F.linear(y, *linears[:2])), *linears[2:]),
+    )
+    for block, (weight, bias) in zip(blocks, (norms[:2], norms[2:]), strict=True):
+        norm = functools.partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=epsilon)
+        x = x + block(norm(x)) if norms_first else norm(x + block(x))
+    return x

@@ -39,9 +39,15 @@ def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(_key(a) == _key(b) for a, b in zip(first, second, strict=True))
 
 
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether it is a view that conjugates or negates."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
 def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
     return (
         first.dtype is second.dtype
+        and (first.is_conj(), first.is_neg()) == (second.is_conj(), second.is_neg())
         and same(first.shape, second.shape)
         and same((*first.stride(), first.storage_offset()), (*second.stride(), second.storage_offset()))
     )

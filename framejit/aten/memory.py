@@ -27,6 +27,8 @@ _SCATTERS = {
     aten.select.int: aten.select_scatter.default,
     aten.diagonal.default: aten.diagonal_scatter.default,
 }
+# No value is lazily conjugated or negated: these views are computed. Each is its own inverse.
+_LAZY = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze"}
 
 
@@ -93,16 +95,14 @@ class Memory:
 
     def allocate(self, tensor: torch.Tensor, value: Value, is_input: bool = False) -> torch.Tensor:
         """Make a tensor the root of a new storage."""
-        if tensor.is_conj() or tensor.is_neg():
-            raise Unrecordable("a tensor is lazily conjugated or negated")
+        if layouts.is_lazy(tensor):
+            raise Unrecordable("a new tensor is lazily conjugated or negated")
         self._aliases[id(tensor)] = Alias(tensor, Storage(value, value, len(self.tape.values) - 1, is_input))
         return tensor
 
     def view(self, tensor: torch.Tensor, parent: Alias, op: OpOverload, args: Sequence[Any]) -> torch.Tensor:
-        if tensor.is_conj() or tensor.is_neg():
-            raise Unrecordable("a tensor is lazily conjugated or negated")
         if op is aten.as_strided.default:
-            self._require_addressable(parent.root, args)
+            self._require_addressable(parent, args)
         alias = self._aliases[id(tensor)] = Alias(tensor, parent.storage, parent, op, args)
         self._refresh(alias, self.read(parent))
         return tensor
@@ -147,7 +147,7 @@ class Memory:
             layouts.same(example.shape, tensor.shape)
             and (example.dtype, example.device) == (tensor.dtype, tensor.device)
         ):
-            value = tape.conform(value, layouts.dense_like(tape.shapes, tensor))
+            value = tape.conform(value, layouts.dense(tape.shapes, tensor, layouts.dimension_order(tensor)))
         while alias.parent is not None:
             alias, value = self._scatter(alias, alias.parent, value)
         alias.storage.value = tape.conform(value, layouts.dense_like(tape.shapes, alias.tensor))
@@ -163,15 +163,17 @@ class Memory:
             value = tape.copy(constant, example)
         return self.alias(self.allocate(example, value))
 
-    def _require_addressable(self, root: Alias, args: Sequence[Any]) -> None:
-        has_offset = len(args) > 2 and args[2] is not None
-        if not layouts.is_dense(root.tensor) or (has_offset and root.storage.is_input):
+    def _require_addressable(self, alias: Alias, args: Sequence[Any]) -> None:
+        root, has_offset = alias.root, len(args) > 2 and args[2] is not None
+        if layouts.is_lazy(alias.tensor) or not layouts.is_dense(root.tensor) or (has_offset and root.storage.is_input):
             raise Unrecordable("as_strided addresses memory whose layout is not fixed")
 
     def _refresh(self, alias: Alias, parent_value: Value) -> Value:
         assert alias.parent is not None
         if alias.op in IDENTITIES:
             value = parent_value
+        elif alias.op in _LAZY:
+            value = self.tape.call(_LAZY[alias.op], parent_value)
         elif alias.op is aten.as_strided.default:
             value = self._strided_view(alias)
         elif layouts.same_layout(parent_value.example, alias.parent.tensor):
@@ -204,10 +206,14 @@ class Memory:
         ):
             return parent, value
         if op in _SCATTERS:
-            example = layouts.dense_like(tape.shapes, parent.tensor)
-            return parent, tape.add(_SCATTERS[op], (self.read(parent), value, *alias.args), {}, example)
+            old = self.read(parent)
+            return parent, tape.add(
+                _SCATTERS[op], (old, value, *alias.args), {}, layouts.dense_like(tape.shapes, old.example)
+            )
         if op in (aten.t.default, aten.transpose.int):
             return parent, tape.call(op, value, *alias.args)
+        if op in _LAZY:
+            return parent, tape.call(_LAZY[op], value)
         if op is aten.permute.default:
             return parent, tape.call(op, value, _inverse([dim % value.example.dim() for dim in alias.args[0]]))
         if op is aten.view.dtype:
@@ -219,7 +225,7 @@ class Memory:
 
     def _scatter_strided(self, alias: Alias, value: Value) -> tuple[Alias, Value]:
         tape, tensor, root = self.tape, alias.tensor, alias.root
-        self._require_addressable(root, ())
+        self._require_addressable(alias, ())
         if covers(tensor, root.tensor):
             order = layouts.dimension_order(root.tensor)
             flat = tape.call(aten.permute.default, value, layouts.dimension_order(tensor))
@@ -235,6 +241,7 @@ def covers(view: torch.Tensor, root: torch.Tensor) -> bool:
     """Whether a view shows every element of its root, once."""
     return (
         view.dtype is root.dtype
+        and not layouts.is_lazy(view)
         and layouts.same([view.numel(), view.storage_offset()], [root.numel(), 0])
         and layouts.is_dense(view)
         and layouts.is_dense(root)

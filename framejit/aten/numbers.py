@@ -56,6 +56,12 @@ class Numbers:
                     if self._is_new(number):
                         self._bind(number, self._tape.add(reader, (value, dim), {}, number))
 
+    def opaque(self, function: Callable[..., Any], operands: Sequence[Any], kind: type) -> Any:
+        """A new symbol for the result of any function of numbers."""
+        number = self._shapes.unknown(kind)
+        self._bind(number, self._tape.add(function, operands, {}, number, effect=True))
+        return number
+
     def define_view(self, op: OpOverload, base: torch.Tensor, args: Sequence[Any], view: torch.Tensor) -> None:
         """A view with bounds that depend on data has new symbols, and no tensor to read them from at run time."""
         if self._has_unknowns:

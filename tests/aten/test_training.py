@@ -8,7 +8,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from framejit.aten import stages
-from framejit.aten.decompositions import decomposition_of
 from tests.helpers.captured import check, compiled, observe, twins
 
 BACKENDS = ["aten", "native"]
@@ -73,6 +72,13 @@ def indexing(x, first, second):
     return F.embedding(index, first) * x[index], torch.cat([x, second])[2:7].amax(1), x[x > 0].sum()
 
 
+def complex_numbers(x, first, second):
+    rotated = torch.view_as_complex((x @ first).view(4, 2, 2)) * torch.polar(second[:, :2], second[:, 2:])
+    mirrored = rotated.clone()
+    mirrored.conj()[1:].add_(1j)
+    return torch.view_as_real(rotated), mirrored.conj().imag
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -89,6 +95,7 @@ def custom_function(x, first, second):
 
 FUNCTIONS = [
     attention,
+    complex_numbers,
     custom_function,
     dropout,
     indexing,
@@ -337,10 +344,3 @@ def test_cudnn_batch_norm_is_recorded_as_the_native_one(training):
     inputs = [*leaves((3, 2, 4, 4), 2, 2), torch.zeros(2), torch.ones(2)]
     graph = compiled(norm(torch.cudnn_batch_norm), *inputs)
     assert_close(observe(graph, inputs), observe(norm(torch.native_batch_norm), inputs))
-
-
-def test_decomposition_of_the_fused_rms_norm_backward():
-    (x, weight), gradient = leaves((5, 1, 8), 8), torch.randn(5, 1, 8)
-    expected = torch.autograd.grad(F.rms_norm(x, (8,), weight, 0.0), (x, weight), gradient)
-    decomposition = decomposition_of(torch.ops.aten._fused_rms_norm_backward.default)
-    assert_close(decomposition(gradient, x, [8], x.square().mean(-1, True).rsqrt(), weight, [True, True]), expected)
