@@ -5,14 +5,15 @@ Nothing here looks at size hints, so a kernel's text alone fixes its code, and w
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from framejit.compiler import index as indexing
-from framejit.compiler import ir
+from framejit.compiler import ir, ops
 from framejit.compiler.cpu.operations import cost
-from framejit.compiler.cpu.scope import needed, stride_within_vectors
+from framejit.compiler.cpu.scope import DENSE_STEPS, needed, stride_within_vectors
 from framejit.compiler.cpu.target import Target
 from framejit.compiler.index import Index, Var
 
@@ -121,14 +122,19 @@ def vector_dim(kernel: ir.Kernel, target: Target) -> Var:
         return 1 / row if variables.isdisjoint(reduced) else 1
 
     def estimate(variable: Var) -> float:
-        def access(index: Index) -> int:
-            return {0: 1, 1: 1, -1: 2, 2: 4}.get(stride_of(kernel, index, variable), 2 * width)  # type: ignore[arg-type]
+        def access(index: Index, *, storing: bool = False) -> int:
+            step = stride_of(kernel, index, variable)
+            if isinstance(step, int) and (step in (0, 1) or (step in DENSE_STEPS and not storing)):
+                return 1 if step in (0, 1) else 2 * abs(step)
+            return 2 * width
 
         size = max(1, typical(variable.size))
         vectors = math.ceil(size / width) / size
         work = [(kernel.variables[value], cost(value)) for value in kernel.values]
         work += [(kernel.variables[value], access(index)) for value, index in loads(kernel.values)]
-        work += [(kernel.variables_of(store.address), 2 * access(store.address)) for store in kernel.stores]
+        work += [
+            (kernel.variables_of(store.address), 2 * access(store.address, storing=True)) for store in kernel.stores
+        ]
         total = sum(count * frequency(used) * (vectors if variable in used else 1 / size) for used, count in work)
         if variable in reduced:
             total += sum(
@@ -141,12 +147,35 @@ def vector_dim(kernel: ir.Kernel, target: Target) -> Var:
     return min([*reversed(inner), *reversed(kernel.parallel)], key=estimate)
 
 
+def unroll_short_dim(kernel: ir.Kernel) -> ir.Kernel | None:
+    """Write out a last dim too short to fill a vector, such as x, y and z, if the dim before it can take over."""
+    if len(kernel.parallel) < 2 or has_fixed_order(kernel):
+        return None
+    *outer, short = kernel.parallel
+    size, before = short.size, outer[-1]
+    if (
+        not isinstance(size, int)
+        or size not in DENSE_STEPS
+        or size * len(kernel.values) > 200
+        or typical(before.size) < 8
+    ):
+        return None
+    strides = {(stride_of(kernel, s.address, before), stride_of(kernel, s.address, short)) for s in kernel.stores}
+    read = {stride_of(kernel, index, before) for _, index in loads(kernel.values)}
+    if strides != {(size, 1)} or not read <= {0, *DENSE_STEPS}:
+        return None
+    copies = [ops.Rewriter({short: position}) for position in range(size)]
+    stores = [s._replace(address=c.index(s.address), value=c.value(s.value)) for s in kernel.stores for c in copies]
+    checks = [copy.value(check) for check in kernel.checks for copy in copies]
+    return dataclasses.replace(kernel, parallel=tuple(outer), stores=tuple(stores), checks=tuple(checks))
+
+
 def transposed_loads(kernel: ir.Kernel, along: Var) -> tuple[Var, list[ir.Value]] | None:
     """Another dim, and the loads that are contiguous in it but strided in the vector dim."""
     strided = [
         (value, index)
         for value, index in loads(kernel.values)
-        if not value.inputs and indexing.stride(index, along) not in (None, -1, 0, 1, 2)
+        if not value.inputs and indexing.stride(index, along) not in (None, 0, *DENSE_STEPS)
     ]
     for across in reversed(kernel.parallel):
         found = [value for value, index in strided if indexing.stride(index, across) == 1]

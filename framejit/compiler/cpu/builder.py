@@ -317,6 +317,14 @@ class Builder:
             vector = self.pure(type, f"insertelement {vector}, {scalar}, i64 {lane}")
         return vector
 
+    def interleave(self, vectors: Sequence[Value]) -> Value:
+        """The first lanes of two to four vectors, then their second lanes, and so on."""
+        width = vectors[0].type.lanes
+        low, high = (
+            self.shuffle(pair[0], pair[-1], range(2 * width)) for pair in (vectors[:2], vectors[2:] or vectors)
+        )
+        return self.shuffle(low, high, [part * width + lane for lane in range(width) for part in range(len(vectors))])
+
     def halves(self, vector: Value) -> tuple[Value, Value]:
         lanes = range(vector.type.lanes)
         middle = len(lanes) // 2

@@ -7,7 +7,7 @@ import functools
 
 from framejit.compiler import index as indexing
 from framejit.compiler import ir
-from framejit.compiler.cpu.analysis import has_fixed_order, vector_dim
+from framejit.compiler.cpu.analysis import has_fixed_order, unroll_short_dim, vector_dim
 from framejit.compiler.cpu.columns import Columns
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.invocation import Invocation, launch_arguments
@@ -17,6 +17,7 @@ from framejit.compiler.cpu.scope import Scope
 from framejit.compiler.schedule import Launch
 
 _LONGEST_IN_REGISTERS = 32
+_LARGEST_WINDOW = 256  # as of a pool
 
 
 def invocation(launch: Launch) -> Invocation:
@@ -31,11 +32,13 @@ def write_kernel(kernel: ir.Kernel, k: KernelFunction) -> None:
         kernel = dataclasses.replace(kernel, reduced=(indexing.var("once", 1),))
     elif not kernel.reduced and not kernel.parallel:
         kernel = dataclasses.replace(kernel, parallel=(indexing.var("once", 1),))
-    scope, along = Scope(k, kernel), vector_dim(kernel, k.target)
+    unrolled = None if kernel.reduced else unroll_short_dim(kernel)
+    kernel, along = (unrolled, unrolled.parallel[-1]) if unrolled else (kernel, vector_dim(kernel, k.target))
+    scope = Scope(k, kernel)
     row = indexing.product(variable.size for variable in kernel.reduced)
     if along in kernel.reduced:
         Rows(scope, along).write()
-    elif isinstance(row, int) and row <= _LONGEST_IN_REGISTERS:
+    elif isinstance(row, int) and row <= (_LARGEST_WINDOW if len(kernel.reduced) > 1 else _LONGEST_IN_REGISTERS):
         Pointwise(scope, along).write()
     else:
         Columns(scope, along).write()

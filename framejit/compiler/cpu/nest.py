@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 from framejit.compiler import index as indexing
 from framejit.compiler.cpu.builder import Int, Value
@@ -13,6 +13,7 @@ from framejit.compiler.index import Var
 
 State: TypeAlias = list[Value]  # what a loop carries
 Body: TypeAlias = Callable[[Scope, State], State]
+_Count = TypeVar("_Count", bound=Int)
 
 CACHE_LINE = 64
 GRAIN = 64  # threads' parts of a dim start at multiples of this, so that they share no vector and no cache line
@@ -36,12 +37,12 @@ class Team(NamedTuple):
         return self.member * count // self.size, (self.member + 1) * count // self.size
 
 
-def ceil_div(count: Value, step: Int) -> Value:
-    return (count + step - 1) // step
+def ceil_div(count: _Count, step: Int) -> _Count:
+    return cast(_Count, (count + (step - 1)) // step)
 
 
-def round_up(count: Value, step: int) -> Value:
-    return ceil_div(count, step) * step
+def round_up(count: _Count, step: Int) -> _Count:
+    return cast(_Count, ceil_div(count, step) * step)
 
 
 def extent(scope: Scope, variables: Sequence[Var]) -> Value:

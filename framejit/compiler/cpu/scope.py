@@ -17,6 +17,7 @@ from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Var
 
 CHECK_FAILED = 1
+DENSE_STEPS = (-1, 1, 2, 3, 4)  # from lane to lane: whole vectors and shuffles beat a gather
 _SUPPLIED = ("reduce", "scan", "parameter")
 _SMALL = 1 << 30
 
@@ -206,11 +207,11 @@ class Scope:
             mask = k.splat(condition, type.lanes) if mask is None else mask & condition
 
         def read(mask: Value | None) -> list[Value]:
-            if first is not None and isinstance(step, int) and step in (-1, 1, 2):
+            if first is not None and isinstance(step, int) and step in DENSE_STEPS:
                 return [self._load_dense(k.offset(pointer, first, element), type, step, mask)]
             return [k.load(pointer, type, k.splat(self._in_each_lane(index), type.lanes), mask)]
 
-        if mask is None or condition is None or (step in (-1, 1, 2) and k.target.has_masked_loads(element.bytes)):
+        if mask is None or condition is None or (step in DENSE_STEPS and k.target.has_masked_loads(element.bytes)):
             return read(mask)[0]
         # A masked load is done lane by lane here, and most masks are all set or all clear.
         masked = mask
@@ -219,7 +220,7 @@ class Scope:
         return loaded.values[0]
 
     def _load_dense(self, address: Value, type: Type, step: int, mask: Value | None) -> Value:
-        """Every element, every element backwards, or every second element, by whole vectors."""
+        """Load by whole vectors, none of which reaches past the first or the last element wanted."""
         k, width = self.k, type.lanes
         if step == 1 or width == 1:
             return k.load(address, type, 0, mask)
@@ -233,7 +234,13 @@ class Scope:
         if step == -1:
             backwards = window(1 - width)
             return k.shuffle(backwards, backwards, range(width)[::-1])
-        return k.shuffle(window(0), window(width - 1), [*range(0, width, 2), *range(width + 1, 2 * width, 2)])
+        last = (width - 1) * (step - 1)
+        result = k.constant(0, type)
+        for start in (*range(0, last, width), last):
+            wanted = (lane * step - start for lane in range(width))
+            lanes = [width + position if 0 <= position < width else lane for lane, position in enumerate(wanted)]
+            result = k.shuffle(result, window(start), lanes)
+        return result
 
     def finish(self, stores: Sequence[ir.Store], checks: Sequence[ir.Value] = ()) -> None:
         """Do the stores and checks, after all loads, since a kernel may overwrite the element that it reads."""
@@ -243,8 +250,25 @@ class Scope:
         for check in checks:
             failed = ~self.values[check]
             self.k.fail_if(failed if mask is None else failed & mask, CHECK_FAILED)
-        for store in stores:
+        for store in self._store_interleaved(stores):
             self.store(store, self.vector(store.value))
+
+    def _store_interleaved(self, stores: Sequence[ir.Store]) -> list[ir.Store]:
+        """Do those strided stores that together fill a stretch of memory, by whole vectors. Gives the others."""
+        k, lanes = self.k, self.lanes
+        if lanes is None or lanes.width == 1 or any(store.mode is not ir.Mode.SET for store in stores):
+            return list(stores)
+        left = {(store.target, store.address): store for store in stores}
+        for store in stores:
+            first, step = self._progression(store.address) or (None, None)
+            if first is None or not isinstance(step, int) or step < 2 or step not in DENSE_STEPS:
+                continue
+            places = [(store.target, store.address + offset) for offset in range(step)]
+            if all(place in left for place in places):
+                parts = [narrow(self.vector(left.pop(place).value), store.target.dtype) for place in places]
+                mask = None if lanes.mask is None else k.interleave([lanes.mask] * step)
+                k.store(k.interleave(parts), self.pointer(store.target), first, mask)
+        return list(left.values())
 
     def store(self, store: ir.Store, value: Value) -> None:
         k, mask = self.k, self.lanes.mask if self.lanes else None

@@ -27,13 +27,14 @@ def load(
     with record.owner.phase("generate code"):
         writer = ProgramWriter(schedule)
         addressed = {buffer for part in (*schedule.steps, schedule.outputs) for buffer in _addressed(part)}
+        template_kernels = templates.invocations_by_step(schedule.steps)
         for position, step in enumerate(schedule.steps):
             if isinstance(step, Call):
                 writer.call(*call_step(step, addressed))
-            elif launchers and isinstance(step, Launch) and step.device in launchers:
-                launchers[step.device](writer, step)
-            else:
-                _launch_on_cpu(writer, step)
+            elif isinstance(step, Launch):
+                (launchers or {}).get(step.device, _launch_on_cpu)(writer, step)
+            elif step in template_kernels:
+                writer.launch(_native(template_kernels[step]))
             writer.release(schedule.releases.get(position, ()))
         last, outputs = output_step(schedule.outputs)
         if last is not None:
@@ -43,17 +44,12 @@ def load(
     return below_autograd(program) if views or any(isinstance(step, Call) for step in schedule.steps) else program
 
 
-def _launch_on_cpu(writer: ProgramWriter, step: Launch | TemplateLaunch) -> None:
-    target = current_target()
+def _native(invocation: Invocation) -> NativeCall:
+    return NativeCall(invocation.name, load_kernel(invocation, current_target()), invocation.arguments)
 
-    def native(invocation: Invocation) -> NativeCall:
-        return NativeCall(invocation.name, load_kernel(invocation, target), invocation.arguments)
 
-    if isinstance(step, Launch):
-        writer.launch(native(kernels.invocation(step)), native(kernels.invocation(step.undo)) if step.undo else None)
-    else:
-        for invocation in templates.invocations(step, target):
-            writer.launch(native(invocation))
+def _launch_on_cpu(writer: ProgramWriter, step: Launch) -> None:
+    writer.launch(_native(kernels.invocation(step)), _native(kernels.invocation(step.undo)) if step.undo else None)
 
 
 def _addressed(part: object) -> Iterator[Buffer]:

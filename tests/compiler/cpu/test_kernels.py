@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from framejit.compiler import ir, ops
+from framejit.compiler.cpu.analysis import unroll_short_dim
 from framejit.compiler.cpu.engine import compile_assembly
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.kernels import write_kernel
@@ -81,6 +82,21 @@ def test_reversed_strided_periodic_and_padded_loads(length, dtype, symbolic):
     run(body, [x, out.tensor], (2, length), symbolic=symbolic)
     picks = [length - 1 - j, 2 * j, 3 * j, j % 16, j // 3, (j - 9) % 7]
     out.check(torch.stack([*(x[:, pick] for pick in picks), x[:, j - 3] * (j >= 3)]))
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(2, torch.bfloat16), (3, torch.float32), (4, torch.uint8)])
+@pytest.mark.parametrize("isa", ["", "avx512"])
+def test_a_short_last_dim_is_interleaved(channels, dtype, isa, monkeypatch):
+    def body(x, keep, other, out, i, c):
+        return [out.store((i, c), ops.where(keep[c], x[i, c], other[i]))]
+
+    monkeypatch.setenv("FRAMEJIT_CPU_ISA", isa)
+    x, other = (torch.rand(75, channels) * 99).to(dtype), (torch.rand(75) * 99).to(dtype)
+    keep, out = torch.arange(channels) != 1, Fenced(75, channels, dtype=dtype)
+    kernel, _ = build(body, [x, keep, other, out.tensor], x.shape)
+    assert len(unroll_short_dim(kernel).stores) == channels
+    run(body, [x, keep, other, out.tensor], x.shape)
+    out.check(torch.where(keep, x, other[:, None]))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
