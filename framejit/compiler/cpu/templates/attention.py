@@ -95,12 +95,12 @@ class Attention:
     name: str = "attention"
 
     def write(self, f: KernelFunction, call: TemplateCall) -> None:
-        query, key, value = call.inputs(f)
+        (query, key, value), (result, logsumexp) = call.inputs(f), call.outputs(f)
         heads = Heads.of(f, query, value)
         private_bytes = scratch_bytes(query.element, *_arrays(f, query.element, heads))
         private, shared = f.reserve(heads.work, private_bytes, counter_bytes(f))
         scoring = Scoring.of(f, query.element, call, self.causal)
-        _attend(f, query, key, value, *call.outputs(f), heads, scoring, int(self.safe), private, shared)
+        _attend(f, query, key, value, result, logsumexp, heads, scoring, int(self.safe), private, shared)
 
 
 def _packs(f: KernelFunction, heads: Heads) -> Value:

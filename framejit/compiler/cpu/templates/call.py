@@ -71,9 +71,10 @@ class TemplateCall:
         first = len(self._step.inputs)
         return [self._tensor(f, *numbered) for numbered in enumerate(self._views[first:], first)]
 
-    def space(self, f: KernelFunction) -> tuple[Int, ...]:
+    def space(self, f: KernelFunction) -> tuple[Int, Int, Int]:
         """The batches, rows and columns that the epilogue runs over."""
-        return self._numbers(f, self._step.outputs[0].sizes)
+        batches, rows, columns = self._numbers(f, self._step.outputs[0].sizes)
+        return batches, rows, columns
 
     def scope(self, f: KernelFunction) -> Scope:
         """The outermost scope of the inlined kernel."""

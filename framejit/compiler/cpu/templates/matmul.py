@@ -95,7 +95,7 @@ class Strategy(NamedTuple):
 
     @staticmethod
     def choose(f: KernelFunction, left: Tensor, right: Tensor) -> Strategy:
-        element, shape = computed(left.element), Shape(*left.sizes[:2], right.sizes[2], left.sizes[2])
+        element, shape = computed(left.element), Shape(left.sizes[0], left.sizes[1], right.sizes[2], left.sizes[2])
         direct, is_vector = Problem(_matrices(f, left), _matrices(f, right), shape), f.value(shape.columns).eq(1)
         # The right operand is packed. Where that is the larger one, as weights are, compute the transpose instead.
         flipped = direct.transposed()

@@ -17,6 +17,7 @@ from framejit.compiler.cpu.templates.routine import routine
 _SHORT_TILE_ROWS = 4
 _UNROLLED_PRODUCTS = 48
 _ROWS_COMBINED = 8
+_BYTES_PREFETCHED = 1024
 
 
 @contextlib.contextmanager
@@ -124,6 +125,10 @@ def dot_block(
         starts, factors = _row_addresses(f, group, count, tile.rows), right.address(0, column.index)
 
         def add_products(position: Value, mask: Value | None, sums: list[Value]) -> list[Value]:
+            if mask is None:
+                with f.when((position * left.element.bytes % CACHE_LINE).eq(0)):
+                    for start in starts:
+                        f.prefetch(f.offset(f.offset(start, position, left.element), _BYTES_PREFETCHED), level=2)
             factor = f.load(factors, tile.vector, position, mask)
             parts = [load(start, left.element, tile.lanes, position, mask) for start in starts]
             return [f.fma(part, factor, total) for part, total in zip(parts, sums, strict=True)]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import F64, I1, I64, Int, Type, Value
+from framejit.compiler.cpu.builder import F64, I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, ceil_div, copy_block, copy_matrix
 from framejit.compiler.cpu.templates.call import Tensor
@@ -15,6 +15,7 @@ from framejit.compiler.cpu.templates.product import Span
 from framejit.compiler.cpu.templates.routine import routine
 
 _PIXELS_PREFETCHED = 48
+_SHORTEST_RUN = 4
 
 
 class Axis(NamedTuple):
@@ -53,8 +54,8 @@ class Window(NamedTuple):
             outputs = (size + 2 * padding + extra - dilation * (taps - 1) - 1) // stride + 1
             axes.append(Axis(size, step, outputs, taps, stride, padding, dilation))
         channels = images.sizes[1] // self.groups
-        steps = (1, channels) if channels_last else (math.prod(extents), 1)
-        return Patches(images.element, images.pointer, images.strides[1], channels, *steps, tuple(axes))
+        channel_step, tap_step = (1, channels) if channels_last else (math.prod(extents), 1)
+        return Patches(images.element, images.pointer, images.strides[1], channels, channel_step, tap_step, tuple(axes))
 
 
 class Patches(NamedTuple):
@@ -102,7 +103,9 @@ def _pack_patches(f: KernelFunction, patches: Patches, target: Panels, rows: Spa
         into = target.from_column(f, column.index)
         corners = _corners(f, patches.axes, columns.start + column.index, lanes)
         distances = [corner * _real(f, axis.memory_stride) for corner, axis in zip(corners, patches.axes, strict=True)]
-        pixels = _Pixels.at(f, f.cast("fptosi", sum(distances[1:], distances[0]), I64))
+        pixels = _Pixels.at(
+            f, f.cast("fptosi", sum(distances[1:], distances[0]), I64), patches.axes[-1], columns.start + column.index
+        )
         source, tap = Matrix(patches.element, patches.pointer, patches.channel_stride), f.constant(0)
         inside = f.first_lanes(columns.size - column.index, lanes)
         for axis, corner in zip(patches.axes, corners, strict=True):
@@ -115,7 +118,7 @@ def _pack_patches(f: KernelFunction, patches: Patches, target: Panels, rows: Spa
             starts = (f.maximum(row - first_row, 0) for row in (rows.start, rows.stop))
             channels.values = [f.minimum(ceil_div(row, patches.channel_step), patches.channels) for row in starts]
         into = into.at(first_row - rows.start)._replace(row_stride=into.row_stride * patches.channel_step)
-        _copy_tap(f, source, into, *channels.values, pixels, inside)
+        _copy_tap(f, source, into, pixels, inside, *channels.values)
 
 
 def _real(f: KernelFunction, number: Int) -> Value:
@@ -137,43 +140,68 @@ def _corners(f: KernelFunction, axes: Sequence[Axis], first_pixel: Int, lanes: i
 
 
 class _Pixels(NamedTuple):
-    """Where a vector's pixels lie in a channel."""
+    """Where a vector's pixels lie in a channel. They come in runs, one for each row, of equally spaced elements."""
 
     offsets: Value
-    start: Value
-    consecutive: Value
-    alternate: Value
+    gap: Value
+    first_run: Value  # the lane at which the first run would start
+    run: Value  # the length of a run
 
     @staticmethod
-    def at(f: KernelFunction, offsets: Value) -> _Pixels:
-        lanes, start = offsets.type.lanes, f.extract(offsets, 0)
-        evenly = (~f.any(offsets.ne(f.vector(range(0, gap * lanes, gap), I64) + start)) for gap in (1, 2))
-        return _Pixels(offsets, start, *evenly)
+    def at(f: KernelFunction, offsets: Value, across: Axis, first_pixel: Value) -> _Pixels:
+        lanes, gap = offsets.type.lanes, f.value(across.stride * across.memory_stride)
+        is_one_run = ~f.any(offsets.ne(f.vector(range(lanes), I64) * gap + f.extract(offsets, 0)))
+        first_run = f.select(is_one_run, 0, -(first_pixel % across.outputs))
+        return _Pixels(offsets, gap, first_run, f.select(is_one_run, lanes, across.outputs))
 
 
 def _copy_tap(
-    f: KernelFunction, source: Matrix, into: Matrix, first: Int, stop: Int, pixels: _Pixels, inside: Value
+    f: KernelFunction, source: Matrix, into: Matrix, pixels: _Pixels, inside: Value, first: Int, stop: Int
 ) -> None:
-    """Copy the same pixels of each channel, with the cheapest load that reaches them."""
-    vector, (offsets, start, consecutive, alternate) = Tile.of(f, source.element).vector, pixels
-    lanes, whole = vector.lanes, ~f.any(~inside)
+    """Copy the same pixels of each channel. Gathers are slow, so they serve only for wide gaps and very short runs."""
+    vector = Tile.of(f, source.element).vector
+    lanes = vector.lanes
 
-    def load_alternate(plane: Value) -> Value:
-        low, high = (f.load(f.offset(plane, start, vector), vector, skip) for skip in (0, lanes - 1))
-        return f.shuffle(low, high, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
+    def copy(start: Value, load: Callable[[Value, Value], Value]) -> None:
+        with f.loop(first, stop) as channel:
+            plane, target = source.address(channel.index), into.address(channel.index)
+            f.prefetch(f.offset(plane, start + _PIXELS_PREFETCHED, vector), level=2)
+            f.store(load(plane, target), target)
 
-    ways: list[tuple[Value, Callable[[Value], Value]]] = [
-        (consecutive & whole, lambda plane: f.load(plane, vector, start)),
-        (consecutive, lambda plane: f.load(plane, vector, start, inside)),
-        (alternate & whole, load_alternate),
-        (f.constant(True, I1), lambda plane: f.load(plane, vector, offsets, inside)),
-    ]
-    done = f.constant(False, I1)
-    for applies, load in ways:
-        with f.when(applies & ~done), f.loop(first, stop) as channel:
-            f.prefetch(f.offset(source.address(channel.index), start + _PIXELS_PREFETCHED, vector), level=2)
-            f.store(load(source.address(channel.index)), into.address(channel.index))
-        done |= applies
+    def copy_run(gap: int, lane: Value, mask: Value | None) -> None:
+        start = f.extract(pixels.offsets, lane) - gap * lane
+        kept = f.first_lanes(lane, lanes)
+
+        def load(plane: Value, target: Value) -> Value:
+            loaded = _load_run(f, f.offset(plane, start, vector), vector, gap, mask)
+            return loaded if mask is None else f.select(kept, f.load(target, vector), loaded)
+
+        copy(start, load)
+
+    is_whole = ~f.any(~inside) & pixels.first_run.eq(0) & (pixels.run >= lanes)
+    has_runs = (pixels.gap > 0) & (pixels.gap <= 2) & (pixels.run >= _SHORTEST_RUN)
+    for gap in (1, 2):
+        with f.when(pixels.gap.eq(gap) & is_whole):
+            copy_run(gap, f.constant(0), None)
+        with f.when(pixels.gap.eq(gap) & has_runs & ~is_whole), f.loop(pixels.first_run, lanes, pixels.run) as run:
+            in_run = f.first_lanes(run.index + pixels.run, lanes) & ~f.first_lanes(run.index, lanes)
+            copy_run(gap, f.maximum(run.index, 0), inside & in_run)
+    with f.when(~has_runs):
+        copy(f.extract(pixels.offsets, 0), lambda plane, _: f.load(plane, vector, pixels.offsets, inside))
+
+
+def _load_run(f: KernelFunction, start: Value, vector: Type, gap: int, mask: Value | None) -> Value:
+    """Every element or every second one, touching nothing after the last."""
+    lanes = vector.lanes
+    if gap == 1:
+        return f.load(start, vector, 0, mask)
+    halves = []
+    for skip in (0, lanes - 1):
+        owners = [lanes if (skip + lane) % 2 else (skip + lane) // 2 for lane in range(lanes)]
+        halves.append(
+            f.load(start, vector, skip, None if mask is None else f.shuffle(mask, f.constant(0, mask.type), owners))
+        )
+    return f.shuffle(halves[0], halves[1], [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
 
 
 def load_spaced(f: KernelFunction, row: Value, first: Value, width: Int, vector: Type, stride: int) -> list[Value]:

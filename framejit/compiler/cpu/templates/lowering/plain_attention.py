@@ -112,8 +112,13 @@ def _replace(graph: fx.Graph, first: fx.Node, order: dict[fx.Node, int]) -> None
     ):
         return
     earlier = {node: Earlier(number) for number, node in enumerate(region)}
-    steps = [
-        (node.target, fx.node.map_arg(node.args, lambda x: earlier.get(x, x)), node.kwargs, node.meta["val"].dtype)
+    steps: Any = [
+        (
+            node.target,
+            [earlier.get(x, x) if isinstance(x, fx.Node) else x for x in node.args],
+            node.kwargs,
+            node.meta["val"].dtype,
+        )
         for node in region[1:]
     ]
     reshaped: Any = [node.args[1] for node in views if node.target in _RESHAPES]
