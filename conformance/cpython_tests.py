@@ -19,17 +19,19 @@ from collections import Counter
 import framejit
 
 MODULES = """
-    augassign baseexception binop bool builtin class compare contains contextlib dataclasses decorators defaultdict deque
-    descr dict dictcomps dictviews enum enumerate exception_variations exceptions fstring functools generators genexps
-    grammar index isinstance iter itertools keywordonlyarg list listcomps math named_expressions operator ordered_dict
-    patma positional_only_arg property raise range richcmp scope set setcomps slice sort subclassinit super tuple unary
-    with yield_from collections funcattrs
+    augassign baseexception binop bool builtin class compare contains contextlib dataclasses decorators defaultdict
+    deque descr dict dictcomps dictviews enum enumerate exception_variations exceptions fstring functools generators
+    genexps grammar index isinstance iter itertools keywordonlyarg list listcomps math named_expressions operator
+    ordered_dict patma positional_only_arg property raise range richcmp scope set setcomps slice sort subclassinit super
+    tuple unary with yield_from collections funcattrs
 """.split()  # noqa: SIM905
 TARGET_SHARE = 0.65
 TIME_LIMIT_S = 20
 
 # Tests of what a JIT cannot keep: frames and tracebacks, reference counts and the moment of freeing, recursion depth.
-EXEMPT = {}
+EXEMPT = {
+    "iter.TestCase.test_reduce_mutating_builtins_iter": "deletes built-ins that the compiler itself needs",
+}
 
 
 def methods_of(suite):
@@ -43,10 +45,10 @@ def methods_of(suite):
 def problem_with(test):
     """What went wrong, '' if nothing did, or None if it was skipped."""
     result = unittest.TestResult()
-    signal.alarm(TIME_LIMIT_S)
+    signal.setitimer(signal.ITIMER_PROF, TIME_LIMIT_S)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         unittest.TestSuite([test]).run(result)
-    signal.alarm(0)
+    signal.setitimer(signal.ITIMER_PROF, 0)
     problems = [text.strip().splitlines()[-1] for _, text in result.errors + result.failures]
     return None if result.skipped or result.expectedFailures else "".join(problems[:1])
 
@@ -56,7 +58,7 @@ def time_out(*_):
 
 
 def run_module(name, every, word, connection):
-    signal.signal(signal.SIGALRM, time_out)
+    signal.signal(signal.SIGPROF, time_out)
     warnings.simplefilter("ignore", framejit.FramejitWarning)
     importlib.import_module("test.support").use_resources = []
     module = importlib.import_module(f"test.test_{name}")
@@ -113,9 +115,8 @@ def main():
                 print(f"FAIL {label}: {problem[:200]}", flush=True)
     for cause, count in first_causes.most_common(options.causes):
         print(f"{count:5} {cause[:150]}")
-    print(
-        f"CPython tests: {total} pass plainly, {whole} ({whole / total:.1%}) trace whole, {failed} fail jitted, {exempt} exempt"
-    )
+    print(f"CPython tests: {total} pass plainly, {whole} ({whole / total:.1%}) trace whole", end=", ")
+    print(f"{failed} fail jitted, {exempt} more fail that are exempt")
     return int(failed > 0 or whole < TARGET_SHARE * total)
 
 

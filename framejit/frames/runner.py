@@ -33,6 +33,8 @@ from framejit.tracer.segment import Action, describe, trace_segment
 
 RECOMPILE_LIMIT = 16  # live segments at one site
 SEGMENT_LIMIT = 2000  # compiles of one jitted callable, at all sites and over its whole life
+IDLE_WORK_LIMIT = 400_000  # instructions traced since the last graph, after which nothing more is compiled
+_SEGMENT_WORK = 1000  # what assembling a segment costs, in those units
 IDLE_LIMIT = 2000  # segments in a row without a graph, after which CPython finishes the frame
 
 _compile_lock = threading.RLock()
@@ -91,7 +93,8 @@ class Runner:
         for site in self._sites.values():
             site.cache.clear()
         self._sites = {}
-        self._compiles = 0
+        self._foreseen: set[Break] = set()
+        self._compiles = self._idle_work = 0
         self._has_warned = False
 
     @property
@@ -153,11 +156,14 @@ class Runner:
         site.cache.prune()
         # Segments of objects that have been freed count for less, but a stream of new objects must end too.
         is_full = len(site.cache.entries) >= RECOMPILE_LIMIT or site.compiles >= 4 * RECOMPILE_LIMIT
-        if not is_full and self._compiles < SEGMENT_LIMIT:
+        if not is_full and self._compiles < SEGMENT_LIMIT and self._idle_work < IDLE_WORK_LIMIT:
             if site.compiles:
                 self.record.add_recompile(Recompile(_place(site, slots), reason))
             return True
-        cause = describe(breaks.RECOMPILE_LIMIT(reason or "it has many breaks"), [_place(site, slots)])
+        cause = describe(
+            breaks.RECOMPILE_LIMIT(reason if is_full else "its many breaks leave little to compile"),
+            [_place(site, slots)],
+        )
         if self.options.fullgraph:
             raise GraphBreakError(cause)
         site.compiles = -1
@@ -192,6 +198,7 @@ class Runner:
     def _build(self, site: Site, slots: Sequence[Any], policy: Policy) -> tuple[GuardProgram, Callable[..., Any]]:
         with self.record.phase("trace"):
             segment = trace_segment(site.position, slots, policy, site.history)
+        self._idle_work = 0 if segment.tx.graph.operator_count else self._idle_work + segment.idle_work + _SEGMENT_WORK
         ending, pause = segment.ending, None
         if ending is not None:
             complaint = ending.cause if ending.unless_it_raises else None
@@ -200,11 +207,19 @@ class Runner:
             if ending.step == 0 and ending.action is Action.FINISH_FRAME and complaint is None:
                 pause = _run_original
             if ending.cause is not None and complaint is None:
-                is_placed = ending.cause.filename != trampoline.__file__
-                self.record.add_break(
-                    ending.cause if is_placed else replace(ending.cause, **_place(site, slots)._asdict())
-                )
+                self._report(ending.cause, _place(site, slots), ending.is_early)
         return compile_segment(segment, self.options.backend, self.record, _place(site, slots), pause)
+
+    def _report(self, cause: Break, place: Location, is_early: bool) -> None:
+        """A break in a loop first moves the end of a segment to before the loop, then is met again. It counts once."""
+        if cause.filename == trampoline.__file__:
+            cause = replace(cause, filename=place.filename, lineno=place.lineno, function=place.function)
+        if cause in self._foreseen and not is_early:
+            self._foreseen.remove(cause)
+        elif not is_early or cause not in self.record.breaks:
+            self.record.add_break(cause)
+            if is_early:
+                self._foreseen.add(cause)
 
 
 def _run_original(values: list[Any]) -> Any:

@@ -159,3 +159,21 @@ def index_of(items: Iterable[Any], wanted: Any, /) -> int:
         if same_or_equal(item, wanted):
             return position
     fail_as(operator.indexOf, (), None)
+
+
+@polyfill(torch._C._group_tensors_by_device_and_dtype)
+def group_tensors(lists: list[list[Any]], with_indices: bool = False, /) -> dict[Any, Any]:
+    groups: dict[Any, Any] = {}
+    if not lists or not lists[0] or any(len(tensors) not in (0, len(lists[0])) for tensors in lists):
+        give_up("grouping empty or uneven lists of tensors")
+    for position, first in enumerate(lists[0]):
+        grouped, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in lists], []))
+        for tensors, group in zip(lists, grouped, strict=True):
+            if tensors and tensors[position] is not None and tensors[position].device != first.device:
+                give_up("grouping tensors on several devices")
+            group.extend(tensors[position : position + 1])
+        if with_indices:
+            indices.append(position)
+    if len(groups) > 1:
+        give_up("the order of several groups of tensors")
+    return groups

@@ -64,8 +64,10 @@ def _sequence_comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, A
             return NotImplemented
         if is_equality and base is not tuple and base.__len__(self) != base.__len__(other):
             return compare is operator.ne
-        for left, right in zip(_stored(self), _stored(other), strict=False):
+        for position, (left, right) in enumerate(zip(_stored(self), _stored(other), strict=False)):
             if not same_or_equal(left, right):
+                if base is list and position >= min(list.__len__(self), list.__len__(other)):
+                    break  # the comparison has shortened one of them
                 return compare is operator.ne if is_equality else compare(left, right)
         return compare(base.__len__(self), base.__len__(other))
 
@@ -200,12 +202,12 @@ def from_keys(kind: Any, keys: Iterable[Any], value: Any = None, /) -> Any:
 @polyfill(OrderedDict.__init__, OrderedDict.update)
 def ordered_update(self: Any, other: Any = (), /, **kwargs: Any) -> None:
     if type(other) is dict:
-        other = list(other.items())
+        pairs: Iterable[Any] = list(other.items())
     elif hasattr(other, "keys"):
-        other = ((key, other[key]) for key in other.keys())  # noqa: SIM118
-    elif hasattr(other, "items"):
-        other = other.items()
-    for pair in other:
+        pairs = ((key, other[key]) for key in other.keys())  # noqa: SIM118
+    else:
+        pairs = other.items() if hasattr(other, "items") else other
+    for pair in pairs:
         parts = list(pair)
         if len(parts) != 2:
             fail_as(OrderedDict, [[None] * len(parts)])

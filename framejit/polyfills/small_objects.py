@@ -10,7 +10,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from framejit.polyfills.registry import fail_as, give_up, polyfill
+from framejit.polyfills.registry import UNSET, fail_as, give_up, polyfill
 from framejit.support.type_facts import native_base
 
 
@@ -93,6 +93,8 @@ def method_caller(name: str, /, *args: Any, **kwargs: Any) -> Callable[[Any], An
 
 
 def _slot_names(kind: type) -> list[str]:
+    if hasattr(kind, "__slotnames__"):  # copyreg's own cache
+        return kind.__slotnames__  # type: ignore[no-any-return]
     names = []
     for base in kind.__mro__:
         slots = getattr(base, "__slots__", ())
@@ -107,7 +109,8 @@ def _slot_names(kind: type) -> list[str]:
 @polyfill(object.__getstate__)
 def get_state(self: Any, /) -> Any:
     attributes = dict(getattr(self, "__dict__", ())) or None
-    slots = {name: getattr(self, name) for name in _slot_names(type(self)) if hasattr(self, name)}
+    values = [(name, getattr(self, name, UNSET)) for name in _slot_names(type(self))]
+    slots = {name: value for name, value in values if value is not UNSET}
     return (attributes, slots) if slots else attributes
 
 
@@ -119,6 +122,8 @@ def reduce_for_copying(self: Any, protocol: int, /) -> Any:
     if protocol < 2 or hasattr(kind, "__getnewargs_ex__") or native_base(kind) not in (object, list, dict, tuple):
         give_up(f"copying an object of type `{kind.__name__}`")
     args = self.__getnewargs__() if hasattr(kind, "__getnewargs__") else ()
+    if not isinstance(args, tuple):
+        give_up("a `__getnewargs__` that returns no tuple")
     items = iter(self) if isinstance(self, list) else None
     entries = iter(self.items()) if isinstance(self, dict) else None
     return copyreg.__newobj__, (kind, *args), self.__getstate__(), items, entries  # type: ignore[attr-defined]
@@ -132,6 +137,11 @@ def reduce_ordered(self: OrderedDict[Any, Any], /) -> Any:
 @polyfill(defaultdict.__reduce__)
 def reduce_default(self: defaultdict[Any, Any], /) -> Any:
     return type(self), () if self.default_factory is None else (self.default_factory,), None, None, iter(self.items())
+
+
+@polyfill(types.SimpleNamespace.__reduce__)
+def reduce_namespace(self: types.SimpleNamespace, /) -> Any:
+    return type(self), (), vars(self)
 
 
 @polyfill(set.__reduce__, frozenset.__reduce__)

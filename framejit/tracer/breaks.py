@@ -37,9 +37,10 @@ class OverBudget(GraphBreak):
 class Cut(Exception):
     """The segment has to end here, though nothing is untraceable. It is not reported."""
 
-    def __init__(self, step: int, *, runs_instruction: bool) -> None:
+    def __init__(self, step: int, *, runs_instruction: bool, enters: bool = False) -> None:
         self.step = step
-        self.runs_instruction = runs_instruction
+        self.runs_instruction = runs_instruction  # CPython runs one before the next segment starts
+        self.enters = enters  # and that may call the user's functions
 
 
 class Raised(Exception):

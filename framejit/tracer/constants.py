@@ -121,7 +121,12 @@ def wrap(tx: Tracer, real: Any) -> Value:
     kind = type(real)
     if real is None:
         return NONE
-    if is_value_constant(real) or kind in IDENTITY_CONSTANTS or kind in _OTHER_CONSTANTS or kind in C_CALLABLES:
+    if (
+        is_value_constant(real)
+        or kind in IDENTITY_CONSTANTS
+        or issubclass(kind, _OTHER_CONSTANTS)
+        or kind in C_CALLABLES
+    ):
         return Constant(real)
     if kind in (tuple, torch.Size):
         return tx.new_tuple([wrap(tx, item) for item in real], kind)
@@ -198,4 +203,5 @@ def _stand_in(tx: Tracer, value: Value) -> Any:
 
 def name_of(function: Any) -> str:
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None) or type(function).__name__
+    name = re.sub(r"^(pybind11_\w+|PyCapsule)\.", "", name)
     return re.sub(r"^(_VariableFunctionsClass|TensorBase)\.", lambda m: "torch." if m[1][0] == "_" else "Tensor.", name)

@@ -15,8 +15,10 @@ from framejit.tracer.protocols import attributes, exceptions
 from framejit.tracer.state import Tracer
 from framejit.variables import Constant, TupleValue, Value
 
-MAX_WORK = 1_000_000  # instructions in one segment; ten times as many under fullgraph
-MAX_WORK_PER_STEP = 200_000  # instructions inside one call of a built-in, such as `sum` over a generator
+# Budgets in instructions. Under `fullgraph` they are ten times as large.
+MAX_WORK = 2_000_000  # in one segment
+MAX_IDLE_WORK = 150_000  # in a row without a tensor operator
+MAX_IDLE_WORK_PER_STEP = 50_000  # the same inside one call of a built-in, such as `sum` over a generator
 MAX_CALL_DEPTH = 400
 MAX_NESTING = 40  # protocols inside protocols, each of which takes some of our own stack
 LONG_LOOP_TRIPS = 256
@@ -140,10 +142,12 @@ def count_work(tx: Tracer) -> None:
     if tx.work & 0x3FF:
         return
     scale = 10 if tx.policy.fullgraph else 1
-    if tx.work > MAX_WORK * scale:
-        raise breaks.OverBudget(breaks.LIMIT, f"it takes more than {MAX_WORK * scale:,} Python instructions")
-    if tx.work - tx.work_before_step > MAX_WORK_PER_STEP * scale:
-        raise breaks.LIMIT(f"this call takes more than {MAX_WORK_PER_STEP * scale:,} Python instructions")
+    idle = tx.work - tx.graph.work_at_last_operator
+    if min(idle, tx.work - tx.work_before_step) > MAX_IDLE_WORK_PER_STEP * scale:
+        raise breaks.LIMIT(f"this call runs over {MAX_IDLE_WORK_PER_STEP * scale:,} Python instructions")
+    if idle > MAX_IDLE_WORK * scale or tx.work > MAX_WORK * scale:
+        budget = MAX_IDLE_WORK if idle > MAX_IDLE_WORK * scale else MAX_WORK
+        raise breaks.OverBudget(breaks.LIMIT, f"it runs over {budget * scale:,} Python instructions")
 
 
 def jump(tx: Tracer, frame: Frame, target: int) -> None:

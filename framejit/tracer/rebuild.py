@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from framejit.guards.sources import Computed, Source
-from framejit.support.type_facts import find_in_mro, is_immutable_class, native_base
+from framejit.support.type_facts import C_CALLABLES, find_in_mro, is_immutable_class, native_base
 from framejit.tracer import scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.state import Tracer
@@ -149,7 +149,7 @@ class Rebuilder:
             return self._output(value)
         if isinstance(value, DictValue) and value.owner is not None:
             return self._spell_call(storage.real_instance_dict, self.expression(value.owner))
-        if kind is types.MethodType and isinstance(fields["__func__"], Constant):
+        if kind is types.MethodType and fields["__func__"].type in C_CALLABLES - {types.BuiltinFunctionType}:
             return self._spell_call(_bind_native, *map(self.expression, (fields["__func__"], fields["__self__"])))
         if kind in _CONSTRUCTOR_FIELDS:
             return self._spell_call(kind, *(self.expression(fields[name]) for name in _CONSTRUCTOR_FIELDS[kind]))
@@ -190,7 +190,7 @@ class Rebuilder:
         name, is_new = self.expression(value), value.source is None
         if isinstance(value, ListValue):
             self._fill_list(name, value)
-        elif isinstance(value, DictValue):
+        elif isinstance(value, DictValue) and value.owner is None:
             self._fill_dict(name, value)
         elif isinstance(value, SetValue) and issubclass(value.type, set) and (is_new or value.changed):
             keys = value.keys or set()
@@ -207,8 +207,20 @@ class Rebuilder:
                 self._call(_delete_field, self.constant(descriptor), name)
         if is_new and value.type is functools.partial:
             self.lines.append(f"{name}.keywords.update({self._spell_dict(value.fields['keywords'])})")
-        if is_new and value.attributes is not None and value.attributes.entries:
-            self.expression(value.attributes)
+        if is_new and value.attributes is not None:
+            self._fill_attributes(name, value, value.attributes)
+
+    def _fill_attributes(self, name: str, owner: Object, attributes: DictValue) -> None:
+        """Assigning them, where no descriptor can interfere, keeps CPython's compact layout of instances."""
+        known = self._tx.class_attributes
+        is_plain = native_base(owner.type) is object
+        is_plain = is_plain and all(known.get((owner.type, str(key))) is ABSENT for key in attributes.entries)
+        for key, item in attributes.entries.items():
+            if is_plain:
+                self._call(object.__setattr__, name, self.constant(key), self.expression(item))
+            else:
+                spelled = self.expression(storage.from_key(self._tx, key))
+                self.lines.append(f"{self.expression(attributes)}[{spelled}] = {self.expression(item)}")
 
     def _fields_to_set(self, value: Object) -> dict[str, Any]:
         if value.source is None and (value.type is types.CellType or issubclass(value.type, BaseException)):

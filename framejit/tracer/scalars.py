@@ -36,7 +36,7 @@ _SYMBOLS: dict[Any, str] = {
 }
 _COMPARISONS = frozenset({operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge})
 _NEVER_RAISES = _COMPARISONS | {operator.add, operator.sub, operator.mul, operator.neg, abs, bool}
-_TEXT_BUILDERS = frozenset({format, str, repr, operator.add})
+_TEXT_BUILDERS = frozenset({format, str, repr, str.format, operator.add, operator.iadd})
 _MAX_NAME_LENGTH = 80
 
 

@@ -50,6 +50,7 @@ class Ending:
     action: Action
     cause: Break | None = None
     guards: list[Guard] = field(default_factory=list)  # of the attempt that found the reason to pause
+    is_early: bool = False  # the cause lies further on, where a later segment may meet it too
     unless_it_raises: bool = False  # under `fullgraph`, the cause is an error only if eager has none of its own
 
 
@@ -60,6 +61,7 @@ class Segment:
     results: list[str]  # expressions for the return value, or for the values of the frames at `position`
     ending: Ending | None
     position: Position
+    idle_work: int = 0  # instructions interpreted, over all attempts, that led to no graph
 
     def guards(self) -> list[Guard]:
         return _guards(self.tx) + (self.ending.guards if self.ending else [])
@@ -83,13 +85,16 @@ def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, hist
     if state.obstacle is not None:
         cause = describe(breaks.TORCH_STATE(state.obstacle), [frame.location for frame in position])
         ending = _checked(policy, Ending(0, Action.FINISH_FRAME, cause))
+    idle_work = 0
     while True:
         tx = Tracer(policy, history, outer_exception, headroom)
         tx.guards[TorchStateIs] = TorchStateIs(state)
         tx.frames = _frames(position, slots)
         tx.stop = -1 if ending is None else ending.step
         outcome = _attempt(tx, ending)
+        idle_work += 0 if tx.graph.operator_count else tx.work
         if isinstance(outcome, Segment):
+            outcome.idle_work = idle_work
             return outcome
         ending = outcome and _checked(policy, outcome)
 
@@ -144,9 +149,9 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
     except GraphBreak as graph_break:
         return _ending_for_break(tx, graph_break, ending)
     except Cut as cut:
-        stuck = cut.step == 0 and not cut.runs_instruction
-        action = Action.STEP if cut.runs_instruction or stuck else Action.TRACE
-        return Ending(cut.step, Action.STEP_INTO if stuck or (action is Action.STEP and tx.is_nested) else action)
+        if cut.step and not cut.runs_instruction:
+            return Ending(cut.step, Action.TRACE)
+        return Ending(cut.step, Action.STEP_INTO if cut.enters or tx.is_nested else Action.STEP)
     except Raised as raised:
         traceback = raised.exception.fields["__traceback__"]
         assert isinstance(traceback, Object)
@@ -179,26 +184,23 @@ def _differs(value: Value | None, real: Any) -> bool:
 
 
 def _ending_for_escape(tx: Tracer, value: Object, ending: Ending | None) -> Ending:
-    """Let CPython create the value. The segments that follow will meet any break that made it escape."""
+    """Let CPython create the value."""
     if ending is not None and tx.step == tx.stop:
-        hides_cause = ending.action is Action.STEP_INTO  # a cause inside a generator is never traced again
         keeps_guards = ending.cause is None or ending.cause.kind == breaks.TENSOR_OPERATOR.name
         guards = ending.guards if keeps_guards else []
-        return Ending(value.born, Action.STEP, ending.cause if hides_cause else None, guards)
+        return Ending(value.born, Action.STEP, ending.cause, guards, is_early=True)
     cause = describe(breaks.ESCAPING_VALUE(value.type.__name__), [FramePosition(*value.birthplace, ()).location])
     return Ending(value.born, Action.STEP, cause)
 
 
 def _ending_for_break(tx: Tracer, graph_break: GraphBreak, ending: Ending | None) -> Ending:
     kind, frames = graph_break.kind, tx.frames[: tx.resumable_depth]
-    cause: Break | None = describe(graph_break, [frame.location for frame in tx.frames])
+    cause = describe(graph_break, [frame.location for frame in tx.frames])
     instruction = frames[-1].listing.instructions[frames[-1].offset]
     if isinstance(graph_break, OverBudget):
         return Ending(0, Action.FINISH_FRAME, cause, tx.all_guards()[:_OVER_BUDGET_GUARDS])
     if kind.may_be_an_error and tx.policy.fullgraph:
         return Ending(0, Action.FINISH_FRAME, cause, _guards(tx), unless_it_raises=True)
-    if kind is breaks.LIVE_ITERATOR and instruction.op == "FOR_ITER" and _is_pending(frames[-1].stack[-1]):
-        cause = None  # the loop is going round because of something else, which has been reported
     step = min((frame.called_at for frame in _atomic_frames(frames) if frame.called_at >= 0), default=tx.step)
     # DICT_MERGE looks far down the stack to word its errors.
     if kind is breaks.DEBUGGER and (step < tx.step or tx.is_nested):
@@ -207,10 +209,6 @@ def _ending_for_break(tx: Tracer, graph_break: GraphBreak, ending: Ending | None
         return Ending(step, Action.FINISH_FRAME, cause, _guards(tx))
     worth_entering = kind is breaks.LIVE_ITERATOR or max(tx.entered_users_code_at, tx.graph.last_operator_step) >= step
     return Ending(step, Action.STEP_INTO if worth_entering else Action.STEP, cause, _guards(tx))
-
-
-def _is_pending(value: Value) -> bool:
-    return isinstance(value.source, Slot) and value.source.label == PENDING
 
 
 def _atomic_frames(frames: list[Frame]) -> list[Frame]:

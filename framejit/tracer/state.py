@@ -14,7 +14,14 @@ import torch
 from framejit.guards import is_plain_tensor
 from framejit.guards.kinds import Equals, Guard, Is, IsPresent, SameObject, TypeIs, Unaliased
 from framejit.guards.sources import MISSING, Computed, Member, Pinned, Source
-from framejit.support.type_facts import C_CALLABLES, IDENTITY_CONSTANTS, SCALARS, is_immutable_class, is_value_constant
+from framejit.support.type_facts import (
+    C_CALLABLES,
+    IDENTITY_CONSTANTS,
+    SCALARS,
+    find_in_mro,
+    is_immutable_class,
+    is_value_constant,
+)
 from framejit.tracer import breaks
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.policy import History, Policy
@@ -205,11 +212,11 @@ class Tracer:
             return ABSENT
         if real is None:
             return NONE
-        if isinstance(real, type):
+        if issubclass(type(real), type):  # `isinstance` would ask the object for its `__class__`
             return self.class_value(real)
         if is_value_constant(real) or type(real) in IDENTITY_CONSTANTS or type(real) in C_CALLABLES:
             return Constant(real)
-        name = getattr(real, "__name__", None) if isinstance(real, types.ModuleType | types.FunctionType) else None
+        name = getattr(real, "__name__", None) if type(real) in (types.ModuleType, types.FunctionType) else None
         return self._object(Pinned(real, name or type(real).__name__), real)
 
     def _track(self, source: Source, real: Any) -> Value:
@@ -237,8 +244,8 @@ class Tracer:
     def _bound_c_method(self, source: Source, real: Any) -> Value | None:
         """`items.append` is a new object each time it is looked up, so it is known by its name and receiver."""
         receiver = real.__self__
-        descriptor = getattr(type(receiver), real.__name__, None)
-        if isinstance(receiver, type | types.ModuleType | None) or type(descriptor) not in C_CALLABLES:
+        descriptor = find_in_mro(type(receiver).__mro__, real.__name__, None)
+        if issubclass(type(receiver), type | types.ModuleType | None) or type(descriptor) not in C_CALLABLES:
             return None
         members = vars(type(real))
         self.guard(TypeIs(source, type(real)))

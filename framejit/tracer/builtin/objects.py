@@ -6,6 +6,7 @@ import functools
 import logging
 import re
 import sys
+import threading
 import types
 import weakref
 from collections import defaultdict, deque
@@ -120,6 +121,7 @@ def _querying(function: Callable[..., Any]) -> Callable[..., Value | None]:
 
 for _function in (
     sys.getrecursionlimit,
+    threading.get_ident,
     weakref.ref.__call__,
     weakref.WeakKeyDictionary.get,
     logging.Logger.isEnabledFor,
@@ -181,5 +183,6 @@ for _function in (
     *methods("__class_getitem__", list, tuple, dict, set, frozenset, deque, defaultdict),
     *(method for name in ("__or__", "__ror__") for method in methods(name, type, types.UnionType, types.GenericAlias)),
     types.GenericAlias,
+    types.GenericAlias.__new__,
 ):
     handles(_function)(_annotation_maker(_function))

@@ -45,10 +45,10 @@ def _like(tx: Tracer, model: Value, items: list[Value]) -> Value:
     family = _family(model)
     if family is list:
         return tx.new_list(items)
-    return tx.new_tuple(
-        items,
-        family if all(tx.realize(item).type is int for item in items[: len(items) * (family is torch.Size)]) else tuple,
-    )
+    if isinstance(model, TupleValue) and model.type is tuple and items == model.items:
+        return model
+    is_size = family is torch.Size and all(tx.realize(item).type is int for item in items)
+    return tx.new_tuple(items, torch.Size if is_size else tuple)
 
 
 def _subscript(tx: Tracer, key: Value) -> int | slice | None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import types
+import enum
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -187,6 +187,8 @@ def to_key(tx: Tracer, value: Value) -> Hashable:
         return tuple(to_key(tx, item) for item in items(tx, value))
     if isinstance(value, SetValue) and value.type is frozenset:
         return frozenset(members(tx, value))
+    if not _has_native_hash(tx, value) and compares_by_identity(tx, value):
+        calls.call(tx, attributes.special(tx, value, "__hash__"), [])  # for its effects: identity decides
     if value not in tx.object_keys:
         assert isinstance(value, Object)
         if attributes.lookup(tx, value.type, "__hash__") is NONE:
@@ -249,7 +251,7 @@ def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = Fal
         if type(key) is str or _is_constant_key(key):
             source: Source = Item(mapping.source, key, label)
             real = _stored(mapping.real, key)
-        elif isinstance(key, ObjectKey) and key.equals is None and _has_native_hash(key.value):
+        elif isinstance(key, ObjectKey) and key.equals is None and _has_native_hash(tx, key.value):
             assert isinstance(key.value, Object)
             if key.value.source is None:
                 return ABSENT
@@ -262,10 +264,10 @@ def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = Fal
     return tx.realize(value) if read else value
 
 
-def _has_native_hash(value: Value) -> bool:
+def _has_native_hash(tx: Tracer, value: Value) -> bool:
     """Whether a guard may hash it: guards run none of the user's code."""
-    hasher: Callable[..., Any] = value.type.__hash__
-    return not isinstance(hasher, types.FunctionType) or hasher.__module__ in ("enum", "torch._tensor")
+    hasher = attributes.lookup(tx, value.type, "__hash__")
+    return not isinstance(hasher, Object) or hasher.real is enum.Enum.__hash__ or hasher.real is torch.Tensor.__hash__
 
 
 def entries(tx: Tracer, mapping: DictValue) -> dict[Hashable, Value]:

@@ -46,6 +46,11 @@ def _default_format(tx: Tracer, value: Value, spec: Value, /) -> Value | None:
     return _str(tx, value)
 
 
+@handles(int.__format__, float.__format__, str.__format__)
+def _format_subclass(tx: Tracer, value: Value, spec: Value, /) -> Value | None:
+    return _str(tx, value) if spec.type is str and constants.unwrap(tx, spec) == "" else None
+
+
 @handles(type.__repr__)
 def _class_repr(tx: Tracer, kind: ClassValue, /) -> Value:
     return Constant(type.__repr__(kind.real))

@@ -486,8 +486,8 @@ def _static_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = N
 @handles(vars(classmethod)["__get__"])
 def _class_method_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = NONE, /) -> Value | None:
     function = field(tx, descriptor, "__func__")
-    if issubclass(function.type, property):  # chained descriptors differ between versions
-        return None
+    if function.type is not types.FunctionType and lookup(tx, function.type, "__get__") is not ABSENT:
+        return None  # chained descriptors differ between versions
     return tx.new_method(function, tx.class_value(instance.type) if owner is NONE else owner)
 
 

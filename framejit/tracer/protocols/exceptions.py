@@ -105,7 +105,9 @@ def note_raised(tx: Tracer, exception: Object) -> None:
     context = link = current(tx)
     if context is NONE or context is exception:
         return
-    while isinstance(link, Object) and link.source is None:
+    seen = set()
+    while isinstance(link, Object) and link.source is None and link not in seen:
+        seen.add(link)
         if link.fields.get("__context__") is exception:
             link.fields["__context__"] = NONE
         link = link.fields.get("__context__", NONE)

@@ -10,7 +10,7 @@ from framejit.support.type_facts import C_METHODS
 from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
-from framejit.tracer.frame import Frame, GeneratorValue
+from framejit.tracer.frame import PENDING, Frame, GeneratorValue
 from framejit.tracer.handlers import handles
 from framejit.tracer.origins import Origin, origin_of
 from framejit.tracer.protocols import attributes, calls, exceptions
@@ -52,6 +52,10 @@ def call_next(tx: Tracer, iterator: Value) -> Value:
     if method is ABSENT:
         raise constants.raised(tx, TypeError, f"'{iterator.type.__name__}' object is not an iterator")
     if method.type in C_METHODS:
+        if iterator.source is not None and iterator.source.label == PENDING:
+            # An earlier segment had to leave it to CPython, for a reason that has been reported.
+            is_over_data = iterator.type.__name__.endswith("iterator")
+            raise breaks.Cut(tx.step, runs_instruction=True, enters=not is_over_data)
         raise breaks.LIVE_ITERATOR(iterator.type.__name__)
     return calls.call(tx, attributes.bind(tx, method, iterator, iterator.type), [])
 

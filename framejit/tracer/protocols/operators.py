@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import types
 from collections import deque
 from collections.abc import Callable
@@ -84,7 +85,8 @@ def binary(tx: Tracer, name: str, left: Value, right: Value, *, in_place: bool =
     if _is_tensor_operation(left, right):
         updates = in_place and isinstance(left, TensorValue)
         return torch_operators.call_operator(tx, _function("i" * updates + name), [left, right], {})
-    if (result := _on_primitives(tx, name, left, right)) is not None:
+    is_arithmetic = scalars.is_scalar(left) and scalars.is_scalar(right) and str not in (left.type, right.type)
+    if (result := _on_primitives(tx, "i" * (in_place and not is_arithmetic) + name, left, right)) is not None:
         return result
     forward, reflected = (left, f"__{name}__", right), (right, f"__r{name}__", left)
     attempts = [forward]
@@ -193,10 +195,9 @@ def length(tx: Tracer, value: Value) -> Value:
     if method is ABSENT:
         constants.fail_as(tx, len, value)
     result = index(tx, calls.call(tx, method, []))
-    if isinstance(result, Constant) and result.value < 0:
-        raise constants.raised(tx, ValueError, "__len__() should return >= 0")
-    if isinstance(result, Constant):
-        constants.attempt(tx, operator.mul, (), result.value)  # too large for an index?
+    count = result.value if isinstance(result, Constant) else _real(result)
+    if count is not None and not 0 <= count <= sys.maxsize:
+        constants.fold(tx, lambda n: len(type("Sized", (), {"__len__": lambda _: n})()), [result])
     return result
 
 

@@ -96,6 +96,7 @@ class GraphBuilder:
         self.operators: Counter[Location] = Counter()
         self.operator_count = 0
         self.last_operator_step = -1
+        self.work_at_last_operator = 0
         self.written_inputs: dict[TensorValue, None] = {}
         self.fallible = self.random = self.needs_transaction = False
         self._by_example: dict[int, TensorValue] = {}
@@ -274,7 +275,7 @@ class GraphBuilder:
         node = self.add_node(target, args, kwargs, inferred.value)
         self.operators[node.meta["location"]] += 1
         self.operator_count += 1
-        self.last_operator_step = self._tx.step
+        self.last_operator_step, self.work_at_last_operator = self._tx.step, self._tx.work
         return node
 
     def _location(self) -> Location:

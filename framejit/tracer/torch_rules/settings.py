@@ -49,6 +49,7 @@ _FIXED = (
     *(_C._is_autocast_available, _C._get_privateuse1_backend_name, _C._get_default_device, torch.get_default_device),
     *(torch.jit.is_scripting, torch.promote_types, torch.can_cast, torch.compiler.is_exporting, _C._log_api_usage_once),
 )
+_ABOUT_MODES = re.compile("grad|autocast|inference|dispatch|multithreading")
 _GETTER = re.compile(r"_?(get|is|has)_\w+|_\w+_(enabled|available)")
 
 
@@ -65,8 +66,10 @@ def ask(tx: Tracer, real: Any, args: list[Value]) -> Value | None:
     module = getattr(real, "__module__", None) or ""
     if not (module == "torch" or module.startswith("torch._C")) or not _GETTER.fullmatch(real.__name__):
         return None
-    if not all(constants.is_plain(tx, arg, mutable=False) for arg in args) or tx.graph.modes != tx.graph.entry_modes:
+    if not all(constants.is_plain(tx, arg, mutable=False) for arg in args):
         return None
+    if _ABOUT_MODES.search(real.__name__) and tx.graph.modes != tx.graph.entry_modes:
+        return None  # the guards would ask before the change
     arguments = [constants.unwrap(tx, arg) for arg in args]
     if not isinstance(constants.attempt(tx, real, *arguments), bool | int | str | torch.dtype | None):
         return None

@@ -1,0 +1,208 @@
+"""The torch side of tracing: modules, modes, data-dependent values and operators that take functions."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
+
+import framejit
+from tests.helpers.differential import Differential, assert_same, traces_whole
+
+X = torch.linspace(-1, 2, 4)
+
+
+def test_nodes_carry_the_users_line():
+    graphs = []
+    framejit.jit(lambda x: F.relu(x) + 1, backend=lambda module, inputs: graphs.append(module) or module)(X)
+    places = {node.meta["location"].filename for node in graphs[0].graph.nodes if node.op.startswith("call")}
+    assert places == {__file__}
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        nn.LSTM(4, 3, num_layers=2),
+        nn.GRU(4, 3, bidirectional=True),
+        nn.RNNCell(4, 3),
+        parametrizations.weight_norm(nn.Linear(4, 3)),
+        nn.TransformerEncoderLayer(4, 2, 8),
+        nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.PReLU()),
+    ],
+    ids=lambda module: type(module).__name__,
+)
+def test_module_traces_whole(module):
+    traces_whole(lambda x: module(x), torch.randn(5, 4))
+
+
+def test_mode_changes_stay_in_one_graph():
+    weight = torch.ones(4, 4, requires_grad=True)
+
+    def mixed(x):
+        with torch.no_grad():
+            frozen = x @ weight
+            with torch.enable_grad(), torch.autocast("cpu", dtype=torch.bfloat16):
+                low = x @ weight
+        return frozen, low, x @ weight
+
+    traces_whole(mixed, X)
+
+
+def test_inference_mode_around_a_whole_function():
+    traces_whole(torch.inference_mode()(lambda x: x + 1), X)
+    assert not torch.is_inference_mode_enabled()
+
+
+def test_autocast_keeps_no_stale_weights():
+    layer = nn.Linear(4, 4)
+    run = Differential(torch.autocast("cpu")(lambda x: layer(x)))
+    run.check(X)
+    layer.weight.data.add_(1)
+    run.check(X, new_graphs=0)
+
+
+def test_data_dependent_numbers_and_sizes_stay_in_the_graph():
+    def select(x, count):
+        kept = x[x > 0]
+        n = count.item()
+        torch._check(n >= 0)
+        return kept.sum() / max(kept.shape[0], 1), x[:n] * float(x.max()), round(x.mean().item() ** 2, 2), x.tolist()
+
+    run = Differential(select, fullgraph=True)
+    run.check(X, torch.tensor(2), new_graphs=1)
+    run.check(-X, torch.tensor(3), new_graphs=0)
+
+
+def test_a_backend_without_symbolic_sizes_gets_static_graphs():
+    run = Differential(lambda x: (x * 2)[x > 0] + 1, backend=lambda module, inputs: module)
+    run.check(X, new_graphs=2)
+    assert run.break_kinds == ["tensor-data"]
+
+
+def test_only_the_users_code_is_told_that_it_is_compiled():
+    fast = framejit.jit(
+        lambda x: (x + 1, torch.compiler.is_compiling(), torch.compiler.is_exporting()), backend="eager"
+    )
+    assert fast(X)[1:] == (True, False)
+
+
+def test_a_subclass_keeps_its_own_operators():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            function = torch.cos if function is torch.sin else function
+            return super().__torch_function__(function, types, args, kwargs)
+
+    fast = framejit.jit(lambda x: torch.sin(x) + 1, backend="eager")
+    assert torch.equal(fast(X), X.sin() + 1)
+    assert torch.equal(fast(X.as_subclass(Loud)), X.cos() + 1)
+
+
+def test_a_whole_optimizer_step_is_one_graph():
+    models = [nn.Linear(4, 2)]
+    models.append(copy.deepcopy(models[0]))
+    optimizers = [torch.optim.AdamW(model.parameters(), lr=0.1) for model in models]
+
+    def update(optimizer):
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    fast = framejit.jit(update, fullgraph=True)
+    for step in range(6):
+        for model, optimizer, function in zip(models, optimizers, (update, fast), strict=True):
+            model(X).square().sum().backward()
+            optimizer.param_groups[0]["lr"] = 0.1 / (step + 1)
+            function(optimizer)
+    assert_same(models[1].state_dict(), models[0].state_dict())
+    assert models[1].weight.grad is None
+    assert framejit.stats(fast).graphs == 2  # the first step makes the state, and the second finds a new rate
+
+
+@pytest.mark.parametrize("backend", ["eager", "native"])
+class TestSubgraphs:
+    @staticmethod
+    def check_gradients(function, reference, backend, *inputs):
+        fast = framejit.jit(function, backend=backend, fullgraph=True)
+        for x in inputs:
+            pair = [x.clone().requires_grad_() for _ in range(2)]
+            outputs = fast(pair[0]), reference(pair[1])
+            for output in outputs:
+                output.square().sum().backward()
+            assert_same((outputs[0], pair[0].grad), (outputs[1], pair[1].grad))
+        assert framejit.stats(fast).graphs == 1
+
+    def test_cond(self, backend):
+        def signed(x):
+            shift = x.mean()
+            return torch.cond(x.sum() > 0, lambda t: t.sin() + shift, lambda t: t * t, (x,))
+
+        self.check_gradients(signed, lambda x: x.sin() + x.mean() if x.sum() > 0 else x * x, backend, X, -X)
+
+    def test_while_loop(self, backend):
+        def double(x):
+            return torch.while_loop(lambda i, t: t.sum() < 20, lambda i, t: (i + 1, t * 2), (torch.tensor(0), x))
+
+        fast = framejit.jit(double, backend=backend, fullgraph=True)
+        assert_same([fast(X), fast(X * 4)], [(torch.tensor(4), X * 16), (torch.tensor(2), X * 16)])
+        assert framejit.stats(fast).graphs == 1
+
+    def test_checkpoint(self, backend):
+        layer = nn.Linear(4, 4)
+
+        def block(x):
+            return checkpoint(lambda t, gain: layer(t).tanh() * gain, x, 2, use_reentrant=False) + x
+
+        self.check_gradients(block, block, backend, X)
+
+    def test_custom_function(self, backend):
+        class Scaled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, gain):
+                ctx.save_for_backward(x)
+                ctx.gain, ctx.mask = gain, x > 0
+                return x.round() * gain
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * ctx.saved_tensors[0] * ctx.gain * ctx.mask, None
+
+        def apply(x):
+            return Scaled.apply(x * 3, 2.0) + Scaled.apply(x.detach(), 1.0)
+
+        self.check_gradients(apply, apply, backend, X)
+
+    def test_flex_attention(self, backend):
+        bias, query = torch.randn(2, 16), torch.randn(1, 2, 16, 8)
+        mask = create_block_mask(lambda b, h, row, column: row >= column, None, None, 16, 16, device="cpu")
+
+        def attend(q):
+            return flex_attention(q, q, q, lambda score, b, h, row, column: score + bias[h, column], mask)
+
+        fast = framejit.jit(attend, backend=backend, fullgraph=True)
+        additive = bias[:, None].expand(2, 16, 16).masked_fill(torch.ones(16, 16).triu(1).bool(), -torch.inf)
+        assert_same(fast(query), F.scaled_dot_product_attention(query, query, query, additive))
+        assert framejit.stats(fast).graphs == 1
+
+
+def test_a_backward_that_reads_outside_state_sees_it_when_it_runs():
+    class Reverse(torch.autograd.Function):
+        strength = 1.0
+
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * -Reverse.strength
+
+    x = X.clone().requires_grad_()
+    total = framejit.jit(lambda x: Reverse.apply(x).sum(), backend="eager")(x)
+    Reverse.strength = 3.0
+    total.backward()
+    assert x.grad.tolist() == [-3] * 4
