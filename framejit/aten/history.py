@@ -20,7 +20,7 @@ class CompiledStage:
     backward: Callable[..., Gradients]  # from tangents, saved tensors and numbers to a gradient for each source
     # The same by running eagerly, from a snapshot and the tangents of the outputs that the user can see.
     eager_backward: Callable[[Any, Gradients], Gradients]
-    orders: Sequence[Sequence[int]]  # the layout that `backward` expects of each tangent
+    orders: Sequence[list[int]]  # the layout that `backward` expects of each tangent
     devices: Sequence[torch.device]
     visible_count: int  # those outputs come first
     source_count: int

@@ -102,10 +102,11 @@ def dense(shapes: ShapeContext, tensor: torch.Tensor, order: Sequence[int]) -> t
     return shapes.empty_strided(tensor.shape, strides, tensor.dtype, tensor.device)
 
 
-def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     """A real tensor, or a copy of it, that is dense with its dimensions in this order."""
-    permuted = tensor.permute(order)
-    if permuted.is_contiguous():
+    if order == sorted(order):
+        return tensor.contiguous()
+    if tensor.permute(order).is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 

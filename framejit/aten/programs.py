@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from framejit.aten.memory import Alias, Memory, Storage, covers
 from framejit.aten.values import Unrecordable, Value, leaves, map_nested
 from framejit.backends.contract import CompiledGraph
 from framejit.shapes.contract import Symbolic
+from framejit.shapes.operators import traits
 
 
 class Step(NamedTuple):
@@ -21,40 +24,45 @@ class Step(NamedTuple):
     writes: Sequence[int]
 
 
-class Program:
-    """Steps over a list of slots, which starts with the inputs."""
+def _program(
+    input_count: int, constants: Mapping[int, Any], steps: Sequence[Step], outputs: Sequence[int]
+) -> CompiledGraph:
+    """A function with a variable for each slot and a line for each step."""
 
-    def __init__(self, later_slots: Sequence[Any], steps: Sequence[Step], outputs: Sequence[int]) -> None:
-        self._later_slots, self._steps, self._outputs = later_slots, steps, outputs
+    def variables(slots: Iterable[int]) -> str:
+        return "".join(f"slot_{slot}, " for slot in slots)
 
-    def __call__(self, *inputs: Any) -> list[Any]:
-        slots = [*inputs, *self._later_slots]
-        for function, reads, writes in self._steps:
-            for slot, value in zip(writes, function(*[slots[slot] for slot in reads]), strict=True):
-                slots[slot] = value
-        return [slots[slot] for slot in self._outputs]
+    lines = [f"def run({variables(range(input_count))}):"]
+    lines += [f"    [{variables(step.writes)}] = step_{at}({variables(step.reads)})" for at, step in enumerate(steps)]
+    lines.append(f"    return ({variables(outputs)})")
+    namespace = {f"slot_{slot}": constant for slot, constant in constants.items()}
+    namespace.update({f"step_{at}": step.function for at, step in enumerate(steps)})
+    exec(compile("\n".join(lines), "<framejit program>", "exec"), namespace)
+    return namespace.pop("run")  # type: ignore[no-any-return]
 
 
 class Planner:
-    """Builds a Program. Asking for a slot adds whatever graph outputs and steps fill it."""
+    """Builds a program of steps over numbered slots, the inputs first. Asking for a slot adds what fills it."""
 
     def __init__(self, memory: Memory, inputs: Sequence[Value], storages: Iterable[Storage]) -> None:
         """`storages` are those of the inputs that outputs may share."""
         self.memory = memory
         self.inputs = {value: slot for slot, value in enumerate(inputs)}
         self._input_storages = set(storages)
-        self._later_slots: list[Any] = []
+        self._new_slots = itertools.count(len(inputs))
+        self._constants: dict[int, Any] = {}
         self._steps: list[Step] = []
         self._graph_step = 0
         self._results: dict[tuple[Value, object], int] = {}
         self._tensors: dict[Alias, int] = {}
 
     def constant(self, value: Any) -> int:
-        self._later_slots.append(value)
-        return len(self.inputs) + len(self._later_slots) - 1
+        slot = next(self._new_slots)
+        self._constants[slot] = value
+        return slot
 
     def step(self, function: Callable[..., Sequence[Any]], reads: Sequence[int], count: int = 1) -> list[int]:
-        writes = [self.constant(None) for _ in range(count)]
+        writes = [next(self._new_slots) for _ in range(count)]
         self._steps.append(Step(function, reads, writes))
         return writes
 
@@ -65,7 +73,7 @@ class Planner:
     def result(self, value: Value, owner: object = None) -> int:
         """An output of the graph. Each owner gets memory of its own."""
         if (value, owner) not in self._results:
-            self._results[value, owner] = self.constant(None)
+            self._results[value, owner] = next(self._new_slots)
         return self._results[value, owner]
 
     def number(self, number: Any) -> int:
@@ -109,7 +117,7 @@ class Planner:
             return compiled
         steps = list(self._steps)
         steps.insert(self._graph_step, Step(compiled, range(len(self.inputs)), slots))
-        return Program(self._later_slots, steps, outputs)
+        return _program(len(self.inputs), self._constants, steps, outputs)
 
     def _storage(self, root: Alias) -> int:
         storage = root.storage
@@ -126,7 +134,8 @@ class _Hole:
 
 class _View:
     def __init__(self, view: Alias) -> None:
-        self._op = (lambda tensor: tensor.data) if view.is_data else view.op
+        method = getattr(torch.Tensor, traits(view.op).name, view.op)  # twice as fast to call as the operator
+        self._op = operator.attrgetter("data") if view.is_data else method
         self._args = map_nested(lambda item: _Hole if isinstance(item, Symbolic) else item, tuple(view.args))
         self._grad_enabled = view.grad_enabled
 
