@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from framejit.compiler import index as indexing
 from framejit.compiler import ir, ops
 from framejit.compiler.cpu.operations import cost
-from framejit.compiler.cpu.scope import DENSE_STEPS, needed, stride_within_vectors
+from framejit.compiler.cpu.scope import DENSE_STEPS, needed, stride_between_jumps
 from framejit.compiler.cpu.target import Target
 from framejit.compiler.index import Index, Var
 
@@ -99,12 +99,12 @@ def typical(size: Index) -> int:
     return size if isinstance(size, int) else _TYPICAL_SIZE
 
 
-def stride_of(kernel: ir.Kernel, index: Index, variable: Var) -> Index | None:
-    """The step from lane to lane if the variable filled the lanes; None for a gather."""
+def stride_of(kernel: ir.Kernel, index: Index, variable: Var) -> int | None:
+    """The usual step from lane to lane if the variable filled the lanes; None for a gather."""
     if any(variable in kernel.variables[value] for value in ir.indirect_values(index)):
         return None
-    step = indexing.stride(index, variable)
-    return stride_within_vectors(index, variable, 8) if step is None else step
+    step, divisions = stride_between_jumps(index, variable) or (None, [])
+    return None if divisions and (step not in (0, 1) or any(typical(d.right) < 32 for d in divisions)) else step
 
 
 def loads(values: Iterable[ir.Value]) -> list[tuple[ir.Value, Index]]:
@@ -124,7 +124,7 @@ def vector_dim(kernel: ir.Kernel, target: Target) -> Var:
     def estimate(variable: Var) -> float:
         def access(index: Index, *, storing: bool = False) -> int:
             step = stride_of(kernel, index, variable)
-            if isinstance(step, int) and (step in (0, 1) or (step in DENSE_STEPS and not storing)):
+            if step is not None and (step in (0, 1) or (step in DENSE_STEPS and not storing)):
                 return 1 if step in (0, 1) else 2 * abs(step)
             return 2 * width
 

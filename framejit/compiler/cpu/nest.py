@@ -133,7 +133,7 @@ def vectors(
     )
     if (start < whole).constant != 0:
         with k.loop(start, whole, widths.main, state) as loop:
-            loop.values = body(scope.along(variable, loop.index, widths.main, aligned=True), loop.values)
+            loop.values = body(scope.along(variable, loop.index, widths.main), loop.values)
         state = loop.values
     state = between(state)
     if left_over.constant != 0:
@@ -141,9 +141,7 @@ def vectors(
             with k.loop(0, left_over, widths.rest, tail.values) as loop:
                 full = variable.size % widths.rest == 0
                 mask = None if full else k.first_lanes(left_over - loop.index, widths.rest)
-                loop.values = body(
-                    scope.along(variable, whole + loop.index, widths.rest, mask, aligned=True), loop.values
-                )
+                loop.values = body(scope.along(variable, whole + loop.index, widths.rest, mask), loop.values)
             tail.values = loop.values
         state = tail.values
     return state

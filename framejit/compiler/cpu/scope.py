@@ -11,10 +11,10 @@ import torch
 from framejit.compiler import index as indexing
 from framejit.compiler import ir
 from framejit.compiler.cpu import operations, vector_math
-from framejit.compiler.cpu.builder import F64, I32, I64, Int, Type, Value
+from framejit.compiler.cpu.builder import F64, I1, I32, I64, Int, Type, Value
 from framejit.compiler.cpu.elements import convert, held_type, narrow, stored_type, widen
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.index import Apply, Atom, Index, Indirect, Var
+from framejit.compiler.index import Apply, Atom, Index, Indirect, Var, atoms
 
 CHECK_FAILED = 1
 DENSE_STEPS = (-1, 1, 2, 3, 4)  # from lane to lane: whole vectors and shuffles beat a gather
@@ -28,7 +28,6 @@ class Lanes(NamedTuple):
     variable: Var
     width: int
     mask: Value | None
-    aligned: bool  # its first value is a multiple of the width
 
 
 def needed(wanted: Iterable[ir.Value], known: Container[ir.Value]) -> list[ir.Value]:
@@ -46,7 +45,7 @@ def needed(wanted: Iterable[ir.Value], known: Container[ir.Value]) -> list[ir.Va
 
 def _is_small(index: Index) -> bool:
     """Whether it and all its parts fit 32 bits, which halves the size of a vector of them."""
-    parts = [side for atom in indexing.atoms(index) if isinstance(atom, Apply) for side in (atom.left, atom.right)]
+    parts = [side for atom in atoms(index) if isinstance(atom, Apply) for side in (atom.left, atom.right)]
     return all(isinstance(end, int) and abs(end) < _SMALL for part in (index, *parts) for end in indexing.bounds(part))
 
 
@@ -74,12 +73,10 @@ class Scope:
         inner._atoms = self._atoms | {variable: self.k.value(value) for variable, value in variables.items()}
         return inner
 
-    def along(
-        self, variable: Var, start: Int, width: int, mask: Value | None = None, *, aligned: bool = False
-    ) -> Scope:
+    def along(self, variable: Var, start: Int, width: int, mask: Value | None = None) -> Scope:
         """An inner scope in which the variable runs over the lanes. Masked-off lanes touch no memory."""
         inner = self.at({variable: start})
-        inner.lanes = Lanes(variable, width, mask, aligned)
+        inner.lanes = Lanes(variable, width, mask)
         return inner
 
     def hoist(self) -> Scope:
@@ -169,15 +166,13 @@ class Scope:
 
     def _progression(self, index: Index) -> tuple[Value, Index] | None:
         """The first lane's index and the step from lane to lane, if that is constant."""
-        lanes = self.lanes
-        if lanes is None:
-            return self.index(index), 0
-        if any(lanes.variable in self.kernel.variables[value] for value in ir.indirect_values(index)):
+        if self._is_gathered(index):
             return None
-        step = indexing.stride(index, lanes.variable)
-        if step is None and lanes.aligned:
-            step = stride_within_vectors(index, lanes.variable, lanes.width)
+        step = 0 if self.lanes is None else indexing.stride(index, self.lanes.variable)
         return None if step is None else (self.index(index), step)
+
+    def _is_gathered(self, index: Index) -> bool:
+        return any(self.value(value).type.lanes > 1 for value in ir.indirect_values(index))
 
     def _nonnegative(self, index: Index) -> Value:
         k = self.k
@@ -209,7 +204,7 @@ class Scope:
         def read(mask: Value | None) -> list[Value]:
             if first is not None and isinstance(step, int) and step in DENSE_STEPS:
                 return [self._load_dense(k.offset(pointer, first, element), type, step, mask)]
-            return [k.load(pointer, type, k.splat(self._in_each_lane(index), type.lanes), mask)]
+            return [self._gather(pointer, type, index, mask)]
 
         if mask is None or condition is None or (step in DENSE_STEPS and k.target.has_masked_loads(element.bytes)):
             return read(mask)[0]
@@ -218,6 +213,29 @@ class Scope:
         with k.when(k.any(masked), [k.constant(0, type)]) as loaded:
             loaded.values = k.branch(k.any(~masked), lambda: read(masked), lambda: read(None))
         return loaded.values[0]
+
+    def _gather(self, pointer: Value, type: Type, index: Index, mask: Value | None) -> Value:
+        """Where a division has long periods, as after a reshape or a roll, most vectors lie within one of them."""
+        assert self.lanes is not None
+        k = self.k
+
+        def lane_by_lane() -> list[Value]:
+            return [k.load(pointer, type, k.splat(self._in_each_lane(index), type.lanes), mask)]
+
+        def whole() -> list[Value]:
+            if step == 0:
+                return [k.splat(k.load(pointer, type.of(1), self.index(index)), type.lanes)]
+            return [k.load(pointer, type, self.index(index), mask)]
+
+        piecewise = None if self._is_gathered(index) else stride_between_jumps(index, self.lanes.variable)
+        step, divisions = piecewise or (None, [])
+        periods = [self.index(division.right) for division in divisions]
+        if step not in ((0, 1) if mask is None else (1,)) or any((period < type.lanes).constant for period in periods):
+            return lane_by_lane()[0]
+        within = k.constant(True, I1)
+        for division, period in zip(divisions, periods, strict=True):
+            within &= self.index(division.left % division.right) + type.lanes <= period
+        return k.branch(within, whole, lane_by_lane)[0]
 
     def _load_dense(self, address: Value, type: Type, step: int, mask: Value | None) -> Value:
         """Load by whole vectors, none of which reaches past the first or the last element wanted."""
@@ -291,8 +309,24 @@ class Scope:
         self.k.store(narrow(value, dtype), pointer, index, mask)
 
 
-def stride_within_vectors(index: Index, variable: Var, width: int) -> Index | None:
-    """The stride inside aligned groups of `width` steps, which `//` and `%` by multiples of the width keep constant."""
-    lane = indexing.var("lane", width)
-    group = indexing.var("group", (variable.size + width - 1) // width)
-    return indexing.stride(indexing.substitute(index, {variable: group * width + lane}), lane)
+def stride_between_jumps(index: Index, variable: Var) -> tuple[int, list[Apply]] | None:
+    """For an index with `//` or `%`: its stride while none of the listed divisions moves on to its next quotient."""
+    total, divisions = 0, []
+    for monomial, coefficient in indexing.terms(index):
+        for atom in (atom for atom in monomial if variable in atom.atoms):
+            step = 1
+            if isinstance(atom, Apply):
+                inner = stride_between_jumps(atom.left, variable)
+                if (
+                    inner is None
+                    or inner[0] not in (0, 1)
+                    or atom.op not in ("//", "%")
+                    or variable in atoms(atom.right)
+                ):
+                    return None
+                divisions += inner[1] + [atom] * inner[0]
+                step = inner[0] if atom.op == "%" else 0
+            if step and len(monomial) > 1:
+                return None
+            total += step * coefficient
+    return total, divisions

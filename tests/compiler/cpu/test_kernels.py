@@ -84,6 +84,26 @@ def test_reversed_strided_periodic_and_padded_loads(length, dtype, symbolic):
     out.check(torch.stack([*(x[:, pick] for pick in picks), x[:, j - 3] * (j >= 3)]))
 
 
+def test_loads_through_divisions_with_long_periods(symbolic):
+    def body(x, out, j):
+        period = x.strides[0]
+        indices = [(j + 41) % period, j // period, j // 90 % 3 * 5 + j % 90, (j - 7) % period // 70]
+        return [out.store((kind, j), x[0, index]) for kind, index in enumerate(indices)]
+
+    x, out, j = torch.randn(2, 101), Fenced(4, 555), torch.arange(555)
+    run(body, [x, out.tensor], (555,), symbolic=symbolic)
+    out.check(x[0, torch.stack([(j + 41) % 101, j // 101, j // 90 % 3 * 5 + j % 90, (j - 7) % 101 // 70])])
+
+
+def test_a_reduction_that_is_the_same_in_all_lanes_can_be_an_index(symbolic):
+    def body(table, picks, out, j, i):
+        return [out.store(j, ops.reduce("add", table[ops.indirect(ops.reduce("maximum", picks[i]), 9) - i, j]))]
+
+    table, picks, out = torch.randn(9, 50), torch.tensor([2, 7, 3]), Fenced(50)
+    run(body, [table, picks, out.tensor], (50,), (3,), symbolic)
+    out.check(table[5:8].sum(0))
+
+
 @pytest.mark.parametrize(("channels", "dtype"), [(2, torch.bfloat16), (3, torch.float32), (4, torch.uint8)])
 @pytest.mark.parametrize("isa", ["", "avx512"])
 def test_a_short_last_dim_is_interleaved(channels, dtype, isa, monkeypatch):
