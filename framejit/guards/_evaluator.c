@@ -7,7 +7,8 @@
 
 /* The order of instructions.Op. Each read fills the next register. */
 typedef enum {
-    READ_SLOT, READ_CONSTANT, READ_WEAK, READ_ITEM, READ_ITEM_AT, READ_DICT, READ_MEMBER, READ_CLASS_ATTRIBUTE, READ_CALL,
+    READ_SLOT, READ_CONSTANT, READ_WEAK, READ_ITEM, READ_ITEM_AT, READ_DICT, READ_MEMBER, READ_CLASS_ATTRIBUTE,
+    READ_CALL,
     CHECK_TYPE, CHECK_IS, CHECK_PRESENT, CHECK_EQUALS, CHECK_LENGTH, CHECK_KEYS, CHECK_SAME, CHECK_DIFFERENT,
     CHECK_TENSOR, CHECK_UNALIASED, CHECK_APART, CHECK_OVERLAPPING, CHECK_SETTINGS,
 } Op;
@@ -334,7 +335,8 @@ typedef struct {
 } Cache;
 
 /* As program_run; on a hit, `*function` is a new reference. */
-static int cache_search(Cache *self, PyObject *const *slots, Py_ssize_t slot_count, PyObject **function, Values *outputs)
+static int cache_search(Cache *self, PyObject *const *slots, Py_ssize_t slot_count, PyObject **function,
+                        Values *outputs)
 {
     PyObject *entries = Py_NewRef(self->entries);
     int status = 0;

@@ -182,7 +182,8 @@ static bool written_extent_meets_another(Extent *extents, Py_ssize_t count)
 
 /* Whether one of the first `written` values meets any other: as tensors in memory, or else by being the same object.
  * `chosen` picks them from `values`; if it is NULL, they are the first `count`. */
-static int any_meet(PyObject *const *values, const int64_t *chosen, Py_ssize_t count, Py_ssize_t written, bool in_memory)
+static int any_meet(PyObject *const *values, const int64_t *chosen, Py_ssize_t count, Py_ssize_t written,
+                    bool in_memory)
 {
     Extent *extents = PyMem_New(Extent, count);
     if (!extents) {
@@ -235,7 +236,9 @@ static int settings_are(PyObject *expected)
 {
     uint8_t settings[MAX_SETTINGS];
     Py_ssize_t count = read_settings(settings);
-    return count < 0 ? -1 : count == PyBytes_GET_SIZE(expected) && !memcmp(settings, PyBytes_AS_STRING(expected), count);
+    if (count < 0)
+        return -1;
+    return count == PyBytes_GET_SIZE(expected) && !memcmp(settings, PyBytes_AS_STRING(expected), count);
 }
 
 #endif
