@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -74,7 +76,7 @@ def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guar
                 raise CannotUndo("its inputs overlap")
             backend = resolve_backend("eager")  # the others may assume that a write shows through no other input
     under = graph.scope.first_modes or graph.entry_modes
-    with modes.applied(under):
+    with modes.applied(under), _remaining_time(record.owner, "backend"):
         compiled = backend.compile_fn(module, reals)
     run = modes.running_under(graph.entry_modes, under, compiled, graph.changes_modes)
     if graph.random and graph.fallible:
@@ -88,6 +90,16 @@ def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guar
         "except Exception as error:",
         f"    return {code.constant(recover)}(error)",
     ]
+
+
+@contextlib.contextmanager
+def _remaining_time(record: Record, phase: str) -> Iterator[None]:
+    """Count the time that a backend has not put down to phases of its own."""
+    start, counted = time.perf_counter(), record.counters.compile_seconds
+    yield
+    seconds = max(0.0, time.perf_counter() - start - (record.counters.compile_seconds - counted))
+    record.seconds_by_phase[phase] += seconds
+    record.count("compile_seconds", seconds)
 
 
 def _overlap_guard(written: list[TensorValue], inputs: list[TensorValue | Scalar]) -> MemoryOverlapIs | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import threading
 import warnings
@@ -231,6 +232,6 @@ def _place(site: Site, slots: Sequence[Any]) -> Location:
     places = [frame.location for frame in site.position]
     if site.position[0].listing.code is trampoline.call.__code__ and len(places) == 1:
         target = getattr(type(slots[1]), "forward", slots[1])
-        if code := getattr(target, "__code__", None):
+        if code := getattr(inspect.unwrap(target), "__code__", None):
             return Location(code.co_filename, code.co_firstlineno, code.co_qualname)
     return next((place for place in reversed(places) if is_users(place.filename)), places[-1])

@@ -47,6 +47,13 @@ class Listing:
         self.parameter_count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
         self.instructions = _decode(code)
 
+    def __eq__(self, other: object) -> bool:
+        """Two threads may each decode the same code."""
+        return isinstance(other, Listing) and other.code is self.code
+
+    def __hash__(self) -> int:
+        return id(self.code)
+
 
 def decode(code: CodeType) -> Listing:
     return _listing(id(code), code)  # code objects from different files can compare equal

@@ -140,12 +140,12 @@ def ema_through_data(jit):
 
     @jit
     def update_in_place(decay):
-        for mean, p in zip(average.parameters(), model.parameters()):
+        for mean, p in zip(average.parameters(), model.parameters(), strict=True):
             mean.data.mul_(decay).add_(p.data, alpha=1 - decay)
 
     @jit
     def update_by_rebinding(decay):
-        for mean, p in zip(average.parameters(), model.parameters()):
+        for mean, p in zip(average.parameters(), model.parameters(), strict=True):
             mean.data = decay * mean.data + (1 - decay) * p.data
 
     outputs = []
@@ -177,7 +177,7 @@ def bf16_autocast(jit):
         # One bf16 step is far above the runner's tolerance, so bf16 values are judged here.
         limit = 3e-2 if enabled else 1e-4
         pairs = [(logits.float(), expected)]
-        pairs += [(p.grad, q.grad) for p, q in zip(model.parameters(), exact.parameters())]
+        pairs += [(p.grad, q.grad) for p, q in zip(model.parameters(), exact.parameters(), strict=True)]
         report.append(
             {
                 "dtypes": [str(t.dtype) for t in (logits, loss, model[0].weight.grad)],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Ob
 Keywords = Mapping[str, Value]
 
 _LAZILY_DISABLED = torch._disable_dynamo(len).__code__
+_ANONYMOUS = re.compile(r"target|(kw)?args\[[^]]*\]")
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
@@ -189,20 +191,17 @@ def _inline(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Keyword
         _fail_to_bind(tx, function, code.value, args, kwargs)
     assert variables is not None
     if is_users(code.value.co_filename):
-        if tx.entered_users_code_at < 0:
-            _name_arguments(tx, variables)
+        if not tx.graph.operator_count:
+            _name_arguments(variables)
         tx.entered_users_code_at = tx.step
     return _enter(tx, function, listing, variables)
 
 
-def _name_arguments(tx: Tracer, variables: dict[str, Value]) -> None:
+def _name_arguments(variables: dict[str, Value]) -> None:
     """Reports should use the user's names, not those of the wrappers through which the arguments came."""
-    if not any(is_users(frame.listing.code.co_filename) for frame in tx.frames):
-        for name, value in variables.items():
-            if value.source is not None:
-                value.source.label = name
-            elif isinstance(value, DictValue):
-                _name_arguments(tx, {key: item for key, item in value.entries.items() if isinstance(key, str)})
+    for name, value in variables.items():
+        if value.source is not None and _ANONYMOUS.fullmatch(str(value.source)):
+            value.source.label = name
 
 
 def _enter(tx: Tracer, function: Object, listing: Listing, variables: dict[str, Value]) -> Value | Frame:

@@ -260,9 +260,11 @@ class GraphBuilder:
         return scope.captured[outer]
 
     def add_node(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> Node:
-        if isinstance(target, str) or getattr(target, "__objclass__", None) is torch._C.TensorBase:
-            node = self.scope.graph.call_method(getattr(target, "__name__", target), tuple(args), kwargs)
+        if getattr(target, "__objclass__", None) is torch._C.TensorBase:
+            node = self.scope.graph.call_method(target.__name__, tuple(args), kwargs)
         else:
+            if getattr(target, "__module__", "") is None:  # FX cannot name torch's unexported functions
+                target = getattr(torch.ops.aten, target.__name__)
             node = self.scope.graph.call_function(target, tuple(args), kwargs)
         location = self._location()
         trace = f'File "{location.filename}", line {location.lineno}, in {location.function}\n    {location.text}\n'

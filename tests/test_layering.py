@@ -1,0 +1,52 @@
+"""Imports point down the layers of docs/architecture.md, and the two sides meet only at the backend contract."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent / "framejit"
+
+TOP = ["__init__", "__main__", "testing", "inspection", "api", "module", "jitted", "sessions", "diagnostics"]
+FRONT_END = ["frames", "tracer", "variables", "guards", "polyfills"]
+BACK_END = ["backends", "aten", "compiler"]
+GROUND = ["backends.contract", "shapes", "support"]
+NEVER = ("torch._dynamo", "torch._inductor", "torch._functorch.aot_autograd", "torch._functorch._aot_autograd")
+
+
+def layer_of(module):
+    return "backends.contract" if module.startswith("backends.contract") else module.split(".")[0]
+
+
+def may_import(importer, imported):
+    if (importer, imported) == ("frames", "backends"):
+        return True  # the registry, to ask for a backend by name
+    orders = (TOP + FRONT_END + GROUND, TOP + BACK_END + GROUND)
+    return any(importer in order and imported in order[order.index(importer) :] for order in orders)
+
+
+def imports():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                yield from ((module, f"{node.module}.{alias.name}") for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from ((module, alias.name) for alias in node.names)
+
+
+def test_imports_point_down():
+    ours = [(module, name.removeprefix("framejit.")) for module, name in imports() if name.startswith("framejit.")]
+    assert len(ours) > 100
+    assert [pair for pair in ours if pair[1] != "__version__" and not may_import(*map(layer_of, pair))] == []
+
+
+def test_the_package_never_imports_torchs_compiler():
+    assert [pair for pair in imports() if pair[1].startswith(NEVER)] == []
+
+
+def test_compiling_a_static_graph_does_not_load_it_either():
+    program = (
+        "import sys, torch, framejit; framejit.jit(torch.sin)(torch.ones(2)); print('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
