@@ -73,6 +73,7 @@ def _patched(function: Any) -> Iterator[None]:
         scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
         scope.set_attr(_BUILDER, "options", interpreter.InterpreterOptions(debug=True, sanitize_overflow=False))
         scope.set_attr(_BUILDER, "create_assert", _assert)
+        scope.set_attr(_BUILDER, "create_splat", _splat)
         scope.set_attr(_BUILDER, "get_all_ones_value", _all_ones)
         scope.set_attr(_BUILDER, "create_extern_elementwise", _call_libdevice)
         scope.set_attr(_BUILDER, "cast_impl", functools.partial(_cast, _BUILDER.cast_impl))
@@ -84,6 +85,11 @@ def _patched(function: Any) -> Iterator[None]:
 def _assert(condition: Any, message: str) -> None:
     if not condition:
         raise RuntimeError(f"device-side assert triggered: {message}")
+
+
+def _splat(block: Any, scalar: Any) -> Any:
+    """The interpreter's own would give the result of a comparison its operands' dtype."""
+    return interpreter.TensorHandle(np.full(block.shape, scalar.data), scalar.dtype.scalar)
 
 
 def _all_ones(dtype: Any) -> Any:

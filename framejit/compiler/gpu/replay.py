@@ -6,9 +6,11 @@ are copied in. Outputs are copied out, so those of earlier calls stay valid.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +46,7 @@ def replayed(program: Program, schedule: Schedule) -> Program:
 
 
 def _devices(schedule: Schedule) -> set[torch.device]:
-    parts = [*schedule.inputs, *viewed(schedule.outputs)]
+    parts: list[Any] = [*schedule.inputs, *viewed(schedule.outputs)]
     for step in schedule.steps:
         parts += leaves(step.result) if isinstance(step, Call) else [step]
     return {part.device for part in parts if hasattr(part, "device")}
@@ -80,6 +82,17 @@ def _is_capturable(call: Call) -> bool:
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    """The garbage collector waits, since freeing another CUDA graph would break the capture."""
+    with _capture_lock, contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        with torch.cuda.graph(graph, stream=_capture_stream(device), capture_error_mode="thread_local"):
+            yield
 
 
 class _Replay:
@@ -124,10 +137,7 @@ class _Capture:
         self._copies = {position: _empty_like(inputs[position]) for position in moving}
         self._written = [position for position in written if position in self._copies]
         self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        with (
-            _capture_lock,
-            torch.cuda.graph(self._graph, stream=_capture_stream(device), capture_error_mode="thread_local"),
-        ):
+        with _capturing(self._graph, device):
             self._outputs = program(*(self._copies.get(position, x) for position, x in enumerate(inputs)))
 
     def replay(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:

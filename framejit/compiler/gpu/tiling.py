@@ -14,7 +14,7 @@ from framejit.compiler.index import Index
 _AREA = 2048  # elements in a tile, given enough work for every processor
 _SMALL_AREA = 256
 _LONGEST_HELD_ROW = 8192  # a row that is passed over several times stays in registers up to this length
-_PROGRAMS_PER_PROCESSOR = 8
+_WARPS_PER_PROCESSOR = 32  # enough to hide the latency of memory
 _FEWEST_STEPS_TO_SPLIT = 16  # fewer take less time than another launch
 _MOST_STEPS = 64  # for one accumulator, which bounds the rounding error of a sum
 _NARROW_REACH = 1 << 30  # leaves 32-bit arithmetic room for the tiles that hang over the edge
@@ -49,14 +49,15 @@ def choose(space: Space, rows: int, columns: int, reach: int, processors: int) -
     height, width = _tile(space, rows, columns, processors)
     groups, steps = _divide(rows, height), _divide(columns, width)
     tiling = Tiling(height, width, space.needs_whole_rows and steps > 1, False, reach >= _NARROW_REACH)
-    wanted = processors * _PROGRAMS_PER_PROCESSOR
+    wanted = processors * _WARPS_PER_PROCESSOR // tiling.warps
     parts = max(steps, 1)
     if tiling.loops:
         is_starved = groups < processors and steps >= _FEWEST_STEPS_TO_SPLIT
         parts = max(_divide(steps, _MOST_STEPS), min(wanted // max(groups, 1), steps // 2) if is_starved else 1)
         parts = 1 if space.has_scan else min(parts, tiling.most_parts)
     elif space.column_sums:
-        groups = max(min(groups, wanted // parts), _divide(groups, _MOST_STEPS), 1)
+        # Their accumulators take registers, so fewer programs fit, and each leaves a row of partial sums.
+        groups = max(min(groups, wanted // (2 * parts)), _divide(groups, _MOST_STEPS), 1)
     return tiling._replace(is_split=parts > 1), Grid(groups, parts)
 
 
@@ -79,7 +80,7 @@ def _tile(space: Space, rows: int, columns: int, processors: int) -> tuple[int, 
         width = widest
     else:
         # Each group of rows leaves a row of partial column sums, so a group should not be one row.
-        return (min(tallest, 8), _AREA // 4) if space.column_sums else (1, _AREA)
+        return (min(tallest, 8), _AREA // 4) if space.column_sums else (1, 2 * _AREA)
     return _clamp((_AREA if space.column_sums else area) // width, 1, tallest), width
 
 

@@ -91,7 +91,7 @@ def fake(library, monkeypatch):
 
 
 def test_parameters_are_laid_out_as_the_compiled_kernel_expects(fake):
-    later = [[torch.randn(3, 40_000), 0.25]]
+    later = [[torch.randn(3, 70_000), 0.25]]
     check(
         lambda x, scale: (x * scale).sum(1),
         torch.randn(5, 7),

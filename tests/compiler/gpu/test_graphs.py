@@ -44,7 +44,7 @@ def test_norm_backward_reads_its_operands_once(check, rows):
 
 
 def test_one_graph_serves_sizes_that_need_different_tilings(check):
-    later = [[torch.randn(shape)] for shape in ((300, 17), (3, 9000), (2, 40_000))]
+    later = [[torch.randn(shape)] for shape in ((300, 17), (3, 9000), (2, 70_000))]
     record = check(lambda x: (x.log_softmax(1), x.argmax(1)), torch.randn(4, 6), dynamic=True, later=later)
     assert not record.fallbacks
 

@@ -106,7 +106,7 @@ def test_long_sums_stay_accurate(gpu, rows, length, strides):
     out.check(x.double().sum(1).float(), atol=0, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("sizes", "symbolic"), [((6, 5, 49), True), ((70, 2, 500), False)])
+@pytest.mark.parametrize(("sizes", "symbolic"), [((6, 5, 49), True), ((70, 2, 1000), False)])
 def test_reductions_over_two_dims(gpu, sizes, symbolic):
     def body(x, total, positive, least, c, n, p):
         value = x[n, c, p]
@@ -261,8 +261,8 @@ def test_addresses_beyond_32_bits(gpu, symbolic):
 
 def test_split_reductions_with_wide_indices(gpu, monkeypatch):
     monkeypatch.setattr(tiling, "_NARROW_REACH", 0)
-    x, out = torch.randn(2, 40_001), torch.empty(2, 40_001)
-    run(gpu, softmax, [x, out], (2,), (40_001,), symbolic=True)
+    x, out = torch.randn(2, 70_001), torch.empty(2, 70_001)
+    run(gpu, softmax, [x, out], (2,), (70_001,), symbolic=True)
     assert_close(out, x.softmax(1))
 
 
