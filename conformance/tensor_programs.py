@@ -163,10 +163,10 @@ def _runs(line, scope):
 
 
 def check(program, dynamic=False):
-    """Raises if the jitted program's results, strides, aliasing or writes differ from eager's."""
+    """Raises if the jitted program's results, strides, aliasing or writes differ from eager's. Gives its statistics."""
     scope = {"torch": torch, "F": F}
     exec(compile(program.source, f"<program {program.seed}>", "exec"), scope)
-    jitted = framejit.jit(scope["program"], fullgraph=True, dynamic=dynamic)
+    jitted = framejit.jit(scope["program"], dynamic=dynamic)
     observed = []
     for function in (jitted, scope["program"]):
         inputs = make_inputs(program.seed)
@@ -178,6 +178,7 @@ def check(program, dynamic=False):
         assert not expected.numel() or all(size == 1 or a == b for size, a, b in strides), "strides differ"
     actual, expected = ([_memory(x) for x in tensors if x.numel()] for tensors in observed)
     assert [actual.index(x) for x in actual] == [expected.index(x) for x in expected], "aliasing differs"
+    return framejit.stats(jitted)
 
 
 def main():
@@ -197,7 +198,9 @@ def main():
             print(f"seed {seed}:\n{program.source}\n{traceback.format_exc(limit=-3)}", flush=True)
     totals = framejit.stats()
     print(f"{options.count - len(failed)} of {options.count} programs match eager; failed: {failed or 'none'}")
-    print(f"{totals.kernels} kernels generated, {totals.fallbacks} operators left to ATen")
+    print(
+        f"{totals.kernels} kernels generated, {totals.fallbacks} operators left to ATen, {totals.breaks} graph breaks"
+    )
     return bool(failed)
 
 

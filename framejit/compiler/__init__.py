@@ -20,8 +20,8 @@ def _targets() -> dict[str, Target]:
 
 def is_lowered(operator: Any) -> bool:
     """Whether an ATen operator usually becomes generated code, so that decomposing it would gain nothing."""
-    from framejit.compiler.lowering.graph import VIEWS
     from framejit.compiler.lowering.registry import LOWERINGS
+    from framejit.compiler.lowering.views import VIEWS
 
     return operator in LOWERINGS or operator in VIEWS or any(operator in t.lowerings for t in _targets().values())
 

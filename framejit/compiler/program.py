@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +10,8 @@ import torch
 from framejit.compiler.index import Index, Size, Var
 from framejit.compiler.ir import Scalar, Store, Value, in_order, roots
 from framejit.compiler.schedule import Binding, Buffer, Call, TemplateLaunch, View
+
+_CONTAINERS = (list, tuple, dict)
 
 
 @dataclass(eq=False)
@@ -82,13 +83,17 @@ class Program:
     pinned: set[Buffer] = field(default_factory=set)  # a call may have kept or aliased them: never overwritten early
 
 
-def leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: Any) -> list[Any]:
     """What is inside the lists, tuples and dicts of a call's arguments or result."""
-    if isinstance(tree, (list, tuple, dict)) and not isinstance(tree, (View, Scalar)):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(branch)
-    else:
-        yield tree
+    if not isinstance(tree, _CONTAINERS) or isinstance(tree, (View, Scalar)):
+        return [tree]
+    found = []
+    for branch in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(branch, _CONTAINERS):
+            found += leaves(branch)
+        else:
+            found.append(branch)
+    return found
 
 
 def map_leaves(tree: Any, change: Any) -> Any:

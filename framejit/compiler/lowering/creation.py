@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Expr
+from framejit.compiler.index import Expr, Index, at_most
 from framejit.compiler.ir import FLOATS, INTEGERS, Value
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.operand import Operand
@@ -57,6 +57,22 @@ def arange(cx: Context, start: Any, end: Any, step: Any = 1, **options: Any) -> 
             return ops.index(start + index[0] * step)
         position = ops.cast(ops.index(index[0]), torch.float64)
         return cx.number(start, torch.float64) + position * cx.number(step, torch.float64)
+
+    return cx.pointwise(element)
+
+
+@lowering("linspace")
+def linspace(cx: Context, start: Number, end: Number, steps: Index, **options: Any) -> Operand:
+    dtype = cx.result.dtype
+    require(not options.get("pin_memory") and dtype in FLOATS and at_most(2, steps))
+    first, last = cx.number(start, dtype, checked=True), cx.number(end, dtype, checked=True)
+    step = (last - first) / cx.number(steps - 1, dtype)
+
+    def element(index: Position) -> Value:
+        # Each half counts from its own end, so both ends are exact.
+        rising = ops.apply("fma", step, cx.number(index[0], dtype), first)
+        falling = ops.apply("fma", -step, cx.number(steps - 1 - index[0], dtype), last)
+        return ops.where(ops.nonnegative(index[0] - steps // 2), falling, rising)
 
     return cx.pointwise(element)
 

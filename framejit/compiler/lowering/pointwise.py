@@ -96,6 +96,12 @@ elementwise("reciprocal", REALS)(lambda x: 1 / x)
 elementwise("rsqrt", REALS)(rsqrt)
 elementwise("frac", REALS, promotes=False)(lambda x: x - apply("trunc", x))
 elementwise("sign sgn", DTYPES)(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
+elementwise("deg2rad", REALS)(lambda x: x * (math.pi / 180))
+elementwise("rad2deg", REALS)(lambda x: x * (180 / math.pi))
+elementwise("sinc", REALS)(lambda x: where(equal(x, 0), 1, apply("sin", x * math.pi) / (x * math.pi)))
+elementwise("heaviside", DTYPES, 2, promotes=False)(
+    lambda x, at_zero: where(equal(x, 0), at_zero, cast(x > 0, x.dtype))
+)
 elementwise("maximum", DTYPES, 2)(maximum)
 elementwise("minimum", DTYPES, 2)(minimum)
 elementwise("fmax", DTYPES, 2)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, maximum(a, b))))
@@ -154,6 +160,32 @@ def nan_to_num(
     ):
         value = where(is_special, stand_in, value)
     return _result(cx, value)
+
+
+@elementwise("celu", REALS, promotes=False)
+def celu(x: Value, alpha: Any = 1) -> Value:
+    require(not isinstance(alpha, Value) or (alpha.op == "constant" and alpha.detail != 0))
+    return where(x < 0, apply("expm1", x / alpha) * alpha, x)
+
+
+@elementwise("hardshrink", FLOATS, promotes=False)
+def hardshrink(x: Value, limit: Any = 0.5) -> Value:
+    return where(apply("abs", x) <= limit, 0, x)
+
+
+@elementwise("logit", FLOATS)
+def logit(x: Value, eps: Value | None = None) -> Value:
+    if eps is not None:
+        x = where(eps < 0, x, where(x < eps, eps, where(x > 1 - eps, 1 - eps, x)))
+    return log(x / (1 - x))
+
+
+@lowering("log_sigmoid_forward")
+def log_sigmoid(cx: Context, x: Operand) -> tuple[Operand, Operand]:
+    require(x.dtype in REALS)
+    value = widen(element(cx, x, x.dtype))
+    decay = exp(-apply("abs", value))  # the CPU's backward operator reads this
+    return _result(cx, minimum(value, 0) - apply("log1p", decay)), cx.pointwise(lambda _: decay, cx.results[1])
 
 
 @elementwise("xlogy.Tensor", REALS, 2)

@@ -45,6 +45,20 @@ def mean(cx: Context, x: Operand, dims: Dims = None, keepdim: bool = False, *, d
     return rows.result(total, then=lambda total: total / ops.cast(ops.index(rows.count), total.dtype))
 
 
+@lowering("nansum")
+def nansum(cx: Context, x: Operand, dims: Dims = None, keepdim: bool = False, *, dtype: object = None) -> Operand:
+    require(x.dtype in REALS and cx.result.dtype in REALS)
+    rows = Rows.of(cx, x, dims)
+    value = _terms(cx, rows, x)
+    return rows.result(rows.reduce("add", ops.where(is_nan(value), 0, value)))
+
+
+@lowering("count_nonzero count_nonzero.dim_IntList")
+def count_nonzero(cx: Context, x: Operand, dims: Dims = None) -> Operand:
+    rows = Rows.of(cx, x, dims)
+    return rows.result(rows.reduce("add", ops.cast(ops.cast(x.load(rows.index), torch.bool), torch.int64)))
+
+
 def _logical(combiner: str, cx: Context, x: Operand, dims: Dims = None, keepdim: bool = False) -> Operand:
     require(dims != [])  # these two take an empty list to mean no dims
     rows = Rows.of(cx, x, dims)
@@ -64,6 +78,11 @@ def _nonempty_rows(cx: Context, x: Operand, dims: Dims) -> Rows:
 def _extreme(combiner: str, cx: Context, x: Operand, dims: Dims = None, keepdim: bool = False) -> Operand:
     rows = _nonempty_rows(cx, x, dims)
     return rows.result(rows.reduce(combiner, widen(x.load(rows.index))))
+
+
+@lowering("aminmax")
+def extremes(cx: Context, x: Operand, *, dim: int | None = None, keepdim: bool = False) -> tuple[Operand, Operand]:
+    return _extreme("minimum", cx, x, dim), _extreme("maximum", cx, x, dim)
 
 
 def _extreme_and_place(
@@ -111,7 +130,7 @@ lowering("var.correction var_mean.correction")(functools.partial(_spread, False)
 lowering("std.correction std_mean.correction")(functools.partial(_spread, True))
 
 
-@lowering("linalg_vector_norm")
+@lowering("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim")
 def vector_norm(
     cx: Context, x: Operand, order: Number = 2, dims: Dims = None, keepdim: bool = False, *, dtype: object = None
 ) -> Operand:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from framejit.compiler.index import Index, Size, at_most, hint, maximum, minimum, product, symbol
+from framejit.compiler.layout import Layout
 from framejit.compiler.lowering.context import Unsupported
 from framejit.compiler.schedule import Call
 
@@ -20,6 +21,7 @@ class Symbols:
     def __init__(self, emit: Callable[[Call], None]) -> None:
         self._emit = emit
         self._known: dict[Any, Index] = {}  # by sympy expression
+        self._strides: dict[Any, Index] = {}
         self._count = 0
 
     def fresh(self, example: Any = None) -> Size:
@@ -59,17 +61,25 @@ class Symbols:
             return self.convert(example)
         return self._polynomial(expression, example.node.shape_env)
 
-    def stride(self, example: Any) -> Index:
+    def layout(self, example: torch.Tensor) -> Layout:
+        sizes, strides = tuple(example.shape), example.stride()
+        if torch.SymInt not in map(type, sizes + strides):
+            return Layout(sizes, strides, example.dtype)
+        return Layout(tuple(map(self.convert, sizes)), tuple(map(self._stride, strides)), example.dtype)
+
+    def _stride(self, example: Any) -> Index:
         """As `convert`. Eager writes `max(1, size)` in strides, which differs from `size` only in empty tensors."""
         if isinstance(example, int):
             return example
         expression = example.node.expr
-        if not expression.is_Symbol and expression not in self._known:
-            expression = expression.replace(
+        if expression not in self._strides:
+            simpler = expression.replace(
                 lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and part.args[0] == 1,
                 lambda part: part.args[1],
             )
-        return self._convert(expression, example.node.shape_env)
+            known = self._known.get(expression)
+            self._strides[expression] = self._convert(simpler, example.node.shape_env) if known is None else known
+        return self._strides[expression]
 
     def _convert(self, expression: Any, shape_env: Any) -> Index:
         if expression.is_Integer:

@@ -1,0 +1,134 @@
+"""Values that arrive at run time, as inputs or from calls, and the calls that are left to ATen or Python."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from framejit.compiler.index import Expr, Size
+from framejit.compiler.ir import Scalar
+from framejit.compiler.layout import Layout, same_strides
+from framejit.compiler.lowering.context import Context
+from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.symbols import Symbols
+from framejit.compiler.program import CallNode, leaves, map_leaves, viewed
+from framejit.compiler.schedule import Binding, Buffer, Call, Kind, View
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Opaque(Scalar):
+    """A run-time object that only calls can use, such as a sparse tensor."""
+
+
+class Flag(Scalar):
+    """A run-time bool. Lowerings take every `Scalar` for a float, so they never get one of these."""
+
+
+def is_plain(example: Any) -> bool:
+    """Whether it is a tensor whose elements are just the bytes that its strides point to."""
+    return (
+        isinstance(example, torch.Tensor)
+        and example.layout == torch.strided
+        and not (example.is_conj() or example.is_neg() or example.is_quantized or example.is_nested)
+    )
+
+
+class Calls:
+    def __init__(self, context: Context, on_fallback: Callable[[str], None]) -> None:
+        self._context, self._program, self._on_fallback = context, context.program, on_fallback
+        self._scalar_names = (f"x{number}" for number in itertools.count())
+        self.symbols = Symbols(self._add_arithmetic)
+
+    def inputs(self, examples: list[Any]) -> Any:
+        """Declare the program's inputs. Returns what lowerings see of them."""
+        self._program.inputs, self._program.bindings = self._slots(examples, Kind.INPUT)
+        return self._contents(self._program.inputs, examples)
+
+    def call(self, function: Any, args: Any, kwargs: Any, example: Any, fallible: bool) -> Any:
+        """Returns what lowerings see of the result."""
+        args, kwargs = map_leaves(tuple(args), self.in_memory), map_leaves(dict(kwargs), self.in_memory)
+        result, bindings = self._slots(example, Kind.RESULT)
+        call = Call(function, args, kwargs, result, tuple(bindings))
+        schema = getattr(function, "_schema", None)
+        inputs = leaves((args, kwargs))
+        on_numbers = inputs and all(isinstance(x, (int, float, Expr, Scalar)) and type(x) is not Opaque for x in inputs)
+        if schema is None and on_numbers and (example is None or isinstance(example, _NUMBERS)):
+            self._add_arithmetic(call)
+            return result
+        self.add(call, fallible)
+        if schema is None or not schema.name.startswith("aten::") or any(r.alias_info for r in schema.returns):
+            self._program.pinned.update(viewed(inputs), (x for x in leaves(result) if isinstance(x, Buffer)))
+        if any(isinstance(x, torch.Tensor) for x in leaves(example)):
+            self._on_fallback(str(function) if schema else getattr(function, "__name__", "call"))
+        return self._contents(result, example)
+
+    def add(self, call: Call, fallible: bool) -> None:
+        self._program.nodes.append(CallNode(call, fallible))
+        self._program.late.update(x for x in leaves(call.result) if isinstance(x, (Size, Scalar)))
+        self._program.late.update(binding.symbol for binding in call.bindings)
+
+    def in_memory(self, x: Any) -> Any:
+        """An operand as a view with eager's own strides. Anything else is left alone."""
+        if not isinstance(x, Operand):
+            return x
+        view = x.as_view()
+        if view is None or not same_strides(x.sizes, view.strides, x.strides):
+            return View(self._context.realize(x.storage), x.sizes, x.strides, x.offset)
+        return view._replace(strides=x.strides)
+
+    def _add_arithmetic(self, call: Call) -> None:
+        """Arithmetic that needs no tensor's data goes first, where it does not interrupt a run of kernels."""
+        needed = (
+            x for arg in leaves((call.args, call.kwargs)) for x in (arg.atoms if isinstance(arg, Expr) else [arg])
+        )
+        if any(isinstance(x, (Size, Scalar)) and x in self._program.late for x in needed):
+            self.add(call, fallible=True)
+        else:
+            self._program.prologue.append(call)
+
+    def _slots(self, examples: Any, kind: Kind) -> tuple[Any, list[Binding]]:
+        """Where run-time values like these examples go, and the size symbols that they bind."""
+        tensors: dict[Buffer, torch.Tensor] = {}
+
+        def slot(example: Any) -> Buffer | Size | Scalar | None:
+            if is_plain(example):
+                buffer = self._context.buffer(Layout((), (), example.dtype), example.device, kind)
+                tensors[buffer] = example
+                return buffer
+            if example is None:
+                return None
+            if isinstance(example, torch.SymInt) or type(example) is int:
+                return self.symbols.fresh(example)
+            if isinstance(example, (bool, torch.SymBool)):
+                return Flag(next(self._scalar_names))
+            return (Scalar if isinstance(example, _NUMBERS) else Opaque)(next(self._scalar_names))
+
+        return map_leaves(examples, slot), self._bindings(tensors)
+
+    def _bindings(self, tensors: dict[Buffer, torch.Tensor]) -> list[Binding]:
+        places: list[tuple[Any, Buffer, Any, int]] = [
+            (size, buffer, part, dim)
+            for buffer, example in tensors.items()
+            for part, sizes in (("size", example.shape), ("stride", example.stride()))
+            for dim, size in enumerate(sizes)
+            if not isinstance(size, int)
+        ]
+        # Bare symbols come first, since other sizes may be expressions in them.
+        return [
+            Binding(self.symbols.fresh(size), buffer, part, dim)
+            for is_unknown in (self.symbols.is_new, lambda size: not self.symbols.can_convert(size))
+            for size, buffer, part, dim in places
+            if is_unknown(size)
+        ]
+
+    def _contents(self, slots: Any, examples: Any) -> Any:
+        if isinstance(slots, Buffer):
+            slots.sizes, slots.strides, _ = self.symbols.layout(examples)
+            return self._context.stored(slots)
+        if isinstance(slots, (list, tuple)) and not isinstance(slots, Scalar):
+            return [self._contents(slot, example) for slot, example in zip(slots, examples, strict=True)]
+        return slots
