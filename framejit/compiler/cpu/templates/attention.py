@@ -9,16 +9,8 @@ from typing import NamedTuple
 from framejit.compiler.cpu import vector_math
 from framejit.compiler.cpu.builder import I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.blocks import (
-    Matrix,
-    Panels,
-    Tile,
-    carve,
-    ceil_div,
-    copy_block,
-    round_up,
-    scratch_bytes,
-)
+from framejit.compiler.cpu.nest import ceil_div, round_up
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, copy_block, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
 from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
 from framejit.compiler.cpu.templates.multiply import clear, combine_block, dot_block, multiply_block
@@ -113,7 +105,14 @@ def _arrays(f: KernelFunction, element: Type, heads: Heads) -> list[Int]:
     tile = Tile.of(f, element)
     keys = f.select(_packs(f, heads), heads.keys, 0)
     operands = [packed_length(tile, heads.key_width, keys), packed_length(tile, keys, heads.value_width)]
-    return [*operands, *(_QUERY_BLOCK * n for n in (KEY_BLOCK, round_up(heads.value_width, tile.lanes), 1, 1))]
+    per_query = round_up(_QUERY_BLOCK, tile.lanes)
+    return [
+        *operands,
+        _QUERY_BLOCK * KEY_BLOCK,
+        _QUERY_BLOCK * round_up(heads.value_width, tile.lanes),
+        per_query,
+        per_query,
+    ]
 
 
 class _Running(NamedTuple):
@@ -179,11 +178,11 @@ def _attend(
 
 
 def _start(f: KernelFunction, running: _Running, queries: Int) -> None:
-    element = running.weighted.element
+    vector = Tile.of(f, running.weighted.element).vector
     clear(f, running.weighted, queries)
-    with f.loop(0, queries) as query:
-        f.store(f.constant(-math.inf, element), running.peak, query.index)
-        f.store(f.constant(0, element), running.total, query.index)
+    with f.loop(0, queries, vector.lanes) as query:
+        f.store(f.constant(-math.inf, vector), running.peak, query.index)
+        f.store(f.constant(0, vector), running.total, query.index)
 
 
 def _to_weights(f: KernelFunction, scores: Matrix, running: _Running, queries: Int, keys: Int) -> None:
@@ -195,25 +194,31 @@ def _to_weights(f: KernelFunction, scores: Matrix, running: _Running, queries: I
             key.values = [f.maximum(f.load(row, vector, key.index), key.values[0])]
         peak = f.reduce(key.values[0], f.maximum)
         f.store(peak, running.peak, query.index)
-        reference = f.select(peak.eq(-math.inf), 0, peak)
+        with f.when((peak > earlier) & (earlier > -math.inf)):
+            shrink = weight(earlier - peak)
+            store_rows(f, running.weighted, running.weighted, query.index, running.weighted.row_stride, shrink)
+            f.store(f.load(running.total, element, query.index) * shrink, running.total, query.index)
+    # In a loop of their own, the exponentials of one row need not wait for its peak.
+    with f.loop(0, queries) as query:
+        row, peak = scores.address(query.index), f.load(running.peak, element, query.index)
+        reference = f.splat(f.select(peak.eq(-math.inf), 0, peak), vector.lanes)
         with f.loop(0, keys, vector.lanes, [f.constant(0, vector)]) as key:
             weights = weight(f.load(row, vector, key.index) - reference)
             f.store(weights, row, key.index)
             key.values = [key.values[0] + weights]
-        with f.when((peak > earlier) & (earlier > -math.inf), [f.load(running.total, element, query.index)]) as kept:
-            shrink = weight(earlier - peak)
-            store_rows(f, running.weighted, running.weighted, query.index, running.weighted.row_stride, shrink)
-            kept.values = [kept.values[0] * shrink]
-        f.store(kept.values[0] + f.reduce(key.values[0]), running.total, query.index)
+        f.store(f.load(running.total, element, query.index) + f.reduce(key.values[0]), running.total, query.index)
 
 
 def _finish(
     f: KernelFunction, running: _Running, result: Matrix, logsumexp: Matrix, queries: Int, width: Int, safe: Int
 ) -> None:
-    element = result.element
-    with f.loop(0, queries) as query:
-        peak, total = (f.load(sums, element, query.index) for sums in (running.peak, running.total))
+    vector = Tile.of(f, result.element).vector
+    with f.loop(0, queries, vector.lanes) as query:  # each peak becomes a logsumexp, and each total its inverse
+        peak, total = (f.load(sums, vector, query.index) for sums in (running.peak, running.total))
         is_blind = total.eq(0) & (f.value(safe) > 0)
         peak, total = f.select(is_blind, 0, peak), f.select(is_blind, 1, total)
-        store_rows(f, running.weighted, result, query.index, width, 1 / total)
-        f.store(peak + vector_math.log(total), logsumexp.address(query.index))
+        f.store(peak + vector_math.log(total), running.peak, query.index)
+        f.store(1 / total, running.total, query.index)
+    with f.loop(0, queries) as query:
+        store_rows(f, running.weighted, result, query.index, width, f.load(running.total, result.element, query.index))
+        f.store(f.load(running.peak, result.element, query.index), logsumexp.address(query.index))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import F64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.nest import round_up
 from framejit.compiler.cpu.templates.attention import (
     Heads,
     head_matrix,
@@ -15,16 +16,7 @@ from framejit.compiler.cpu.templates.attention import (
     store_rows,
     weight,
 )
-from framejit.compiler.cpu.templates.blocks import (
-    Matrix,
-    Panels,
-    Tile,
-    carve,
-    copy_block,
-    copy_matrix,
-    round_up,
-    scratch_bytes,
-)
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, copy_block, copy_matrix, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
 from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
 from framejit.compiler.cpu.templates.multiply import clear, multiply_block

@@ -9,19 +9,11 @@ import torch
 from framejit.compiler.cpu.builder import F16, F32, I16, I64, Int, Type, Value
 from framejit.compiler.cpu.elements import widen
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.nest import CACHE_LINE, round_up
 from framejit.compiler.cpu.templates.routine import routine
 
-CACHE_LINE = 64
 _ROWS_PREFETCHED = 8
 _HALVES = {F16: torch.float16, I16: torch.bfloat16}
-
-
-def ceil_div(count: Int, divisor: Int) -> Int:
-    return (count + (divisor - 1)) // divisor
-
-
-def round_up(count: Int, multiple: Int) -> Int:
-    return ceil_div(count, multiple) * multiple
 
 
 def computed(element: Type) -> Type:

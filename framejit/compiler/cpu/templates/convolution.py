@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from framejit.compiler.cpu.builder import Type, Value
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.templates import winograd
-from framejit.compiler.cpu.templates.blocks import Matrix, Tile, ceil_div, scratch_bytes
+from framejit.compiler.cpu.templates.blocks import Matrix, Tile, scratch_bytes
 from framejit.compiler.cpu.templates.call import EPILOGUE_PARAMETERS, TemplateCall
 from framejit.compiler.cpu.templates.claims import counter_bytes
 from framejit.compiler.cpu.templates.patches import Patches, TransposedPatches, Window

@@ -9,15 +9,8 @@ from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import I1, I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.blocks import (
-    Matrix,
-    Panels,
-    Tile,
-    ceil_div,
-    computed,
-    round_up,
-    scratch_bytes,
-)
+from framejit.compiler.cpu.nest import ceil_div, round_up
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, computed, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
 from framejit.compiler.cpu.templates.claims import NO_BLOCK, counter_bytes
 from framejit.compiler.cpu.templates.multiply import clear, combine_block, multiply_block

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 
 from framejit.compiler.cpu.builder import Int, Value
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.blocks import CACHE_LINE, Matrix, Panels, Tile, ceil_div, load
+from framejit.compiler.cpu.nest import CACHE_LINE, ceil_div
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, load
 from framejit.compiler.cpu.templates.routine import routine
 
 _SHORT_TILE_ROWS = 4

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import F64, I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, ceil_div, copy_block, copy_matrix
+from framejit.compiler.cpu.nest import ceil_div
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, copy_block, copy_matrix
 from framejit.compiler.cpu.templates.call import Tensor
 from framejit.compiler.cpu.templates.product import Span
 from framejit.compiler.cpu.templates.routine import routine

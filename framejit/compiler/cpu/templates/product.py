@@ -6,17 +6,8 @@ from typing import NamedTuple, Protocol
 
 from framejit.compiler.cpu.builder import Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.blocks import (
-    Matrix,
-    Panels,
-    Tile,
-    carve,
-    ceil_div,
-    computed,
-    copy_block,
-    copy_matrix,
-    round_up,
-)
+from framejit.compiler.cpu.nest import ceil_div, round_up
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, computed, copy_block, copy_matrix
 from framejit.compiler.cpu.templates.claims import Claim, Work, claims
 from framejit.compiler.cpu.templates.multiply import dot_block, multiply_block
 

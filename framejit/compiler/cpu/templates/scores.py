@@ -11,8 +11,9 @@ from framejit.compiler import ir, ops
 from framejit.compiler.cpu import vector_math
 from framejit.compiler.cpu.builder import I64, PTR, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.scope import Scope
-from framejit.compiler.cpu.templates.blocks import Matrix, Tile, ceil_div
+from framejit.compiler.cpu.templates.blocks import Matrix, Tile
 from framejit.compiler.cpu.templates.call import TemplateCall
 from framejit.compiler.cpu.templates.product import Span
 from framejit.compiler.cpu.templates.routine import routine

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.blocks import Matrix, Tile, carve, ceil_div, scratch_bytes
+from framejit.compiler.cpu.nest import ceil_div
+from framejit.compiler.cpu.templates.blocks import Matrix, Tile, carve, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall
 from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
 from framejit.compiler.cpu.templates.patches import Patches, Window, load_spaced

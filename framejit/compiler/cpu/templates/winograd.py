@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, ceil_div, copy_matrix
+from framejit.compiler.cpu.nest import ceil_div
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, copy_matrix
 from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
 from framejit.compiler.cpu.templates.patches import Patches, load_spaced
 from framejit.compiler.cpu.templates.product import Matrices, Resources, Span, finish, multiply_columns, thin_columns

@@ -97,7 +97,7 @@ def convolution_backward(
     window = _window(max(images.rank - 2, 1), stride, padding, dilation, groups)
     _require_images(images, weight, window, transposed)
     require(len(cx.results) == sum(wanted) and upstream.rank == images.rank)
-    require(window.groups == 1 or weight.sizes[1] > 1)  # ATen is faster for depthwise gradients
+    require(window.groups == 1 or weight.sizes[1] != 1)  # a depthwise weight gradient would fill no tile
     upstream = cx.reused(upstream)
     gradients: list[Operand | None] = [None, None, None]
     if wanted[0]:

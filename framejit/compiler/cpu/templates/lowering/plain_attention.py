@@ -28,7 +28,7 @@ _RESHAPES = frozenset(overloads("view _unsafe_view"))
 _KEEP_ORDER = _RESHAPES | frozenset(overloads("expand clone alias"))
 _SOFTMAXES = frozenset(overloads("_softmax _safe_softmax"))
 _UNTAGGED_POINTWISE = frozenset(overloads("_to_copy masked_fill.Scalar masked_fill.Tensor"))
-_MOST_NODES = 48
+_MOST_NODES = 24
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,12 @@ def lower(
     sizes = (*(heads or query.sizes[:1]), query.sizes[1], key.sizes[2])
     require(product(sizes[:-2]) == query.sizes[0] and -1 not in sizes)
 
+    def at_full_size(x: Any) -> Any:
+        """So that a short formula is not stored for being broadcast."""
+        if not isinstance(x, Operand) or x.rank == 0 or side_input(cx, x).storage.buffer:
+            return x
+        return cx.pointwise(x.load, Layout.dense(sizes, x.dtype))
+
     def inline(operator: Any, dtype: torch.dtype, args: list[Any], kwargs: dict[str, Any]) -> Operand:
         return cx.inline(operator, Layout.dense(sizes, dtype), *args, **kwargs)
 
@@ -75,8 +81,7 @@ def lower(
         scores: Operand = _follow(steps, cx.pointwise(lambda _: products, Layout.dense(sizes, products.dtype)), inline)
         return ops.cast(scores.load(position), products.dtype)
 
-    for argument in (x for step in steps for x in step[1] if isinstance(x, Operand)):
-        side_input(cx, argument)
+    steps = [(operator, [at_full_size(x) for x in args], kwargs, dtype) for operator, args, kwargs, dtype in steps]
     query, key, value = (cx.reshape(x, (*(1, *sizes)[-4:-2], *x.sizes[1:])) for x in (query, key, value))
     order = (0, 2, 1) if heads else (0, 1, 2)  # heads are usually joined next
     result, _ = attend(cx, Attention(causal=False, safe=safe), query, key.permute((0, 1, 3, 2)), value, score, order)
@@ -98,35 +103,48 @@ def _is_suitable(example: torch.Tensor) -> bool:
 
 def _replace(graph: fx.Graph, first: fx.Node, order: dict[fx.Node, int]) -> None:
     views = _reshapes_after(first)
-    found = _steps_to_softmax(views[-1], order)
-    if not found or len(_sizes(views[-1])) not in (3, 4):
+    region, softmax = _region_before_softmax(views[-1], order)
+    if softmax is None or len(_sizes(softmax)) not in (3, 4) or softmax.meta["val"].dtype != first.meta["val"].dtype:
         return
-    *region, softmax = found
     after = _reshapes_after(softmax)
     last = next(iter(after[-1].users), first)
     if len(after[-1].users) != 1 or last.target is not aten.bmm.default or last.args[1] is after[-1]:
         return
-    replaced = [*views, *region[1:], *after]
-    if softmax.meta["val"].dtype != first.meta["val"].dtype or any(
-        n.meta.get("should_fallback") for n in (last, *replaced)
-    ):
+    inlined = sorted([*region[1:], *_masks_only_for(region)], key=order.__getitem__)
+    replaced = [*views, *inlined, *after]
+    if any(node.meta.get("should_fallback") for node in (last, *replaced)):
         return
-    earlier = {node: Earlier(number) for number, node in enumerate(region)}
-    steps: Any = [
-        (
-            node.target,
-            [earlier.get(x, x) if isinstance(x, fx.Node) else x for x in node.args],
-            node.kwargs,
-            node.meta["val"].dtype,
-        )
-        for node in region[1:]
-    ]
     reshaped: Any = [node.args[1] for node in views if node.target in _RESHAPES]
-    heads = reshaped[-1][:2] if len(_sizes(softmax)) == 4 else ()
-    last.args = (*first.args, last.args[1], heads, steps, softmax.target is aten._safe_softmax.default)
+    heads, safe = reshaped[-1][:2] if len(_sizes(softmax)) == 4 else (), softmax.target is aten._safe_softmax.default
+    last.args = (*first.args, last.args[1], heads, _as_steps(region[0], inlined), safe)
     last.target = plain_attention
     for node in reversed(replaced):
         graph.erase_node(node)
+
+
+def _as_steps(products: fx.Node, nodes: Sequence[fx.Node]) -> list[Any]:
+    names: dict[fx.Node, Any] = {products: Earlier(0)}
+    steps = []
+    for node in nodes:
+        args = [names.get(x, x) if isinstance(x, fx.Node) else x for x in node.args]
+        if node.target is aten.expand.default:
+            names[node] = args[0]  # the steps broadcast by themselves
+        else:
+            steps.append((node.target, args, node.kwargs, node.meta["val"].dtype))
+            names[node] = Earlier(len(steps))
+    return steps
+
+
+def _masks_only_for(region: Sequence[fx.Node]) -> list[fx.Node]:
+    """Pointwise nodes with an element for each query and key, which only the region reads. They need no memory."""
+    taken = list(region[1:])
+    for node in taken:
+        for source in node.all_input_nodes:
+            is_private = source is not region[0] and source not in taken and all(user in taken for user in source.users)
+            is_inlinable = is_private and (_only_repeats(source) or _is_pointwise(source))
+            if is_inlinable and _sizes(source)[-2:] == _sizes(region[0])[-2:] and len(taken) < _MOST_NODES:
+                taken.append(source)
+    return taken[len(region) - 1 :]
 
 
 def _sizes(node: fx.Node) -> list[str]:
@@ -146,23 +164,25 @@ def _reshapes_after(node: fx.Node) -> list[fx.Node]:
     return chain
 
 
-def _steps_to_softmax(products: fx.Node, order: dict[fx.Node, int]) -> list[fx.Node] | None:
-    """All that depends on the products, in order, if it is pointwise and ends in one softmax along the rows."""
+def _region_before_softmax(products: fx.Node, order: dict[fx.Node, int]) -> tuple[list[fx.Node], fx.Node | None]:
+    """All that depends on the products, in order, and the softmax along the rows, if it is pointwise up to one."""
     region, softmaxes = [products], set()
     for node in region:
         for user in node.users:
             if user.target in _SOFTMAXES:
                 softmaxes.add(user)
             elif not _is_pointwise(user) or _sizes(user) != _sizes(products) or len(region) > _MOST_NODES:
-                return None
+                return region, None
             elif user not in region:
                 region.append(user)
-    if len(softmaxes) != 1:
-        return None
     region.sort(key=order.__getitem__)
-    (softmax,) = softmaxes
-    is_last = softmax.args[0] is region[-1] and softmax.args[1] in (-1, len(_sizes(products)) - 1)
-    return [*region, softmax] if is_last else None
+    ends = [node for node in softmaxes if node.args[0] is region[-1] and node.args[1] in (-1, len(_sizes(node)) - 1)]
+    return region, ends[0] if len(ends) == len(softmaxes) == 1 else None
+
+
+def _only_repeats(node: fx.Node) -> bool:
+    """Expanding a tensor without dims does more: it changes how its dtype is promoted."""
+    return node.target is aten.expand.default and bool(_sizes(node.all_input_nodes[0]))
 
 
 def _is_pointwise(node: fx.Node) -> bool:
