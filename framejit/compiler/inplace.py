@@ -71,7 +71,7 @@ class _Sharing:
         for number, step in enumerate(self.steps):
             if source := _copied(step):
                 share = self._update_temporary if number < self.first_write_back else self._update_input
-                share(number, self.plan.home(source), step.writes[0])
+                share(number, source, step.writes[0])
         for number, step in enumerate(self.steps):
             self.plan.steps += self.saves[number]
             if number not in self.dropped:
@@ -80,46 +80,44 @@ class _Sharing:
 
     def _update_temporary(self, copy: int, source: Buffer, result: Buffer) -> None:
         """The copy starts `result`, which later steps update in part. Update `source` instead if it is dead."""
-        updates = self.writers[result][1:]
-        if (
-            source.kind is not Kind.ARENA
-            or source in self.kept
-            or not updates
-            or self.readers[source][-1] >= updates[0]
-        ):
+        home, updates = self.plan.home(source), self.writers[result][1:]
+        if home.kind is not Kind.ARENA or home in self.kept or not updates:
             return
-        self.dropped.add(copy)
-        self.plan.homes[result] = source
-        self.writers[source] += updates
-        self.readers[source] += self.readers[result]
-        if result in self.kept:
-            self.kept.add(source)
+        if self._may_overwrite(updates[0], source, result):
+            self.dropped.add(copy)
+            self.plan.homes[result] = home
+            self.writers[home] += updates
+            self.readers[home] += self.readers[result]
+            if result in self.kept:
+                self.kept.add(home)
 
-    def _update_input(self, copy: int, value: Buffer, destination: Buffer) -> None:
+    def _update_input(self, copy: int, source: Buffer, destination: Buffer) -> None:
         """The copy gives an input its new value. Compute that in the input instead, if the old one is dead by then."""
+        value = self.plan.home(source)
         if value.kind is not Kind.ARENA or value in self.kept or destination in self.kept:
             return
         first, *updates = self.writers[value]
         if _copied(self.steps[first]) is destination and updates:
-            if self.readers[destination][-1] >= updates[0]:
+            if not self._may_overwrite(updates[0], destination, value):
                 return
             self.dropped.add(first)
             for number in updates:
                 if number <= self.last_failure:
                     self._save_region(number, value, destination)
-        elif first <= self.last_failure or not self._is_dead_after(destination, first, value):
+        elif first <= self.last_failure or not self._may_overwrite(first, destination, value):
             return
         self.dropped.add(copy)
         self.plan.homes[value] = destination
 
-    def _is_dead_after(self, old: Buffer, number: int, new: Buffer) -> bool:
-        """Whether a step may write `new` over `old`: it reads at most the very elements that it replaces."""
-        last_read = self.readers[old][-1] if self.readers[old] else -1
-        step = self.steps[number]
-        if last_read != number or step.body is None:
-            return last_read < number
+    def _may_overwrite(self, number: int, old: Buffer, new: Buffer) -> bool:
+        """Whether a step may write `new` over `old`: no later step reads that, and it reads only what it replaces."""
+        readers, step = self.readers[self.plan.home(old)], self.steps[number]
+        if not readers or readers[-1] < number:
+            return True
+        if readers[-1] > number or step.anchor or step.body is None or step.body.width is not None:
+            return False
         written = step.body.stores.get(new)
-        return not step.anchor and step.body.width is None and written is not None and step.body.loads[old] == {written}
+        return written is not None and step.body.loads.get(old) == {written}
 
     def _save_region(self, number: int, value: Buffer, destination: Buffer) -> None:
         """Before a step updates part of an input, note the addresses that it will write and what they hold."""

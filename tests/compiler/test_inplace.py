@@ -19,7 +19,7 @@ def test_a_cache_is_updated_where_it_lies():
 
 def test_a_write_through_a_view_of_a_view_is_one_small_kernel():
     def mark(board, patch):
-        board[2][10:20, ::8] = patch
+        board[2][10:20, ::8] += patch
 
     (kernel,) = generated(mark, torch.randn(4, 64, 64), torch.randn(8)).kernels
     assert [variable.size for variable in kernel.parallel] == [10, 8]

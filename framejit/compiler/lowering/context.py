@@ -214,23 +214,23 @@ class Context:
         operators = (x.storage.buffer is None and x.storage.operators) or ("copy",)
         return Loop(variables(index), (), Store(buffer, dot(index, buffer.strides), value), buffer.device, operators)
 
-    def updatable(self, x: Operand, *sources: Operand) -> tuple[Buffer, list[Operand]]:
-        """A buffer with the result's layout that starts as `x`, and the sources of an update, ready to load.
+    def updatable(self, x: Operand, source: Operand, address: Index | None = None) -> tuple[Buffer, Operand]:
+        """A buffer with the result's layout that starts as `x`, and the source of an update to it, ready to load.
 
-        The buffer takes over `x`'s memory if nothing needs that later, so sources that read `x` are computed first.
+        The buffer takes over `x`'s memory if nothing needs that later. So a source that reads `x` is computed first,
+        unless each of its elements reads only the `address` that it goes to.
         """
         buffer = self.buffer(self.result)
         loop = self.copy_loop(x, buffer)
-        ready = list(sources)
         view = x.as_view()
         if view and fills(view, buffer) and (view.buffer.kind is Kind.ARENA or view.buffer in self.program.written):
             loop.copies = self._originals[buffer] = view.buffer
-            for number, source in enumerate(sources):
-                if any(value.detail is view.buffer for value in in_order([source.load(positions(source.sizes))])):
-                    ready[number] = self.relaid(source, Layout.dense(source.sizes, source.dtype))
-                    self.realize(ready[number].storage)
+            values = in_order([source.load(positions(source.sizes))])
+            if any(value.detail is view.buffer and value.index != address for value in values):
+                source = self.relaid(source, Layout.dense(source.sizes, source.dtype))
+                self.realize(source.storage)
         self.add(loop)
-        return buffer, ready
+        return buffer, source
 
     def check(self, sizes: Sizes, condition: Callable[[Position], Value]) -> None:
         """Fail at run time, as eager would, unless the condition holds at every position. Nothing removes a check."""

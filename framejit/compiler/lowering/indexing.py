@@ -119,7 +119,7 @@ def _scatter_into(
     require(source.dtype == base.dtype and (not accumulate or base.dtype in NUMBERS))
     index = positions(sizes)
     address = dot(target(index), cx.result.strides)
-    buffer, (source,) = cx.updatable(base, source)
+    buffer, source = cx.updatable(base, source)
     mode = Mode.SCATTER_ADD if accumulate else Mode.SCATTER
     cx.write(buffer, index, address, source.load(index), mode, variables(index[looked_up]))
     return cx.stored(buffer)

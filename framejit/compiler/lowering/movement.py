@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, exact_quotient, maximum, minimum
-from framejit.compiler.ir import Value
+from framejit.compiler.ir import Value, indirect_values
 from framejit.compiler.layout import Sizes, extent, is_dense, is_nested, positions, unravel
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.elements import REALS, wrap_dim
@@ -118,7 +118,7 @@ def _overwritten(cx: Context, base: Operand, source: Operand, strides: Sizes, of
         if region.load(index) is inner.base.load(index):
             address = dot(unravel(inner.address, source.sizes, source.strides), strides) + offset
             source, index = inner.source, positions(inner.source.sizes)
-    buffer, (source,) = cx.updatable(base, source)
+    buffer, source = cx.updatable(base, source, None if indirect_values(address) else address)
     cx.write(buffer, index, address, source.load(index))
     result = cx.stored(buffer)
     result.storage.patch = Patch(base, source, address)
