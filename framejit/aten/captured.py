@@ -66,7 +66,8 @@ class CapturedRunner:
                 with self.recorder.own_code():
                     tape.numbers.check_assumptions()
         self._enter(outer)
-        return tuple(map_arg(module.graph.output_node().args[0], values.__getitem__))
+        outputs: Any = map_arg(module.graph.output_node().args[0], values.__getitem__)
+        return tuple(outputs)
 
     def origin_of(self, autograd_node: Any) -> Origin:
         """Of the captured node that made it."""

@@ -30,7 +30,8 @@ class CompiledStage:
     def __call__(self, snapshot: Any, *values: Any) -> tuple[torch.Tensor, ...]:
         """`values` are the tensors that gradients go to, the outputs, the tensors to save and the numbers to save."""
         sources, rest = values[: self.source_count], values[self.source_count :]
-        return Compiled.apply((self, snapshot if self.visible_count else None, rest), *sources)  # type: ignore[no-any-return]
+        hidden = (self, snapshot if self.visible_count else None, rest)
+        return Compiled.apply(hidden, *sources)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class Compiled(torch.autograd.Function):
@@ -97,7 +98,7 @@ class _Graft(torch.autograd.Function):
 
 def graft(history: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """`data`, whose gradient from now on goes where that of `history` goes at present."""
-    return _Graft.apply(history, [data])  # type: ignore[no-any-return]
+    return _Graft.apply(history, [data])  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _Overwritten(torch.autograd.Function):
@@ -117,7 +118,7 @@ class _Overwritten(torch.autograd.Function):
 def rebase(tensor: torch.Tensor, history: torch.Tensor) -> tuple[torch.Tensor]:
     """Give an input that the graph has written to the history of its new value."""
     with private.keeping_version(tensor):
-        return (_Overwritten.apply(tensor, history),)
+        return (_Overwritten.apply(tensor, history),)  # type: ignore[no-untyped-call]
 
 
 def before_overwriting(tensor: torch.Tensor) -> tuple[torch.Tensor | None]:

@@ -10,7 +10,6 @@ from torch import fx
 from torch.fx.node import map_arg
 
 from framejit.aten import layouts, private
-from framejit.aten.values import map_nested
 from framejit.backends.contract import CompiledGraph
 
 aten = torch.ops.aten
@@ -19,7 +18,7 @@ aten = torch.ops.aten
 def interpret(graph: fx.Graph) -> CompiledGraph:
     placeholders = graph.find_nodes(op="placeholder")
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    (results,) = graph.output_node().args
+    results: Any = graph.output_node().args[0]
     last_users = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
     spent = {node: [operand for operand in node.all_input_nodes if last_users[operand] is node] for node in calls}
     orders = {node: _order(node) for node in calls}
@@ -30,10 +29,10 @@ def interpret(graph: fx.Graph) -> CompiledGraph:
             for node in calls:
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 result = node.target(*args, **kwargs)
-                values[node] = result if orders[node] is None else layouts.in_order(result, orders[node])
+                values[node] = result if (order := orders[node]) is None else layouts.in_order(result, order)
                 for operand in spent[node]:
                     del values[operand]
-        return map_nested(lambda node: values[node], tuple(results))  # type: ignore[no-any-return]
+        return [values[node] for node in results]
 
     return run
 

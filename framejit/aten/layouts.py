@@ -31,7 +31,7 @@ def _key(size: int | torch.SymInt) -> Hashable:
     if isinstance(size, int):
         return size
     expr = size.node.expr
-    return int(expr) if expr.is_Integer else expr  # type: ignore[no-any-return]
+    return int(expr) if expr.is_Integer else expr
 
 
 def same(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -10,7 +10,8 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 _UNUSUAL_KEYS = ("Batched", "FuncTorchBatched", "FuncTorchGradWrapper", "Conjugate", "Negative", "ZeroTensor")
-_UNUSUAL_BITS = sum(torch._C.DispatchKeySet(torch._C._parse_dispatch_key(key)).raw_repr() for key in _UNUSUAL_KEYS)
+_C: Any = torch._C
+_UNUSUAL_BITS = sum(_C.DispatchKeySet(_C._parse_dispatch_key(key)).raw_repr() for key in _UNUSUAL_KEYS)
 
 
 @contextlib.contextmanager
@@ -29,7 +30,7 @@ def bump_versions(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[None]:
-    return torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined,no-any-return]
+    return torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined]
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
@@ -48,7 +49,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def next_sequence_number() -> int:
     """Autograd numbers its nodes as it makes them, and of those that are ready runs the newest first."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._autograd._get_sequence_nr()
 
 
 def sequence_number(node: Any) -> int:
@@ -67,14 +68,14 @@ def run_backward(
     create_graph: bool = False,
 ) -> tuple[torch.Tensor | None, ...]:
     """`torch.autograd.grad` without its checks in Python, which import sympy."""
-    return torch.autograd.Variable._execution_engine.run_backward(  # type: ignore[no-any-return,attr-defined]
+    return torch.autograd.Variable._execution_engine.run_backward(
         tuple(roots), tuple(tangents), True, create_graph, tuple(targets), allow_unreachable=True, accumulate_grad=False
     )
 
 
 def backward_keeps_graph() -> bool:
     """Whether the backward pass now running was asked to retain the graph."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def gradient_bucket_bytes() -> int | None:

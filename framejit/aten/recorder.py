@@ -12,20 +12,23 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from framejit.aten import layouts, mutations
-from framejit.aten.decompositions import decomposition_of
+from framejit.aten.decompositions import record_decomposed
 from framejit.aten.graphs import Consumer
-from framejit.aten.memory import IDENTITIES, Memory
+from framejit.aten.memory import Memory
+from framejit.aten.mutations import record_mutation
 from framejit.aten.rewrites import rewrite_of
 from framejit.aten.tape import Tape
-from framejit.aten.values import Unrecordable, Value, leaves, map_nested
+from framejit.aten.values import Unrecordable, Value, map_nested
 from framejit.shapes import CannotInfer, Example, ShapeContext, written_arguments
+from framejit.shapes.contract import Symbolic
 from framejit.shapes.dispatch import active, decompose, without_saved_tensor_hooks
 from framejit.shapes.examples import tensors_in
-from framejit.shapes.operators import traits
+from framejit.shapes.operators import argument, traits
 from framejit.shapes.quiet import refusing
 
 aten = torch.ops.aten
+
+_COPIES = (aten._to_copy.default, aten.clone.default)
 
 
 class Recorder:
@@ -99,28 +102,24 @@ class Recorder:
         known = traits(op)
         if known.is_composite:
             return self.__torch_dispatch__(op, (), args, kwargs)
-        if known.is_irreversible or (
-            known.is_seeded and any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values()))
-        ):
+        if known.is_irreversible or (known.is_seeded and argument(op, args, kwargs, "generator") is not None):
             raise Unrecordable(f"{op} has an effect that cannot be undone")
+        if args and not isinstance(args[0], torch.Tensor) and _takes_only_wrapped_numbers(op, args):
+            args = (self._unwrapped(op, args[0]), *args[1:])
         if (rewrite := rewrite_of(op)) and (result := rewrite(self, op, *args, **kwargs)) is not NotImplemented:
             return result
         if known.is_view:
-            return self.memory.view(
-                self.shapes.run_operator(op, args, kwargs),
-                self.memory.alias(args[0]),
-                op,
-                _positional(op, args, kwargs),
-            )
-        if (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
+            view = self.shapes.run_operator(op, args, kwargs)
+            return self.memory.view(view, self.memory.alias(args[0]), op, args[1:])
+        if (result := record_decomposed(self, op, args, kwargs)) is not NotImplemented:
             return result
         if written := written_arguments(op, args, kwargs):
-            return self._mutate(op, args, kwargs, written)
+            return record_mutation(self, op, args, kwargs, written)
         example = self.shapes.run_operator(op, args, kwargs)
-        if any(result is argument for result in tensors_in(example) for argument in args):
+        if any(result is given for result in tensors_in(example) for given in args):
             raise Unrecordable(f"{op} returns its argument")
-        value = self.tape.record(op, *map_nested(self.value_of, (args, kwargs)), example)
-        return self.allocate_results(value)
+        args, kwargs = map_nested(self.value_of, (args, kwargs))
+        return self.allocate_results(self.tape.record(op, args, kwargs, example))
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Record a Python function in the place of an operator."""
@@ -131,107 +130,18 @@ class Recorder:
         self.memory.write(self.memory.alias(target), self.value_of(source))
         return target
 
-    def require_apart(self, written: torch.Tensor, others: Any, may_coincide: bool) -> None:
-        """Where eager reads what it is writing, it raises, or its result depends on the order of its loops."""
-        storage = self.memory.alias(written).storage
-        for other in tensors_in(others):
-            if self.memory.alias(other).storage is storage:
-                coincide = may_coincide and layouts.same_layout(written, other)
-                if not (coincide or layouts.are_disjoint(written, other)):
-                    raise Unrecordable("an operator writes to memory that it also reads")
-
     def _as_example(self, item: Any) -> Any:
         is_real = type(item) is not Example and isinstance(item, torch.Tensor)
         return self.memory.alias(item).tensor if is_real else item
 
-    def _decomposed(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """Record the operator as simpler ones, if code is generated for all of those but not for it."""
-        generates_code, tape = self.consumer.generates_code, self.tape
-        if generates_code is None or tape.origin.should_fallback or traits(op).name in self.consumer.fallbacks:
-            return NotImplemented
-        if (decomposition := decomposition_of(op)) is None or generates_code(op):
-            return NotImplemented
-        if not all(tensor.dtype in _GENERATED_DTYPES for tensor in tensors_in(args)):
-            return NotImplemented
-        expected = self.shapes.run_operator(op, args, kwargs)
-        start, effects = len(tape.values), len(tape.effects)
-        before = {
-            (storage := self.memory.alias(tensor).storage): storage.value
-            for tensor in written_arguments(op, args, kwargs)
-        }
-        try:
-            with refusing():
-                results = self.run(decomposition, *args, **kwargs)
-        except CannotInfer as refusal:
-            if isinstance(refusal.__cause__, _MISTAKES):
-                raise refusal.__cause__ from None
-            results = NotImplemented
-        operators = {
-            value.target for value in tape.values[start:] if isinstance(value.target, OpOverload) and not value.is_view
-        }
-        if results is NotImplemented or not all(map(generates_code, operators - _NUMBER_READERS)):
-            del tape.effects[effects:]
-            for storage, value in before.items():
-                storage.value = value
-            return NotImplemented
-        for result, example in zip(leaves(results), leaves(expected), strict=True):
-            if example is not None:
-                self.memory.allocate(example, tape.conform(self.value_of(result), example))
-        return expected
-
-    def _mutate(self, op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
-        functional, outs = mutations.functional_form(op), mutations.out_names(op)
-        others = leaves((args, kwargs))
-        for tensor in written:
-            index = next(index for index, item in enumerate(others) if item is tensor)
-            self.require_apart(tensor, others[:index] + others[index + 1 :], torch.Tag.pointwise in op.tags)
-        if functional is None:
-            return self._mutate_copies(op, args, kwargs, written)
-        results = leaves(self.call(functional, *args, **{key: item for key, item in kwargs.items() if key not in outs}))
-        if outs and any(result.dtype is not tensor.dtype for tensor, result in zip(written, results, strict=True)):
-            raise Unrecordable(f"{op} computes in the dtype of its out argument")
-        if outs and (empty := [tensor for tensor in written if layouts.same([tensor.numel()], [0])]):
-            self.reallocate(empty, op, args, kwargs)
-        for tensor, result in zip(written, results, strict=True):
-            if tensor.shape != result.shape or not torch.can_cast(result.dtype, tensor.dtype):
-                raise Unrecordable(f"the result of {op} does not fit the tensor that it writes to")
-            self.assign(tensor, result)
-        return written[0] if len(written) == 1 else tuple(written)
-
-    def reallocate(self, tensors: Sequence[torch.Tensor], op: OpOverload, args: Any, kwargs: Any) -> None:
-        """Record that a call gives tensors without elements new sizes, and so new memory."""
-        for tensor in tensors:
-            if any(view.op not in IDENTITIES for view in self.memory.retire(tensor).lineage()[1:]):
-                raise Unrecordable("a view is resized")
-        self.shapes.run_operator(op, args, kwargs)
-        for tensor in tensors:
-            self.memory.allocate(tensor, self.tape.empty(tensor))
-
-    def _mutate_copies(self, op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
-        values = map_nested(self.value_of, (args, kwargs))
-        examples = [layouts.dense_like(self.shapes, tensor) for tensor in written]
-        result = self.shapes.run_operator(op, args, kwargs)
-        if not all(layouts.same(tensor.shape, old.shape) for tensor, old in zip(written, examples, strict=True)):
-            raise Unrecordable(f"{op} resizes an argument")
-        positions = [
-            index for index, item in enumerate(leaves((args, kwargs))) if any(item is tensor for tensor in written)
-        ]
-        examples += mutations.other_results(result, written)
-        value = self.tape.add(mutations.OnCopies(op, positions), *values, tuple(examples), effect=True)
-        for tensor, new in zip(written, self.allocate_results(value), strict=False):
-            self.assign(tensor, new)
-        return result
+    def _unwrapped(self, op: OpOverload, number: Any) -> Any:
+        """A number that C++ had wrapped as a tensor. Arithmetic on it gives the default dtype; a copy keeps its own."""
+        dtype = torch.bool if isinstance(number, bool | torch.SymBool) else torch.int64
+        if isinstance(number, float | torch.SymFloat):
+            dtype = torch.float64 if traits(op).is_view or op in _COPIES else torch.get_default_dtype()
+        return self.call(aten.scalar_tensor.default, number, dtype=dtype, device=torch.device("cpu"))
 
 
-_GENERATED_DTYPES = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-}
-_NUMBER_READERS = {aten.sym_size.int, aten.sym_stride.int}
-_MISTAKES = (AttributeError, NameError, TypeError)
-
-
-def _positional(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """A view's arguments after the first. The one that `expand` takes by keyword means nothing to its result."""
-    assert not kwargs.keys() - {"implicit"}, op
-    return args[1:]
+def _takes_only_wrapped_numbers(op: OpOverload, args: Sequence[Any]) -> bool:
+    is_real = isinstance(args[0], int | float | Symbolic)
+    return is_real and str(op._schema.arguments[0].type) == "Tensor" and not tensors_in(args)

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 
 from framejit.aten import layouts, private
 from framejit.aten.collectives import record_collective
-from framejit.aten.mutations import RandomFill, out_names
+from framejit.aten.mutations import RandomFill, out_names, reallocate, require_apart
 from framejit.aten.tape import options_of
 from framejit.aten.values import Unrecordable
 from framejit.shapes.operators import argument, traits
@@ -102,7 +102,7 @@ def _copy_into(
 ) -> Any:
     if not isinstance(source, torch.Tensor):
         return recorder.call(aten.fill_.Scalar, target, source)
-    recorder.require_apart(target, source, may_coincide=True)
+    require_apart(recorder.memory, [target], [target, source], may_coincide=True)
     if recorder.memory.alias(target).storage is recorder.memory.alias(source).storage and layouts.same_layout(
         target, source
     ):
@@ -161,7 +161,7 @@ def _resize(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, *args: Any
         return tensor
     if not layouts.same([tensor.numel()], [0]):
         raise Unrecordable("a tensor with elements is resized")
-    recorder.reallocate([tensor], op, (tensor, *args), kwargs)
+    reallocate(recorder.memory, [tensor], op, (tensor, *args), kwargs)
     return tensor
 
 

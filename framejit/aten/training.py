@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import torch
 
 from framejit.aten import history, layouts
 from framejit.aten.backward import record_backward
-from framejit.aten.graphs import Consumer
-from framejit.aten.interpreter import interpret
+from framejit.aten.deferred import Deferred
 from framejit.aten.memory import Alias, Storage
 from framejit.aten.partition import choose_saved
 from framejit.aten.programs import Planner
@@ -24,8 +20,6 @@ from framejit.aten.stages import Edge, Node, Stage, split_into_stages
 from framejit.aten.values import Origin, Unrecordable, Value, ancestry
 from framejit.aten.visible import Visible
 from framejit.backends.contract import CompiledGraph
-from framejit.support import settings
-from framejit.support.errors import FramejitWarning
 
 
 class Training:
@@ -34,6 +28,7 @@ class Training:
     ) -> None:
         """Record the backward and partition it. `seen` are the inputs and outputs."""
         self._recorder, self._visible = recorder, visible
+        self._lock = threading.Lock()
         self._forward = set(recorder.tape.values)
         views = {edge: visible.edges[visible.bases[alias]] for edge, alias in visible.views.items()}
         stages = split_into_stages(visible.roots, visible.inputs, views, origin_of)
@@ -184,32 +179,4 @@ class Training:
         outputs = [slot(aliases[edge]) if edge in aliases else nothing for edge in sources]
         finish = functools.partial(planner.finish, outputs=outputs, effects=stage.effects, writes={})
         # With symbolic sizes the compiler may add guards, and those are collected when the forward is compiled.
-        return finish(consumer) if memory.tape.numbers.has_symbols else _CompiledOnFirstCall(finish, consumer)
-
-
-class _CompiledOnFirstCall:
-    """Many graphs that could be differentiated never are."""
-
-    _lock = threading.RLock()
-
-    def __init__(self, compile_for: Callable[[Consumer], CompiledGraph], consumer: Consumer) -> None:
-        self._pending: tuple[Callable[[Consumer], CompiledGraph], Consumer] | None = compile_for, consumer
-
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if self._pending is not None:
-            with self._lock:
-                if self._pending is not None:
-                    self._compiled, self._pending = _compile_or_interpret(*self._pending), None
-        return self._compiled(*inputs)
-
-
-def _compile_or_interpret(compile_for: Callable[[Consumer], CompiledGraph], consumer: Consumer) -> CompiledGraph:
-    try:
-        return compile_for(consumer)
-    except Exception as bug:  # no frame is left to run in CPython instead
-        if settings.is_strict():
-            raise
-        warnings.warn(
-            f"framejit could not compile a backward graph, which runs through ATen: {bug!r}", FramejitWarning, 2
-        )
-        return compile_for(dataclasses.replace(consumer, compile=interpret))
+        return finish(consumer) if memory.tape.numbers.has_symbols else Deferred(finish, consumer, self._lock)

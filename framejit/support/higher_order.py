@@ -48,7 +48,7 @@ def autograd_function(
     each of `arguments`. Both run without gradients, and `captured` is hidden from autograd.
     """
     definition = (forward, backward, tuple(captured), differentiable, saved_count)
-    return tuple(TracedFunction.apply(definition, *arguments))
+    return tuple(TracedFunction.apply(definition, *arguments))  # type: ignore[no-untyped-call]
 
 
 class TracedFunction(torch.autograd.Function):

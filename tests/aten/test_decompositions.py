@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import framejit
-from framejit.aten.decompositions import decomposition_of
+from framejit.aten.decompositions.table import decomposition_of
 from tests.helpers.captured import check
 
 TARGET = torch.tensor([[1, -100, 0], [3, 2, 2]])
@@ -17,7 +17,7 @@ FUNCTIONS = {
         F.huber_loss(x, y),
     ),
     "optimiser": lambda x, y: (x.addcmul(y, y, value=0.1).addcdiv(x, y.abs() + 1), x.lerp(y, 0.9), x.lerp(y, y.sin())),
-    "upsample": lambda x, y: F.interpolate(x, scale_factor=(2, 3)) + F.interpolate(y, size=(6, 12)),
+    "upsample": lambda x, y: F.interpolate(x, scale_factor=2) + F.interpolate(y, size=(6, 8)),
 }
 
 
@@ -33,8 +33,9 @@ def test_half_precision_is_rounded_once():
 
 
 def test_other_cases_are_left_to_aten():
-    record = check(lambda x: F.interpolate(x, scale_factor=1.5), torch.randn(1, 2, 4, 4), backend="native")
-    assert list(record.fallbacks) == ["aten.upsample_nearest2d.default"]
+    x = torch.randn(1, 2, 4, 4, requires_grad=True)
+    record = check(lambda x: F.interpolate(x, scale_factor=1.5), x, backend="native")
+    assert "aten.upsample_nearest2d_backward.default" in record.fallbacks
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_autograd_function(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_flex_attention(backend):
     def score_mod(score, batch, head, row, column, slopes):
-        return (score + torch.ops.aten.index.Tensor(slopes, [head]) * (column - row),)
+        return (score / 5 + torch.ops.aten.index.Tensor(slopes, [head]) * (column - row),)
 
     def mask_mod(batch, head, row, column):
         return (column < row,)

@@ -1,10 +1,12 @@
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import framejit
 
@@ -63,3 +65,25 @@ def test_arithmetic_on_numbers_from_data_stays_in_the_graph():
         actual, expected = jitted(x, torch.tensor(count)), step(x, torch.tensor(count))
         assert "Compiled" in actual.grad_fn.name()
         assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in (actual, expected)))
+
+
+def test_checkpoint_around_a_jitted_block_whose_sizes_change():
+    def gradients(block):
+        torch.manual_seed(0)
+        loss = sum(checkpoint(block, torch.randn(rows, 4), use_reentrant=False).sin().sum() for rows in (3, 5, 3, 7))
+        return torch.autograd.grad(loss, block.parameters())
+
+    block = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.GELU(), nn.Linear(4, 4))
+    assert_close(gradients(framejit.jit(block)), gradients(block))
+
+
+def test_threads_compile_backwards_at_once():
+    def gradients(width, wrap):
+        model, x = models[width], torch.ones(3, width).cumsum(1)
+        return torch.autograd.grad(wrap(model)(x).sum(), model.parameters())
+
+    models = {width: nn.Sequential(nn.Linear(width, 9), nn.LayerNorm(9), nn.SiLU()) for width in range(2, 6)}
+    widths = [*models, *models]
+    with ThreadPoolExecutor(8) as pool:
+        actual = list(pool.map(gradients, widths, [framejit.jit] * 8))
+    assert_close(actual, [gradients(width, lambda model: model) for width in widths], atol=1e-4, rtol=1e-4)
