@@ -12,6 +12,8 @@ from framejit.shapes.contract import CannotInfer, Symbolic
 from framejit.shapes.dispatch import needs_static_sizes
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+# They fix a learning rate that is a float, but not one that is a tensor.
+_FUSED_OPTIMISERS = (torch._fused_adagrad_, torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_)
 # An example has no answer to these, or a wrong one.
 _ABOUT_MEMORY = (
     torch.Tensor.data_ptr,
@@ -33,6 +35,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         function = _tolist
     elif function in (torch.tensor, torch.as_tensor) and args and _holds_unknowns(args[0]):
         function = _tensor
+    elif function in _FUSED_OPTIMISERS and isinstance(kwargs.get("lr"), torch.SymFloat):
+        kwargs = {**kwargs, "lr": torch.scalar_tensor(kwargs["lr"], dtype=torch.float64, device="cpu")}
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     if not (function is torch.nn.functional.interpolate and args and args[0]._has_symbolic_sizes_strides):

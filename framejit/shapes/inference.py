@@ -75,9 +75,16 @@ def _rebuild(shapes: ShapeContext, call: Call, item: Any) -> Any:
     offset = item.offset if call.signature.places else shapes.extent(as_int(base._offset) + as_int(item.offset))
     if not item.is_base:
         return make_example(shapes, item.metadata, offset, base)
-    if (item.metadata, offset) != (base._metadata, base._offset):
+    after, before = (item.metadata, offset), (base._metadata, base._offset)
+    known = traits(call.signature.op)
+    # Two symbols that differ may have been found equal since.
+    if (known.reshapes or known.has_out) and _map_numbers(after, _simplified) != _map_numbers(before, _simplified):
         reshape_example(base, item.metadata, offset)
     return base
+
+
+def _simplified(number: SymNode) -> object:
+    return number.expr
 
 
 def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, fallible: bool) -> Any:

@@ -39,6 +39,7 @@ class Traits:
     is_composite: bool  # defined by other operators
     is_view: bool
     reshapes: bool  # changes its first argument's metadata
+    has_out: bool  # has `out=` arguments, which it may resize
     reads_offset: bool
     reads_number: bool  # returns a Python number from a tensor's data
     sized_by_data: bool
@@ -68,6 +69,7 @@ def traits(op: OpOverload) -> Traits:
         is_composite=is_dispatched and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
         is_view=is_view,
         reshapes=reshapes and name != "detach_",
+        has_out=any(argument.is_out for argument in arguments),
         reads_offset=is_view or name.startswith("as_strided"),
         reads_number=is_aten and torch.Tag.data_dependent_output in op.tags,
         sized_by_data=torch.Tag.dynamic_output_shape in op.tags or name in _UNDECLARED_DATA_SIZES,

@@ -17,7 +17,7 @@ from framejit.shapes.operators import traits
 if TYPE_CHECKING:
     from framejit.shapes.context import ShapeContext
 
-_PLAIN_TYPES = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
+_PLAIN_TYPES = frozenset({int, str, type(None), torch.dtype, torch.layout, torch.memory_format})
 _ANY_NUMBER = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
 
 
@@ -102,6 +102,8 @@ class Call:
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
             return self._shapes.metadata(value)
+        if kind is torch.device:
+            return _with_index(value)
         if kind is torch.Generator:
             return Constant(kind, "")
         raise CannotInfer(f"an operator's argument is a {kind.__name__}")
@@ -112,6 +114,15 @@ class Call:
             Place(first.setdefault(storage_key(tensor), index), tensor._offset if type(tensor) is Example else 0)
             for index, tensor in enumerate(self.tensors)
         )
+
+
+def _with_index(device: torch.device) -> torch.device:
+    """A bare "cuda" means the current GPU, which is another one in each process of a job."""
+    if device.index is None and device.type != "cpu":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is not None and accelerator.type == device.type:
+            return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
 
 
 def _settings() -> tuple[object, ...]:

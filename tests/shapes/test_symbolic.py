@@ -85,6 +85,14 @@ def test_guards_hold_sizes_and_strides_to_what_was_assumed():
     assert not trace.accepts(torch.ones(9, 4)[:, :2], torch.ones(2))
 
 
+def test_a_write_that_equates_two_sizes_reshapes_nothing():
+    for order in (lambda x, y: x.add_(y), lambda x, y: y.add_(x)):
+        assert not Trace(torch.ones(4), torch.ones(4)).run(order).reshaped
+    trace = Trace(torch.ones(4, 6))
+    strided = trace.run(lambda x: x[..., ::2]).value
+    assert not trace.shapes.run(torch.Tensor.neg_, (strided,), {}).reshaped
+
+
 def test_a_stride_with_gaps_is_a_symbol_of_its_own():
     trace = Trace(torch.ones(4, 9)[:, :6])
     other = torch.ones(3, 20)[:, :5]
@@ -111,6 +119,15 @@ def test_a_float_stays_a_run_time_value(function):
     trace = Trace(torch.ones(3), 0.5)
     assert trace.run(function).value.dtype is torch.float32
     assert all(trace.accepts(torch.ones(3), other) for other in (-2.5, 0.0, 1.0, math.inf, math.nan))
+
+
+def test_a_fused_optimisers_learning_rate_is_not_guarded():
+    trace = Trace(torch.ones(3), torch.ones(3), 0.5)
+    weight, gradient, rate = trace.inputs
+    flags = dict.fromkeys(["nesterov", "maximize", "is_first_step"], False)
+    options = {"weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0, "lr": rate, **flags}
+    assert trace.shapes.run(torch._fused_sgd_, ([weight], [gradient], []), options).written
+    assert trace.accepts(torch.ones(3), torch.ones(3), 0.25)
 
 
 def test_a_float_option_is_guarded():
