@@ -62,9 +62,9 @@ def pointer_type(to: torch.dtype) -> str:
 def constant(value: Value, shape: str = "()") -> str:
     number = value.detail
     literal = repr(number) if math.isfinite(number) else f'float("{number}")'
-    source = f"tl.full({shape}, {literal}, {dtype(torch.float32 if value.dtype in HALVES else value.dtype)})"
-    if literal == "-0.0":  # Triton makes every zero positive
-        source = f"({source} * -1.0)"
+    wide = dtype(torch.float32 if value.dtype in HALVES else value.dtype)
+    # Triton 3.6 drops the sign of a literal zero.
+    source = f"(tl.full({shape}, 0.0, {wide}) * -1.0)" if literal == "-0.0" else f"tl.full({shape}, {literal}, {wide})"
     return f"{source}.to({dtype(value.dtype)})" if value.dtype in HALVES else source
 
 

@@ -11,7 +11,7 @@ from tests.helpers.gpu import CompilingInterpreter, needs_cuda
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def check(request):
-    """`captured.check`, on the GPU or its stand-in. Tensors made in the test are on that device."""
+    """`captured.check`, with its inputs moved to the GPU, or on a stand-in."""
     backend = "native" if request.param == "cuda" else backend_on(CompilingInterpreter())
 
     def moved(inputs):
