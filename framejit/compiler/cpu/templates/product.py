@@ -103,18 +103,25 @@ class Blocking(NamedTuple):
         least_height = f.select(kept_steps.eq(steps), f.minimum(enough, height), height)
         return Blocking(blocks, width, least_height, height, step, kept_steps, copies_left)
 
-    def panel_stride(self, f: KernelFunction, tile: Tile) -> Int:
+    def _panel_stride(self, f: KernelFunction, tile: Tile) -> Int:
         # The extra row keeps the panels out of each other's cache sets.
         return (self.step + 1) * f.minimum(self.width, tile.columns)
 
-    def step_length(self, f: KernelFunction, tile: Tile) -> Int:
-        return ceil_div(self.width, tile.columns) * self.panel_stride(f, tile) + tile.lanes * self.step
+    def _step_length(self, f: KernelFunction, tile: Tile) -> Int:
+        return ceil_div(self.width, tile.columns) * self._panel_stride(f, tile) + tile.lanes * self.step
+
+    def packed(self, f: KernelFunction, element: Type, start: Value, step: Int) -> tuple[Panels, Matrix]:
+        """Where one step's panels and thin columns are kept."""
+        tile = Tile.of(f, element)
+        thin_rows = Matrix(element, f.offset(start, step * self._step_length(f, tile), element), self.step)
+        strides = f.minimum(self.width, tile.columns), self._panel_stride(f, tile)
+        return Panels(element, thin_rows.address(tile.lanes), *strides), thin_rows
 
     def arrays(self, f: KernelFunction, element: Type) -> list[Int]:
         """The lengths of a thread's packed columns, its result, the result's transpose, and its copy of rows."""
         tile, result = Tile.of(f, element), self.height * self.width
         left_copy = self.copies_left * self.height * (self.step + tile.columns)
-        return [self.kept_steps * self.step_length(f, tile), result, result, left_copy]
+        return [self.kept_steps * self._step_length(f, tile), result, result, left_copy]
 
 
 def _row_multiple(tile: Tile) -> int:
@@ -126,6 +133,29 @@ def thin_columns(f: KernelFunction, tile: Tile, columns: Int, depth: Int) -> Val
     """How many of the last columns are cheaper as dot products than padded to a vector."""
     odd = f.value(columns % tile.lanes)
     return f.select((odd <= min(tile.lanes * 3 // 8, 4)) & (odd * 3 * tile.lanes <= depth), odd, 0)
+
+
+class Columns(NamedTuple):
+    """A block of the right operand: `wide` columns in panels, then `thin` more, each as a row."""
+
+    panels: Panels
+    wide: Value
+    thin_rows: Matrix
+    thin: Value
+
+    def pack(self, f: KernelFunction, right: Right, batch: Int, depth: Span, first: Int) -> None:
+        with f.when(self.thin > 0):
+            right.pack_thin(f, self.thin_rows, self.panels, batch, depth, Span(first + self.wide, self.thin))
+        with f.when(self.wide > 0):
+            right.pack(f, self.panels, batch, depth, Span(first, self.wide))
+
+    def multiply(self, f: KernelFunction, left: Matrix, out: Matrix, rows: Int, depth: Int, step: Int) -> None:
+        """Steps after the first add to `out`."""
+        if left.element == out.element:
+            with f.when(self.wide > 0):
+                multiply_block(f, left, self.panels, out, rows, self.wide, depth, step)
+        with f.when(self.thin > 0):
+            dot_block(f, left, self.thin_rows.transposed(), out.at(0, self.wide), rows, self.thin, depth, step)
 
 
 class Resources(NamedTuple):
@@ -147,46 +177,33 @@ def write_product(
     """Give the epilogue `left @ right`, or its transpose."""
     element, tile = computed(left.element), Tile.of(f, left.element)
     packed, result_start, flipped_start, copy_start = carve(f, given.private, element, *blocking.arrays(f, element))
-    result = Matrix(element, result_start, blocking.width)
+    result, flipped = Matrix(element, result_start, blocking.width), Matrix(element, flipped_start, blocking.height)
+    copy = Matrix(element, copy_start, blocking.step + tile.columns)
     row_counts = (shape.rows, blocking.least_height, blocking.height)
     work = Work(shape.batches * blocking.column_blocks, *(ceil_div(rows, tile.lanes) for rows in row_counts))
     with claims(f, given.shared, work, packed_block) as claim:
         batch, rows, columns = _place(f, tile, shape, blocking, claim)
         thin = thin_columns(f, tile, columns.size, shape.depth)
-        wide = columns.size - thin
         is_kept = blocking.kept_steps * f.value(blocking.step) >= shape.depth
         with f.loop(0, f.maximum(ceil_div(shape.depth, blocking.step), 1)) as step:
             start = step.index * blocking.step
             depth = Span(start, f.minimum(shape.depth - start, blocking.step))
-            slot = f.offset(packed, f.select(is_kept, step.index, 0) * blocking.step_length(f, tile), element)
-            thin_rows = Matrix(element, slot, blocking.step)
-            panels = Panels(
-                element,
-                thin_rows.address(tile.lanes),
-                f.minimum(blocking.width, tile.columns),
-                blocking.panel_stride(f, tile),
-            )
+            panels, thin_rows = blocking.packed(f, element, packed, f.select(is_kept, step.index, 0))
+            block = Columns(panels, columns.size - thin, thin_rows, thin)
             with f.when(claim.is_new_block | ~is_kept):
-                with f.when(thin > 0):
-                    right.pack_thin(f, thin_rows, panels, batch, depth, Span(columns.start + wide, thin))
-                with f.when(wide > 0):
-                    right.pack(f, panels, batch, depth, Span(columns.start, wide))
+                block.pack(f, right, batch, depth, columns.start)
             part = left.matrix(batch).at(rows.start, start)
-            copy = Matrix(element, copy_start, blocking.step + tile.columns)
-            sizes = rows.size, wide, thin, depth.size
             # Half precision is widened once for all the panels; a few dot products read it where it lies.
-            is_copied = f.value(part.column_stride).ne(1) | (wide > 0) & (part.element != element)
+            is_copied = f.value(part.column_stride).ne(1) | (block.wide > 0) & (part.element != element)
             with f.when(is_copied):
                 copy_matrix(f, part, copy, rows.size, depth.size)
-                multiply_columns(f, copy, panels, thin_rows, result, *sizes, step.index)
+                block.multiply(f, copy, result, rows.size, depth.size, step.index)
             with f.when(~is_copied):
-                multiply_columns(f, part._replace(column_stride=1), panels, thin_rows, result, *sizes, step.index)
-        is_transposed = f.value(transposed) > 0
-        with f.when(is_transposed):
-            flipped = Matrix(element, flipped_start, blocking.height)
+                block.multiply(f, part._replace(column_stride=1), result, rows.size, depth.size, step.index)
+        with f.when(f.value(transposed) > 0):
             copy_matrix(f, result.transposed(), flipped, columns.size, rows.size)
             finish(f, given, flipped, batch, columns, rows)
-        with f.when(~is_transposed):
+        with f.when(f.value(transposed).eq(0)):
             finish(f, given, result, batch, rows, columns)
 
 
@@ -197,26 +214,6 @@ def _place(f: KernelFunction, tile: Tile, shape: Shape, blocking: Blocking, clai
     top = claim.start * tile.lanes
     rows = Span(top, f.minimum(claim.stop * tile.lanes, shape.rows) - top)
     return batch, rows, Span(first, f.minimum(stop, shape.columns) - first)
-
-
-def multiply_columns(
-    f: KernelFunction,
-    left: Matrix,
-    panels: Panels,
-    thin_rows: Matrix,
-    out: Matrix,
-    rows: Int,
-    wide: Value,
-    thin: Value,
-    depth: Int,
-    step: Int,
-) -> None:
-    """Multiply by `wide` packed columns and by `thin` more. Steps after the first add to `out`."""
-    if left.element == out.element:
-        with f.when(wide > 0):
-            multiply_block(f, left, panels, out, rows, wide, depth, step)
-    with f.when(thin > 0):
-        dot_block(f, left, thin_rows.transposed(), out.at(0, wide), rows, thin, depth, step)
 
 
 def finish(f: KernelFunction, given: Resources, result: Matrix, batch: Int, rows: Span, columns: Span) -> None:

@@ -16,7 +16,7 @@ from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, copy_matrix
 from framejit.compiler.cpu.templates.claims import Work, claims, counter_bytes
 from framejit.compiler.cpu.templates.patches import Patches, load_spaced
-from framejit.compiler.cpu.templates.product import Matrices, Resources, Span, finish, multiply_columns, thin_columns
+from framejit.compiler.cpu.templates.product import Columns, Matrices, Resources, Span, finish, thin_columns
 from framejit.compiler.cpu.templates.routine import routine
 
 CHANNEL_MULTIPLE = 16
@@ -119,8 +119,8 @@ def _convolve(
                 right = right.at(step.index)
                 with f.when(thin > 0):
                     copy_matrix(f, right.at(0, wide).transposed(), thin_rows, thin, depth)
-                multiply_columns(
-                    f, left, Panels.over(f, right), thin_rows, out, rows.size, wide, thin, depth, step.index
+                Columns(Panels.over(f, right), wide, thin_rows, thin).multiply(
+                    f, left, out, rows.size, depth, step.index
                 )
         pixels = Matrix(element, pixel_start, 4 * row)
         _transform_results(f, results, patches, plan, strips, rows.size, pixels, failed)

@@ -1,11 +1,18 @@
 import math
 import random
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import framejit
+from framejit.compiler.cpu.builder import F32
+from framejit.compiler.cpu.engine import compile_assembly
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.target import INSTRUCTION_SETS, Target
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels
+from framejit.compiler.cpu.templates.multiply import multiply_block
 from tests.helpers.templates import check, laid_out
 
 
@@ -97,3 +104,17 @@ def test_weights_that_share_an_input_are_one_launch(layouts):
     with torch.profiler.profile() as profile:
         jitted(*calls[0])
     assert sum("matmul" in event.name for event in profile.events()) == 1
+
+
+@pytest.mark.parametrize(("name", "instruction"), [("avx512", r"vfmadd\w+ps.*zmm"), ("neon", r"fmla\s+v\d+\.4s")])
+def test_tiles_use_the_vectors_of_other_processors(name, instruction):
+    shape = INSTRUCTION_SETS[name]
+    target = Target(name, shape.vector_bytes, shape.registers, 32 << 10, 1 << 20, shape.machine)
+    function = KernelFunction(target)
+    matrix = Matrix(F32, function.argument(0), 64)
+    multiply_block(function, matrix, Panels.over(function, matrix), matrix, 8, 48, 64, 0)
+    while function.routines():  # down to the widest tile
+        routine = max(function.routines().values(), key=lambda routine: routine.name)
+        function = KernelFunction(target, routine.name, routine.parameters)
+        routine.write(function)
+    assert len(re.findall(instruction, compile_assembly(function.module(), target.machine))) >= 8 * 3
