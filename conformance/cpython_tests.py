@@ -6,6 +6,7 @@ Each module gets a process, since the tests change interpreter state.
 
 import argparse
 import contextlib
+import fnmatch
 import importlib
 import io
 import multiprocessing
@@ -30,6 +31,8 @@ TIME_LIMIT_S = 20
 
 # Tests of what a JIT cannot keep: frames and tracebacks, reference counts and the moment of freeing, recursion depth.
 EXEMPT = {
+    "ordered_dict.*.test_highly_nested_subclass": "reference counts",
+    "raise.TestContext.test_3611": "reference counts",
     "iter.TestCase.test_reduce_mutating_builtins_iter": "deletes built-ins that the compiler itself needs",
 }
 
@@ -108,7 +111,7 @@ def main():
         for label, (problem, causes) in results_of(name, options.every, options.k).items():
             total, whole = total + 1, whole + (not problem and not causes)
             first_causes.update(causes[:1])
-            if problem and label in EXEMPT:
+            if problem and any(fnmatch.fnmatch(label, pattern) for pattern in EXEMPT):
                 exempt += 1
             elif problem:
                 failed += 1

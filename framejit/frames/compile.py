@@ -107,14 +107,16 @@ def _overlap_guard(written: list[TensorValue], inputs: list[TensorValue | Scalar
     if not written or len(written) + len(others) < 2:
         return None
     overlaps = memory_overlaps([value.real for value in written], [value.real for value in others])
-    return MemoryOverlapIs(*(tuple(v.source for v in group if v.source) for group in (written, others)), overlaps)
+    sources = [tuple(value.source for value in group if value.source) for group in (written, others)]
+    return MemoryOverlapIs(sources[0], sources[1], overlaps)
 
 
 def _recovery(record: Record, is_expected: bool) -> Callable[[Exception], Any]:
     """An operator that fails on its data is replayed in CPython, which raises eager's own exception at its line."""
 
     def recover(error: Exception) -> Any:
-        if isinstance(error, _NEVER_REPLAYED):
+        # Checkpointing ends its recomputation by raising from a saved-tensor hook.
+        if isinstance(error, _NEVER_REPLAYED) or type(error).__name__ == "_StopRecomputationError":
             raise error
         if not is_expected:
             report_bug(record, error)

@@ -12,7 +12,8 @@ from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any
 
-from bytecode import Bytecode, CellVar, CompilerFlags, Instr, Label, TryBegin, TryEnd
+from bytecode import Bytecode, CompilerFlags
+from bytecode.instr import CellVar, Instr, Label, TryBegin, TryEnd
 
 from framejit.guards.sources import MISSING
 from framejit.tracer.decoder import VERSION, Instruction, Listing, loop_exit, prepare_call

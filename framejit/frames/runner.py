@@ -175,7 +175,7 @@ class Runner:
             warnings.warn(message, FramejitWarning, stacklevel=3)
         return False
 
-    def _compile(self, site: Site, slots: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]] | None:
+    def _compile(self, site: Site, slots: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
         try:
             with progress.compiling(self.record), collector.paused():
                 built = None
@@ -200,7 +200,8 @@ class Runner:
         with self.record.phase("trace"):
             segment = trace_segment(site.position, slots, policy, site.history)
         self._idle_work = 0 if segment.tx.graph.operator_count else self._idle_work + segment.idle_work + _SEGMENT_WORK
-        ending, pause = segment.ending, None
+        ending = segment.ending
+        pause: Callable[[list[Any]], Any] | None = None
         if ending is not None:
             complaint = ending.cause if ending.unless_it_raises else None
             stop = _Stop(self._site(segment.position), ending.action, not segment.tx.graph.operator_count, complaint)

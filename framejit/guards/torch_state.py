@@ -19,6 +19,7 @@ from torch.autograd import forward_ad
 from framejit.guards import _evaluator
 from framejit.support.tensor_layout import dtype_code, torch_function_address
 
+_FUNCTION_MODE = "a torch function mode"
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")
 
 
@@ -50,7 +51,7 @@ def _thread_settings() -> Iterator[_Setting]:
     yield _Setting("inference mode", torch.is_inference_mode_enabled, "_ZN3c1013InferenceMode10is_enabledEv")
     yield _key_setting("running below autograd", DispatchKey.AutogradCPU, excluded=True, is_obstacle=False)
     modes = "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv"
-    yield _Setting("a torch function mode", torch._C._len_torch_function_stack, modes, is_obstacle=True)
+    yield _Setting(_FUNCTION_MODE, torch._C._len_torch_function_stack, modes, is_obstacle=True)
     yield _key_setting("a torch dispatch mode", DispatchKey.Python)
     yield _key_setting("a torch.func transform", DispatchKey.FuncTorchDynamicLayerFrontMode)
     yield _key_setting("torch.jit.trace", torch._C._parse_dispatch_key("Tracer"))  # type: ignore[arg-type]
@@ -126,15 +127,13 @@ _SETTINGS.append(_Setting("forward-mode AD", lambda: forward_ad._current_level >
 class Snapshot(NamedTuple):
     codes: bytes  # what the evaluator compares
     values: tuple[Any, ...]
+    default_device: torch.device | None  # not among the codes: it needs a guard of its own
 
     @property
     def obstacle(self) -> str | None:
         """What is active that keeps code from being traced."""
-        return next((s.name for s, value in zip(_SETTINGS, self.values, strict=True) if s.is_obstacle and value), None)
-
-    @property
-    def traceable(self) -> bool:
-        return self.obstacle is None
+        active = [s.name for s, value in zip(_SETTINGS, self.values, strict=True) if s.is_obstacle and value]
+        return next((name for name in active if name != _FUNCTION_MODE or self.default_device is None), None)
 
     def change_since(self, earlier: Snapshot) -> str:
         for setting, before, after in zip(_SETTINGS, earlier.values, self.values, strict=True):
@@ -148,5 +147,11 @@ class Snapshot(NamedTuple):
         return f"grad mode is {'on' if self.values[0] else 'off'}, and torch's other settings are unchanged"
 
 
+def default_device() -> torch.device | None:
+    """The device of `torch.set_default_device`, if that is the only function mode."""
+    mode = torch._C._get_function_stack_at(0) if torch._C._len_torch_function_stack() == 1 else None
+    return mode.device if mode is not None and type(mode).__module__ == "torch.utils._device" else None
+
+
 def snapshot() -> Snapshot:
-    return Snapshot(_evaluator.current_settings(), tuple(setting.read() for setting in _SETTINGS))
+    return Snapshot(_evaluator.current_settings(), tuple(setting.read() for setting in _SETTINGS), default_device())

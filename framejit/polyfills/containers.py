@@ -11,7 +11,8 @@ from typing import Any
 from framejit.polyfills.protocols import search
 from framejit.polyfills.registry import UNSET, fail_as, give_up, polyfill, same_or_equal
 
-_KEYS, _ITEMS = type({}.keys()), type({}.items())
+_KEYS: Any = type({0: 0}.keys())
+_ITEMS: Any = type({0: 0}.items())
 _SET_LIKE = (set, frozenset, _KEYS, _ITEMS)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 

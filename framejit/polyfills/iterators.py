@@ -31,7 +31,7 @@ def enumerate_(iterable: Iterable[Any], start: Any = 0) -> Iterator[tuple[int, A
 
 def _rows(iterators: list[Iterator[Any]], strict: bool) -> Iterator[tuple[Any, ...]]:
     while iterators:
-        row = []
+        row: list[Any] = []
         for iterator in iterators:
             if (item := next(iterator, UNSET)) is UNSET:
                 if strict:

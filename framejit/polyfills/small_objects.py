@@ -116,7 +116,7 @@ def get_state(self: Any, /) -> Any:
 
 @polyfill(object.__reduce_ex__)
 def reduce_for_copying(self: Any, protocol: int, /) -> Any:
-    kind = type(self)
+    kind: Any = type(self)
     if kind.__reduce__ is not object.__reduce__:
         return self.__reduce__()
     if protocol < 2 or hasattr(kind, "__getnewargs_ex__") or native_base(kind) not in (object, list, dict, tuple):

@@ -43,6 +43,10 @@ class Cut(Exception):
         self.enters = enters  # and that may call the user's functions
 
 
+class Generalise(Exception):
+    """The trace has fixed sizes that, as it now turns out, will change. It starts again."""
+
+
 class Raised(Exception):
     """The traced program raised `exception`."""
 

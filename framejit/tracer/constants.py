@@ -194,7 +194,7 @@ def _stand_in(tx: Tracer, value: Value) -> Any:
     if value.type is types.FunctionType:
         return lambda *args, **kwargs: None
     if value.type is types.GeneratorType:
-        return (item for item in ())
+        return (item for item in "")
     base = native_base(value.type)
     if base not in (object, list, tuple, dict, set, frozenset, deque, OrderedDict):
         raise breaks.OPAQUE_OBJECT(f"this use of an object of type `{value.type.__name__}`")

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
-from bytecode import Bytecode, CellVar, Compare, FreeVar, Instr, Label, TryBegin, TryEnd
+from bytecode import Bytecode
+from bytecode.instr import CellVar, Compare, FreeVar, Instr, Label, TryBegin, TryEnd
 
 from framejit.polyfills.statements import exit_with_exception, special_method
 

@@ -6,7 +6,7 @@ import builtins
 import types
 from typing import Any
 
-from bytecode import FreeVar
+from bytecode.instr import FreeVar
 
 from framejit.polyfills import protocols as polyfills
 from framejit.tracer import breaks, constants, interpreter, scalars

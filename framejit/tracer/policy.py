@@ -27,6 +27,12 @@ class History:
 
     def __init__(self) -> None:
         self._seen: defaultdict[tuple[int, Hashable], set[str]] = defaultdict(set)
+        # Whether an earlier trace has read tensors, and whether an object passed in has since gained some, as a KV
+        # cache does. State that is carried from call to call is about to grow, so no size is then worth fixing.
+        self.has_tensors = self.carries_state = False
+
+    def knows(self, source: Source, part: Hashable) -> bool:
+        return (hash(source), part) in self._seen
 
     def variety(self, source: Source, part: Hashable, value: float) -> int:
         """Note `value`, and say how many different ones there have been."""

@@ -1,12 +1,13 @@
 """Importing this module fills the tables of opcodes and handlers."""
 
 from framejit.tracer import opcodes
-from framejit.tracer.builtin import functions, mappings, objects, sequences, sets, text
+from framejit.tracer.builtin import context_variables, functions, mappings, objects, sequences, sets, text
 from framejit.tracer.protocols import classes
 from framejit.tracer.torch_rules import control_flow, custom_functions, settings, tensors
 
 __all__ = [
     "classes",
+    "context_variables",
     "control_flow",
     "custom_functions",
     "functions",

@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from framejit.guards import torch_state
 from framejit.guards.kinds import Guard, TorchStateIs
 from framejit.guards.sources import Slot
 from framejit.support.errors import GraphBreakError
 from framejit.support.records import Break, Location
-from framejit.tracer import breaks, interpreter, rules  # noqa: F401  (`rules` fills the tables of handlers)
+from framejit.tracer import breaks, constants, interpreter, rules  # noqa: F401  (`rules` fills the tables of handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, OverBudget, Raised
 from framejit.tracer.frame import PENDING, Frame, FramePosition, Position
 from framejit.tracer.origins import Origin, is_users, origin_of
@@ -89,11 +91,14 @@ def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, hist
     while True:
         tx = Tracer(policy, history, outer_exception, headroom)
         tx.guards[TorchStateIs] = TorchStateIs(state)
+        if torch._C._len_torch_function_stack():
+            tx.graph.default_device = constants.unwrap(tx, tx.query(torch_state.default_device))
         tx.frames = _frames(position, slots)
         tx.stop = -1 if ending is None else ending.step
         outcome = _attempt(tx, ending)
         idle_work += 0 if tx.graph.operator_count else tx.work
         if isinstance(outcome, Segment):
+            history.has_tensors = True
             outcome.idle_work = idle_work
             return outcome
         ending = outcome and _checked(policy, outcome)
@@ -148,6 +153,8 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
         results = code.finish([result] if result is not None else [v for f in tx.frames for v in f.values()])
     except GraphBreak as graph_break:
         return _ending_for_break(tx, graph_break, ending)
+    except breaks.Generalise:
+        return None
     except Cut as cut:
         if cut.step and not cut.runs_instruction:
             return Ending(cut.step, Action.TRACE)

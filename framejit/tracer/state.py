@@ -69,7 +69,7 @@ class Tracer:
         self.asked_if_compiling: dict[Frame, None] = {}
         self.compile_time_writes: dict[DictValue, Frame] = {}  # made by code that knew it was being traced
 
-        self.guards: dict[Hashable, Guard] = {}
+        self.guards: dict[Any, Guard] = {}
         self.graph = GraphBuilder(self)
         self.changed: dict[Object, None] = {}  # outside objects that the trace wrote to
         self.compared: dict[Object, None] = {}  # outside objects whose identity it relied on

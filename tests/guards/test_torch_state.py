@@ -65,7 +65,7 @@ def test_change_of_setting_fails_the_guard(program, context, words, traceable):
     with context():
         assert program() is None
         assert words in program.explain()
-        assert torch_state.snapshot().traceable == traceable
+        assert (torch_state.snapshot().obstacle is None) == traceable
     assert program() == ()
 
 

@@ -57,6 +57,24 @@ def test_inference_mode_around_a_whole_function():
     assert not torch.is_inference_mode_enabled()
 
 
+def test_the_default_device_is_traced_and_guarded():
+    fast = framejit.jit(lambda: torch.ones(2) + torch.arange(2), fullgraph=True)
+    for device in ("meta", "cpu", "meta"):
+        with torch.device(device):
+            assert fast().device.type == device
+    assert fast().tolist() == [1, 2]
+    assert framejit.stats(fast).graphs == 3
+
+
+def test_a_device_context_inside_traced_code():
+    def make(x):
+        with torch.device("meta"):
+            shell = torch.ones(2)
+        return shell.is_meta, x + torch.ones(4)
+
+    Differential(make).check(X)
+
+
 def test_autocast_keeps_no_stale_weights():
     layer = nn.Linear(4, 4)
     run = Differential(torch.autocast("cpu")(lambda x: layer(x)))

@@ -243,6 +243,6 @@ def _debugger(name: str) -> Callable[..., None]:
     return refuse
 
 
-for _function in (breakpoint, sys.settrace, sys._getframe):
-    handles(_function)(_debugger(_function.__name__))
+for _inspector in (breakpoint, sys.settrace, sys._getframe):
+    handles(_inspector)(_debugger(_inspector.__name__))
 handles_named("pdb", "set_trace")(_debugger("set_trace"))

@@ -119,6 +119,7 @@ def _querying(function: Callable[..., Any]) -> Callable[..., Value | None]:
     return handler
 
 
+_function: Any
 for _function in (
     sys.getrecursionlimit,
     threading.get_ident,

@@ -15,7 +15,7 @@ import time
 import types
 import warnings
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ _IMMUTABLE = (
     *(str, bytes, range, slice, tuple, object, types.NoneType, types.EllipsisType, types.CodeType),
     *(re.Pattern, re.Match, torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo),
 )
-_IMPURE_METHODS = ("__setattr__", "__delattr__", "__sizeof__", "__reduce__", "__reduce_ex__")
+_IMPURE_METHODS = ("__enter__", "__exit__", "__setattr__", "__delattr__", "__sizeof__", "__reduce__", "__reduce_ex__")
 _BUILTINS = "abs all any ascii bin chr divmod format hash hex len max min oct ord pow repr round sum"
 _FUNCTIONS = {
     id(function): function
@@ -47,6 +47,7 @@ _FUNCTIONS = {
 }
 _TAKE_ITERABLES = {id(function) for function in (str.join, bytes.join, bytes, math.fsum, math.dist)}
 _ARITHMETIC = re.compile(r"__(r?(add|sub|mul|(true|floor)div|mod|divmod|pow|[lr]shift|and|or|xor)|eq|ne|[lg][te])__")
+_DICT_WRITERS = ("__setitem__", "__delitem__", "pop", "popitem", "setdefault", "update", "clear")
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict)
 
 
@@ -64,6 +65,11 @@ def can_rehearse(real: Any) -> bool:
     """Whether it is harmless to call on stand-ins, to learn its error."""
     owner = getattr(real, "__objclass__", None) or getattr(real, "__self__", None)
     return is_pure(real) or owner in _CONTAINERS or owner is builtins or real in (range, slice, type, super)
+
+
+def bypasses_order(method: Any, receiver: type) -> bool:
+    """Whether it is a method of dict that leaves an OrderedDict's own list of keys out of step."""
+    return method.__objclass__ is dict and method.__name__ in _DICT_WRITERS and issubclass(receiver, OrderedDict)
 
 
 def has_side_effects(real: Any) -> bool:
@@ -85,7 +91,7 @@ def try_fold(tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Valu
     is_method = type(real) in C_METHODS
     if is_method and real.__objclass__ is not object:
         # The method reads an int's or a str's contents directly, whatever a subclass overrides.
-        keeps = real.__name__ in ("format", "format_map", "__mod__", "__format__")
+        keeps = real.__objclass__ not in (*_NUMBERS, str) or "format" in real.__name__ or real is str.__mod__
         args = [constants.payload(tx, arg) if place == 0 or not keeps else arg for place, arg in enumerate(args)]
     if all(constants.is_plain(tx, arg, mutable=mutable) for arg in (*args, *kwargs.values())):
         return constants.fold(tx, real, args, kwargs)
@@ -106,3 +112,22 @@ def _declines(method: Any, other: type) -> bool:
         return False
     is_comparison = len(method.__name__) == len("__eq__") and method.__name__ != "__or__"
     return is_comparison or method.__objclass__ in _NUMBERS
+
+
+def rule_for_numpy(real: Any) -> Callable[..., Value | None] | None:
+    """NumPy's elementwise functions, and its product, on Python numbers: models use them on their sizes."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not (type(real) is numpy.ufunc or real is numpy.prod):
+        return None
+
+    def handler(tx: Tracer, /, *args: Value) -> Value | None:
+        if not all(constants.is_plain(tx, arg) for arg in args):
+            return None
+        try:
+            with numpy.errstate(all="raise"):
+                result = real(*(constants.unwrap(tx, arg) for arg in args))
+        except (ArithmeticError, TypeError, ValueError):
+            return None
+        return constants.wrap(tx, result) if isinstance(result, numpy.generic) else None
+
+    return handler

@@ -33,7 +33,7 @@ from framejit.variables import (
 
 Sequence = TupleValue | ListValue
 
-_ITERATOR_TYPES = {base: type(iter(base())) for base in (list, tuple, deque)}
+_ITERATOR_TYPES: dict[Any, type] = {base: type(iter(base())) for base in (list, tuple, deque)}
 _UNROLLED_TRIP_COUNTS = 2  # a loop that has had more different lengths than this is no longer unrolled
 
 

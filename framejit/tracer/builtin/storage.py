@@ -12,7 +12,7 @@ import torch
 
 from framejit.guards.kinds import Equals, Is, KeysAre, LengthIs
 from framejit.guards.sources import MISSING, Computed, Item, Source
-from framejit.support.type_facts import IDENTITY_CONSTANTS, is_value_constant, native_base
+from framejit.support.type_facts import C_METHODS, IDENTITY_CONSTANTS, is_value_constant
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.protocols import attributes, calls, operators
 from framejit.tracer.state import Tracer
@@ -62,9 +62,25 @@ def _require_short(container: Object) -> None:
         raise breaks.LIMIT(f"`{container.source}` has more than {MAX_LENGTH:,} items")
 
 
+def _is_safe_to_walk(ordered: OrderedDict[Any, Any]) -> bool:
+    """Walking one hashes its keys, and fails if it was changed through `dict`'s methods."""
+    try:
+        keys = dict.keys(ordered)
+        is_safe = all(_is_native_hasher(type(key).__hash__) for key in keys)
+        return is_safe and len(list(OrderedDict.values(ordered))) == len(keys)
+    except KeyError:
+        return False
+
+
+def _is_native_hasher(hasher: Any) -> bool:
+    return type(hasher) in C_METHODS or hasher is enum.Enum.__hash__ or hasher is torch.Tensor.__hash__
+
+
 def _snapshot(container: Object, method: str = "__iter__") -> tuple[Source, tuple[Any, ...]]:
     """The items of an outside container that cannot be indexed, as a tuple."""
     _require_short(container)
+    if _base(container) is OrderedDict and not _is_safe_to_walk(container.real):
+        raise breaks.OPAQUE_OBJECT(f"the keys of `{container.source}`")
     iterate = getattr(_base(container), method)
     source = Computed(tuple, Computed(iterate, container.source, template="{}"), template="tuple({})")
     return source, tuple(iterate(container.real))
@@ -267,7 +283,7 @@ def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = Fal
 def _has_native_hash(tx: Tracer, value: Value) -> bool:
     """Whether a guard may hash it: guards run none of the user's code."""
     hasher = attributes.lookup(tx, value.type, "__hash__")
-    return not isinstance(hasher, Object) or hasher.real is enum.Enum.__hash__ or hasher.real is torch.Tensor.__hash__
+    return not isinstance(hasher, Object) or _is_native_hasher(hasher.real)
 
 
 def entries(tx: Tracer, mapping: DictValue) -> dict[Hashable, Value]:
@@ -334,7 +350,7 @@ def ordered_members(tx: Tracer, container: SetValue) -> list[Hashable]:
 
 def has_member(tx: Tracer, container: SetValue, key: Hashable) -> bool:
     if container.keys is None and _is_constant_key(key):
-        contains = native_base(container.type).__contains__  # type: ignore[attr-defined]
+        contains = _base(container).__contains__
         found: bool = contains(container.real, key)
         tx.guard(Is(Computed(contains, container.source, key, template="({1} in {0})"), found))
         return found

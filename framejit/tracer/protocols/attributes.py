@@ -55,6 +55,7 @@ _READABLE = (
     collections.deque,
     functools.partial,
 )
+_COMPUTED = ("__isabstractmethod__",)  # but these run code
 _WRITABLE = (types.FunctionType, types.CellType, BaseException, collections.defaultdict, StopIteration)
 _EXCEPTION_DEFAULTS = {"__cause__": NONE, "__context__": NONE, "__traceback__": NONE, "__suppress_context__": FALSE}
 
@@ -153,7 +154,7 @@ def _get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
             return ABSENT  # a slot that has not been assigned
         if defined_in is BaseException and name in _EXCEPTION_DEFAULTS:
             return _EXCEPTION_DEFAULTS[name]
-    elif type(descriptor) is types.MemberDescriptorType or defined_in in _READABLE:
+    elif type(descriptor) is types.MemberDescriptorType or (defined_in in _READABLE and name not in _COMPUTED):
         return read_field(tx, owner, descriptor)
     raise unknown_object(owner, f"`{defined_in.__name__}.{name}`")
 
@@ -491,7 +492,7 @@ def _class_method_get(tx: Tracer, descriptor: Value, instance: Value, owner: Val
     return tx.new_method(function, tx.class_value(instance.type) if owner is NONE else owner)
 
 
-_TupleGetter: Any = type(collections.namedtuple("Sample", "first").first)  # type: ignore[name-match,attr-defined]
+_TupleGetter: Any = type(collections.namedtuple("Sample", "first").first)  # type: ignore[attr-defined]
 
 
 def _tuple_getter_index(getter: Any) -> int:

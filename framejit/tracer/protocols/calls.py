@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
+from torch._compile import _disable_dynamo
 
 from framejit import polyfills
 from framejit.guards.kinds import Is
@@ -28,7 +28,7 @@ from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Ob
 
 Keywords = Mapping[str, Value]
 
-_LAZILY_DISABLED = torch._disable_dynamo(len).__code__
+_LAZILY_DISABLED = _disable_dynamo(len).__code__
 _ANONYMOUS = re.compile(r"target|(kw)?args\[[^]]*\]")
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
@@ -87,7 +87,7 @@ def _call_known(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Key
             return None
         return _try_native(tx, real, [*map(tx.realize, args)], _realized(tx, kwargs))
     rule = handler_for(real) or torch_operators.rule_for_object(real) or distributed.rule_for(real)
-    rule = rule or _rule_from_marks(function)
+    rule = rule or pure.rule_for_numpy(real) or _rule_from_marks(function)
     if rule is None:
         return None
     tx.guard(Is(function.source, real))
@@ -134,6 +134,8 @@ def _call_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> 
 def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> Value | Frame | None:
     """Carry out a call of something written in C: a handler, else a fold, else a polyfill."""
     if type(real) in C_METHODS and not (args and issubclass(args[0].type, real.__objclass__)):
+        return None
+    if type(real) in C_METHODS and pure.bypasses_order(real, args[0].type):
         return None
     handler = handler_for(real)
     if handler is not None and (handled := _apply(tx, handler, args, kwargs)) is not None:

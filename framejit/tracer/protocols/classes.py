@@ -33,6 +33,7 @@ from framejit.variables import (
 # What `type` itself reads from a namespace, and so the model of a class needs too.
 _MODEL_KEYS = ("__module__", "__qualname__", "__slots__")
 _IMPLICIT_WRAPPERS = {"__new__": staticmethod, "__init_subclass__": classmethod, "__class_getitem__": classmethod}
+_cached_subclass_check = vars(abc)["_abc_subclasscheck"]
 
 
 def _is(value: Value, real: Any) -> bool:
@@ -238,18 +239,15 @@ def _is_abstract_subclass(tx: Tracer, kind: ClassValue, subclass: type) -> bool:
     if kind.real in subclass.__mro__:
         return True
     tracked = tx.class_value(subclass)
-    if tracked.source is None:
-        # An abstract class may look for methods, so ask about a twin that has their names.
-        members = {
-            name: None if value is NONE else len
-            for base in subclass.__mro__[::-1]
-            for name, value in tx.class_value(base).members.items()
-        }
-        methods = {name: stub for name, stub in members.items() if name not in (*_MODEL_KEYS, *_IMPLICIT_WRAPPERS)}
-        subclass = type(subclass.__name__, (subclass,), methods)
+    if tracked.source is not None:
+        return operators.truth(tx, tx.query(_cached_subclass_check, kind, tracked, template="issubclass({1}, {0})"))
+    # An abstract class may look for methods, so ask about a twin of the model that has their names.
+    members = {name: value for base in subclass.__mro__[::-1] for name, value in tx.class_value(base).members.items()}
+    names = members.keys() - {*_MODEL_KEYS, *_IMPLICIT_WRAPPERS}
+    twin = type(subclass.__name__, (subclass,), {name: None if members[name] is NONE else len for name in names})
     # The answer changes only when a class is registered somewhere, which changes the token.
     tx.guard(Equals(Computed(abc.get_cache_token, template="the registered abstract classes"), abc.get_cache_token()))
-    return bool(abc.ABCMeta.__subclasscheck__(kind.real, subclass))
+    return bool(_cached_subclass_check(kind.real, twin))
 
 
 @handles(abc.ABCMeta.__instancecheck__)

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from framejit.guards.kinds import Guard, Is, TensorMatches
-from framejit.guards.sources import Computed, Item, Slot, Source
+from framejit.guards.sources import Computed, InstanceDict, Item, Slot, Source
 from framejit.shapes import CannotInfer, Inferred, ShapeContext, storage_key
 from framejit.support import marks
 from framejit.support.records import Location
@@ -75,12 +75,21 @@ class Scope:
 
 def _identifier(name: str) -> str:
     name = re.sub(r"_modules|_parameters|_buffers|[^A-Za-z0-9]+", "_", name)
-    return re.sub(r"_+", "_", name)[-60:].strip("_0123456789" if name[:1].isdigit() else "_") or "value"
+    return re.sub(r"_+", "_", name)[-60:].lstrip("_0123456789").rstrip("_") or "value"
 
 
 def _is_argument(source: Source) -> bool:
     """Whether it is an argument or inside a plain container that is, unlike a weight or a setting."""
     while isinstance(source, Item):
+        source = source.base
+    return isinstance(source, Slot)
+
+
+def _is_passed_in(source: Source) -> bool:
+    """Whether it is an argument, or inside an object that is, but for a module's parameters and buffers."""
+    while isinstance(source, Item | InstanceDict):
+        if isinstance(source, Item) and source.index in ("_modules", "_parameters", "_buffers"):
+            return False
         source = source.base
     return isinstance(source, Slot)
 
@@ -91,6 +100,7 @@ class GraphBuilder:
         self.shapes = ShapeContext()
         self.entry_modes = self.modes = Modes.current()
         self.changes_modes = False
+        self.default_device: torch.device | None = None
         self.scopes = [Scope(None)]
         self.inputs: dict[Node, TensorValue | Scalar] = {}
         self.operators: Counter[Location] = Counter()
@@ -132,10 +142,22 @@ class GraphBuilder:
         patience = _STATIC_PARAMETER_SHAPES if isinstance(real, torch.nn.Parameter) else 1
         marked = marks.dynamic_dims(real) if self._tx.policy.symbolic_sizes else ()
         rank = real.dim()
+        if self._follows_state(source, real):
+            marked = tuple(range(rank))
         sizes = [d for d, n in enumerate(real.shape) if self._varies(source, (rank, d), n, patience) or d in marked]
         if real.is_contiguous():
             return sizes, []
         return sizes, [d for d, n in enumerate(real.stride()) if n > 1 and self._varies(source, (rank, d, "stride"), n)]
+
+    def _follows_state(self, source: Source, real: torch.Tensor) -> bool:
+        policy, history = self._tx.policy, self._tx.history
+        if policy.dynamic is False or not policy.symbolic_sizes or real.dim() < 2 or not _is_passed_in(source):
+            return False
+        is_new = history.has_tensors and not history.knows(source, (real.dim(), 0))
+        if is_new and not _is_argument(source) and not history.carries_state:
+            history.carries_state = True
+            raise breaks.Generalise
+        return history.carries_state
 
     def tensor(self, example: torch.Tensor, node: Node | None) -> TensorValue:
         value = self._by_example[id(example)] = self._tx.new(TensorValue(torch.Tensor))

@@ -48,7 +48,11 @@ def applied(modes: Modes) -> Iterator[None]:
     """Run a block under `modes`, and undo whatever it changes of them."""
     before = Modes.current()
     try:
-        with torch.inference_mode(modes.inference) if modes.inference != before.inference else contextlib.nullcontext():
+        with contextlib.ExitStack() as contexts:
+            if modes.inference != before.inference:
+                contexts.enter_context(torch.inference_mode(modes.inference))
+            if torch._C._len_torch_function_stack():  # the default device, which the graph's nodes name themselves
+                contexts.enter_context(torch._C.DisableTorchFunction())
             _make(Modes.current().calls_to_reach(modes))
             yield
     finally:
@@ -57,6 +61,7 @@ def applied(modes: Modes) -> Iterator[None]:
 
 def running_under(entry: Modes, modes: Modes, graph: Callable[..., Any], changes_modes: bool) -> Callable[..., Any]:
     """`graph`, made to run under `modes` when called under `entry`."""
+    changes_modes |= torch._C._len_torch_function_stack() > 0
     if modes == entry and not changes_modes:
         return graph
 

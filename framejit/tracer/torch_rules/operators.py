@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
@@ -20,7 +21,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SYMBOLIC
-from framejit.variables import Constant, ListValue, Object, Scalar, TensorValue, TupleValue, Value
+from framejit.variables import NONE, Constant, ListValue, Object, Scalar, TensorValue, TupleValue, Value
 
 _MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 # Their answers or effects lie outside what examples and guards describe.
@@ -44,7 +45,7 @@ def is_operator(real: Any) -> bool:
 
 def rule_for_object(real: Any) -> Callable[..., Value] | None:
     """A handler, if an object that is not written in C is an operator all the same."""
-    if issubclass(type(real), torch.library.CustomOpDef):
+    if issubclass(type(real), CustomOpDef):
         real = real._opoverload
     if issubclass(type(real), OpOverload | OpOverloadPacket):
         return lambda tx, /, *args, **kwargs: call_operator(tx, real, args, kwargs)
@@ -121,6 +122,10 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     if name in _RESHAPE_IN_PLACE and isinstance(args[0], TensorValue) and args[0].source is None:
         return _reshape_in_place(tx, name, args[0], args[1:], kwargs)
     _refuse_internals(tx, target, name, args, kwargs)
+    if (device := tx.graph.default_device) is not None and kwargs.get("device", NONE).type is types.NoneType:
+        from torch.utils._device import _device_constructors
+
+        kwargs = {**kwargs, "device": Constant(device)} if target in _device_constructors() else kwargs
     inferred = infer(tx, target, args, kwargs)
     results = _leaves(inferred.value)
     has_effect = inferred.written or inferred.fallible or inferred.random or inferred.data_dependent

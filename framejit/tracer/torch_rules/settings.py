@@ -46,8 +46,14 @@ _GUARDED = (
 _FIXED = (
     *(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.xpu.is_available),
     *(torch.mtia.is_available, torch.accelerator.is_available, torch.accelerator.current_accelerator),
-    *(_C._is_autocast_available, _C._get_privateuse1_backend_name, _C._get_default_device, torch.get_default_device),
-    *(torch.jit.is_scripting, torch.promote_types, torch.can_cast, torch.compiler.is_exporting, _C._log_api_usage_once),
+    *(_C._is_autocast_available, _C._get_privateuse1_backend_name),
+    *(
+        torch._jit_internal.is_scripting,
+        torch.promote_types,
+        torch.can_cast,
+        torch.compiler.is_exporting,
+        _C._log_api_usage_once,
+    ),
 )
 _ABOUT_MODES = re.compile("grad|autocast|inference|dispatch|multithreading")
 _GETTER = re.compile(r"_?(get|is|has)_\w+|_\w+_(enabled|available)")
@@ -59,6 +65,11 @@ def _folding(function: Callable[..., Any]) -> Callable[..., Value]:
 
 for _function in (*_GUARDED, *_FIXED):
     handles(_function)(_folding(_function))
+
+
+@handles(torch.get_default_device)
+def _default_device(tx: Tracer, /) -> Value:
+    return Constant(torch.empty(0, device=tx.graph.default_device).device)
 
 
 def ask(tx: Tracer, real: Any, args: list[Value]) -> Value | None:
