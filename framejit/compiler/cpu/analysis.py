@@ -18,6 +18,7 @@ from framejit.compiler.cpu.target import Target
 from framejit.compiler.index import Index, Var
 
 _TYPICAL_SIZE = 250  # stands in for a symbolic size
+_LARGEST_UNROLLED = 64  # values
 _WORTH_KEEPING = 5  # instructions; anything cheaper is computed again in a later pass
 
 
@@ -112,53 +113,42 @@ def loads(values: Iterable[ir.Value]) -> list[tuple[ir.Value, Index]]:
 
 
 def vector_dim(kernel: ir.Kernel, target: Target) -> Var:
-    """The dim whose vectors are estimated to take the fewest instructions per element."""
+    """The dim that fills the lanes best."""
     if any(store.mode is ir.Mode.COLUMN_SUM for store in kernel.stores):
         return kernel.reduced[-1]
-    width, reduced = target.lanes(), frozenset(kernel.reduced)
-    row = math.prod(max(1, typical(variable.size)) for variable in reduced)
-
-    def frequency(variables: frozenset[Var]) -> float:
-        return 1 / row if variables.isdisjoint(reduced) else 1
-
-    def estimate(variable: Var) -> float:
-        def access(index: Index, *, storing: bool = False) -> int:
-            step = stride_of(kernel, index, variable)
-            if step is not None and (step in (0, 1) or (step in DENSE_STEPS and not storing)):
-                return 1 if step in (0, 1) else 2 * abs(step)
-            return 2 * width
-
-        size = max(1, typical(variable.size))
-        vectors = math.ceil(size / width) / size
-        work = [(kernel.variables[value], cost(value)) for value in kernel.values]
-        work += [(kernel.variables[value], access(index)) for value, index in loads(kernel.values)]
-        work += [
-            (kernel.variables_of(store.address), 2 * access(store.address, storing=True)) for store in kernel.stores
-        ]
-        total = sum(count * frequency(used) * (vectors if variable in used else 1 / size) for used, count in work)
-        if variable in reduced:
-            total += sum(
-                8 / row if v.op == "reduce" else 16 * vectors for v in kernel.values if v.op in ("reduce", "scan")
-            )
-        return total + 8 / size / (1 if variable in reduced else row)
-
     # Only the last reduced dim keeps the iterations of a scatter in order.
     inner = kernel.reduced[-1:] if has_fixed_order(kernel) else kernel.reduced
-    return min([*reversed(inner), *reversed(kernel.parallel)], key=estimate)
+    candidates = [*reversed(inner), *reversed(kernel.parallel)]
+    return min(candidates, key=lambda variable: _instructions_per_element(kernel, variable, target.lanes()))
+
+
+def _instructions_per_element(kernel: ir.Kernel, along: Var, width: int) -> float:
+    def access(index: Index, dense_steps: Container[int] = ()) -> int:
+        step = stride_of(kernel, index, along)
+        return 1 if step in (0, 1) else 2 * abs(step) if step and step in dense_steps else 2 * width
+
+    def frequency(used: frozenset[Var]) -> float:
+        return (vectors if along in used else 1 / size) / (row if used.isdisjoint(kernel.reduced) else 1)
+
+    size, row = max(1, typical(along.size)), math.prod(max(1, typical(variable.size)) for variable in kernel.reduced)
+    vectors = math.ceil(size / width) / size
+    work = [(kernel.variables[value], cost(value)) for value in kernel.values]
+    work += [(kernel.variables[value], access(index, DENSE_STEPS)) for value, index in loads(kernel.values)]
+    work += [(kernel.variables_of(store.address), 2 * access(store.address)) for store in kernel.stores]
+    total = sum(count * frequency(used) for used, count in work)
+    if along not in kernel.reduced:
+        return total + 8 / size / row  # the loop's own cost
+    across_lanes = {"reduce": 8 / row, "scan": 16 * vectors}
+    return total + 8 / size + sum(across_lanes.get(value.op, 0) for value in kernel.values)
 
 
 def unroll_short_dim(kernel: ir.Kernel) -> ir.Kernel | None:
     """Write out a last dim too short to fill a vector, such as x, y and z, if the dim before it can take over."""
-    if len(kernel.parallel) < 2 or has_fixed_order(kernel):
+    if len(kernel.parallel) < 2 or len(kernel.values) > _LARGEST_UNROLLED:
         return None
     *outer, short = kernel.parallel
     size, before = short.size, outer[-1]
-    if (
-        not isinstance(size, int)
-        or size not in DENSE_STEPS
-        or size * len(kernel.values) > 200
-        or typical(before.size) < 8
-    ):
+    if not isinstance(size, int) or size not in DENSE_STEPS or typical(before.size) < 8:
         return None
     strides = {(stride_of(kernel, s.address, before), stride_of(kernel, s.address, short)) for s in kernel.stores}
     read = {stride_of(kernel, index, before) for _, index in loads(kernel.values)}

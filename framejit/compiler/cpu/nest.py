@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 from framejit.compiler import index as indexing
+from framejit.compiler import ir
 from framejit.compiler.cpu.builder import Int, Value
 from framejit.compiler.cpu.scope import Scope
 from framejit.compiler.cpu.target import Target
@@ -105,9 +106,11 @@ class Widths(NamedTuple):
     rest: int
 
     @staticmethod
-    def choose(target: Target, variable: Var, registers: int) -> Widths:
+    def choose(target: Target, variable: Var, registers: int, values: Iterable[ir.Value] = ()) -> Widths:
+        """The main loop gives the widest load among the values about that many registers."""
         rest, size = target.lanes(), variable.size
-        main = min(rest * registers, GRAIN)
+        widest = max((value.dtype.itemsize for value in values if value.op == "load"), default=4)
+        main = min(max(rest, target.lanes(max(widest, 4)) * registers), GRAIN)
         if isinstance(size, int):
             while rest >= 2 * size and rest > 1:
                 rest //= 2

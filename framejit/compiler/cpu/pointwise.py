@@ -35,7 +35,9 @@ class Pointwise:
         self.root, self.k, self.kernel, self.along = scope, scope.k, scope.kernel, along
         self.passes, self.last = split_into_passes(self.kernel)
         cost = sum(step.cost for step in (*self.passes, self.last))
-        self.widths = Widths.choose(self.k.target, along, 4 if 20 < cost < 50 else 2 if cost < 100 else 1)
+        # Light kernels wait for memory anyway, and heavy ones have work enough to overlap.
+        registers = 4 if 20 < cost < 50 else 2 if cost < 100 else 1
+        self.widths = Widths.choose(self.k.target, along, registers, self.kernel.values)
 
     def write(self) -> None:
         kernel, root = self.kernel, self.root

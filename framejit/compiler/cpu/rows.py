@@ -11,10 +11,10 @@ from framejit.compiler import ir
 from framejit.compiler.cpu import accumulate
 from framejit.compiler.cpu.analysis import Pass, has_fixed_order, loads, others, split_into_passes
 from framejit.compiler.cpu.builder import F64, I1, Value
-from framejit.compiler.cpu.elements import held_type, load_element, store_element, stored_type
+from framejit.compiler.cpu.column_sums import ColumnSums
+from framejit.compiler.cpu.elements import load_element, store_element, stored_type
 from framejit.compiler.cpu.nest import (
     CACHE_LINE,
-    GRAIN,
     State,
     Stretch,
     Team,
@@ -51,10 +51,18 @@ class Rows:
             self.kernel, row_buffers=(self.row_size.constant or 0) <= _LONGEST_BUFFERED_ROW
         )
         self.together = self._should_share_rows()
-        self.line_length = round_up(scope.index(along.size), GRAIN)  # in a row buffer
-        self.buffer_length = extent(scope, self.outer) * self.line_length
+        self.row_team = Team.of(scope, ~self.together)  # the threads that divide the rows
         self.prefetches = self._plan_prefetches()
-        self.column_sums = [store for store in self.kernel.stores if store.mode is ir.Mode.COLUMN_SUM]
+        self.line_length = round_up(scope.index(along.size), self.k.target.lanes())  # in scratch memory
+        length = extent(scope, self.outer) * self.line_length
+        self.scratch = Scratch(self.k)
+        self.buffers = {
+            value: self.scratch.add(length * _buffer_dtype(value).itemsize, self.row_team.size)
+            for step in self.passes
+            for value in step.saves
+        }
+        self.exchange = self.scratch.add(F64.bytes)
+        self.column_sums = ColumnSums(scope, self.scratch, length)
 
     def _should_share_rows(self) -> Value:
         k, rows, size = self.k, self.rows, self.row_size
@@ -63,21 +71,14 @@ class Rows:
         return rows * (size // k.threads + _BARRIER_COST) < ceil_div(rows, k.threads) * size
 
     def write(self) -> None:
-        k, root = self.k, self.root
-        teams = Team.of(root, ~self.together)
-        scratch = Scratch(k)
-        saved = [value for step in self.passes for value in step.saves]
-        self.buffers = {v: scratch.add(self.buffer_length * _buffer_dtype(v).itemsize, teams.size) for v in saved}
-        self.exchange = scratch.add(F64.bytes)
-        self.partial_sums = [scratch.add(self.buffer_length * store.value.dtype.itemsize) for store in self.column_sums]
-        self.total_sums = [scratch.add(self.buffer_length * F64.bytes) for _ in self.column_sums]
-        self.row_team = teams
-        scratch.reserve((k.maximum(self.rows, 1) if self.column_sums else self.rows) * k.maximum(self.row_size, 1))
+        k, root, sums = self.k, self.root, self.column_sums
+        self.scratch.reserve((k.maximum(self.rows, 1) if sums.stores else self.rows) * k.maximum(self.row_size, 1))
         root.hoist()
-        if self.column_sums:
-            self._rows_with_column_sums()
+        if sums.stores:
+            sums.over_rows(*self.row_team.share(self.rows), self._rows)
+            sweep(root, self.outer, self.along, Team.of(root), self._finish_column_sums, [])
         else:
-            self._rows(*teams.share(self.rows))
+            self._rows(*self.row_team.share(self.rows))
 
     def _rows(self, start: Value, stop: Value) -> None:
         k = self.k
@@ -93,14 +94,12 @@ class Rows:
         """One loop over the row. Gives the results of its reductions."""
         k, count = self.k, len(step.reductions)
         registers = 1 if step.scans or step.cost > 100 else 2 if step.cost > 30 or count > 2 else 4
-        widths = Widths.choose(k.target, self.along, registers)
+        widths = Widths.choose(k.target, self.along, registers, step.values)
         short = not self.outer and isinstance(self.along.size, int) and self.along.size <= _RUN * widths.main
 
         def narrowed(state: State) -> State:
-            folded = [
-                accumulate.fold(r, partial, widths.rest) for r, partial in zip(step.reductions, state, strict=False)
-            ]
-            return folded + state[count:]
+            pairs = zip(step.reductions, state, strict=False)
+            return [accumulate.fold(reduction, partial, widths.rest) for reduction, partial in pairs] + state[count:]
 
         def run(stretch: Stretch, state: State) -> State:
             fresh = [accumulate.identity(k, reduction, widths.main) for reduction in step.reductions]
@@ -122,19 +121,19 @@ class Rows:
 
     def _vector(self, step: Pass, line: Value, scope: Scope, state: State) -> State:
         assert scope.lanes is not None
-        k, width = self.k, scope.lanes.width
-        position = line * self.line_length + scope.index(self.along)
+        width = scope.lanes.width
+        position = self._position(line, scope)
         for value in step.restores:
             scope.values[value] = load_element(self._buffer(value), _buffer_dtype(value), width, position)
         self._prefetch_next_row(step, scope, width)
         state = accumulate.run_pass(step, scope, state)
         for value in step.saves:
             store_element(scope.vector(value), self._buffer(value), _buffer_dtype(value), position)
-        for store, sums in zip(self.column_sums, self.partial_sums, strict=True):
-            if store in step.stores:
-                term = scope.vector(store.value)
-                k.store(k.load(sums.of(k.thread), term.type, position) + term, sums.of(k.thread), position)
+        self.column_sums.add(step.stores, scope, position)
         return state
+
+    def _position(self, line: Value, scope: Scope) -> Value:
+        return line * self.line_length + scope.index(self.along)
 
     def _buffer(self, value: ir.Value) -> Value:
         return self.buffers[value].of(self.row_team.member)
@@ -142,7 +141,8 @@ class Rows:
     def _plan_prefetches(self) -> list[tuple[Pass, ir.Argument, Index]]:
         """Spread the next row's reads and writes over the passes, or memory would idle while the busiest one runs."""
         kernel = self.kernel
-        if not kernel.parallel or len(self.passes) < 2:
+        fits_cache = (self.row_size.constant or 0) * 8 <= self.k.target.l2_bytes
+        if not kernel.parallel or len(self.passes) < 2 or not fits_cache:
             return []
         streams = [(load.detail, index) for load, index in loads(kernel.values) if not load.inputs]
         streams += [(store.target, store.address) for store in kernel.stores if not ir.indirect_values(store.address)]
@@ -177,40 +177,9 @@ class Rows:
             joined.values = loop.values
         return joined.values[0]
 
-    def _rows_with_column_sums(self) -> None:
-        """Each thread sums the columns of its own rows; then the threads divide the columns and add up those sums."""
-        k, width = self.k, self.k.target.lanes()
-        wide = F64.of(width)
-        sums = [
-            (held_type(store.value.dtype).of(width), partial.of(k.thread), total.of(k.thread))
-            for store, partial, total in zip(self.column_sums, self.partial_sums, self.total_sums, strict=True)
-        ]
-        with k.loop(0, self.buffer_length, width) as column:
-            for type, partial, total in sums:
-                k.store(k.constant(0, type), partial, column.index)
-                k.store(k.constant(0, wide), total, column.index)
-        start, stop = k.share(self.rows)
-        with k.loop(start, stop, _RUN) as run:
-            self._rows(run.index, k.minimum(run.index + _RUN, stop))
-            with k.loop(0, self.buffer_length, width) as column:
-                for type, partial, total in sums:
-                    new = k.resize(k.load(partial, type, column.index), F64)
-                    k.store(k.load(total, wide, column.index) + new, total, column.index)
-                    k.store(k.constant(0, type), partial, column.index)
-        k.barrier()
+    def _finish_column_sums(self, stretch: Stretch, state: State) -> State:
+        def vector(scope: Scope, state: State) -> State:
+            self.column_sums.finish(scope, self._position(stretch.line, scope))
+            return state
 
-        def line(stretch: Stretch, state: State) -> State:
-            body = functools.partial(self._store_column_sums, stretch.line)
-            return vectors(stretch, self.along, Widths.choose(k.target, self.along, 1), body, state)
-
-        sweep(self.root, self.outer, self.along, Team.of(self.root), line, [])
-
-    def _store_column_sums(self, line: Value, scope: Scope, state: State) -> State:
-        assert scope.lanes is not None
-        k, wide = self.k, F64.of(scope.lanes.width)
-        position = line * self.line_length + scope.index(self.along)
-        for store, totals in zip(self.column_sums, self.total_sums, strict=True):
-            with k.loop(0, k.threads, 1, [k.constant(0, wide)]) as loop:
-                loop.values = [loop.values[0] + k.load(totals.of(loop.index), wide, position)]
-            scope.store(store, k.resize(loop.values[0], held_type(store.value.dtype)))
-        return state
+        return vectors(stretch, self.along, Widths.choose(self.k.target, self.along, 1), vector, state)

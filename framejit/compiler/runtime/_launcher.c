@@ -130,6 +130,8 @@ static PyObject *int_tuple(const int64_t *numbers, int count)
 /* `allocator(sizes, strides)` is the public route. It also raises torch's own error when the direct one has failed. */
 static PyObject *allocate(Frame *frame, PyObject *allocator, int dtype, int ndim, const int32_t *dims)
 {
+    if (ndim > TENSOR_MAX_DIMS)
+        return PyErr_Format(PyExc_RuntimeError, "a compiled graph cannot make a tensor of %d dims", ndim);
     int64_t shape[2 * TENSOR_MAX_DIMS];
     uint64_t elements = 1;
     for (int i = 0; i < ndim; i++) {

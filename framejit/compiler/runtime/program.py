@@ -47,6 +47,16 @@ class Op(enum.IntEnum):
 _APPLIED = {"//": Op.DIV, "%": Op.MOD, "min": Op.MINIMUM, "max": Op.MAXIMUM}
 
 
+@functools.cache
+def _direct_allocator(dtype: torch.dtype) -> int:
+    """`allocator_code`, once the private route has been seen to give the tensor that the public one gives."""
+    code, dims = allocator_code(dtype), array("q", [2, 3, 1, 2])
+    instructions = array("i", [Op.ALLOCATE, 7, 0, 0, code, 0, 1, 2, 3, Op.RETURN, 1, 0])
+    (made,) = _launcher.Program(instructions.tobytes(), b"", b"", dims.tobytes(), (lambda *shape: None,), 0, 1)()
+    works = type(made) is torch.Tensor and made.is_cpu and (made.dtype, *made.shape, *made.stride()) == (dtype, *dims)
+    return code if works else -1
+
+
 class NativeCall(NamedTuple):
     name: str
     code: LoadedCode
@@ -147,7 +157,7 @@ class ProgramWriter:
     def _allocate(self, buffer: Buffer, register: int) -> None:
         assert buffer.kind is Kind.OWNED, f"{buffer} is used before it is made"
         allocator = functools.partial(torch.empty_strided, dtype=buffer.dtype, device=buffer.device)
-        code = allocator_code(buffer.dtype) if buffer.device.type == "cpu" else -1
+        code = _direct_allocator(buffer.dtype) if buffer.device.type == "cpu" else -1
         self._emit(
             Op.ALLOCATE, register, self._keep(allocator), code, *map(self._number, buffer.sizes + buffer.strides)
         )

@@ -12,7 +12,7 @@ import torch
 
 from framejit.compiler import index, ir, ops
 from framejit.compiler.cpu import kernels, library
-from framejit.compiler.runtime import _launcher, program, torch_link
+from framejit.compiler.runtime import _launcher, program
 from framejit.compiler.schedule import Binding, Buffer, Call, Kind, Launch, Pointer, Schedule, View
 from tests.helpers.hand_kernels import CPU, load, threads
 
@@ -49,9 +49,9 @@ def cubed():
 
 @pytest.mark.parametrize("direct", [True, False])
 def test_outputs_are_ordinary_tensors(direct, monkeypatch):
-    assert torch_link.allocator_code(torch.float32) >= 0
+    assert program._direct_allocator(torch.float32) >= 0
     if not direct:
-        monkeypatch.setattr(program, "allocator_code", lambda dtype: -1)
+        monkeypatch.setattr(program, "_direct_allocator", lambda dtype: -1)
     run = cubed()
     assert type(run) is _launcher.Program
     for size in (0, 5, 100_000):
