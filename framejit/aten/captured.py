@@ -7,16 +7,15 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.node import map_arg
 
 from framejit.aten import control_flow, private
 from framejit.aten.recorder import Recorder
-from framejit.aten.values import Origin
+from framejit.aten.values import Origin, map_nested
 from framejit.shapes import call_on_examples
 from framejit.shapes.contract import Symbolic
 from framejit.shapes.examples import tensors_in
@@ -62,12 +61,11 @@ class CapturedRunner:
                 values[node] = functools.partial(self.run, found) if isinstance(found, fx.GraphModule) else found
             elif node.op not in ("placeholder", "output"):
                 self._enter(self._origin(node, outer))
-                values[node] = self._call(node, *_plain(map_arg((node.args, node.kwargs), values.__getitem__)))
+                values[node] = self._call(node, *_filled((node.args, node.kwargs), values))
                 with self.recorder.own_code():
                     tape.numbers.check_assumptions()
         self._enter(outer)
-        outputs: Any = map_arg(module.graph.output_node().args[0], values.__getitem__)
-        return tuple(outputs)
+        return tuple(_filled(module.graph.output_node().args[0], values))
 
     def origin_of(self, autograd_node: Any) -> Origin:
         """Of the captured node that made it."""
@@ -138,10 +136,12 @@ def _makes_unknown(node: fx.Node) -> bool:
     return all(isinstance(item, Symbolic) and symbols.isdisjoint(item.node.expr.free_symbols) for item in operands)
 
 
-def _plain(item: Any) -> Any:
-    """FX's immutable lists and dicts as ordinary ones."""
-    if isinstance(item, fx.immutable_collections.immutable_list):
-        return [_plain(part) for part in item]
-    if type(item) is tuple:
-        return tuple([_plain(part) for part in item])
-    return {key: _plain(part) for key, part in item.items()} if isinstance(item, dict) else item
+def _filled(item: Any, values: Mapping[fx.Node, Any]) -> Any:
+    """Arguments with values in the place of nodes. Unlike `fx.map_arg`, it gives ordinary lists."""
+
+    def fill(leaf: Any) -> Any:
+        if isinstance(leaf, slice):
+            return slice(*map(fill, (leaf.start, leaf.stop, leaf.step)))
+        return values[leaf] if isinstance(leaf, fx.Node) else leaf
+
+    return map_nested(fill, item)

@@ -99,7 +99,7 @@ class Training:
         # A rerun gives the gradients of the visible tensors directly, so the stage needs edges to them all.
         sources = list(dict.fromkeys([*exits, *(reach if roots else ())]))
         tensors, numbers = self._stage_inputs(stage)
-        watched = [storage for storage in self._roots if storage in stage.reads]
+        watched = sorted(stage.reads & self.watched, key=lambda storage: storage.born)
         kept = [self._kept(planner, storage) for storage in watched]
         shared = {
             storage.value: slot

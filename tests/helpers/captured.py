@@ -40,7 +40,7 @@ def twins(inputs):
     def twin(item):
         if not isinstance(item, torch.Tensor):
             return item
-        copy = torch.empty_strided(item.shape, item.stride(), dtype=item.dtype).copy_(item.detach())
+        copy = torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device=item.device).copy_(item.detach())
         return copy.detach().requires_grad_(item.requires_grad)
 
     return [twin(item) for item in inputs]
@@ -69,7 +69,7 @@ def observe(graph, inputs):
     sources = [item for item in leaves if getattr(item, "requires_grad", False)]
     roots = [item for item in outputs if getattr(item, "grad_fn", None) is not None]
     if roots:
-        tangents = [torch.randn(root.shape).to(root.dtype) for root in roots]
+        tangents = [torch.randn(root.shape).to(root) for root in roots]
         seen["gradients"] = torch.autograd.grad(roots, sources, tangents, allow_unused=True)
     return seen
 
