@@ -54,13 +54,14 @@ ROUNDING = """
 ROUNDING_OF_EXACT = """
     {x}.var({d}, correction=0); {x}.log_softmax({d}); F.layer_norm({x}, {x}.shape[{d}:], eps=0.1); F.silu({x})
     {x}.norm(dim={d}); {x} * ({x} * {x} + 1).mean(-1, keepdim=True).rsqrt()
-    {x}.nan_to_num(0, 1, 1) @ {x}.isnan().mT.float()
+    {x}.nan_to_num(0, 1, 1) @ {x}.isnan().mT.float(); {x} @ {x}.mT; F.linear({x}, {y}) + 1; {x}.mT @ {y}
 """
 WRITES = """
     {x}.add_({y}.clone()); {x}.mul_({c}); {x}.copy_({y}.clone()); {x}.sub_({x}.flip({d})); {x}.zero_(); {x}.neg_()
     {x}.select({d}, {n}).fill_({c}); {x}[{n}] = {c}; {x}[1:] = {x}[:-1].clone(); {x}[0] += {x}[-1] * 2; {x}[{i}] = {c}
     {x}.index_fill_({d}, {i}, {c}); {x}.narrow({d}, {n}, 1).copy_({x}.amax({d}, keepdim=True)); {x}.clamp_(min={c})
     {x}.index_copy_({d}, {i}[:1], -{x}.narrow({d}, 0, 1)); {x}.diagonal(0, {d}, {e}).add_(1); {x}[..., ::2] *= 2
+    {x}[1:, :-1] += 1; {x}[-1, 1:] = -{x}[0, :-1]; {x}[:, 0, 1:].add_({y}.max()); {x}[{i}] -= 1; {x}[:, {i}] = {x}.min()
 """
 
 
