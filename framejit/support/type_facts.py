@@ -21,6 +21,8 @@ IDENTITY_CONSTANTS = frozenset(
         types.EllipsisType,
         types.NotImplementedType,
         types.CodeType,
+        types.GenericAlias,
+        types.UnionType,
         re.Pattern,
         torch.dtype,
         torch.layout,

@@ -42,7 +42,7 @@ from framejit.variables import (
 _MAX_DEPTH = 24  # also what ends the walk through a container that holds itself
 _IMMUTABLE_CONTAINERS = (tuple, torch.Size, frozenset, slice, range)
 _MUTABLE_CONTAINERS = (list, dict, set)
-_OTHER_CONSTANTS = (range, re.Match, types.GenericAlias, types.UnionType)
+_OTHER_CONSTANTS = (range, re.Match, types.GenericAlias)
 _PAYLOADS: dict[type, Callable[[Any], Any]] = {int: int.__index__, float: float.__float__, str: str.__str__}
 _ITERATORS = {type(iter(sample)) for sample in ("", "é", b"", range(0), range(1 << 64))} | {reversed}
 

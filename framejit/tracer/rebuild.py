@@ -17,6 +17,7 @@ from framejit.guards.sources import Computed, Source
 from framejit.support.type_facts import C_CALLABLES, find_in_mro, is_immutable_class, native_base
 from framejit.tracer import scalars
 from framejit.tracer.builtin import storage
+from framejit.tracer.origins import Origin, origin_of
 from framejit.tracer.state import Tracer
 from framejit.variables import (
     ABSENT,
@@ -59,6 +60,10 @@ class Escapes(Exception):
 def _bind_native(method: Any, receiver: Any) -> Any:
     is_class_method = type(method) is types.ClassMethodDescriptorType
     return method.__get__(None, receiver) if is_class_method else method.__get__(receiver, type(receiver))
+
+
+def _is_polyfill(code: Value) -> bool:
+    return isinstance(code, Constant) and origin_of(code.value.co_filename) is Origin.POLYFILL
 
 
 def _make_partial(function: Any, args: tuple[Any, ...]) -> functools.partial[Any]:
@@ -151,6 +156,8 @@ class Rebuilder:
             return self._spell_call(storage.real_instance_dict, self.expression(value.owner))
         if kind is types.MethodType and fields["__func__"].type in C_CALLABLES - {types.BuiltinFunctionType}:
             return self._spell_call(_bind_native, *map(self.expression, (fields["__func__"], fields["__self__"])))
+        if kind is types.FunctionType and _is_polyfill(fields["__code__"]):
+            return self._escape(value)  # it stands for an object of another type
         if kind in _CONSTRUCTOR_FIELDS:
             return self._spell_call(kind, *(self.expression(fields[name]) for name in _CONSTRUCTOR_FIELDS[kind]))
         if kind is functools.partial:

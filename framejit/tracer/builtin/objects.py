@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import operator
 import re
 import sys
 import threading
@@ -128,6 +129,17 @@ for _function in (
     logging.Logger.isEnabledFor,
 ):
     handles(_function)(_querying(_function))
+
+
+def _getter_keys(getter: Any) -> Any:
+    return getter.__reduce__()[1]
+
+
+@handles(operator.itemgetter.__call__, operator.attrgetter.__call__)
+def _call_getter(tx: Tracer, getter: Object, value: Value, /) -> Value:
+    """An outside getter is called as a traced one with the same keys."""
+    keys = iteration.unpack(tx, tx.query(_getter_keys, getter, template="the keys of {}"))
+    return calls.call(tx, calls.call(tx, tx.class_value(getter.type), keys), [value])
 
 
 @handles(logging.Logger._log)

@@ -293,6 +293,8 @@ def _native_get(tx: Tracer, native: type, owner: Value, name: str) -> Value:
         return getter(tx, owner, name)
     if has_generic_attributes(native, for_writing=False):
         return _generic_get(tx, owner, name)
+    if isinstance(owner, Constant) and lookup(tx, native, name).type not in C_METHODS:
+        return constants.fold(tx, getattr, [owner, Constant(name)])
     raise unknown_object(owner, f"the attributes of `{native.__name__}`")
 
 

@@ -129,9 +129,14 @@ def _flex_attention(
     block_mask: Value = NONE,
     scale: Value = NONE,
     enable_gqa: Value = FALSE,
+    return_lse: Value = FALSE,
     kernel_options: Value = NONE,
+    *,
+    return_aux: Value = NONE,
 ) -> Value:
     graph = tx.graph
+    if return_aux is not NONE or operators.truth(tx, return_lse):
+        raise breaks.SUBGRAPH("`flex_attention` comes with a request for more than the output")
     if not all(isinstance(tensor, TensorValue) for tensor in (query, key, value)):
         raise breaks.SUBGRAPH("`flex_attention` comes with unusual tensors")
     q, k, v = (graph.example(tensor) for tensor in tensors_of(tx, tx.new_tuple([query, key, value])))

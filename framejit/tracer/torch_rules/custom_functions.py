@@ -10,6 +10,7 @@ import torch
 
 from framejit.polyfills.autograd import FunctionContext
 from framejit.support import higher_order
+from framejit.support.type_facts import find_in_mro
 from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls, iteration
@@ -48,7 +49,10 @@ def _forward(tx: Tracer, kind: Value, args: Sequence[Value], needs: list[bool], 
     return result, context
 
 
-@handles(vars(torch.autograd.Function)["apply"].__func__)
+_APPLY = find_in_mro(torch.autograd.Function.__mro__, "apply", None)  # written in C from torch 2.14
+
+
+@handles(getattr(_APPLY, "__func__", _APPLY))
 def _apply(tx: Tracer, kind: Value, /, *args: Value) -> Value:
     graph = tx.graph
     needs = [isinstance(arg, TensorValue) and graph.example(arg).requires_grad for arg in args]
