@@ -184,6 +184,8 @@ class _Fusion:
             return
         if second.anchor or first.loops[0].device != second.loops[0].device:
             return
+        if first.anchor and (second.body.width is not None or first not in second.needs):
+            return
         if first.body.size + second.body.size > _MAX_VALUES:
             return
         for head, tail in _alignments(first.body, second.body, bool(first.anchor)):
@@ -240,13 +242,13 @@ def _once_per_row(body: Body, width: Index) -> Body:
 
 def _reordered(body: Body, other: Body) -> Body | None:
     """A lone pointwise loop with its outer dims in the order in which the other body walks a buffer that they share."""
-    if len(body.members) != 1 or body.width is not None:
+    if len(body.members) != 1 or body.width is not None or len(body.members[0].loop.parallel) <= 2:
         return None
     loop, dims = body.members[0]
     accesses = [(value.detail, value.index or 0) for value in loop.values if value.op == "load"]
     for buffer, address in accesses + ([(loop.store.target, loop.store.address)] if loop.store else []):
         wanted = other.stores.get(buffer) or next(iter(other.loads.get(buffer, ())), None)
-        if wanted and len(other.loads.get(buffer, ())) <= 1 and len(loop.parallel) > 2:
+        if wanted and len(other.loads.get(buffer, ())) <= 1:
             order = loops.following(loops.ordered(loop)[0], address, wanted)
             if order[-1] is dims[-1].variable:
                 return Body.of(loop, loops.merged(order, loop.indices), None)
@@ -267,15 +269,14 @@ def _joined(head: Body, tail: Body) -> Body | None:
 
 
 def _suits(first: Group, body: Body, tail: Body) -> bool:
-    """An epilogue is pointwise, cannot fail, and keeps the template's innermost dim whole."""
+    """An epilogue cannot fail, reads the first output, and keeps the template's innermost dim whole."""
     if not isinstance(first.anchor, TemplateNode):
         return True
     assert first.body
     outputs = writes(first.anchor)
     innermost = first.anchor.launch.outputs[0].sizes[-1:]
     return (
-        body.width is None
-        and all(member.loop.store for member in tail.members)
+        all(member.loop.store for member in tail.members)
         and (innermost in ((), (1,)) or body.cuts[-1:] == innermost)
         and not first.body.stores.keys().isdisjoint(tail.loads)
         and tail.loads.keys().isdisjoint(outputs[1:])

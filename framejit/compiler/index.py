@@ -26,6 +26,7 @@ _T = TypeVar("_T")
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _intern_lock = threading.Lock()
 _serials = itertools.count()
+_NO_ATOMS: frozenset[Atom] = frozenset()
 _by_serial = operator.attrgetter("serial")
 
 # Equal layers repeat the same index arithmetic.
@@ -153,7 +154,7 @@ def terms(index: Index) -> Terms:
 
 
 def atoms(index: Index) -> frozenset[Atom]:
-    return frozenset() if isinstance(index, int) else index.atoms
+    return _NO_ATOMS if isinstance(index, int) else index.atoms
 
 
 def varies(index: Index) -> bool:
@@ -383,6 +384,7 @@ def _is_nonnegative(size: Index) -> bool:
     return floor is not None and floor >= 0
 
 
+@memoised
 def at_most(left: Index, right: Index) -> bool:
     """Whether `left <= right` is certain. False means false or unknown."""
     difference = right - left
@@ -456,7 +458,7 @@ def fixed_part(index: Index) -> Index:
 
 
 def product(sizes: Iterable[Index]) -> Index:
-    return functools.reduce(operator.mul, sizes, 1)
+    return math.prod(sizes)  # type: ignore[arg-type]
 
 
 def dot(indices: Sequence[Index], strides: Sequence[Index]) -> Index:

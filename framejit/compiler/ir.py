@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from framejit.compiler.index import Index, Indirect, Size, Var, atoms, text
+from framejit.compiler.index import Index, Indirect, Size, Var, atoms, memoised, text
 
 HALVES = frozenset({torch.float16, torch.bfloat16})
 FLOATS = frozenset({torch.float32, torch.float64})
@@ -182,6 +182,7 @@ class Kernel:
         return "\n".join(_lines(self))
 
 
+@memoised
 def indirect_values(index: Index) -> tuple[Value, ...]:
     found = [atom for atom in atoms(index) if isinstance(atom, Indirect)]
     return tuple(atom.value for atom in sorted(found, key=lambda atom: atom.serial)) if found else ()

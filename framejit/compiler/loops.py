@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -74,15 +75,15 @@ def _divided_variable(indices: tuple[Index, ...]) -> tuple[Var, Index, Index] | 
 
 def _guide(loop: Loop) -> Index:
     """The address that decides the order: the store's if it is full size, else the one with the most variables."""
-    variables = loop.parallel + loop.reduced
+    variables = {*loop.parallel, *loop.reduced}
     addresses = [loop.store.address] if loop.store else []
     addresses += [value.index for value in loop.values if value.op == "load" and value.index is not None]
-    return max(addresses, key=lambda address: sum(v in atoms(address) for v in variables), default=0)
+    return max(addresses, key=lambda address: len(variables & atoms(address)), default=0)
 
 
+@memoised
 def _pace(address: Index, variable: Var) -> float:
-    step = stride(address, variable)
-    return abs(hint(step or 0)) or float("inf")
+    return abs(hint(stride(address, variable) or 0)) or math.inf
 
 
 def ordered(loop: Loop) -> tuple[tuple[Var, ...], tuple[Var, ...]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from framejit.compiler.ir import (
     Store,
     Value,
     in_order,
+    indirect_values,
 )
 
 Number = bool | int | float
@@ -98,14 +99,13 @@ def load(source: Any, address: Index, mask: Value = TRUE) -> Value:
     return _make("load", source.dtype, () if mask is TRUE else (mask,), source, address)
 
 
-def _as_values(operands: Iterable[Value | Number]) -> tuple[Value, ...]:
+def _as_values(operands: Sequence[Value | Number]) -> tuple[Value, ...]:
     """Numbers take the dtype of the values beside them."""
-    operands = tuple(operands)
-    dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
-    values = tuple(operand if isinstance(operand, Value) else constant(operand, dtype) for operand in operands)
-    if any(value.dtype != dtype for value in values):
-        raise IllTyped(f"mixed dtypes in {values}")
-    return values
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Value)}
+    if len(dtypes) != 1:
+        raise IllTyped(f"mixed dtypes in {operands}")
+    (dtype,) = dtypes
+    return tuple([operand if isinstance(operand, Value) else constant(operand, dtype) for operand in operands])
 
 
 def apply(op: str, *operands: Value | Number) -> Value:
@@ -225,11 +225,11 @@ class Rewriter:
                 copies[value] = self._copy(value)
 
     def index(self, expression: Index) -> Index:
-        for atom in indexing.atoms(expression):
-            if isinstance(atom, Indirect) and atom not in self._replacements:
-                value = self.value(atom.value)
-                size = indexing.substitute(atom.size, self._replacements)
-                self._replacements[atom] = intern(Indirect, value, size)
+        if indirect_values(expression):
+            for atom in indexing.atoms(expression):
+                if isinstance(atom, Indirect) and atom not in self._replacements:
+                    size = indexing.substitute(atom.size, self._replacements)
+                    self._replacements[atom] = intern(Indirect, self.value(atom.value), size)
         return indexing.substitute(expression, self._replacements)
 
     def store(self, store: Store) -> Store:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -28,19 +29,17 @@ class Loop:
     # It updates part of such a copy of this buffer, so a loop that still reads the original should not join it.
     replaces: Buffer | None = None
     is_piece: bool = False  # the other loops that store to its buffer store elsewhere, and may share its kernel
+    store: Store | None = field(init=False)
     values: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.store = self.effect if isinstance(self.effect, Store) else None
         self.values = in_order(roots([self.effect]) if isinstance(self.effect, Store) else [self.effect])
 
-    @property
-    def store(self) -> Store | None:
-        return self.effect if isinstance(self.effect, Store) else None
-
-    @property
+    @cached_property
     def indices(self) -> tuple[Index, ...]:
         """The store's address, then every other index expression."""
-        own = [self.effect.address] if isinstance(self.effect, Store) else []
+        own = [self.store.address] if self.store else []
         return tuple(dict.fromkeys(own + [value.index for value in self.values if value.index is not None]))
 
 

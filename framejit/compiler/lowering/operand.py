@@ -107,7 +107,9 @@ class Operand:
         """
         storage = self.storage
         own = positions(self.sizes)
-        index = tuple(0 if at == 0 else given for at, given in zip(own, index[len(index) - len(own) :], strict=True))
+        index = tuple(index[len(index) - len(own) :])
+        if index != own:
+            index = tuple(0 if at == 0 else given for at, given in zip(own, index, strict=True))
         if storage.buffer:
             return ops.load(storage.buffer, dot(index, self.strides) + self.offset, mask)
         assert storage.formula
