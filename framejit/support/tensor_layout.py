@@ -136,21 +136,22 @@ def _search() -> Layout:
     tensors = [five, leaf, torch.empty(4, dtype=torch.bfloat16, device="meta")]
     storages = [tensor.untyped_storage() for tensor in tensors]
 
-    def in_impl(step: int, values: Iterable[bytes]) -> int:
-        return _only_offset(_IMPL_BYTES, step, zip((tensor._cdata for tensor in tensors), values, strict=False))
+    def in_impl(step: int, values: Iterable[bytes], size: int = _IMPL_BYTES) -> int:
+        return _only_offset(size, step, zip((tensor._cdata for tensor in tensors), values, strict=False))
 
     # In borrowed memory the data pointer differs from the deleter's context, which lies next to it.
     borrowed = torch.frombuffer(bytearray(8), dtype=torch.uint8).untyped_storage()
     data = _only_offset(_STORAGE_BYTES, 8, [(borrowed._cdata, _words(borrowed.data_ptr()))])
     data_check = data + 43  # after the DataPtr, the size and three flags
+    dtype = in_impl(2, (_payload(tensor.dtype, 1) for tensor in tensors))
     layout = Layout(
         impl=_only_offset(_OBJECT_HEADER + 16, 8, ((id(tensor), _words(tensor._cdata)) for tensor in tensors)),
         storage=in_impl(8, (_words(storage._cdata) for storage in storages)),
         ndim=in_impl(8, [_words(5, *five.shape, *five.stride()), _words(2, 3, 2)]),
         storage_offset=in_impl(8, (_words(int(tensor.storage_offset())) for tensor in tensors)),
-        dtype=in_impl(2, (_payload(tensor.dtype, 1) for tensor in tensors)),
+        dtype=dtype,
         device=in_impl(1, (_payload(tensor.device, 2) for tensor in tensors)),
-        keys=in_impl(8, (_words(_keys_of(tensor)) for tensor in tensors)),
+        keys=in_impl(8, (_words(_keys_of(tensor)) for tensor in tensors), dtype + 16),  # the last field
         data=data,
         copy_on_write=data_check,
         inline_dims=5,
