@@ -53,7 +53,7 @@ def boolean(flag: object) -> Constant:
 
 def payload(tx: Tracer, value: Value) -> Value:
     """The plain int, float or str inside an instance of a subclass, such as an IntEnum member. Else `value`."""
-    if type(value) is Object and issubclass(value.type, int | float | str):
+    if type(value) is Object and issubclass(value.type, (int, float, str)):
         if "payload" not in value.fields:
             assert value.source is not None
             extract = next(extract for base, extract in _PAYLOADS.items() if issubclass(value.type, base))
@@ -63,7 +63,7 @@ def payload(tx: Tracer, value: Value) -> Value:
 
 
 def _parts(tx: Tracer, value: Value) -> Iterable[Value]:
-    if isinstance(value, TupleValue | ListValue):
+    if isinstance(value, (TupleValue, ListValue)):
         return storage.items(tx, value)
     if isinstance(value, DictValue):
         entries = storage.entries(tx, value)
@@ -77,7 +77,7 @@ def _parts(tx: Tracer, value: Value) -> Iterable[Value]:
 def is_plain(tx: Tracer, value: Value, *, mutable: bool = True, depth: int = 0) -> bool:
     """Whether `value` is data whose whole meaning a real copy would keep, aside from its identity."""
     value = tx.realize(value)
-    if isinstance(value, Constant | Scalar):
+    if isinstance(value, (Constant, Scalar)):
         return True
     if isinstance(value, ClassValue):
         return is_immutable_class(value.real)
@@ -142,7 +142,7 @@ def wrap(tx: Tracer, real: Any) -> Value:
         return tx.new(IteratorValue(kind, lambda: next((wrap(tx, item) for item in real), None)))
     if isinstance(real, type):
         return tx.class_value(real)
-    if (numpy := sys.modules.get("numpy")) and isinstance(real, numpy.number | numpy.bool_):
+    if (numpy := sys.modules.get("numpy")) and isinstance(real, (numpy.number, numpy.bool_)):
         return Constant(real)
     raise breaks.OPAQUE_OBJECT(f"an object of type `{kind.__name__}`")
 

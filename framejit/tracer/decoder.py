@@ -74,7 +74,7 @@ def _decode(code: CodeType) -> list[Instruction]:
         if isinstance(item, Label):
             indices[item] = len(groups)
             joinable = False
-        elif isinstance(item, TryBegin | TryEnd):
+        elif isinstance(item, (TryBegin, TryEnd)):
             block = item if isinstance(item, TryBegin) else None
         elif isinstance(item, Instr):
             for instr in _simplify(item):

@@ -19,6 +19,7 @@ from framejit.variables import Constant, TupleValue, Value
 MAX_WORK = 2_000_000  # in one segment
 MAX_IDLE_WORK = 150_000  # in a row without a tensor operator
 MAX_IDLE_WORK_PER_STEP = 50_000  # the same inside one call of a built-in, such as `sum` over a generator
+_CHECK_EVERY = 0x3FF
 MAX_CALL_DEPTH = 400
 MAX_NESTING = 40  # protocols inside protocols, each of which takes some of our own stack
 LONG_LOOP_TRIPS = 256
@@ -44,7 +45,10 @@ def opcode(*names: str, pops: int = 0) -> Callable[[Callable[..., Any]], Callabl
         def with_operands(tx: Tracer, frame: Frame, instruction: Instruction) -> Any:
             return handler(tx, frame, instruction, *map(tx.realize, frame.pop(pops)))
 
-        OPCODES.update(dict.fromkeys(names, with_operands if pops else handler))
+        def with_operand(tx: Tracer, frame: Frame, instruction: Instruction) -> Any:
+            return handler(tx, frame, instruction, tx.realize(frame.stack.pop()))
+
+        OPCODES.update(dict.fromkeys(names, {0: handler, 1: with_operand}.get(pops, with_operands)))
         return handler
 
     return register
@@ -81,7 +85,9 @@ def _run(tx: Tracer, base: int, *, resumable: bool) -> Value | None:
             if tx.step == tx.stop:
                 return None
             tx.resumable_depth, tx.work_before_step = len(frames), tx.work
-        count_work(tx)
+        tx.work += 1
+        if not tx.work & _CHECK_EVERY:
+            _check_budgets(tx)
         instruction = frame.listing.instructions[frame.offset]
         frame.next_offset += 1
         try:
@@ -139,8 +145,11 @@ def _unwind(tx: Tracer, base: int, raised: Raised) -> None:
 
 def count_work(tx: Tracer) -> None:
     tx.work += 1
-    if tx.work & 0x3FF:
-        return
+    if not tx.work & _CHECK_EVERY:
+        _check_budgets(tx)
+
+
+def _check_budgets(tx: Tracer) -> None:
     scale = 10 if tx.policy.fullgraph else 1
     idle = tx.work - tx.graph.work_at_last_operator
     if min(idle, tx.work - tx.work_before_step) > MAX_IDLE_WORK_PER_STEP * scale:

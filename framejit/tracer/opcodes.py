@@ -18,6 +18,7 @@ from framejit.tracer.interpreter import Leave, opcode
 from framejit.tracer.origins import Origin, origin_of
 from framejit.tracer.protocols import attributes, calls, exceptions, iteration, operators
 from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import tensors
 from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, SetValue, TupleValue, Value
 
 _BINARY_NAMES = {
@@ -421,7 +422,9 @@ def _jump(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
 
 @opcode("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE", pops=1)
 def _jump_if(tx: Tracer, frame: Frame, instruction: Instruction, condition: Value) -> None:
-    if operators.truth(tx, condition) == instruction.op.endswith("TRUE"):
+    jumps_if = instruction.op.endswith("TRUE")
+    is_assert = frame.listing.instructions[frame.next_offset].arg is AssertionError
+    if (is_assert and tensors.require(tx, condition, jumps_if)) or operators.truth(tx, condition) == jumps_if:
         interpreter.jump(tx, frame, instruction.target)
 
 

@@ -3,7 +3,7 @@
 from framejit.tracer import opcodes
 from framejit.tracer.builtin import context_variables, functions, mappings, objects, sequences, sets, text
 from framejit.tracer.protocols import classes
-from framejit.tracer.torch_rules import control_flow, custom_functions, settings, tensors
+from framejit.tracer.torch_rules import control_flow, custom_functions, modules, settings, tensors
 
 __all__ = [
     "classes",
@@ -12,6 +12,7 @@ __all__ = [
     "custom_functions",
     "functions",
     "mappings",
+    "modules",
     "objects",
     "opcodes",
     "sequences",

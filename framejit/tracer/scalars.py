@@ -45,7 +45,7 @@ def is_open(value: Value) -> bool:
 
 
 def is_scalar(value: Value) -> bool:
-    return isinstance(value, Scalar | Constant) and value.type in SCALARS
+    return isinstance(value, (Scalar, Constant)) and value.type in SCALARS
 
 
 def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value:
@@ -82,7 +82,7 @@ def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value
 
 
 def _hint(value: Value) -> Any:
-    assert isinstance(value, Scalar | Constant)
+    assert isinstance(value, (Scalar, Constant))
     return value.hint if isinstance(value, Scalar) else value.value
 
 

@@ -130,7 +130,7 @@ class Tracer:
 
     def guard(self, guard: Any) -> None:
         """Add a guard on one source. Is and Equals imply the type, so they take the place of its guard."""
-        if isinstance(guard, Is | Equals):
+        if isinstance(guard, (Is, Equals)):
             self.guards[guard.source, TypeIs] = guard
         else:
             self.guards.setdefault((guard.source, type(guard)), guard)
@@ -161,7 +161,7 @@ class Tracer:
         return self._interned.setdefault(source, source)
 
     def realize(self, value: Value) -> Value:
-        if not isinstance(value, Unread):
+        if type(value) is not Unread:
             return value
         if value.read_as is None:
             value.read_as = self.read(value.source, value.real)
@@ -229,7 +229,7 @@ class Tracer:
             return Constant(real)
         if kind in _BOUND_C_METHODS and (method := self._bound_c_method(source, real)):
             return method
-        by_identity = issubclass(kind, type | types.ModuleType) or kind in IDENTITY_CONSTANTS or kind in C_CALLABLES
+        by_identity = issubclass(kind, (type, types.ModuleType)) or kind in IDENTITY_CONSTANTS or kind in C_CALLABLES
         if by_identity or real is MISSING:
             self.guard(Is(source, real))
             return self.pin(real)
@@ -267,9 +267,9 @@ class Tracer:
         value: Object
         if issubclass(kind, dict):
             value = DictValue(kind, source, real)
-        elif issubclass(kind, list | deque):
+        elif issubclass(kind, (list, deque)):
             value = ListValue(kind, None, source, real)
-        elif issubclass(kind, set | frozenset):
+        elif issubclass(kind, (set, frozenset)):
             value = SetValue(kind, None, source, real)
         elif issubclass(kind, tuple):
             value = TupleValue(kind, None, source, real)

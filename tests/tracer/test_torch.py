@@ -95,6 +95,16 @@ def test_data_dependent_numbers_and_sizes_stay_in_the_graph():
     run.check(-X, torch.tensor(3), new_graphs=0)
 
 
+@pytest.mark.parametrize("backend", ["eager", "native"])
+def test_an_assert_on_data_stays_in_the_graph(backend):
+    namespace = {}
+    exec("def root(x):\n assert x.min() >= 0, 'low'\n assert not x.max().item() > 9\n return x.sqrt()", namespace)
+    run = Differential(namespace["root"], backend, fullgraph=True)
+    for x in (X + 1, X, X + 20):
+        run.check(x)
+    assert run.stats.graphs == 1
+
+
 def test_a_backend_without_symbolic_sizes_gets_static_graphs():
     run = Differential(lambda x: (x * 2)[x > 0] + 1, backend=lambda module, inputs: module)
     run.check(X, new_graphs=2)

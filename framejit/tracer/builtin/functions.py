@@ -117,7 +117,7 @@ def _identity_hash(tx: Tracer, value: Value, /) -> Value | None:
 
 @handles(hash)
 def _hash(tx: Tracer, value: Value, /) -> Value | None:
-    if isinstance(value, Constant | Scalar):
+    if isinstance(value, (Constant, Scalar)):
         return None
     method = attributes.special(tx, value, "__hash__")
     if method is NONE:

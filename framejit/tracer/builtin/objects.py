@@ -105,7 +105,7 @@ def _outside(tx: Tracer, *values: Value) -> list[Object | Constant] | None:
     for value in values:
         if isinstance(value, Object) and value.source is not None and value not in tx.changed:
             known.append(value)
-        elif isinstance(value, Constant | Scalar) or constants.is_plain(tx, value, mutable=False):
+        elif isinstance(value, (Constant, Scalar)) or constants.is_plain(tx, value, mutable=False):
             known.append(Constant(constants.unwrap(tx, value)))
         else:
             return None

@@ -101,7 +101,7 @@ def try_fold(tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Valu
 
 
 def _listed(tx: Tracer, value: Value) -> Value:
-    if isinstance(value, GeneratorValue | IteratorValue) or value.type in (list, type({}.keys()), type({}.values())):
+    if isinstance(value, (GeneratorValue, IteratorValue)) or value.type in (list, type({}.keys()), type({}.values())):
         return tx.new_list([constants.payload(tx, tx.realize(item)) for item in iteration.unpack(tx, value)])
     return value
 

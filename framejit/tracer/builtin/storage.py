@@ -96,10 +96,10 @@ def length(tx: Tracer, container: Object) -> Value:
     if isinstance(container, DictValue):
         untouched = not container.complete and not container.changes
     else:
-        assert isinstance(container, TupleValue | ListValue | SetValue)
+        assert isinstance(container, (TupleValue, ListValue, SetValue))
         untouched = (container.keys if isinstance(container, SetValue) else container.items) is None
     if not untouched:
-        if isinstance(container, TupleValue | ListValue):
+        if isinstance(container, (TupleValue, ListValue)):
             return Constant(len(items(tx, container)))
         return Constant(len(entries(tx, container) if isinstance(container, DictValue) else members(tx, container)))
     counted = tx.query(
@@ -188,13 +188,13 @@ def _is_constant_key(real: Any) -> bool:
 
 def compares_by_identity(tx: Tracer, value: Value) -> bool:
     equals = attributes.lookup(tx, value.type, "__eq__")
-    return isinstance(value, TensorValue | Address) or (isinstance(equals, Constant) and equals.value is object.__eq__)
+    return isinstance(value, (TensorValue, Address)) or (isinstance(equals, Constant) and equals.value is object.__eq__)
 
 
 def to_key(tx: Tracer, value: Value) -> Hashable:
     """What stands for `value` in a real dict or set."""
     value = tx.realize(value)
-    if isinstance(value, Constant | Scalar):
+    if isinstance(value, (Constant, Scalar)):
         key: Hashable = constants.unwrap(tx, value)
         return key
     if isinstance(value, ClassValue) and value.type is type:
@@ -229,7 +229,7 @@ def hash_of_key(key: Hashable) -> int:
         part = pending.pop()
         if isinstance(part, ObjectKey) and part.equals is None:
             raise breaks.OPAQUE_OBJECT("a hash that depends on an object's address")
-        pending += part if isinstance(part, tuple | frozenset) else ()
+        pending += part if isinstance(part, (tuple, frozenset)) else ()
     return hash(key)
 
 

@@ -223,9 +223,10 @@ def instance_dict(tx: Tracer, owner: Value) -> DictValue | None:
 
 
 def _is_data_descriptor(tx: Tracer, attribute: Value) -> bool:
-    if attribute is ABSENT or attribute.type is types.FunctionType:
+    kind = attribute.type
+    if attribute is ABSENT or kind is types.FunctionType:
         return False
-    return any(lookup(tx, attribute.type, name) is not ABSENT for name in ("__set__", "__delete__"))
+    return lookup(tx, kind, "__set__") is not ABSENT or lookup(tx, kind, "__delete__") is not ABSENT
 
 
 def _overrides_instance(tx: Tracer, attribute: Value) -> bool:

@@ -157,7 +157,7 @@ def _make_class(tx: Tracer, name: Value, bases: list[Value], namespace: DictValu
 
 def _slot_names(layout: dict[str, Any]) -> list[str]:
     slots = layout.get("__slots__", ())
-    return [slots] if isinstance(slots, str) else list(slots) if isinstance(slots, tuple | list | dict | set) else []
+    return [slots] if isinstance(slots, str) else list(slots) if isinstance(slots, (tuple, list, dict, set)) else []
 
 
 @handles(super)

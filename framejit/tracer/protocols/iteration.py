@@ -20,7 +20,7 @@ from framejit.variables import ABSENT, NONE, TRUE, IteratorValue, ListValue, Obj
 
 def get_iterator(tx: Tracer, value: Value) -> Value:
     """PyObject_GetIter."""
-    if isinstance(value, IteratorValue | GeneratorValue):
+    if isinstance(value, (IteratorValue, GeneratorValue)):
         return value
     method = attributes.lookup(tx, value.type, "__iter__")
     if method.type in C_METHODS and attributes.lookup(tx, value.type, "__next__").type in C_METHODS:
@@ -84,7 +84,7 @@ def iterate(tx: Tracer, iterable: Value) -> Iterator[Value]:
 
 def unpack(tx: Tracer, iterable: Value) -> list[Value]:
     """A new list of the items, some perhaps unread."""
-    if isinstance(iterable, TupleValue | ListValue) and iterable.type in storage.PLAIN_CONTAINERS:
+    if isinstance(iterable, (TupleValue, ListValue)) and iterable.type in storage.PLAIN_CONTAINERS:
         return list(storage.items(tx, iterable))
     return list(iterate(tx, iterable))
 
@@ -192,7 +192,7 @@ def _generator_send(tx: Tracer, generator: Value, value: Value, /) -> Value:
 @handles(types.GeneratorType.throw)
 def _generator_throw(tx: Tracer, generator: Value, error: Value, instance: Value = NONE, _: Value = NONE, /) -> Value:
     error = error if instance is NONE else instance
-    if not issubclass(error.type, type | BaseException):
+    if not issubclass(error.type, (type, BaseException)):
         raise breaks.NATIVE_CALL("generator.throw")
     exception = exceptions.instantiate(tx, error)
     exceptions.require_traced(tx, exception)

@@ -55,7 +55,7 @@ def _try_method(tx: Tracer, owner: Value, name: str, other: Value) -> Value:
 
 def _is_tensor_operation(left: Value, right: Value) -> bool:
     def is_number(value: Value) -> bool:
-        return isinstance(value, Constant | Scalar) and issubclass(value.type, int | float | complex)
+        return isinstance(value, (Constant, Scalar)) and issubclass(value.type, (int, float, complex))
 
     if isinstance(left, TensorValue):
         return isinstance(right, TensorValue) or is_number(right)
@@ -67,7 +67,7 @@ def _on_primitives(tx: Tracer, name: str, left: Value, right: Value) -> Value | 
         return scalars.compute(tx, _function(name), left, right)
     if name in ("eq", "ne") and Address in (type(left), type(right)) and left.type is right.type:
         return constants.boolean((left is right) == (name == "eq"))
-    if isinstance(left, Constant | Scalar) and isinstance(right, Constant | Scalar):
+    if isinstance(left, (Constant, Scalar)) and isinstance(right, (Constant, Scalar)):
         if name in ("eq", "ne") and (left is NONE or right is NONE):
             return constants.boolean((left is right) == (name == "eq"))
         return constants.fold(tx, _function(name), [left, right])
@@ -146,7 +146,7 @@ def equal(tx: Tracer, left: Value, right: Value) -> bool:
 
 def _is_nan(value: Value) -> bool:
     real = value.value if isinstance(value, Constant) else value.hint if isinstance(value, Scalar) else None
-    return isinstance(real, float | complex) and real != real
+    return isinstance(real, (float, complex)) and real != real
 
 
 def identical(tx: Tracer, left: Value, right: Value) -> bool:
@@ -154,14 +154,14 @@ def identical(tx: Tracer, left: Value, right: Value) -> bool:
         return True
     if left.type is not right.type:
         return False
-    if isinstance(left, Constant | Scalar) and left.type in _SINGLETONS:
+    if isinstance(left, (Constant, Scalar)) and left.type in _SINGLETONS:
         return bool(constants.unwrap(tx, left) is constants.unwrap(tx, right))
     if left.source is not None and right.source is not None:
         same = _real(left) is _real(right)
         if not isinstance(left, ClassValue):
             tx.guard_same(left.source, right.source, same)
         return same
-    if isinstance(left, Constant | Scalar) and isinstance(right, Constant | Scalar):
+    if isinstance(left, (Constant, Scalar)) and isinstance(right, (Constant, Scalar)):
         return bool(constants.unwrap(tx, left) is constants.unwrap(tx, right))
     if isinstance(left, TupleValue) and isinstance(right, TupleValue) and left.type is tuple:
         return not storage.items(tx, left) and not storage.items(tx, right)
@@ -169,17 +169,17 @@ def identical(tx: Tracer, left: Value, right: Value) -> bool:
 
 
 def _real(value: Value) -> Any:
-    assert isinstance(value, Scalar | Object)
+    assert isinstance(value, (Scalar, Object))
     return value.hint if isinstance(value, Scalar) else value.real
 
 
 def truth(tx: Tracer, value: Value) -> bool:
     """PyObject_IsTrue."""
-    if isinstance(value, Constant | Scalar):
+    if isinstance(value, (Constant, Scalar)):
         return scalars.truth(tx, value)
     if isinstance(value, TensorValue):
         raise breaks.TENSOR_BRANCH()
-    if isinstance(value, DictValue | ListValue | TupleValue) and value.type in storage.PLAIN_CONTAINERS:
+    if isinstance(value, (DictValue, ListValue, TupleValue)) and value.type in storage.PLAIN_CONTAINERS:
         return not storage.is_empty(tx, value)
     method = attributes.special(tx, value, "__bool__")
     if method is not ABSENT:
@@ -206,7 +206,7 @@ def index(tx: Tracer, value: Value) -> Value:
     value = constants.payload(tx, value)
     if value.type is int:
         return value
-    if isinstance(value, Constant | Scalar):
+    if isinstance(value, (Constant, Scalar)):
         return constants.fold(tx, lambda number: int(operator.index(number)), [value])
     method = attributes.special(tx, value, "__index__")
     if method is ABSENT:

@@ -87,7 +87,7 @@ def _is_argument(source: Source) -> bool:
 
 def _is_passed_in(source: Source) -> bool:
     """Whether it is an argument, or inside an object that is, but for a module's parameters and buffers."""
-    while isinstance(source, Item | InstanceDict):
+    while isinstance(source, (Item, InstanceDict)):
         if isinstance(source, Item) and source.index in ("_modules", "_parameters", "_buffers"):
             return False
         source = source.base
@@ -109,6 +109,7 @@ class GraphBuilder:
         self.work_at_last_operator = 0
         self.written_inputs: dict[TensorValue, None] = {}
         self.fallible = self.random = self.needs_transaction = False
+        self._stack_traces: dict[Location, str] = {}
         self._by_example: dict[int, TensorValue] = {}
         self._inputs_by_storage: dict[Any, TensorValue] = {}
 
@@ -256,7 +257,7 @@ class GraphBuilder:
         example = self.example(value) if isinstance(value, TensorValue) else self.number_example(value)
         if not isinstance(example, (torch.Tensor, *SYMBOLIC)):
             return example
-        assert isinstance(value, TensorValue | Scalar)
+        assert isinstance(value, (TensorValue, Scalar))
         recipe = value.recipe if isinstance(value, Scalar) else None
         if recipe is not None and (value.node is None or not self._is_visible(value.node)):
             value.node = self.add_node(recipe[0], [*map(self.argument, recipe[1])], {}, example)
@@ -289,7 +290,9 @@ class GraphBuilder:
                 target = getattr(torch.ops.aten, target.__name__)
             node = self.scope.graph.call_function(target, tuple(args), kwargs)
         location = self._location()
-        trace = f'File "{location.filename}", line {location.lineno}, in {location.function}\n    {location.text}\n'
+        if (trace := self._stack_traces.get(location)) is None:
+            place = f'File "{location.filename}", line {location.lineno}, in {location.function}'
+            trace = self._stack_traces[location] = f"{place}\n    {location.text}\n"
         node.meta.update(example_value=example, location=location, stack_trace=trace)
         return node
 
@@ -348,7 +351,7 @@ class GraphBuilder:
 
     def check_read(self, value: Value) -> Value:
         """A backward function runs later, when a variable outside it may hold something else."""
-        is_data = value.source is not None and isinstance(value, Scalar | TensorValue | DictValue | ListValue)
+        is_data = value.source is not None and isinstance(value, (Scalar, TensorValue, DictValue, ListValue))
         if self.scope.runs_later and is_data and is_users(self._tx.frame.listing.code.co_filename):
             raise breaks.SUBGRAPH(f"{self.scope.purpose} reads `{value.source}`, which may change before it runs")
         return value

@@ -47,7 +47,7 @@ def rule_for_object(real: Any) -> Callable[..., Value] | None:
     """A handler, if an object that is not written in C is an operator all the same."""
     if issubclass(type(real), CustomOpDef):
         real = real._opoverload
-    if issubclass(type(real), OpOverload | OpOverloadPacket):
+    if issubclass(type(real), (OpOverload, OpOverloadPacket)):
         return lambda tx, /, *args, **kwargs: call_operator(tx, real, args, kwargs)
     return None
 
@@ -70,12 +70,14 @@ def call_for_constant(tx: Tracer, function: Any, args: Sequence[Value], kwargs: 
 
 def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
     """The structure of an argument as real lists, tuples and slices, with `leaf` of each tensor and number."""
+    if type(value) is TensorValue:
+        return leaf(value)
     value = constants.payload(tx, tx.realize(value))
     if isinstance(value, Constant):
         return value.value.item() if type(value.value).__module__ == "numpy" else value.value
-    if isinstance(value, TensorValue | Scalar):
+    if isinstance(value, (TensorValue, Scalar)):
         return leaf(value)
-    if isinstance(value, TupleValue | ListValue) and native_base(value.type) is not deque:
+    if isinstance(value, (TupleValue, ListValue)) and native_base(value.type) is not deque:
         items = [_convert(tx, item, leaf) for item in storage.items(tx, value)]
         return tuple(items) if isinstance(value, TupleValue) else items
     if value.type is slice:
@@ -92,7 +94,7 @@ def _convert_all(
 
 
 def infer(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Inferred:
-    graph, name = tx.graph, f"`{constants.name_of(target)}`"
+    graph = tx.graph
 
     def example(value: Value) -> Any:
         return graph.example(value) if isinstance(value, TensorValue) else graph.number_example(value)
@@ -100,21 +102,21 @@ def infer(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, V
     try:
         inferred = graph.shapes.run(target, *_convert_all(tx, args, kwargs, example))
     except NeedsData:
-        raise breaks.TENSOR_DATA(name) from None
+        raise breaks.TENSOR_DATA(f"`{constants.name_of(target)}`") from None
     except CannotInfer as refusal:
         detail = str(refusal.__cause__ or refusal).strip().partition("\n")[0]
-        raise breaks.TENSOR_OPERATOR(f"{name} ({detail[:200]})") from None
+        raise breaks.TENSOR_OPERATOR(f"`{constants.name_of(target)}` ({detail[:200]})") from None
     if inferred.irreversible:
         raise breaks.SIDE_EFFECT(constants.name_of(target))
     if inferred.reshaped:
         raise breaks.TENSOR_INTERNALS(constants.name_of(target))
     if inferred.data_dependent and not tx.policy.symbolic_sizes:
-        raise breaks.TENSOR_DATA(name)
+        raise breaks.TENSOR_DATA(f"`{constants.name_of(target)}`")
     return inferred
 
 
 def _leaves(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list | tuple) else [value]
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, (list, tuple)) else [value]
 
 
 def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
@@ -174,7 +176,7 @@ def track(tx: Tracer, example: Any, node: Node | None) -> Value:
         return graph.known_tensor(example) or graph.tensor(example, node)
     if isinstance(example, SYMBOLIC):
         return graph.number(example, node=node)
-    if not isinstance(example, list | tuple):
+    if not isinstance(example, (list, tuple)):
         return constants.wrap(tx, example)
     items = []
     for position, item in enumerate(example):

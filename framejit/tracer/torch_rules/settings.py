@@ -21,7 +21,6 @@ from framejit.variables import (
     NONE,
     TRUE,
     Constant,
-    DictValue,
     ListValue,
     Object,
     TensorValue,
@@ -201,7 +200,7 @@ def _has_torch_function(tx: Tracer, /, *values: Value) -> Value:
 
 @handles(_C._has_torch_function)
 def _any_has_torch_function(tx: Tracer, values: Value, /) -> Value | None:
-    return _has_torch_function(tx, *storage.items(tx, values)) if isinstance(values, TupleValue | ListValue) else None
+    return _has_torch_function(tx, *storage.items(tx, values)) if isinstance(values, (TupleValue, ListValue)) else None
 
 
 @handles(torch.autograd.profiler.record_function.__enter__, torch.autograd.profiler.record_function.__exit__)
@@ -210,18 +209,3 @@ def _record_function(tx: Tracer, manager: Object, /, *exception: Value) -> Value
     if constants.unwrap(tx, attributes.get_attribute(tx, tx.pin(torch.autograd.profiler), "_is_profiler_enabled")):
         raise breaks.SIDE_EFFECT("record_function, under the profiler,")
     return NONE if exception else manager
-
-
-@handles(torch.nn.Module.__getattr__)
-def _module_attribute(tx: Tracer, module: Value, name: Value, /) -> Value | None:
-    """The common cases of the Python original, which a large model would run thousands of times."""
-    own, key = attributes.instance_dict(tx, module), constants.unwrap(tx, name)
-    for table_name in ("_parameters", "_buffers", "_modules") if own is not None else ():
-        assert own is not None
-        table = storage.get_entry(tx, own, table_name, read=True)
-        if not isinstance(table, DictValue) or table.type not in storage.PLAIN_CONTAINERS:
-            return None
-        label = None if module.source is None else f"{module.source}.{key}"
-        if (found := storage.get_entry(tx, table, key, read=True, label=label)) is not ABSENT:
-            return found
-    return None

@@ -22,7 +22,7 @@ def map_tensors(tx: Tracer, tree: Value, function: Callable[[TensorValue], Value
     tree = tx.realize(tree)
     if isinstance(tree, TensorValue):
         return function(tree)
-    if isinstance(tree, TupleValue | ListValue) and (tree.type is list or isinstance(tree, TupleValue)):
+    if isinstance(tree, (TupleValue, ListValue)) and (tree.type is list or isinstance(tree, TupleValue)):
         items = [map_tensors(tx, item, function) for item in storage.items(tx, tree)]
         return tx.new_tuple(items, tree.type) if isinstance(tree, TupleValue) else tx.new_list(items)
     if isinstance(tree, DictValue) and tree.type is dict:

@@ -116,6 +116,20 @@ def _check(tx: Tracer, condition: Value, /, message: Value = NONE) -> Value | No
     return NONE if condition.type is bool and scalars.truth(tx, condition) else None
 
 
+def require(tx: Tracer, condition: Value, expected: bool) -> bool:
+    """Put an `assert` on data into the graph, if it is one. When it fails, the replay raises the AssertionError."""
+    if not tx.policy.symbolic_sizes:
+        return False
+    if isinstance(condition, TensorValue) and not tx.graph.example(condition).is_complex():
+        condition = call_operator(tx, _TensorBase.item, [condition], {})
+    if not (isinstance(condition, Scalar) and condition.depends_on_data):
+        return False
+    if condition.type is not bool or not expected:
+        condition = scalars.compute(tx, operator.ne if expected else operator.eq, condition, Constant(0))
+    call_operator(tx, torch._check, [condition], {})
+    return True
+
+
 def _refusal(kind: breaks.BreakKind, subject: str) -> Callable[..., None]:
     def refuse(tx: Tracer, /, *args: Value, **kwargs: Value) -> None:
         raise kind(subject)

@@ -1,0 +1,53 @@
+"""Short cuts through the two methods of `nn.Module` that a large model runs thousands of times.
+
+Each takes only the common case, under the guards that tracing the original would give, and leaves the rest to it.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from framejit.tracer import constants
+from framejit.tracer.builtin import storage
+from framejit.tracer.frame import Frame
+from framejit.tracer.handlers import handles
+from framejit.tracer.protocols import attributes, calls
+from framejit.tracer.state import Tracer
+from framejit.variables import ABSENT, NONE, DictValue, Object, Value
+
+_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
+
+
+def _is_empty_table(tx: Tracer, namespace: DictValue, name: str) -> bool:
+    table = storage.get_entry(tx, namespace, name, read=True)
+    return isinstance(table, DictValue) and table.type in storage.PLAIN_CONTAINERS and storage.is_empty(tx, table)
+
+
+@handles(torch.nn.Module.__call__)
+def _call(tx: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Value | Frame | None:
+    own, shared = attributes.instance_dict(tx, module), attributes.instance_dict(tx, tx.pin(torch.nn.modules.module))
+    if own is None or shared is None or attributes.find_attribute(tx, module, "_compiled_call_impl") is not NONE:
+        return None
+    if not all(
+        _is_empty_table(tx, own, name) and _is_empty_table(tx, shared, "_global" + name) for name in _HOOK_TABLES
+    ):
+        return None
+    implementation = attributes.lookup(tx, module.type, "_call_impl")
+    if not isinstance(implementation, Object) or implementation.real is not torch.nn.Module._call_impl:
+        return None
+    return calls.begin_call(tx, attributes.get_attribute(tx, module, "forward"), args, kwargs)
+
+
+@handles(torch.nn.Module.__getattr__)
+def _attribute(tx: Tracer, module: Value, name: Value, /) -> Value | None:
+    own, key = attributes.instance_dict(tx, module), constants.unwrap(tx, name)
+    if own is None:
+        return None
+    label = None if module.source is None else f"{module.source}.{key}"
+    for table_name in ("_parameters", "_buffers", "_modules"):
+        table = storage.get_entry(tx, own, table_name, read=True)
+        if not isinstance(table, DictValue) or table.type not in storage.PLAIN_CONTAINERS:
+            return None
+        if (found := storage.get_entry(tx, table, key, read=True, label=label)) is not ABSENT:
+            return found
+    return None
