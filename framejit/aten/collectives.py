@@ -47,7 +47,7 @@ def start_bucket(tensors: Sequence[torch.Tensor], *options: Any) -> torch.Tensor
 def record_collective(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
     if traits(op).name == "wait_tensor":
         alias = recorder.memory.alias(args[0]).root
-        if not _is_started(alias.storage.value):
+        if not is_under_way(alias.storage.value):
             raise Unrecordable("a collective is waited for in another graph than the one that started it")
         example = recorder.shapes.fresh_like(alias.tensor)
         alias.storage.value = recorder.tape.add(wait, (alias.storage.value,), {}, example, effect=True)
@@ -59,7 +59,7 @@ def record_collective(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
     return recorder.allocate_results(value)
 
 
-def _is_started(value: Value) -> bool:
+def is_under_way(value: Value) -> bool:
     return isinstance((value.args[0] if value.is_item else value).target, Start)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch._ops import OpOverload
 
 from framejit.aten import layouts
-from framejit.aten.tape import Tape
+from framejit.aten.tape import Tape, options_of
 from framejit.aten.values import Unrecordable, Value, map_nested
 from framejit.shapes import Example
 
@@ -138,15 +138,10 @@ class Memory:
         tape, tensor = self.tape, alias.tensor
         if alias.storage.born < self.frozen_before:
             raise Unrecordable("a backward or a subgraph writes to a tensor from outside it")
-        if any(
-            layouts.same([stride], [0]) and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        ):
-            raise Unrecordable("an expanded tensor is written to")
-        example = value.example
-        if not (
-            layouts.same(example.shape, tensor.shape)
-            and (example.dtype, example.device) == (tensor.dtype, tensor.device)
-        ):
+        root, example = alias.root.tensor, value.example
+        if _is_expanded(tensor) or (not layouts.is_dense(root) and _may_overlap_itself(root)):
+            raise Unrecordable("a tensor whose elements share memory is written to")
+        if options_of(example) != options_of(tensor) or not layouts.same(example.shape, tensor.shape):
             value = tape.conform(value, layouts.dense(tape.shapes, tensor, layouts.dimension_order(tensor)))
         while alias.parent is not None:
             alias, value = self._scatter(alias, alias.parent, value)
@@ -155,7 +150,9 @@ class Memory:
     def _constant(self, real: torch.Tensor) -> Alias:
         """A tensor with data, such as `torch.tensor` makes. Each call gets a copy, which it may write to."""
         tape, example = self.tape, self.tape.shapes.fresh_like(real)
-        if real.numel() == 1 and not real.is_complex():
+        if real.numel() == 0:
+            value = tape.empty(example)
+        elif real.numel() == 1 and not real.is_complex():
             value = tape.full(example, real.item())
         else:
             constant = tape.input(tape.shapes.fresh_like(real))
@@ -255,6 +252,10 @@ def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _fits(view: torch.Tensor, root: torch.Tensor) -> bool:
     last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     return bool(view.numel() == 0 or view.storage_offset() + last < root.numel())
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return any(layouts.same([tensor.stride(dim)], [0]) and size > 1 for dim, size in enumerate(tensor.shape))
 
 
 def _may_overlap_itself(tensor: torch.Tensor) -> bool:

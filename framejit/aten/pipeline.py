@@ -12,13 +12,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from framejit.aten import history, private
 from framejit.aten.captured import AutocastState, CapturedRunner
+from framejit.aten.collectives import is_under_way
 from framejit.aten.graphs import Consumer
 from framejit.aten.memory import Alias
 from framejit.aten.programs import Planner
 from framejit.aten.recorder import Recorder
 from framejit.aten.rerun import Rerun
 from framejit.aten.training import Training
-from framejit.aten.values import Unrecordable, ancestry, leaves
+from framejit.aten.values import Unrecordable, Value, ancestry, leaves
 from framejit.aten.visible import Visible
 from framejit.backends.contract import CompiledGraph
 from framejit.shapes import ShapeContext
@@ -48,8 +49,7 @@ class _Pipeline:
             values = [self._add_input(node) for node in self._module.graph.find_nodes(op="placeholder")]
             with recorder.recording():
                 outputs = self._runner.run(self._module, *self._inputs)
-            results = {memory.alias(output): None for output in outputs if isinstance(output, torch.Tensor)}
-            writes = self._writes()
+            results, writes = self._results(outputs), self._writes()
             visible = Visible(recorder, self._inputs, self._histories, outputs)
             made = {visible.bases.get(alias, alias): None for alias in results}
             seen = [*self._aliases.values(), *made]
@@ -58,7 +58,7 @@ class _Pipeline:
         planner = Planner(memory, values, [alias.storage for alias in self._aliases.values()])
         planner.take_lone_views(made, training.watched if training else ())
         if training:
-            training.prepare(planner, self._rerun(list(results)))
+            training.prepare(planner, self._rerun(results))
         planner.run_graph_here()
         if bumps := [at for at, alias in self._aliases.items() for _ in range(private.version(alias.tensor))]:
             planner.step(_bump_versions, bumps, 0)
@@ -77,7 +77,7 @@ class _Pipeline:
 
         return finish
 
-    def _add_input(self, node: fx.Node) -> Any:
+    def _add_input(self, node: fx.Node) -> Value:
         recorder, position = self._recorder, len(self._inputs)
         real = self._real_inputs[position]
         example = node.meta.get("example_value", real)
@@ -95,11 +95,16 @@ class _Pipeline:
         self._aliases[position] = recorder.memory.alias(tensor)
         return self._aliases[position].storage.initial
 
-    def _writes(self) -> dict[Any, Any]:
+    def _results(self, outputs: Sequence[Any]) -> list[Alias]:
+        results = [self._recorder.memory.alias(output) for output in outputs if isinstance(output, torch.Tensor)]
+        if any(is_under_way(alias.storage.value) for alias in results):
+            raise Unrecordable("a collective is still under way when the graph ends")
+        return results
+
+    def _writes(self) -> dict[Value, Value]:
         written = {position: alias.storage for position, alias in self._aliases.items() if alias.storage.is_written}
-        if not self._runner.is_inference_mode and any(
-            self._real_inputs[position].is_inference() for position in written
-        ):
+        is_frozen = any(self._real_inputs[position].is_inference() for position in written)
+        if is_frozen and not self._runner.is_inference_mode:
             raise Unrecordable("an inference tensor is written to outside inference mode")
         self._module.meta["written_inputs"] = list(written)
         return {storage.initial: storage.value for storage in written.values()}

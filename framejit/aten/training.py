@@ -89,40 +89,23 @@ class Training:
         visible = self._visible
         entries = sorted(stage.tangents, key=lambda edge: edge not in visible.roots)
         roots = [edge for edge in entries if edge in visible.roots]
-        exits = [edge for edge in stage.gradients if edge in visible.places or edge in self._slots]
-        reach: dict[Edge, None] = {}
-        for edge in exits:
-            reach.update({edge: None} if edge in visible.places else self._reach[edge[0]])
-        if roots and not reach:
-            raise Unrecordable("an output requires gradients only through a view that was taken without them")
-        self._reach.update(dict.fromkeys(stage.nodes, reach))
-        # A rerun gives the gradients of the visible tensors directly, so the stage needs edges to them all.
-        sources = list(dict.fromkeys([*exits, *(reach if roots else ())]))
+        sources = self._sources(stage, is_visible=bool(roots))
         tensors, numbers = self._stage_inputs(stage)
-        watched = sorted(stage.reads & self.watched, key=lambda storage: storage.born)
-        kept = [self._kept(planner, storage) for storage in watched]
-        shared = {
-            storage.value: slot
-            for storage, slot in zip(watched, kept, strict=True)
-            if self._roots[storage].has_own_layout
-        }
-        saved = [shared[value] if value in shared else planner.result(value) for value in tensors]
-        unused = [slot for slot in kept if slot not in saved]
-
+        only_watched, saved = self._saved_slots(planner, stage, tensors)
         places = [visible.places[edge] for edge in roots], [visible.places.get(edge) for edge in sources]
         tangents = [stage.tangents[edge] for edge in entries]
         compiled = history.CompiledStage(
-            self._compile_backward(stage, tangents, [*tensors, *numbers], sources),
-            functools.partial(self._rerun.backward, *places),
-            [layouts.dimension_order(tangent) for tangent in tangents],
-            [tangent.device for tangent in tangents],
-            len(roots),
-            len(sources),
-            len(saved) + len(unused),
-            len(unused),
+            backward=self._compile_backward(stage, tangents, [*tensors, *numbers], sources),
+            eager_backward=functools.partial(self._rerun.backward, *places),
+            orders=[layouts.dimension_order(tangent) for tangent in tangents],
+            devices=[tangent.device for tangent in tangents],
+            visible_count=len(roots),
+            source_count=len(sources),
+            saved_count=len(only_watched) + len(saved),
+            watched_count=len(only_watched),
         )
         reads = [self._snapshot, *(self._source(planner, edge) for edge in sources)]
-        reads += [*(self._output(planner, edge, stage) for edge in entries), *unused, *saved]
+        reads += [*(self._output(planner, edge, stage) for edge in entries), *only_watched, *saved]
         outputs = planner.step(compiled, [*reads, *map(planner.number, numbers)], len(entries))
         self._slots.update(zip(entries, outputs, strict=True))
         for edge in roots:
@@ -130,6 +113,31 @@ class Training:
             if alias.is_input:
                 (self._slots[edge],) = planner.step(history.rebase, [planner.tensor(alias), self._slots[edge]])
             self._tensors[alias] = self._slots[edge]
+
+    def _sources(self, stage: Stage, is_visible: bool) -> list[Edge]:
+        """Where the stage's node sends gradients."""
+        places = self._visible.places
+        exits = [edge for edge in stage.gradients if edge in places or edge in self._slots]
+        reach: dict[Edge, None] = {}
+        for edge in exits:
+            reach.update({edge: None} if edge in places else self._reach[edge[0]])
+        self._reach.update(dict.fromkeys(stage.nodes, reach))
+        if is_visible and not reach:
+            raise Unrecordable("an output requires gradients only through a view that was taken without them")
+        # A rerun gives the gradients of the visible tensors directly, so it needs edges to them all.
+        return list(dict.fromkeys([*exits, *reach])) if is_visible else exits
+
+    def _saved_slots(self, planner: Planner, stage: Stage, values: Sequence[Value]) -> tuple[list[int], list[int]]:
+        """Those of the tensors that are saved only to have their versions checked, and those of the values."""
+        watched = sorted(stage.reads & self.watched, key=lambda storage: storage.born)
+        kept = {storage: self._kept(planner, storage) for storage in watched}
+        shared = {storage.value: slot for storage, slot in kept.items() if self._roots[storage].has_own_layout}
+        if any(
+            value.target is None and value not in shared and not layouts.is_dense(value.example) for value in values
+        ):
+            raise Unrecordable("the backward needs a copy of an input that has gaps between its elements")
+        saved = [shared[value] if value in shared else planner.result(value) for value in values]
+        return sorted({*kept.values()} - {*saved}), saved
 
     def _stage_inputs(self, stage: Stage) -> tuple[list[Value], list[Value]]:
         """The tensors and the numbers that a stage's backward takes from the forward."""

@@ -235,3 +235,8 @@ def test_what_has_no_functional_form_runs_as_captured(function):
         compile_fn(module, [torch.ones(4)])
     module.meta["needs_transaction"] = False
     assert compile_fn(module, [torch.ones(4)]) == module.forward
+
+
+def test_write_to_part_of_an_expanded_input_is_not_recorded():
+    with pytest.raises(CannotUndo, match="share memory"):
+        compiled(lambda x: x[0].zero_(), torch.ones(4).expand(3, 4))

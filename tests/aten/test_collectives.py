@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from framejit.aten.graphs import Consumer
+from framejit.backends.contract import CannotUndo
+from framejit.backends.functional import compile_functional
+from tests.helpers.captured import capture
+
+pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no torch.distributed")
+
+
+def start(x):
+    return torch.ops._c10d_functional.all_reduce(x, "sum", "group")
+
+
+def all_reduce(x):
+    return torch.ops._c10d_functional.wait_tensor(start(x))
+
+
+def order_of(function):
+    """The calls of the functional graph, but for views and copies. Nothing runs, so it needs no process group."""
+    graphs, inputs = [], [torch.ones(4, 4)]
+    compile_functional(capture(function, inputs), inputs, Consumer(graphs.append))
+    names = [node.target.__name__.partition(".")[0] for node in graphs[0].nodes if node.op == "call_function"]
+    return [name for name in names if name not in ("slice", "view", "clone")]
+
+
+def test_collectives_start_early_and_are_waited_for_late():
+    def step(x):
+        unrelated = x @ x
+        return all_reduce(x.sin()).exp(), unrelated.cos()
+
+    assert order_of(step) == ["sin", "all_reduce", "mm", "cos", "wait", "exp"]
+
+
+def test_small_all_reduces_go_as_one():
+    order = order_of(lambda x: all_reduce(x.sin()) + all_reduce(x.cos()))
+    assert order == ["sin", "cos", "start_bucket", "wait", "add"]
+
+
+def test_no_bucket_waits_for_a_matrix_product():
+    order = order_of(lambda x: all_reduce(x.sin()) + all_reduce(x @ x))
+    assert order == ["sin", "all_reduce", "mm", "all_reduce", "wait", "wait", "add"]
+
+
+def test_a_result_that_is_not_waited_for_is_left_to_eager():
+    with pytest.raises(CannotUndo, match="under way"):
+        order_of(start)

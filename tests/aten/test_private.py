@@ -1,0 +1,48 @@
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from framejit.aten import private
+
+
+def test_bare_kernels():
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu"), private.bare_kernels():
+        y = (x @ x).add_(1)
+    assert (y.dtype, y.requires_grad, private.version(y)) == (torch.float32, False, 0)
+
+
+def test_versions():
+    x = torch.ones(2)
+    private.bump_versions([x, x])
+    with private.keeping_version(x):
+        x.add_(1)
+    with torch.inference_mode():
+        frozen = torch.ones(2)
+    assert (private.version(x), private.version(frozen)) == (2, 0)
+
+
+def test_view_base():
+    x = torch.ones(2, 2)
+    assert private.view_base(x[0][1:]) is private.view_base(x) is x
+
+
+def test_is_plain():
+    x, under_vmap = torch.ones(2, dtype=torch.complex64), []
+    torch.vmap(lambda row: under_vmap.append(private.is_plain(row)) or row)(x)
+    assert private.is_plain(x)
+    assert not any([*under_vmap, *map(private.is_plain, (x.conj(), x.conj().imag, x.to_sparse()))])
+
+
+def test_autograd_nodes():
+    x, number = torch.ones(3, requires_grad=True), private.next_sequence_number()
+    y, kept = x * 2, []
+    assert private.sequence_number(y.grad_fn) == number
+    assert private.gradient_shapes(y.grad_fn) == [([3], torch.float32)]
+    y.register_hook(lambda _: kept.append(private.backward_keeps_graph()))
+    assert private.run_backward([get_gradient_edge(y)], [torch.ones(3)], [x])[0].tolist() == [2, 2, 2]
+    y.sum().backward()
+    assert kept == [True, False]
+
+
+def test_no_bucket_size_outside_ddp():
+    assert private.gradient_bucket_bytes() is None
