@@ -14,9 +14,14 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import framejit
+from framejit.support.errors import InternalError
 
-DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+DTYPES = (
+    *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
+    *("int64", "int32", "int16", "int8", "uint8", "bool"),
+)
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES |= {torch.complex128: TOLERANCES[torch.float64], torch.complex64: TOLERANCES[torch.float32]}
 # Their results are whatever the memory held.
 UNDEFINED = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -29,7 +34,7 @@ def outcome(function, sample):
     torch.manual_seed(0)
     try:
         return tree_leaves(function(sample.input, *sample.args, **sample.kwargs))
-    except framejit.support.errors.InternalError:
+    except InternalError:
         raise
     except Exception as error:
         return type(error)
@@ -48,7 +53,7 @@ def assert_same(actual, expected, name, precision):
         tolerance, scale = 0, 0
         if expected.dtype in TOLERANCES and expected.numel() and expected.layout == torch.strided:
             tolerance = max(TOLERANCES[expected.dtype], precision)
-            scale = max(float(expected.double().nan_to_num(0, 0, 0).abs().median()), 1)
+            scale = max(float(expected.abs().double().nan_to_num(0, 0, 0).median()), 1)
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 

@@ -163,7 +163,7 @@ class _Fusion:
         if not isinstance(node, Loop):
             return True
         indices = [*node.indices, *(variable.size for variable in node.parallel + node.reduced)]
-        indices += [size for buffer in writes(node) for size in buffer.sizes]
+        indices += [size for buffer in reads(node) + writes(node) for size in buffer.sizes]
         numbers = [atom for index in indices for atom in atoms(index)]
         numbers += [value.detail for value in node.values if value.op == "scalar"]
         return not self.program.late.isdisjoint(numbers)

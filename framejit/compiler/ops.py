@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from framejit.compiler import index as indexing
-from framejit.compiler.index import Atom, Index, Indirect, at_most, intern
+from framejit.compiler.index import Atom, Index, Indirect, Size, at_most, intern
 from framejit.compiler.ir import (
     COMPARISONS,
     HALVES,
@@ -120,10 +120,14 @@ def apply(op: str, *operands: Value | Number) -> Value:
     return _make(op, torch.bool if op in COMPARISONS else dtype, args)
 
 
-def _as_index(value: Value) -> Index | None:
-    if value.op == "index":
-        return value.index
-    return value.detail if value.op == "constant" and value.dtype == torch.int64 else None
+def _as_small_index(value: Value) -> Index | None:
+    """Small constants, positions and sizes, whose sums cannot wrap around."""
+    if value.op == "constant":
+        return value.detail if abs(value.detail) < 1 << 31 else None
+    if value.op != "index" or value.index is None or abs(indexing.hint(value.index)) >= 1 << 31:
+        return None
+    symbols = [atom for atom in indexing.atoms(value.index) if isinstance(atom, Size)]
+    return value.index if all(size.lower is not None for size in symbols) else None
 
 
 def _simplify(op: str, args: tuple[Value, ...]) -> Value | None:
@@ -140,9 +144,9 @@ def _simplify(op: str, args: tuple[Value, ...]) -> Value | None:
     elif op in ("mul", "div") and right.op == "constant" and right.detail == 1:
         return left
     elif op in ("add", "sub", "lt", "le") and left.dtype == torch.int64:
-        a, b = _as_index(left), _as_index(right)
-        # Masks made from `arange` become conditions on loop variables. Small numbers cannot wrap around.
-        if a is not None and b is not None and max(abs(indexing.hint(a)), abs(indexing.hint(b))) < 1 << 31:
+        # Masks made from `arange` become conditions on loop variables.
+        a, b = _as_small_index(left), _as_small_index(right)
+        if a is not None and b is not None:
             if op in COMPARISONS:
                 return nonnegative(b - a - (op == "lt"))
             return index(a + b if op == "add" else a - b)

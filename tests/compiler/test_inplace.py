@@ -17,6 +17,18 @@ def test_a_cache_is_updated_where_it_lies():
     assert sum(len(kernel.parallel + kernel.reduced) > 0 and kernel.name == "copy" for kernel in compiled.kernels) == 0
 
 
+def test_a_cache_is_updated_at_a_position_that_changes():
+    def append(cache, position, new):
+        cache[:, position] = new
+        cache[0, position - 2 : position, :4] += 1
+
+    compiled = Compiled(append, dynamic=True)
+    for position in (5, 9, -3, 63):
+        compiled.check(torch.randn(3, 64, 16), position, torch.randn(3, 16))
+    assert compiled.fallbacks == []
+    assert all(hint(schedule.arena_bytes) < 1000 for schedule in compiled.schedules)
+
+
 def test_a_write_through_a_view_of_a_view_is_one_small_kernel():
     def mark(board, patch):
         board[2][10:20, ::8] += patch

@@ -63,6 +63,10 @@ def test_nan_is_the_extreme():
     generated(lambda x: (x.max(1), x.argmin(1), F.max_pool2d(x[None], (2, 4), return_indices=True)), x)
 
 
+def test_a_deviation_whose_square_overflows():
+    generated(lambda x: x.std(1), torch.randn(2, 40) * torch.tensor([[1e25], [1e-25]]), rtol=1e-5, atol=0)
+
+
 def test_a_constant_row_has_no_spread():
     x = torch.full((2, 100), 12345.678)
     generated(lambda x: (x.std(1), F.layer_norm(x, (100,))), x, rtol=0, atol=1e-5)
@@ -92,6 +96,18 @@ def test_sizes_that_depend_on_data_reach_kernels():
         compiled.check(x)
     assert len(compiled.schedules) == 1
     assert compiled.kernels[-1].sizes
+
+
+def test_a_size_is_not_trusted_before_its_check():
+    def pick(x, indices):
+        positive = x[x > 0]
+        picked = positive[indices] + 1
+        torch._check(positive.shape[0] >= 2)
+        return picked
+
+    compiled = Compiled(pick).check(torch.ones(5), torch.tensor([0, 1]))
+    with pytest.raises(IndexError):
+        compiled(-torch.ones(5), torch.tensor([0, 1]))
 
 
 def test_other_operators_call_aten_between_kernels():

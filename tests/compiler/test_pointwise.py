@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import framejit
 from tests.helpers.schedules import Compiled, generated
 
 FLOATS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.0, 7.0, 0.1, 30.0, -30.0, 1e4, math.inf, -math.inf, math.nan]
@@ -90,8 +91,6 @@ def test_bit_views_keep_their_dtype():
     ],
 )
 def test_what_eager_rejects_is_rejected(rejected):
-    import framejit
-
     for function in (rejected, framejit.jit(rejected)):
         with pytest.raises(RuntimeError):
             function(torch.randn(3))
@@ -101,4 +100,13 @@ def test_floats_that_change_are_arguments():
     compiled = Compiled(lambda x, slope: F.leaky_relu(x, slope).add(x, alpha=slope) * slope, dynamic=True)
     for slope in (0.1, 0.7, -2.5):
         compiled.check(torch.randn(5), slope)
-    assert [len(kernel.scalars) for kernel in compiled.kernels] == [1]
+    assert len(compiled.schedules) == 1
+    assert all(len(kernel.scalars) == 1 for kernel in compiled.kernels)
+
+
+def test_a_number_that_does_not_fit_raises_at_run_time():
+    compiled = Compiled(lambda x, value: x.masked_fill_(x > 0, value), dynamic=True).check(torch.randn(5).half(), 2.5)
+    compiled.check(torch.randn(5).half(), -math.inf)
+    with pytest.raises(RuntimeError, match="without overflow"):
+        compiled(torch.randn(5).half(), 1e6)
+    assert (len(compiled.schedules), compiled.fallbacks) == (1, [])

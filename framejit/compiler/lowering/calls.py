@@ -59,7 +59,8 @@ class Calls:
         if schema is None and on_numbers and (example is None or isinstance(example, _NUMBERS)):
             self._add_arithmetic(call)
             return result
-        self.add(call, fallible)
+        # Whether an operator accepts a number is known only once the number is.
+        self.add(call, fallible or any(isinstance(x, (Expr, Scalar)) for x in inputs))
         if schema is None or not schema.name.startswith("aten::") or any(r.alias_info for r in schema.returns):
             self._program.pinned.update(viewed(inputs), (x for x in leaves(result) if isinstance(x, Buffer)))
         if any(isinstance(x, torch.Tensor) for x in leaves(example)):

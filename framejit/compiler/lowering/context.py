@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Expr, Index, Var, dot, hint, product, var
+from framejit.compiler.index import Expr, Index, Var, at_most, dot, hint, product, var
 from framejit.compiler.ir import Mode, Scalar, Store, Value, in_order
 from framejit.compiler.layout import (
     Layout,
@@ -78,8 +78,10 @@ class Context:
     def number(self, number: Number, dtype: torch.dtype, *, checked: bool = False) -> Value:
         """A Python number in a dtype. With `checked`, eager raises if it does not fit."""
         if isinstance(number, (Scalar, Expr)):
-            require(not checked or dtype in (torch.float32, torch.float64, torch.int64))
-            return ops.cast(ops.scalar(number) if isinstance(number, Scalar) else ops.index(number), dtype)
+            value = ops.scalar(number) if isinstance(number, Scalar) else ops.index(number)
+            if checked:
+                self.check((), lambda _: _fits(value, dtype))
+            return ops.cast(value, dtype)
         require(isinstance(number, float) or (isinstance(number, int) and -(1 << 63) <= number < 1 << 63))
         if dtype.is_floating_point:
             require(not checked or not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max)
@@ -240,6 +242,11 @@ class Context:
             self.add(Loop(variables(index), (), holds, self.device, ("check", self.name)))
             self._checked.add((index, holds))
 
+    def check_size(self, size: Index) -> None:
+        """Eager raises if this is negative."""
+        require(not at_most(size, -1))
+        self.check((), lambda _: ops.nonnegative(size))
+
     def view(self, x: Operand, order: Sequence[int] | None = None, unit: Sequence[int] = ()) -> View:
         """`x` in memory: dense with the dims in `order`; or with stride 1 in one of the `unit` dims; or anyhow."""
 
@@ -287,6 +294,22 @@ class Context:
         self.operands = ()
         self._template_results.update(buffers)
         return [self.stored(buffer) for buffer in buffers]
+
+
+def _fits(number: Value, dtype: torch.dtype) -> Value:
+    """Whether eager converts a float64 or an int64 to a dtype without raising."""
+    is_float = number.dtype.is_floating_point
+    if dtype in (torch.bool, torch.float64, number.dtype) or (
+        not is_float and dtype in (torch.float32, torch.bfloat16)
+    ):
+        return ops.TRUE
+    wide = ops.cast(number, torch.float64)
+    if dtype.is_floating_point:
+        magnitude = ops.apply("abs", wide)
+        return ~((magnitude > torch.finfo(dtype).max) & (magnitude < math.inf))
+    limits = torch.iinfo(dtype)
+    # A negative int wraps around in an unsigned dtype.
+    return (wide >= (limits.min if is_float or dtype.is_signed else -limits.max)) & (wide <= limits.max)
 
 
 def fills(view: View, buffer: Buffer) -> bool:

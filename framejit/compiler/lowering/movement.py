@@ -73,16 +73,16 @@ def _placed(cx: Context, x: Operand, starts: Sequence[Index], fill: Value) -> Op
 @lowering("constant_pad_nd")
 def constant_pad(cx: Context, x: Operand, pad: Sequence[Index], value: Number = 0) -> Operand:
     require(len(pad) % 2 == 0 and len(pad) <= 2 * x.rank)
+    for size, before, after in zip(reversed(x.sizes), pad[::2], pad[1::2], strict=False):
+        cx.check_size(size + minimum(before, 0) + minimum(after, 0))
     starts = [0] * (x.rank - len(pad) // 2) + list(pad[-2::-2])
     return _placed(cx, x, starts, cx.number(value, x.dtype, checked=True))
 
 
 def _from_start(position: Index, size: Index) -> Index:
     """A position that may count from the end."""
-    if at_most(0, position):
-        return position
-    require(at_most(position, -1))
-    return position + size
+    is_negative = minimum(maximum(-position, 0), 1)
+    return position + is_negative * size
 
 
 def _slice_start(start: Index | None, size: Index) -> Index:
@@ -160,6 +160,7 @@ def select_scatter(cx: Context, base: Operand, source: Operand, dim: int, index:
     index = _from_start(index, size)
     require(_agree(source.sizes, replaced(base.sizes, dim)))
     if not (at_most(0, index) and at_most(index + 1, size)):
+        require(at_most(1, size))
         cx.check((), lambda _: ops.in_range(index, size))
         index = ops.indirect(ops.index(index), size)
     return _overwritten(cx, base, source, replaced(strides, dim), index * strides[dim])

@@ -314,7 +314,7 @@ def power(cx: Context, base: Operand | Number, exponent: Operand | Number) -> Op
     special = {} if dtype == torch.float16 else _POWERS
     if isinstance(exponent, (int, float)) and exponent in special:
         return _result(cx, special[exponent](x))
-    y = widen(element(cx, exponent, dtype, checked=not isinstance(exponent, Scalar)))
+    y = widen(element(cx, exponent, dtype, checked=dtype in HALVES or not isinstance(exponent, Scalar)))
     value = apply("pow", x, y)
     if isinstance(exponent, Scalar):
         for number in special.keys() & {0.5, -0.5}:

@@ -12,7 +12,7 @@ from framejit.compiler import ops
 from framejit.compiler.index import at_most, dot
 from framejit.compiler.ir import BOOLS, FLOATS, Value
 from framejit.compiler.lowering.context import Context, Number, require
-from framejit.compiler.lowering.elements import REALS, equal, exp, is_nan, log, widen, wrap_dim
+from framejit.compiler.lowering.elements import REALS, arithmetic_dtype, equal, exp, is_nan, log, widen, wrap_dim
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.lowering.rows import Rows
@@ -118,7 +118,11 @@ def _spread(
     require(
         x.dtype in REALS and isinstance(correction, (int, float)) and at_most(math.floor(correction) + 1, rows.count)
     )
-    average, variance = rows.moments(widen(x.load(rows.index)))
+    # A deviation can fit in float32 when its square does not, and eager on the CPU computes in float64.
+    precise = root and cx.device.type == "cpu"
+    average, variance = rows.moments(
+        ops.cast(x.load(rows.index), torch.float64 if precise else arithmetic_dtype(x.dtype))
+    )
     if correction != 0:
         count = ops.cast(ops.index(rows.count), variance.dtype)
         variance = variance * (count / (count - cx.number(correction, variance.dtype)))

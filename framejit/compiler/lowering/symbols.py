@@ -24,19 +24,21 @@ class Symbols:
         self._strides: dict[Any, Index] = {}
         self._count = 0
 
-    def fresh(self, example: Any = None) -> Size:
+    def fresh(self, example: Any) -> Size:
         """A new symbol. From now on it stands for the example, a SymInt, unless something already does."""
-        self._count += 1
-        lower, typical = None, _UNKNOWN_HINT
-        if hasattr(example, "node"):
-            node = example.node
-            bound = node.shape_env.bound_sympy(node.expr).lower
-            lower = int(bound) if bound.is_Integer else None
-            typical = _UNKNOWN_HINT if node.hint is None else int(node.hint)
-        size = symbol(f"s{self._count}", lower, typical)
-        if hasattr(example, "node") and not example.node.expr.is_Integer:
-            self._known.setdefault(example.node.expr, size)
+        if not isinstance(example, torch.SymInt):
+            return self._symbol(None, _UNKNOWN_HINT)
+        node = example.node
+        size = self._symbol(
+            _lower_bound(node.expr, node.shape_env), _UNKNOWN_HINT if node.hint is None else int(node.hint)
+        )
+        if not node.expr.is_Integer:
+            self._known.setdefault(node.expr, size)
         return size
+
+    def _symbol(self, lower: int | None, typical: int) -> Size:
+        self._count += 1
+        return symbol(f"s{self._count}", lower, typical)
 
     def is_new(self, example: Any) -> bool:
         """Whether it is a bare symbol that has no value yet."""
@@ -106,11 +108,17 @@ class Symbols:
         def evaluate(*values: int) -> int:
             return int(expression.subs(dict(zip(free, values, strict=True))))
 
-        self._count += 1
-        bound = shape_env.bound_sympy(expression).lower
-        size = symbol(f"s{self._count}", int(bound) if bound.is_Integer else None, evaluate(*map(hint, arguments)))
+        size = self._symbol(_lower_bound(expression, shape_env), evaluate(*map(hint, arguments)))
         self._emit(Call(evaluate, arguments, {}, size))
         return size
+
+
+def _lower_bound(expression: Any, shape_env: Any) -> int | None:
+    """A bound on what depends on data may be checked only after its first use, so rely on no more than its sign."""
+    bound = shape_env.bound_sympy(expression).lower
+    if not bound.is_Integer:
+        return None
+    return min(int(bound), 0) if any(map(shape_env.is_unbacked_symint, expression.free_symbols)) else int(bound)
 
 
 def _floor_divide(parts: list[Index]) -> Index | None:
