@@ -12,16 +12,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from framejit.compiler import loops
 from framejit.compiler.index import Index, atoms, product
 from framejit.compiler.ir import Mode
-from framejit.compiler.loops import Dim, Pattern
+from framejit.compiler.loops import (
+    Dim,
+    Pattern,
+    as_column_sum,
+    common_cuts,
+    following,
+    merged,
+    ordered,
+    pattern_of,
+    split_dims,
+)
 from framejit.compiler.program import CallNode, Loop, Node, Program, TemplateNode, reads, viewed, writes
 from framejit.compiler.schedule import Buffer
 
 # Past these, registers spill and code generation slows down faster than memory traffic falls.
 _MAX_VALUES = 256
-_MAX_BUFFERS = 32
+_MAX_INPUTS = 32
 # Loops that only share an input fuse if they are near; distant ones would keep their results alive for too long.
 _SIBLING_DISTANCE = 48
 _SIBLINGS_TRIED = 4
@@ -48,12 +57,11 @@ class Body:
         loads: dict[Buffer, set[Pattern | None]] = {}
         for value in loop.values:
             if value.op == "load":
-                loads.setdefault(value.detail, set()).add(loops.pattern(value.index, dims))
+                loads.setdefault(value.detail, set()).add(pattern_of(value.index, dims))
         stores = {}
         if store := loop.store:
-            stores[store.target] = (
-                loops.pattern(store.address, dims) if store.mode is Mode.SET and not loop.is_piece else None
-            )
+            can_be_passed_on = store.mode is Mode.SET and not loop.is_piece
+            stores[store.target] = pattern_of(store.address, dims) if can_be_passed_on else None
         cuts = tuple(dim.size for dim in dims if dim.size != 1)
         return Body([Member(loop, dims)], cuts, width, loads, stores, len(loop.values))
 
@@ -92,9 +100,8 @@ class Group:
 
     @property
     def writes(self) -> list[Buffer]:
-        return list(
-            dict.fromkeys([*(self.body.stores if self.body else ()), *(writes(self.anchor) if self.anchor else ())])
-        )
+        stored = list(self.body.stores) if self.body else []
+        return list(dict.fromkeys(stored + (writes(self.anchor) if self.anchor else [])))
 
 
 def single(node: Node, position: float = 0) -> Group:
@@ -106,8 +113,8 @@ def single(node: Node, position: float = 0) -> Group:
             return Group(position, anchor=node)
         dims = tuple(Dim(variable, variable.size) for variable in node.epilogue.parallel)
         return Group(position, Body.of(node.epilogue, dims, None), node)
-    loop = loops.as_column_sum(loops.split_dims(node))
-    rows, columns = (loops.merged(variables, loop.indices) for variables in loops.ordered(loop))
+    loop = as_column_sum(split_dims(node))
+    rows, columns = (merged(variables, loop.indices) for variables in ordered(loop))
     return Group(position, Body.of(loop, rows + columns, product(dim.size for dim in columns) if columns else None))
 
 
@@ -249,15 +256,18 @@ def _reordered(body: Body, other: Body) -> Body | None:
     for buffer, address in accesses + ([(loop.store.target, loop.store.address)] if loop.store else []):
         wanted = other.stores.get(buffer) or next(iter(other.loads.get(buffer, ())), None)
         if wanted and len(other.loads.get(buffer, ())) <= 1:
-            order = loops.following(loops.ordered(loop)[0], address, wanted)
+            order = following(ordered(loop)[0], address, wanted)
             if order[-1] is dims[-1].variable:
-                return Body.of(loop, loops.merged(order, loop.indices), None)
+                return Body.of(loop, merged(order, loop.indices), None)
     return None
 
 
 def _joined(head: Body, tail: Body) -> Body | None:
-    cuts = loops.common_cuts(head.cuts, tail.cuts)
-    if cuts is None or len({*head.loads, *head.stores, *tail.loads, *tail.stores}) > _MAX_BUFFERS + len(head.members):
+    cuts = common_cuts(head.cuts, tail.cuts)
+    if (
+        cuts is None
+        or len((head.loads.keys() | tail.loads.keys()) - head.stores.keys() - tail.stores.keys()) > _MAX_INPUTS
+    ):
         return None
     width = tail.width if head.width is None else head.width
     if width and (head.has_scan or tail.has_scan) and ((head.width and tail.width) or cuts[-1] != width):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from framejit.compiler.index import Index, Indirect, Size, Var, atoms, memoised, text
+from framejit.compiler.index import Index, Indirect, Size, Var, atoms, memoised, terms, text
 
 HALVES = frozenset({torch.float16, torch.bfloat16})
 FLOATS = frozenset({torch.float32, torch.float64})
@@ -131,7 +131,8 @@ class Kernel:
 
     Both lists have the dim with the largest stride first, and either may be empty. Every value may be computed in
     every iteration: an unmasked load is always in bounds. A kernel never loads what it stores, except that one without
-    reduced dims may load an element and then store to that very element. Symbolic dims may be 0 at run time.
+    reduced dims may replace the very element that it loads: an iteration does all its loads before any of its stores.
+    Symbolic dims may be 0 at run time.
     """
 
     arguments: tuple[Argument, ...]
@@ -184,8 +185,10 @@ class Kernel:
 
 @memoised
 def indirect_values(index: Index) -> tuple[Value, ...]:
-    found = [atom for atom in atoms(index) if isinstance(atom, Indirect)]
-    return tuple(atom.value for atom in sorted(found, key=lambda atom: atom.serial)) if found else ()
+    """In the order of their strides, which is the same in every process."""
+    by_stride = sorted(terms(index), key=lambda term: (len(term[0]), term[1]))
+    inside = (atom for monomial, _ in by_stride for factor in monomial for atom in factor.atoms)
+    return tuple(dict.fromkeys(atom.value for atom in inside if isinstance(atom, Indirect)))
 
 
 def roots(stores: Iterable[Store], checks: Iterable[Value] = (), result: Value | None = None) -> list[Value]:

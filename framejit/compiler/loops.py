@@ -130,7 +130,7 @@ def merged(variables: tuple[Var, ...], indices: tuple[Index, ...]) -> tuple[Dim,
 
 
 @memoised
-def pattern(address: Index, dims: tuple[Dim, ...]) -> Pattern | None:
+def pattern_of(address: Index, dims: tuple[Dim, ...]) -> Pattern | None:
     """None unless the address is affine."""
     if indirect_values(address):
         return None

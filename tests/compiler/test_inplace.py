@@ -52,6 +52,12 @@ def swap(x, y):
     y.copy_(old)
 
 
+def rotate(x, y):
+    old = x.clone()
+    x.add_(y)
+    y.sub_(old)
+
+
 def shift(x, y):
     x[1:] = x[:-1] + y[1:]
     y[0] = x[-1]
@@ -67,6 +73,7 @@ def read_after_write(x, y):
     "function",
     [
         swap,
+        rotate,
         shift,
         read_after_write,
         lambda x, y: x.sub_(x.flip(0)),

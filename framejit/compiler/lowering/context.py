@@ -299,9 +299,8 @@ class Context:
 def _fits(number: Value, dtype: torch.dtype) -> Value:
     """Whether eager converts a float64 or an int64 to a dtype without raising."""
     is_float = number.dtype.is_floating_point
-    if dtype in (torch.bool, torch.float64, number.dtype) or (
-        not is_float and dtype in (torch.float32, torch.bfloat16)
-    ):
+    holds_any_int = dtype in (torch.float32, torch.bfloat16)
+    if dtype in (torch.bool, torch.float64, number.dtype) or (holds_any_int and not is_float):
         return ops.TRUE
     wide = ops.cast(number, torch.float64)
     if dtype.is_floating_point:
