@@ -31,6 +31,7 @@ TIME_LIMIT_S = 20
 
 # Tests of what a JIT cannot keep: frames and tracebacks, reference counts and the moment of freeing, recursion depth.
 EXEMPT = {
+    "exceptions.ExceptionTests.testSettingException": "frames",
     "ordered_dict.*.test_highly_nested_subclass": "reference counts",
     "raise.TestContext.test_3611": "reference counts",
     "iter.TestCase.test_reduce_mutating_builtins_iter": "deletes built-ins that the compiler itself needs",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 import types
 from typing import Any
 
@@ -420,11 +421,22 @@ def _jump(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     interpreter.jump(tx, frame, instruction.target)
 
 
+def _only_complains(frame: Frame) -> bool:
+    """Whether not jumping leads straight to a failed `assert`, or to a library's `raise` about its arguments."""
+    is_library = origin_of(frame.listing.code.co_filename) is not Origin.USER
+    for instruction in itertools.islice(frame.listing.instructions, frame.next_offset, None):
+        if instruction.op == "RAISE_VARARGS" or instruction.arg is AssertionError:
+            return is_library or instruction.arg is AssertionError
+        if instruction.target >= 0 or instruction.op in ("RETURN_VALUE", "YIELD_VALUE", "POP_TOP", "STORE_FAST"):
+            break
+    return False
+
+
 @opcode("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE", pops=1)
 def _jump_if(tx: Tracer, frame: Frame, instruction: Instruction, condition: Value) -> None:
     jumps_if = instruction.op.endswith("TRUE")
-    is_assert = frame.listing.instructions[frame.next_offset].arg is AssertionError
-    if (is_assert and tensors.require(tx, condition, jumps_if)) or operators.truth(tx, condition) == jumps_if:
+    is_check = not isinstance(condition, Constant) and _only_complains(frame)
+    if (is_check and tensors.require(tx, condition, jumps_if)) or operators.truth(tx, condition) == jumps_if:
         interpreter.jump(tx, frame, instruction.target)
 
 
@@ -556,7 +568,9 @@ def _make_function(tx: Tracer, frame: Frame, instruction: Instruction, code: Con
     blank = types.FunctionType(code.value, {}, closure=tuple(types.CellType() for _ in code.value.co_freevars))
     function.fields["__doc__"] = constants.wrap(tx, blank.__doc__)
     function.fields["__type_params__"] = tx.new_tuple([])
-    if not hasattr(blank, "__annotate__"):
+    if hasattr(blank, "__annotate__"):
+        function.fields["__annotate__"] = NONE
+    else:
         function.fields["__annotations__"] = tx.new_dict({})
     for name, value in zip(instruction.arg, frame.pop(len(instruction.arg)), strict=True):
         _set_function_field(tx, function, name, value)

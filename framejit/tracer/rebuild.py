@@ -158,7 +158,7 @@ class Rebuilder:
             return self._spell_call(_bind_native, *map(self.expression, (fields["__func__"], fields["__self__"])))
         if kind is types.FunctionType and _is_polyfill(fields["__code__"]):
             return self._escape(value)  # it stands for an object of another type
-        if kind in _CONSTRUCTOR_FIELDS:
+        if kind in _CONSTRUCTOR_FIELDS and fields:
             return self._spell_call(kind, *(self.expression(fields[name]) for name in _CONSTRUCTOR_FIELDS[kind]))
         if kind is functools.partial:
             return self._spell_call(_make_partial, self.expression(fields["func"]), self.expression(fields["args"]))
@@ -175,6 +175,8 @@ class Rebuilder:
             contents = [self._listing(value.items or ())]
             if value.type is tuple:
                 return contents[0]
+        elif "payload" in value.fields:
+            contents = [self.expression(value.fields["payload"])]
         elif isinstance(value, SetValue) and base is frozenset:
             contents = [self._keys(value.keys or ())]
         elif isinstance(value, ClassValue) or "entered" in value.fields:

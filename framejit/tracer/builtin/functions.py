@@ -33,8 +33,8 @@ def _fail_as(tx: Tracer, function: Constant | ClassValue, /, *args: Value, **kwa
 
 
 @handles(registry.give_up)
-def _give_up(tx: Tracer, what: Constant, /) -> None:
-    raise breaks.OPAQUE_OBJECT(what.value)
+def _give_up(tx: Tracer, what: Value, /) -> None:
+    raise breaks.OPAQUE_OBJECT(constants.unwrap(tx, what))
 
 
 @handles(registry.same_or_equal)

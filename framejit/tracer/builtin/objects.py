@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from framejit.guards.kinds import Is
-from framejit.support.type_facts import C_METHODS
+from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import imports, mappings, storage
 from framejit.tracer.frame import Frame
@@ -43,14 +43,36 @@ def _call(tx: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Valu
     return calls.begin_call(tx, function, args, kwargs)
 
 
-@handles(types.SimpleNamespace.__new__)
-def _new_namespace(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value:
+@handles(types.SimpleNamespace.__new__, property.__new__)
+def _new_empty(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value:
     return tx.new_object(kind.real)
 
 
-@handles(property)
-def _property(tx: Tracer, /, fget: Value = NONE, fset: Value = NONE, fdel: Value = NONE, doc: Value = NONE) -> Value:
-    return tx.new_object(property, fget=fget, fset=fset, fdel=fdel)
+@handles(property.__init__)
+def _property(
+    tx: Tracer, self: Object, /, fget: Value = NONE, fset: Value = NONE, fdel: Value = NONE, doc: Value = NONE
+) -> Value | None:
+    if self.source is not None or doc is not NONE:
+        return None
+    self.fields.update(fget=fget, fset=fset, fdel=fdel)
+    if self.type is not property and (own := attributes.instance_dict(tx, self)) and fget is not NONE:
+        storage.set_entry(tx, own, "__doc__", attributes.find_attribute(tx, fget, "__doc__"))
+    return NONE
+
+
+def _subclass_maker(base: type) -> Callable[..., Value | None]:
+    def create(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value | None:
+        if not isinstance(kind, ClassValue) or kind.real is base or native_base(kind.real) is not base:
+            return None
+        return tx.new_object(
+            kind.real, payload=constants.payload(tx, calls.call(tx, tx.class_value(base), args, kwargs))
+        )
+
+    return create
+
+
+for _base in (int, float, str):
+    handles(_base.__new__)(_subclass_maker(_base))
 
 
 @handles(*methods("__set_name__", property))
@@ -126,6 +148,8 @@ for _function in (
     threading.get_ident,
     weakref.ref.__call__,
     weakref.WeakKeyDictionary.get,
+    weakref.WeakKeyDictionary.__getitem__,
+    weakref.WeakKeyDictionary.__contains__,
     logging.Logger.isEnabledFor,
 ):
     handles(_function)(_querying(_function))

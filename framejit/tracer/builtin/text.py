@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
+from typing import Any
+
 from framejit.tracer import constants, scalars
+from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, ClassValue, Constant, Value
+from framejit.variables import ABSENT, ClassValue, Constant, Scalar, TupleValue, Value
 
 
 def _call_for_text(tx: Tracer, value: Value, name: str, *args: Value) -> Value:
@@ -49,6 +54,56 @@ def _default_format(tx: Tracer, value: Value, spec: Value, /) -> Value | None:
 @handles(int.__format__, float.__format__, str.__format__)
 def _format_subclass(tx: Tracer, value: Value, spec: Value, /) -> Value | None:
     return _str(tx, value) if spec.type is str and constants.unwrap(tx, spec) == "" else None
+
+
+class _Printable:
+    """Lets the real formatting code ask the tracer for an object's text."""
+
+    def __init__(self, tx: Tracer, value: Value) -> None:
+        self._text = lambda function, *args: constants.unwrap(tx, calls.call(tx, tx.pin(function), [value, *args]))
+
+    def __str__(self) -> str:
+        return str(self._text(str))
+
+    def __repr__(self) -> str:
+        return str(self._text(repr))
+
+    def __format__(self, spec: str) -> str:
+        return str(self._text(format, Constant(spec)))
+
+
+def _printable(tx: Tracer, value: Value) -> Any:
+    value = tx.realize(value)
+    return constants.unwrap(tx, value) if constants.is_plain(tx, value) else _Printable(tx, value)
+
+
+def _fill(function: Callable[..., str], /, *args: Any, **kwargs: Any) -> Value | None:
+    """An error may only mean that the template wants more of an object than its text."""
+    try:
+        return Constant(function(*args, **kwargs))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+@handles(str.format)
+def _format_method(tx: Tracer, template: Value, /, *args: Value, **kwargs: Value) -> Value | None:
+    if all(isinstance(arg, (Constant, Scalar)) for arg in (*args, *kwargs.values())):
+        return None
+    text = constants.unwrap(tx, template)
+    if re.search(r"{\w*[.[]", text):
+        return None
+    return _fill(text.format, *(_printable(tx, a) for a in args), **{k: _printable(tx, a) for k, a in kwargs.items()})
+
+
+@handles(str.__mod__)
+def _percent(tx: Tracer, template: Value, values: Value, /) -> Value | None:
+    if isinstance(values, TupleValue):
+        items = storage.items(tx, values)
+    elif attributes.lookup(tx, values.type, "__getitem__") is ABSENT:
+        items = [values]
+    else:
+        return None
+    return _fill(constants.unwrap(tx, template).__mod__, tuple(_printable(tx, item) for item in items))
 
 
 @handles(type.__repr__)

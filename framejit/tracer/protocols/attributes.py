@@ -433,7 +433,7 @@ def _accepts(descriptor: Any, value: Value) -> bool:
         return False
     expected: dict[str, Any] = {
         **dict.fromkeys(("__name__", "__qualname__"), str),
-        **dict.fromkeys(("__doc__", "__module__", "cell_contents", "default_factory", "value"), object),
+        **dict.fromkeys(("__doc__", "__module__", "__annotate__", "cell_contents", "default_factory", "value"), object),
         **dict.fromkeys(("__kwdefaults__", "__annotations__"), dict),
         **dict.fromkeys(("__defaults__", "__type_params__", "args"), tuple),
         "__context__": BaseException | None,
@@ -490,7 +490,8 @@ def _static_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = N
 @handles(vars(classmethod)["__get__"])
 def _class_method_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = NONE, /) -> Value | None:
     function = field(tx, descriptor, "__func__")
-    if function.type is not types.FunctionType and lookup(tx, function.type, "__get__") is not ABSENT:
+    is_plain = lookup(tx, function.type, "__get__") is ABSENT and lookup(tx, function.type, "__call__") is not ABSENT
+    if function.type is not types.FunctionType and not is_plain:
         return None  # chained descriptors differ between versions
     return tx.new_method(function, tx.class_value(instance.type) if owner is NONE else owner)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -82,6 +83,9 @@ def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
         return tuple(items) if isinstance(value, TupleValue) else items
     if value.type is slice:
         return slice(*(_convert(tx, bound, leaf) for bound in storage.bounds(tx, value)))
+    if (numpy := sys.modules.get("numpy")) and issubclass(value.type, (numpy.integer, numpy.floating)):
+        assert isinstance(value, Object)
+        return leaf(tx.query(numpy.generic.item, value, template="{}"))
     if constants.is_plain(tx, value):
         return constants.unwrap(tx, value)
     raise attributes.unknown_object(value, f"a torch call with an argument of type `{value.type.__name__}`")

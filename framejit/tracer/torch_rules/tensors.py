@@ -117,7 +117,7 @@ def _check(tx: Tracer, condition: Value, /, message: Value = NONE) -> Value | No
 
 
 def require(tx: Tracer, condition: Value, expected: bool) -> bool:
-    """Put an `assert` on data into the graph, if it is one. When it fails, the replay raises the AssertionError."""
+    """Put a check into the graph, if it is one of data. When it fails, the replay in CPython raises the real error."""
     if not tx.policy.symbolic_sizes:
         return False
     if isinstance(condition, TensorValue) and not tx.graph.example(condition).is_complex():
