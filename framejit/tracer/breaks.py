@@ -43,8 +43,8 @@ class Cut(Exception):
         self.enters = enters  # and that may call the user's functions
 
 
-class Generalise(Exception):
-    """The trace has fixed sizes that, as it now turns out, will change. It starts again."""
+class Retrace(Exception):
+    """The trace has learnt something that it needed earlier, and starts again."""
 
 
 class Raised(Exception):

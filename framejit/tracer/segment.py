@@ -153,7 +153,7 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
         results = code.finish([result] if result is not None else [v for f in tx.frames for v in f.values()])
     except GraphBreak as graph_break:
         return _ending_for_break(tx, graph_break, ending)
-    except breaks.Generalise:
+    except breaks.Retrace:
         return None
     except Cut as cut:
         if cut.step and not cut.runs_instruction:

@@ -91,6 +91,12 @@ def test_sizes_and_numbers_become_symbolic_when_they_change(dynamic, graphs):
     assert run.stats.graphs == graphs
 
 
+def test_a_number_that_eager_refuses_is_refused_by_a_warm_function():
+    run = Differential(lambda x, count, power: (count.add_(1), x.long() ** power), "native")
+    assert isinstance([run.check(X, torch.zeros(1), power) for power in (3, 5, -2)][-1], RuntimeError)
+    assert run.stats.graphs == 2
+
+
 def test_a_recompile_is_explained_in_the_users_names():
     run = Differential(torch.nn.Linear(2, 2).requires_grad_(False))
     run.check(torch.ones(3, 5, 2))

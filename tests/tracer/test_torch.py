@@ -1,6 +1,7 @@
 """The torch side of tracing: modules, modes, data-dependent values and operators that take functions."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -215,6 +216,27 @@ class TestSubgraphs:
         additive = bias[:, None].expand(2, 16, 16).masked_fill(torch.ones(16, 16).triu(1).bool(), -torch.inf)
         assert_same(fast(query), F.scaled_dot_product_attention(query, query, query, additive))
         assert framejit.stats(fast).graphs == 1
+
+
+def test_a_write_made_only_for_tracing_is_never_visible_at_a_break():
+    capturing = pytest.importorskip("transformers.utils.output_capturing")
+    variable, seen = capturing.CompileableContextVar("collector"), []
+
+    @framejit.disable
+    def peek():
+        thread = threading.Thread(target=lambda: seen.append(variable.get()))
+        thread.start()
+        thread.join()
+
+    def forward(x):
+        token = variable.set("private")
+        peek()
+        own = variable.get()
+        variable.reset(token)
+        return x + 1, own
+
+    assert framejit.jit(forward, backend="eager")(X)[1] == "private"
+    assert seen == [None]
 
 
 def test_a_backward_that_reads_outside_state_sees_it_when_it_runs():

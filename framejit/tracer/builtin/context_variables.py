@@ -37,7 +37,6 @@ def _get(tx: Tracer, variable: Object, default: Value = ABSENT, /) -> Value | No
 @handles(ContextVar.set)
 def _set(tx: Tracer, variable: Object, value: Value, /) -> Value:
     """The token cannot be rebuilt, so CPython makes this call if the token outlives the segment."""
-    tx.graph.check_write(variable)
     tx.compared[variable] = None
     tx.effects.append((ContextVar.set, (variable, value)))
     token = tx.new_object(Token, var=variable)

@@ -43,7 +43,7 @@ _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_v
 
 
 def real_instance_dict(real: object) -> Any:
-    return _generic_dict(real, None)
+    return _generic_dict(ctypes.py_object(real), None)  # bare, ctypes would ask for its `__class__`
 
 
 def _base(container: Object) -> Any:

@@ -381,6 +381,9 @@ def _generic_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
         raise error
     if attributes.source is not None and tx.frame in tx.asked_if_compiling:
         tx.compile_time_writes[attributes] = tx.frame
+        if len(tx.graph.scopes) > 1:  # a subgraph cannot have this write, but may have what eager does in its place
+            tx.policy.eager_frames.add(tx.frame.listing)
+            raise breaks.Retrace
     storage.set_entry(tx, attributes, name, value)
 
 

@@ -157,7 +157,7 @@ class GraphBuilder:
         is_new = history.has_tensors and not history.knows(source, (real.dim(), 0))
         if is_new and not _is_argument(source) and not history.carries_state:
             history.carries_state = True
-            raise breaks.Generalise
+            raise breaks.Retrace
         return history.carries_state
 
     def tensor(self, example: torch.Tensor, node: Node | None) -> TensorValue:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 import sys
@@ -22,7 +23,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SYMBOLIC
-from framejit.variables import NONE, Constant, ListValue, Object, Scalar, TensorValue, TupleValue, Value
+from framejit.variables import NONE, Constant, ListValue, Object, Scalar, TensorValue, TupleValue, Unread, Value
 
 _MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 # Their answers or effects lie outside what examples and guards describe.
@@ -123,6 +124,17 @@ def _leaves(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, (list, tuple)) else [value]
 
 
+def _is_free_number(value: Value) -> bool:
+    """Eager refuses some values that no guard excludes, such as a negative integer power or one that overflows."""
+    if isinstance(value, (TupleValue, ListValue)):
+        return any(map(_is_free_number, value.items or ()))
+    if isinstance(value, Unread) and value.read_as is not None:
+        value = value.read_as
+    if not isinstance(value, Scalar) or value.example is None or value.settled:
+        return False
+    return value.source is not None or value.depends_on_data
+
+
 def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
     name = getattr(target, "__name__", "")
     if name in _RESHAPE_IN_PLACE and isinstance(args[0], TensorValue) and args[0].source is None:
@@ -133,6 +145,8 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
 
         kwargs = {**kwargs, "device": Constant(device)} if target in _device_constructors() else kwargs
     inferred = infer(tx, target, args, kwargs)
+    if any(map(_is_free_number, (*args, *kwargs.values()))):
+        inferred = dataclasses.replace(inferred, fallible=True)
     results = _leaves(inferred.value)
     has_effect = inferred.written or inferred.fallible or inferred.random or inferred.data_dependent
     is_new = [

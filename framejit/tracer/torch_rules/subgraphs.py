@@ -71,14 +71,15 @@ def new_input(tx: Tracer, example: torch.Tensor) -> TensorValue:
 
 def call_inside(tx: Tracer, function: Value, args: Sequence[Value], **kwargs: Value) -> Value:
     """Call the function that the current subgraph is for."""
-    scope = tx.graph.scope
+    scope, effects = tx.graph.scope, list(tx.effects)
     try:
         result = calls.call(tx, function, args, kwargs)
     except breaks.Raised as raised:
         raise breaks.SUBGRAPH(f"{scope.purpose} raises {raised.exception.type.__name__}") from None
     outside = [node.meta["example_value"] for node in scope.graph.find_nodes(op="placeholder")]
     storages = {storage_key(example) for example in outside if isinstance(example, torch.Tensor)}
-    if any(storage_key(written) in storages for written in scope.written) or tx.graph.modes != scope.first_modes:
+    changes_state = tx.graph.modes != scope.first_modes or tx.effects != effects
+    if changes_state or any(storage_key(written) in storages for written in scope.written):
         raise breaks.SUBGRAPH(f"{scope.purpose} writes to a tensor that it did not make, or changes a mode")
     return result
 
