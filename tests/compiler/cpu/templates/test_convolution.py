@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import framejit
+from tests.helpers.schedules import generated
 from tests.helpers.templates import check, check_gradients
 
 # Images, weight, and options.
@@ -103,3 +104,15 @@ def test_batch_norm_residual_and_activation_are_fused():
     with torch.no_grad():
         stats = check(lambda x: torch.relu(block(x) + x), (torch.randn(2, 8, 10, 10),))
     assert stats.kernels <= 2  # the other one scales the statistics
+
+
+@pytest.mark.parametrize(
+    ("sides", "value", "copies"), [((1, 1, 2, 2), 0, 0), ((3, 3), 0, 0), ((0, 1, 0, 1), 0, 1), ((1, 1, 1, 1), 2, 1)]
+)
+def test_zeros_on_both_sides_become_the_convolutions_padding(sides, value, copies):
+    compiled = generated(
+        lambda x, weight: F.conv2d(F.pad(x, sides, value=value), weight, padding=(1, 0)),
+        torch.randn(1, 4, 6, 7),
+        torch.randn(16, 4, 3, 3),
+    )
+    assert len(compiled.kernels) == copies

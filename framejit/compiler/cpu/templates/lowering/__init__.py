@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from framejit.compiler.cpu.templates.lowering import attention, convolution, matmul, plain_attention
+from framejit.compiler.cpu.templates.lowering import attention, convolution, matmul, padding, plain_attention
 from framejit.compiler.lowering.registry import overloads
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
@@ -18,4 +18,4 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
 }
 LOWERINGS = {operator: lower for names, lower in _BY_NAME.items() for operator in overloads(names)}
 LOWERINGS[plain_attention.plain_attention] = plain_attention.lower
-PASSES = [plain_attention.find_attention]
+PASSES = [padding.absorb_padding, plain_attention.find_attention]
