@@ -10,10 +10,9 @@ import torch
 
 from framejit.shapes.contract import CannotInfer, Symbolic
 from framejit.shapes.dispatch import needs_static_sizes
+from framejit.shapes.float_options import STAND_INS
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
-# They fix a learning rate that is a float, but not one that is a tensor.
-_FUSED_OPTIMISERS = (torch._fused_adagrad_, torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_)
 # An example has no answer to these, or a wrong one.
 _ABOUT_MEMORY = (
     torch.Tensor.data_ptr,
@@ -35,8 +34,11 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         function = _tolist
     elif function in (torch.tensor, torch.as_tensor) and args and _holds_unknowns(args[0]):
         function = _tensor
-    elif function in _FUSED_OPTIMISERS and isinstance(kwargs.get("lr"), torch.SymFloat):
-        kwargs = {**kwargs, "lr": torch.scalar_tensor(kwargs["lr"], dtype=torch.float64, device="cpu")}
+    elif function is torch.nn.functional.one_hot:
+        function = _one_hot
+    elif torch.SymFloat in map(type, (*args, *kwargs.values())) and function in STAND_INS:
+        if (result := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
+            return result
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     if not (function is torch.nn.functional.interpolate and args and args[0]._has_symbolic_sizes_strides):
@@ -86,6 +88,13 @@ def _indexed_dims(item: Any) -> int:
 
 def _is_integer_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """torch leaves out its check of the classes when they are a tensor subclass, as an example is."""
+    result: torch.Tensor = torch.nn.functional.one_hot(input, num_classes)
+    torch._assert_async(((input >= 0) & (input < result.shape[-1])).all())
+    return result
 
 
 def _tolist(tensor: torch.Tensor) -> Any:

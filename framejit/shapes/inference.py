@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,8 +31,9 @@ from framejit.support import cache
 if TYPE_CHECKING:
     from framejit.shapes.context import ShapeContext
 
-# Past this many bytes of arguments, importing FakeTensor is likely to cost less than running the kernel.
+# Past these, importing FakeTensor is likely to cost less than running the kernel.
 _MOST_PROBED_BYTES = 1 << 29
+_MOST_PROBED_ELEMENTS = 1 << 27
 _MOST_REMEMBERED = 20_000
 _MISSING = object()
 
@@ -96,17 +99,15 @@ def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, falli
     unknowns = shapes.unknown_count()
     try:
         result = FakeProbe(shapes, signature).result()
+        if concrete is not None and _suits_kernel(concrete):
+            exact = (_on_zeros if sized_by_data else _static_result)(shapes, concrete, fallible)
+            result = result if exact is _MISSING else _corrected(shapes, result, exact)
     except Exception:
         if concrete is None or sized_by_data:
             raise
-        # Not every operator has a rule for symbolic sizes.
+        # Not every operator has a rule for symbolic sizes, or a right one.
         result = _static_result(shapes, concrete, fallible)
         _map_numbers(signature, SymNode.int_)
-        return result
-    if concrete is not None and _suits_kernel(concrete):
-        exact = _on_zeros(shapes, concrete, fallible) if sized_by_data else _static_result(shapes, concrete, fallible)
-        if exact is not _MISSING:
-            result = _corrected(shapes, result, exact)
     if shapes.unknown_count() == unknowns:  # else each call has sizes of its own
         shapes.results[signature] = result
     return result
@@ -138,9 +139,12 @@ def _probe(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
 def _on_zeros(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
     try:
         return KernelProbe(shapes, signature).result()
+    except NotImplementedError:  # for this dtype, whatever the data
+        raise
     except Exception:
         # Zeros are bad data for some operators, and some random ones take no private generator.
-        if fallible or traits(signature.op).is_seeded:
+        known = traits(signature.op)
+        if fallible or (known.is_seeded and "generator" not in known.positions):
             return _MISSING
         raise
 
@@ -155,7 +159,19 @@ def _suits_kernel(signature: Signature) -> bool:
         not known.is_irreversible
         and all(device is None or torch.device(device).type == "cpu" for device in devices)
         and sum(span_bytes(tensor, 0) for tensor in tensors) <= _MOST_PROBED_BYTES
+        and _result_elements(signature, tensors) <= _MOST_PROBED_ELEMENTS
     )
+
+
+def _result_elements(signature: Signature, tensors: list[Metadata]) -> int:
+    """An estimate, for the operators whose result can dwarf their arguments' memory."""
+    if (position := traits(signature.op).positions.get("size", len(signature.args))) < len(signature.args):
+        sizes = signature.args[position]
+        return math.prod(sizes) if type(sizes) is tuple else 0
+    shapes = [as_ints(tensor.sizes) for tensor in tensors]
+    if torch.Tag.pointwise in signature.op.tags:
+        return math.prod(map(max, itertools.zip_longest(*map(reversed, shapes), fillvalue=1)))
+    return max(map(math.prod, shapes), default=0)
 
 
 def _at_hints(signature: Signature) -> Signature | None:

@@ -84,6 +84,8 @@ def test_identity_and_aliasing():
         lambda: (torch.Tensor.add_, torch.ones(1).expand(3), 1),
         lambda: (lambda x: x[1:].add_(x[:-1]), torch.ones(4)),
         lambda: (torch.Tensor.view, torch.ones(2, 3).t(), 6),
+        lambda: (F.rrelu, torch.ones(2, dtype=torch.int32)),
+        lambda: (torch.Tensor.uniform_, torch.ones(2), 1, 0),
     ],
 )
 def test_refuses_where_eager_raises(call):
@@ -167,6 +169,13 @@ def test_a_custom_operator_is_never_run():
     widen.register_fake(lambda x, count: x.new_empty(len(x), 2))
     inferred = infer(torch.ops.framejit_shapes.widen, torch.ones(3), torch.zeros(()))
     assert inferred.value.shape == (3, 2) and inferred.fallible and inferred.written[0].dim() == 0
+
+
+def test_a_huge_result_is_never_made(monkeypatch):
+    monkeypatch.setattr(probes.KernelProbe, "call", None)
+    column, row = torch.ones(100_000, 1), torch.ones(100_000)
+    assert infer(lambda a, b: (a - b).sum(1), column, row).value.shape == (100_000,)
+    assert infer(torch.zeros, 100_000, 100_000).value.stride() == (100_000, 1)
 
 
 def test_other_devices():
