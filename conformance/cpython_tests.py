@@ -76,9 +76,7 @@ def run_module(name, every, word, connection):
         jitted = framejit.jit(getattr(twin, method), backend="eager")
         setattr(twin, method, jitted)
         problem = problem_with(twin)
-        connection.send(
-            (label, problem or "", [f"{cause.kind}: {cause.reason}" for cause in framejit.report(jitted).breaks])
-        )
+        connection.send((label, problem or "", [cause.reason for cause in framejit.report(jitted).breaks]))
         framejit.reset()
 
 
@@ -109,7 +107,9 @@ def main():
     total = whole = failed = exempt = 0
     first_causes = Counter()
     for name in options.modules:
-        for label, (problem, causes) in results_of(name, options.every, options.k).items():
+        results = results_of(name, options.every, options.k)
+        print(f"{name}: {sum(result == ('', []) for result in results.values())} of {len(results)} trace whole")
+        for label, (problem, causes) in results.items():
             total, whole = total + 1, whole + (not problem and not causes)
             first_causes.update(causes[:1])
             if problem and any(fnmatch.fnmatch(label, pattern) for pattern in EXEMPT):

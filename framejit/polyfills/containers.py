@@ -260,3 +260,25 @@ def default_copy(self: Any, /) -> Any:
 def count_elements(counts: Any, items: Iterable[Any], /) -> None:
     for item in items:
         counts[item] = counts.get(item, 0) + 1
+
+
+@polyfill(deque.__add__)
+def deque_add(self: deque[Any], other: Any, /) -> deque[Any]:
+    if not isinstance(other, deque):
+        fail_as(operator.add, deque(), other)
+    result = deque_copy(self)
+    deque.extend(result, other)
+    return result
+
+
+@polyfill(deque.__imul__)
+def deque_repeat_in_place(self: deque[Any], count: Any, /) -> deque[Any]:
+    items = list(_stored(self)) * count
+    deque.clear(self)
+    deque.extend(self, items)
+    return self
+
+
+@polyfill(deque.__mul__, deque.__rmul__)
+def deque_repeat(self: deque[Any], count: Any, /) -> deque[Any]:
+    return deque_repeat_in_place(deque_copy(self), count)

@@ -65,3 +65,14 @@ def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], positional: 
             return None
         values.append(value)
     return tuple(values)
+
+
+def any_is_abstract(*functions: Any) -> bool:
+    return any(getattr(function, "__isabstractmethod__", False) for function in functions)
+
+
+def abstract_methods(kind: type) -> frozenset[str]:
+    names = {name for name, member in vars(kind).items() if any_is_abstract(member)}
+    for base in kind.__bases__:
+        names.update(n for n in getattr(base, "__abstractmethods__", ()) if any_is_abstract(getattr(kind, n, None)))
+    return frozenset(names)

@@ -147,3 +147,51 @@ def reduce_namespace(self: types.SimpleNamespace, /) -> Any:
 @polyfill(set.__reduce__, frozenset.__reduce__)
 def reduce_set(self: Any, /) -> Any:
     return type(self), (list(self),), self.__getstate__()
+
+
+@polyfill(dir)
+def dir_(value: Any = UNSET, /) -> list[str]:
+    if value is UNSET:
+        give_up("`dir()` without an argument")
+    return sorted(type(value).__dir__(value))
+
+
+@polyfill(type.__dir__)
+def class_dir(kind: type, /) -> list[str]:
+    return list({name: None for base in kind.__mro__ for name in vars(base)})
+
+
+@polyfill(object.__dir__)
+def object_dir(self: Any, /) -> list[str]:
+    own = getattr(self, "__dict__", None)
+    if not isinstance(self.__class__, type):
+        give_up("`dir` of an object whose `__class__` is no class")
+    return list(dict.fromkeys([*(own if isinstance(own, dict) else ()), *class_dir(self.__class__)]))
+
+
+@polyfill(types.MethodType.__ne__)
+def method_unequal(self: types.MethodType, other: Any, /) -> Any:
+    equal = method_equal(self, other)
+    return equal if equal is NotImplemented else not equal
+
+
+@polyfill(functools.cmp_to_key)
+def cmp_to_key(mycmp: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
+    def ordering(compare: Any) -> Any:
+        def method(self: Any, other: Any) -> Any:
+            if type(other) is not Key:
+                raise TypeError("other argument must be K instance")
+            return compare(mycmp(self.obj, other.obj), 0)
+
+        return method
+
+    class Key:
+        __slots__ = ("obj",)
+        __lt__, __le__, __eq__, __ne__, __gt__, __ge__ = (
+            ordering(getattr(operator, name)) for name in ("lt", "le", "eq", "ne", "gt", "ge")
+        )
+
+        def __init__(self, obj: Any) -> None:
+            self.obj = obj
+
+    return lambda obj: Key(obj)

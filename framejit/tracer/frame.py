@@ -48,7 +48,8 @@ Position = tuple[FramePosition, ...]  # outermost first
 
 
 class Frame:
-    namespace: DictValue | None = None  # for a class body
+    namespace: DictValue | None = None  # for a class body, or the code of an `exec`
+    snapshot: DictValue | None = None  # what `locals()` last gave
     called_at = -1  # the step of the call, if it was traced in this segment
     generator: GeneratorValue | None = None
 

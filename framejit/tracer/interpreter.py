@@ -13,7 +13,7 @@ from framejit.tracer.decoder import Instruction
 from framejit.tracer.frame import Frame
 from framejit.tracer.protocols import attributes, exceptions
 from framejit.tracer.state import Tracer
-from framejit.variables import Constant, TupleValue, Value
+from framejit.variables import ABSENT, NONE, Constant, DictValue, TupleValue, Value
 
 # Budgets in instructions. Under `fullgraph` they are ten times as large.
 MAX_WORK = 2_000_000  # in one segment
@@ -179,3 +179,9 @@ def free_cell(tx: Tracer, frame: Frame, name: str) -> Value:
     closure = attributes.field(tx, frame.function, "__closure__")
     assert isinstance(closure, TupleValue)
     return tx.realize(storage.items(tx, closure)[frame.listing.code.co_freevars.index(name)])
+
+
+def module_name(tx: Tracer, frame: Frame) -> Value:
+    scope = attributes.field(tx, frame.function, "__globals__")
+    name = storage.get_entry(tx, scope, "__name__") if isinstance(scope, DictValue) else ABSENT
+    return NONE if name is ABSENT else name

@@ -176,7 +176,10 @@ def _write_name(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     deletes = instruction.op.startswith("DELETE")
     if deletes and storage.get_entry(tx, scope, instruction.arg) is ABSENT:
         raise _undefined(tx, instruction.arg)
-    storage.set_entry(tx, scope, instruction.arg, ABSENT if deletes else frame.stack.pop())
+    if deletes:
+        operators.delete_item(tx, scope, Constant(instruction.arg))
+    else:
+        operators.set_item(tx, scope, Constant(instruction.arg), frame.stack.pop())
 
 
 @opcode("LOAD_NAME", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -184,9 +187,12 @@ def _load_name(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
     namespace = tx.realize(frame.stack.pop()) if "FROM_DICT" in instruction.op else frame.namespace
     if not isinstance(namespace, DictValue):
         raise breaks.BYTECODE("code with a custom namespace")
-    value = storage.get_entry(tx, namespace, getattr(instruction.arg, "name", instruction.arg))
-    if value is ABSENT:
-        value = (_load_deref if instruction.op.endswith("DEREF") else _load_global)(tx, frame, instruction)
+    try:
+        return operators.get_item(tx, namespace, Constant(getattr(instruction.arg, "name", instruction.arg)))
+    except Raised as raised:
+        if not exceptions.is_a(raised, KeyError):
+            raise
+    value: Value = (_load_deref if instruction.op.endswith("DEREF") else _load_global)(tx, frame, instruction)
     return value
 
 
@@ -198,7 +204,8 @@ def _load_locals(tx: Tracer, frame: Frame, instruction: Instruction) -> Value | 
 @opcode("SETUP_ANNOTATIONS")
 def _setup_annotations(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     assert frame.namespace is not None
-    frame.namespace.entries.setdefault("__annotations__", tx.new_dict({}))
+    if storage.get_entry(tx, frame.namespace, "__annotations__") is ABSENT:
+        operators.set_item(tx, frame.namespace, Constant("__annotations__"), tx.new_dict({}))
 
 
 @opcode("IMPORT_NAME", pops=2)
@@ -561,10 +568,9 @@ def _make_function(tx: Tracer, frame: Frame, instruction: Instruction, code: Con
         types.FunctionType, __code__=code, __defaults__=NONE, __kwdefaults__=NONE, __closure__=NONE
     )
     function.fields.update(__name__=Constant(code.value.co_name), __qualname__=Constant(code.value.co_qualname))
-    scope = function.fields["__globals__"] = _scope(tx, frame, "__globals__")
+    function.fields["__globals__"] = _scope(tx, frame, "__globals__")
     function.fields["__builtins__"] = _scope(tx, frame, "__builtins__")
-    module = storage.get_entry(tx, scope, "__name__")
-    function.fields["__module__"] = NONE if module is ABSENT else module
+    function.fields["__module__"] = interpreter.module_name(tx, frame)
     blank = types.FunctionType(code.value, {}, closure=tuple(types.CellType() for _ in code.value.co_freevars))
     function.fields["__doc__"] = constants.wrap(tx, blank.__doc__)
     function.fields["__type_params__"] = tx.new_tuple([])

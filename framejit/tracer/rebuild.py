@@ -66,8 +66,8 @@ def _is_polyfill(code: Value) -> bool:
     return isinstance(code, Constant) and origin_of(code.value.co_filename) is Origin.POLYFILL
 
 
-def _make_partial(function: Any, args: tuple[Any, ...]) -> functools.partial[Any]:
-    return functools.partial(function, *args)
+def _make_partial(kind: Any, function: Any, args: tuple[Any, ...]) -> Any:
+    return functools.partial.__new__(kind, function, *args)
 
 
 def _delete_field(descriptor: Any, owner: object) -> None:
@@ -160,8 +160,9 @@ class Rebuilder:
             return self._escape(value)  # it stands for an object of another type
         if kind in _CONSTRUCTOR_FIELDS and fields:
             return self._spell_call(kind, *(self.expression(fields[name]) for name in _CONSTRUCTOR_FIELDS[kind]))
-        if kind is functools.partial:
-            return self._spell_call(_make_partial, self.expression(fields["func"]), self.expression(fields["args"]))
+        if native_base(kind) is functools.partial:
+            parts = (self._tx.class_value(kind), fields["func"], fields["args"])
+            return self._spell_call(_make_partial, *map(self.expression, parts))
         if kind is types.CellType:
             return self._spell_call(kind)
         if "viewed" in fields:
@@ -214,7 +215,7 @@ class Rebuilder:
                 self._call(descriptor.__set__, name, self.expression(value.fields[field]))
             elif not is_new:
                 self._call(_delete_field, self.constant(descriptor), name)
-        if is_new and value.type is functools.partial:
+        if is_new and native_base(value.type) is functools.partial:
             self.lines.append(f"{name}.keywords.update({self._spell_dict(value.fields['keywords'])})")
         if is_new and value.attributes is not None:
             self._fill_attributes(name, value, value.attributes)

@@ -1,7 +1,7 @@
 """Importing this module fills the tables of opcodes and handlers."""
 
 from framejit.tracer import opcodes
-from framejit.tracer.builtin import context_variables, functions, mappings, objects, sequences, sets, text
+from framejit.tracer.builtin import context_variables, evaluation, functions, mappings, objects, sequences, sets, text
 from framejit.tracer.protocols import classes
 from framejit.tracer.torch_rules import control_flow, custom_functions, modules, settings, tensors
 
@@ -10,6 +10,7 @@ __all__ = [
     "context_variables",
     "control_flow",
     "custom_functions",
+    "evaluation",
     "functions",
     "mappings",
     "modules",

@@ -1,5 +1,6 @@
 """Each feature of the language traces as one graph, with CPython's result."""
 
+import abc
 import collections
 import contextlib
 import copy
@@ -21,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from tests.helpers.differential import Differential, traces_whole
 
+T = typing.TypeVar("T")
 Point = collections.namedtuple("Point", "x y")
 
 
@@ -218,6 +220,27 @@ def local_classes(x):
     return first.apply(x), list(second), isinstance(first, Base), isinstance(first, collections.abc.Iterable)
 
 
+def local_library_classes(x):
+    class Shape(abc.ABC, typing.Generic[T]):
+        @abc.abstractmethod
+        def area(self): ...
+
+    @dataclasses.dataclass(order=True)
+    class Square(Shape[int]):
+        side: int = 2
+
+        def area(self):
+            return self.side**2
+
+    class Mode(enum.Enum):
+        ON = 1
+        OFF = enum.auto()
+
+    pair = collections.namedtuple("Pair", "left right", defaults=[5])(Square(3).area())
+    facts = Square() < Square(3), repr(Square()), Mode(2).name, [mode.value for mode in Mode], Shape.__abstractmethods__
+    return x * pair.left + pair.right, facts, eval("x + 1")
+
+
 def object_model(x):
     made, slotted = Derived.make(), Slotted()
     slotted.first = x
@@ -293,6 +316,7 @@ def cycles(x):
     "function",
     [
         *(closures, generators, comprehensions, exceptions, with_blocks, matching, text, star_arguments),
+        local_library_classes,
         *(local_classes, object_model, records, containers, functional_tools, pytrees, reflection, copies, cycles),
     ],
 )

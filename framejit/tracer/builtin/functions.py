@@ -243,6 +243,6 @@ def _debugger(name: str) -> Callable[..., None]:
     return refuse
 
 
-for _inspector in (breakpoint, sys.settrace, sys._getframe):
+for _inspector in (breakpoint, sys.settrace):
     handles(_inspector)(_debugger(_inspector.__name__))
 handles_named("pdb", "set_trace")(_debugger("set_trace"))

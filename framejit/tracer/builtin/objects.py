@@ -9,6 +9,7 @@ import re
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -99,12 +100,14 @@ def _has_placeholder(args: list[Value]) -> bool:
     return any(arg.type is type(getattr(functools, "Placeholder", ABSENT)) for arg in args)
 
 
-@handles(functools.partial)
-def _partial(tx: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value | None:
+@handles(functools.partial.__new__)
+def _partial(tx: Tracer, kind: ClassValue, function: Value, /, *args: Value, **kwargs: Value) -> Value | None:
     if not _is_callable(tx, function):
         raise constants.raised(tx, TypeError, "the first argument must be callable")
     bound = list(args)
-    if function.type is functools.partial:
+    if issubclass(function.type, functools.partial):
+        if function.type is not functools.partial or kind.real is not functools.partial:
+            return None
         attributes_ = attributes.instance_dict(tx, function)
         if isinstance(attributes_, DictValue) and storage.entries(tx, attributes_):
             return None
@@ -112,7 +115,7 @@ def _partial(tx: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> V
         bound, kwargs = earlier + bound, keywords | kwargs
     if _has_placeholder(bound):
         return None
-    return tx.new_object(functools.partial, func=function, args=tx.new_tuple(bound), keywords=tx.new_dict(dict(kwargs)))
+    return tx.new_object(kind.real, func=function, args=tx.new_tuple(bound), keywords=tx.new_dict(dict(kwargs)))
 
 
 @handles(functools.partial.__call__)
@@ -191,6 +194,9 @@ def _call_cached(tx: Tracer, function: Object, /, *args: Value, **kwargs: Value)
     """The guards make the call, which from then on is a lookup in the function's cache."""
     code = getattr(getattr(function.real, "__wrapped__", None), "__code__", None)
     known = _outside(tx, function, Constant(tuple(kwargs)), *args, *kwargs.values())
+    if known is None and code is not None and code.co_filename == typing.__file__:
+        # An annotation that names a class made while tracing cannot be in the cache.
+        return calls.call(tx, attributes.get_attribute(tx, function, "__wrapped__"), args, kwargs)
     if known is None or code is None or not imports.may_run_early(tx, code.co_filename):
         raise breaks.SIDE_EFFECT(f"{constants.name_of(function.real)}, through its cache,")
     template = "{0}(" + ", ".join(f"{{{place}}}" for place in range(2, len(known))) + ")"

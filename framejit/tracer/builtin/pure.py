@@ -64,7 +64,8 @@ def is_pure(real: Any) -> bool:
 def can_rehearse(real: Any) -> bool:
     """Whether it is harmless to call on stand-ins, to learn its error."""
     owner = getattr(real, "__objclass__", None) or getattr(real, "__self__", None)
-    return is_pure(real) or owner in _CONTAINERS or owner is builtins or real in (range, slice, type, super)
+    is_harmless = owner is builtins and real not in (eval, exec, compile, breakpoint, builtins.__build_class__)
+    return is_pure(real) or owner in _CONTAINERS or is_harmless or real in (range, slice)
 
 
 def bypasses_order(method: Any, receiver: type) -> bool:
@@ -79,7 +80,7 @@ def has_side_effects(real: Any) -> bool:
         real in (print, input, open, warnings.warn)
         or in_random
         or receiver is time
-        or "io" in str(getattr(receiver, "__module__", ""))
+        or getattr(receiver, "__module__", "") == "_io"
     )
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from framejit.guards.sources import MISSING, ClassAttribute, Computed, InstanceDict, Member
+from framejit.guards.sources import MISSING, ClassAttribute, InstanceDict, Member
+from framejit.polyfills import protocols as polyfills
 from framejit.support.type_facts import (
     C_FIELDS,
     C_METHODS,
@@ -35,7 +36,6 @@ from framejit.variables import (
     Constant,
     DictValue,
     Object,
-    Scalar,
     TensorValue,
     TupleValue,
     Value,
@@ -55,6 +55,7 @@ _READABLE = (
     collections.deque,
     functools.partial,
 )
+_KEPT_IN_CLASS_DICT = ("__doc__", "__module__", "__annotations__", "__abstractmethods__", "__type_params__")
 _COMPUTED = ("__isabstractmethod__",)  # but these run code
 _WRITABLE = (types.FunctionType, types.CellType, BaseException, collections.defaultdict, StopIteration)
 _EXCEPTION_DEFAULTS = {"__cause__": NONE, "__context__": NONE, "__traceback__": NONE, "__suppress_context__": FALSE}
@@ -86,7 +87,9 @@ def lookup_along(tx: Tracer, classes: tuple[type, ...], name: str) -> Value:
         owner = tx.class_value(base)
         if name in owner.members:
             found = tx.realize(owner.members[name])
-        elif owner.source is None or is_immutable_class(base):
+        elif owner.source is None:
+            continue
+        elif is_immutable_class(base):
             found = tx.pin(_own_entry(base, name))
         else:
             found = tx.query(_own_entry, owner, Constant(name), template="{}.__dict__[{}]")
@@ -152,6 +155,9 @@ def _get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     if owner.source is None:
         if is_python_class(defined_in):
             return ABSENT  # a slot that has not been assigned
+        if name == "__isabstractmethod__":
+            parts = [owner.fields[part] for part in ("__func__", "fget", "fset", "fdel") if part in owner.fields]
+            return calls.call_polyfill(tx, polyfills.any_is_abstract, *parts)
         if defined_in is BaseException and name in _EXCEPTION_DEFAULTS:
             return _EXCEPTION_DEFAULTS[name]
     elif type(descriptor) is types.MemberDescriptorType or (defined_in in _READABLE and name not in _COMPUTED):
@@ -170,8 +176,11 @@ def read_field(tx: Tracer, owner: Object, descriptor: Any, label: str | None = N
 
 
 def _model_field(tx: Tracer, owner: ClassValue, descriptor: Any) -> Value:
-    if descriptor.__name__ in owner.members:
-        return tx.realize(owner.members[descriptor.__name__])
+    name = descriptor.__name__
+    if name in _KEPT_IN_CLASS_DICT and name in owner.members:
+        return bind(tx, tx.realize(owner.members[name]), None, owner.real)
+    if name.startswith("__annotat") and owner.source is None:
+        raise breaks.OPAQUE_OBJECT(f"`{name}` of a class made while tracing")
     try:
         return constants.wrap(tx, descriptor.__get__(owner.real, owner.type))
     except AttributeError:
@@ -187,8 +196,11 @@ def _real_class_dict(kind: type) -> Any:
 
 
 def _class_namespace(tx: Tracer, owner: ClassValue) -> Value:
-    if owner.source is None or owner.members:
-        raise breaks.OPAQUE_OBJECT("the `__dict__` of a class that the traced code made or changed")
+    if owner.source is None:
+        members: dict[Any, Value] = owner.members
+        return tx.new_object(types.MappingProxyType, mapping=tx.new_dict(members))
+    if owner.members:
+        raise breaks.OPAQUE_OBJECT("the `__dict__` of a class that the traced code has changed")
     return tx.new_object(types.MappingProxyType, mapping=tx.query(_real_class_dict, owner, template="{}.__dict__"))
 
 
@@ -390,10 +402,21 @@ def _generic_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
 def _class_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
     """type_setattro."""
     assert isinstance(owner, ClassValue)
-    if is_immutable_class(owner.real) or _is_data_descriptor(tx, lookup(tx, owner.type, name)) or value is ABSENT:
+    is_local, descriptor = owner.source is None, lookup(tx, owner.type, name)
+    is_field = descriptor.type in C_FIELDS
+    if not is_field and _set_through_descriptor(tx, owner, name, value):
+        return
+    can_delete = is_local and not is_field and name in owner.members
+    can_set = not is_field or (is_local and name in (*_KEPT_IN_CLASS_DICT, "__name__", "__qualname__"))
+    if is_immutable_class(owner.real) or not (can_delete if value is ABSENT else can_set):
         raise breaks.OPAQUE_OBJECT(f"this change to the class `{owner.real.__name__}`")
     tx.write_to(owner)
-    owner.members[name] = value
+    if is_field and name in ("__name__", "__qualname__", "__module__", "__abstractmethods__"):
+        constants.attempt(tx, vars(type)[name].__set__, owner.real, constants.unwrap(tx, value))
+    if value is ABSENT:
+        del owner.members[name]
+    elif not is_field or name in _KEPT_IN_CLASS_DICT:
+        owner.members[name] = value
     tx.written_class_names.add(name)
     for key in [key for key in tx.class_attributes if key[1] == name]:
         del tx.class_attributes[key]
@@ -437,8 +460,10 @@ def _accepts(descriptor: Any, value: Value) -> bool:
     expected: dict[str, Any] = {
         **dict.fromkeys(("__name__", "__qualname__"), str),
         **dict.fromkeys(("__doc__", "__module__", "__annotate__", "cell_contents", "default_factory", "value"), object),
-        **dict.fromkeys(("__kwdefaults__", "__annotations__"), dict),
-        **dict.fromkeys(("__defaults__", "__type_params__", "args"), tuple),
+        **dict.fromkeys(("__type_params__", "args"), tuple),
+        "__annotations__": dict,
+        "__kwdefaults__": dict | None,
+        "__defaults__": tuple | None,
         "__context__": BaseException | None,
         "__traceback__": types.TracebackType | None,
         "__suppress_context__": bool,
@@ -510,6 +535,10 @@ def _tuple_getter_index(getter: Any) -> int:
 def _named_item(tx: Tracer, getter: Object, instance: Value, owner: Value = NONE, /) -> Value | None:
     if not isinstance(instance, TupleValue):
         return getter if instance is NONE else None
-    index = tx.read(Computed(_tuple_getter_index, getter.source), _tuple_getter_index(getter.real))
-    assert isinstance(index, Scalar)
-    return tx.realize(storage.items(tx, instance)[tx.settle(index)])
+    index = getter.fields["index"] if getter.source is None else tx.query(_tuple_getter_index, getter)
+    return calls.call(tx, Constant(tuple.__getitem__), [instance, index])
+
+
+@handles(_TupleGetter)
+def _new_tuple_getter(tx: Tracer, index: Value, doc: Value, /) -> Value:
+    return tx.new_object(_TupleGetter, index=index, __doc__=doc)

@@ -6,7 +6,7 @@ import inspect
 import re
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch._compile import _disable_dynamo
 
@@ -30,6 +30,7 @@ Keywords = Mapping[str, Value]
 
 _LAZILY_DISABLED = _disable_dynamo(len).__code__
 _ANONYMOUS = re.compile(r"target|(kw)?args\[[^]]*\]")
+_ARITY_ERROR = re.compile(r"(expected|takes|have|missing) [\w ]*arguments?\b|keyword argument")
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
@@ -157,8 +158,18 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
     if polyfill is not None:
         return _run_polyfill(tx, real, polyfill, args, kwargs)
     if handler is not None and not _fits(handler, args, kwargs) and pure.can_rehearse(real):
-        constants.fail_as(tx, real, *args, **kwargs)
+        _fail_if_miscounted(tx, real, args, kwargs)
     return None
+
+
+def _fail_if_miscounted(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> NoReturn:
+    """Our version does not take these arguments. The original may, in which case stand-ins prove nothing."""
+    try:
+        constants.fail_as(tx, real, *args, **kwargs)
+    except breaks.Raised as raised:
+        if not _ARITY_ERROR.search(str(constants.unwrap(tx, raised.exception.fields["args"]))):
+            raise breaks.NATIVE_CALL(constants.name_of(real)) from None
+        raise
 
 
 def _fits(handler: Callable[..., Any], args: list[Value], kwargs: Keywords) -> bool:
@@ -175,7 +186,7 @@ def _run_polyfill(tx: Tracer, real: Any, polyfill: Callable[..., Any], args: lis
     listing = decode(polyfill.__code__)
     variables = _bind_arguments(tx, function, listing, args, kwargs)
     if variables is None:
-        constants.fail_as(tx, real, *args, **kwargs)
+        _fail_if_miscounted(tx, real, args, kwargs)
     result = finish(tx, _enter(tx, function, listing, variables))
     if isinstance(result, GeneratorValue) and isinstance(real, type) and hasattr(real, "__next__"):
         result.type = real  # the generator stands for one of CPython's iterators

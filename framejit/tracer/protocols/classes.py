@@ -1,9 +1,8 @@
-"""Making classes and instances, `super`, and tests of class membership."""
+"""Making instances, `super`, and tests of class membership."""
 
 from __future__ import annotations
 
 import abc
-import builtins
 import types
 from typing import Any
 
@@ -12,9 +11,9 @@ from framejit.guards.sources import Computed
 from framejit.support.type_facts import is_immutable_class, native_base
 from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.builtin import storage
-from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls, operators
+from framejit.tracer.protocols.class_creation import IMPLICIT_WRAPPERS, MODEL_KEYS, make_model
 from framejit.tracer.state import Tracer
 from framejit.variables import (
     ABSENT,
@@ -24,15 +23,10 @@ from framejit.variables import (
     TRUE,
     ClassValue,
     Constant,
-    DictValue,
-    Object,
     TupleValue,
     Value,
 )
 
-# What `type` itself reads from a namespace, and so the model of a class needs too.
-_MODEL_KEYS = ("__module__", "__qualname__", "__slots__")
-_IMPLICIT_WRAPPERS = {"__new__": staticmethod, "__init_subclass__": classmethod, "__class_getitem__": classmethod}
 _cached_subclass_check = vars(abc)["_abc_subclasscheck"]
 
 
@@ -106,58 +100,8 @@ def _object_order(tx: Tracer, left: Value, right: Value, /) -> Value:
 
 
 @handles(type)
-def _type(tx: Tracer, first: Value, bases: Value = ABSENT, namespace: Value = ABSENT, /) -> Value | None:
-    if bases is ABSENT:
-        return tx.class_value(first.type)
-    if isinstance(bases, TupleValue) and isinstance(namespace, DictValue):
-        return _make_class(tx, first, [*map(tx.realize, storage.items(tx, bases))], namespace, {})
-    return None
-
-
-@handles(builtins.__build_class__)
-def _build_class(tx: Tracer, body: Value, name: Value, /, *bases: Value, **keywords: Value) -> Value | None:
-    frame = calls.begin_call(tx, body, [], {})
-    if "metaclass" in keywords or not isinstance(frame, Frame):
-        raise breaks.OPAQUE_OBJECT("a class statement with a metaclass")
-    frame.namespace = tx.new_dict({})
-    interpreter.run_nested(tx, frame)
-    return _make_class(tx, name, list(bases), frame.namespace, keywords)
-
-
-def _make_class(tx: Tracer, name: Value, bases: list[Value], namespace: DictValue, keywords: dict[str, Value]) -> Value:
-    """type_new. A real, empty class serves as the model; the members stay in the tracker."""
-    classes = tuple(base.real for base in bases if isinstance(base, ClassValue) and base.type is type)
-    inherited = [tx.class_value(ancestor) for base in classes for ancestor in base.__mro__[:-1]]
-    # Making the model would really run an outside class's `__init_subclass__`.
-    if len(classes) != len(bases) or any("__init_subclass__" in vars(ancestor.real) for ancestor in inherited):
-        raise breaks.OPAQUE_OBJECT("a class statement whose bases have a metaclass or `__init_subclass__`")
-    members = {str(key): tx.realize(value) for key, value in storage.entries(tx, namespace).items()}
-    cells = [members.pop(key) for key in ("__classcell__", "__classdictcell__") if key in members][:1]
-    layout = {key: constants.unwrap(tx, members[key]) for key in _MODEL_KEYS if key in members}
-    if "__module__" not in layout or any(slot in members for slot in _slot_names(layout)):
-        raise breaks.OPAQUE_OBJECT("this class definition")
-    created = tx.new_class(constants.attempt(tx, type, constants.unwrap(tx, name), classes, layout))
-    members.pop("__qualname__", None)
-    if "__eq__" in members:
-        members.setdefault("__hash__", NONE)
-    for key, wrapper in _IMPLICIT_WRAPPERS.items():
-        if key in members and members[key].type is types.FunctionType:
-            members[key] = tx.new_object(wrapper, __func__=members[key])
-    created.members = members
-    for cell in cells if "__classcell__" in storage.entries(tx, namespace) else ():
-        assert isinstance(cell, Object)
-        cell.fields["cell_contents"] = created
-    for key, member in list(members.items()):
-        if (set_name := attributes.special(tx, member, "__set_name__")) is not ABSENT:
-            calls.call(tx, set_name, [created, Constant(key)])
-    hook = attributes.get_attribute(tx, _super(tx, created, created), "__init_subclass__")
-    calls.call(tx, hook, [], keywords)
-    return created
-
-
-def _slot_names(layout: dict[str, Any]) -> list[str]:
-    slots = layout.get("__slots__", ())
-    return [slots] if isinstance(slots, str) else list(slots) if isinstance(slots, (tuple, list, dict, set)) else []
+def _type(tx: Tracer, value: Value, /) -> Value:
+    return tx.class_value(value.type)
 
 
 @handles(super)
@@ -239,12 +183,16 @@ def _is_abstract_subclass(tx: Tracer, kind: ClassValue, subclass: type) -> bool:
     if kind.real in subclass.__mro__:
         return True
     tracked = tx.class_value(subclass)
+    if kind.source is None:  # nothing can have been registered with it, or the trace would have ended
+        if attributes.lookup(tx, kind.real, "__subclasshook__").type is not types.ClassMethodDescriptorType:
+            raise breaks.OPAQUE_OBJECT("a `__subclasshook__` of a class made while tracing")
+        return False
     if tracked.source is not None:
         return operators.truth(tx, tx.query(_cached_subclass_check, kind, tracked, template="issubclass({1}, {0})"))
     # An abstract class may look for methods, so ask about a twin of the model that has their names.
     members = {name: value for base in subclass.__mro__[::-1] for name, value in tx.class_value(base).members.items()}
-    names = members.keys() - {*_MODEL_KEYS, *_IMPLICIT_WRAPPERS}
-    twin = type(subclass.__name__, (subclass,), {name: None if members[name] is NONE else len for name in names})
+    names = members.keys() - {*MODEL_KEYS, *IMPLICIT_WRAPPERS, "_abc_impl", "__abstractmethods__"}
+    twin = make_model(tx, type(subclass), "Twin", (subclass,), {n: None if members[n] is NONE else len for n in names})
     # The answer changes only when a class is registered somewhere, which changes the token.
     tx.guard(Equals(Computed(abc.get_cache_token, template="the registered abstract classes"), abc.get_cache_token()))
     return bool(_cached_subclass_check(kind.real, twin))

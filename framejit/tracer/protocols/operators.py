@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from framejit.polyfills import protocols as polyfills
+from framejit.support.type_facts import C_CALLABLES
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.protocols import attributes, calls
@@ -128,6 +129,8 @@ def compare(tx: Tracer, name: str, left: Value, right: Value) -> Value:
         attempts.reverse()
     for owner, method, other in attempts:
         if isinstance(owner, TensorValue) and name in ("eq", "ne") and other.type in (str, types.NoneType):
+            continue
+        if owner.type in C_CALLABLES and other.type is not owner.type:
             continue
         if not _declined(result := _try_method(tx, owner, method, other)):
             return result
