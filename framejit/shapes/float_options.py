@@ -61,7 +61,8 @@ def _layer_norm(
 def _attention(query: torch.Tensor, *args: Any, scale: Any = None, **kwargs: Any) -> Any:
     if isinstance(scale, int | float | None) or not _is_full_precision(query):
         return NotImplemented
-    return functional.scaled_dot_product_attention(query * scale, *args, **kwargs | {"scale": 1.0})
+    kwargs["scale"] = 1.0
+    return functional.scaled_dot_product_attention(query * scale, *args, **kwargs)
 
 
 def _is_full_precision(tensor: torch.Tensor) -> bool:
