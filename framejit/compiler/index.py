@@ -458,7 +458,7 @@ def fixed_part(index: Index) -> Index:
 
 
 def product(sizes: Iterable[Index]) -> Index:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def dot(indices: Sequence[Index], strides: Sequence[Index]) -> Index:
