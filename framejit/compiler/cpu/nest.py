@@ -92,7 +92,8 @@ def sweep(
     grains = ceil_div(length, GRAIN)
     first, last = team.share(lines * grains)
     per_line = k.maximum(grains, 1)
-    with k.loop(*((first // per_line, ceil_div(last, per_line)) if outer else (0, 1)), 1, state) as loop:
+    first_line, last_line = (first // per_line, ceil_div(last, per_line)) if outer else (0, 1)
+    with k.loop(first_line, last_line, 1, state) as loop:
         passed = loop.index * grains
         start, stop = k.maximum(first - passed, 0) * GRAIN, k.minimum((last - passed) * GRAIN, length)
         loop.values = body(Stretch(at_point(scope, outer, loop.index), loop.index, start, stop), loop.values)
