@@ -36,10 +36,11 @@ def record_backward(
         tangent = stage_of[edge[0]].tangents[edge] = recorder.input(layouts.dense_like(recorder.shapes, like))
         return tangent
 
-    def enter(stage: Stage, origin: Origin, gradients: Any) -> None:
-        tape.effects, memory.reads = stage.effects, stage.reads
+    def enter(stage: Stage, node: Node, gradients: Any) -> None:
+        origin = origin_of(node)
+        tape.effects = stage.effects[node] = []
+        memory.reads = stage.reads[node] = {*(origin.checkpoint or ())}
         tape.origin = Origin(origin.location, origin.should_fallback)
-        stage.reads.update(origin.checkpoint or ())
 
     def divert(stage: Stage, exits: Mapping[int, Edge], gradients: Any, _: Any) -> tuple[Any, ...]:
         """Take the gradients that leave a stage. The stage that they go to gets a new input in their place."""
@@ -60,7 +61,7 @@ def record_backward(
     tangents = [new_tangent(edge, tensor) for edge, tensor in roots.items()]
     with contextlib.ExitStack() as stack:
         for node, stage in stage_of.items():
-            stack.enter_context(node.register_prehook(functools.partial(enter, stage, origin_of(node))))
+            stack.enter_context(node.register_prehook(functools.partial(enter, stage, node)))
             edges = [(position, edge) for position, edge in enumerate(node.next_functions) if edge[0] is not None]
             exits = {position: edge for position, edge in edges if edge in views or stage_of.get(edge[0]) is not stage}
             if exits:
@@ -70,6 +71,9 @@ def record_backward(
         with recorder.recording():
             private.run_backward(_gradient_edges(roots), tangents, _gradient_edges(inputs))
     tape.effects, memory.reads = outer
+    for stage in stages:
+        for reads in stage.reads.values():
+            reads -= {storage for storage in reads if storage.born >= memory.frozen_before}
 
 
 def _gradient_edges(edges: Collection[Edge]) -> list[GradientEdge]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -73,7 +74,8 @@ def overlap_collectives(tape: Tape, body: list[Value]) -> list[Value]:
 def _reordered(body: list[Value]) -> list[Value]:
     """Run what a collective needs first, and what needs a collective's result only once nothing else is left.
 
-    Collectives keep their order, which all ranks share, and other effects keep theirs.
+    Collectives keep their order, which all ranks share, and other effects keep theirs. None starts before an earlier
+    operator that can fail, since the graph's code would then run again, on this rank alone.
     """
     members, needs = set(body), {value: list(value.operands) for value in body}
     starts = [value for value in body if isinstance(value.target, Start)]
@@ -81,6 +83,9 @@ def _reordered(body: list[Value]) -> list[Value]:
     for chain in (starts, effects):
         for earlier, later in itertools.pairwise(chain):
             needs[later].append(earlier)
+    for start in starts:
+        if earlier_count := bisect.bisect(effects, start.position, key=lambda value: value.position):
+            needs[start].append(effects[earlier_count - 1])
     waits: dict[Value, int] = {}  # how many waits in a row it comes after
     for value in body:
         waits[value] = max((waits.get(need, 0) for need in needs[value]), default=0) + (value.target is wait)

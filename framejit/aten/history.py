@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,64 +13,148 @@ from framejit.aten import layouts, private
 Gradients = Sequence[torch.Tensor | None]
 
 
-@dataclass(frozen=True)
-class CompiledStage:
-    """Called as a step of the forward, it attaches one stage's backward to tensors that are already computed."""
+EVERYTHING = -1  # as a set of bits
+SPENT = (
+    "Trying to backward through the graph a second time, but its saved tensors have been freed. "
+    "Give retain_graph=True to the first backward() or autograd.grad()."
+)
+OVERWRITTEN = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+class Route(NamedTuple):
+    """The part of a stage's backward that leads to the gradients that are wanted."""
 
     backward: Callable[..., Gradients]  # from tangents, saved tensors and numbers to a gradient for each source
-    # The same by running eagerly, from a snapshot and the tangents of the outputs that the user can see.
-    eager_backward: Callable[[Any, Gradients], Gradients]
-    orders: Sequence[list[int]]  # the layout that `backward` expects of each tangent
+    takes: Sequence[int]  # positions among the saved tensors
+    watches: Sequence[int]  # of those that must not have been written to
+    spends: int  # as bits, eager's nodes on it that free their saved tensors
+
+
+@dataclass(frozen=True, slots=True)
+class CompiledStage:
+    """Called as a step of the forward, it attaches one stage's backward to tensors that are already computed.
+
+    The graph's tensors that the user can see have a bit each, and `wanted` is a set of these.
+    """
+
+    whole: Route
+    route_towards: Callable[[int], Route]
+    # Runs eagerly instead, from `wanted`, a snapshot and the tangents of the outputs that the user can see.
+    eager_backward: Callable[[int, Any, Gradients], Gradients]
+    bits: Sequence[int]  # of each source: zero for an intermediate of another stage
+    spends: Sequence[int]  # of the route to each source
+    orders: Sequence[list[int]]  # the layout that a route expects of each tangent
     devices: Sequence[torch.device]
     visible_count: int  # those outputs come first
-    source_count: int
     saved_count: int
-    watched_count: int  # saved tensors that come first, and are saved only to have their versions checked
 
-    def __call__(self, snapshot: Any, *values: Any) -> tuple[torch.Tensor, ...]:
-        """`values` are the tensors that gradients go to, the outputs, the tensors to save and the numbers to save."""
-        sources, rest = values[: self.source_count], values[self.source_count :]
-        hidden = (self, snapshot if self.visible_count else None, rest)
-        return Compiled.apply(hidden, *sources)  # type: ignore[no-any-return,no-untyped-call]
+    def __call__(self, *values: Any) -> tuple[torch.Tensor, ...]:
+        """`values` are the tensors that gradients go to, the outputs, tensors and numbers to save, and a snapshot."""
+        count = len(self.bits)
+        return _apply_compiled((self, values[count:]), *values[:count])  # type: ignore[no-any-return]
+
+
+class _Saved:
+    """What one call keeps for one stage. Autograd would check and free every tensor, where a route needs a few."""
+
+    __slots__ = ("numbers", "snapshot", "spent", "stage", "tensors", "versions", "wanted")
+
+    def __init__(self, ctx: Any, stage: CompiledStage, values: Sequence[Any]) -> None:
+        tensors = values[: stage.saved_count]
+        self.stage, self.numbers, self.snapshot = stage, values[stage.saved_count : -1], values[-1]
+        self.spent, self.wanted = 0, EVERYTHING
+        self.tensors: Sequence[torch.Tensor] | None = tensors
+        self.versions: dict[int, int] = {}
+        if private.has_saved_tensor_hooks():
+            ctx.save_for_backward(*tensors)
+            self.tensors = None
+        else:
+            for position in stage.whole.watches:
+                self.versions[position] = private.saved_version(tensors[position])
+
+    def take(self, ctx: Any, route: Route, positions: Sequence[int]) -> list[torch.Tensor]:
+        """Some of the tensors, once eager's checks for a route have passed. Frees those that no other can use."""
+        if route.spends & self.spent:
+            raise RuntimeError(SPENT)
+        tensors = self.tensors
+        if tensors is None and positions:
+            tensors = ctx.saved_tensors
+        elif tensors and self.versions:
+            for position in route.watches:
+                if private.saved_version(tensors[position]) != self.versions[position]:
+                    raise RuntimeError(f"{OVERWRITTEN}: a tensor of shape {list(tensors[position].shape)}")
+        if not private.backward_keeps_graph():
+            self.spent |= route.spends
+            if route is not self.stage.whole and any(path and not path & self.spent for path in self.stage.spends):
+                self.tensors = ctx.saved_tensors if tensors is None else tensors
+            else:
+                self.tensors = ()
+                if self.spent or self.wanted == EVERYTHING or all(bit & self.wanted for bit in self.stage.bits if bit):
+                    self.snapshot = None
+        return [tensors[position] for position in positions] if tensors else []
+
+    def find_wanted(self, ctx: Any) -> int:
+        """A stage with outputs has edges to all the visible tensors behind it, so it asks for the stages between."""
+        sources = [(bit, node) for bit, (node, _) in zip(self.stage.bits, ctx.next_functions, strict=True) if node]
+        if self.stage.visible_count:
+            self.wanted = sum(bit for bit, node in sources if bit and private.backward_wants(node))
+        for bit, node in sources:
+            if not bit:
+                node.saved.wanted = self.wanted
+        return self.wanted
 
 
 class Compiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: tuple[CompiledStage, Any, Sequence[Any]], *sources: torch.Tensor) -> tuple[Any, ...]:
-        stage, ctx.snapshot, values = hidden
-        outputs, saved = values[: len(stage.orders)], values[len(stage.orders) :]
-        ctx.stage, ctx.numbers = stage, saved[stage.saved_count :]
-        ctx.save_for_backward(*saved[: stage.saved_count])
+    def forward(ctx: Any, hidden: tuple[CompiledStage, Sequence[Any]], *sources: torch.Tensor) -> tuple[Any, ...]:
+        stage, values = hidden
+        count = len(stage.orders)
+        ctx.saved = _Saved(ctx, stage, values[count:])
         ctx.set_materialize_grads(False)
         # An output may also be saved, by this stage or an earlier one, which must not come to own its history.
-        return tuple([output.detach() for output in outputs])
+        return tuple(map(torch.Tensor.detach, values[:count]))
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-        stage: CompiledStage = ctx.stage
-        snapshot, visible = (
-            ctx.snapshot,
-            [tangent for tangent in tangents[: stage.visible_count] if tangent is not None],
-        )
-        if not private.backward_keeps_graph():
-            ctx.snapshot = None
-        gradients: Gradients = [None] * stage.source_count
-        if visible and (torch.is_grad_enabled() or not all(map(private.is_plain, visible))):
-            gradients = stage.eager_backward(snapshot, tangents[: stage.visible_count])
-            tangents = (*[None] * stage.visible_count, *tangents[stage.visible_count :])
-        del snapshot
-        if any(tangent is not None for tangent in tangents):
-            saved = ctx.saved_tensors[stage.watched_count :]
-            compiled = stage.backward(*_laid_out(ctx, tangents), *saved, *ctx.numbers)
-            gradients = [
-                new if old is None else old if new is None else old + new
-                for old, new in zip(gradients, compiled, strict=True)
-            ]
-        return (None, *gradients)
+        saved: _Saved = ctx.saved
+        stage = saved.stage
+        if private.backward_wants_everything():
+            saved.wanted, route = EVERYTHING, stage.whole
+        else:
+            route = stage.route_towards(saved.find_wanted(ctx))
+        for tangent in tangents[: stage.visible_count]:
+            if tangent is not None and (torch.is_grad_enabled() or not private.is_plain(tangent)):
+                return (None, *_with_eager(ctx, route, tangents))
+        return (None, *_compiled_gradients(ctx, route, tangents))
+
+
+_apply_compiled = private.bare_apply(Compiled)
+
+
+def _compiled_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradients:
+    saved: _Saved = ctx.saved
+    for tangent in tangents:
+        if tangent is not None:
+            tensors = saved.take(ctx, route, route.takes)
+            return route.backward(*_laid_out(ctx, tangents), *tensors, *saved.numbers)
+    saved.take(ctx, route, ())
+    return [None] * len(saved.stage.bits)
+
+
+def _with_eager(ctx: Any, route: Route, tangents: Gradients) -> Gradients:
+    """The gradients, where only eager can deal with the tangents of the visible outputs."""
+    saved: _Saved = ctx.saved
+    count, snapshot = saved.stage.visible_count, saved.snapshot
+    compiled = _compiled_gradients(ctx, route, [*[None] * count, *tangents[count:]])
+    eager = saved.stage.eager_backward(saved.wanted, snapshot, tangents[:count])
+    return [
+        first if second is None else second if first is None else first + second
+        for first, second in zip(eager, compiled, strict=True)
+    ]
 
 
 def _laid_out(ctx: Any, tangents: Gradients) -> list[torch.Tensor]:
-    stage: CompiledStage = ctx.stage
+    stage: CompiledStage = ctx.saved.stage
     laid_out = []
     for index, tangent in enumerate(tangents):
         if tangent is None:
@@ -96,9 +180,12 @@ class _Graft(torch.autograd.Function):
         return gradient, None
 
 
+_apply_graft = private.bare_apply(_Graft)
+
+
 def graft(history: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """`data`, whose gradient from now on goes where that of `history` goes at present."""
-    return _Graft.apply(history, [data])  # type: ignore[no-any-return,no-untyped-call]
+    return _apply_graft(history, [data])  # type: ignore[no-any-return]
 
 
 class _Overwritten(torch.autograd.Function):
@@ -119,6 +206,11 @@ def rebase(tensor: torch.Tensor, history: torch.Tensor) -> tuple[torch.Tensor]:
     """Give an input that the graph has written to the history of its new value."""
     with private.keeping_version(tensor):
         return (_Overwritten.apply(tensor, history),)  # type: ignore[no-untyped-call]
+
+
+def restricted(restriction: Any, tensor: torch.Tensor) -> tuple[torch.Tensor]:
+    """A view of an output, which autograd refuses to write to as it refuses eager's."""
+    return (private.restrict_view(tensor.view_as(tensor), restriction),)
 
 
 def before_overwriting(tensor: torch.Tensor) -> tuple[torch.Tensor | None]:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from framejit.aten import history, private
+from framejit.aten import history, layouts, private
 from framejit.aten.captured import AutocastState, CapturedRunner
 from framejit.aten.collectives import is_under_way
 from framejit.aten.graphs import Consumer
@@ -58,7 +58,7 @@ class _Pipeline:
         planner = Planner(memory, values, [alias.storage for alias in self._aliases.values()])
         planner.take_lone_views(made, training.watched if training else ())
         if training:
-            training.prepare(planner, self._rerun(results))
+            training.prepare(planner, self._rerun(training))
         planner.run_graph_here()
         if bumps := [at for at, alias in self._aliases.items() for _ in range(private.version(alias.tensor))]:
             planner.step(_bump_versions, bumps, 0)
@@ -109,19 +109,23 @@ class _Pipeline:
         self._module.meta["written_inputs"] = list(written)
         return {storage.initial: storage.value for storage in written.values()}
 
-    def _rerun(self, results: Sequence[Alias]) -> Rerun:
+    def _rerun(self, training: Training) -> Rerun:
         tape = self._recorder.tape
-        rebased = [alias for alias in self._aliases.values() if alias.tensor.grad_fn is not None]
-        used = set(ancestry([*(alias.storage.value for alias in (*results, *rebased)), *tape.effects]))
-        written = [position for position, alias in self._aliases.items() if alias.storage.is_written]
+        storages = {position: alias.storage for position, alias in self._aliases.items()}
+        written = [position for position, storage in storages.items() if storage.is_written]
+        unwritten = [position for position, storage in storages.items() if not storage.is_written]
+        needed = training.behind_gradients()
+        checked = set(ancestry(tape.effects)) if written else set()  # other data could make these fail
+        unsaved = [at for at in unwritten if storages[at].initial in needed and storages[at] not in training.watched]
         drawn = [item for value in tape.effects if value.effect for item in leaves(value.example)]
         return Rerun(
             self._module.forward,
             torch.is_grad_enabled(),
             AutocastState(),
-            [position for position, alias in self._aliases.items() if not alias.storage.is_written],
+            unwritten,
             written,
-            {position for position in written if self._aliases[position].storage.initial in used},
+            [at for at in written if storages[at].initial in needed or storages[at].initial in checked],
+            [at for at in unsaved if layouts.is_dense(self._aliases[at].tensor)],
             list({item.device for item in drawn if isinstance(item, torch.Tensor)}),
         )
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +27,10 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+# Like autograd when it saves a tensor, it refuses one that was made in inference mode.
+saved_version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+
+
 def bump_versions(tensors: Iterable[torch.Tensor]) -> None:
     torch._C._increment_version(tensors)
 
@@ -36,6 +42,20 @@ def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[N
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that autograd takes this one to be a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def view_restriction(tensor: torch.Tensor) -> Any:
+    """Why autograd refuses writes to this view, if it is one of `unbind`'s or the like, or a custom Function's."""
+    if not tensor._is_view():
+        return None
+    kind = _C._autograd._get_creation_meta(tensor)
+    return kind if kind.name in ("MULTI_OUTPUT_NODE", "IN_CUSTOM_FUNCTION") else None
+
+
+def restrict_view(view: torch.Tensor, restriction: Any) -> torch.Tensor:
+    if view._is_view():  # in inference mode it may not be
+        _C._autograd._set_creation_meta(view, restriction)
+    return view
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -61,6 +81,27 @@ def gradient_shapes(node: Any) -> list[tuple[Sequence[Any], torch.dtype]]:
     return [(metadata.shape, metadata.dtype) for metadata in node._input_metadata]
 
 
+def saves_tensors(node: Any) -> bool:
+    """Whether an autograd node runs only once, unless the graph is retained."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return bool(node._raw_saved_tensors)
+    return _has_saved_tensors(type(node))
+
+
+@functools.cache
+def _has_saved_tensors(kind: type) -> bool:
+    return kind.__name__ == "CopySlices" or any(name.startswith("_raw_saved_") for name in vars(kind))
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the part in Python, which is for functorch and costs as much as the rest."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
 def run_backward(
     roots: Sequence[GradientEdge],
     tangents: Sequence[torch.Tensor],
@@ -76,6 +117,19 @@ def run_backward(
 def backward_keeps_graph() -> bool:
     """Whether the backward pass now running was asked to retain the graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_wants_everything() -> bool:
+    """False if the backward pass now running, or one that it is inside, was given `inputs`."""
+    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return,no-untyped-call]
+
+
+def backward_wants(node: Any) -> bool:
+    """Whether the backward pass now running has a use for gradients that go to a node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` is to return
+        return True
 
 
 def gradient_bucket_bytes() -> int | None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from framejit.aten import private
 from framejit.aten.graphs import Consumer, compile_values
 from framejit.aten.memory import Alias, Memory, Storage, covers
 from framejit.aten.values import Unrecordable, Value, leaves, map_nested
@@ -138,6 +139,7 @@ class _View:
         self._op = operator.attrgetter("data") if view.is_data else method
         self._args = map_nested(lambda item: _Hole if isinstance(item, Symbolic) else item, tuple(view.args))
         self._grad_enabled = view.grad_enabled
+        self._restriction = private.view_restriction(view.tensor)
 
     def __call__(self, parent: torch.Tensor, *numbers: int) -> tuple[torch.Tensor]:
         args = self._args
@@ -145,6 +147,8 @@ class _View:
             remaining = iter(numbers)
             args = map_nested(lambda item: next(remaining) if item is _Hole else item, args)
         if self._grad_enabled == torch.is_grad_enabled():
-            return (self._op(parent, *args),)
-        with torch.set_grad_enabled(self._grad_enabled):
-            return (self._op(parent, *args),)
+            view = self._op(parent, *args)
+        else:
+            with torch.set_grad_enabled(self._grad_enabled):
+                view = self._op(parent, *args)
+        return (view if self._restriction is None else private.restrict_view(view, self._restriction),)

@@ -15,7 +15,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from framejit.aten import private
 from framejit.aten.captured import AutocastState
-from framejit.aten.history import Gradients, graft
+from framejit.aten.history import OVERWRITTEN, SPENT, Gradients, graft
+
+_MOST_COPIED_BYTES = 16 << 10
 
 
 class Place(NamedTuple):
@@ -27,6 +29,7 @@ class Place(NamedTuple):
 
 class Snapshot(NamedTuple):
     inputs: list[Any]
+    copies: dict[int, torch.Tensor]
     versions: list[int]
     random_states: list[torch.Tensor]
 
@@ -38,25 +41,42 @@ class Rerun:
     autocast: AutocastState
     unwritten: Sequence[int]  # positions of tensor inputs
     written: Sequence[int]
-    preserved: Collection[int]  # the written ones whose old value can reach an output
+    preserved: Sequence[int]  # the written ones whose old value a rerun needs
+    unsaved: Sequence[int]  # the unwritten ones that it needs and eager does not, so the user may overwrite them
     random_devices: Sequence[torch.device]
 
     def snapshot(self, *inputs: Any) -> tuple[Snapshot]:
         """Holding an input itself would make a cycle if a result were later written into it."""
-        held = list(inputs)
+        held, copies = list(inputs), {}
         for position in (*self.unwritten, *self.written):
             tensor = inputs[position]
-            if position in self.preserved:
-                held[position] = _with_data(tensor, tensor.detach().clone())
-            elif not (tensor.requires_grad and tensor.is_leaf):
-                held[position] = _with_data(tensor, tensor.detach())
+            if not tensor.requires_grad:
+                held[position] = tensor.detach()
+            elif not tensor.is_leaf:
+                held[position] = graft(tensor, tensor.detach())
+        for position in self.preserved:
+            copies[position] = inputs[position].detach().clone()
+        for position in self.unsaved:
+            if inputs[position].nbytes <= _MOST_COPIED_BYTES:
+                copies[position] = inputs[position].detach().clone()
         versions = [private.version(inputs[position]) for position in self.unwritten]
-        return (Snapshot(held, versions, [_random_state(device) for device in self.random_devices]),)
+        return (Snapshot(held, copies, versions, list(map(_random_state, self.random_devices))),)
 
     def backward(
-        self, roots: Sequence[Place], targets: Sequence[Place | None], snapshot: Snapshot | None, tangents: Gradients
+        self,
+        roots: Sequence[Place],
+        targets: Sequence[Place | None],
+        needed: Callable[[], Collection[int]],
+        snapshot: Snapshot | None,
+        tangents: Gradients,
     ) -> Gradients:
-        """The gradient of each target, by the paths that pass through no other."""
+        """The gradient of each target, by the paths that pass through no other. They depend on the `needed` inputs."""
+        if snapshot is None:
+            raise RuntimeError(SPENT)
+        versions = zip(self.unwritten, snapshot.versions, strict=True)
+        changed = {position for position, old in versions if private.version(snapshot.inputs[position]) != old}
+        if (lost := changed - snapshot.copies.keys()) and not lost.isdisjoint(needed()):
+            raise RuntimeError(f"{OVERWRITTEN}: with create_graph=True, a compiled graph runs again from its inputs")
         create_graph = torch.is_grad_enabled()
         wanted = [target for target in targets if target is not None]
         given = [(root, tangent) for root, tangent in zip(roots, tangents, strict=True) if tangent is not None]
@@ -69,18 +89,14 @@ class Rerun:
             found = iter(private.run_backward(edges[len(wanted) :], tangents, edges[: len(wanted)], create_graph))
         return [None if target is None else next(found) for target in targets]
 
-    def _run(self, snapshot: Snapshot | None, places: Sequence[Place]) -> list[GradientEdge]:
-        if snapshot is None:
-            raise RuntimeError("Trying to backward through the graph a second time, without retain_graph=True")
+    def _run(self, snapshot: Snapshot, places: Sequence[Place]) -> list[GradientEdge]:
         inputs = list(snapshot.inputs)
-        if [private.version(inputs[position]) for position in self.unwritten] != snapshot.versions:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                "with create_graph=True, every input of a compiled graph is needed"
-            )
         for position in (*self.unwritten, *self.written):
-            data = inputs[position].detach()
-            inputs[position] = _with_data(inputs[position], data.clone() if position in self.written else data)
+            tensor = inputs[position]
+            data = snapshot.copies.get(position, tensor).detach()
+            if position in self.written:
+                data = data.clone()
+            inputs[position] = graft(tensor, data) if tensor.requires_grad else data
         edges = {place: get_gradient_edge(inputs[place.position]) for place in places if place.kind == "input"}
         with self._modes(snapshot):
             outputs = self.graph(*inputs)
@@ -106,10 +122,6 @@ class Rerun:
                 torch.set_rng_state(state)
             else:
                 torch.get_device_module(device).set_rng_state(state, device)
-
-
-def _with_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    return graft(tensor, data) if tensor.requires_grad else data
 
 
 def _random_state(device: torch.device) -> torch.Tensor:

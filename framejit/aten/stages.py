@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,8 +32,14 @@ class Stage:
     # The rest is filled in when its backward is recorded.
     tangents: dict[Edge, torch.Tensor] = field(default_factory=dict)  # the gradients that it takes
     gradients: dict[Edge, torch.Tensor | None] = field(default_factory=dict)  # those that it passes on
-    effects: list[Value] = field(default_factory=list)
-    reads: set[Storage] = field(default_factory=set)
+    effects: dict[Node, list[Value]] = field(default_factory=dict)
+    reads: dict[Node, set[Storage]] = field(default_factory=dict)  # of the forward's storages
+
+    def effects_of(self, nodes: Iterable[Node]) -> list[Value]:
+        return [effect for node in nodes for effect in self.effects.get(node, ())]
+
+    def reads_of(self, nodes: Iterable[Node]) -> set[Storage]:
+        return {storage for node in nodes for storage in self.reads.get(node, ())}
 
 
 def split_into_stages(

@@ -8,18 +8,17 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from framejit.aten import history, layouts
+from framejit.aten import history, layouts, private
 from framejit.aten.backward import record_backward
-from framejit.aten.deferred import Deferred
 from framejit.aten.memory import Alias, Storage
 from framejit.aten.partition import choose_saved
 from framejit.aten.programs import Planner
 from framejit.aten.recorder import Recorder
-from framejit.aten.rerun import Rerun
+from framejit.aten.rerun import Rerun, Snapshot
+from framejit.aten.routes import Paths, Routes, Saved
 from framejit.aten.stages import Edge, Node, Stage, split_into_stages
 from framejit.aten.values import Origin, Unrecordable, Value, ancestry
 from framejit.aten.visible import Visible
-from framejit.backends.contract import CompiledGraph
 
 
 class Training:
@@ -35,19 +34,27 @@ class Training:
         roots = {edge: alias.tensor for edge, alias in visible.roots.items()}
         record_backward(recorder, stages, roots, visible.inputs, views, origin_of)
         self._stages = [stage for stage in stages if stage.tangents]
+        self._paths = Paths(self._stages, visible.places)
+        self._reads = {storage for stage in self._stages for storage in stage.reads_of(stage.nodes)}
+        self._effects = [value for value in recorder.tape.effects if value.effect]
 
         # Eager refuses a backward once a tensor that it saved has been written to. So each stage saves those of the
         # user's tensors that eager's nodes would, and no others: of the others it saves copies.
         self._roots = {alias.storage: alias.root for alias in seen}
-        self.watched = {storage for stage in self._stages for storage in stage.reads if storage in self._roots}
+        self.watched = self._reads & self._roots.keys()
         self._saved = self._partition()
         self._slots: dict[Edge, int] = {}  # of the real tensors that have these edges
         self._tensors: dict[Alias, int] = {}  # that have their history
         self._reach: dict[Node, dict[Edge, None]] = {}  # the visible edges that a node's gradients first come to
 
+    def behind_gradients(self, reads: Collection[Storage] | None = None) -> set[Value]:
+        """The values of the forward that gradients depend on, if eager's nodes read those storages."""
+        values = [storage.value for storage in (self._reads if reads is None else reads)]
+        return set(ancestry([*values, *self._effects]))
+
     def prepare(self, planner: Planner, rerun: Rerun) -> None:
         """Add the steps that come before the compiled forward."""
-        self._rerun = rerun
+        self._rerun, self._inputs = rerun, planner.inputs
         for edge, tensor in self._visible.inputs.items():
             alias, slot = self._recorder.memory.alias(tensor), self._visible.places[edge].position
             if self._visible.edges[alias] == edge:
@@ -63,8 +70,15 @@ class Training:
 
     def tensor(self, planner: Planner, alias: Alias) -> int:
         if alias in self._visible.bases:
-            return planner.view(alias, self._tensors)
+            return self._view(planner, alias)
         return self._tensors[alias] if alias in self._tensors else planner.tensor(alias)
+
+    def _view(self, planner: Planner, alias: Alias) -> int:
+        """A view that is returned, taken from the nearest tensor that its gradient passes through in eager."""
+        if alias not in self._tensors:
+            parent = self._visible.gradient_parent(alias)
+            self._tensors[alias] = planner.view(alias, {parent: self.tensor(planner, parent)})
+        return self._tensors[alias]
 
     def _is_early(self, number: Value) -> bool:
         """Whether the forward can compute it."""
@@ -73,7 +87,7 @@ class Training:
 
     def _results(self, stage: Stage) -> list[Value]:
         gradients = [gradient for gradient in stage.gradients.values() if gradient is not None]
-        return [*map(self._recorder.value_of, gradients), *stage.effects]
+        return [*map(self._recorder.value_of, gradients), *stage.effects_of(stage.nodes)]
 
     def _partition(self) -> set[Value]:
         results = [value for stage in self._stages for value in self._results(stage)]
@@ -90,29 +104,54 @@ class Training:
         entries = sorted(stage.tangents, key=lambda edge: edge not in visible.roots)
         roots = [edge for edge in entries if edge in visible.roots]
         sources = self._sources(stage, is_visible=bool(roots))
-        tensors, numbers = self._stage_inputs(stage)
-        only_watched, saved = self._saved_slots(planner, stage, tensors)
-        places = [visible.places[edge] for edge in roots], [visible.places.get(edge) for edge in sources]
+        slots, saved = self._saved_slots(planner, stage)
         tangents = [stage.tangents[edge] for edge in entries]
+        routes = Routes(self._recorder, self._paths, stage, (tangents, sources), saved, self._lock)
         compiled = history.CompiledStage(
-            backward=self._compile_backward(stage, tangents, [*tensors, *numbers], sources),
-            eager_backward=functools.partial(self._rerun.backward, *places),
+            whole=routes.whole,
+            route_towards=routes.towards,
+            eager_backward=functools.partial(self._eager_backward, stage, roots, sources),
+            bits=[self._paths.bits.get(edge, 0) for edge in sources],
+            spends=routes.spends,
             orders=[layouts.dimension_order(tangent) for tangent in tangents],
             devices=[tangent.device for tangent in tangents],
             visible_count=len(roots),
-            source_count=len(sources),
-            saved_count=len(only_watched) + len(saved),
-            watched_count=len(only_watched),
+            saved_count=len(slots),
         )
-        reads = [self._snapshot, *(self._source(planner, edge) for edge in sources)]
-        reads += [*(self._output(planner, edge, stage) for edge in entries), *only_watched, *saved]
-        outputs = planner.step(compiled, [*reads, *map(planner.number, numbers)], len(entries))
+        reads = [self._source(planner, edge) for edge in sources]
+        reads += [
+            *(self._output(planner, edge, stage) for edge in entries),
+            *slots,
+            *map(planner.number, saved.numbers),
+        ]
+        outputs = planner.step(compiled, [*reads, self._snapshot if roots else planner.constant(None)], len(entries))
         self._slots.update(zip(entries, outputs, strict=True))
         for edge in roots:
             alias = visible.roots[edge]
             if alias.is_input:
                 (self._slots[edge],) = planner.step(history.rebase, [planner.tensor(alias), self._slots[edge]])
+            elif (restriction := private.view_restriction(alias.tensor)) is not None:
+                restrict = functools.partial(history.restricted, restriction)
+                (self._slots[edge],) = planner.step(restrict, [self._slots[edge]])
             self._tensors[alias] = self._slots[edge]
+
+    def _eager_backward(
+        self,
+        stage: Stage,
+        roots: Sequence[Edge],
+        sources: Sequence[Edge],
+        wanted: int,
+        snapshot: Snapshot | None,
+        tangents: history.Gradients,
+    ) -> history.Gradients:
+        places, bits = self._visible.places, self._paths.bits
+        targets = [places[edge] if bits.get(edge, 0) & wanted else None for edge in sources]
+
+        def needed() -> set[int]:
+            behind = self.behind_gradients(self._paths.reads(stage, wanted))
+            return {position for value, position in self._inputs.items() if value in behind}
+
+        return self._rerun.backward([places[edge] for edge in roots], targets, needed, snapshot, tangents)
 
     def _sources(self, stage: Stage, is_visible: bool) -> list[Edge]:
         """Where the stage's node sends gradients."""
@@ -127,17 +166,23 @@ class Training:
         # A rerun gives the gradients of the visible tensors directly, so it needs edges to them all.
         return list(dict.fromkeys([*exits, *reach])) if is_visible else exits
 
-    def _saved_slots(self, planner: Planner, stage: Stage, values: Sequence[Value]) -> tuple[list[int], list[int]]:
-        """Those of the tensors that are saved only to have their versions checked, and those of the values."""
-        watched = sorted(stage.reads & self.watched, key=lambda storage: storage.born)
+    def _saved_slots(self, planner: Planner, stage: Stage) -> tuple[list[int], Saved]:
+        """The tensors that a stage saves, some only to have their versions checked, and what they stand for."""
+        values, numbers = self._stage_inputs(stage)
+        watched = sorted(stage.reads_of(stage.nodes) & self.watched, key=lambda storage: storage.born)
         kept = {storage: self._kept(planner, storage) for storage in watched}
         shared = {storage.value: slot for storage, slot in kept.items() if self._roots[storage].has_own_layout}
         if any(
             value.target is None and value not in shared and not layouts.is_dense(value.example) for value in values
         ):
             raise Unrecordable("the backward needs a copy of an input that has gaps between its elements")
-        saved = [shared[value] if value in shared else planner.result(value) for value in values]
-        return sorted({*kept.values()} - {*saved}), saved
+        taken = {value: shared[value] if value in shared else planner.result(value) for value in values}
+        positions = {slot: at for at, slot in enumerate(dict.fromkeys([*kept.values(), *taken.values()]))}
+        return list(positions), Saved(
+            {value: positions[slot] for value, slot in taken.items()},
+            {storage: positions[slot] for storage, slot in kept.items()},
+            numbers,
+        )
 
     def _stage_inputs(self, stage: Stage) -> tuple[list[Value], list[Value]]:
         """The tensors and the numbers that a stage's backward takes from the forward."""
@@ -161,7 +206,7 @@ class Training:
 
     def _source(self, planner: Planner, edge: Edge) -> int:
         views = self._visible.views
-        return planner.view(views[edge], self._tensors) if edge in views else self._slots[edge]
+        return self._view(planner, views[edge]) if edge in views else self._slots[edge]
 
     def _output(self, planner: Planner, edge: Edge, stage: Stage) -> int:
         alias, tangent = self._visible.roots.get(edge), stage.tangents[edge]
@@ -169,22 +214,3 @@ class Training:
             return planner.tensor(alias)
         make = functools.partial(history.carrier, tangent.dtype, tangent.device)
         return planner.step(make, [planner.number(size) for size in tangent.shape])[0]
-
-    def _compile_backward(
-        self, stage: Stage, tangents: Sequence[torch.Tensor], saved: Sequence[Value], sources: Sequence[Edge]
-    ) -> CompiledGraph:
-        memory, consumer = self._recorder.memory, self._recorder.consumer
-        storages = [memory.alias(tangent).storage for tangent in tangents]
-        inputs = [*(storage.initial for storage in storages), *saved]
-        planner = Planner(memory, inputs, [storage for storage in storages if not storage.is_written])
-        aliases = {edge: memory.alias(gradient) for edge, gradient in stage.gradients.items() if gradient is not None}
-        planner.take_lone_views(set(aliases.values()))
-        nothing = planner.constant(None)
-
-        def slot(alias: Alias) -> int:
-            return planner.tensor(alias) if alias.root.has_own_layout else planner.result(memory.read(alias))
-
-        outputs = [slot(aliases[edge]) if edge in aliases else nothing for edge in sources]
-        finish = functools.partial(planner.finish, outputs=outputs, effects=stage.effects, writes={})
-        # With symbolic sizes the compiler may add guards, and those are collected when the forward is compiled.
-        return finish(consumer) if memory.tape.numbers.has_symbols else Deferred(finish, consumer, self._lock)

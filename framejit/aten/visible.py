@@ -39,6 +39,15 @@ class Visible:
         if self.roots:
             self._add_inputs(tensors, histories)
 
+    def gradient_parent(self, view: Alias) -> Alias:
+        """The nearest visible tensor that a view's gradient goes to. After a write, that is its base."""
+        base, edge = self.bases[view], (view.tensor.grad_fn, 0)
+        while edge[0] is not None and edge != self.edges.get(base) and edge[0].next_functions:
+            edge = edge[0].next_functions[0]
+            if edge in self.views:
+                return self.views[edge]
+        return base
+
     def _edge(self, tensor: torch.Tensor) -> Edge:
         if tensor.grad_fn is not None:
             return tensor.grad_fn, tensor.output_nr

@@ -46,3 +46,11 @@ def test_no_bucket_waits_for_a_matrix_product():
 def test_a_result_that_is_not_waited_for_is_left_to_eager():
     with pytest.raises(CannotUndo, match="under way"):
         order_of(start)
+
+
+def test_no_collective_starts_before_an_earlier_operator_that_can_fail():
+    def step(x):
+        factor = torch.cholesky_inverse(x)
+        return all_reduce(x) + factor
+
+    assert order_of(step)[:2] == ["cholesky_inverse", "all_reduce"]

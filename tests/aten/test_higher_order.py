@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from framejit.backends import resolve_backend
 from framejit.support import higher_order
-from tests.helpers.captured import capture, observe
+from tests.helpers.captured import capture, observe, saved_by
 
 BACKENDS = ["aten", "native"]
 
@@ -62,7 +62,7 @@ def test_checkpoint_saves_only_operands_and_random_draws(backend):
     inputs = [torch.randn(3, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)]
     module, graph = compiled_node(higher_order.checkpoint, lambda *operands: (body, operands), inputs, backend)
     assert_close(observe(graph, inputs), observe(module, inputs), atol=1e-4, rtol=1e-4)
-    saved = graph(*inputs)[0].grad_fn.saved_tensors
+    saved = saved_by(graph, *inputs)
     assert [tensor.dtype for tensor in saved if not any(tensor is operand for operand in inputs)] == [torch.bool]
 
 

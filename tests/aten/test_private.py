@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.autograd.graph import get_gradient_edge
 
@@ -46,3 +47,29 @@ def test_autograd_nodes():
 
 def test_no_bucket_size_outside_ddp():
     assert private.gradient_bucket_bytes() is None
+
+
+def test_view_restrictions():
+    x = torch.ones(2, 2, requires_grad=True) * 1
+    assert private.view_restriction(x) is private.view_restriction(x[0]) is None
+    with pytest.raises(RuntimeError, match="multiple views"):
+        private.restrict_view(x[0], private.view_restriction(x.unbind()[0])).add_(1)
+
+
+def test_saved_tensors():
+    x = torch.ones(2, requires_grad=True)
+    assert [private.saves_tensors(y.grad_fn) for y in (x + 1, x * 2, x.sum(), x.exp())] == [False, True, False, True]
+    assert not private.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert private.has_saved_tensor_hooks()
+
+
+def test_what_a_backward_pass_wants():
+    a, b, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    y = a + b
+    nodes = [node for node, _ in y.grad_fn.next_functions]
+    y.register_hook(lambda _: seen.append([private.backward_wants_everything(), *map(private.backward_wants, nodes)]))
+    torch.autograd.grad(y, a)
+    y.backward(inputs=[b])
+    y.backward()
+    assert seen == [[False, True, False], [False, False, True], [True, True, True]]

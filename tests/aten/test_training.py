@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from framejit.aten import stages
-from tests.helpers.captured import check, compiled, observe, twins
+from tests.helpers.captured import check, compiled, observe, saved_by, twins
 
 BACKENDS = ["aten", "native"]
 
@@ -24,13 +24,6 @@ def many_stages(monkeypatch):
 
 def mlp(x, first, second):
     return F.gelu(F.layer_norm(x @ first, (4,), first[0], first[1])) @ second + x
-
-
-def saved_by(graph, *inputs):
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        graph(*inputs)
-    return saved
 
 
 def attention(x, first, second):
@@ -344,3 +337,35 @@ def test_cudnn_batch_norm_is_recorded_as_the_native_one(training):
     inputs = [*leaves((3, 2, 4, 4), 2, 2), torch.zeros(2), torch.ones(2)]
     graph = compiled(norm(torch.cudnn_batch_norm), *inputs)
     assert_close(observe(graph, inputs), observe(norm(torch.native_batch_norm), inputs))
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_gradient_of_a_view_whose_own_view_is_returned(is_written):
+    def step(x):
+        outer = (x + 1).t()
+        inner = outer[1:]
+        return inner.mul_(2) if is_written else inner, outer
+
+    def run(graph):
+        inner, outer = graph(x)
+        return torch.autograd.grad(inner.sum() + outer.square().sum(), (outer, x))
+
+    (x,) = leaves((2, 3))
+    assert_close(run(compiled(step, x)), run(step))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sin().unbind(),
+        lambda x: x.sin().chunk(2)[:1],
+        lambda x: x.split(1),
+        lambda x: (x.sin().split(1)[0].t(),),
+        lambda x: (Reverse.apply(x),),
+    ],
+)
+def test_views_that_eager_refuses_to_write_to(function):
+    x = leaves((2, 3))[0] * 1
+    for graph in (function, compiled(function, x)):
+        with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
+            graph(x)[0].add_(1)

@@ -83,3 +83,10 @@ def check(function, *inputs, backend="aten", dynamic=False, later=(), **toleranc
     for arguments in (inputs, *later):
         assert_close(observe(graph, arguments), observe(module, arguments), equal_nan=True, **tolerance)
     return module.meta["record"]
+
+
+def saved_by(graph, *inputs):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        graph(*inputs)
+    return saved
