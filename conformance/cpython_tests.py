@@ -31,6 +31,10 @@ TIME_LIMIT_S = 20
 
 # Tests of what a JIT cannot keep: frames and tracebacks, reference counts and the moment of freeing, recursion depth.
 EXEMPT = {
+    "exceptions.ExceptionTests.test_recursion_*": "recursion depth",
+    "iter.TestCase.test_ref_counting_behavior": "reference counts",
+    "dict.DictTest.test_oob_indexing_dictiter_iternextitem": "reference counts",
+    "enumerate.*.test_tuple_reuse": "reference counts",
     "exceptions.ExceptionTests.testSettingException": "frames",
     "ordered_dict.*.test_highly_nested_subclass": "reference counts",
     "raise.TestContext.test_3611": "reference counts",
@@ -61,7 +65,7 @@ def time_out(*_):
     raise TimeoutError(f"no result in {TIME_LIMIT_S} s")
 
 
-def run_module(name, every, word, connection):
+def run_module(name, every, word, done, connection):
     signal.signal(signal.SIGPROF, time_out)
     warnings.simplefilter("ignore", framejit.FramejitWarning)
     importlib.import_module("test.support").use_resources = []
@@ -69,7 +73,7 @@ def run_module(name, every, word, connection):
     for test in list(methods_of(unittest.defaultTestLoader.loadTestsFromModule(module)))[::every]:
         method = test._testMethodName
         label = f"{name}.{type(test).__name__}.{method}"
-        if word not in label or problem_with(test) != "":
+        if word not in label or label in done or problem_with(test) != "":
             continue
         connection.send((label, None, None))
         twin = type(test)(method)
@@ -81,17 +85,20 @@ def run_module(name, every, word, connection):
 
 
 def results_of(name, every, word):
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=run_module, args=(name, every, word, sender))
-    child.start()
-    sender.close()
-    results = {}
-    with contextlib.suppress(EOFError):
-        while True:
-            label, problem, causes = receiver.recv()
-            results[label] = ("the process died", []) if problem is None else (problem, causes)
-    child.join()
+    """If a test kills its process, another takes over."""
+    context, results, is_running = multiprocessing.get_context("fork"), {}, True
+    while is_running:
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=run_module, args=(name, every, word, set(results), sender))
+        child.start()
+        sender.close()
+        is_running = False
+        with contextlib.suppress(EOFError):
+            while True:
+                label, problem, causes = receiver.recv()
+                is_running = problem is None
+                results[label] = ("the process died", []) if is_running else (problem, causes)
+        child.join()
     return results
 
 
@@ -101,6 +108,7 @@ def main():
     parser.add_argument("--every", type=int, default=1, help="run only every Nth test")
     parser.add_argument("-k", default="", help="only tests whose name contains this")
     parser.add_argument("--causes", type=int, default=10, help="how many of the commonest first breaks to list")
+    parser.add_argument("--verbose", action="store_true", help="print each test's first break")
     options = parser.parse_args()
     os.environ["FRAMEJIT_STRICT"] = "1"
     framejit.jit(abs)  # imports the package once, before forking
@@ -112,6 +120,8 @@ def main():
         for label, (problem, causes) in results.items():
             total, whole = total + 1, whole + (not problem and not causes)
             first_causes.update(causes[:1])
+            if options.verbose and causes:
+                print(f"{label}: {causes[0][:100]}")
             if problem and any(fnmatch.fnmatch(label, pattern) for pattern in EXEMPT):
                 exempt += 1
             elif problem:

@@ -14,6 +14,12 @@ from framejit.polyfills.registry import UNSET, fail_as, give_up, polyfill, same_
 _KEYS: Any = type({0: 0}.keys())
 _ITEMS: Any = type({0: 0}.items())
 _SET_LIKE = (set, frozenset, _KEYS, _ITEMS)
+_SET_UPDATES = {
+    "or": "update",
+    "and": "intersection_update",
+    "sub": "difference_update",
+    "xor": "symmetric_difference_update",
+}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -100,7 +106,7 @@ for _name in _COMPARISONS:
     _compare = getattr(operator, _name)
     polyfill(*(vars(kind)[f"__{_name}__"] for kind in (list, tuple, deque)))(_sequence_comparison(_compare))
     polyfill(*(vars(kind)[f"__{_name}__"] for kind in (_KEYS, _ITEMS)))(_view_comparison(_compare))
-for _name, _update in {"or": "update", "and": "intersection_update", "sub": "difference_update"}.items():
+for _name, _update in _SET_UPDATES.items():
     polyfill(vars(_KEYS)[f"__{_name}__"])(_view_operator(_update, reflected=False))
     polyfill(vars(_KEYS)[f"__r{_name}__"])(_view_operator(_update, reflected=True))
 
@@ -282,3 +288,25 @@ def deque_repeat_in_place(self: deque[Any], count: Any, /) -> deque[Any]:
 @polyfill(deque.__mul__, deque.__rmul__)
 def deque_repeat(self: deque[Any], count: Any, /) -> deque[Any]:
     return deque_repeat_in_place(deque_copy(self), count)
+
+
+@polyfill(deque.__repr__)
+def deque_repr(self: deque[Any], /) -> str:
+    limit = "" if self.maxlen is None else f", maxlen={self.maxlen}"
+    return f"{type(self).__name__}({list(self)!r}{limit})"
+
+
+@polyfill(defaultdict.__repr__)
+def default_repr(self: defaultdict[Any, Any], /) -> str:
+    return f"{type(self).__name__}({self.default_factory!r}, {dict_repr(self)})"
+
+
+@polyfill(OrderedDict.__repr__)
+def ordered_repr(self: OrderedDict[Any, Any], /) -> str:
+    contents = dict(self) if sys.version_info >= (3, 12) else list(self.items())
+    return f"{type(self).__name__}({repr(contents) if contents else ''})"
+
+
+@polyfill(deque.__reduce__)
+def deque_reduce(self: deque[Any], /) -> Any:
+    return type(self), () if self.maxlen is None else ((), self.maxlen), self.__getstate__(), iter(self)

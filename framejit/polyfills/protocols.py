@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from framejit.polyfills.registry import UNSET, give_up, same_or_equal
+from framejit.polyfills.statements import special_method
 
 _MATCHES_ITSELF = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
 
@@ -15,6 +16,17 @@ def search(items: Iterable[Any], wanted: Any, /) -> bool:
         if same_or_equal(item, wanted):
             return True
     return False
+
+
+def ask_length_hint(items: Any, /) -> None:
+    """A list asks how much room to make, which an object can observe."""
+    for name in ("__len__", "__length_hint__"):
+        if any(name in vars(base) for base in type(items).__mro__):
+            try:
+                len(items) if name == "__len__" else special_method(items, name)()
+                return
+            except TypeError:
+                pass
 
 
 def iterate_by_index(sequence: Any) -> Iterator[Any]:
@@ -54,8 +66,13 @@ def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], positional: 
     names = getattr(kind, "__match_args__", UNSET) if positional else ()
     if names is UNSET and positional == 1 and issubclass(kind, _MATCHES_ITSELF):
         values, names, positional = [subject], (), 0
-    if type(names) is not tuple or len(names) < positional:
-        give_up("a class pattern with too many positional parts")
+    if names is UNSET:
+        names = ("",) * issubclass(kind, _MATCHES_ITSELF)
+    if type(names) is not tuple:
+        raise TypeError(f"{kind.__name__}.__match_args__ must be a tuple (got {type(names).__name__})")
+    if len(names) < positional:
+        patterns = f"{len(names)} positional sub-pattern{'' if len(names) == 1 else 's'}"
+        raise TypeError(f"{kind.__name__}() accepts {patterns} ({positional} given)")
     names = names[:positional] + keywords
     for position, name in enumerate(names):
         if type(name) is not str or name in names[:position]:

@@ -166,7 +166,18 @@ def attempt(tx: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: A
     except Exception as error:
         if native_base(type(error)) is not type(error) or " at 0x" in str(error):
             raise breaks.OPAQUE_OBJECT(f"this `{type(error).__name__}`") from None
-        raise raised(tx, type(error), *(wrap(tx, arg) for arg in error.args)) from None
+        raise Raised(wrap_exception(tx, error)) from None
+
+
+def wrap_exception(tx: Tracer, error: BaseException) -> Object:
+    """Track a built-in exception, with the fields that its constructor parsed. `real` is a twin, for its text."""
+    exception = tx.new_object(type(error), args=wrap(tx, error.args))
+    exception.real = error.with_traceback(None)
+    for base in type(error).__mro__[:-2]:
+        for name, member in vars(base).items():
+            if type(member) is types.MemberDescriptorType and name != "obj":
+                exception.fields[name] = wrap(tx, member.__get__(error))
+    return exception
 
 
 def raised(tx: Tracer, kind: type, *args: Value | str) -> Raised:

@@ -18,7 +18,7 @@ from framejit.variables import ABSENT, NONE, Constant, DictValue, TupleValue, Va
 # Budgets in instructions. Under `fullgraph` they are ten times as large.
 MAX_WORK = 2_000_000  # in one segment
 MAX_IDLE_WORK = 150_000  # in a row without a tensor operator
-MAX_IDLE_WORK_PER_STEP = 50_000  # the same inside one call of a built-in, such as `sum` over a generator
+MAX_IDLE_WORK_PER_STEP = 100_000  # the same inside one call of a built-in, such as `sum` over a generator
 _CHECK_EVERY = 0x3FF
 MAX_CALL_DEPTH = 400
 MAX_NESTING = 40  # protocols inside protocols, each of which takes some of our own stack

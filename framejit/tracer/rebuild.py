@@ -150,6 +150,9 @@ class Rebuilder:
     def _create(self, value: Object) -> str:
         """An expression for the object. A mutable one is made empty and filled later, which allows cycles."""
         kind, fields = value.type, value.fields
+        keys = value.entries if isinstance(value, DictValue) else value.keys if isinstance(value, SetValue) else None
+        if any(type(key) is not str and storage.runs_users_code(self._tx, key) for key in keys or ()):
+            return self._escape(value)
         if isinstance(value, TensorValue):
             return self._output(value)
         if isinstance(value, DictValue) and value.owner is not None:

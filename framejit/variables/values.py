@@ -76,7 +76,7 @@ class Scalar(Value):
 
 
 class Object(Value):
-    """An object with an identity. One made while tracing has no `real`, and was `born` at some step."""
+    """An object with an identity. One made while tracing has no `source`, and was `born` at some step."""
 
     attributes: DictValue | None = None  # its __dict__
     born = 0

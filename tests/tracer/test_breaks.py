@@ -32,7 +32,7 @@ def appends_in_a_branch(x):
 
 
 def endless(x):
-    return x + sum(1 for _ in range(50_000))
+    return x + sum(1 for _ in range(100_000))
 
 
 class Finalized:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import types
 import warnings
@@ -22,12 +23,13 @@ _INHERITED_FLAGS = 0x1000000  # `from __future__ import annotations`
 
 def _compile(tx: Tracer, source: Any, filename: Any, mode: Any) -> types.CodeType:
     flags = tx.frame.listing.code.co_flags & _INHERITED_FLAGS
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
         try:
-            code: types.CodeType = compile(source, filename, mode, flags, dont_inherit=True)
-        except (SyntaxError, ValueError, TypeError, Warning, MemoryError):
-            raise breaks.OPAQUE_OBJECT("compiling text that has an error or a warning") from None
+            code: types.CodeType = constants.attempt(tx, compile, source, filename, mode, flags, dont_inherit=True)
+        finally:
+            if warned:
+                raise breaks.SIDE_EFFECT("compile, which warns,")
     return code
 
 
@@ -67,7 +69,7 @@ def _run(tx: Tracer, mode: str, source: Value, scope: Value, namespace: Value) -
     code = constants.unwrap(tx, source)
     if type(code) is str:
         code = _compile(tx, code.lstrip(" \t") if mode == "eval" else code, "<string>", mode)
-    is_module = type(code) is types.CodeType and code.co_name == "<module>"
+    is_module = type(code) is types.CodeType and code.co_name == "<module>" and not code.co_flags & inspect.CO_COROUTINE
     if not (is_module and isinstance(scope, DictValue) and scope.type is dict and isinstance(namespace, DictValue)):
         return None
     if storage.get_entry(tx, scope, "__builtins__") is ABSENT:

@@ -22,10 +22,11 @@ import torch
 
 from framejit.support.type_facts import C_METHODS
 from framejit.tracer import constants
+from framejit.tracer.builtin import storage
 from framejit.tracer.frame import GeneratorValue
-from framejit.tracer.protocols import iteration
+from framejit.tracer.protocols import attributes, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.variables import NOT_IMPLEMENTED, IteratorValue, Value
+from framejit.variables import ABSENT, NOT_IMPLEMENTED, IteratorValue, Object, Value
 
 _NUMBERS = (int, float, complex, bool)
 _IMMUTABLE = (
@@ -46,6 +47,10 @@ _FUNCTIONS = {
     )
 }
 _TAKE_ITERABLES = {id(function) for function in (str.join, bytes.join, bytes, math.fsum, math.dist)}
+_TAKE_INDICES = {
+    *map(id, (hex, oct, bin, chr, math.gcd, math.lcm, math.factorial, math.comb, math.perm, math.isqrt, slice.indices)),
+    *(id(kind.__getitem__) for kind in (str, bytes, range)),
+}
 _ARITHMETIC = re.compile(r"__(r?(add|sub|mul|(true|floor)div|mod|divmod|pow|[lr]shift|and|or|xor)|eq|ne|[lg][te])__")
 _DICT_WRITERS = ("__setitem__", "__delitem__", "pop", "popitem", "setdefault", "update", "clear")
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict)
@@ -89,6 +94,8 @@ def try_fold(tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Valu
         return None
     if id(real) in _TAKE_ITERABLES:
         args = [_listed(tx, arg) if place == len(args) - 1 else arg for place, arg in enumerate(args)]
+    if id(real) in _TAKE_INDICES:
+        args = [_as_index(tx, arg) for arg in args]
     is_method = type(real) in C_METHODS
     if is_method and real.__objclass__ is not object:
         # The method reads an int's or a str's contents directly, whatever a subclass overrides.
@@ -99,6 +106,13 @@ def try_fold(tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Valu
     if is_method and len(args) == 2 and _ARITHMETIC.fullmatch(real.__name__) and _declines(real, args[1].type):
         return NOT_IMPLEMENTED
     return None
+
+
+def _as_index(tx: Tracer, value: Value) -> Value:
+    if value.type is slice:
+        return storage.new_slice(tx, *(_as_index(tx, bound) for bound in storage.bounds(tx, value)))
+    has_index = isinstance(value, Object) and attributes.lookup(tx, value.type, "__index__") is not ABSENT
+    return operators.index(tx, value) if has_index else value
 
 
 def _listed(tx: Tracer, value: Value) -> Value:

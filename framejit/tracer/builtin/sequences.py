@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from framejit.support.type_facts import native_base
+from framejit.polyfills import protocols as polyfills
+from framejit.support.type_facts import is_python_class, native_base
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
@@ -122,6 +123,8 @@ def _get_item(tx: Tracer, self: Sequence, key: Value, /) -> Value:
 
 @handles(*methods("__setitem__", list, deque), *methods("__delitem__", list, deque))
 def _set_item(tx: Tracer, self: ListValue, key: Value, value: Value = ABSENT, /) -> Value | None:
+    if self.source is not None and _family(self) is deque:
+        return None  # replaying it as a rewrite would spoil the deque's live iterators
     subscript = _subscript(tx, key)
     if subscript is None:
         constants.fail_as(tx, operator.setitem, self, key, NONE)
@@ -186,6 +189,8 @@ def _append_left(tx: Tracer, self: ListValue, item: Value, /) -> Value:
 
 @handles(list.extend, deque.extend)
 def _extend(tx: Tracer, self: ListValue, iterable: Value, /) -> Value:
+    if type(iterable) is Object and is_python_class(iterable.type):
+        calls.call_polyfill(tx, polyfills.ask_length_hint, iterable)
     whole = iterable is self or iterable.type in (list, tuple)
     for item in iteration.unpack(tx, iterable) if whole else iteration.iterate(tx, iterable):
         _append(tx, self, item)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from framejit.support.type_facts import native_base
-from framejit.tracer import constants
+from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import iteration
@@ -70,8 +70,11 @@ def _contains(tx: Tracer, self: SetValue, item: Value, /) -> Value:
 
 
 @handles(set.add)
-def _add(tx: Tracer, self: SetValue, item: Value, /) -> Value:
-    storage.edit(tx, self).add(storage.to_key(tx, item))
+def _add(tx: Tracer, self: SetValue, item: Value, /) -> Value | None:
+    key = storage.to_key(tx, item)
+    if self.source is not None and storage.runs_users_code(tx, key):
+        return None
+    storage.edit(tx, self).add(key)
     return NONE
 
 
@@ -119,6 +122,8 @@ def _delegate(name: str, *, updates: bool) -> Callable[..., Value]:
             return NOT_IMPLEMENTED
         keys = storage.edit(tx, self) if updates else storage.members(tx, self)
         result: Any = constants.attempt(tx, getattr(keys, name), *(_keys(tx, other) for other in others))
+        if updates and self.source is not None and any(storage.runs_users_code(tx, key) for key in keys):
+            raise breaks.OPAQUE_OBJECT(f"new members of `{self.source}` that have their own `__hash__`")
         if result is keys:
             return self
         if type(result) is not set:

@@ -222,6 +222,14 @@ def _hash(tx: Tracer, value: Value) -> int:
     return hashed
 
 
+def runs_users_code(tx: Tracer, key: Hashable) -> bool:
+    """Whether storing it in a real dict or set would call a `__hash__` or `__eq__` of the user's."""
+    if isinstance(key, ObjectKey):
+        equals = attributes.lookup(tx, key.value.type, "__eq__")
+        return isinstance(equals, Object) or not _has_native_hash(tx, key.value)
+    return isinstance(key, (tuple, frozenset)) and any(runs_users_code(tx, part) for part in key)
+
+
 def hash_of_key(key: Hashable) -> int:
     """The hash that eager would see, which an object compared by identity does not have yet."""
     pending = [key]
@@ -309,8 +317,12 @@ def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> No
     """Store a value. ABSENT deletes."""
     tx.write_to(mapping)
     if mapping.source is not None:
+        if type(key) is not str and runs_users_code(tx, key):
+            raise breaks.OPAQUE_OBJECT(
+                f"a change to `{mapping.source}` under a key with its own `__hash__` or `__eq__`"
+            )
         if not mapping.complete and not _is_constant_key(key):
-            get_entry(tx, mapping, key)  # completes the dict if it takes the user's `__eq__` to find the key
+            get_entry(tx, mapping, key)  # completes the dict if the key may equal one of another type
         removed_now = value is ABSENT
         if removed_now or (mapping.changes.get(key) and mapping.entries.get(key, ABSENT) is ABSENT):
             mapping.changes.pop(key, None)  # a key that comes back goes to the end
@@ -359,6 +371,8 @@ def has_member(tx: Tracer, container: SetValue, key: Hashable) -> bool:
 
 def edit(tx: Tracer, container: SetValue) -> set[Hashable]:
     keys = members(tx, container)
+    if any(runs_users_code(tx, key) for key in container.original):
+        raise breaks.OPAQUE_OBJECT(f"a change to `{container.source}`, whose members have their own `__hash__`")
     tx.write_to(container)
     container.changed = True
     return keys

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, ClassValue, Constant, Scalar, TupleValue, Value
+from framejit.variables import ABSENT, ClassValue, Constant, Object, Scalar, TupleValue, Value
 
 
 def _call_for_text(tx: Tracer, value: Value, name: str, *args: Value) -> Value:
@@ -104,6 +105,30 @@ def _percent(tx: Tracer, template: Value, values: Value, /) -> Value | None:
     else:
         return None
     return _fill(constants.unwrap(tx, template).__mod__, tuple(_printable(tx, item) for item in items))
+
+
+@handles(re.Pattern.sub)
+def _substitute(
+    tx: Tracer,
+    pattern: Value,
+    replacement: Value,
+    text: Value,
+    /,
+    count: Value = Constant(0),  # noqa: B008
+) -> Value | None:
+    if replacement.type is not types.FunctionType:
+        return None
+
+    def replace(match: re.Match[str]) -> Any:
+        return constants.unwrap(tx, calls.call(tx, replacement, [Constant(match)]))
+
+    real, *rest = (constants.unwrap(tx, value) for value in (pattern, text, count))
+    return constants.wrap(tx, constants.attempt(tx, real.sub, replace, *rest))
+
+
+@handles(object.__repr__)
+def _default_repr(tx: Tracer, value: Value, /) -> Value | None:
+    return tx.query(object.__repr__, value) if isinstance(value, Object) and value.source is not None else None
 
 
 @handles(type.__repr__)

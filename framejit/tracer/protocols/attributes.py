@@ -70,6 +70,8 @@ def lookup(tx: Tracer, kind: type, name: str) -> Value:
 
 
 def _lookup(tx: Tracer, kind: type, name: str) -> Value:
+    if not kind.__mro__:
+        raise breaks.OPAQUE_OBJECT("a class that is still being made")
     if is_immutable_class(kind):
         return tx.pin(find_in_mro(kind.__mro__, name, MISSING))
     source = tx.class_value(kind).source
@@ -136,11 +138,11 @@ def field(tx: Tracer, owner: Value, name: str, label: str | None = None) -> Valu
 
 def _get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     name, defined_in = descriptor.__name__, descriptor.__objclass__
-    if name == "__class__":
+    if name == "__class__" and defined_in is object:
         return tx.class_value(owner.type)
     if not isinstance(owner, Object):
         return constants.fold(tx, descriptor.__get__, [owner])
-    if not issubclass(owner.type, defined_in):
+    if defined_in not in owner.type.__mro__:
         raise breaks.OPAQUE_OBJECT(f"the descriptor `{name}` on an object of another class")
     if name == "__dict__":
         return _class_namespace(tx, owner) if isinstance(owner, ClassValue) else instance_dict(tx, owner) or ABSENT
@@ -476,7 +478,7 @@ def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = 
     real = descriptor.value
     if isinstance(owner, TensorValue):
         tensors.set_attribute(tx, owner, real, value)
-    elif isinstance(owner, Object) and issubclass(owner.type, real.__objclass__) and _accepts(real, value):
+    elif isinstance(owner, Object) and real.__objclass__ in owner.type.__mro__ and _accepts(real, value):
         if value is ABSENT and _get_field(tx, owner, real) is ABSENT:
             raise constants.raised(tx, AttributeError, real.__name__)
         set_field(tx, owner, real, value)

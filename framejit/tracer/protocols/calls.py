@@ -20,11 +20,11 @@ from framejit.tracer.decoder import Listing, decode
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import handler_for
 from framejit.tracer.origins import Origin, is_users, origin_of
-from framejit.tracer.protocols import attributes, exceptions
+from framejit.tracer.protocols import attributes, exceptions, iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import distributed, settings
 from framejit.tracer.torch_rules import operators as torch_operators
-from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, TupleValue, Value
+from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, IteratorValue, Object, TupleValue, Value
 
 Keywords = Mapping[str, Value]
 
@@ -134,10 +134,12 @@ def _call_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> 
 
 def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> Value | Frame | None:
     """Carry out a call of something written in C: a handler, else a fold, else a polyfill."""
-    if type(real) in C_METHODS and not (args and issubclass(args[0].type, real.__objclass__)):
+    if type(real) in C_METHODS and not (args and real.__objclass__ in args[0].type.__mro__):
         return None
     if type(real) in C_METHODS and pure.bypasses_order(real, args[0].type):
         return None
+    if type(real) in C_METHODS and real.__name__ in ("__iter__", "__next__") and _is_traced_iterator(args):
+        return iteration.call_next(tx, args[0]) if real.__name__ == "__next__" else args[0]
     handler = handler_for(real)
     if handler is not None and (handled := _apply(tx, handler, args, kwargs)) is not None:
         return handled
@@ -160,6 +162,10 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
     if handler is not None and not _fits(handler, args, kwargs) and pure.can_rehearse(real):
         _fail_if_miscounted(tx, real, args, kwargs)
     return None
+
+
+def _is_traced_iterator(args: list[Value]) -> bool:
+    return len(args) == 1 and isinstance(args[0], (IteratorValue, GeneratorValue))
 
 
 def _fail_if_miscounted(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> NoReturn:

@@ -33,6 +33,13 @@ class _Silencer:
         pass
 
 
+class _SilencerWithDict:
+    """The same, for bases that have a `__dict__`: CPython swaps bases only for ones laid out alike."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 def _winning_metaclass(metaclass: type, bases: list[Value]) -> type:
     for base in bases:
         if metaclass in base.type.__mro__:
@@ -86,14 +93,22 @@ def _initialise(tx: Tracer, kind: Value, name: Value, bases: Value, namespace: V
     return NONE
 
 
+@handles(vars(type)["mro"])
+def _mro(tx: Tracer, kind: ClassValue, /) -> Value:
+    return tx.new_list([*map(tx.class_value, kind.real.__mro__)])
+
+
 def make_model(tx: Tracer, metaclass: type, name: str, bases: tuple[type, ...], layout: dict[str, Any]) -> type:
     if attributes.lookup(tx, metaclass, "mro").type is not types.MethodDescriptorType:
         raise breaks.OPAQUE_OBJECT("a metaclass with its own `mro`")
-    if all(find_in_mro(base.__mro__[:-1], "__init_subclass__", None) is None for base in bases):
+    layout["__init_subclass__"] = silent = vars(_Silencer)["__init_subclass__"]
+    hooks = [find_in_mro(base.__mro__[:-1], "__init_subclass__", None) for base in bases]
+    if not any(hooks) or vars(bases[0]).get("__init_subclass__") is silent:
         model: type = constants.attempt(tx, type.__new__, metaclass, name, bases, layout)
     else:
         try:
-            model = type.__new__(metaclass, name, (_Silencer, *bases), layout)
+            silencer = _SilencerWithDict if bases[0].__dictoffset__ else _Silencer
+            model = type.__new__(metaclass, name, (silencer, *bases), layout)
             vars(type)["__bases__"].__set__(model, bases)
         except TypeError:
             raise breaks.OPAQUE_OBJECT("a class with these bases") from None
@@ -120,6 +135,8 @@ def new_class(
     if "__module__" not in members:
         members["__module__"] = interpreter.module_name(tx, tx.frame)
     layout = {key: constants.unwrap(tx, members[key]) for key in MODEL_KEYS if key in members}
+    if members.get("__doc__", NONE).type is str:
+        layout["__doc__"] = constants.unwrap(tx, members["__doc__"])
     created = tx.new_class(make_model(tx, metaclass.real, constants.unwrap(tx, name), classes, layout))
     _complete_members(tx, members, created)
     created.members = members
@@ -148,7 +165,7 @@ def _complete_members(tx: Tracer, members: dict[str, Value], created: ClassValue
     for key, real in vars(type)["__dict__"].__get__(created.real).items():
         if key in members and type(real) is types.MemberDescriptorType:
             raise breaks.OPAQUE_OBJECT("a slot with the name of a class attribute")
-        if key not in members and key not in ("_abc_impl", "__abstractmethods__"):
+        if key not in members and key not in ("_abc_impl", "__abstractmethods__", "__init_subclass__"):
             members[key] = tx.pin(real)
     if "__eq__" in members:
         members.setdefault("__hash__", NONE)

@@ -9,6 +9,7 @@ import types
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from framejit.guards.sources import MISSING
 from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
@@ -16,17 +17,12 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.variables import NONE, TRUE, ClassValue, Object, TupleValue, Value
+from framejit.variables import NONE, TRUE, ClassValue, Constant, Object, TupleValue, Value
 
 # Their constructors parse their arguments into fields.
 _STRUCTURED = (OSError, SyntaxError, UnicodeError, BaseExceptionGroup, SystemExit)
-_CONSTRUCTORS = {
-    id(vars(kind)[name]): name
-    for kind in vars(builtins).values()
-    if isinstance(kind, type) and issubclass(kind, BaseException) and not issubclass(kind, _STRUCTURED)
-    for name in ("__new__", "__init__")
-    if name in vars(kind)
-}
+_CLASSES = [kind for kind in vars(builtins).values() if isinstance(kind, type) and issubclass(kind, BaseException)]
+_METHODS = {id(vars(kind)[n]): n for kind in _CLASSES for n in ("__new__", "__init__", "__str__") if n in vars(kind)}
 
 
 def is_a(raised: Raised, kind: type | tuple[type, ...]) -> bool:
@@ -34,23 +30,37 @@ def is_a(raised: Raised, kind: type | tuple[type, ...]) -> bool:
 
 
 def call_native_constructor(tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Value]) -> Value | None:
-    """`__new__` or `__init__` of any built-in exception that just keeps its arguments."""
-    name = _CONSTRUCTORS.get(id(real))
+    """`__new__`, `__init__` or `__str__` of any built-in exception."""
+    name = _METHODS.get(id(real))
     if name is None or not args:
         return None
     first, rest = args[0], args[1:]
+    kind = first.real if name == "__new__" and isinstance(first, ClassValue) else first.type
+    if issubclass(kind, _STRUCTURED):
+        return None if kwargs else _call_structured(tx, name, kind, first, rest)
+    if name == "__str__" or not issubclass(native_base(kind), BaseException):
+        return None
     if name == "__new__":
-        if not isinstance(first, ClassValue) or issubclass(first.real, _STRUCTURED):
-            return None
-        if not issubclass(native_base(first.real), BaseException):
-            return None
-        return tx.new_object(first.real, args=tx.new_tuple(rest))
+        return tx.new_object(kind, args=tx.new_tuple(rest))
     if kwargs or not isinstance(first, Object) or first.source is not None:
         return None
     first.fields["args"] = tx.new_tuple(rest)
     if issubclass(first.type, StopIteration):
         first.fields["value"] = rest[0] if rest else NONE
     return NONE
+
+
+def _call_structured(tx: Tracer, name: str, kind: type, first: Value, rest: list[Value]) -> Value | None:
+    """A real twin of the exception parses the arguments and gives the text."""
+    if name == "__new__" and kind is native_base(kind):
+        return constants.wrap_exception(tx, constants.attempt(tx, kind, *(constants.unwrap(tx, a) for a in rest)))
+    if not isinstance(first, Object) or first.source is not None or first.real is MISSING:
+        return None
+    if any(not field.startswith("__") for field in first.written_fields):
+        return None
+    if name == "__str__":
+        return Constant(str(first.real))
+    return NONE if name == "__init__" and first.born == tx.step else None
 
 
 def current(tx: Tracer) -> Value:
