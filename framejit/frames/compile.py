@@ -83,7 +83,9 @@ def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guar
         run = _rewinding_generators(run, {real.device for real in reals if isinstance(real, torch.Tensor)})
     sources = [scalars.source_of(segment.tx, v) if isinstance(v, Scalar) else v.source for v in inputs]
     call = f"{code.constant(run)}({', '.join(code.parameter(source) for source in sources if source)})"
-    recover = _recovery(record.owner, is_expected=bool(graph.fallible or graph.written_inputs or graph.shapes.symbols))
+    recover = _recovery(
+        record.owner, is_expected=bool(graph.fallible or graph.random or graph.written_inputs or graph.shapes.symbols)
+    )
     return [
         "try:",
         f"    [{', '.join(code.outputs.values())}] = {call}",
