@@ -90,8 +90,8 @@ def observe(program: Callable[..., Any], seed: int) -> list[Any]:
                 with torch.set_grad_enabled(kind < 0.15):
                     choices.choice(tensors).add_(0.5)
             seen.append(differentiate(choices, leaves, tensors))
-    except RuntimeError:
-        seen.append(RuntimeError)
+    except RuntimeError as error:
+        seen.append(error)
     return seen
 
 
@@ -99,17 +99,19 @@ def compare(seed: int, backend: str) -> str:
     namespace: dict[str, Any] = {"torch": torch, "F": torch.nn.functional}
     exec(source := write_program(random.Random(seed)), namespace)
     expected = observe(namespace["program"], seed)
-    if expected[0] is RuntimeError:
+    if isinstance(expected[0], RuntimeError):
         return "refused by eager"
     stages._LEAST_STAGE_BYTES = seed % 2 << 20  # half of the programs are cut wherever they can be
     actual = observe(framejit.jit(namespace["program"], backend=backend), seed)
     for step, (ours, eagers) in enumerate(zip(actual, expected, strict=False)):
-        if eagers is RuntimeError:
-            return "same" if ours is RuntimeError else "allowed what eager refuses"
+        if isinstance(eagers, RuntimeError):
+            return "same" if isinstance(ours, RuntimeError) else "allowed what eager refuses"
+        if isinstance(ours, RuntimeError) and step and (".data" in source or "create_graph=True" in str(ours)):
+            return "refused as docs/training.md says"
         try:
             torch.testing.assert_close(ours, eagers, atol=1e-3, rtol=1e-3)
         except (AssertionError, TypeError) as difference:
-            print(f"seed {seed}, step {step}: {'raised' if ours is RuntimeError else difference}\n{source}\n")
+            print(f"seed {seed}, step {step}: {ours if isinstance(ours, RuntimeError) else difference}\n{source}\n")
             return "different"
     return "same"
 

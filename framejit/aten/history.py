@@ -123,7 +123,7 @@ class Compiled(torch.autograd.Function):
         else:
             route = stage.route_towards(saved.find_wanted(ctx))
         for tangent in tangents[: stage.visible_count]:
-            if tangent is not None and (torch.is_grad_enabled() or not private.is_plain(tangent)):
+            if tangent is not None and (private.backward_is_transformed() or not private.is_plain(tangent)):
                 return (None, *_with_eager(ctx, route, tangents))
         return (None, *_compiled_gradients(ctx, route, tangents))
 

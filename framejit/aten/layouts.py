@@ -111,6 +111,18 @@ def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
+def may_overlap_itself(tensor: torch.Tensor) -> bool:
+    """This may add guards."""
+    if is_dense(tensor):
+        return False
+    reach = 0
+    for dim in reversed(dimension_order(tensor)):
+        if tensor.shape[dim] > 1 and tensor.stride(dim) <= reach:
+            return True
+        reach += (tensor.shape[dim] - 1) * tensor.stride(dim)
+    return False
+
+
 def are_disjoint(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two views of one storage provably share no element. This may add guards."""
     if first.dtype.itemsize != second.dtype.itemsize:

@@ -139,7 +139,7 @@ class Memory:
         if alias.storage.born < self.frozen_before:
             raise Unrecordable("a backward or a subgraph writes to a tensor from outside it")
         root, example = alias.root.tensor, value.example
-        if _is_expanded(tensor) or (not layouts.is_dense(root) and _may_overlap_itself(root)):
+        if _is_expanded(tensor) or layouts.may_overlap_itself(root):
             raise Unrecordable("a tensor whose elements share memory is written to")
         if options_of(example) != options_of(tensor) or not layouts.same(example.shape, tensor.shape):
             value = tape.conform(value, layouts.dense(tape.shapes, tensor, layouts.dimension_order(tensor)))
@@ -228,7 +228,7 @@ class Memory:
             flat = tape.call(aten.permute.default, value, layouts.dimension_order(tensor))
             shaped = tape.reshape(flat, [root.tensor.shape[dim] for dim in order])
             return root, tape.call(aten.permute.default, shaped, _inverse(order))
-        if tensor.dtype is not root.tensor.dtype or _may_overlap_itself(tensor):
+        if tensor.dtype is not root.tensor.dtype or layouts.may_overlap_itself(tensor):
             raise Unrecordable(f"a write through {alias.op}")
         arguments = (self._addressable(alias.storage.value), value, *_address(tensor))
         return root, tape.add(aten.as_strided_scatter.default, arguments, {}, tape.shapes.fresh_like(root.tensor))
@@ -256,15 +256,6 @@ def _fits(view: torch.Tensor, root: torch.Tensor) -> bool:
 
 def _is_expanded(tensor: torch.Tensor) -> bool:
     return any(layouts.same([tensor.stride(dim)], [0]) and size > 1 for dim, size in enumerate(tensor.shape))
-
-
-def _may_overlap_itself(tensor: torch.Tensor) -> bool:
-    reach = 0
-    for dim in reversed(layouts.dimension_order(tensor)):
-        if tensor.shape[dim] > 1 and tensor.stride(dim) <= reach:
-            return True
-        reach += (tensor.shape[dim] - 1) * tensor.stride(dim)
-    return False
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

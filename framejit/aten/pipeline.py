@@ -125,7 +125,7 @@ class _Pipeline:
             unwritten,
             written,
             [at for at in written if storages[at].initial in needed or storages[at].initial in checked],
-            [at for at in unsaved if layouts.is_dense(self._aliases[at].tensor)],
+            [at for at in unsaved if not layouts.may_overlap_itself(self._aliases[at].tensor)],
             list({item.device for item in drawn if isinstance(item, torch.Tensor)}),
         )
 

@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge
 
 _UNUSUAL_KEYS = ("Batched", "FuncTorchBatched", "FuncTorchGradWrapper", "Conjugate", "Negative", "ZeroTensor")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _C: Any = torch._C
 _UNUSUAL_BITS = sum(_C.DispatchKeySet(_C._parse_dispatch_key(key)).raw_repr() for key in _UNUSUAL_KEYS)
 
@@ -61,10 +64,23 @@ def restrict_view(view: torch.Tensor, restriction: Any) -> torch.Tensor:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its memory holds its values, as its strides say."""
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        type(tensor) in _PLAIN_TYPES
         and tensor.layout is torch.strided
         and not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_BITS
     )
+
+
+def backward_is_transformed() -> bool:
+    """Whether the backward pass now running is itself differentiated, in either mode, or is inside functorch."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Steps out of functorch, and of the batching behind `is_grads_batched`, which both refuse random numbers."""
+    batching = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
+    with temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(batching):
+        yield
 
 
 def next_sequence_number() -> int:
@@ -85,7 +101,8 @@ def saves_tensors(node: Any) -> bool:
     """Whether an autograd node runs only once, unless the graph is retained."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         return bool(node._raw_saved_tensors)
-    return _has_saved_tensors(type(node))
+    kind: type = type(node)
+    return _has_saved_tensors(kind)
 
 
 @functools.cache
@@ -121,11 +138,21 @@ def backward_keeps_graph() -> bool:
 
 def backward_wants_everything() -> bool:
     """False if the backward pass now running, or one that it is inside, was given `inputs`."""
-    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return,no-untyped-call]
+    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return]
 
 
 def backward_wants(node: Any) -> bool:
     """Whether the backward pass now running has a use for gradients that go to a node."""
+    # The direct question is slow to raise. A node that leads to the leaf gives a gradient only if that is wanted.
+    if (
+        (leaf := getattr(node, "variable", None)) is not None
+        and type(leaf) in _PLAIN_TYPES
+        and leaf.layout is torch.strided
+    ):
+        with torch.enable_grad():
+            probe = leaf[...].grad_fn
+        if probe is not None and probe(leaf) is not None:
+            return True
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` is to return

@@ -18,6 +18,7 @@ from framejit.aten.captured import AutocastState
 from framejit.aten.history import OVERWRITTEN, SPENT, Gradients, graft
 
 _MOST_COPIED_BYTES = 16 << 10
+_REASON = "With create_graph=True, a compiled graph runs again from its inputs."
 
 
 class Place(NamedTuple):
@@ -27,11 +28,12 @@ class Place(NamedTuple):
     position: int
 
 
-class Snapshot(NamedTuple):
+@dataclass(slots=True)
+class Snapshot:
     inputs: list[Any]
     copies: dict[int, torch.Tensor]
-    versions: list[int]
-    random_states: list[torch.Tensor]
+    versions: list[int]  # of the unwritten inputs first
+    random_states: Sequence[torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,18 @@ class Rerun:
     graph: Callable[..., Sequence[Any]]
     grad_enabled: bool
     autocast: AutocastState
-    unwritten: Sequence[int]  # positions of tensor inputs
-    written: Sequence[int]
+    unwritten: list[int]  # positions of tensor inputs
+    written: list[int]
     preserved: Sequence[int]  # the written ones whose old value a rerun needs
     unsaved: Sequence[int]  # the unwritten ones that it needs and eager does not, so the user may overwrite them
     random_devices: Sequence[torch.device]
 
     def snapshot(self, *inputs: Any) -> tuple[Snapshot]:
         """Holding an input itself would make a cycle if a result were later written into it."""
-        held, copies = list(inputs), {}
-        for position in (*self.unwritten, *self.written):
+        held, copies, versions = list(inputs), {}, []
+        for position in self.unwritten + self.written:
             tensor = inputs[position]
+            versions.append(private.version(tensor))
             if not tensor.requires_grad:
                 held[position] = tensor.detach()
             elif not tensor.is_leaf:
@@ -59,8 +62,8 @@ class Rerun:
         for position in self.unsaved:
             if inputs[position].nbytes <= _MOST_COPIED_BYTES:
                 copies[position] = inputs[position].detach().clone()
-        versions = [private.version(inputs[position]) for position in self.unwritten]
-        return (Snapshot(held, copies, versions, list(map(_random_state, self.random_devices))),)
+        random_states = list(map(_random_state, self.random_devices)) if self.random_devices else ()
+        return (Snapshot(held, copies, versions, random_states),)
 
     def backward(
         self,
@@ -72,15 +75,15 @@ class Rerun:
     ) -> Gradients:
         """The gradient of each target, by the paths that pass through no other. They depend on the `needed` inputs."""
         if snapshot is None:
-            raise RuntimeError(SPENT)
-        versions = zip(self.unwritten, snapshot.versions, strict=True)
+            raise RuntimeError(f"{SPENT} {_REASON}")
+        versions = zip(self.unwritten, snapshot.versions, strict=False)
         changed = {position for position, old in versions if private.version(snapshot.inputs[position]) != old}
         if (lost := changed - snapshot.copies.keys()) and not lost.isdisjoint(needed()):
-            raise RuntimeError(f"{OVERWRITTEN}: with create_graph=True, a compiled graph runs again from its inputs")
+            raise RuntimeError(f"{OVERWRITTEN}. {_REASON}")
         create_graph = torch.is_grad_enabled()
         wanted = [target for target in targets if target is not None]
         given = [(root, tangent) for root, tangent in zip(roots, tangents, strict=True) if tangent is not None]
-        with torch.enable_grad():
+        with torch.enable_grad(), private.outside_transforms():
             edges = self._run(snapshot, [*wanted, *(root for root, _ in given)])
         with contextlib.ExitStack() as hooks:
             for edge in edges[: len(wanted)]:
@@ -91,11 +94,12 @@ class Rerun:
 
     def _run(self, snapshot: Snapshot, places: Sequence[Place]) -> list[GradientEdge]:
         inputs = list(snapshot.inputs)
-        for position in (*self.unwritten, *self.written):
+        for position in self.unwritten + self.written:
             tensor = inputs[position]
-            data = snapshot.copies.get(position, tensor).detach()
-            if position in self.written:
-                data = data.clone()
+            data = tensor.detach()
+            if position in snapshot.copies or position in self.written:
+                # Whether `reshape` or `contiguous` makes a copy depends on the strides.
+                data = data.new_empty_strided(data.shape, data.stride()).copy_(snapshot.copies.get(position, data))
             inputs[position] = graft(tensor, data) if tensor.requires_grad else data
         edges = {place: get_gradient_edge(inputs[place.position]) for place in places if place.kind == "input"}
         with self._modes(snapshot):

@@ -113,6 +113,16 @@ def test_second_derivative_after_a_write_that_eager_allows(size, written):
     assert_close(run(compiled(step, *inputs), *twins(inputs)), run(step, *inputs))
 
 
+def test_second_derivative_sees_the_strides_that_the_forward_saw():
+    def step(x, state):
+        state.add_(1).contiguous().zero_()
+        return (x.sin() * state,)
+
+    x, state = torch.randn(3, requires_grad=True), torch.ones(6)[::2]
+    (y,) = compiled(step, x, state)(x, state)
+    assert_close(grad(y.sum(), x, create_graph=True)[0], 2 * x.cos())
+
+
 def test_second_derivative_never_uses_a_new_value_of_a_large_input():
     x, bias = torch.randn(5000, requires_grad=True), torch.randn(5000)
     (y,) = compiled(lambda x, bias: (x + bias).sin(), x, bias)(x, bias)

@@ -4,6 +4,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -161,11 +162,30 @@ def test_second_derivative_uses_the_old_value_of_a_written_input():
     assert state.tolist() == [4, 4, 4]
 
 
-def test_batched_gradients():
-    (x,) = leaves(3)
-    graph = compiled(lambda x: x.sin() * x.sum(), x)
-    jacobian = torch.autograd.functional.jacobian
-    assert_close(jacobian(lambda x: graph(x)[0], x, vectorize=True), jacobian(lambda x: x.sin() * x.sum(), x))
+def batched(y, x):
+    return torch.autograd.grad(y, x, torch.eye(3), is_grads_batched=True)
+
+
+def vmapped(y, x):
+    return torch.vmap(lambda row: torch.autograd.grad(y, x, row))(torch.eye(3))
+
+
+def dual(y, x):
+    with forward_ad.dual_level():
+        tangent = forward_ad.make_dual(torch.ones(3), torch.arange(3.0))
+        return tuple(forward_ad.unpack_dual(torch.autograd.grad(y, x, tangent)[0]))
+
+
+@pytest.mark.parametrize("differentiate", [batched, vmapped, dual])
+def test_backward_under_a_transform(differentiate):
+    def step(x):
+        return (x.sin() * x.sum() * torch.rand(3),)
+
+    (x,), gradients = leaves(3), []
+    for graph in (compiled(step, x), step):
+        torch.manual_seed(1)
+        gradients.append(differentiate(*graph(x), x))
+    assert_close(*gradients)
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
