@@ -5,6 +5,7 @@ Each module gets a process, since the tests change interpreter state.
 """
 
 import argparse
+import builtins
 import contextlib
 import fnmatch
 import importlib
@@ -31,6 +32,8 @@ TIME_LIMIT_S = 20
 
 # Tests of what a JIT cannot keep: frames and tracebacks, reference counts and the moment of freeing, recursion depth.
 EXEMPT = {
+    "builtin.TestBreakpoint.test_envar_good_path_builtin": "replaces `int`, which the compiler itself needs",
+    "contextlib.Test*ExitStack.test_exit_exception_traceback": "frames",
     "exceptions.ExceptionTests.test_recursion_*": "recursion depth",
     "iter.TestCase.test_ref_counting_behavior": "reference counts",
     "dict.DictTest.test_oob_indexing_dictiter_iternextitem": "reference counts",
@@ -69,6 +72,7 @@ def run_module(name, every, word, done, connection):
     signal.signal(signal.SIGPROF, time_out)
     warnings.simplefilter("ignore", framejit.FramejitWarning)
     importlib.import_module("test.support").use_resources = []
+    original_builtins = dict(vars(builtins))
     module = importlib.import_module(f"test.test_{name}")
     for test in list(methods_of(unittest.defaultTestLoader.loadTestsFromModule(module)))[::every]:
         method = test._testMethodName
@@ -80,6 +84,7 @@ def run_module(name, every, word, done, connection):
         jitted = framejit.jit(getattr(twin, method), backend="eager")
         setattr(twin, method, jitted)
         problem = problem_with(twin)
+        vars(builtins).update(original_builtins)
         connection.send((label, problem or "", [cause.reason for cause in framejit.report(jitted).breaks]))
         framejit.reset()
 

@@ -100,6 +100,11 @@ def size_numel(size: torch.Size, /) -> Any:
     return prod(size)
 
 
+@polyfill(torch.Size.__repr__)
+def size_repr(size: torch.Size, /) -> str:
+    return f"torch.Size({list(size)!r})"
+
+
 @polyfill(functools.reduce)
 def reduce(function: Callable[[Any, Any], Any], items: Iterable[Any], result: Any = UNSET, /) -> Any:
     if not hasattr(type(items), "__iter__") and not hasattr(type(items), "__getitem__"):

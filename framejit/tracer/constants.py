@@ -86,6 +86,15 @@ def is_plain(tx: Tracer, value: Value, *, mutable: bool = True, depth: int = 0) 
     return False
 
 
+def has_open_part(tx: Tracer, value: Value) -> bool:
+    """Whether unwrapping this immutable plain data would fix a number that is still free."""
+    value = tx.realize(value)
+    if isinstance(value, Scalar):
+        return not value.settled and value.type is not str
+    is_container = isinstance(value, Object) and value.type in _IMMUTABLE_CONTAINERS
+    return is_container and any(has_open_part(tx, part) for part in _parts(tx, value))
+
+
 def unwrap(tx: Tracer, value: Value) -> Any:
     """A real copy of plain data."""
     return _copy(tx, value, _refuse, 0)

@@ -107,7 +107,7 @@ def _load_fast_and_clear(tx: Tracer, frame: Frame, instruction: Instruction) -> 
 def _store_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     value = frame.stack.pop()
     interpreter.release(tx, frame.variables.get(instruction.arg, ABSENT))
-    if value.source is not None and value.source.label == PENDING:
+    if value.source is not None and value.source.label == PENDING and not tx.nesting:
         value.source.label = instruction.arg
     frame.variables[instruction.arg] = ABSENT if value is NULL else value
 
@@ -284,7 +284,7 @@ def _unary(tx: Tracer, frame: Frame, instruction: Instruction, operand: Value) -
 
 @opcode("UNARY_NOT", "TO_BOOL", pops=1)
 def _truth(tx: Tracer, frame: Frame, instruction: Instruction, operand: Value) -> Value:
-    return constants.boolean(operators.truth(tx, operand) == (instruction.op == "TO_BOOL"))
+    return operators.to_bool(tx, operand, negated=instruction.op == "UNARY_NOT")
 
 
 @opcode("COMPARE_OP", pops=2)

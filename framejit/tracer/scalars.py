@@ -19,6 +19,11 @@ from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SIZE_ARITHMETIC
 from framejit.variables import Constant, Scalar, Value
 
+
+def interpolate(template: str, *values: Any) -> str:
+    return template % values
+
+
 _SYMBOLS: dict[Any, str] = {
     operator.add: "+",
     operator.sub: "-",
@@ -35,8 +40,8 @@ _SYMBOLS: dict[Any, str] = {
     operator.ge: ">=",
 }
 _COMPARISONS = frozenset({operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge})
-_NEVER_RAISES = _COMPARISONS | {operator.add, operator.sub, operator.mul, operator.neg, abs, bool}
-_TEXT_BUILDERS = frozenset({format, str, repr, str.format, operator.add, operator.iadd})
+_NEVER_RAISES = _COMPARISONS | {operator.add, operator.sub, operator.mul, operator.neg, abs}
+_TEXT_BUILDERS = frozenset({format, str, repr, str.format, interpolate, operator.add, operator.iadd})
 _MAX_NAME_LENGTH = 80
 
 

@@ -1,6 +1,7 @@
 """What a trace read is guarded, and what it only passed along is not."""
 
 import gc
+import math
 import weakref
 
 import pytest
@@ -89,6 +90,17 @@ def test_sizes_and_numbers_become_symbolic_when_they_change(dynamic, graphs):
     for size in range(4, 8):
         run.check(torch.ones(size), size + 10, size / 7)
     assert run.stats.graphs == graphs
+
+
+def test_comparing_multiplying_and_printing_shapes_fixes_no_size():
+    def inspect(x, y):
+        facts = x.shape == y.shape, math.prod(x.shape), sum(x.shape), f"{x.shape}", "%d by %d" % x.shape  # noqa: UP031
+        return x + y if facts[0] else x, facts
+
+    run = Differential(inspect)
+    for rows in range(3, 8):
+        run.check(torch.ones(rows, 2), torch.ones(rows, 2))
+    assert run.stats.graphs == 2
 
 
 def test_a_number_that_eager_refuses_is_refused_by_a_warm_function():

@@ -106,6 +106,17 @@ def test_an_assert_on_data_stays_in_the_graph(backend):
     assert run.stats.graphs == 1
 
 
+@pytest.mark.parametrize("backend", ["eager", "native"])
+def test_shapes_that_depend_on_data_compare_without_a_break(backend):
+    def compare(x, y):
+        a, b = x[x > 0][:, None], y[y > 0][:, None]
+        return a.shape == b.shape, a.shape != b.shape, not len(a)
+
+    run = Differential(compare, backend, fullgraph=True)
+    assert [run.check(X, y)[0] for y in (X, -X, X * 2)] == [True, False, True]
+    assert run.stats.graphs == 1
+
+
 def test_a_backend_without_symbolic_sizes_gets_static_graphs():
     run = Differential(lambda x: (x * 2)[x > 0] + 1, backend=lambda module, inputs: module)
     run.check(X, new_graphs=2)

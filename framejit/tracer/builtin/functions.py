@@ -155,9 +155,7 @@ def _next(tx: Tracer, iterator: Value, default: Value = ABSENT, /) -> Value:
 
 @handles(bool, operator.truth)
 def _bool(tx: Tracer, value: Value = NONE, /) -> Value:
-    if isinstance(value, Scalar) and value.type is not str:
-        return scalars.compute(tx, bool, value)
-    return constants.boolean(operators.truth(tx, value))
+    return operators.to_bool(tx, value)
 
 
 def _converter(function: Callable[..., Any], *names: str) -> Callable[..., Value | None]:

@@ -89,7 +89,9 @@ def has_side_effects(real: Any) -> bool:
     )
 
 
-def try_fold(tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Value], *, mutable: bool) -> Value | None:
+def try_fold(
+    tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Value], *, is_last_resort: bool
+) -> Value | None:
     if not is_pure(real):
         return None
     if id(real) in _TAKE_ITERABLES:
@@ -101,8 +103,10 @@ def try_fold(tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Valu
         # The method reads an int's or a str's contents directly, whatever a subclass overrides.
         keeps = real.__objclass__ not in (*_NUMBERS, str) or "format" in real.__name__ or real is str.__mod__
         args = [constants.payload(tx, arg) if place == 0 or not keeps else arg for place, arg in enumerate(args)]
-    if all(constants.is_plain(tx, arg, mutable=mutable) for arg in (*args, *kwargs.values())):
-        return constants.fold(tx, real, args, kwargs)
+    given = (*args, *kwargs.values())
+    if all(constants.is_plain(tx, arg, mutable=is_last_resort) for arg in given):
+        is_costless = is_last_resort or not any(constants.has_open_part(tx, arg) for arg in given)
+        return constants.fold(tx, real, args, kwargs) if is_costless else None
     if is_method and len(args) == 2 and _ARITHMETIC.fullmatch(real.__name__) and _declines(real, args[1].type):
         return NOT_IMPLEMENTED
     return None

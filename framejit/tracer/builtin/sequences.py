@@ -249,6 +249,26 @@ def _repeat(tx: Tracer, self: Sequence, count: Value, /) -> Value:
     return _like(tx, self, constants.attempt(tx, operator.mul, items, times))
 
 
+def _equality(name: str, combine: Callable[[Any, Any], Any]) -> Callable[..., Value | None]:
+    """Shapes that depend on data compare without a decision on each size: the answer is one more graph value."""
+
+    def compare(tx: Tracer, self: TupleValue, other: Value, /) -> Value | None:
+        if not isinstance(other, TupleValue) or len(storage.items(tx, self)) != len(storage.items(tx, other)):
+            return None
+        sizes = [*storage.items(tx, self), *storage.items(tx, other)]
+        if any(size.type is not int for size in sizes) or not any(getattr(s, "depends_on_data", False) for s in sizes):
+            return None
+        pairs = zip(storage.items(tx, self), storage.items(tx, other), strict=True)
+        answers = [operators.compare(tx, name, *map(tx.realize, pair)) for pair in pairs]
+        return functools.reduce(functools.partial(scalars.compute, tx, combine), answers)
+
+    return compare
+
+
+handles(tuple.__eq__)(_equality("eq", operator.and_))
+handles(tuple.__ne__)(_equality("ne", operator.or_))
+
+
 @handles(list.sort)
 def _sort(tx: Tracer, self: ListValue, /, *, key: Value = NONE, reverse: Value = FALSE) -> Value | None:
     """The real sort drives the comparisons, so they come in CPython's order."""

@@ -12,7 +12,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, ClassValue, Constant, Object, Scalar, TupleValue, Value
+from framejit.variables import ABSENT, ClassValue, Constant, ListValue, Object, Scalar, TupleValue, Value
 
 
 def _call_for_text(tx: Tracer, value: Value, name: str, *args: Value) -> Value:
@@ -98,6 +98,10 @@ def _format_method(tx: Tracer, template: Value, /, *args: Value, **kwargs: Value
 
 @handles(str.__mod__)
 def _percent(tx: Tracer, template: Value, values: Value, /) -> Value | None:
+    if isinstance(values, TupleValue) and constants.has_open_part(tx, values) and scalars.is_scalar(template):
+        parts = [*map(tx.realize, storage.items(tx, values))]
+        if all(map(scalars.is_scalar, parts)):
+            return scalars.compute(tx, scalars.interpolate, template, *parts)
     if isinstance(values, TupleValue):
         items = storage.items(tx, values)
     elif attributes.lookup(tx, values.type, "__getitem__") is ABSENT:
@@ -105,6 +109,18 @@ def _percent(tx: Tracer, template: Value, values: Value, /) -> Value | None:
     else:
         return None
     return _fill(constants.unwrap(tx, template).__mod__, tuple(_printable(tx, item) for item in items))
+
+
+@handles(str.join)
+def _join(tx: Tracer, separator: Value, items: Value, /) -> Value | None:
+    """Pieces made from numbers that change stay open."""
+    if not isinstance(items, ListValue) or items.type is not list or separator.type is not str:
+        return None
+    pieces = [*map(tx.realize, storage.items(tx, items))]
+    if any(piece.type is not str for piece in pieces):
+        return None
+    spacing = constants.unwrap(tx, separator).replace("{", "{{").replace("}", "}}")
+    return scalars.compute(tx, str.format, Constant(spacing.join(["{}"] * len(pieces))), *pieces)
 
 
 @handles(re.Pattern.sub)

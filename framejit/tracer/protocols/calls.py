@@ -155,7 +155,7 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
         return scalars.compute(tx, real, *args)
     polyfill = polyfills.polyfill_for(real)
     # A polyfill keeps the identity of a mutable argument's items, and leaves its numbers open.
-    if (result := pure.try_fold(tx, real, args, kwargs, mutable=polyfill is None)) is not None:
+    if (result := pure.try_fold(tx, real, args, kwargs, is_last_resort=polyfill is None)) is not None:
         return result
     if polyfill is not None:
         return _run_polyfill(tx, real, polyfill, args, kwargs)

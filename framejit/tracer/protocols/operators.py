@@ -92,7 +92,7 @@ def binary(tx: Tracer, name: str, left: Value, right: Value, *, in_place: bool =
     forward, reflected = (left, f"__{name}__", right), (right, f"__r{name}__", left)
     attempts = [forward]
     if right.type is not left.type:
-        overrides = issubclass(right.type, left.type) and not identical(
+        overrides = left.type in right.type.__mro__ and not identical(
             tx, attributes.lookup(tx, right.type, reflected[1]), attributes.lookup(tx, left.type, reflected[1])
         )
         attempts.insert(0 if overrides else 1, reflected)
@@ -125,7 +125,7 @@ def compare(tx: Tracer, name: str, left: Value, right: Value) -> Value:
     if (result := _on_primitives(tx, name, left, right)) is not None:
         return result
     attempts = [(left, f"__{name}__", right), (right, f"__{MIRRORED[name]}__", left)]
-    if right.type is not left.type and issubclass(right.type, left.type):
+    if right.type is not left.type and left.type in right.type.__mro__:
         attempts.reverse()
     for owner, method, other in attempts:
         if isinstance(owner, TensorValue) and name in ("eq", "ne") and other.type in (str, types.NoneType):
@@ -191,6 +191,14 @@ def truth(tx: Tracer, value: Value) -> bool:
             raise constants.raised(tx, TypeError, f"__bool__ should return bool, returned {result.type.__name__}")
         return truth(tx, result)
     return attributes.lookup(tx, value.type, "__len__") is ABSENT or truth(tx, length(tx, value))
+
+
+def to_bool(tx: Tracer, value: Value, *, negated: bool = False) -> Value:
+    """`bool(value)` or `not value`. For a number this is arithmetic, and decides nothing."""
+    if isinstance(value, Scalar) and value.type is not str:
+        is_itself = value.type is bool and not negated
+        return value if is_itself else scalars.compute(tx, operator.eq if negated else operator.ne, value, Constant(0))
+    return constants.boolean(truth(tx, value) != negated)
 
 
 def length(tx: Tracer, value: Value) -> Value:

@@ -108,7 +108,7 @@ class GraphBuilder:
         self.last_operator_step = -1
         self.work_at_last_operator = 0
         self.written_inputs: dict[TensorValue, None] = {}
-        self.fallible = self.random = self.needs_transaction = False
+        self.fallible = self.random = self.needs_transaction = self._communicates = False
         self._stack_traces: dict[Location, str] = {}
         self._by_example: dict[int, TensorValue] = {}
         self._inputs_by_storage: dict[Any, TensorValue] = {}
@@ -297,7 +297,7 @@ class GraphBuilder:
         return node
 
     def add_operator(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], inferred: Inferred) -> Node:
-        self.note_effects(inferred)
+        self.note_effects(inferred, is_collective="_c10d_functional" in str(getattr(target, "__module__", "")))
         self._catch_up_with_modes()
         node = self.add_node(target, args, kwargs, inferred.value)
         self.operators[node.meta["location"]] += 1
@@ -307,10 +307,15 @@ class GraphBuilder:
 
     def _location(self) -> Location:
         frames = self._tx.frames
+        if not frames:  # the function has returned, and this is a number among its results
+            return next(reversed(self._stack_traces))
         return next((f for f in reversed(frames) if is_users(f.listing.code.co_filename)), frames[-1]).location
 
-    def note_effects(self, inferred: Inferred) -> None:
-        """A failed graph is run again in CPython, so it must not yet have written to an input."""
+    def note_effects(self, inferred: Inferred, is_collective: bool = False) -> None:
+        """A failed graph is run again in CPython, so it must not yet have written to an input, or to other ranks."""
+        if inferred.fallible and self._communicates and not is_collective:
+            raise breaks.Cut(self._tx.step, runs_instruction=False)
+        self._communicates |= is_collective
         if inferred.fallible and self.written_inputs:
             if not self._tx.policy.transactional:
                 raise breaks.Cut(self._tx.step, runs_instruction=False)
