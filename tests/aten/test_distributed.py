@@ -15,6 +15,7 @@ JOBS = [
     "jit_inside_fsdp",
     "jit_outside_fsdp",
     "functional_collectives",
+    "failure_on_one_rank_repeats_no_collective",
 ]
 
 

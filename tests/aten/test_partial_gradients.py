@@ -1,11 +1,14 @@
 """Backward passes that want only some gradients, come more than once, or follow a write."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+import framejit
 from framejit.aten import stages
 from tests.helpers.captured import compiled, twins
 
@@ -129,3 +132,14 @@ def test_second_derivative_never_uses_a_new_value_of_a_large_input():
     bias.add_(1)
     with pytest.raises(RuntimeError, match="runs again from its inputs"):
         grad(y.sum(), x, create_graph=True)
+
+
+def test_what_is_kept_for_later_routes_holds_no_input():
+    step = framejit.jit(lambda x, weight: (x @ weight).sin().sum())
+    inputs = [torch.randn(3, 3, requires_grad=True) for _ in range(2)]
+    step(*inputs).backward()
+    references = [weakref.ref(tensor) for tensor in inputs]
+    del inputs
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+    assert len(framejit.report(step).graphs) == 1

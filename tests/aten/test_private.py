@@ -73,3 +73,17 @@ def test_what_a_backward_pass_wants():
     y.backward(inputs=[b])
     y.backward()
     assert seen == [[False, True, False], [False, False, True], [True, True, True]]
+
+
+def test_transforms():
+    seen = []
+
+    def look(row):
+        seen.append(private.backward_is_transformed())
+        with private.outside_transforms():
+            seen.append((private.backward_is_transformed(), torch.rand(2).shape))
+        return row
+
+    with torch.no_grad():
+        torch.vmap(look)(torch.ones(1))
+    assert seen == [True, (False, (2,))]

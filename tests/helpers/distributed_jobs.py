@@ -111,6 +111,23 @@ def functional_collectives():
     assert_close(*gradients)
 
 
+def failure_on_one_rank_repeats_no_collective():
+    def step(x, before, after):
+        try:
+            first = x[before]
+            total = collectives.all_reduce(x.sin(), "sum", dist.group.WORLD) + 1
+            return total[after] + first
+        except IndexError:
+            return None
+
+    jitted, x, good, bad = framejit.jit(step), torch.arange(3.0), torch.tensor([0]), torch.tensor([7])
+    for indices in ((good, good), (good, bad if dist.get_rank() else good), (bad, good), (good, good)):
+        x = x + 1  # a collective too many would meet that of the next round
+        assert_close(jitted(x, *indices), step(x * 1, *indices))
+        assert_close(jitted(x * 2, good, good), step(x * 2, good, good))
+    assert ["all_reduce" in graph.fallbacks for graph in framejit.report(jitted).graphs[:2]] == [True, False]
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for name in sys.argv[1:]:
