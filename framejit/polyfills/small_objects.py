@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from framejit.polyfills.registry import UNSET, fail_as, give_up, polyfill
+from framejit.polyfills.statements import special_method
 from framejit.support.type_facts import native_base
 
 
@@ -153,7 +154,7 @@ def reduce_set(self: Any, /) -> Any:
 def dir_(value: Any = UNSET, /) -> list[str]:
     if value is UNSET:
         give_up("`dir()` without an argument")
-    return sorted(type(value).__dir__(value))
+    return sorted(special_method(value, "__dir__")())
 
 
 @polyfill(type.__dir__)

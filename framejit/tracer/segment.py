@@ -152,7 +152,7 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
         code = Rebuilder(tx)
         results = code.finish([result] if result is not None else [v for f in tx.frames for v in f.values()])
     except GraphBreak as graph_break:
-        return _ending_for_break(tx, graph_break, ending)
+        return _ending_for_break(tx, graph_break)
     except breaks.Retrace:
         return None
     except Cut as cut:
@@ -200,7 +200,7 @@ def _ending_for_escape(tx: Tracer, value: Object, ending: Ending | None) -> Endi
     return Ending(value.born, Action.STEP, cause)
 
 
-def _ending_for_break(tx: Tracer, graph_break: GraphBreak, ending: Ending | None) -> Ending:
+def _ending_for_break(tx: Tracer, graph_break: GraphBreak) -> Ending:
     kind, frames = graph_break.kind, tx.frames[: tx.resumable_depth]
     cause = describe(graph_break, [frame.location for frame in tx.frames])
     instruction = frames[-1].listing.instructions[frames[-1].offset]
@@ -209,9 +209,9 @@ def _ending_for_break(tx: Tracer, graph_break: GraphBreak, ending: Ending | None
     if kind.may_be_an_error and tx.policy.fullgraph:
         return Ending(0, Action.FINISH_FRAME, cause, _guards(tx), unless_it_raises=True)
     step = min((frame.called_at for frame in _atomic_frames(frames) if frame.called_at >= 0), default=tx.step)
-    # DICT_MERGE looks far down the stack to word its errors.
     if kind is breaks.DEBUGGER and (step < tx.step or tx.is_nested):
         return Ending(step, Action.STEP, cause, _guards(tx))  # it is a library's frame that is needed
+    # DICT_MERGE cannot run alone: it looks far down the stack to word its errors.
     if kind.abandons_frame or (step == tx.step and instruction.op == "DICT_MERGE"):
         return Ending(step, Action.FINISH_FRAME, cause, _guards(tx))
     worth_entering = kind is breaks.LIVE_ITERATOR or max(tx.entered_users_code_at, tx.graph.last_operator_step) >= step

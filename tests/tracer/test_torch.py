@@ -113,7 +113,7 @@ def test_shapes_that_depend_on_data_compare_without_a_break(backend):
         return a.shape == b.shape, a.shape != b.shape, not len(a)
 
     run = Differential(compare, backend, fullgraph=True)
-    assert [run.check(X, y)[0] for y in (X, -X, X * 2)] == [True, False, True]
+    assert [run.check(X, y)[0] for y in (X * 3, -X, X * 2)] == [True, False, True]
     assert run.stats.graphs == 1
 
 

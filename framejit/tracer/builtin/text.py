@@ -61,16 +61,19 @@ class _Printable:
     """Lets the real formatting code ask the tracer for an object's text."""
 
     def __init__(self, tx: Tracer, value: Value) -> None:
-        self._text = lambda function, *args: constants.unwrap(tx, calls.call(tx, tx.pin(function), [value, *args]))
+        self._tx, self._value = tx, value
+
+    def _text(self, function: Callable[..., str], *args: Value) -> str:
+        return str(constants.unwrap(self._tx, calls.call(self._tx, self._tx.pin(function), [self._value, *args])))
 
     def __str__(self) -> str:
-        return str(self._text(str))
+        return self._text(str)
 
     def __repr__(self) -> str:
-        return str(self._text(repr))
+        return self._text(repr)
 
     def __format__(self, spec: str) -> str:
-        return str(self._text(format, Constant(spec)))
+        return self._text(format, Constant(spec))
 
 
 def _printable(tx: Tracer, value: Value) -> Any:

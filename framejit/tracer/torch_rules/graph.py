@@ -6,7 +6,7 @@ import contextlib
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -141,10 +141,10 @@ class GraphBuilder:
 
     def _symbolic_dims(self, source: Source, real: torch.Tensor) -> tuple[list[int], list[int]]:
         patience = _STATIC_PARAMETER_SHAPES if isinstance(real, torch.nn.Parameter) else 1
-        marked = marks.dynamic_dims(real) if self._tx.policy.symbolic_sizes else ()
+        marked: Collection[int] = marks.dynamic_dims(real) if self._tx.policy.symbolic_sizes else ()
         rank = real.dim()
         if self._follows_state(source, real):
-            marked = tuple(range(rank))
+            marked = range(rank)
         sizes = [d for d, n in enumerate(real.shape) if self._varies(source, (rank, d), n, patience) or d in marked]
         if real.is_contiguous():
             return sizes, []
