@@ -15,6 +15,7 @@ from torch.fx.experimental.sym_node import SymNode
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.examples import (
     Example,
+    Extent,
     Metadata,
     as_int,
     as_ints,
@@ -96,6 +97,8 @@ def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, falli
     concrete = _at_hints(signature)
     if concrete == signature and not sized_by_data:
         return _static_result(shapes, signature, fallible)
+    if signature.op is torch.ops.aten.select.int and concrete is not None:
+        _guard_bounds(*signature.args)
     unknowns = shapes.unknown_count()
     try:
         result = FakeProbe(shapes, signature).result()
@@ -111,6 +114,13 @@ def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, falli
     if shapes.unknown_count() == unknowns:  # else each call has sizes of its own
         shapes.results[signature] = result
     return result
+
+
+def _guard_bounds(tensor: Metadata, dim: int, index: Extent) -> None:
+    """In torch 2.11, FakeTensor's `select` takes any index."""
+    size, position = as_int(tensor.sizes[dim]), as_int(index)
+    if not -size <= position < size:
+        raise CannotInfer(f"index {index} is out of range for size {size}")
 
 
 def _static_result(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:

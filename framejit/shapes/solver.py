@@ -47,7 +47,7 @@ class _Env(ShapeEnv):
 
     def _get_stack_summary(self, is_debug: bool = False, framework_loc: str | None = None) -> tuple[SLoc, str]:
         """ShapeEnv would take a stack trace for its log, which is slow."""
-        return SLoc(None, None), ""
+        return SLoc("framejit", None), ""
 
 
 class Solver:
