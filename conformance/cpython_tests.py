@@ -32,6 +32,14 @@ TIME_LIMIT_S = 20
 
 # Tests of what a JIT cannot keep: frames and tracebacks, reference counts and the moment of freeing, recursion depth.
 EXEMPT = {
+    "functools.TestLRU*.test_lru_reentrancy_with_len": "replaces `len`, which the compiler itself needs",
+    "descr.ClassPropertiesAndMethods.test_slots": "reference counts",
+    "descr.ClassPropertiesAndMethods.test_vicious_descriptor_nonsense": "reference counts",
+    "descr.MiscTests.test_type_lookup_mro_reference": "reference counts",
+    "descr.SharedKeyTests.test_subclasses": "a dict's size in memory",
+    "dict.DictTest.test_splittable_popitem": "a dict's size in memory",
+    "exceptions.ExceptionTests.testExceptionCleanupState": "reference counts",
+    "exceptions.PEP626Tests.*": "frames",
     "builtin.TestBreakpoint.test_envar_good_path_builtin": "replaces `int`, which the compiler itself needs",
     "contextlib.Test*ExitStack.test_exit_exception_traceback": "frames",
     "exceptions.ExceptionTests.test_recursion_*": "recursion depth",

@@ -20,6 +20,7 @@ from framejit.tracer.decoder import VERSION, Instruction, Listing, loop_exit, pr
 
 _SPARE_STACK = 8  # the decoder's rewrites and our prologues need a little more than the original
 _JUMP_IF_FALSE = "POP_JUMP_FORWARD_IF_FALSE" if VERSION == (3, 11) else "POP_JUMP_IF_FALSE"
+_VALUES = ".values"
 _PROLOGUE_OPS = ("COPY_FREE_VARS", "RESUME")
 
 
@@ -50,7 +51,10 @@ def caller_code(listing: Listing, index: int) -> CodeType:
 
 
 def remainder_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
-    """Run the rest of the frame, from one instruction on, given its whole stack."""
+    """Run the rest of the frame, from one instruction on, given its whole stack.
+
+    The real values come in one more argument, a list that it empties, so that the frame alone keeps them alive.
+    """
     labels = [Label() for _ in listing.instructions]
     body: list[Any] = [Instr("JUMP_FORWARD", labels[index])]
     for label, instruction in zip(labels, listing.instructions, strict=True):
@@ -62,7 +66,7 @@ def remainder_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeT
             body += [label, block, *real, TryEnd(block)]
         else:
             body += [label, *real]
-    return _assemble(listing, listing.instructions[index], nulls, body)
+    return _assemble(listing, listing.instructions[index], nulls, body, takes_over=True)
 
 
 def _landing(instruction: Instruction) -> list[Instr]:
@@ -73,13 +77,19 @@ def _return_stack(depth: int, jumped: bool) -> list[Instr]:
     return [Instr("LOAD_CONST", jumped), Instr("BUILD_TUPLE", depth + 1), Instr("RETURN_VALUE")]
 
 
-def _prologue(listing: Listing, stack_names: Iterable[str | None]) -> list[Any]:
+def _take_over(names: Sequence[str]) -> list[Instr]:
+    unpack = [Instr("LOAD_FAST", _VALUES), Instr("UNPACK_SEQUENCE", len(names))]
+    clear = [Instr("LOAD_FAST", _VALUES), Instr("LOAD_CONST", slice(None)), Instr("DELETE_SUBSCR")]
+    return [*unpack, *(Instr("STORE_FAST", name) for name in names), *clear, Instr("DELETE_FAST", _VALUES)]
+
+
+def _prologue(listing: Listing, stack_names: Iterable[str | None], loading: list[Instr]) -> list[Any]:
     code = listing.code
     prologue: list[Any] = [Instr("COPY_FREE_VARS", len(code.co_freevars))] if code.co_freevars else []
     for name in code.co_cellvars:
         # Python 3.11 shows a cell's contents in `locals()` only once MAKE_CELL has run for it.
         prologue += [Instr("LOAD_FAST", name), Instr("MAKE_CELL", CellVar(name)), Instr("STORE_FAST", name)]
-    prologue.append(Instr("RESUME", 0))
+    prologue += [Instr("RESUME", 0), *loading]
     for name in listing.local_names:
         bound = Label()
         prologue += [Instr("LOAD_FAST", name), Instr("LOAD_CONST", MISSING), Instr("IS_OP", 0)]
@@ -89,18 +99,23 @@ def _prologue(listing: Listing, stack_names: Iterable[str | None]) -> list[Any]:
     return prologue
 
 
-def _assemble(listing: Listing, at: Instruction, nulls: Sequence[bool], body: list[Any]) -> CodeType:
+def _assemble(
+    listing: Listing, at: Instruction, nulls: Sequence[bool], body: list[Any], takes_over: bool = False
+) -> CodeType:
     code = listing.code
     stack_names = [None if null else f".stack{position}" for position, null in enumerate(nulls)]
-    assembly = Bytecode([*_prologue(listing, stack_names), *body])
+    names = [*listing.local_names, *filter(None, stack_names)]
+    assembly = Bytecode([*_prologue(listing, stack_names, _take_over(names) if takes_over else []), *body])
     for item in assembly:
         if isinstance(item, Instr) and item.location is None:
             item.location = at.real[-1].location
-    assembly.argnames = [*listing.local_names, *filter(None, stack_names)]
+    assembly.argnames = [*names, _VALUES] if takes_over else names
     assembly.argcount = len(assembly.argnames)
     assembly.cellvars, assembly.freevars = list(code.co_cellvars), list(code.co_freevars)
     assembly.name, assembly.qualname = code.co_name, code.co_qualname
     assembly.filename, assembly.first_lineno = code.co_filename, code.co_firstlineno
     assembly.flags = CompilerFlags(inspect.CO_OPTIMIZED | inspect.CO_NEWLOCALS)
     # Computing handler depths from a jump into a `try` gives nonsense, so they are carried over.
-    return assembly.to_code(stacksize=code.co_stacksize + _SPARE_STACK, compute_exception_stack_depths=False)
+    return assembly.to_code(
+        stacksize=max(code.co_stacksize, len(names) * takes_over) + _SPARE_STACK, compute_exception_stack_depths=False
+    )

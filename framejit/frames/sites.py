@@ -44,11 +44,8 @@ class Site:
     def _remainder(self) -> CodeType:
         return resume.remainder_code(*self._frame)
 
-    def _run(self, code: CodeType, stack_from: int, values: list[Any], wrap: Call | None = None) -> Any:
+    def _run(self, function: Callable[..., Any], args: tuple[Any, ...], values: list[Any], wrap: Call | None) -> Any:
         """Run a piece of the innermost frame, under frames that stand for the outer ones."""
-        start = self._starts[-1]
-        function: Callable[..., Any] = _like(values[start], code)
-        args = (*values[start + 1 : start + self._frame.stack_start], *values[stack_from:])
         if wrap is not None:
             function, args = wrap[0], (*wrap[1], function, *args)
         for caller, start, end in self._callers:
@@ -60,8 +57,13 @@ class Site:
 
     def step(self, values: list[Any], wrap: Call | None) -> Site:
         code, count = self._step
-        stack_from = len(values) - count
-        *values[stack_from:], jumped = self._run(code, stack_from, values, wrap)
+        start, stack_from = self._starts[-1], len(values) - count
+        *values[stack_from:], jumped = self._run(
+            _like(values[start], code),
+            (*values[start + 1 : start + self._frame.stack_start], *values[stack_from:]),
+            values,
+            wrap,
+        )
         site = self._after_step.get(jumped)
         if site is None:
             listing, offset, nulls = frame = self._frame
@@ -73,7 +75,9 @@ class Site:
     def finish_frame(self, values: list[Any]) -> Site | None:
         """Run the innermost frame to its end. Its result is left as the last value."""
         start = self._starts[-1]
-        values[start:] = [self._run(self._remainder, start + self._frame.stack_start, values)]
+        function, own = _like(values[start], self._remainder), values[start + 1 :]
+        del values[start:]
+        values.append(self._run(function, (*[None] * len(own), own), values, None))
         if len(self.position) == 1:
             return None
         *outer, (listing, offset, nulls), _ = self.position

@@ -194,6 +194,8 @@ class Tracer:
     def class_value(self, kind: type) -> ClassValue:
         value = self._by_identity.get(id(kind))
         if value is None:
+            if not kind.__mro__:
+                raise breaks.BYTECODE("code that uses a class which is still being made")
             value = self._by_identity[id(kind)] = ClassValue(kind, Pinned(kind, kind.__qualname__))
         assert isinstance(value, ClassValue)
         return value

@@ -206,6 +206,24 @@ def test_an_operator_that_fails_on_its_data_is_replayed(backend):
     assert run.stats.breaks == 0
 
 
+def test_a_replay_closes_an_abandoned_generator_before_the_handler_runs():
+    def steps(log):
+        try:
+            yield torch.tensor([9])
+        finally:
+            log.append("closed")
+
+    def consume(x, log):
+        try:
+            for index in steps(log):
+                graph_break()
+                x = x[index]
+        except IndexError:
+            log.append("handled")
+
+    Differential(consume).check(X, [], new_graphs=1)
+
+
 def test_fullgraph_refuses_a_break_before_anything_has_run():
     log = []
 

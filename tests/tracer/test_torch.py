@@ -40,6 +40,10 @@ def test_module_traces_whole(module):
     traces_whole(lambda x: module(x), torch.randn(5, 4))
 
 
+def test_python_types_serve_as_dtypes():
+    traces_whole(lambda x: (x.to(int), torch.zeros(2, dtype=bool), x.sum(dtype=float)), X)
+
+
 def test_mode_changes_stay_in_one_graph():
     weight = torch.ones(4, 4, requires_grad=True)
 

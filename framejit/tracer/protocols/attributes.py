@@ -56,6 +56,11 @@ _READABLE = (
     functools.partial,
 )
 _KEPT_IN_CLASS_DICT = ("__doc__", "__module__", "__annotations__", "__abstractmethods__", "__type_params__")
+_BOUND_TYPES: dict[type, type] = {
+    types.MethodDescriptorType: types.BuiltinMethodType,
+    types.ClassMethodDescriptorType: types.BuiltinMethodType,
+    types.WrapperDescriptorType: types.MethodWrapperType,
+}
 _COMPUTED = ("__isabstractmethod__",)  # but these run code
 _WRITABLE = (types.FunctionType, types.CellType, BaseException, collections.defaultdict, StopIteration)
 _EXCEPTION_DEFAULTS = {"__cause__": NONE, "__context__": NONE, "__traceback__": NONE, "__suppress_context__": FALSE}
@@ -70,8 +75,6 @@ def lookup(tx: Tracer, kind: type, name: str) -> Value:
 
 
 def _lookup(tx: Tracer, kind: type, name: str) -> Value:
-    if not kind.__mro__:
-        raise breaks.OPAQUE_OBJECT("a class that is still being made")
     if is_immutable_class(kind):
         return tx.pin(find_in_mro(kind.__mro__, name, MISSING))
     source = tx.class_value(kind).source
@@ -109,6 +112,10 @@ def special(tx: Tracer, value: Value, name: str) -> Value:
 def bind(tx: Tracer, attribute: Value, instance: Value | None, owner: type) -> Value:
     """Apply a class attribute's `__get__`, if it has one."""
     kind = attribute.type
+    if isinstance(attribute, Constant) and kind in C_METHODS and instance is not None:
+        if attribute.value.__objclass__ not in instance.type.__mro__:
+            raise breaks.OPAQUE_OBJECT("a method on an object of another class")
+        return tx.new_method(attribute, instance)
     if kind is types.FunctionType or kind in C_METHODS:
         return attribute if instance is None else tx.new_method(attribute, instance)
     if kind in C_FIELDS:
@@ -136,10 +143,16 @@ def field(tx: Tracer, owner: Value, name: str, label: str | None = None) -> Valu
     return tx.realize(value)
 
 
+def true_type(value: Value) -> type:
+    """All bound methods are tracked as one type, but those of functions written in C have types of their own."""
+    function = value.fields.get("__func__") if isinstance(value, Object) and value.type is types.MethodType else None
+    return value.type if function is None else _BOUND_TYPES.get(function.type, value.type)
+
+
 def _get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     name, defined_in = descriptor.__name__, descriptor.__objclass__
     if name == "__class__" and defined_in is object:
-        return tx.class_value(owner.type)
+        return tx.class_value(true_type(owner))
     if not isinstance(owner, Object):
         return constants.fold(tx, descriptor.__get__, [owner])
     if defined_in not in owner.type.__mro__:
@@ -155,6 +168,8 @@ def _get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     if isinstance(owner, ClassValue) and (owner.source is None or is_immutable_class(owner.real)):
         return _model_field(tx, owner, descriptor)
     if owner.source is None:
+        if name == "__weakref__":
+            return NONE
         if is_python_class(defined_in):
             return ABSENT  # a slot that has not been assigned
         if name == "__isabstractmethod__":

@@ -101,7 +101,7 @@ def _object_order(tx: Tracer, left: Value, right: Value, /) -> Value:
 
 @handles(type)
 def _type(tx: Tracer, value: Value, /) -> Value:
-    return tx.class_value(value.type)
+    return tx.class_value(attributes.true_type(value))
 
 
 @handles(super)
@@ -136,7 +136,7 @@ def _options(tx: Tracer, classes: Value) -> list[Value] | None:
 def _check(tx: Tracer, builtin: Any, hook: str, subject: Value, classes: Value) -> bool:
     if (options := _options(tx, classes)) is not None:
         return any(_check(tx, builtin, hook, subject, option) for option in options)
-    if builtin is isinstance and isinstance(classes, ClassValue) and subject.type is classes.real:
+    if builtin is isinstance and isinstance(classes, ClassValue) and attributes.true_type(subject) is classes.real:
         return True
     method = attributes.special(tx, classes, hook)
     if method is ABSENT:
@@ -160,14 +160,14 @@ def _apparent_classes(tx: Tracer, value: Value) -> list[type]:
         is_immutable_class(value.type)
         or attributes.lookup(tx, value.type, "__class__").type is types.GetSetDescriptorType
     ):
-        return [value.type]
+        return [attributes.true_type(value)]
     claimed = attributes.find_attribute(tx, value, "__class__")
     return [value.type, claimed.real] if isinstance(claimed, ClassValue) else [value.type]
 
 
 @handles(vars(type)["__instancecheck__"])
 def _instance_check(tx: Tracer, kind: ClassValue, value: Value, /) -> Value:
-    if kind.real in value.type.__mro__:
+    if kind.real in attributes.true_type(value).__mro__:
         return TRUE
     return constants.boolean(any(kind.real in apparent.__mro__ for apparent in _apparent_classes(tx, value)))
 

@@ -23,7 +23,18 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SYMBOLIC
-from framejit.variables import NONE, Constant, ListValue, Object, Scalar, TensorValue, TupleValue, Unread, Value
+from framejit.variables import (
+    NONE,
+    ClassValue,
+    Constant,
+    ListValue,
+    Object,
+    Scalar,
+    TensorValue,
+    TupleValue,
+    Unread,
+    Value,
+)
 
 _MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 # Their answers or effects lie outside what examples and guards describe.
@@ -34,6 +45,7 @@ _INTERNALS = frozenset(
     retain_grad set_ storage_offset untyped_storage apply_ map_ map2_ _is_zerotensor to_sparse to_sparse_csr to_mkldnn
     """.split()  # noqa: SIM905
 )
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _RESHAPE_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
 
 
@@ -84,6 +96,8 @@ def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
         return tuple(items) if isinstance(value, TupleValue) else items
     if value.type is slice:
         return slice(*(_convert(tx, bound, leaf) for bound in storage.bounds(tx, value)))
+    if isinstance(value, ClassValue) and value.real in _DTYPES:
+        return _DTYPES[value.real]
     if (numpy := sys.modules.get("numpy")) and issubclass(value.type, (numpy.integer, numpy.floating)):
         assert isinstance(value, Object)
         return leaf(tx.query(numpy.generic.item, value, template="{}"))
