@@ -45,7 +45,7 @@ EXEMPT = {
     "exceptions.ExceptionTests.test_recursion_*": "recursion depth",
     "iter.TestCase.test_ref_counting_behavior": "reference counts",
     "dict.DictTest.test_oob_indexing_dictiter_iternextitem": "reference counts",
-    "enumerate.*.test_tuple_reuse": "reference counts",
+    "*tuple_reuse": "reference counts",
     "exceptions.ExceptionTests.testSettingException": "frames",
     "ordered_dict.*.test_highly_nested_subclass": "reference counts",
     "raise.TestContext.test_3611": "reference counts",

@@ -121,8 +121,13 @@ def _get_item(tx: Tracer, self: Sequence, key: Value, /) -> Value:
     return _like(tx, self, list(found)) if isinstance(subscript, slice) else tx.realize(found)
 
 
-@handles(*methods("__setitem__", list, deque), *methods("__delitem__", list, deque))
-def _set_item(tx: Tracer, self: ListValue, key: Value, value: Value = ABSENT, /) -> Value | None:
+@handles(*methods("__delitem__", list, deque))
+def _delete_item(tx: Tracer, self: ListValue, key: Value, /) -> Value | None:
+    return _set_item(tx, self, key, ABSENT)
+
+
+@handles(*methods("__setitem__", list, deque))
+def _set_item(tx: Tracer, self: ListValue, key: Value, value: Value, /) -> Value | None:
     if self.source is not None and _family(self) is deque:
         return None  # replaying it as a rewrite would spoil the deque's live iterators
     subscript = _subscript(tx, key)
@@ -211,14 +216,13 @@ def _editor(method: str, integers: int) -> Callable[..., Value | None]:
             return None
         reals = [operators.as_int(tx, arg) if place < integers else arg for place, arg in enumerate(args)]
         result = _on_real(tx, self, storage.rewrite(tx, self), method, *reals)
-        return self if method == "__imul__" else NONE if result is None else tx.realize(result)
+        return NONE if result is None else tx.realize(result)
 
     return edit
 
 
 for _name, _integers in {"pop": 1, "popleft": 0, "insert": 1, "clear": 0, "reverse": 0, "rotate": 1}.items():
     handles(*methods(_name, list, deque))(_editor(_name, _integers))
-handles(list.__imul__)(_editor("__imul__", 1))
 
 
 @handles(list.copy)
@@ -247,6 +251,13 @@ def _repeat(tx: Tracer, self: Sequence, count: Value, /) -> Value:
     if len(items) * times > storage.MAX_LENGTH:
         raise breaks.LIMIT(f"the result has more than {storage.MAX_LENGTH:,} items")
     return _like(tx, self, constants.attempt(tx, operator.mul, items, times))
+
+
+@handles(list.__imul__)
+def _repeat_in_place(tx: Tracer, self: ListValue, count: Value, /) -> Value:
+    repeated = iteration.unpack(tx, _repeat(tx, self, count))
+    storage.rewrite(tx, self)[:] = repeated
+    return self
 
 
 def _equality(name: str, combine: Callable[[Any, Any], Any]) -> Callable[..., Value | None]:
