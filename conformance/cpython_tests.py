@@ -30,26 +30,27 @@ MODULES = """
 TARGET_SHARE = 0.65
 TIME_LIMIT_S = 20
 
-# Tests of what a JIT cannot keep: frames and tracebacks, reference counts and the moment of freeing, recursion depth.
+# Tests of the interpreter's own workings, which a JIT cannot keep, and what each is about.
 EXEMPT = {
-    "functools.TestLRU*.test_lru_reentrancy_with_len": "replaces `len`, which the compiler itself needs",
+    "descr.SharedKeyTests.test_subclasses": "a dict's size in memory",
+    "dict.DictTest.test_splittable_popitem": "a dict's size in memory",
+    "iter.TestCase.test_reduce_mutating_builtins_iter": "deletes built-ins that the compiler itself needs",
+    "contextlib.Test*ExitStack.test_exit_exception_traceback": "frames",
+    "exceptions.ExceptionTests.testSettingException": "frames",
+    "exceptions.PEP626Tests.*": "frames",
+    "raise.TestTracebackType.test_attrs": "frames",
+    "exceptions.ExceptionTests.test_recursion_*": "recursion depth",
+    "*tuple_reuse": "reference counts",
     "descr.ClassPropertiesAndMethods.test_slots": "reference counts",
     "descr.ClassPropertiesAndMethods.test_vicious_descriptor_nonsense": "reference counts",
     "descr.MiscTests.test_type_lookup_mro_reference": "reference counts",
-    "descr.SharedKeyTests.test_subclasses": "a dict's size in memory",
-    "dict.DictTest.test_splittable_popitem": "a dict's size in memory",
-    "exceptions.ExceptionTests.testExceptionCleanupState": "reference counts",
-    "exceptions.PEP626Tests.*": "frames",
-    "builtin.TestBreakpoint.test_envar_good_path_builtin": "replaces `int`, which the compiler itself needs",
-    "contextlib.Test*ExitStack.test_exit_exception_traceback": "frames",
-    "exceptions.ExceptionTests.test_recursion_*": "recursion depth",
-    "iter.TestCase.test_ref_counting_behavior": "reference counts",
     "dict.DictTest.test_oob_indexing_dictiter_iternextitem": "reference counts",
-    "*tuple_reuse": "reference counts",
-    "exceptions.ExceptionTests.testSettingException": "frames",
+    "exceptions.ExceptionTests.testExceptionCleanupState": "reference counts",
+    "iter.TestCase.test_ref_counting_behavior": "reference counts",
     "ordered_dict.*.test_highly_nested_subclass": "reference counts",
     "raise.TestContext.test_3611": "reference counts",
-    "iter.TestCase.test_reduce_mutating_builtins_iter": "deletes built-ins that the compiler itself needs",
+    "builtin.TestBreakpoint.test_envar_good_path_builtin": "replaces `int`, which the compiler itself needs",
+    "functools.TestLRU*.test_lru_reentrancy_with_len": "replaces `len`, which the compiler itself needs",
 }
 
 

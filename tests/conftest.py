@@ -12,3 +12,11 @@ os.environ["FRAMEJIT_CACHE_DIR"] = _cache_folder.name
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_backends(monkeypatch):
+    """A backend that one test registers is gone in the next."""
+    from framejit.backends import registry
+
+    monkeypatch.setattr(registry, "_backends", dict(registry._backends))

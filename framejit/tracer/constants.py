@@ -156,6 +156,19 @@ def wrap(tx: Tracer, real: Any) -> Value:
     raise breaks.OPAQUE_OBJECT(f"an object of type `{kind.__name__}`")
 
 
+def as_query_arguments(tx: Tracer, *values: Value) -> list[Object | Constant] | None:
+    """The values as `tx.query` takes them, if all are constants or outside objects that the trace has not changed."""
+    known: list[Object | Constant] = []
+    for value in values:
+        if isinstance(value, Object) and value.source is not None and value not in tx.changed:
+            known.append(value)
+        elif isinstance(value, (Constant, Scalar)) or is_plain(tx, value, mutable=False):
+            known.append(Constant(unwrap(tx, value)))
+        else:
+            return None
+    return known
+
+
 def fold(tx: Tracer, function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value] = {}) -> Value:
     """Call a pure function on plain data, now."""
     reals = [unwrap(tx, arg) for arg in args]

@@ -54,7 +54,7 @@ def compare(actual, expected, where="result"):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("job", jobs())
+@pytest.mark.parametrize("job", list(jobs()))
 def test_job_is_the_same_when_jitted(job):
     framejit.reset()
     expected = job(lambda target: target)

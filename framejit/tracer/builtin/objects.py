@@ -23,7 +23,7 @@ from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, Scalar, Value
+from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, Value
 
 _LruCache: Any = type(functools.lru_cache(len))
 
@@ -124,22 +124,9 @@ def _call_partial(tx: Tracer, partial: Value, /, *args: Value, **kwargs: Value) 
     return None if _has_placeholder(bound) else calls.begin_call(tx, function, [*bound, *args], keywords | kwargs)
 
 
-def _outside(tx: Tracer, *values: Value) -> list[Object | Constant] | None:
-    """The values as `tx.query` takes them, if all are constants or outside objects that the trace has not changed."""
-    known: list[Object | Constant] = []
-    for value in values:
-        if isinstance(value, Object) and value.source is not None and value not in tx.changed:
-            known.append(value)
-        elif isinstance(value, (Constant, Scalar)) or constants.is_plain(tx, value, mutable=False):
-            known.append(Constant(constants.unwrap(tx, value)))
-        else:
-            return None
-    return known
-
-
 def _querying(function: Callable[..., Any]) -> Callable[..., Value | None]:
     def handler(tx: Tracer, /, *args: Value) -> Value | None:
-        known = _outside(tx, *args)
+        known = constants.as_query_arguments(tx, *args)
         return None if known is None else constants.attempt(tx, tx.query, function, *known)
 
     return handler
@@ -193,7 +180,7 @@ def _call_with_keywords(function: Callable[..., Any], names: tuple[str, ...], *a
 def _call_cached(tx: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Value | None:
     """The guards make the call, which from then on is a lookup in the function's cache."""
     code = getattr(getattr(function.real, "__wrapped__", None), "__code__", None)
-    known = _outside(tx, function, Constant(tuple(kwargs)), *args, *kwargs.values())
+    known = constants.as_query_arguments(tx, function, Constant(tuple(kwargs)), *args, *kwargs.values())
     if known is None and code is not None and code.co_filename == typing.__file__:
         # An annotation that names a class made while tracing cannot be in the cache.
         return calls.call(tx, attributes.get_attribute(tx, function, "__wrapped__"), args, kwargs)

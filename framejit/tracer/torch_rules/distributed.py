@@ -7,8 +7,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from framejit.tracer import constants
 from framejit.tracer.state import Tracer
-from framejit.variables import Constant, Object, Value
+from framejit.variables import Value
 
 # By module and name, because importing the functional collectives is slow.
 _COLLECTIVES, _GROUPS = "torch.distributed._functional_collectives", "torch.distributed.distributed_c10d"
@@ -25,9 +26,8 @@ def rule_for(real: Any) -> Callable[..., Value | None] | None:
 
 def _ask(question: Callable[..., Any], tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
     """The guards ask again."""
-    given = (*args, *kwargs.values())
-    known = [arg for arg in given if isinstance(arg, Constant) or (isinstance(arg, Object) and arg.source is not None)]
-    if len(known) < len(given) or kwargs.keys() - {"group"}:
+    known = constants.as_query_arguments(tx, *args, *kwargs.values())
+    if known is None or kwargs.keys() - {"group"}:
         return None
     try:
         return tx.query(question, *known)
