@@ -80,6 +80,7 @@ class Tracer:
         self.class_attributes: dict[tuple[type, str], Value] = {}
         self.written_class_names: set[str] = set()
         self.object_keys: dict[Value, ObjectKey] = {}
+        self.tuple_keys: dict[int, tuple[Hashable, Value]] = {}  # so that a tuple comes out as the one that went in
         self.addresses: dict[Hashable, Address] = {}
         self.code_constants: dict[int, Value] = {}
         self._by_source: dict[Source, Value] = {}

@@ -118,6 +118,8 @@ def _hash(tx: Tracer, self: SetValue, /) -> Value:
 
 def _delegate(name: str, *, updates: bool) -> Callable[..., Value]:
     def handler(tx: Tracer, self: SetValue, /, *others: Value) -> Value:
+        if name == "copy" and self.type is frozenset and not others:
+            return self
         if name.startswith("__") and not all(isinstance(other, SetValue) for other in others):
             return NOT_IMPLEMENTED
         keys = storage.edit(tx, self) if updates else storage.members(tx, self)

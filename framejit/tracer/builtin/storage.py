@@ -200,25 +200,32 @@ def to_key(tx: Tracer, value: Value) -> Hashable:
     if isinstance(value, ClassValue) and value.type is type:
         return value.real  # type: ignore[no-any-return]
     if isinstance(value, TupleValue) and value.type is tuple:
-        return tuple(to_key(tx, item) for item in items(tx, value))
+        key = tuple(to_key(tx, item) for item in items(tx, value))
+        tx.tuple_keys[id(key)] = key, value
+        return key
     if isinstance(value, SetValue) and value.type is frozenset:
         return frozenset(members(tx, value))
     if not _has_native_hash(tx, value) and compares_by_identity(tx, value):
-        calls.call(tx, attributes.special(tx, value, "__hash__"), [])  # for its effects: identity decides
+        _call_hash(tx, attributes.special(tx, value, "__hash__"), [])  # it may raise, but identity decides
     if value not in tx.object_keys:
         assert isinstance(value, Object)
         if attributes.lookup(tx, value.type, "__hash__") is NONE:
             constants.fail_as(tx, lambda key: {key: None}, value)
         if not compares_by_identity(tx, value):
-            return ObjectKey(value, _hash(tx, value), lambda other: operators.equal(tx, value, from_key(tx, other)))
+            hashed = constants.unwrap(tx, _call_hash(tx, Constant(hash), [value]))
+            return ObjectKey(value, hashed, lambda other: operators.equal(tx, value, from_key(tx, other)))
         if value.source is not None:
             tx.compared[value] = None
         tx.object_keys[value] = ObjectKey(value, len(tx.object_keys))
     return tx.object_keys[value]
 
 
-def _hash(tx: Tracer, value: Value) -> int:
-    hashed: int = constants.unwrap(tx, calls.call(tx, Constant(hash), [value]))
+def _call_hash(tx: Tracer, function: Value, args: list[Value]) -> Value:
+    """CPython reuses stored hashes where the tracer asks again, so asking must have no effect."""
+    writes = tx.writes
+    hashed = calls.call(tx, function, args)
+    if tx.writes != writes:
+        raise breaks.OPAQUE_OBJECT("a key whose `__hash__` has side effects")
     return hashed
 
 
@@ -245,7 +252,9 @@ def from_key(tx: Tracer, key: Any) -> Value:
     if isinstance(key, ObjectKey):
         return key.value
     if type(key) is tuple:
-        return tx.new_tuple([from_key(tx, part) for part in key])
+        if id(key) not in tx.tuple_keys:
+            tx.tuple_keys[id(key)] = key, tx.new_tuple([from_key(tx, part) for part in key])
+        return tx.tuple_keys[id(key)][1]
     return constants.wrap(tx, key)
 
 

@@ -142,7 +142,7 @@ def new_class(
     created.members = members
     for key, contents in zip(_CLASS_CELLS, (created, tx.new_dict(members)), strict=True):
         if isinstance(cell := tx.realize(entries.get(key, ABSENT)), Object) and cell.type is types.CellType:
-            cell.fields["cell_contents"] = contents
+            attributes.set_field(tx, cell, vars(types.CellType)["cell_contents"], contents)
         elif cell is not ABSENT:
             return None
     try:
