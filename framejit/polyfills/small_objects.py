@@ -196,3 +196,8 @@ def cmp_to_key(mycmp: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
             self.obj = obj
 
     return lambda obj: Key(obj)
+
+
+@polyfill(types.ModuleType.__dir__)
+def module_dir(module: types.ModuleType, /) -> Any:
+    return vars(module)["__dir__"]() if "__dir__" in vars(module) else list(vars(module))

@@ -51,7 +51,11 @@ def _native_base(tx: Tracer, kind: ClassValue, /) -> Value:
 def _special_method(tx: Tracer, manager: Value, name: Constant, /) -> Value:
     method = attributes.special(tx, manager, name.value)
     if method is ABSENT:
-        raise breaks.OPAQUE_OBJECT(f"a `with` statement on a `{manager.type.__name__}`, which has no `{name.value}`")
+        names = ("__enter__", "__exit__", "__aenter__", "__aexit__")
+        present = {part: len for part in names if attributes.lookup(tx, manager.type, part) is not ABSENT}
+        twin = type(manager.type.__name__, (), {**present, "__qualname__": manager.type.__qualname__})
+        twin.__module__ = manager.type.__module__
+        constants.attempt(tx, statements.special_method, twin(), name.value)
     return method
 
 
@@ -153,7 +157,7 @@ def _next(tx: Tracer, iterator: Value, default: Value = ABSENT, /) -> Value:
         return default
 
 
-@handles(bool, operator.truth)
+@handles(bool)
 def _bool(tx: Tracer, value: Value = NONE, /) -> Value:
     return operators.to_bool(tx, value)
 
@@ -229,6 +233,7 @@ handles(abs)(_unary_handler("abs"))
 handles(operator.inv)(_unary_handler("invert"))
 handles(divmod)(_binary_handler("divmod"))
 handles(pow)(_binary_handler("pow"))
+handles(operator.truth)(lambda tx, value, /: operators.to_bool(tx, value))
 handles(len)(operators.length)
 handles(operator.index)(operators.index)
 handles(operator.getitem)(operators.get_item)

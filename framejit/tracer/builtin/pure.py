@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _operator
 import builtins
 import cmath
 import keyword
@@ -70,7 +71,7 @@ def can_rehearse(real: Any) -> bool:
     """Whether it is harmless to call on stand-ins, to learn its error."""
     owner = getattr(real, "__objclass__", None) or getattr(real, "__self__", None)
     is_harmless = owner is builtins and real not in (eval, exec, compile, breakpoint, builtins.__build_class__)
-    return is_pure(real) or owner in _CONTAINERS or is_harmless or real in (range, slice)
+    return is_pure(real) or owner in _CONTAINERS or owner is _operator or is_harmless or real in (range, slice)
 
 
 def bypasses_order(method: Any, receiver: type) -> bool:

@@ -9,7 +9,7 @@ from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
-from framejit.tracer.protocols import iteration
+from framejit.tracer.protocols import attributes, iteration
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, NOT_IMPLEMENTED, ClassValue, IteratorValue, SetValue, Value
 
@@ -59,7 +59,7 @@ def _init(tx: Tracer, self: SetValue, iterable: Value = ABSENT, /) -> Value:
 
 def _member_key(tx: Tracer, item: Value) -> Hashable:
     """A set is looked for as the frozenset with its members."""
-    if isinstance(item, SetValue) and item.type is set:
+    if isinstance(item, SetValue) and attributes.lookup(tx, item.type, "__hash__") is NONE:
         return frozenset(storage.members(tx, item))
     return storage.to_key(tx, item)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from framejit.tracer import constants, scalars
 from framejit.tracer.builtin import storage
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, ClassValue, Constant, ListValue, Object, Scalar, TupleValue, Value
@@ -107,7 +107,7 @@ def _percent(tx: Tracer, template: Value, values: Value, /) -> Value | None:
             return scalars.compute(tx, scalars.interpolate, template, *parts)
     if isinstance(values, TupleValue):
         items = storage.items(tx, values)
-    elif attributes.lookup(tx, values.type, "__getitem__") is ABSENT:
+    elif not issubclass(values.type, dict) and "%(" not in constants.unwrap(tx, template):
         items = [values]
     else:
         return None
@@ -145,9 +145,13 @@ def _substitute(
     return constants.wrap(tx, constants.attempt(tx, real.sub, replace, *rest))
 
 
-@handles(object.__repr__)
-def _default_repr(tx: Tracer, value: Value, /) -> Value | None:
-    return tx.query(object.__repr__, value) if isinstance(value, Object) and value.source is not None else None
+def _default_repr(method: Callable[[Any], str]) -> Callable[..., Value | None]:
+    """The text has an address, which only an outside object has yet."""
+    return lambda tx, value, /: tx.query(method, value) if isinstance(value, Object) and value.source else None
+
+
+for _method in methods("__repr__", object, types.FunctionType):
+    handles(_method)(_default_repr(_method))
 
 
 @handles(type.__repr__)

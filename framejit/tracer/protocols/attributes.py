@@ -24,6 +24,7 @@ from framejit.support.type_facts import (
 from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
+from framejit.tracer.frame import GeneratorValue
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import calls, exceptions
 from framejit.tracer.state import Tracer
@@ -32,6 +33,7 @@ from framejit.variables import (
     ABSENT,
     FALSE,
     NONE,
+    TRUE,
     ClassValue,
     Constant,
     DictValue,
@@ -168,6 +170,9 @@ def _get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     if isinstance(owner, ClassValue) and (owner.source is None or is_immutable_class(owner.real)):
         return _model_field(tx, owner, descriptor)
     if owner.source is None:
+        if isinstance(owner, GeneratorValue) and name in ("gi_running", "gi_suspended"):
+            is_suspended = owner.started and owner.frame is not None and not owner.running
+            return constants.boolean(owner.running if name == "gi_running" else is_suspended)
         if name == "__weakref__":
             return NONE
         if is_python_class(defined_in):
@@ -481,7 +486,7 @@ def _accepts(descriptor: Any, value: Value) -> bool:
         "__annotations__": dict,
         "__kwdefaults__": dict | None,
         "__defaults__": tuple | None,
-        "__context__": BaseException | None,
+        **dict.fromkeys(("__cause__", "__context__"), BaseException | None),
         "__traceback__": types.TracebackType | None,
         "__suppress_context__": bool,
     }
@@ -497,6 +502,8 @@ def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = 
         if value is ABSENT and _get_field(tx, owner, real) is ABSENT:
             raise constants.raised(tx, AttributeError, real.__name__)
         set_field(tx, owner, real, value)
+        if real is vars(BaseException)["__cause__"]:
+            set_field(tx, owner, vars(BaseException)["__suppress_context__"], TRUE)
     else:
         raise unknown_object(owner, f"this assignment to `{real.__objclass__.__name__}.{real.__name__}`")
     return NONE

@@ -127,8 +127,11 @@ def new_class(
     given = [*map(tx.realize, storage.items(tx, bases))]
     classes = tuple(base.real for base in given if isinstance(base, ClassValue))
     entries = storage.entries(tx, namespace)
-    if len(classes) != len(given) or _winning_metaclass(metaclass.real, given) is not metaclass.real:
+    if len(classes) != len(given):
         return None
+    if (winner := tx.class_value(_winning_metaclass(metaclass.real, given))) is not metaclass:
+        constructor = attributes.get_attribute(tx, winner, "__new__")
+        return calls.call(tx, constructor, [winner, name, bases, namespace], keywords)
     if name.type is not str or not all(type(key) is str for key in entries):
         return None
     members: dict[Any, Value] = {key: tx.realize(value) for key, value in entries.items() if key not in _CLASS_CELLS}

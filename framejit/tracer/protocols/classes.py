@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import types
-from typing import Any
+from typing import Any, NoReturn
 
 from framejit.guards.kinds import Equals
 from framejit.guards.sources import Computed
@@ -133,6 +133,13 @@ def _options(tx: Tracer, classes: Value) -> list[Value] | None:
     return None
 
 
+def _fail_unless_class_like(tx: Tracer, builtin: Any, *args: Value) -> NoReturn:
+    """CPython takes anything that has `__bases__` for a class."""
+    if any(not isinstance(a, ClassValue) and attributes.find_attribute(tx, a, "__bases__") is not ABSENT for a in args):
+        raise breaks.OPAQUE_OBJECT("an object that poses as a class")
+    constants.fail_as(tx, builtin, *args)
+
+
 def _check(tx: Tracer, builtin: Any, hook: str, subject: Value, classes: Value) -> bool:
     if (options := _options(tx, classes)) is not None:
         return any(_check(tx, builtin, hook, subject, option) for option in options)
@@ -140,7 +147,7 @@ def _check(tx: Tracer, builtin: Any, hook: str, subject: Value, classes: Value) 
         return True
     method = attributes.special(tx, classes, hook)
     if method is ABSENT:
-        constants.fail_as(tx, builtin, subject, classes)
+        _fail_unless_class_like(tx, builtin, subject, classes)
     return operators.truth(tx, calls.call(tx, method, [subject]))
 
 
@@ -175,7 +182,7 @@ def _instance_check(tx: Tracer, kind: ClassValue, value: Value, /) -> Value:
 @handles(vars(type)["__subclasscheck__"])
 def _subclass_check(tx: Tracer, kind: ClassValue, subclass: Value, /) -> Value:
     if not isinstance(subclass, ClassValue):
-        constants.fail_as(tx, issubclass, subclass, kind)
+        _fail_unless_class_like(tx, issubclass, subclass, kind)
     return constants.boolean(kind.real in subclass.real.__mro__)
 
 
