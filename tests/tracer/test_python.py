@@ -226,7 +226,7 @@ def local_library_classes(x):
         def area(self): ...
 
     @dataclasses.dataclass(order=True)
-    class Square(Shape[int]):
+    class Square(Shape):
         side: int = 2
 
         def area(self):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
 import operator
 import re
@@ -154,6 +155,14 @@ def _call_getter(tx: Tracer, getter: Object, value: Value, /) -> Value:
     """An outside getter is called as a traced one with the same keys."""
     keys = iteration.unpack(tx, tx.query(_getter_keys, getter, template="the keys of {}"))
     return calls.call(tx, calls.call(tx, tx.class_value(getter.type), keys), [value])
+
+
+@handles(vars(inspect)["_shadowed_dict"])
+def _shadowed_dict(tx: Tracer, kind: ClassValue, /) -> Value | None:
+    """`inspect.signature` asks this of a class, through a cache of weak references. The usual answer is "no"."""
+    entries = (attributes.lookup_along(tx, (base,), "__dict__") for base in kind.real.__mro__)
+    is_usual = all(entry is ABSENT or entry.type is types.GetSetDescriptorType for entry in entries)
+    return tx.pin(vars(inspect)["_sentinel"]) if is_usual else None
 
 
 @handles(logging.Logger._log)

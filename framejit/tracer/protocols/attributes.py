@@ -202,7 +202,12 @@ def _model_field(tx: Tracer, owner: ClassValue, descriptor: Any) -> Value:
     if name in _KEPT_IN_CLASS_DICT and name in owner.members:
         return bind(tx, tx.realize(owner.members[name]), None, owner.real)
     if name.startswith("__annotat") and owner.source is None:
-        raise breaks.OPAQUE_OBJECT(f"`{name}` of a class made while tracing")
+        annotate = owner.members.get("__annotate_func__")  # from Python 3.14 they are made on first use
+        if annotate is None:
+            raise breaks.OPAQUE_OBJECT(f"`{name}` of a class made while tracing")
+        if name == "__annotations__" and "__annotations_cache__" not in owner.members:
+            owner.members["__annotations_cache__"] = calls.call(tx, annotate, [Constant(1)])
+        return owner.members["__annotations_cache__"] if name == "__annotations__" else annotate
     try:
         return constants.wrap(tx, descriptor.__get__(owner.real, owner.type))
     except AttributeError:
