@@ -41,8 +41,9 @@ def handles_named(module: str, name: str) -> Callable[[HandlerT], HandlerT]:
 def handler_for(real: Any) -> Callable[..., Any] | None:
     entry = _HANDLERS.get(id(real))
     if entry is None and type(real) is types.FunctionType:
-        module, name = real.__module__, real.__name__
-        if (module, name) in _BY_NAME and getattr(sys.modules.get(module), name, None) is real:
+        module, name = real.__module__, real.__qualname__
+        # A wrapper of the user's may have copied the name.
+        if (module, name) in _BY_NAME and ("." in name or getattr(sys.modules.get(module), name, None) is real):
             return _BY_NAME[module, name]
     return None if entry is None else entry[1]
 

@@ -40,6 +40,12 @@ def test_module_traces_whole(module):
     traces_whole(lambda x: module(x), torch.randn(5, 4))
 
 
+def test_slicing_a_module_list_traces_after_torch_compile_has_run():
+    torch.compile(torch.sin, backend="eager")(X)
+    layers = nn.ModuleList([nn.Tanh(), nn.ReLU()])
+    traces_whole(lambda x: [layer(x) for layer in layers[:1]], X)
+
+
 def test_python_types_serve_as_dtypes():
     traces_whole(lambda x: (x.to(int), torch.zeros(2, dtype=bool), x.sum(dtype=float)), X)
 

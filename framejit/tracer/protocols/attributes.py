@@ -173,6 +173,9 @@ def _get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
         if isinstance(owner, GeneratorValue) and name in ("gi_running", "gi_suspended"):
             is_suspended = owner.started and owner.frame is not None and not owner.running
             return constants.boolean(owner.running if name == "gi_running" else is_suspended)
+        if name == "__annotations__" and (annotate := owner.fields.get("__annotate__")) is not None:
+            owner.fields[name] = tx.new_dict({}) if annotate is NONE else calls.call(tx, annotate, [Constant(1)])
+            return owner.fields[name]
         if name == "__weakref__":
             return NONE
         if is_python_class(defined_in):

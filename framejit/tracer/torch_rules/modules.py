@@ -10,7 +10,7 @@ import torch
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, DictValue, Object, Value
@@ -51,3 +51,9 @@ def _attribute(tx: Tracer, module: Value, name: Value, /) -> Value | None:
         if (found := storage.get_entry(tx, table, key, read=True, label=label)) is not ABSENT:
             return found
     return None
+
+
+@handles_named("torch._dynamo.mutation_guard", "GenerationTracker.tag")
+def _tag(tx: Tracer, /, *args: Value) -> Value:
+    """Once torch.compile has run, it has every new module noted down, for its own use."""
+    return NONE
