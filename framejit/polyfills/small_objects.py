@@ -200,11 +200,6 @@ def cmp_to_key(mycmp: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
     return lambda obj: Key(obj)
 
 
-@polyfill(types.ModuleType.__dir__)
-def module_dir(module: types.ModuleType, /) -> Any:
-    return vars(module)["__dir__"]() if "__dir__" in vars(module) else list(vars(module))
-
-
 if sys.version_info >= (3, 12):  # Generic is written in C, and only calls back into `typing`
     for _name in ("class_getitem", "init_subclass"):
         polyfill(vars(typing.Generic)[f"__{_name}__"])(vars(typing)[f"_generic_{_name}"])

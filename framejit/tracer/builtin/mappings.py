@@ -214,6 +214,8 @@ def _new_proxy(tx: Tracer, mapping: Value, /) -> Value | None:
 
 
 def _forwarder(name: str) -> Callable[..., Value]:
+    if (comparison := name.strip("_")) in operators.MIRRORED:
+        return lambda tx, self, other, /: operators.compare(tx, comparison, attributes.proxied_mapping(tx, self), other)
     return lambda tx, self, /, *args: calls.call_method(tx, attributes.proxied_mapping(tx, self), name, *args)
 
 

@@ -205,12 +205,11 @@ def _model_field(tx: Tracer, owner: ClassValue, descriptor: Any) -> Value:
     if name in _KEPT_IN_CLASS_DICT and name in owner.members:
         return bind(tx, tx.realize(owner.members[name]), None, owner.real)
     if name.startswith("__annotat") and owner.source is None:
-        annotate = owner.members.get("__annotate_func__")  # from Python 3.14 they are made on first use
-        if annotate is None:
-            raise breaks.OPAQUE_OBJECT(f"`{name}` of a class made while tracing")
-        if name == "__annotations__" and "__annotations_cache__" not in owner.members:
-            owner.members["__annotations_cache__"] = calls.call(tx, annotate, [Constant(1)])
-        return owner.members["__annotations_cache__"] if name == "__annotations__" else annotate
+        annotate = owner.members.get("__annotate_func__", NONE)  # from Python 3.14 they are made on first use
+        kept_as = "__annotations_cache__" if "__annotate__" in vars(type) else "__annotations__"
+        if name == "__annotations__" and kept_as not in owner.members:
+            owner.members[kept_as] = tx.new_dict({}) if annotate is NONE else calls.call(tx, annotate, [Constant(1)])
+        return owner.members[kept_as] if name == "__annotations__" else annotate
     try:
         return constants.wrap(tx, descriptor.__get__(owner.real, owner.type))
     except AttributeError:
@@ -520,7 +519,11 @@ def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = 
 @handles(*methods("__get__", types.FunctionType, *C_METHODS, *C_FIELDS))
 def _bind_explicitly(tx: Tracer, attribute: Value, instance: Value, owner: Value = NONE, /) -> Value | None:
     bound = bind(tx, attribute, None if instance is NONE else instance, instance.type)
-    return None if bound is ABSENT else bound
+    if bound is ABSENT:
+        error = constants.raised(tx, AttributeError)
+        del error.exception.fields["args"]  # the wording varies: reading it is a break
+        raise error
+    return bound
 
 
 @handles(vars(property)["__get__"])

@@ -124,7 +124,8 @@ def compare(tx: Tracer, name: str, left: Value, right: Value) -> Value:
         return torch_operators.call_operator(tx, _function(name), [left, right], {})
     if (result := _on_primitives(tx, name, left, right)) is not None:
         return result
-    if left.type is not right.type and attributes.true_type(left) is attributes.true_type(right):
+    kind = attributes.true_type(left)
+    if kind is attributes.true_type(right) and not (kind is left.type is right.type):
         raise breaks.OPAQUE_OBJECT("this comparison of two methods written in C")
     attempts = [(left, f"__{name}__", right), (right, f"__{MIRRORED[name]}__", left)]
     if right.type is not left.type and left.type in right.type.__mro__:
