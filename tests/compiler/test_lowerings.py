@@ -121,3 +121,9 @@ def test_a_named_operator_is_bitwise_eagers():
     jitted = framejit.jit(lambda x: (x + 1).softmax(-1), backend=framejit.backends.native(fallback=["softmax"]))
     assert torch.equal(jitted(x), (x + 1).softmax(-1))
     assert (framejit.stats(jitted).kernels, framejit.stats(jitted).fallbacks) == (1, 1)
+
+
+@pytest.mark.parametrize("width", [2, 3, 4, 5, 11])
+def test_masks_that_are_constant_in_one_register_of_several(width):
+    images, weight = torch.randn(2, 4, 4, width, dtype=torch.float64), torch.randn(4, 1, 3, 3, dtype=torch.float64)
+    generated(lambda x, w: (F.conv_transpose2d(x, w, groups=4), F.pad(x.long(), (0, 4, 1, 1))), images, weight)

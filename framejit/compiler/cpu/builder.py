@@ -385,9 +385,26 @@ class Builder:
             with self.when(mask, [self.constant(0, type)]) as loaded:
                 loaded.values = [self.load(address, type)]
             return loaded.values[0]
+        if address.type.lanes == 1 and mask is not None and type.bytes >= 4 and self.target.machine.masks_are_vectors:
+            return self._load_by_avx(address, type, self._mask(mask, type))
         name = "load" if address.type.lanes == 1 else "gather"
         arguments = [address, self.constant(type.bytes, I32), self._mask(mask, type), self.constant(0, type)]
         return self.emit(type, self._call(f"llvm.masked.{name}.{type.suffix}.{address.type.suffix}", type, arguments))
+
+    def _load_by_avx(self, address: Value, type: Type, mask: Value) -> Value:
+        """LLVM 22 loads lanes that are masked off, if it splits a mask itself and one part turns out constant."""
+        size, lanes = type.lanes * type.bytes, type.lanes
+        if size < 16:
+            wide = self._load_by_avx(address, type.of(4), self.shuffle(mask, self.constant(0, mask.type), range(4)))
+            return self.shuffle(wide, wide, range(lanes))
+        if size > 32:
+            starts, half = (address, self.offset(address, size // 2)), type.of(lanes // 2)
+            low, high = map(self._load_by_avx, starts, (half, half), self.halves(mask))
+            return self.shuffle(low, high, range(lanes))
+        floats = (F32 if type.bytes == 4 else F64).of(lanes)
+        name = f"llvm.x86.avx.maskload.{'ps' if type.bytes == 4 else 'pd'}{'.256' if size == 32 else ''}"
+        loaded = self.emit(floats, self._call(name, floats, [address, self.resize(mask, type.as_integer)]))
+        return self.cast("bitcast", loaded, type)
 
     def store(self, value: Value, pointer: Value, index: Int = 0, mask: Value | None = None) -> None:
         """Store at `index` elements past `pointer`; if it is a vector, scatter from the first lane to the last."""

@@ -19,6 +19,11 @@ class Machine(NamedTuple):
     cpu: str
     features: str = ""
 
+    @property
+    def masks_are_vectors(self) -> bool:
+        """Whether it has AVX's masked loads, and not AVX-512's."""
+        return {"+avx", "+avx512f"}.intersection(self.features.split(",")) == {"+avx"}
+
 
 class InstructionSet(NamedTuple):
     vector_bytes: int
@@ -32,7 +37,7 @@ _X86 = "x86_64-unknown-linux-gnu"
 # Best first. The last needs nothing, so every host has one.
 INSTRUCTION_SETS = {
     "avx512": InstructionSet(64, 32, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), Machine(_X86, "x86-64-v4")),
-    "avx2": InstructionSet(32, 16, ("avx2", "fma", "f16c"), Machine(_X86, "x86-64-v3")),
+    "avx2": InstructionSet(32, 16, ("avx2", "fma", "f16c"), Machine(_X86, "x86-64-v3", "+avx")),
     "neon": InstructionSet(16, 32, ("aarch64",), Machine("aarch64-unknown-linux-gnu", "generic", "+neon")),
     "baseline": InstructionSet(16, 16, (), Machine(_X86, "x86-64-v2")),
 }
