@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 def _targets() -> dict[str, Target]:
-    from framejit.compiler import cpu
+    from framejit.compiler.cpu.templates.lowering import TARGET
 
-    return {"cpu": cpu.TARGET}
+    return {"cpu": TARGET}
 
 
 def is_lowered(operator: Any) -> bool:
@@ -28,12 +28,21 @@ def is_lowered(operator: Any) -> bool:
 
 def compile_graph(graph: fx.Graph, record: GraphRecord, cuda_graphs: bool = False) -> CompiledGraph:
     """Compile a functional ATen graph, whose only writes are trailing `copy_` nodes. The graph may be edited."""
-    from framejit.compiler import runtime
+    from framejit.compiler.stored import StoredProgram
+
+    with record.owner.phase("load"):
+        stored = StoredProgram(graph, record)
+        if (blueprint := stored.read()) is not None:
+            return blueprint.link()
+
     from framejit.compiler.gpu.devices import devices_of, find_gpus
     from framejit.compiler.pipeline import schedule_graph
+    from framejit.compiler.runtime.loader import write_blueprint
 
     if devices := devices_of(graph):
         from framejit.compiler.gpu.loader import compile_with_gpus
 
         return compile_with_gpus(graph, record, _targets(), find_gpus(devices), cuda_graphs)
-    return runtime.load(schedule_graph(graph, record, _targets()), record)
+    blueprint = write_blueprint(schedule_graph(graph, record, _targets()), record)
+    stored.write(blueprint)
+    return blueprint.link()

@@ -16,7 +16,6 @@ from framejit.compiler.program import Program, viewed
 from framejit.compiler.schedule import Launch, Schedule, Step
 from framejit.compiler.target import Target
 from framejit.compiler.verifier import verify
-from framejit.support.log import log
 from framejit.support.records import GraphRecord, KernelRecord
 
 
@@ -31,7 +30,8 @@ def schedule_graph(graph: fx.Graph, record: GraphRecord, targets: Mapping[str, T
         schedule, kernels = _schedule(program)
         plan_memory(schedule, targets)
         for kernel, operators in kernels.items():
-            _report(kernel, operators, record)
+            verify(kernel)
+            record.add_kernel(KernelRecord(kernel.name, operators, kernel.text))
     return schedule
 
 
@@ -48,9 +48,3 @@ def _schedule(program: Program) -> tuple[Schedule, dict[Kernel, tuple[str, ...]]
     builder.share_lengths(steps)
     outputs = builder.rehomed(program.outputs)
     return Schedule(program.inputs, program.bindings, steps, outputs, written=[*program.written]), builder.operators
-
-
-def _report(kernel: Kernel, operators: tuple[str, ...], record: GraphRecord) -> None:
-    verify(kernel)
-    record.add_kernel(KernelRecord(kernel.name, operators, kernel.text))
-    log("kernels", lambda: f"{kernel.name}\n{kernel.text}")

@@ -5,7 +5,9 @@ import struct
 
 import torch
 
-from framejit.compiler.cpu.library import load_function
+from framejit.compiler.cpu import library
+from framejit.compiler.cpu.engine import LoadedCode, compile_object
+from framejit.compiler.cpu.function import ENTRY
 
 
 def _slot(argument):
@@ -16,7 +18,8 @@ def _slot(argument):
 
 def load_kernel(function):
     """A callable that takes the kernel's arguments (tensors, ints and floats) and returns its error code."""
-    code = load_function(function)
+    object_code = compile_object(function.module(), function.target.machine)
+    code = LoadedCode("", ENTRY, object_code, library._load_routines(function))
 
     def run(*arguments):
         entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)

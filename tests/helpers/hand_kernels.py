@@ -4,7 +4,8 @@ import contextlib
 
 import torch
 
-from framejit.compiler import index, ir, ops, runtime
+from framejit.compiler import index, ir, ops
+from framejit.compiler.runtime.loader import write_blueprint
 from framejit.compiler.schedule import Buffer, Kind, Launch, Pointer, Schedule
 from framejit.support.records import GraphRecord, Location, Record
 
@@ -12,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def load(schedule):
-    return runtime.load(schedule, GraphRecord(Record("test"), Location("test.py", 1, "test")))
+    return write_blueprint(schedule, GraphRecord(Record("test"), Location("test.py", 1, "test"))).link()
 
 
 def buffer_like(tensor, kind=Kind.INPUT):

@@ -1,12 +1,14 @@
 """Compares a jitted function with eager, and shows the schedules that the kernel compiler made for it."""
 
+import contextlib
 from unittest import mock
 
 import torch
 
 import framejit
-from framejit.compiler import runtime
+from framejit.compiler.runtime import loader
 from framejit.compiler.schedule import Call, Launch, TemplateLaunch
+from framejit.compiler.stored import StoredProgram
 
 
 def twin(x):
@@ -25,14 +27,19 @@ class Compiled:
         with self.watching():
             return self._jitted(*args)
 
+    @contextlib.contextmanager
     def watching(self):
-        load = runtime.load
+        write_blueprint = loader.write_blueprint
 
         def keep(schedule, record):
             self.schedules.append(schedule)
-            return load(schedule, record)
+            return write_blueprint(schedule, record)
 
-        return mock.patch.object(runtime, "load", keep)
+        with (
+            mock.patch.object(loader, "write_blueprint", keep),
+            mock.patch.object(StoredProgram, "read", lambda _: None),
+        ):
+            yield
 
     def check(self, *args, **tolerance):
         """The results, their strides, and the arguments afterwards must be eager's."""

@@ -68,7 +68,7 @@ def _unload(library: Any, linker: Any) -> None:
 class LoadedCode:
     """A function in executable memory, which is given back when this object dies."""
 
-    def __init__(self, name: str, object_code: bytes, routines: Mapping[str, LoadedCode]) -> None:
+    def __init__(self, key: str, name: str, object_code: bytes, routines: Mapping[str, LoadedCode]) -> None:
         parts = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process().export_symbol(name)
         for routine_name, routine in routines.items():
             parts.import_symbol(routine_name, routine.address)
@@ -76,5 +76,6 @@ class LoadedCode:
         linker = _linker(number // _LIBRARIES_PER_LINKER)
         library = parts.link(linker, f"library{number}")
         weakref.finalize(self, _unload, library, linker).atexit = False
+        self.key = key
         self._routines = routines
         self.address: int = library[name]

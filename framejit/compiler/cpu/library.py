@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from framejit.compiler.cpu.engine import LLVM_VERSION, LoadedCode, compile_object
 from framejit.compiler.cpu.function import ENTRY, KernelFunction, Routine
-from framejit.compiler.cpu.invocation import Invocation
 from framejit.compiler.cpu.target import Target
 from framejit.support import cache
+
+if TYPE_CHECKING:
+    from framejit.compiler.cpu.invocation import Invocation
 
 # Code lives as long as some compiled graph uses it.
 _loaded: weakref.WeakValueDictionary[tuple[Target, str], LoadedCode] = weakref.WeakValueDictionary()
@@ -19,9 +22,8 @@ def load_kernel(invocation: Invocation, target: Target) -> LoadedCode:
     return _load(invocation.key, Routine(ENTRY, (), invocation.write), target)
 
 
-def load_function(function: KernelFunction) -> LoadedCode:
-    """Compile a finished kernel, with no caching."""
-    return LoadedCode(ENTRY, compile_object(function.module(), function.target.machine), _load_routines(function))
+def find_kernel(key: str, target: Target) -> LoadedCode | None:
+    return _find(key, ENTRY, target)
 
 
 def _load_routines(function: KernelFunction) -> Mapping[str, LoadedCode]:
@@ -35,7 +37,7 @@ def _load(key: str, routine: Routine, target: Target) -> LoadedCode:
     routine.write(function)
     object_code, routines = compile_object(function.module(), target.machine), _load_routines(function)
     cache.put("cpu", _disk_key(key, target), "\n".join(routines).encode() + b"\0" + object_code)
-    return _loaded.setdefault((target, key), LoadedCode(routine.name, object_code, routines))
+    return _loaded.setdefault((target, key), LoadedCode(key, routine.name, object_code, routines))
 
 
 def _find(key: str, symbol: str, target: Target) -> LoadedCode | None:
@@ -50,7 +52,7 @@ def _find(key: str, symbol: str, target: Target) -> LoadedCode | None:
         if (routine := _find(name, name, target)) is None:
             return None
         routines[name] = routine
-    return _loaded.setdefault((target, key), LoadedCode(symbol, object_code, routines))
+    return _loaded.setdefault((target, key), LoadedCode(key, symbol, object_code, routines))
 
 
 def _disk_key(key: str, target: Target) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from framejit.compiler import runtime
 from framejit.compiler.gpu.contract import MULTIPLE, Gpu, Source
 from framejit.compiler.gpu.launcher import Launcher
 from framejit.compiler.gpu.replay import Program, replayed
@@ -18,6 +17,7 @@ from framejit.compiler.gpu.target import TARGET
 from framejit.compiler.index import hint
 from framejit.compiler.ir import Kernel, Scalar
 from framejit.compiler.pipeline import schedule_graph
+from framejit.compiler.runtime.loader import write_blueprint
 from framejit.compiler.runtime.program import ProgramWriter
 from framejit.compiler.schedule import Launch, Schedule
 from framejit.compiler.target import Target
@@ -58,9 +58,9 @@ def load(schedule: Schedule, record: GraphRecord, gpus: Mapping[torch.device, Gp
                 [source for launch in own for source in _expected_sources(launcher(launch.kernel, device), launch)]
             )
     if not any(launch.undo for launch in launches):
-        return runtime.load(schedule, record, dict.fromkeys(gpus, write))
+        return write_blueprint(schedule, record, dict.fromkeys(gpus, write)).link()
     logged = dataclasses.replace(schedule, inputs=[*schedule.inputs, _UNDO_LOG])
-    return functools.partial(_run_or_undo, runtime.load(logged, record, dict.fromkeys(gpus, write)))
+    return functools.partial(_run_or_undo, write_blueprint(logged, record, dict.fromkeys(gpus, write)).link())
 
 
 def _expected_sources(launcher: Launcher, launch: Launch) -> list[Source]:

@@ -1,5 +1,1 @@
-"""Turns a schedule into a callable."""
-
-from framejit.compiler.runtime.loader import load
-
-__all__ = ["load"]
+"""Turns a schedule into a callable: `loader` writes a blueprint, which links to a program for the launcher in C."""

@@ -2,49 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
-
-import torch
 
 from framejit.compiler import index as indexing
 from framejit.compiler.index import Expr, Index, Size
 from framejit.compiler.ir import Scalar
+from framejit.compiler.runtime.blueprint import Snippet
 from framejit.compiler.runtime.program import Named
 from framejit.compiler.schedule import Buffer, Call, View
 
 
 class PythonStep(NamedTuple):
-    function: Callable[..., tuple[Any, ...]]
+    snippet: Snippet
     arguments: Sequence[Named]
     results: Sequence[Named]
-
-
-def _view(base: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
-    return torch.as_strided(base, sizes, strides, base.storage_offset() + offset)
-
-
-def _check(tensor: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...]) -> None:
-    """Inferred metadata is only a prediction."""
-    if tensor.dtype is not dtype or tensor.shape != sizes:
-        raise RuntimeError(f"an operator gave {tensor.dtype} {list(tensor.shape)}, not {dtype} {list(sizes)}")
-
-
-def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """The tensor, with its elements where kernels will look for them."""
-    tensor = tensor.resolve_neg()
-    actual = tensor.stride()
-    if actual == strides or all(a == b or size < 2 for a, b, size in zip(actual, strides, tensor.shape, strict=True)):
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
-@functools.lru_cache(maxsize=1024)
-def _factory(source: str) -> Callable[..., Callable[..., tuple[Any, ...]]]:
-    namespace: dict[str, Any] = {"view": _view, "check": _check, "laid_out": _laid_out}
-    exec(compile(source, "<framejit call>", "exec"), namespace)
-    return namespace["make"]  # type: ignore[no-any-return]
 
 
 class _Source:
@@ -115,7 +87,7 @@ class _Source:
             f"    return {_tuple(self.results.values())}",
             "  return step",
         ]
-        return PythonStep(_factory("\n".join(lines))(*self._constants), list(self._arguments), list(self.results))
+        return PythonStep(Snippet("\n".join(lines), tuple(self._constants)), list(self._arguments), list(self.results))
 
 
 def _tuple(items: Iterable[str]) -> str:

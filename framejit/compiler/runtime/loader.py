@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 
-from framejit.compiler.cpu import kernels, templates
+from framejit.compiler.cpu import kernels
 from framejit.compiler.cpu.invocation import Invocation
 from framejit.compiler.cpu.library import load_kernel
 from framejit.compiler.cpu.target import current_target
+from framejit.compiler.cpu.templates.kernels import invocations_by_step
+from framejit.compiler.runtime.blueprint import Blueprint
 from framejit.compiler.runtime.calls import call_step, output_step
 from framejit.compiler.runtime.program import NativeCall, ProgramWriter
-from framejit.compiler.runtime.torch_link import below_autograd
 from framejit.compiler.schedule import Buffer, Call, Launch, Schedule, TemplateLaunch, View
 from framejit.support.records import GraphRecord
 
 
-def load(
+def write_blueprint(
     schedule: Schedule,
     record: GraphRecord,
     launchers: Mapping[torch.device, Callable[[ProgramWriter, Launch], None]] | None = None,
-) -> Callable[..., tuple[Any, ...]]:
+) -> Blueprint:
     """`launchers` write the launches on their devices. The others run as the CPU's machine code."""
     with record.owner.phase("generate code"):
         writer = ProgramWriter(schedule)
         addressed = {buffer for part in (*schedule.steps, schedule.outputs) for buffer in _addressed(part)}
-        template_kernels = templates.invocations_by_step(schedule.steps)
+        template_kernels = invocations_by_step(schedule.steps)
         for position, step in enumerate(schedule.steps):
             if isinstance(step, Call):
                 writer.call(*call_step(step, addressed))
@@ -39,9 +39,8 @@ def load(
         last, outputs = output_step(schedule.outputs)
         if last is not None:
             writer.call(*last)
-        program = writer.finish(outputs)
-    views = any(_addressed(schedule.outputs))
-    return below_autograd(program) if views or any(isinstance(step, Call) for step in schedule.steps) else program
+        calls_torch = any(_addressed(schedule.outputs)) or any(isinstance(step, Call) for step in schedule.steps)
+        return writer.finish(outputs, calls_torch)
 
 
 def _native(invocation: Invocation) -> NativeCall:

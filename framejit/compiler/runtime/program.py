@@ -15,6 +15,7 @@ from framejit.compiler.cpu.engine import LoadedCode
 from framejit.compiler.index import Apply, Atom, Index, Size
 from framejit.compiler.ir import Scalar
 from framejit.compiler.runtime import _launcher
+from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
 from framejit.compiler.runtime.torch_link import allocator_code
 from framejit.compiler.schedule import Binding, Buffer, Kind, Pointer, Schedule
 
@@ -69,7 +70,10 @@ class ProgramWriter:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self._written = set(schedule.written)
-        self._code, self._arguments, self._initial_slots = array("i"), array("i"), array("q")
+        self._instructions: list[int] = []
+        self._arguments: list[int] = []
+        self._initial_slots: list[int] = []
+        self._code_slots: dict[LoadedCode, int] = {}
         self._launches: list[list[int]] = []
         self._undo_launches: list[list[int]] = []
         self._launched = 0
@@ -81,7 +85,7 @@ class ProgramWriter:
         self._bindings: dict[Size, Binding] = {binding.symbol: binding for binding in schedule.bindings}
 
     def _emit(self, op: Op, *operands: int) -> None:
-        self._code.extend((op, len(operands), *operands))
+        self._instructions += (op, len(operands), *operands)
 
     def _keep(self, constant: object) -> int:
         self._constants.append(constant)
@@ -89,12 +93,15 @@ class ProgramWriter:
 
     # Slots
 
+    def _new_slot(self, first_value: int = 0) -> int:
+        self._initial_slots.append(first_value)
+        return len(self._initial_slots) - 1
+
     def _slot(self, op: Op, *operands: int) -> int:
         """The slot with this instruction's result."""
         slot = self._slots.get((op, *operands))
         if slot is None:
-            slot = self._slots[op, *operands] = len(self._initial_slots)
-            self._initial_slots.append(0)
+            slot = self._slots[op, *operands] = self._new_slot()
             self._emit(op, slot, *operands)
         return slot
 
@@ -102,8 +109,7 @@ class ProgramWriter:
         slot = self._slots.get(index)
         if slot is None:
             if isinstance(index, int):
-                slot = len(self._initial_slots)
-                self._initial_slots.append(index)
+                slot = self._new_slot(index)
             else:
                 slot = self._combine(Op.ADD, [self._term(*term) for term in index.terms])
             self._slots[index] = slot
@@ -156,19 +162,18 @@ class ProgramWriter:
 
     def _allocate(self, buffer: Buffer, register: int) -> None:
         assert buffer.kind is Kind.OWNED, f"{buffer} is used before it is made"
-        allocator = functools.partial(torch.empty_strided, dtype=buffer.dtype, device=buffer.device)
+        allocator = self._keep(Allocator(buffer.dtype, buffer.device))
         code = _direct_allocator(buffer.dtype) if buffer.device.type == "cpu" else -1
-        self._emit(
-            Op.ALLOCATE, register, self._keep(allocator), code, *map(self._number, buffer.sizes + buffer.strides)
-        )
+        self._emit(Op.ALLOCATE, register, allocator, code, *map(self._number, buffer.sizes + buffer.strides))
 
     # Steps
 
     def _record(self, call: NativeCall, undo: int) -> list[int]:
         slots, start = [self._argument(argument) for argument in call.arguments], len(self._arguments)
         self._arguments.extend(slots)
-        self._keep(call.code)
-        return [self._number(call.code.address), start, self._keep(call.name), undo]
+        if call.code not in self._code_slots:
+            self._code_slots[call.code] = self._new_slot()
+        return [self._code_slots[call.code], start, self._keep(call.name), undo]
 
     def launch(self, call: NativeCall, undo: NativeCall | None = None) -> None:
         if undo is not None:
@@ -188,7 +193,7 @@ class ProgramWriter:
         self._releases.clear()
 
     def call(
-        self, function: Callable[..., tuple[Any, ...]], arguments: Sequence[Named], results: Sequence[Named]
+        self, function: Snippet | Callable[..., tuple[Any, ...]], arguments: Sequence[Named], results: Sequence[Named]
     ) -> None:
         """Call a Python function, which returns a tuple with an item for each result."""
         self._flush()
@@ -196,12 +201,12 @@ class ProgramWriter:
         self._emit(Op.CALL, self._keep(function), first, *registers)
         self._objects.update((name, first + position) for position, name in enumerate(results))
 
-    def finish(self, outputs: Sequence[Named]) -> _launcher.Program:
+    def finish(self, outputs: Sequence[Named], calls_torch: bool) -> Blueprint:
         self._flush()
         self._emit(Op.RETURN, *map(self._object, outputs))
-        launches = array("i")
+        launches: list[int] = []
         for *fields, undo in self._launches + self._undo_launches:
-            launches.extend((*fields, undo if undo < 0 else len(self._launches) + undo))
-        code, arguments, slots = self._code.tobytes(), self._arguments.tobytes(), self._initial_slots.tobytes()
-        counts = len(self._schedule.inputs), self._object_count
-        return _launcher.Program(code, arguments, launches.tobytes(), slots, tuple(self._constants), *counts)
+            launches += (*fields, undo if undo < 0 else len(self._launches) + undo)
+        tables = self._instructions, self._arguments, launches, self._initial_slots
+        code = {slot: loaded for loaded, slot in self._code_slots.items()}
+        return Blueprint(*tables, code, self._constants, len(self._schedule.inputs), self._object_count, calls_torch)

@@ -7,6 +7,7 @@ from typing import Any
 
 from framejit.compiler.cpu.templates.lowering import attention, convolution, matmul, padding, plain_attention
 from framejit.compiler.lowering.registry import overloads
+from framejit.compiler.target import Target
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "mm bmm mv dot": matmul.multiply,
@@ -16,6 +17,6 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_flash_attention_for_cpu": attention.flash_attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": attention.flash_attention_backward,
 }
-LOWERINGS = {operator: lower for names, lower in _BY_NAME.items() for operator in overloads(names)}
-LOWERINGS[plain_attention.plain_attention] = plain_attention.lower
-PASSES = [padding.absorb_padding, plain_attention.find_attention]
+_LOWERINGS = {operator: lower for names, lower in _BY_NAME.items() for operator in overloads(names)}
+_LOWERINGS[plain_attention.plain_attention] = plain_attention.lower
+TARGET = Target(_LOWERINGS, [padding.absorb_padding, plain_attention.find_attention])
