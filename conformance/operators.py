@@ -22,6 +22,7 @@ DTYPES = (
 )
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 TOLERANCES |= {torch.complex128: TOLERANCES[torch.float64], torch.complex64: TOLERANCES[torch.float32]}
+HALVES = (torch.float16, torch.bfloat16)
 # Their results are whatever the memory held.
 UNDEFINED = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -57,6 +58,16 @@ def assert_same(actual, expected, name, precision):
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
+def in_float64(value):
+    return value.double() if isinstance(value, torch.Tensor) and value.dtype in HALVES else value
+
+
+def is_more_exact(actual, expected, exact):
+    """Where eager itself adds up in half precision, its result can be further from the truth than the tolerance."""
+    is_alike = (actual.dtype, actual.shape, actual.stride()) == (expected.dtype, expected.shape, expected.stride())
+    return is_alike and (actual - exact).abs().max() < (expected - exact).abs().max() < float("inf")
+
+
 def check(op, sample, dtype, dynamic):
     """Raises on a difference. Returns whether the operator became generated code alone."""
 
@@ -69,8 +80,13 @@ def check(op, sample, dtype, dynamic):
     if isinstance(actual, type) or isinstance(expected, type):
         assert actual is expected, f"{actual} instead of {expected}"
         return False
-    for pair in zip(actual, expected, strict=True):
-        assert_same(*pair, op.name, TOLERANCES.get(dtype, 0))
+    for place, pair in enumerate(zip(actual, expected, strict=True)):
+        try:
+            assert_same(*pair, op.name, TOLERANCES.get(dtype, 0))
+        except AssertionError:
+            if dtype not in HALVES or not is_more_exact(*pair, outcome(call, sample.transform(in_float64))[place]):
+                raise
+            print(f"nearer to float64 than eager: {op.full_name} {dtype}")
     stats = framejit.stats(jitted)
     return stats.kernels > 0 and not stats.fallbacks
 

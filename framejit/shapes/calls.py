@@ -10,6 +10,7 @@ import torch
 
 from framejit.shapes.contract import CannotInfer, Symbolic
 from framejit.shapes.dispatch import needs_static_sizes
+from framejit.shapes.examples import tensors_in
 from framejit.shapes.float_options import STAND_INS
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
@@ -23,6 +24,7 @@ _ABOUT_MEMORY = (
     torch.Tensor.storage_offset,
     torch.Tensor.untyped_storage,
 )
+_ONLY_FOR_FLOATS = (torch.max_pool1d, torch.nn.functional.max_pool1d)  # but a tensor subclass is let through
 _DTYPES = {torch.SymBool: torch.bool, torch.SymInt: torch.int64}
 
 
@@ -39,6 +41,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
     elif torch.SymFloat in map(type, (*args, *kwargs.values())) and function in STAND_INS:
         if (result := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
             return result
+    elif function in _ONLY_FOR_FLOATS and not tensors_in([*args, *kwargs.values()])[0].is_floating_point():
+        raise CannotInfer(f"{function.__name__} takes only floats")
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     if not (function is torch.nn.functional.interpolate and args and args[0]._has_symbolic_sizes_strides):

@@ -18,8 +18,8 @@ _decompositions: dict[OpOverload, Decomposition] = {}
 _BORROWED = (
     "_prelu_kernel_backward elu_backward glu glu_backward "
     "hardshrink_backward hardsigmoid_backward hardswish_backward huber_loss huber_loss_backward log_sigmoid_backward "
-    "logit_backward mish_backward native_dropout_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss "
-    "soft_margin_loss_backward softplus_backward softshrink_backward"
+    "logit_backward mish_backward native_dropout_backward smooth_l1_loss smooth_l1_loss_backward "
+    "softplus_backward softshrink_backward"
 )
 
 
