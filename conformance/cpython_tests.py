@@ -32,9 +32,6 @@ TIME_LIMIT_S = 20
 
 # Tests of the interpreter's own workings, which a JIT cannot keep, and what each is about.
 EXEMPT = {
-    "descr.SharedKeyTests.test_subclasses": "a dict's size in memory",
-    "dict.DictTest.test_splittable_popitem": "a dict's size in memory",
-    "iter.TestCase.test_reduce_mutating_builtins_iter": "deletes built-ins that the compiler itself needs",
     "contextlib.Test*ExitStack.test_exit_exception_traceback": "frames",
     "exceptions.ExceptionTests.testSettingException": "frames",
     "exceptions.PEP626Tests.*": "frames",
@@ -49,8 +46,6 @@ EXEMPT = {
     "iter.TestCase.test_ref_counting_behavior": "reference counts",
     "ordered_dict.*.test_highly_nested_subclass": "reference counts",
     "raise.TestContext.test_3611": "reference counts",
-    "builtin.TestBreakpoint.test_envar_good_path_builtin": "replaces `int`, which the compiler itself needs",
-    "functools.TestLRU*.test_lru_reentrancy_with_len": "replaces `len`, which the compiler itself needs",
 }
 
 

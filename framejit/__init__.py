@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from framejit.support import collector
+
 # Traced code names this one, and must not run into an import.
 from framejit.support.marks import graph_break as graph_break
 
@@ -48,7 +50,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("framejit.backends")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'framejit' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"framejit.{_MODULE_OF[name]}"), name)
+    with collector.paused():
+        value = globals()[name] = getattr(importlib.import_module(f"framejit.{_MODULE_OF[name]}"), name)
     return value
 
 

@@ -119,7 +119,7 @@ class _Pipeline:
         unsaved = [at for at in unwritten if storages[at].initial in needed and storages[at] not in training.watched]
         drawn = [item for value in tape.effects if value.effect for item in leaves(value.example)]
         return Rerun(
-            self._module.forward,
+            self._module,
             torch.is_grad_enabled(),
             AutocastState(),
             unwritten,

@@ -38,7 +38,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Rerun:
-    graph: Callable[..., Sequence[Any]]
+    module: torch.fx.GraphModule
     grad_enabled: bool
     autocast: AutocastState
     unwritten: list[int]  # positions of tensor inputs
@@ -103,7 +103,7 @@ class Rerun:
             inputs[position] = graft(tensor, data) if tensor.requires_grad else data
         edges = {place: get_gradient_edge(inputs[place.position]) for place in places if place.kind == "input"}
         with self._modes(snapshot):
-            outputs = self.graph(*inputs)
+            outputs = self.module.forward(*inputs)
         for place in {*places} - edges.keys():
             tensor = (inputs if place.kind == "written input" else outputs)[place.position]
             edges[place] = get_gradient_edge(private.view_base(tensor) if place.kind == "base of output" else tensor)

@@ -140,8 +140,8 @@ def _cause(cause: Break, count: int) -> Cause:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Location):
-        return value._asdict()
+    if isinstance(value, Location | KernelRecord):
+        return _plain(value._asdict())
     if dataclasses.is_dataclass(value):
         return {name: _plain(field) for name, field in vars(value).items()}
     if isinstance(value, dict):

@@ -20,7 +20,7 @@ from framejit.support.errors import FramejitWarning, InternalError, Verification
 from framejit.support.records import GraphRecord, Location, Record
 from framejit.tracer import scalars
 from framejit.tracer.segment import Segment
-from framejit.tracer.torch_rules import modes
+from framejit.tracer.torch_rules import graph_modules, modes
 from framejit.variables import Scalar, TensorValue
 
 _NEVER_REPLAYED = (MemoryError, torch.OutOfMemoryError, VerificationError)
@@ -64,8 +64,8 @@ def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guar
     code, graph = segment.code, segment.tx.graph
     with record.owner.phase("trace"):
         module = graph.scope.finish([graph.argument(output) for output in code.outputs])
+        record.code = graph_modules.listing(module.graph)
     module.meta.update(shapes=graph.shapes, record=record, needs_transaction=graph.needs_transaction)
-    record.code = module.code
     inputs = list(graph.inputs.values())
     reals = [value.hint if isinstance(value, Scalar) else value.real for value in inputs]
     overlap = _overlap_guard(list(graph.written_inputs), inputs)

@@ -22,7 +22,7 @@ from framejit.frames.hook import RUN_ORIGINAL, Suspension, call_intercepting
 from framejit.frames.options import Options
 from framejit.frames.sites import Site
 from framejit.guards.program import GuardProgram, SegmentCache
-from framejit.support import collector, progress
+from framejit.support import collector, pristine, progress
 from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError
 from framejit.support.records import Break, Location, Recompile, Record
 from framejit.tracer import breaks
@@ -31,6 +31,8 @@ from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import Policy
 from framejit.tracer.segment import Action, describe, trace_segment
+
+globals()["__builtins__"] = pristine.BUILTINS
 
 RECOMPILE_LIMIT = 16  # live segments at one site
 SEGMENT_LIMIT = 2000  # compiles of one jitted callable, at all sites and over its whole life
@@ -104,7 +106,8 @@ class Runner:
         return sum(site.cache.hits for site in list(self._sites.values()) if site.position[-1].offset == 0)
 
     def entry(self, code: CodeType) -> SegmentCache | None:
-        return self._site((FramePosition(decode(code), 0, ()),)).cache
+        with pristine.restored():
+            return self._site((FramePosition(decode(code), 0, ()),)).cache
 
     def _site(self, position: Position) -> Site:
         return self._sites.get(position) or self._sites.setdefault(position, Site(position, self._site, self._on_miss))
@@ -153,6 +156,10 @@ class Runner:
     def _may_compile(self, site: Site, slots: Sequence[Any]) -> bool:
         if site.compiles < 0:
             return False
+        if names := pristine.replaced():
+            with pristine.restored():
+                self._give_up(breaks.REPLACED_BUILTIN(names[0]), site, slots)
+            return False
         reason = site.cache.entries[0][0].explain(*slots) if site.cache.entries else ""
         site.cache.prune()
         # Segments of objects that have been freed count for less, but a stream of new objects must end too.
@@ -161,19 +168,22 @@ class Runner:
             if site.compiles:
                 self.record.add_recompile(Recompile(_place(site, slots), reason))
             return True
-        cause = describe(
-            breaks.RECOMPILE_LIMIT(reason if is_full else "its many breaks leave little to compile"),
-            [_place(site, slots)],
-        )
-        if self.options.fullgraph:
-            raise GraphBreakError(cause)
+        why = breaks.RECOMPILE_LIMIT(reason if is_full else "its many breaks leave little to compile")
+        cause = self._give_up(why, site, slots)
         site.compiles = -1
-        self.record.add_break(cause)
         if not self._has_warned:
             self._has_warned = True
             message = f"framejit stops recompiling {self.record.name}: calls that miss run uncompiled.\n{cause}"
             warnings.warn(message, FramejitWarning, stacklevel=3)
         return False
+
+    def _give_up(self, why: breaks.GraphBreak, site: Site, slots: Sequence[Any]) -> Break:
+        cause = describe(why, [_place(site, slots)])
+        if self.options.fullgraph:
+            raise GraphBreakError(cause)
+        if cause not in self.record.breaks:
+            self.record.add_break(cause)
+        return cause
 
     def _compile(self, site: Site, slots: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
         try:

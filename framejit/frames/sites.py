@@ -12,8 +12,11 @@ from typing import Any
 
 from framejit.frames import resume
 from framejit.guards.program import SegmentCache
+from framejit.support import pristine
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.policy import History
+
+globals()["__builtins__"] = pristine.BUILTINS
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 

@@ -8,7 +8,6 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from framejit.polyfills.protocols import search
 from framejit.polyfills.registry import UNSET, fail_as, give_up, polyfill, same_or_equal
 
 _KEYS: Any = type({0: 0}.keys())
@@ -30,11 +29,6 @@ def _base(sequence: Any) -> Any:
 def _stored(sequence: Any) -> Any:
     """An iterator over the items themselves, whatever a subclass's `__iter__` does."""
     return _base(sequence).__iter__(sequence)
-
-
-@polyfill(list.__contains__, tuple.__contains__, deque.__contains__)
-def contains(self: Any, wanted: Any, /) -> bool:
-    return search(_stored(self), wanted)
 
 
 @polyfill(list.count, tuple.count, deque.count)

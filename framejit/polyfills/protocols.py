@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from framejit.polyfills.registry import UNSET, give_up, same_or_equal
 from framejit.polyfills.statements import special_method
 
 _MATCHES_ITSELF = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
-
-
-def search(items: Iterable[Any], wanted: Any, /) -> bool:
-    for item in items:  # noqa: SIM110
-        if same_or_equal(item, wanted):
-            return True
-    return False
 
 
 def ask_length_hint(items: Any, /) -> None:

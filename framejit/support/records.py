@@ -50,8 +50,7 @@ class Recompile:
     reason: str  # the guard that failed, in the user's names
 
 
-@dataclass(frozen=True)
-class KernelRecord:
+class KernelRecord(NamedTuple):
     name: str
     operators: tuple[str, ...]
     source: str

@@ -30,8 +30,8 @@ class GraphBreak(Exception):
         self.reason = reason
 
 
-class OverBudget(GraphBreak):
-    """The segment as a whole is too much to trace."""
+class WholeSegment(GraphBreak):
+    """CPython has to run all of the segment: it is too much to trace, or tracing it would show."""
 
 
 class Cut(Exception):
@@ -131,6 +131,12 @@ RECOMPILE_LIMIT = _kind(
     "recompile-limit",
     "it was compiled too many times, most recently because {}",
     "pass what varies as a tensor or a number, or keep it out of the jitted function",
+    abandons_frame=True,
+)
+REPLACED_BUILTIN = _kind(
+    "replaced-builtin",
+    "`builtins.{}` has been replaced, and the compiler depends on it",
+    "patch the name in your own module instead",
     abandons_frame=True,
 )
 DEBUGGER = _kind(

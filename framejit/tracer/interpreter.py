@@ -101,7 +101,7 @@ def _run(tx: Tracer, base: int, *, resumable: bool) -> Value | None:
             frame.stack.append(outcome)
         elif isinstance(outcome, Frame):
             if len(frames) >= min(MAX_CALL_DEPTH, tx.headroom):
-                raise breaks.OverBudget(breaks.LIMIT, f"calls nest more than {len(frames)} deep")
+                raise breaks.WholeSegment(breaks.LIMIT, f"calls nest more than {len(frames)} deep")
             frames.append(outcome)
         else:
             frames.pop()
@@ -156,7 +156,7 @@ def _check_budgets(tx: Tracer) -> None:
         raise breaks.LIMIT(f"this call runs over {MAX_IDLE_WORK_PER_STEP * scale:,} Python instructions")
     if idle > MAX_IDLE_WORK * scale or tx.work > MAX_WORK * scale:
         budget = MAX_IDLE_WORK if idle > MAX_IDLE_WORK * scale else MAX_WORK
-        raise breaks.OverBudget(breaks.LIMIT, f"it runs over {budget * scale:,} Python instructions")
+        raise breaks.WholeSegment(breaks.LIMIT, f"it runs over {budget * scale:,} Python instructions")
 
 
 def jump(tx: Tracer, frame: Frame, target: int) -> None:

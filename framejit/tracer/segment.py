@@ -20,7 +20,7 @@ from framejit.guards.sources import Slot
 from framejit.support.errors import GraphBreakError
 from framejit.support.records import Break, Location
 from framejit.tracer import breaks, constants, interpreter, rules  # noqa: F401  (`rules` fills the tables of handlers)
-from framejit.tracer.breaks import Cut, GraphBreak, OverBudget, Raised
+from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
 from framejit.tracer.frame import PENDING, Frame, FramePosition, Position
 from framejit.tracer.origins import Origin, is_users, origin_of
 from framejit.tracer.policy import History, Policy
@@ -32,7 +32,7 @@ from framejit.variables import NULL, Constant, Object, Unread, Value
 
 _RECURSION_LEVELS = 2  # a break under more levels than this leaves the recursive call to CPython
 _STACK_RESERVE = 50
-_OVER_BUDGET_GUARDS = 64  # enough to tell a small job from the large one that was given up
+_ABANDONED_GUARDS = 64  # enough to tell a small job from the large one that was given up
 
 
 class Action(enum.Enum):
@@ -204,8 +204,8 @@ def _ending_for_break(tx: Tracer, graph_break: GraphBreak) -> Ending:
     kind, frames = graph_break.kind, tx.frames[: tx.resumable_depth]
     cause = describe(graph_break, [frame.location for frame in tx.frames])
     instruction = frames[-1].listing.instructions[frames[-1].offset]
-    if isinstance(graph_break, OverBudget):
-        return Ending(0, Action.FINISH_FRAME, cause, tx.all_guards()[:_OVER_BUDGET_GUARDS])
+    if isinstance(graph_break, WholeSegment):
+        return Ending(0, Action.FINISH_FRAME, cause, tx.all_guards()[:_ABANDONED_GUARDS])
     if kind.may_be_an_error and tx.policy.fullgraph:
         return Ending(0, Action.FINISH_FRAME, cause, _guards(tx), unless_it_raises=True)
     step = min((frame.called_at for frame in _atomic_frames(frames) if frame.called_at >= 0), default=tx.step)

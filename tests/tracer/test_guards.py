@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -145,3 +146,16 @@ def test_compiling_keeps_no_input_alive():
         assert reference() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore::framejit.FramejitWarning")
+def test_nothing_is_compiled_while_an_essential_builtin_is_replaced():
+    def function(x, items):
+        return x + len(items)
+
+    fast, x = framejit.jit(function, backend="eager"), torch.zeros(1)
+    with mock.patch("builtins.len", lambda _: 7):
+        patched = fast(x, [0])
+    assert (patched.item(), framejit.stats(fast).graphs) == (7, 0)
+    assert [cause.kind for cause in framejit.report(fast).breaks] == ["replaced-builtin"]
+    assert (fast(x, [0]).item(), framejit.stats(fast).graphs) == (1, 1)

@@ -245,3 +245,14 @@ def test_fullgraph_gives_eagers_own_error(function):
 @pytest.mark.parametrize("first", range(0, 60, 20))
 def test_random_programs(first):
     assert sum(python_programs.check(seed) for seed in range(first, first + 20)) > 0
+
+
+@pytest.mark.filterwarnings("ignore::framejit.FramejitWarning")
+def test_the_size_of_a_container_in_memory_is_cpythons():
+    def function(x):
+        table = dict.fromkeys(range(100))
+        for key in range(99):
+            del table[key]
+        return x + sys.getsizeof(table)
+
+    Differential(function).check(torch.zeros(1))

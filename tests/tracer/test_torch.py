@@ -1,6 +1,7 @@
 """The torch side of tracing: modules, modes, data-dependent values and operators that take functions."""
 
 import copy
+import pickle
 import threading
 
 import pytest
@@ -277,3 +278,23 @@ def test_a_backward_that_reads_outside_state_sees_it_when_it_runs():
     Reverse.strength = 3.0
     total.backward()
     assert x.grad.tolist() == [-3] * 4
+
+
+def test_an_operator_is_not_taken_for_the_wrapper_of_the_same_name():
+    traces_whole(lambda x: torch.stft(x, 4, window=x[:4], center=False, return_complex=True), torch.randn(16))
+
+
+def test_a_dtype_that_eager_refuses_is_refused():
+    assert isinstance(Differential(lambda x: F.max_pool1d(x, 2)).check(X.long()[None]), RuntimeError)
+
+
+def test_the_captured_module_is_an_ordinary_one():
+    modules = []
+
+    def backend(module, inputs):
+        modules.append(copy.deepcopy(module))
+        return module
+
+    assert framejit.jit(lambda x: x.sin() + 1, backend=backend)(X).equal(X.sin() + 1)
+    assert ".sin()" in modules[0].code and ".sin()" in str(modules[0])
+    assert pickle.loads(pickle.dumps(modules[0]))(X)[0].equal(X.sin() + 1)

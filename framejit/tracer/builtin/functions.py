@@ -249,3 +249,9 @@ def _debugger(name: str) -> Callable[..., None]:
 for _inspector in (breakpoint, sys.settrace):
     handles(_inspector)(_debugger(_inspector.__name__))
 handles_named("pdb", "set_trace")(_debugger("set_trace"))
+
+
+@handles(sys.getsizeof)
+def _size_in_memory(tx: Tracer, /, *args: Value) -> None:
+    """It depends on an object's history, and on which other objects have been made."""
+    raise breaks.WholeSegment(breaks.DEBUGGER, "`sys.getsizeof` needs real objects from here on")

@@ -150,6 +150,11 @@ def _iterate(tx: Tracer, self: Sequence, /) -> Value:
     return _walk(tx, self, _ITERATOR_TYPES.get(_family(self), _ITERATOR_TYPES[tuple]), itertools.count())
 
 
+@handles(*methods("__contains__", list, tuple, deque))
+def _contains(tx: Tracer, self: Sequence, wanted: Value, /) -> Value:
+    return constants.boolean(operators.search(tx, _iterate(tx, self), wanted))
+
+
 @handles(list.__reversed__, deque.__reversed__)
 def _iterate_backwards(tx: Tracer, self: Sequence, /) -> Value:
     kind = type(reversed(_family(self)()))

@@ -384,12 +384,15 @@ def _no_attribute(tx: Tracer, owner: Value, name: str) -> Exception:
     ):
         subject = f"'{owner.type.__name__}' object"
     else:
-        subject = None
+        return _unworded_error(tx, name=Constant(name), obj=owner)
     error = constants.raised(tx, AttributeError, f"{subject} has no attribute '{name}'")
     error.exception.fields.update(name=Constant(name), obj=owner)
-    if subject is None:
-        del error.exception.fields["args"]  # the wording varies: reading it is a break
     return error
+
+
+def _unworded_error(tx: Tracer, **fields: Value) -> Raised:
+    """An AttributeError whose message varies between versions. It has no `args`, so reading them is a break."""
+    return Raised(tx.new_object(AttributeError, **fields))
 
 
 def set_attribute(tx: Tracer, owner: Value, name: str, value: Value) -> None:
@@ -417,9 +420,7 @@ def _generic_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
         return
     attributes = instance_dict(tx, owner)
     if attributes is None or (value is ABSENT and storage.get_entry(tx, attributes, name) is ABSENT):
-        error = constants.raised(tx, AttributeError)
-        del error.exception.fields["args"]
-        raise error
+        raise _unworded_error(tx)
     if attributes.source is not None and tx.frame in tx.asked_if_compiling:
         tx.compile_time_writes[attributes] = tx.frame
         if len(tx.graph.scopes) > 1:  # a subgraph cannot have this write, but may have what eager does in its place
@@ -520,9 +521,7 @@ def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = 
 def _bind_explicitly(tx: Tracer, attribute: Value, instance: Value, owner: Value = NONE, /) -> Value | None:
     bound = bind(tx, attribute, None if instance is NONE else instance, instance.type)
     if bound is ABSENT:
-        error = constants.raised(tx, AttributeError)
-        del error.exception.fields["args"]  # the wording varies: reading it is a break
-        raise error
+        raise _unworded_error(tx)
     return bound
 
 
@@ -538,9 +537,7 @@ def _property_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value =
 def _property_set(tx: Tracer, descriptor: Value, instance: Value, value: Value = ABSENT, /) -> Value:
     setter = field(tx, descriptor, "fdel" if value is ABSENT else "fset")
     if setter is NONE:
-        error = constants.raised(tx, AttributeError)
-        del error.exception.fields["args"]
-        raise error
+        raise _unworded_error(tx)
     calls.call(tx, setter, [instance] if value is ABSENT else [instance, value])
     return NONE
 

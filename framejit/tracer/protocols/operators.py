@@ -9,11 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from framejit.polyfills import protocols as polyfills
 from framejit.support.type_facts import C_CALLABLES
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.builtin import storage
-from framejit.tracer.protocols import attributes, calls
+from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import operators as torch_operators
 from framejit.variables import (
@@ -247,7 +246,11 @@ def contains(tx: Tracer, container: Value, item: Value) -> bool:
         return truth(tx, calls.call(tx, method, [item]))
     if all(attributes.lookup(tx, container.type, name) is ABSENT for name in ("__iter__", "__getitem__")):
         constants.fail_as(tx, operator.contains, container, item)
-    return truth(tx, calls.call_polyfill(tx, polyfills.search, container, item))
+    return search(tx, container, item)
+
+
+def search(tx: Tracer, iterable: Value, wanted: Value) -> bool:
+    return any(equal(tx, item, wanted) for item in iteration.iterate(tx, iterable))
 
 
 def get_item(tx: Tracer, container: Value, key: Value) -> Value:

@@ -19,6 +19,7 @@ from framejit.support import marks
 from framejit.support.records import Location
 from framejit.tracer import breaks
 from framejit.tracer.origins import is_users
+from framejit.tracer.torch_rules.graph_modules import CapturedModule, nameable
 from framejit.tracer.torch_rules.modes import Modes
 from framejit.variables import Constant, DictValue, ListValue, Object, Scalar, TensorValue, Value
 
@@ -70,7 +71,7 @@ class Scope:
             for function, args in self.modes.calls_to_reach(self.first_modes):
                 self.graph.call_function(function, args)
         self.graph.output(tuple(outputs))
-        return GraphModule(self.subgraphs, self.graph)
+        return CapturedModule(self.subgraphs, self.graph)
 
 
 def _identifier(name: str) -> str:
@@ -286,9 +287,7 @@ class GraphBuilder:
         if getattr(target, "__objclass__", None) is torch._C.TensorBase:
             node = self.scope.graph.call_method(target.__name__, tuple(args), kwargs)
         else:
-            if getattr(target, "__module__", "") is None:  # FX cannot name torch's unexported functions
-                target = getattr(torch.ops.aten, target.__name__)
-            node = self.scope.graph.call_function(target, tuple(args), kwargs)
+            node = self.scope.graph.call_function(nameable(target), tuple(args), kwargs)
         location = self._location()
         if (trace := self._stack_traces.get(location)) is None:
             place = f'File "{location.filename}", line {location.lineno}, in {location.function}'
