@@ -15,6 +15,7 @@ from benchmarks.case import Case, tensor_bytes
 _LARGEST_BUFFER = 1 << 29
 _CHAINS = 12  # independent sums, enough to hide the latency of a multiply-add
 _ITERATIONS = 5_000_000
+_SPINS = 100  # for longer than the contenders' idle threads keep a core busy
 
 
 def least_seconds(case: Case, device: str) -> tuple[float, str]:
@@ -77,7 +78,7 @@ def _cpu_flops_per_second() -> float:
     threads = torch.get_num_threads()
     vectors = [torch.zeros(lanes) for _ in range(threads)]
     with ThreadPoolExecutor(threads) as pool:
-        seconds = _best_seconds(lambda: list(pool.map(lambda vector: loop(vector.data_ptr()), vectors)), "cpu", 8)
+        seconds = _best_seconds(lambda: list(pool.map(loop, map(torch.Tensor.data_ptr, vectors))), "cpu", _SPINS)
     return 2 * lanes * _CHAINS * _ITERATIONS * threads / seconds
 
 

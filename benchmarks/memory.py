@@ -12,6 +12,15 @@ from pathlib import Path
 
 import torch
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def return_freed_memory() -> None:
+    """Otherwise malloc keeps pages that were freed, and a later peak reuses them unseen. This slows allocation."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 1 << 16)
+
 
 def peak_bytes(action: Callable[[], object], device: str = "cpu") -> int | None:
     """None where it cannot be measured.

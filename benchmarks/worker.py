@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import catalog, contenders
 from benchmarks.case import Case, Setting, Step
 from benchmarks.jobs import RESULTS, Job
-from benchmarks.memory import peak_bytes
+from benchmarks.memory import peak_bytes, return_freed_memory
 
 _TURN_SECONDS = 0.03
 _SPIN_SECONDS = 0.3  # idle threads of torch and of ONNX Runtime spin for a while, and would slow each other
@@ -132,15 +132,17 @@ def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
     for entrant in entrants:
         entrant.figures["latency_s"] = seconds = average(entrant.times)
         entrant.figures["tokens_per_s"] = case.tokens / seconds or None
-        if entrant.name != catalog.ONNX_RUNTIME:  # it keeps its arena for good, so a call shows nothing
-            peak = peak_bytes(functools.partial(entrant.step, numbers[-1]), job.device)
-            entrant.figures["peak_bytes"] = None if peak is None else peak + contenders.kept_bytes(entrant.name)
     if case.traffic is not None:
         from benchmarks.limits import least_seconds
 
         least, bound = least_seconds(case, job.device)
         for entrant in entrants:
             entrant.figures |= {"share_of_limit": least / entrant.figures["latency_s"], "limit": bound}
+    return_freed_memory()
+    for entrant in entrants:
+        if entrant.name != catalog.ONNX_RUNTIME:  # it keeps its arena for good, so a call shows nothing
+            peak = peak_bytes(functools.partial(entrant.step, numbers[-1]), job.device)
+            entrant.figures["peak_bytes"] = None if peak is None else peak + contenders.kept_bytes(entrant.name)
     return {entrant.name: entrant.figures for entrant in entrants} | wrong
 
 

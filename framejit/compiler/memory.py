@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -11,6 +11,8 @@ from framejit.compiler.layout import extent
 from framejit.compiler.program import leaves, viewed
 from framejit.compiler.schedule import ALIGNMENT, Buffer, Call, Kind, Launch, Schedule, Step, View
 from framejit.compiler.target import Target
+
+_MOST_PACKED_AT_ONCE = 256  # packing takes time for each pair of buffers that are live together
 
 
 def plan_memory(schedule: Schedule, targets: Mapping[str, Target]) -> None:
@@ -69,53 +71,46 @@ def _bytes(buffer: Buffer) -> Index:
 
 def _place(buffers: list[Buffer], first: Mapping[Buffer, int], last: Mapping[Buffer, int]) -> Index:
     """Give offsets to buffers, which come in the order of their first use. Returns the arena's size."""
-    static, symbolic = _Heap(), _Slots()
+    sizes = {buffer: size for buffer in buffers if isinstance(size := _bytes(buffer), int)}
+    changes = sorted(
+        (step, sign * size) for b, size in sizes.items() for step, sign in ((first[b], 1), (last[b] + 1, -1))
+    )
+    peak = max(itertools.accumulate(change for _, change in changes), default=0)
+    large = {buffer: size for buffer, size in sizes.items() if size * _MOST_PACKED_AT_ONCE > peak}
+    slots = _Slots()
     expiring: defaultdict[int, list[Buffer]] = defaultdict(list)
     now = 0
-    for buffer in buffers:
+    for buffer in (buffer for buffer in buffers if buffer not in large):
         for number in range(now, first[buffer]):
             for dead in expiring.pop(number, ()):
-                (static if isinstance(_bytes(dead), int) else symbolic).free(dead)
+                slots.free(dead)
         now = first[buffer]
-        (static if isinstance(_bytes(buffer), int) else symbolic).allocate(buffer)
+        slots.allocate(buffer)
         expiring[last[buffer]].append(buffer)
-    return symbolic.finish(static.size)
+    return slots.finish(_pack(large, first, last))
 
 
-class _Heap:
-    """Best fit, for buffers of known size."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._gaps: list[tuple[int, int]] = []  # start and end, in order
-
-    def allocate(self, buffer: Buffer) -> None:
-        size = hint(_bytes(buffer))
-        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
-        if fitting:
-            start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0])
-            self._gaps.remove(gap)
-            if start + size < end:
-                bisect.insort(self._gaps, (start + size, end))
-        else:
-            start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
-            self.size = start + size
-        buffer.arena_offset = start
-
-    def free(self, buffer: Buffer) -> None:
-        start = hint(buffer.arena_offset)
-        end = start + hint(_bytes(buffer))
-        at = bisect.bisect(self._gaps, (start, end))
-        if at < len(self._gaps) and self._gaps[at][0] == end:
-            end = self._gaps.pop(at)[1]
-        if at and self._gaps[at - 1][1] == start:
-            at -= 1
-            start = self._gaps.pop(at)[0]
-        self._gaps.insert(at, (start, end))
+def _pack(sizes: Mapping[Buffer, int], first: Mapping[Buffer, int], last: Mapping[Buffer, int]) -> int:
+    """Largest first, each at the lowest offset that is free for all its life. Returns where they end."""
+    contemporaries: dict[Buffer, list[Buffer]] = {}
+    live: list[Buffer] = []
+    for buffer in sizes:
+        live = [other for other in live if last[other] >= first[buffer]]
+        for other in live:
+            contemporaries[other].append(buffer)
+        contemporaries[buffer], live = live, [*live, buffer]
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for buffer in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        offset = 0
+        for start, end in sorted(spans[other] for other in contemporaries[buffer] if other in spans):
+            if start < offset + sizes[buffer]:
+                offset = max(offset, end)
+        buffer.arena_offset, spans[buffer] = offset, (offset, offset + sizes[buffer])
+    return max((end for _, end in spans.values()), default=0)
 
 
 class _Slots:
-    """For buffers of symbolic size: one takes over a dead one's slot if that is certain to be large enough."""
+    """For small buffers and symbolic sizes: one takes over a dead one's slot if that is certain to be large enough."""
 
     def __init__(self) -> None:
         self._sizes: list[Index] = []
