@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -102,11 +101,11 @@ class CapturedRunner:
         tape, memory = self.recorder.tape, self.recorder.memory
         outer = tape.origin
         storages = frozenset(memory.alias(tensor).storage for tensor in tensors_in(operands))
-        tape.origin = dataclasses.replace(outer, checkpoint=storages | (outer.checkpoint or frozenset()))
+        tape.origin = outer._replace(checkpoint=storages | (outer.checkpoint or frozenset()))
         results = body(*operands)
         for tensor in tensors_in(results):  # or the next block's backward would run this one too
             value = memory.alias(tensor).storage.value.base
-            value.origin = dataclasses.replace(value.origin, checkpoint=outer.checkpoint)
+            value.origin = value.origin._replace(checkpoint=outer.checkpoint)
         self._enter(outer)
         return results
 

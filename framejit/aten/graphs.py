@@ -15,6 +15,7 @@ from framejit.aten.collectives import overlap_collectives
 from framejit.aten.tape import Tape
 from framejit.aten.values import Value, ancestry, map_nested
 from framejit.backends.contract import CompiledGraph
+from framejit.support.nodes import add_call
 
 aten = torch.ops.aten
 
@@ -50,7 +51,7 @@ def compile_values(
         node = nodes[value] = graph.placeholder(f"input_{index}")
         node.meta["val"] = value.example
     for value in overlap_collectives(tape, [value for value in body if value.target is not None]):
-        nodes[value] = _add_call(graph, value, nodes, consumer.fallbacks)
+        nodes[value] = _add_value(graph, value, nodes, consumer.fallbacks)
     for target, source in zip(writes, owned, strict=False):
         graph.call_function(aten.copy_.default, (nodes[target], nodes[source])).meta["val"] = target.example
     graph.output(tuple(nodes[value] for value in owned[len(writes) :]))
@@ -72,7 +73,7 @@ def _with_own_memory(tape: Tape, values: Sequence[Value], inputs: Sequence[Value
     return owned
 
 
-def _add_call(graph: fx.Graph, value: Value, nodes: Mapping[Value, fx.Node], fallbacks: Collection[str]) -> fx.Node:
+def _add_value(graph: fx.Graph, value: Value, nodes: Mapping[Value, fx.Node], fallbacks: Collection[str]) -> fx.Node:
     def node_of(item: Any) -> Any:
         return nodes[item] if type(item) is Value else item
 
@@ -80,7 +81,7 @@ def _add_call(graph: fx.Graph, value: Value, nodes: Mapping[Value, fx.Node], fal
     is_operator = isinstance(target, OpOverload)
     name = target._opname if is_operator else getattr(target, "__name__", "call")
     args, kwargs = map_nested(node_of, value.args), map_nested(node_of, value.kwargs)
-    node = graph.create_node("call_function", target, args, kwargs, f"{name}_{len(nodes)}")
+    node = add_call(graph, "call_function", target, args, kwargs, f"{name}_{len(nodes)}")
     node.meta.update(val=value.example, fallible=value.fallible, effect=value.fallible)
     if value.origin.location is not None:
         node.meta["location"] = value.origin.location

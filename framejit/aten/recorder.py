@@ -21,7 +21,7 @@ from framejit.aten.tape import Tape
 from framejit.aten.values import Unrecordable, Value, map_nested
 from framejit.shapes import CannotInfer, Example, ShapeContext, written_arguments
 from framejit.shapes.contract import Symbolic
-from framejit.shapes.dispatch import active, decompose, without_saved_tensor_hooks
+from framejit.shapes.dispatch import active, decompose
 from framejit.shapes.examples import tensors_in
 from framejit.shapes.operators import argument, traits
 from framejit.shapes.quiet import refusing
@@ -45,7 +45,7 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         """Raises CannotInfer where torch refuses a call on examples, but a bug of the recorder's as it is."""
         try:
-            with refusing(), without_saved_tensor_hooks(), active(self):
+            with refusing(), active(self):
                 yield
         finally:
             if self._bug is not None:

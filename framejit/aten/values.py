@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._ops import OpOverload
 
@@ -16,14 +16,14 @@ from framejit.support.records import Location
 
 # Matches the names of operators, and of their autograd nodes.
 HEAVY = re.compile(r"^(add|b|addb|badd?b)?m[mv]|convolution|attention|rnn", re.IGNORECASE)
+_CONTAINERS = (list, tuple, dict)
 
 
 class Unrecordable(CannotInfer):
     """The graph is legitimate, but has no functional form here. It runs as it was captured."""
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """What holds for all the operators that one captured node runs, forward and backward."""
 
     location: Location | None = None
@@ -74,13 +74,12 @@ class Value:
 
 def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
     """Apply a function to the leaves of nested lists, tuples and dicts."""
-    if isinstance(item, list):
-        return [map_nested(function, part) for part in item]
-    if isinstance(item, tuple):
-        return tuple([map_nested(function, part) for part in item])
+    if not isinstance(item, _CONTAINERS):
+        return function(item)
     if isinstance(item, dict):
-        return {key: map_nested(function, part) for key, part in item.items()}
-    return function(item)
+        return {key: map_nested(function, part) for key, part in item.items()} if item else {}
+    parts = [map_nested(function, part) if isinstance(part, _CONTAINERS) else function(part) for part in item]
+    return parts if isinstance(item, list) else tuple(parts)
 
 
 def leaves(item: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 from framejit.shapes.calls import call_on_examples
 from framejit.shapes.contract import CannotInfer, Inferred, Origin, Symbolic
-from framejit.shapes.dispatch import active, decompose, needs_static_sizes, without_saved_tensor_hooks
+from framejit.shapes.dispatch import active, decompose, needs_static_sizes
 from framejit.shapes.examples import (
     Example,
     Extent,
@@ -176,7 +176,7 @@ class _Observer:
         before = [example._metadata for example in examples]
         unknowns, checks = self._shapes.unknown_count(), self._shapes.check_count()
         try:
-            with refusing(), active(self), without_saved_tensor_hooks():
+            with refusing(), active(self):
                 value = call_on_examples(function, args, kwargs)
         finally:
             if self._bug is not None:

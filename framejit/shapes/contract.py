@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -19,8 +18,7 @@ class NeedsData(CannotInfer):
     """The answer depends on the contents of a tensor."""
 
 
-@dataclass(frozen=True)
-class Inferred:
+class Inferred(NamedTuple):
     """What one call on example values does."""
 
     value: Any  # where eager returns an argument itself, so does this

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,17 +10,22 @@ from torch._ops import OpOverload
 _COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-@contextlib.contextmanager
-def active(mode: Any) -> Iterator[None]:
-    """Send this thread's operators to `mode.__torch_dispatch__`.
+class active:
+    """Send this thread's operators to `mode.__torch_dispatch__`, and keep the user's saved-tensor hooks from examples.
 
     A mode need not be a TorchDispatchMode, which is slow to enter, sets process-wide flags and imports Dynamo.
     """
-    torch._C._push_on_torch_dispatch_stack(mode)
-    try:
-        yield
-    finally:
+
+    def __init__(self, mode: Any) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        self._was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+        torch._C._push_on_torch_dispatch_stack(self._mode)
+
+    def __exit__(self, *exception: object) -> None:
         torch._C._pop_torch_dispatch_stack(None)
+        torch._C._autograd._saved_tensors_hooks_set_tracing(self._was_tracing)
 
 
 def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -38,13 +41,3 @@ def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def needs_static_sizes(error: BaseException | None) -> bool:
     """Whether torch's C++ has refused a symbolic size."""
     return "symbolic sizes/strides" in str(error) or "expected to contain only concrete integers" in str(error)
-
-
-@contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
-    """The user's hooks must not see examples."""
-    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
-    try:
-        yield
-    finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -29,8 +28,7 @@ _OUTSIDE_EFFECTS = {"_print", "record_stream", "from_file"}
 _ABOUT_MEMORY = {"is_pinned", "_pin_memory", "is_set_to", "set_", "_has_same_storage_numel", "_lazy_clone"}
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(NamedTuple):
     name: str
     positions: Mapping[str, int]  # of the arguments, by name
     written: tuple[str, ...]

@@ -69,40 +69,37 @@ def _decode(code: CodeType) -> list[Instruction]:
     groups: list[tuple[list[Instr], TryBegin | None]] = []
     indices: dict[Any, int] = {}
     block: TryBegin | None = None
-    joinable = False
+    previous = ""
     for item in Bytecode.from_code(code, conserve_exception_block_stackdepth=True):
-        if isinstance(item, Label):
-            indices[item] = len(groups)
-            joinable = False
-        elif isinstance(item, (TryBegin, TryEnd)):
-            block = item if isinstance(item, TryBegin) else None
-        elif isinstance(item, Instr):
+        if isinstance(item, Instr):
             for instr in _simplify(item):
-                instr.location = item.location
-                if joinable and _continues(groups[-1][0][-1].name, instr.name):
+                if instr is not item:
+                    instr.location = item.location
+                name = instr.name
+                # CPython must run these together, or they are best treated as one.
+                if previous in ("KW_NAMES", "PRECALL") or (previous == "TO_BOOL" and name.startswith("POP_JUMP_IF")):
                     groups[-1][0].append(instr)
                 else:
                     groups.append(([instr], block))
-                joinable = True
+                previous = name
+        elif isinstance(item, Label):
+            indices[item], previous = len(groups), ""
+        elif isinstance(item, (TryBegin, TryEnd)):
+            block = item if isinstance(item, TryBegin) else None
 
     instructions = []
     line = code.co_firstlineno
     for real, block in groups:
-        line = real[-1].lineno if isinstance(real[-1].lineno, int) else line
+        line = number if isinstance(number := real[-1].lineno, int) else line
         instruction = _normalise(real, line)
-        if real[-1].has_jump():
-            instruction.target = indices[real[-1].arg]
+        if isinstance(label := real[-1].arg, Label):
+            instruction.target = indices[label]
             if instruction.op == "FOR_ITER":
                 instruction.target += len(loop_exit())
         if block is not None and not _is_generator_epilogue(groups[indices[block.target]][0][0]):
             instruction.handler = Handler(indices[block.target], block.stack_depth, block.push_lasti)
         instructions.append(instruction)
     return instructions
-
-
-def _continues(previous: str, name: str) -> bool:
-    """Whether CPython must run the two together, or they are best treated as one."""
-    return previous in ("KW_NAMES", "PRECALL") or (previous == "TO_BOOL" and name.startswith("POP_JUMP_IF"))
 
 
 def _is_generator_epilogue(instr: Instr) -> bool:

@@ -16,6 +16,7 @@ from framejit.guards.kinds import Guard, Is, TensorMatches
 from framejit.guards.sources import Computed, InstanceDict, Item, Slot, Source
 from framejit.shapes import CannotInfer, Inferred, ShapeContext, storage_key
 from framejit.support import marks
+from framejit.support.nodes import add_call
 from framejit.support.records import Location
 from framejit.tracer import breaks
 from framejit.tracer.origins import is_users
@@ -285,9 +286,10 @@ class GraphBuilder:
 
     def add_node(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> Node:
         if getattr(target, "__objclass__", None) is torch._C.TensorBase:
-            node = self.scope.graph.call_method(target.__name__, tuple(args), kwargs)
+            op, target, name = "call_method", target.__name__, target.__name__
         else:
-            node = self.scope.graph.call_function(nameable(target), tuple(args), kwargs)
+            op, target, name = "call_function", nameable(target), target.__name__
+        node = add_call(self.scope.graph, op, target, tuple(args), kwargs, name.strip("_") if "__" in name else name)
         location = self._location()
         if (trace := self._stack_traces.get(location)) is None:
             place = f'File "{location.filename}", line {location.lineno}, in {location.function}'

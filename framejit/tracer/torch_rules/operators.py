@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 import sys
@@ -160,7 +159,7 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
         kwargs = {**kwargs, "device": Constant(device)} if target in _device_constructors() else kwargs
     inferred = infer(tx, target, args, kwargs)
     if any(map(_is_free_number, (*args, *kwargs.values()))):
-        inferred = dataclasses.replace(inferred, fallible=True)
+        inferred = inferred._replace(fallible=True)
     results = _leaves(inferred.value)
     has_effect = inferred.written or inferred.fallible or inferred.random or inferred.data_dependent
     is_new = [
