@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from framejit.shapes.contract import CannotInfer, Symbolic
-from framejit.shapes.dispatch import needs_static_sizes
+from framejit.shapes.dispatch import has_exact_python_version, needs_static_sizes
 from framejit.shapes.examples import tensors_in
 from framejit.shapes.float_options import STAND_INS
 
@@ -45,6 +45,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         raise CannotInfer(f"{function.__name__} takes only floats")
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
+    if not has_exact_python_version(function, args):
+        return function(*args, **kwargs)
     if not (function is torch.nn.functional.interpolate and args and args[0]._has_symbolic_sizes_strides):
         try:
             return function(*args, **kwargs)

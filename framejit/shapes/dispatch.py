@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     try:
         return op._op_dk(_COMPOSITE_KEY, *args, **kwargs)
     except RuntimeError as error:
-        if _COMPOSITE_KEY not in op.py_kernels or not needs_static_sizes(error):
+        if _COMPOSITE_KEY not in op.py_kernels or not (
+            needs_static_sizes(error) and has_exact_python_version(op, args)
+        ):
             raise
     return op.py_kernels[_COMPOSITE_KEY](*args, **kwargs)
 
@@ -41,3 +44,9 @@ def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def needs_static_sizes(error: BaseException | None) -> bool:
     """Whether torch's C++ has refused a symbolic size."""
     return "symbolic sizes/strides" in str(error) or "expected to contain only concrete integers" in str(error)
+
+
+def has_exact_python_version(function: Any, args: Sequence[Any]) -> bool:
+    """torch's Python versions of the resizing operators round integers in another way than its kernels."""
+    resizes = getattr(function, "__name__", "").lstrip("_").startswith(("upsample_", "interpolate"))
+    return not (resizes and args and not args[0].is_floating_point())

@@ -49,3 +49,14 @@ def test_one_hot_checks_its_classes():
     for wrong, message in [(4, "smaller than num_classes"), (-1, "non-negative")]:
         with pytest.raises(RuntimeError, match=message):
             jitted(torch.tensor([wrong, 0]))
+
+
+def test_bytes_are_resized_as_eager_rounds_them():
+    def resize(image):
+        return F.interpolate(image, scale_factor=1.7, mode="bilinear")
+
+    fast, image = (
+        framejit.jit(resize, dynamic=True, fullgraph=True),
+        torch.randint(256, (2, 3, 9, 7), dtype=torch.uint8),
+    )
+    assert fast(image).equal(resize(image))
