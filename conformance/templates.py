@@ -1,4 +1,4 @@
-"""Random products, convolutions and attention against eager, with inaccessible pages right beside every input.
+"""Random products, convolutions, windows and attention against eager, with inaccessible pages beside every input.
 
 python -m conformance.templates [--cases N] [--seed S]; FRAMEJIT_CPU_ISA picks another vector width.
 """
@@ -58,14 +58,39 @@ def convolution(rng, dtype):
     if rng.random() < 0.25:
         axes, groups, channels, filters = 2, 1, 16 * size(rng, 10), 15 + size(rng, 60)
         taps, stride, dilation = [3, 3], [1, 1], [1, 1]
+    elif rng.random() < 0.2:
+        groups, channels, filters = size(rng, 20), 1, rng.choice([1, 1, 2])
     pixels = [(n - 1) * gap + size(rng, (3000, 60, 9)[axes - 1]) for n, gap in zip(taps, dilation, strict=True)]
-    transposed, order = rng.random() < 0.2, rng.choice([None, None, (0, *range(2, axes + 2), 1)])
+    transposed, order = rng.random() < 0.3, rng.choice([None, None, (0, *range(2, axes + 2), 1)])
     padding = [rng.randrange(n // 2 + 1 if transposed else n + 1) * (n > 2 or not transposed) for n in taps]
     weight = (groups * channels, filters, *taps) if transposed else (groups * filters, channels, *taps)
     tensors = [fenced(rng, sizes, dtype, order) for sizes in ((size(rng, 4), groups * channels, *pixels), weight)]
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if transposed:
+        options["output_padding"] = [rng.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
     convolve = getattr(F, f"conv{'_transpose' * transposed}{axes}d")
     return (lambda x, w: convolve(x, w, **options)), tensors, {"transposed": transposed, **options}
+
+
+def window(rng, dtype):
+    """Pooling, padding and resizing."""
+    taps = [size(rng, 4) for _ in range(2)]
+    sizes = (size(rng, 3), size(rng, 20), *(2 * n + size(rng, 30) for n in taps))
+    pooling = {"kernel_size": taps, "stride": [size(rng, 3) for _ in taps], "ceil_mode": rng.random() < 0.5}
+    pooling["padding"] = [rng.randint(0, n // 2) for n in taps]
+    resizing = rng.choice([{"size": (size(rng, 70), size(rng, 70))}, {"scale_factor": rng.choice([0.5, 1.7, 2, 3, 4])}])
+    edges = {"pad": [rng.randint(-1, 2) for _ in range(4)], "mode": rng.choice(["constant", "reflect", "replicate"])}
+    function, options = rng.choice(
+        [
+            (F.max_pool2d, pooling | {"dilation": size(rng, 2)}),
+            (F.avg_pool2d, pooling | {"count_include_pad": rng.random() < 0.5}),
+            (F.pad, edges),
+            (F.interpolate, resizing),
+            (F.interpolate, resizing | {"mode": "bilinear", "align_corners": rng.random() < 0.5}),
+        ]
+    )
+    tensor = fenced(rng, sizes, dtype, rng.choice([None, (0, 2, 3, 1)]))
+    return (lambda x: function(x, **options) * 2), [tensor], {"function": function.__name__, **options}
 
 
 def attention(rng, dtype):
@@ -102,15 +127,15 @@ def matches(actual, expected, exact):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=900)
+    parser.add_argument("--cases", type=int, default=1200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     failed = generated = 0
     for seed in range(options.seed, options.seed + options.cases):
-        rng, kind = random.Random(seed), (product, convolution, attention)[seed % 3]
+        rng, kind = random.Random(seed), (product, convolution, attention, window)[seed % 4]
         torch.manual_seed(seed)
         torch.set_num_threads(rng.choice([1, 2, 3]))
-        dtype = rng.choice([torch.float32] * 7 + list(TOLERANCES))
+        dtype = rng.choice([torch.float32] * 5 + list(TOLERANCES))
         (function, tensors, details), trains = kind(rng, dtype), rng.random() < 0.3
         framejit.reset()
         jitted = framejit.jit(function, fullgraph=True, dynamic=rng.random() < 0.2)

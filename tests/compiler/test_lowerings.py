@@ -19,6 +19,12 @@ CASES = {
     "loss": lambda x, i: F.cross_entropy(x[:3, :, 0], i, x[0, :, 0].abs(), ignore_index=2),
     "joins": lambda x, i: (torch.cat([-x[..., 2:], x[..., :2]], -1) * x, torch.stack([x, x + 1, x > 0], 1)),
     "borders": lambda x, i: (F.pad(x, (2, -1, 1, 0), value=3), x.tril(1), x.flip(0, 2)),
+    "edges": lambda x, i: (F.pad(x, (3, 1, 0, 5), mode="reflect"), F.pad(x, (0, 30), mode="replicate")),
+    "resizing": lambda x, i: (
+        F.interpolate(x[None], scale_factor=4),
+        F.interpolate(x[None], scale_factor=1.5, mode="bilinear"),
+        F.interpolate(x[None], (6, 7), mode="bilinear", align_corners=True),
+    ),
     "cycles": lambda x, i: (x.roll((1, -2), (0, 2)), x.repeat(2, 1, 3)),
     "gathers": lambda x, i: (
         x[i],

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
@@ -298,3 +299,13 @@ def test_the_captured_module_is_an_ordinary_one():
     assert framejit.jit(lambda x: x.sin() + 1, backend=backend)(X).equal(X.sin() + 1)
     assert ".sin()" in modules[0].code and ".sin()" in str(modules[0])
     assert pickle.loads(pickle.dumps(modules[0]))(X)[0].equal(X.sin() + 1)
+
+
+def test_associative_scan():
+    def recur(earlier, later):
+        return earlier[0] * later[0], later[0] * earlier[1] + later[1]
+
+    def both_ways(*xs):
+        return [associative_scan(recur, xs, 1, reverse, "generic") for reverse in (False, True)]
+
+    traces_whole(both_ways, torch.rand(2, 7), torch.rand(2, 7))

@@ -1,5 +1,14 @@
 """From ATen operators to loops. Importing the package fills the table of lowerings."""
 
-from framejit.compiler.lowering import creation, indexing, movement, normalization, pointwise, pooling, reductions
+from framejit.compiler.lowering import (
+    creation,
+    indexing,
+    movement,
+    normalization,
+    pointwise,
+    pooling,
+    reductions,
+    resampling,
+)
 
-__all__ = ["creation", "indexing", "movement", "normalization", "pointwise", "pooling", "reductions"]
+__all__ = ["creation", "indexing", "movement", "normalization", "pointwise", "pooling", "reductions", "resampling"]

@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Sequence
 
 from framejit.compiler import ops
-from framejit.compiler.index import Index, at_most, dot, exact_quotient, maximum, minimum
+from framejit.compiler.index import Index, at_most, dot, maximum, minimum
 from framejit.compiler.ir import Value, indirect_values
 from framejit.compiler.layout import Sizes, extent, is_dense, is_nested, positions, unravel
 from framejit.compiler.lowering.context import Context, Number, Position, require
-from framejit.compiler.lowering.elements import REALS, wrap_dim
+from framejit.compiler.lowering.elements import wrap_dim
 from framejit.compiler.lowering.operand import Operand, Patch
 from framejit.compiler.lowering.registry import lowering
 
@@ -262,13 +262,3 @@ def pixel_shuffle(cx: Context, x: Operand, factor: int) -> Operand:
         return x.load((*batch, source, row // factor, column // factor))
 
     return cx.pointwise(element)
-
-
-@lowering("upsample_nearest2d")
-def enlarge(cx: Context, x: Operand, sizes: Sizes, *scales: object) -> Operand:
-    """Only doubling: for other factors, eager finds the source pixel with a rounded float."""
-    require(x.rank == 4 and x.dtype in REALS)
-    down, across = (exact_quotient(new, old) for new, old in zip(cx.result.sizes[2:], x.sizes[2:], strict=True))
-    require(down == across == 2 and all(scale in (None, 2) for scale in scales))
-    cx.reused(x)
-    return cx.pointwise(lambda index: x.load((*index[:2], index[2] // 2, index[3] // 2)))

@@ -1,4 +1,4 @@
-"""`torch.cond`, `torch.while_loop`, activation checkpointing and `flex_attention`."""
+"""`torch.cond`, `torch.while_loop`, `associative_scan`, activation checkpointing and `flex_attention`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from framejit.polyfills import scans
 from framejit.support import higher_order
 from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles, handles_named
@@ -78,6 +79,11 @@ def _while_loop(tx: Tracer, /, cond_fn: Value, body_fn: Value, carried_inputs: V
     args = (*functions, [*map(graph.argument, tensors_of(tx, carried))], captured)
     examples = [fresh_example(tx, start, needs_grad and start.is_floating_point()) for start in starts]
     return with_tensors(tx, carried, subgraphs.add_call(tx, higher_order.while_loop, args, examples))
+
+
+@handles_named("torch._higher_order_ops.associative_scan", "associative_scan")
+def _associative_scan(tx: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    return calls.call(tx, tx.pin(scans.associative_scan), args, kwargs)
 
 
 @handles_named("torch.utils.checkpoint", "checkpoint")

@@ -116,3 +116,12 @@ def test_zeros_on_both_sides_become_the_convolutions_padding(sides, value, copie
         torch.randn(16, 4, 3, 3),
     )
     assert len(compiled.kernels) == copies
+
+
+def test_gradients_with_more_output_padding_than_stride():
+    def function(x, weight):
+        return F.conv_transpose2d(x, weight, stride=(3, 2), output_padding=(2, 3), dilation=4).square().sum()
+
+    inputs = [torch.randn(sizes, requires_grad=True) for sizes in ((2, 2, 4, 4), (2, 2, 4, 5))]
+    actual, expected = (torch.autograd.grad(f(*inputs), inputs) for f in (framejit.jit(function), function))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

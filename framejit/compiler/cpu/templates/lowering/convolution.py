@@ -50,7 +50,9 @@ def _window(axes: int, stride: Sizes, padding: Sizes, dilation: Sizes, groups: I
     return Window(*numbers, count, (0,) * axes)
 
 
-def _require_images(images: Operand, weight: Operand, window: Window, transposed: bool) -> None:
+def _require_images(images: Operand, weight: Operand, window: Window, transposed: bool, output_padding: Sizes) -> None:
+    # With more padding than this, convolving the output would give more pixels than the input has.
+    require(all(map(operator.lt, _each_axis(output_padding, len(window.stride), 0), window.stride)))
     require(images.rank == weight.rank and 3 <= images.rank <= 5 and weight.sizes[0] % window.groups == 0)
     require(images.sizes[1] == (weight.sizes[0] if transposed else weight.sizes[1] * window.groups))
     require(all(isinstance(size, int) for size in weight.sizes))
@@ -70,9 +72,8 @@ def convolution(
 ) -> Operand:
     dtype = require_floats(images, weight, bias)
     window = _window(max(images.rank - 2, 1), stride, padding, dilation, groups)
-    _require_images(images, weight, window, transposed)
+    _require_images(images, weight, window, transposed, output_padding)
     require(bias is None or bias.sizes == cx.result.sizes[1:2])
-    require(all(map(operator.lt, _each_axis(output_padding, images.rank - 2, 0), window.stride)))
     result = (_convolve_transposed if transposed else _convolve)(cx, images, weight, window, cx.result.sizes)
     if bias is None:
         return result
@@ -95,7 +96,7 @@ def convolution_backward(
 ) -> list[Operand | None]:
     dtype = require_floats(upstream, images, weight)
     window = _window(max(images.rank - 2, 1), stride, padding, dilation, groups)
-    _require_images(images, weight, window, transposed)
+    _require_images(images, weight, window, transposed, output_padding)
     require(len(cx.results) == sum(wanted) and upstream.rank == images.rank)
     require(window.groups == 1 or weight.sizes[1] != 1)  # a depthwise weight gradient would fill no tile
     upstream = cx.reused(upstream)
