@@ -4,17 +4,14 @@ Run as `python -m conformance.gradients [--only NAME ...] [--every N] [--samples
 """
 
 import argparse
-import os
 import sys
-import warnings
 from collections import Counter
 
 import torch
-from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves
 
 import framejit
-from conformance.operators import TOLERANCES, assert_same, spread
+from conformance.operators import TOLERANCES, assert_same, spread, start
 
 
 def differentiate(function, sample):
@@ -66,22 +63,14 @@ def forms(op):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", help="operators, by OpInfo's names")
-    parser.add_argument("--every", type=int, default=1, help="take every nth operator")
-    parser.add_argument("--first", type=int, default=0, help="the number of the first operator")
     parser.add_argument("--samples", type=int, default=6, help="for each operator")
     parser.add_argument("--dtype", default="float32", choices=("float32", "float64", "bfloat16"))
     parser.add_argument("--backend", default="native")
-    parser.add_argument("--dynamic", action="store_true", help="make every size symbolic")
-    options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
-    warnings.simplefilter("ignore")
-    common_methods_invocations.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
+    options, chosen = start(parser)
     dtype = getattr(torch, options.dtype)
-    chosen = [op for op in common_methods_invocations.op_db if not options.only or op.name in options.only]
     chosen = [op for op in chosen if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")]
     samples, compiled, wrong = Counter(), set(), set()
-    for op in chosen[options.first :: options.every]:
+    for op in chosen:
         torch.manual_seed(0)
         for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=True), options.samples, 1):
             for name, call in forms(op):

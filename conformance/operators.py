@@ -91,10 +91,10 @@ def check(op, sample, dtype, dynamic):
     return stats.kernels > 0 and not stats.fallbacks
 
 
-def spread(samples, count, start):
+def spread(samples, count, turn):
     samples = list(samples)
     step = -(-len(samples) // count) or 1
-    return samples[start % step :: step]
+    return samples[turn % step :: step]
 
 
 def cases(op, dtypes, count, thorough):
@@ -117,21 +117,26 @@ def cases(op, dtypes, count, thorough):
         yield from ((None, error.sample_input) for error in op.error_inputs("cpu"))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def start(parser):
+    """Reads the command line. Gives the options, and the operators that they choose."""
     parser.add_argument("--only", nargs="+", help="operators, by OpInfo's names")
     parser.add_argument("--every", type=int, default=1, help="take every nth operator")
     parser.add_argument("--first", type=int, default=0, help="the number of the first operator")
-    parser.add_argument("--samples", type=int, default=4, help="for each operator and dtype")
-    parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
     parser.add_argument("--dynamic", action="store_true", help="make every size symbolic")
-    parser.add_argument("--reference", action="store_true", help="draw from OpInfo's longer lists of samples")
     options = parser.parse_args()
     os.environ["FRAMEJIT_STRICT"] = "1"
     warnings.simplefilter("ignore")
     common_methods_invocations.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
     chosen = [op for op in common_methods_invocations.op_db if not options.only or op.name in options.only]
-    chosen = chosen[options.first :: options.every]
+    return options, chosen[options.first :: options.every]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples", type=int, default=4, help="for each operator and dtype")
+    parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
+    parser.add_argument("--reference", action="store_true", help="draw from OpInfo's longer lists of samples")
+    options, chosen = start(parser)
     dtypes = [getattr(torch, name) for name in options.dtypes]
     totals, generated, wrong = Counter(), set(), set()
     for op in chosen:

@@ -111,10 +111,12 @@ def attention(rng, dtype):
     return attend, tensors, {"mask": kind}
 
 
-def results(function, tensors, trains):
+def results(function, tensors, trains, kind):
     leaves = [tensor.detach().requires_grad_(trains) for tensor in tensors]
     output = function(*leaves)
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.dtype)
+    if kind is window:  # in eager, the strides of these gradients follow those of the one that comes in
+        upstream = torch.empty_like(output).copy_(upstream)
     return [output, *(torch.autograd.grad(output, leaves, upstream) if trains else ())]
 
 
@@ -139,8 +141,8 @@ def main():
         (function, tensors, details), trains = kind(rng, dtype), rng.random() < 0.3
         framejit.reset()
         jitted = framejit.jit(function, fullgraph=True, dynamic=rng.random() < 0.2)
-        actual, expected = (results(contender, tensors, trains) for contender in (jitted, function))
-        exact = results(function, [tensor.double() for tensor in tensors], trains)
+        actual, expected = (results(contender, tensors, trains, kind) for contender in (jitted, function))
+        exact = results(function, [tensor.double() for tensor in tensors], trains, kind)
         generated += framejit.stats(jitted).fallbacks == 0
         if not all(map(matches, actual, expected, exact)):
             failed += 1

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from framejit.shapes import ShapeContext
+from framejit.shapes.examples import without_floors
 
 _TYPICAL_UNKNOWN = 64
 
@@ -80,11 +81,7 @@ def _is_span_unless_empty(stride: Any, span: Any) -> bool:
     """A size that depends on data may be zero, so strides have `max(1, size)` in its place."""
     if isinstance(stride, int) or isinstance(span, int):
         return False
-    bare = stride.node.expr.replace(
-        lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and part.args[0] == 1,
-        lambda part: part.args[1],
-    )
-    return bool(bare == span.node.expr)
+    return bool(without_floors(stride.node.expr) == span.node.expr)
 
 
 def dense_like(shapes: ShapeContext, tensor: torch.Tensor) -> torch.Tensor:

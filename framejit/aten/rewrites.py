@@ -50,15 +50,8 @@ def _rewrite(names: str) -> Callable[[Rewrite], Rewrite]:
 def _filled(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """These depend on no tensor's data, so a backward that uses them saves nothing."""
     name = traits(op).name
-    fill = (
-        0
-        if "zeros" in name
-        else 1
-        if "ones" in name
-        else args[0]
-        if name == "scalar_tensor"
-        else argument(op, args, kwargs, "fill_value")
-    )
+    given = argument(op, args, kwargs, "s" if name == "scalar_tensor" else "fill_value")
+    fill = int("ones" in name) if given is None else given
     example = recorder.shapes.run_operator(op, args, kwargs)
     if kwargs.get("pin_memory"):
         return NotImplemented

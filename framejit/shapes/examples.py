@@ -126,3 +126,11 @@ def stride_sources(sizes: Sequence[int], strides: Sequence[int]) -> dict[int, in
         spans = (inner for inner in reversed(sources) if sizes[inner] * strides[inner] == strides[dim] != 0)
         sources[dim] = next(spans, None)
     return sources
+
+
+def without_floors(stride: Any) -> Any:
+    """A sympy expression without the `max(1, size)` that eager writes in strides. Only empty tensors need it."""
+    return stride.replace(
+        lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and part.args[0] == 1,
+        lambda part: part.args[1],
+    )

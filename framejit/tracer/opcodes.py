@@ -17,7 +17,7 @@ from framejit.tracer.decoder import Instruction
 from framejit.tracer.frame import PENDING, Frame, GeneratorValue
 from framejit.tracer.interpreter import Leave, opcode
 from framejit.tracer.origins import Origin, origin_of
-from framejit.tracer.protocols import attributes, calls, exceptions, iteration, operators
+from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
 from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, SetValue, TupleValue, Value
@@ -148,7 +148,7 @@ def _write_deref(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     if instruction.op == "DELETE_DEREF":
         _load_deref(tx, frame, instruction)
     value = frame.stack.pop() if instruction.op == "STORE_DEREF" else ABSENT
-    attributes.set_field(tx, cell, vars(types.CellType)["cell_contents"], value)
+    assignment.set_field(tx, cell, vars(types.CellType)["cell_contents"], value)
 
 
 def _scope(tx: Tracer, frame: Frame, name: str) -> DictValue:
@@ -238,12 +238,12 @@ def _load_super_attr(tx: Tracer, frame: Frame, instruction: Instruction, functio
 
 @opcode("STORE_ATTR", pops=2)
 def _store_attr(tx: Tracer, frame: Frame, instruction: Instruction, value: Value, owner: Value) -> None:
-    attributes.set_attribute(tx, owner, instruction.arg, value)
+    assignment.set_attribute(tx, owner, instruction.arg, value)
 
 
 @opcode("DELETE_ATTR", pops=1)
 def _delete_attr(tx: Tracer, frame: Frame, instruction: Instruction, owner: Value) -> None:
-    attributes.set_attribute(tx, owner, instruction.arg, ABSENT)
+    assignment.set_attribute(tx, owner, instruction.arg, ABSENT)
 
 
 @opcode("BINARY_SUBSCR", pops=2)

@@ -2,7 +2,7 @@
 
 from framejit.tracer import opcodes
 from framejit.tracer.builtin import context_variables, evaluation, functions, mappings, objects, sequences, sets, text
-from framejit.tracer.protocols import classes
+from framejit.tracer.protocols import classes, descriptors
 from framejit.tracer.torch_rules import control_flow, custom_functions, modules, settings, tensors
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "context_variables",
     "control_flow",
     "custom_functions",
+    "descriptors",
     "evaluation",
     "functions",
     "mappings",

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from framejit.guards import is_plain_tensor
 from framejit.guards.kinds import Equals, Guard, Is, IsPresent, SameObject, TypeIs, Unaliased
 from framejit.guards.sources import MISSING, Computed, Member, Pinned, Source
+from framejit.support.tensor_layout import is_plain_tensor
 from framejit.support.type_facts import (
     C_CALLABLES,
     IDENTITY_CONSTANTS,
@@ -204,10 +204,6 @@ class Tracer:
     def new_class(self, model: type) -> ClassValue:
         value = self._by_identity[id(model)] = self.new(ClassValue(model, None))
         return value
-
-    def known_class(self, kind: type) -> ClassValue | None:
-        value = self._by_identity.get(id(kind))
-        return value if isinstance(value, ClassValue) else None
 
     def pin(self, real: Any) -> Value:
         """Track an object that is the same on every call, such as a module or an entry of a built-in class."""

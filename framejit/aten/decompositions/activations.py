@@ -12,6 +12,8 @@ from framejit.aten.decompositions.table import decomposes
 
 aten = torch.ops.aten
 
+_SIXTH = 0.1666666716337204  # eager rounds it to float32, even for float64
+
 
 @decomposes(aten.threshold_backward.default)
 def _threshold_backward(gradient: Tensor, x: Tensor, threshold: Any) -> Tensor:
@@ -21,6 +23,11 @@ def _threshold_backward(gradient: Tensor, x: Tensor, threshold: Any) -> Tensor:
 @decomposes(aten.hardtanh_backward.default)
 def _hardtanh_backward(gradient: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
     return torch.where((x <= low) | (x >= high), 0, gradient)
+
+
+@decomposes(aten.hardsigmoid_backward.default)
+def _hardsigmoid_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    return torch.where((x > -3) & (x < 3), gradient * _SIXTH, 0)
 
 
 @decomposes(aten.leaky_relu_backward.default)

@@ -50,7 +50,6 @@ class Target:
     isa: str
     vector_bytes: int
     registers: int
-    l1_bytes: int
     l2_bytes: int
     machine: Machine
 
@@ -79,8 +78,7 @@ def _target(forced: str) -> Target:
     chosen = INSTRUCTION_SETS[isa]
     if isa in available[1:] and machine.triple.startswith("x86_64"):
         machine = chosen.machine._replace(triple=machine.triple)
-    sizes = _cache_sizes()
-    return Target(isa, chosen.vector_bytes, chosen.registers, sizes.get(1, 32 << 10), sizes.get(2, 1 << 20), machine)
+    return Target(isa, chosen.vector_bytes, chosen.registers, _cache_sizes().get(2, 1 << 20), machine)
 
 
 def _host() -> tuple[Machine, set[str]]:

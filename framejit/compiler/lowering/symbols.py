@@ -12,6 +12,7 @@ from framejit.compiler.index import Index, Size, at_most, hint, maximum, minimum
 from framejit.compiler.layout import Layout
 from framejit.compiler.lowering.context import Unsupported
 from framejit.compiler.schedule import Call
+from framejit.shapes.examples import without_floors
 
 # Stands in for a size that depends on data, in heuristics.
 _UNKNOWN_HINT = 1024
@@ -70,16 +71,12 @@ class Symbols:
         return Layout(tuple(map(self.convert, sizes)), tuple(map(self._stride, strides)), example.dtype)
 
     def _stride(self, example: Any) -> Index:
-        """As `convert`. Eager writes `max(1, size)` in strides, which differs from `size` only in empty tensors."""
+        """As `convert`, but it may be wrong for an empty tensor."""
         if isinstance(example, int):
             return example
         expression = example.node.expr
         if expression not in self._strides:
-            simpler = expression.replace(
-                lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and part.args[0] == 1,
-                lambda part: part.args[1],
-            )
-            known = self._known.get(expression)
+            simpler, known = without_floors(expression), self._known.get(expression)
             self._strides[expression] = self._convert(simpler, example.node.shape_env) if known is None else known
         return self._strides[expression]
 

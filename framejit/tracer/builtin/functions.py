@@ -17,7 +17,7 @@ from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, handles_named
-from framejit.tracer.protocols import attributes, calls, exceptions, iteration, operators
+from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, Address, ClassValue, Constant, Object, Scalar, TupleValue, Value
 
@@ -81,7 +81,7 @@ def _hasattr(tx: Tracer, owner: Value, name: Value, /) -> Value:
 
 @handles(setattr)
 def _setattr(tx: Tracer, owner: Value, name: Value, value: Value, /) -> Value:
-    attributes.set_attribute(tx, owner, _name(tx, name), value)
+    assignment.set_attribute(tx, owner, _name(tx, name), value)
     return NONE
 
 

@@ -1,4 +1,4 @@
-"""Attribute lookup, assignment and deletion."""
+"""Attribute lookup."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import GeneratorValue
-from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import calls, exceptions
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
@@ -33,7 +32,6 @@ from framejit.variables import (
     ABSENT,
     FALSE,
     NONE,
-    TRUE,
     ClassValue,
     Constant,
     DictValue,
@@ -57,14 +55,13 @@ _READABLE = (
     collections.deque,
     functools.partial,
 )
-_KEPT_IN_CLASS_DICT = ("__doc__", "__module__", "__annotations__", "__abstractmethods__", "__type_params__")
+KEPT_IN_CLASS_DICT = ("__doc__", "__module__", "__annotations__", "__abstractmethods__", "__type_params__")
 _BOUND_TYPES: dict[type, type] = {
     types.MethodDescriptorType: types.BuiltinMethodType,
     types.ClassMethodDescriptorType: types.BuiltinMethodType,
     types.WrapperDescriptorType: types.MethodWrapperType,
 }
 _COMPUTED = ("__isabstractmethod__",)  # but these run code
-_WRITABLE = (types.FunctionType, types.CellType, BaseException, collections.defaultdict, StopIteration)
 _EXCEPTION_DEFAULTS = {"__cause__": NONE, "__context__": NONE, "__traceback__": NONE, "__suppress_context__": FALSE}
 
 
@@ -122,7 +119,7 @@ def bind(tx: Tracer, attribute: Value, instance: Value | None, owner: type) -> V
         return attribute if instance is None else tx.new_method(attribute, instance)
     if kind in C_FIELDS:
         assert isinstance(attribute, Constant)
-        return attribute if instance is None else _get_field(tx, instance, attribute.value)
+        return attribute if instance is None else get_field(tx, instance, attribute.value)
     if kind is types.ClassMethodDescriptorType:
         return tx.new_method(attribute, tx.class_value(owner))
     getter = lookup(tx, kind, "__get__")
@@ -141,7 +138,7 @@ def field(tx: Tracer, owner: Value, name: str, label: str | None = None) -> Valu
     if value is None:
         native = [base for base in owner.type.__mro__ if not is_python_class(base)]
         descriptor = find_in_mro(tuple(native), name, None)
-        return _get_field(tx, owner, descriptor) if label is None else read_field(tx, owner, descriptor, label)
+        return get_field(tx, owner, descriptor) if label is None else read_field(tx, owner, descriptor, label)
     return tx.realize(value)
 
 
@@ -151,7 +148,7 @@ def true_type(value: Value) -> type:
     return value.type if function is None else _BOUND_TYPES.get(function.type, value.type)
 
 
-def _get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
+def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     name, defined_in = descriptor.__name__, descriptor.__objclass__
     if name == "__class__" and defined_in is object:
         return tx.class_value(true_type(owner))
@@ -202,7 +199,7 @@ def read_field(tx: Tracer, owner: Object, descriptor: Any, label: str | None = N
 
 def _model_field(tx: Tracer, owner: ClassValue, descriptor: Any) -> Value:
     name = descriptor.__name__
-    if name in _KEPT_IN_CLASS_DICT and name in owner.members:
+    if name in KEPT_IN_CLASS_DICT and name in owner.members:
         return bind(tx, tx.realize(owner.members[name]), None, owner.real)
     if name.startswith("__annotat") and owner.source is None:
         annotate = owner.members.get("__annotate_func__", NONE)  # from Python 3.14 they are made on first use
@@ -263,7 +260,7 @@ def instance_dict(tx: Tracer, owner: Value) -> DictValue | None:
     return owner.attributes
 
 
-def _is_data_descriptor(tx: Tracer, attribute: Value) -> bool:
+def is_data_descriptor(tx: Tracer, attribute: Value) -> bool:
     kind = attribute.type
     if attribute is ABSENT or kind is types.FunctionType:
         return False
@@ -271,7 +268,7 @@ def _is_data_descriptor(tx: Tracer, attribute: Value) -> bool:
 
 
 def _overrides_instance(tx: Tracer, attribute: Value) -> bool:
-    return _is_data_descriptor(tx, attribute) and lookup(tx, attribute.type, "__get__") is not ABSENT
+    return is_data_descriptor(tx, attribute) and lookup(tx, attribute.type, "__get__") is not ABSENT
 
 
 def _generic_get(tx: Tracer, owner: Value, name: str) -> Value:
@@ -329,7 +326,7 @@ _NATIVE_GETTERS = {
 }
 
 
-def _native_get(tx: Tracer, native: type, owner: Value, name: str) -> Value:
+def native_get(tx: Tracer, native: type, owner: Value, name: str) -> Value:
     getter = _NATIVE_GETTERS.get(native)
     if getter is not None:
         return getter(tx, owner, name)
@@ -345,7 +342,7 @@ def _find(tx: Tracer, owner: Value, name: str) -> Value:
     getter = lookup(tx, owner.type, "__getattribute__")
     try:
         if isinstance(getter, Constant) and getter.type is types.WrapperDescriptorType:
-            found = _native_get(tx, getter.value.__objclass__, owner, name)
+            found = native_get(tx, getter.value.__objclass__, owner, name)
         else:
             found = calls.call(tx, bind(tx, getter, owner, owner.type), [Constant(name)])
     except Raised as raised:
@@ -370,11 +367,11 @@ def find_attribute(tx: Tracer, owner: Value, name: str) -> Value:
 def get_attribute(tx: Tracer, owner: Value, name: str) -> Value:
     found = _find(tx, owner, name)
     if found is ABSENT:
-        raise _no_attribute(tx, owner, name)
+        raise no_attribute(tx, owner, name)
     return found
 
 
-def _no_attribute(tx: Tracer, owner: Value, name: str) -> Exception:
+def no_attribute(tx: Tracer, owner: Value, name: str) -> Exception:
     if isinstance(owner, ClassValue):
         subject = f"type object '{owner.real.__name__}'"
     elif isinstance(owner, Object) and owner.type is types.ModuleType:
@@ -384,193 +381,12 @@ def _no_attribute(tx: Tracer, owner: Value, name: str) -> Exception:
     ):
         subject = f"'{owner.type.__name__}' object"
     else:
-        return _unworded_error(tx, name=Constant(name), obj=owner)
+        return unworded_error(tx, name=Constant(name), obj=owner)
     error = constants.raised(tx, AttributeError, f"{subject} has no attribute '{name}'")
     error.exception.fields.update(name=Constant(name), obj=owner)
     return error
 
 
-def _unworded_error(tx: Tracer, **fields: Value) -> Raised:
+def unworded_error(tx: Tracer, **fields: Value) -> Raised:
     """An AttributeError whose message varies between versions. It has no `args`, so reading them is a break."""
     return Raised(tx.new_object(AttributeError, **fields))
-
-
-def set_attribute(tx: Tracer, owner: Value, name: str, value: Value) -> None:
-    """PyObject_SetAttr. ABSENT deletes."""
-    if value is ABSENT:
-        calls.call(tx, special(tx, owner, "__delattr__"), [Constant(name)])
-    else:
-        calls.call(tx, special(tx, owner, "__setattr__"), [Constant(name), value])
-
-
-def _set_through_descriptor(tx: Tracer, owner: Value, name: str, value: Value) -> bool:
-    attribute = lookup(tx, owner.type, name)
-    if not _is_data_descriptor(tx, attribute):
-        return False
-    setter = special(tx, attribute, "__delete__" if value is ABSENT else "__set__")
-    if setter is ABSENT:
-        raise constants.raised(tx, AttributeError, "__delete__" if value is ABSENT else "__set__")
-    calls.call(tx, setter, [owner] if value is ABSENT else [owner, value])
-    return True
-
-
-def _generic_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
-    """_PyObject_GenericSetAttrWithDict."""
-    if _set_through_descriptor(tx, owner, name, value):
-        return
-    attributes = instance_dict(tx, owner)
-    if attributes is None or (value is ABSENT and storage.get_entry(tx, attributes, name) is ABSENT):
-        raise _unworded_error(tx)
-    if attributes.source is not None and tx.frame in tx.asked_if_compiling:
-        tx.compile_time_writes[attributes] = tx.frame
-        if len(tx.graph.scopes) > 1:  # a subgraph cannot have this write, but may have what eager does in its place
-            tx.policy.eager_frames.add(tx.frame.listing)
-            raise breaks.Retrace
-    storage.set_entry(tx, attributes, name, value)
-
-
-def _class_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
-    """type_setattro."""
-    assert isinstance(owner, ClassValue)
-    is_local, descriptor = owner.source is None, lookup(tx, owner.type, name)
-    is_field = descriptor.type in C_FIELDS
-    if not is_field and _set_through_descriptor(tx, owner, name, value):
-        return
-    can_delete = is_local and not is_field and name in owner.members
-    can_set = not is_field or (is_local and name in (*_KEPT_IN_CLASS_DICT, "__name__", "__qualname__"))
-    if is_immutable_class(owner.real) or not (can_delete if value is ABSENT else can_set):
-        raise breaks.OPAQUE_OBJECT(f"this change to the class `{owner.real.__name__}`")
-    tx.write_to(owner)
-    if is_field and name in ("__name__", "__qualname__", "__module__", "__abstractmethods__"):
-        constants.attempt(tx, vars(type)[name].__set__, owner.real, constants.unwrap(tx, value))
-    if value is ABSENT:
-        del owner.members[name]
-    elif not is_field or name in _KEPT_IN_CLASS_DICT:
-        owner.members[name] = value
-    tx.written_class_names.add(name)
-    for key in [key for key in tx.class_attributes if key[1] == name]:
-        del tx.class_attributes[key]
-
-
-def call_native_slot(tx: Tracer, slot: Any, args: list[Value]) -> Value | None:
-    """A call of `__getattribute__`, `__setattr__` or `__delattr__` of any class written in C."""
-    native, count = slot.__objclass__, {"__getattribute__": 2, "__delattr__": 2, "__setattr__": 3}.get(slot.__name__)
-    if len(args) != count or args[1].type is not str or not issubclass(args[0].type, native):
-        return None
-    owner, name = args[0], constants.unwrap(tx, args[1])
-    if slot.__name__ == "__getattribute__":
-        found = _native_get(tx, native, owner, name)
-        if found is ABSENT:
-            raise _no_attribute(tx, owner, name)
-        return found
-    value = args[2] if count == 3 else ABSENT
-    if isinstance(owner, ClassValue):
-        if native is not type:
-            return None
-        _class_set(tx, owner, name, value)
-    elif native is threading.local or has_generic_attributes(native, for_writing=True):
-        _generic_set(tx, owner, name, value)
-    else:
-        return None
-    return NONE
-
-
-def set_field(tx: Tracer, owner: Object, descriptor: Any, value: Value) -> None:
-    tx.write_to(owner)
-    owner.fields[descriptor.__name__] = value
-    owner.written_fields[descriptor.__name__] = descriptor
-
-
-def _accepts(descriptor: Any, value: Value) -> bool:
-    """Whether the assignment is sure to succeed and to store just this value."""
-    if is_python_class(descriptor.__objclass__):
-        return type(descriptor) is types.MemberDescriptorType
-    if descriptor.__objclass__ not in _WRITABLE or value is ABSENT:
-        return False
-    expected: dict[str, Any] = {
-        **dict.fromkeys(("__name__", "__qualname__"), str),
-        **dict.fromkeys(("__doc__", "__module__", "__annotate__", "cell_contents", "default_factory", "value"), object),
-        **dict.fromkeys(("__type_params__", "args"), tuple),
-        "__annotations__": dict,
-        "__kwdefaults__": dict | None,
-        "__defaults__": tuple | None,
-        **dict.fromkeys(("__cause__", "__context__"), BaseException | None),
-        "__traceback__": types.TracebackType | None,
-        "__suppress_context__": bool,
-    }
-    return issubclass(value.type, expected.get(descriptor.__name__, ()))
-
-
-@handles(*methods("__set__", *C_FIELDS), *methods("__delete__", *C_FIELDS))
-def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = ABSENT, /) -> Value:
-    real = descriptor.value
-    if isinstance(owner, TensorValue):
-        tensors.set_attribute(tx, owner, real, value)
-    elif isinstance(owner, Object) and real.__objclass__ in owner.type.__mro__ and _accepts(real, value):
-        if value is ABSENT and _get_field(tx, owner, real) is ABSENT:
-            raise constants.raised(tx, AttributeError, real.__name__)
-        set_field(tx, owner, real, value)
-        if real is vars(BaseException)["__cause__"]:
-            set_field(tx, owner, vars(BaseException)["__suppress_context__"], TRUE)
-    else:
-        raise unknown_object(owner, f"this assignment to `{real.__objclass__.__name__}.{real.__name__}`")
-    return NONE
-
-
-@handles(*methods("__get__", types.FunctionType, *C_METHODS, *C_FIELDS))
-def _bind_explicitly(tx: Tracer, attribute: Value, instance: Value, owner: Value = NONE, /) -> Value | None:
-    bound = bind(tx, attribute, None if instance is NONE else instance, instance.type)
-    if bound is ABSENT:
-        raise _unworded_error(tx)
-    return bound
-
-
-@handles(vars(property)["__get__"])
-def _property_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = NONE, /) -> Value | None:
-    if instance is NONE:
-        return descriptor
-    getter = field(tx, descriptor, "fget")
-    return None if getter is NONE else calls.call(tx, getter, [instance])
-
-
-@handles(property.__set__, property.__delete__)
-def _property_set(tx: Tracer, descriptor: Value, instance: Value, value: Value = ABSENT, /) -> Value:
-    setter = field(tx, descriptor, "fdel" if value is ABSENT else "fset")
-    if setter is NONE:
-        raise _unworded_error(tx)
-    calls.call(tx, setter, [instance] if value is ABSENT else [instance, value])
-    return NONE
-
-
-@handles(vars(staticmethod)["__get__"])
-def _static_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = NONE, /) -> Value:
-    return field(tx, descriptor, "__func__")
-
-
-@handles(vars(classmethod)["__get__"])
-def _class_method_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = NONE, /) -> Value | None:
-    function = field(tx, descriptor, "__func__")
-    is_plain = lookup(tx, function.type, "__get__") is ABSENT and lookup(tx, function.type, "__call__") is not ABSENT
-    if function.type is not types.FunctionType and not is_plain:
-        return None  # chained descriptors differ between versions
-    return tx.new_method(function, tx.class_value(instance.type) if owner is NONE else owner)
-
-
-_TupleGetter: Any = type(collections.namedtuple("Sample", "first").first)  # type: ignore[attr-defined]
-
-
-def _tuple_getter_index(getter: Any) -> int:
-    return int(getter.__reduce__()[1][0])
-
-
-@handles(vars(_TupleGetter)["__get__"])
-def _named_item(tx: Tracer, getter: Object, instance: Value, owner: Value = NONE, /) -> Value | None:
-    if not isinstance(instance, TupleValue):
-        return getter if instance is NONE else None
-    index = getter.fields["index"] if getter.source is None else tx.query(_tuple_getter_index, getter)
-    return calls.call(tx, Constant(tuple.__getitem__), [instance, index])
-
-
-@handles(_TupleGetter)
-def _new_tuple_getter(tx: Tracer, index: Value, doc: Value, /) -> Value:
-    return tx.new_object(_TupleGetter, index=index, __doc__=doc)

@@ -21,7 +21,7 @@ from framejit.tracer.decoder import Listing, decode
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import handler_for
 from framejit.tracer.origins import Origin, is_users, origin_of
-from framejit.tracer.protocols import attributes, exceptions, iteration
+from framejit.tracer.protocols import assignment, attributes, exceptions, iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import distributed, settings
 from framejit.tracer.torch_rules import operators as torch_operators
@@ -148,7 +148,7 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
         return handled
     if torch_operators.is_operator(real):
         return torch_operators.call_operator(tx, real, args, kwargs)
-    if type(real) is types.WrapperDescriptorType and (result := attributes.call_native_slot(tx, real, args)):
+    if type(real) is types.WrapperDescriptorType and (result := assignment.call_native_slot(tx, real, args)):
         return result
     if (result := exceptions.call_native_constructor(tx, real, args, kwargs)) is not None:
         return result

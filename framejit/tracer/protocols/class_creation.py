@@ -13,7 +13,7 @@ from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles
-from framejit.tracer.protocols import attributes, calls, iteration
+from framejit.tracer.protocols import assignment, attributes, calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, TupleValue, Value
 
@@ -145,7 +145,7 @@ def new_class(
     created.members = members
     for key, contents in zip(_CLASS_CELLS, (created, tx.new_dict(members)), strict=True):
         if isinstance(cell := tx.realize(entries.get(key, ABSENT)), Object) and cell.type is types.CellType:
-            attributes.set_field(tx, cell, vars(types.CellType)["cell_contents"], contents)
+            assignment.set_field(tx, cell, vars(types.CellType)["cell_contents"], contents)
         elif cell is not ABSENT:
             return None
     try:
@@ -180,5 +180,5 @@ def _make_abstract(tx: Tracer, kind: ClassValue, /) -> Value | None:
         return None
     kind.members["_abc_impl"] = tx.new_object(object)
     names = calls.call_polyfill(tx, polyfills.abstract_methods, kind)
-    attributes.set_attribute(tx, kind, "__abstractmethods__", names)
+    assignment.set_attribute(tx, kind, "__abstractmethods__", names)
     return NONE

@@ -10,7 +10,7 @@ import torch
 
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.handlers import handles
-from framejit.tracer.protocols import attributes
+from framejit.tracer.protocols import assignment, attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.variables import ABSENT, NONE, TRUE, Constant, Scalar, TensorValue, Value
@@ -52,7 +52,7 @@ def set_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any, value: Value
     if name == "grad" and tensor.source is not None and (value is NONE or isinstance(value, TensorValue)):
         pair = [graph.example(t) for t in (tensor, value) if isinstance(t, TensorValue)]
         if value is not tensor and len({(str(t.shape), t.dtype, t.device) for t in pair}) == 1:
-            attributes.set_field(tx, tensor, descriptor, value)
+            assignment.set_field(tx, tensor, descriptor, value)
             return
     raise breaks.TENSOR_INTERNALS(f"Tensor.{name} = ...")
 

@@ -109,7 +109,7 @@ def test_weights_that_share_an_input_are_one_launch(layouts):
 @pytest.mark.parametrize(("name", "instruction"), [("avx512", r"vfmadd\w+ps.*zmm"), ("neon", r"fmla\s+v\d+\.4s")])
 def test_tiles_use_the_vectors_of_other_processors(name, instruction):
     shape = INSTRUCTION_SETS[name]
-    target = Target(name, shape.vector_bytes, shape.registers, 32 << 10, 1 << 20, shape.machine)
+    target = Target(name, shape.vector_bytes, shape.registers, 1 << 20, shape.machine)
     function = KernelFunction(target)
     matrix = Matrix(F32, function.argument(0), 64)
     multiply_block(function, matrix, Panels.over(function, matrix), matrix, 8, 48, 64, 0)

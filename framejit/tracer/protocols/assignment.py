@@ -1,0 +1,155 @@
+"""Attribute assignment and deletion."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import types
+from typing import Any
+
+from framejit.support.type_facts import (
+    C_FIELDS,
+    has_generic_attributes,
+    is_immutable_class,
+    is_python_class,
+)
+from framejit.tracer import breaks, constants
+from framejit.tracer.builtin import storage
+from framejit.tracer.handlers import handles, methods
+from framejit.tracer.protocols import attributes, calls
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import tensors
+from framejit.variables import (
+    ABSENT,
+    NONE,
+    TRUE,
+    ClassValue,
+    Constant,
+    Object,
+    TensorValue,
+    Value,
+)
+
+_WRITABLE = (types.FunctionType, types.CellType, BaseException, collections.defaultdict, StopIteration)
+
+
+def set_attribute(tx: Tracer, owner: Value, name: str, value: Value) -> None:
+    """PyObject_SetAttr. ABSENT deletes."""
+    if value is ABSENT:
+        calls.call(tx, attributes.special(tx, owner, "__delattr__"), [Constant(name)])
+    else:
+        calls.call(tx, attributes.special(tx, owner, "__setattr__"), [Constant(name), value])
+
+
+def _set_through_descriptor(tx: Tracer, owner: Value, name: str, value: Value) -> bool:
+    attribute = attributes.lookup(tx, owner.type, name)
+    if not attributes.is_data_descriptor(tx, attribute):
+        return False
+    setter = attributes.special(tx, attribute, "__delete__" if value is ABSENT else "__set__")
+    if setter is ABSENT:
+        raise constants.raised(tx, AttributeError, "__delete__" if value is ABSENT else "__set__")
+    calls.call(tx, setter, [owner] if value is ABSENT else [owner, value])
+    return True
+
+
+def _generic_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
+    """_PyObject_GenericSetAttrWithDict."""
+    if _set_through_descriptor(tx, owner, name, value):
+        return
+    own = attributes.instance_dict(tx, owner)
+    if own is None or (value is ABSENT and storage.get_entry(tx, own, name) is ABSENT):
+        raise attributes.unworded_error(tx)
+    if own.source is not None and tx.frame in tx.asked_if_compiling:
+        tx.compile_time_writes[own] = tx.frame
+        if len(tx.graph.scopes) > 1:  # a subgraph cannot have this write, but may have what eager does in its place
+            tx.policy.eager_frames.add(tx.frame.listing)
+            raise breaks.Retrace
+    storage.set_entry(tx, own, name, value)
+
+
+def _class_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
+    """type_setattro."""
+    assert isinstance(owner, ClassValue)
+    is_local, descriptor = owner.source is None, attributes.lookup(tx, owner.type, name)
+    is_field = descriptor.type in C_FIELDS
+    if not is_field and _set_through_descriptor(tx, owner, name, value):
+        return
+    can_delete = is_local and not is_field and name in owner.members
+    can_set = not is_field or (is_local and name in (*attributes.KEPT_IN_CLASS_DICT, "__name__", "__qualname__"))
+    if is_immutable_class(owner.real) or not (can_delete if value is ABSENT else can_set):
+        raise breaks.OPAQUE_OBJECT(f"this change to the class `{owner.real.__name__}`")
+    tx.write_to(owner)
+    if is_field and name in ("__name__", "__qualname__", "__module__", "__abstractmethods__"):
+        constants.attempt(tx, vars(type)[name].__set__, owner.real, constants.unwrap(tx, value))
+    if value is ABSENT:
+        del owner.members[name]
+    elif not is_field or name in attributes.KEPT_IN_CLASS_DICT:
+        owner.members[name] = value
+    tx.written_class_names.add(name)
+    for key in [key for key in tx.class_attributes if key[1] == name]:
+        del tx.class_attributes[key]
+
+
+def call_native_slot(tx: Tracer, slot: Any, args: list[Value]) -> Value | None:
+    """A call of `__getattribute__`, `__setattr__` or `__delattr__` of any class written in C."""
+    native, count = slot.__objclass__, {"__getattribute__": 2, "__delattr__": 2, "__setattr__": 3}.get(slot.__name__)
+    if len(args) != count or args[1].type is not str or not issubclass(args[0].type, native):
+        return None
+    owner, name = args[0], constants.unwrap(tx, args[1])
+    if slot.__name__ == "__getattribute__":
+        found = attributes.native_get(tx, native, owner, name)
+        if found is ABSENT:
+            raise attributes.no_attribute(tx, owner, name)
+        return found
+    value = args[2] if count == 3 else ABSENT
+    if isinstance(owner, ClassValue):
+        if native is not type:
+            return None
+        _class_set(tx, owner, name, value)
+    elif native is threading.local or has_generic_attributes(native, for_writing=True):
+        _generic_set(tx, owner, name, value)
+    else:
+        return None
+    return NONE
+
+
+def set_field(tx: Tracer, owner: Object, descriptor: Any, value: Value) -> None:
+    tx.write_to(owner)
+    owner.fields[descriptor.__name__] = value
+    owner.written_fields[descriptor.__name__] = descriptor
+
+
+def _accepts(descriptor: Any, value: Value) -> bool:
+    """Whether the assignment is sure to succeed and to store just this value."""
+    if is_python_class(descriptor.__objclass__):
+        return type(descriptor) is types.MemberDescriptorType
+    if descriptor.__objclass__ not in _WRITABLE or value is ABSENT:
+        return False
+    expected: dict[str, Any] = {
+        **dict.fromkeys(("__name__", "__qualname__"), str),
+        **dict.fromkeys(("__doc__", "__module__", "__annotate__", "cell_contents", "default_factory", "value"), object),
+        **dict.fromkeys(("__type_params__", "args"), tuple),
+        "__annotations__": dict,
+        "__kwdefaults__": dict | None,
+        "__defaults__": tuple | None,
+        **dict.fromkeys(("__cause__", "__context__"), BaseException | None),
+        "__traceback__": types.TracebackType | None,
+        "__suppress_context__": bool,
+    }
+    return issubclass(value.type, expected.get(descriptor.__name__, ()))
+
+
+@handles(*methods("__set__", *C_FIELDS), *methods("__delete__", *C_FIELDS))
+def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = ABSENT, /) -> Value:
+    real = descriptor.value
+    if isinstance(owner, TensorValue):
+        tensors.set_attribute(tx, owner, real, value)
+    elif isinstance(owner, Object) and real.__objclass__ in owner.type.__mro__ and _accepts(real, value):
+        if value is ABSENT and attributes.get_field(tx, owner, real) is ABSENT:
+            raise constants.raised(tx, AttributeError, real.__name__)
+        set_field(tx, owner, real, value)
+        if real is vars(BaseException)["__cause__"]:
+            set_field(tx, owner, vars(BaseException)["__suppress_context__"], TRUE)
+    else:
+        raise attributes.unknown_object(owner, f"this assignment to `{real.__objclass__.__name__}.{real.__name__}`")
+    return NONE
