@@ -30,7 +30,7 @@ from framejit.tracer.decoder import decode
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import Policy
-from framejit.tracer.segment import Action, describe, trace_segment
+from framejit.tracer.segment import Action, describe, stack_headroom, trace_segment
 
 globals()["__builtins__"] = pristine.BUILTINS
 
@@ -38,6 +38,7 @@ RECOMPILE_LIMIT = 16  # live segments at one site
 SEGMENT_LIMIT = 2000  # compiles of one jitted callable, at all sites and over its whole life
 IDLE_WORK_LIMIT = 400_000  # instructions traced since the last graph, after which nothing more is compiled
 _SEGMENT_WORK = 1000  # what assembling a segment costs, in those units
+_AMPLE_STACK = 700  # frames
 IDLE_LIMIT = 2000  # segments in a row without a graph, after which CPython finishes the frame
 
 _compile_lock = threading.RLock()
@@ -195,7 +196,10 @@ class Runner:
         except FramejitError:
             raise
         except RecursionError:
-            return None  # the stack is nearly full now, and may not be next time
+            if stack_headroom() > _AMPLE_STACK:  # else it is nearly full now, and may not be next time
+                site.compiles = -1
+                self._give_up(breaks.LIMIT("its code or data nests too deeply"), site, slots)
+            return None
         except Exception as error:
             report_bug(self.record, error)
             site.compiles = -1

@@ -38,7 +38,7 @@ def count(self: Any, wanted: Any, /) -> int:
 
 @polyfill(list.index, tuple.index, deque.index)
 def index(self: Any, wanted: Any, start: Any = 0, stop: Any = sys.maxsize, /) -> int:
-    if start is None or stop is None:
+    if not all(hasattr(type(bound), "__index__") for bound in (start, stop)):
         fail_as(_base(self).index, _base(self)(), 0, start, stop)
     positions = range(_base(self).__len__(self))[start:stop]
     for position, item in enumerate(_stored(self)):

@@ -267,7 +267,7 @@ def tee(items: Iterable[Any], n: int = 2, /) -> tuple[Iterator[Any], ...]:
                 seen.append(next(iterator))
             yield seen[position]
 
-    if n < 0:
+    if operator.index(n) < 0:
         fail_as(itertools.tee, (), n)
     iterator, seen = iter(items), []  # type: ignore[var-annotated]
     return tuple([branch() for _ in range(n)])

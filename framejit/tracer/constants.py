@@ -223,7 +223,8 @@ def fail_as(tx: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs:
 
 def _stand_in(tx: Tracer, value: Value) -> Any:
     if isinstance(value, ClassValue):
-        return value.real if is_immutable_class(value.real) else type(value.real.__name__, (), {})
+        names = {"__module__": value.real.__module__, "__qualname__": value.real.__qualname__}
+        return value.real if is_immutable_class(value.real) else type(value.real.__name__, (), names)
     if value.type is types.FunctionType:
         return lambda *args, **kwargs: None
     if value.type is types.GeneratorType:

@@ -70,7 +70,7 @@ def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value
         return _compute_in_graph(tx, function, operands)
     try:
         hint = function(*map(_hint, operands))
-    except (ArithmeticError, TypeError, ValueError):
+    except Exception:  # the fold raises it in the traced program
         hint = None
     if type(hint) not in SCALARS:
         return constants.fold(tx, function, operands)

@@ -82,7 +82,7 @@ def describe(graph_break: GraphBreak, stack: Sequence[Location]) -> Break:
 
 def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, history: History) -> Segment:
     state, outer_exception = torch_state.snapshot(), sys.exception()
-    headroom = _headroom()
+    headroom = stack_headroom()
     ending: Ending | None = None
     if state.obstacle is not None:
         cause = describe(breaks.TORCH_STATE(state.obstacle), [frame.location for frame in position])
@@ -104,7 +104,7 @@ def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, hist
         ending = outcome and _checked(policy, outcome)
 
 
-def _headroom() -> int:
+def stack_headroom() -> int:
     """How deep calls can nest from here before CPython would raise RecursionError."""
     depth, frame = 0, inspect.currentframe()
     while frame is not None:

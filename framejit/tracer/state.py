@@ -226,7 +226,7 @@ class Tracer:
         if is_value_constant(real) and real is not None:
             self.guard(Equals(source, real))
             return Constant(real)
-        if kind in _BOUND_C_METHODS and (method := self._bound_c_method(source, real)):
+        if issubclass(kind, _BOUND_C_METHODS) and (method := self._bound_c_method(source, real)):
             return method
         by_identity = issubclass(kind, (type, types.ModuleType)) or kind in IDENTITY_CONSTANTS or kind in C_CALLABLES
         if by_identity or real is MISSING:
@@ -246,7 +246,7 @@ class Tracer:
         descriptor = find_in_mro(type(receiver).__mro__, real.__name__, None)
         if issubclass(type(receiver), type | types.ModuleType | None) or type(descriptor) not in C_CALLABLES:
             return None
-        members = vars(type(real))
+        members = vars(next(kind for kind in _BOUND_C_METHODS if isinstance(real, kind)))
         self.guard(TypeIs(source, type(real)))
         self.guard(Equals(Member(source, members["__name__"]), real.__name__))
         method = self.new_method(Constant(descriptor), self.read(Member(source, members["__self__"]), receiver))

@@ -12,6 +12,7 @@ import itertools
 import math
 import operator
 import os
+import re
 import sys
 import types
 import typing
@@ -20,6 +21,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
+import framejit
 from tests.helpers.differential import Differential, traces_whole
 
 T = typing.TypeVar("T")
@@ -354,3 +356,23 @@ def test_a_returned_closure_shares_its_cell_with_its_sibling():
     add, read = run.check(torch.zeros(2), new_graphs=1)
     add(5)
     assert read().tolist() == [6, 6]
+
+
+def test_a_bound_method_of_a_pattern():
+    match = re.compile("a+").match
+    traces_whole(lambda x: x * match("aab").end(), torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [("{}{}".format, (1,)), ([1].index, (1, "a")), ([1].index, (Differential,)), (torch.Size, (["a"],))],
+)
+def test_errors_of_builtins_are_worded_as_cpythons(function, args):
+    def call(x, *args):
+        try:
+            return function(*args)
+        except Exception as error:
+            return x + 1, error
+
+    framejit.reset()
+    traces_whole(call, torch.ones(2), *args)

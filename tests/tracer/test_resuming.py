@@ -256,3 +256,16 @@ def test_the_size_of_a_container_in_memory_is_cpythons():
         return x + sys.getsizeof(table)
 
     Differential(function).check(torch.zeros(1))
+
+
+@pytest.mark.filterwarnings("ignore::framejit.FramejitWarning")
+def test_data_too_deep_to_trace_is_reported():
+    def function(x):
+        nest = ()
+        for _ in range(100):
+            nest = ((((((nest,),),),),),)
+        return x + len(repr(nest))
+
+    fast = framejit.jit(function, backend="eager")
+    assert fast(torch.zeros(1)).item() == 1802
+    assert [cause.kind for cause in framejit.report(fast).breaks] == ["limit"]

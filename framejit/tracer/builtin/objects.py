@@ -40,7 +40,7 @@ def _method(tx: Tracer, function: Value, receiver: Value, /) -> Value | None:
 
 @handles(*methods("__call__", types.FunctionType, types.MethodType, types.BuiltinFunctionType, *C_METHODS))
 def _call(tx: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value | Frame | None:
-    if function.type is types.BuiltinFunctionType and not isinstance(function, Constant):
+    if issubclass(function.type, types.BuiltinFunctionType) and not isinstance(function, Constant):
         return None
     return calls.begin_call(tx, function, args, kwargs)
 

@@ -87,6 +87,8 @@ def _new_tuple(tx: Tracer, kind: ClassValue, iterable: Value = ABSENT, /) -> Val
         return iterable
     items = [] if iterable is ABSENT else iteration.unpack(tx, iterable)
     if kind.real is torch.Size:
+        if any(attributes.lookup(tx, tx.realize(item).type, "__index__") is ABSENT for item in items):
+            constants.fail_as(tx, torch.Size, tx.new_list(items))
         items = [operators.index(tx, tx.realize(item)) for item in items]
     return tx.new_tuple(items, kind.real)
 

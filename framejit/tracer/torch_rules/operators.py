@@ -42,6 +42,7 @@ _INTERNALS = frozenset(
     _is_view _make_subclass _make_wrapper_subclass _view_func as_strided_ as_subclass const_data_ptr data_ptr detach_
     from_file from_numpy frombuffer is_pinned is_set_to numpy pin_memory record_stream requires_grad_ resize_ resize_as_
     retain_grad set_ storage_offset untyped_storage apply_ map_ map2_ _is_zerotensor to_sparse to_sparse_csr to_mkldnn
+    slice_inverse
     """.split()  # noqa: SIM905
 )
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
