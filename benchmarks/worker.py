@@ -105,7 +105,9 @@ def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
     names = [name for name in job.contenders if name != catalog.ONNX_RUNTIME or case.export]
     names += case.variants if catalog.FRAMEJIT in names else ()
     entrants = [Entrant(name, job, case) for name in names]
-    results = {entrant.name: entrant.counting_graphs(entrant.warm_up) for entrant in entrants}
+    # torch.compile's first call patches torch, which would make framejit compile again while it is being timed.
+    order = sorted(entrants, key=lambda entrant: bool(case.distinct_steps) and entrant.name != catalog.PEER)
+    results = {entrant.name: entrant.counting_graphs(entrant.warm_up) for entrant in order}
     wrong = {}
     for name, result in results.items():
         try:

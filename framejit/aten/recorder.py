@@ -29,6 +29,7 @@ from framejit.shapes.quiet import refusing
 aten = torch.ops.aten
 
 _COPIES = (aten._to_copy.default, aten.clone.default)
+_PHASED = ("linalg_eig", "_linalg_eigh", "_linalg_svd")  # their complex vectors are defined up to a phase
 
 
 class Recorder:
@@ -104,6 +105,8 @@ class Recorder:
             return self.__torch_dispatch__(op, (), args, kwargs)
         if known.is_irreversible or (known.is_seeded and argument(op, args, kwargs, "generator") is not None):
             raise Unrecordable(f"{op} has an effect that cannot be undone")
+        if known.name in _PHASED and args[0].requires_grad and (args[0].is_complex() or known.name == "linalg_eig"):
+            raise Unrecordable(f"the backward of {op} leaves out a check when it runs on examples")
         if args and not isinstance(args[0], torch.Tensor) and _takes_only_wrapped_numbers(op, args):
             args = (self._unwrapped(op, args[0]), *args[1:])
         if (rewrite := rewrite_of(op)) and (result := rewrite(self, op, *args, **kwargs)) is not NotImplemented:

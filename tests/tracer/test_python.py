@@ -372,7 +372,7 @@ def test_errors_of_builtins_are_worded_as_cpythons(function, args):
         try:
             return function(*args)
         except Exception as error:
-            return x + 1, error
+            return x + 1, repr(error)
 
     framejit.reset()
     traces_whole(call, torch.ones(2), *args)
