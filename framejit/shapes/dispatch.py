@@ -47,6 +47,8 @@ def needs_static_sizes(error: BaseException | None) -> bool:
 
 
 def has_exact_python_version(function: Any, args: Sequence[Any]) -> bool:
-    """torch's Python versions of the resizing operators round integers in another way than its kernels."""
+    """torch's Python versions of the resizing operators round integers in another way, and accept empty images."""
     resizes = getattr(function, "__name__", "").lstrip("_").startswith(("upsample_", "interpolate"))
-    return not (resizes and args and not args[0].is_floating_point())
+    if not (resizes and args):
+        return True
+    return args[0].is_floating_point() and all(type(size) is not int or size for size in args[0].shape)

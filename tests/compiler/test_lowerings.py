@@ -133,3 +133,10 @@ def test_a_named_operator_is_bitwise_eagers():
 def test_masks_that_are_constant_in_one_register_of_several(width):
     images, weight = torch.randn(2, 4, 4, width, dtype=torch.float64), torch.randn(4, 1, 3, 3, dtype=torch.float64)
     generated(lambda x, w: (F.conv_transpose2d(x, w, groups=4), F.pad(x.long(), (0, 4, 1, 1))), images, weight)
+
+
+def test_a_diagonal_of_another_symbolic_length_is_refused():
+    fast = framejit.jit(torch.diagonal_scatter, dynamic=True)
+    fast(torch.zeros(4, 6), torch.ones(4))
+    with pytest.raises(RuntimeError, match="size"):
+        fast(torch.zeros(9, 2), torch.ones(9))

@@ -1,10 +1,12 @@
 """Each polyfill, as the tracer runs it, against the original: results, errors and how much input is consumed."""
 
+import bisect
 import collections
 import functools
 import itertools
 import math
 import operator
+import struct
 
 import pytest
 
@@ -31,6 +33,7 @@ list(items).index(1, 2); list(items).index(9); tuple(items).count(1); list(items
 tuple(items) == (3, 1); dict.fromkeys(items) == {3: None}; repr({v: [(v,)] for v in items})
 dict.fromkeys(items).keys() >= {1}; collections.OrderedDict(enumerate(items)) | {9: 9}; collections.Counter(items)
 collections.deque(items, 3).copy(); collections.defaultdict(int, a=1).copy()['b']; list(iter(lambda: next(items), 0))
+bisect.bisect(sorted(items), 2); struct.unpack('f', struct.pack('f', next(items) / 10))
 """
 
 
@@ -46,7 +49,9 @@ def run(values):
         result = type(error), error.args
     return result, list(items)
 """
-    namespace = {module.__name__: module for module in (collections, functools, itertools, math, operator)}
+    namespace = {
+        module.__name__: module for module in (bisect, collections, functools, itertools, math, operator, struct)
+    }
     exec(source, namespace)
     run = Differential(namespace["run"], fullgraph=True)
     run.check([3, 1, 1, 0, 4])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _operator
+import bisect
 import builtins
 import cmath
 import keyword
@@ -11,6 +12,7 @@ import operator
 import os
 import random
 import re
+import struct
 import sys
 import time
 import types
@@ -44,7 +46,7 @@ _FUNCTIONS = {
         *(f for module in (math, cmath) for f in vars(module).values() if isinstance(f, types.BuiltinFunctionType)),
         *(*_NUMBERS, str, bytes, range, str.maketrans, bytes.maketrans, sys.intern, os.fspath, operator.index),
         *(torch.device, torch.finfo, torch.iinfo, list.__repr__, dict.__repr__, set.__repr__, frozenset.__repr__),
-        keyword.iskeyword,
+        *(keyword.iskeyword, struct.pack, struct.unpack, struct.calcsize, bisect.bisect_left, bisect.bisect_right),
     )
 }
 _TAKE_ITERABLES = {id(function) for function in (str.join, bytes.join, bytes, math.fsum, math.dist)}

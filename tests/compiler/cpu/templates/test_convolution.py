@@ -41,7 +41,7 @@ def case(name, dtype=torch.float32):
     return (lambda x, w, b: convolve(x, w, b, **options)), arguments
 
 
-@pytest.mark.parametrize("name", GEOMETRIES)
+@pytest.mark.parametrize("name", [*GEOMETRIES, "depthwise", "depthwise strided", "depthwise 1d"])
 def test_values_and_gradients(name):
     check_gradients(*case(name))
 

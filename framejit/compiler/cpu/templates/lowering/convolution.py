@@ -5,6 +5,7 @@ Templates read and write planar images, whatever eager's layout is: only then ca
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -98,7 +99,6 @@ def convolution_backward(
     window = _window(max(images.rank - 2, 1), stride, padding, dilation, groups)
     _require_images(images, weight, window, transposed, output_padding)
     require(len(cx.results) == sum(wanted) and upstream.rank == images.rank)
-    require(window.groups == 1 or weight.sizes[1] != 1)  # a depthwise weight gradient would fill no tile
     upstream = cx.reused(upstream)
     gradients: list[Operand | None] = [None, None, None]
     if wanted[0]:
@@ -113,6 +113,8 @@ def convolution_backward(
 
 
 def _weight_gradient(cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes) -> Operand:
+    if window.groups > 1 and sizes[1] == 1:
+        return _depthwise_weight_gradient(cx, upstream, images, window, sizes)
     require_no_faster_library(images.dtype, upstream.numel)
     upstream, images = widened(cx, upstream).permute((1, 0, *range(2, images.rank))), widened(cx, images)
     filters, patch = sizes[0] // window.groups, product_of(sizes[1:])
@@ -121,6 +123,29 @@ def _weight_gradient(cx: Context, upstream: Operand, images: Operand, window: Wi
     inputs = [left._replace(sizes=left_sizes, strides=dense_strides(left_sizes)), cx.view(images, range(images.rank))]
     template = WeightGradient(window, tuple(map(hint, sizes[2:])))
     return cx.reshape(cx.template(template, inputs, [((window.groups, filters, patch), images.dtype)])[0], sizes)
+
+
+def _depthwise_weight_gradient(
+    cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes
+) -> Operand:
+    """It would fill no tile of a product, so each tap is a sum over the pixels."""
+    upstream, images = (cx.reused(widened(cx, x)) for x in (upstream, images))
+    rank = len(sizes)
+    rows = Rows(cx, (*sizes, upstream.sizes[0], *upstream.sizes[2:]), range(rank, 2 * rank - 1))
+    (filter, _, *tap), (image, *pixel) = rows.index[:rank], rows.index[rank:]
+    value, inside = _under_tap(images, (image, filter // (sizes[0] // window.groups)), pixel, tap, window)
+    total = rows.reduce("add", ops.where(inside, value * upstream.load((image, filter, *pixel)), 0))
+    return cx.reshape(rows.keep(total), sizes)
+
+
+def _under_tap(
+    images: Operand, plane: Position, pixel: Sequence[Index], tap: Sequence[Index], window: Window
+) -> tuple[Value, Value]:
+    """The element that a tap meets at a pixel of the result, and whether it is inside the image."""
+    steps = zip(pixel, tap, *window[:3], strict=True)
+    source = [at * stride + step * dilation - padding for at, step, stride, padding, dilation in steps]
+    inside = functools.reduce(Value.__and__, map(ops.in_range, source, images.sizes[2:]))
+    return images.load((*plane, *source), inside), inside
 
 
 def _convolve_transposed(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
@@ -239,13 +264,7 @@ def _depthwise(cx: Context, images: Operand, weight: Operand, window: Window, si
         image, channel, *pixel = index
         total = ops.constant(0, images.dtype)
         for tap in itertools.product(*(range(hint(size)) for size in weight.sizes[2:])):
-            inside, source = ops.TRUE, [image, channel]
-            for at, step, size, stride, padding, dilation in zip(
-                pixel, tap, images.sizes[2:], *window[:3], strict=True
-            ):
-                source.append(at * stride + step * dilation - padding)
-                inside = ops.apply("and", inside, ops.in_range(source[-1], size))
-            value = images.load(source, inside)
+            value, inside = _under_tap(images, (image, channel), pixel, tap, window)
             value = value if images.storage.buffer else ops.where(inside, value, 0)
             total = ops.apply("fma", value, weight.load((channel, 0, *tap)), total)
         return total
