@@ -8,6 +8,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from framejit.polyfills.registry import UNSET, fail_as, give_up, polyfill, same_or_equal
 
 _KEYS: Any = type({0: 0}.keys())
@@ -19,6 +21,7 @@ _SET_UPDATES = {
     "sub": "difference_update",
     "xor": "symmetric_difference_update",
 }
+_SEQUENCES = (list, tuple, torch.Size, deque)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -98,7 +101,7 @@ def _view_operator(update: str, reflected: bool) -> Callable[[Any, Any], Any]:
 
 for _name in _COMPARISONS:
     _compare = getattr(operator, _name)
-    polyfill(*(vars(kind)[f"__{_name}__"] for kind in (list, tuple, deque)))(_sequence_comparison(_compare))
+    polyfill(*(getattr(kind, f"__{_name}__") for kind in _SEQUENCES))(_sequence_comparison(_compare))
     polyfill(*(vars(kind)[f"__{_name}__"] for kind in (_KEYS, _ITEMS)))(_view_comparison(_compare))
 for _name, _update in _SET_UPDATES.items():
     polyfill(vars(_KEYS)[f"__{_name}__"])(_view_operator(_update, reflected=False))

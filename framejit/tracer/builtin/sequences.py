@@ -283,8 +283,9 @@ def _equality(name: str, combine: Callable[[Any, Any], Any]) -> Callable[..., Va
     return compare
 
 
-handles(tuple.__eq__)(_equality("eq", operator.and_))
-handles(tuple.__ne__)(_equality("ne", operator.or_))
+# torch.Size has comparisons of its own from Python 3.14 on.
+handles(*methods("__eq__", tuple, torch.Size))(_equality("eq", operator.and_))
+handles(*methods("__ne__", tuple, torch.Size))(_equality("ne", operator.or_))
 
 
 @handles(list.sort)
