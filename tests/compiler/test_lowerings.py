@@ -140,3 +140,14 @@ def test_a_diagonal_of_another_symbolic_length_is_refused():
     fast(torch.zeros(4, 6), torch.ones(4))
     with pytest.raises(RuntimeError, match="size"):
         fast(torch.zeros(9, 2), torch.ones(9))
+
+
+def test_a_symbolic_size_that_is_one_broadcasts():
+    def function(x, y):
+        thirds = x[:, : x.shape[1] // 3]
+        return thirds + y, y.clone().copy_(thirds * 2), torch.where(y > 0, thirds, y)
+
+    compiled = Compiled(function, dynamic=True)
+    for width in (4, 5, 3):
+        compiled.check(torch.randn(6, width), torch.randn(6, 7))
+    assert compiled.kernels

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Index, atoms, dot, fixed_part, product, substitute
+from framejit.compiler.index import Index, atoms, dot, fixed_part, hint, minimum, product, substitute
 from framejit.compiler.ir import Value, in_order, indirect_values
 from framejit.compiler.layout import Layout, Sizes, affine_strides, positions, unravel
 from framejit.compiler.schedule import Buffer, View
@@ -109,7 +109,7 @@ class Operand:
         own = positions(self.sizes)
         index = tuple(index[len(index) - len(own) :])
         if index != own:
-            index = tuple(0 if at == 0 else given for at, given in zip(own, index, strict=True))
+            index = tuple(map(_broadcast, index, self.sizes))
         if storage.buffer:
             return ops.load(storage.buffer, dot(index, self.strides) + self.offset, mask)
         assert storage.formula
@@ -140,3 +140,8 @@ class Operand:
             return None
         strides = affine_strides(value.index, own, self.strides)
         return None if strides is None else View(value.detail, self.sizes, strides, fixed_part(value.index))
+
+
+def _broadcast(at: Index, size: Index) -> Index:
+    """An expression such as `n // 3` may be 1 only because a guard says so."""
+    return 0 if size == 1 else minimum(at, size - 1) if hint(size) == 1 else at
