@@ -145,7 +145,7 @@ def test_a_diagonal_of_another_symbolic_length_is_refused():
 def test_a_symbolic_size_that_is_one_broadcasts():
     def function(x, y):
         thirds = x[:, : x.shape[1] // 3]
-        return thirds + y, y.clone().copy_(thirds * 2), torch.where(y > 0, thirds, y)
+        return thirds + y, y.clone().copy_(thirds * 2), torch.where(y > 0, thirds, y), thirds.log_softmax(1)
 
     compiled = Compiled(function, dynamic=True)
     for width in (4, 5, 3):

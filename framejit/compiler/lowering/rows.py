@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Index, dot, product
+from framejit.compiler.index import Index, dot, hint, product
 from framejit.compiler.ir import Value
 from framejit.compiler.layout import Layout, Sizes, dim_order, positions
 from framejit.compiler.lowering.context import Context, Position, require, variables
@@ -29,6 +29,8 @@ class Rows:
         order: Sequence[int] | None = None,
         unroll: int = _UNROLLED,
     ) -> None:
+        # A guard may have made such a size 1 in the result, where it then has no variable.
+        require(all(size == 1 or hint(size) != 1 for size in sizes))
         self._cx, self._order = cx, order
         self._dims = [dim for dim in sorted(dims) if dim < len(sizes)]
         self._kept_sizes = tuple(1 if dim in dims else size for dim, size in enumerate(sizes))
