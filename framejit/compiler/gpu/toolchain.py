@@ -32,7 +32,9 @@ _OPTIONS = {
     "num_stages": 1,
 }
 _HEADER = struct.Struct("<I")
-_source_lock = threading.Lock()
+# Triton's front end runs in one thread at a time: it calls `ast.parse`, whose depth counter CPython 3.11 shares
+# between threads. It holds the GIL throughout, so nothing is lost.
+_front_end_lock = threading.Lock()
 
 
 class Binary(NamedTuple):
@@ -70,10 +72,11 @@ def compile_stages(source: Source, capability: int) -> dict[str, Any]:
     backend.load_dialects(context)
     signature = {parameter.name: parameter.type for parameter in source.parameters}
     hints = {(at,): [["tt.divisibility", MULTIPLE]] for at, p in enumerate(source.parameters) if p.is_multiple}
-    tree = ASTSource(_jit_function(source), signature, attrs=hints)
-    module = tree.make_ir(
-        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-    )
+    with _front_end_lock:
+        tree = ASTSource(_jit_function(source), signature, attrs=hints)
+        module = tree.make_ir(
+            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        )
     stages: dict[str, Any] = {}
     results: dict[str, Any] = {}
     backend.add_stages(stages, options, tree.language)
@@ -88,13 +91,12 @@ def compile_stages(source: Source, capability: int) -> dict[str, Any]:
 def _jit_function(source: Source) -> Any:
     """Triton reads a function's source through `inspect`, when it wraps the function."""
     namespace, filename = define(source), _filename(source)
-    with _source_lock:
-        linecache.cache[filename] = (len(source.text), None, source.text.splitlines(keepends=True), filename)
-        try:
-            functions = {name: value for name, value in namespace.items() if hasattr(value, "__code__")}
-            namespace.update({name: triton.JITFunction(function) for name, function in functions.items()})
-        finally:
-            del linecache.cache[filename]
+    linecache.cache[filename] = (len(source.text), None, source.text.splitlines(keepends=True), filename)
+    try:
+        functions = {name: value for name, value in namespace.items() if hasattr(value, "__code__")}
+        namespace.update({name: triton.JITFunction(function) for name, function in functions.items()})
+    finally:
+        del linecache.cache[filename]
     return namespace[source.name]
 
 

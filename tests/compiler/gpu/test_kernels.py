@@ -1,6 +1,9 @@
 """Each kind of tiling, on ragged sizes: interpreted and compiled for sm_90, and on a GPU if there is one."""
 
+import ast
 import math
+import os
+import time
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from torch.testing import assert_close
 
 from framejit.compiler import ir, ops
 from framejit.compiler.gpu import tiling, toolchain
+from framejit.compiler.gpu.contract import Parameter, Source
 from framejit.compiler.gpu.launcher import Launcher
 from framejit.compiler.ops import apply
 from tests.helpers.gpu import CompilingInterpreter, needs_cuda, real_gpu, run
@@ -295,3 +299,22 @@ def test_rows_are_held_looped_over_or_split_by_size(sizes, launches, loops):
     sources = _sources_on_an_h100(softmax, [sizes] * 2, sizes[:1], sizes[1:])
     assert [("for " in source.text) for source in sources] == [loops] * launches
     assert not any("int64" in source.text for source in sources)
+
+
+def test_kernels_compiled_together_are_parsed_one_at_a_time(monkeypatch):
+    parse, inside, overlaps = ast.parse, [], []
+
+    def slow_parse(*arguments, **options):
+        inside.append(None)
+        time.sleep(0.05)  # as when a collection runs a finaliser, which lets another thread in
+        overlaps.append(len(inside) - 1)
+        inside.pop()
+        return parse(*arguments, **options)
+
+    pointer = Parameter("out", "*fp32")
+    sources = [Source("fill", f"def fill(out):\n    tl.store(out, {value}.0)\n", (pointer,), 1) for value in range(4)]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4))
+    with monkeypatch.context() as patch:
+        patch.setattr(ast, "parse", slow_parse)
+        binaries = toolchain.binaries(sources, 90)
+    assert len(set(binaries)) == 4 and len(overlaps) >= 4 and not any(overlaps)
