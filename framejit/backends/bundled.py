@@ -11,7 +11,9 @@ import torch
 from framejit.backends.contract import Backend, CompiledGraph
 
 if TYPE_CHECKING:
-    from torch.fx import GraphModule
+    from torch.fx import Graph, GraphModule
+
+    from framejit.compiler.stored import StoredProgram
 
 
 def native(*, fallback: Iterable[str] = (), cuda_graphs: bool = False) -> Backend:
@@ -51,12 +53,28 @@ def _compile_aten(module: GraphModule, inputs: list[Any]) -> CompiledGraph:
 def _compile_native(
     fallbacks: frozenset[str], cuda_graphs: bool, module: GraphModule, inputs: list[Any]
 ) -> CompiledGraph:
+    from framejit.backends.shortcut import Shortcut
+
+    shortcut = Shortcut(module, inputs, fallbacks)
+    if (known := shortcut.follow()) is not None:
+        return known
+
     from framejit import compiler
     from framejit.aten.graphs import Consumer
     from framejit.backends.functional import compile_functional, record_of
 
-    compile_graph = functools.partial(compiler.compile_graph, record=record_of(module), cuda_graphs=cuda_graphs)
-    return compile_functional(module, inputs, Consumer(compile_graph, compiler.is_lowered, fallbacks))
+    record = record_of(module)
+    entries: dict[CompiledGraph, StoredProgram | None] = {}
+
+    def compile_graph(graph: Graph) -> CompiledGraph:
+        program, stored = compiler.compile_graph(graph, record, cuda_graphs)
+        entries[program] = stored
+        return program
+
+    compiled = compile_functional(module, inputs, Consumer(compile_graph, compiler.is_lowered, fallbacks))
+    if (stored := entries.get(compiled)) is not None:
+        shortcut.lead_to(stored)
+    return compiled
 
 
 BUNDLED = (

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from torch import fx
 
     from framejit.backends.contract import CompiledGraph
+    from framejit.compiler.stored import StoredProgram
     from framejit.compiler.target import Target
     from framejit.support.records import GraphRecord
 
@@ -26,14 +27,19 @@ def is_lowered(operator: Any) -> bool:
     return operator in LOWERINGS or operator in VIEWS or any(operator in t.lowerings for t in _targets().values())
 
 
-def compile_graph(graph: fx.Graph, record: GraphRecord, cuda_graphs: bool = False) -> CompiledGraph:
-    """Compile a functional ATen graph, whose only writes are trailing `copy_` nodes. The graph may be edited."""
+def compile_graph(
+    graph: fx.Graph, record: GraphRecord, cuda_graphs: bool
+) -> tuple[CompiledGraph, StoredProgram | None]:
+    """Compile a functional ATen graph, whose only writes are trailing `copy_` nodes. The graph may be edited.
+
+    Gives the program, and its entry in the disk cache if it can have one.
+    """
     from framejit.compiler.stored import StoredProgram
 
     with record.owner.phase("load"):
-        stored = StoredProgram(graph, record)
-        if (blueprint := stored.read()) is not None:
-            return blueprint.link()
+        stored = StoredProgram.of(graph, record)
+        if stored is not None and (blueprint := stored.read()) is not None:
+            return blueprint.link(), stored
 
     from framejit.compiler.gpu.devices import devices_of, find_gpus
     from framejit.compiler.pipeline import schedule_graph
@@ -42,7 +48,8 @@ def compile_graph(graph: fx.Graph, record: GraphRecord, cuda_graphs: bool = Fals
     if devices := devices_of(graph):
         from framejit.compiler.gpu.loader import compile_with_gpus
 
-        return compile_with_gpus(graph, record, _targets(), find_gpus(devices), cuda_graphs)
+        return compile_with_gpus(graph, record, _targets(), find_gpus(devices), cuda_graphs), None
     blueprint = write_blueprint(schedule_graph(graph, record, _targets()), record)
-    stored.write(blueprint)
-    return blueprint.link()
+    if stored is not None:
+        stored.write(blueprint)
+    return blueprint.link(), stored

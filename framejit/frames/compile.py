@@ -13,6 +13,7 @@ import torch
 from framejit.backends import resolve_backend
 from framejit.backends.contract import Backend, CannotUndo
 from framejit.frames.hook import RUN_ORIGINAL
+from framejit.guards import torch_state
 from framejit.guards.kinds import Guard, MemoryOverlapIs
 from framejit.guards.program import GuardProgram, memory_overlaps
 from framejit.support import settings
@@ -77,6 +78,7 @@ def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guar
             backend = resolve_backend("eager")  # the others may assume that a write shows through no other input
     under = graph.scope.first_modes or graph.entry_modes
     with modes.applied(under), _remaining_time(record.owner, "backend"):
+        module.meta["settings"] = repr(torch_state.snapshot().values)
         compiled = backend.compile_fn(module, reals)
     run = modes.running_under(graph.entry_modes, under, compiled, graph.changes_modes)
     if graph.random and graph.fallible:

@@ -29,7 +29,7 @@ _PROLOGUE_OPS = ("COPY_FREE_VARS", "RESUME")
 def step_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
     """Run one instruction on the top slots of the stack. Returns what it leaves of them, then whether it jumped."""
     instruction = listing.instructions[index]
-    *leading, last = (instr.copy() for instr in instruction.real)
+    *leading, last = (instr.copy() for instr in listing.real[index])
     last.name = last.name.replace("BACKWARD", "FORWARD")
     depth = len(nulls) + sum(instr.stack_effect() for instr in leading)
     body: list[Any] = [*leading, last]
@@ -40,7 +40,7 @@ def step_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
         landing = _landing(instruction)
         depth += last.stack_effect(jump=True) + sum(instr.stack_effect() for instr in landing)
         body += [last.arg, *landing, *_return_stack(depth, jumped=True)]
-    return _assemble(listing, instruction, nulls, body)
+    return _assemble(listing, index, nulls, body)
 
 
 @pristine.restored()
@@ -50,7 +50,7 @@ def caller_code(listing: Listing, index: int) -> CodeType:
     call = Instr("CALL_FUNCTION_EX") if VERSION >= (3, 14) else Instr("CALL_FUNCTION_EX", 0)
     # The arguments come first, so that the callable is on top when it gets its NULL.
     body = [*prepare_call(), Instr("COPY", 3), *keywords, call, Instr("RETURN_VALUE")]
-    return _assemble(listing, listing.instructions[index], (False, False), body)
+    return _assemble(listing, index, (False, False), body)
 
 
 @pristine.restored()
@@ -61,8 +61,8 @@ def remainder_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeT
     """
     labels = [Label() for _ in listing.instructions]
     body: list[Any] = [Instr("JUMP_FORWARD", labels[index])]
-    for label, instruction in zip(labels, listing.instructions, strict=True):
-        real = [instr.copy() for instr in instruction.real if instr.name not in _PROLOGUE_OPS] or [Instr("NOP")]
+    for label, instruction, originals in zip(labels, listing.instructions, listing.real, strict=True):
+        real = [instr.copy() for instr in originals if instr.name not in _PROLOGUE_OPS] or [Instr("NOP")]
         if real[-1].has_jump():
             real[-1].arg = labels[instruction.target - len(_landing(instruction))]
         if handler := instruction.handler:
@@ -70,7 +70,7 @@ def remainder_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeT
             body += [label, block, *real, TryEnd(block)]
         else:
             body += [label, *real]
-    return _assemble(listing, listing.instructions[index], nulls, body, takes_over=True)
+    return _assemble(listing, index, nulls, body, takes_over=True)
 
 
 def _landing(instruction: Instruction) -> list[Instr]:
@@ -103,16 +103,14 @@ def _prologue(listing: Listing, stack_names: Iterable[str | None], loading: list
     return prologue
 
 
-def _assemble(
-    listing: Listing, at: Instruction, nulls: Sequence[bool], body: list[Any], takes_over: bool = False
-) -> CodeType:
+def _assemble(listing: Listing, at: int, nulls: Sequence[bool], body: list[Any], takes_over: bool = False) -> CodeType:
     code = listing.code
     stack_names = [None if null else f".stack{position}" for position, null in enumerate(nulls)]
     names = [*listing.local_names, *filter(None, stack_names)]
     assembly = Bytecode([*_prologue(listing, stack_names, _take_over(names) if takes_over else []), *body])
     for item in assembly:
         if isinstance(item, Instr) and item.location is None:
-            item.location = at.real[-1].location
+            item.location = listing.real[at][-1].location
     assembly.argnames = [*names, _VALUES] if takes_over else names
     assembly.argcount = len(assembly.argnames)
     assembly.cellvars, assembly.freevars = list(code.co_cellvars), list(code.co_freevars)

@@ -1,11 +1,12 @@
 """Decodes a code object into instructions that mean the same on every supported Python.
 
-Decoding first rewrites the bytecode into simpler bytecode that is just as valid. So each `Instruction` carries the
-real instructions that it stands for, and CPython can take over at any of them with the tracer's stack.
+Decoding first rewrites the bytecode into simpler bytecode that is just as valid. So each `Instruction` stands for
+real instructions, and CPython can take over at any of them with the tracer's stack.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 import sys
@@ -17,8 +18,10 @@ from bytecode import Bytecode
 from bytecode.instr import CellVar, Compare, FreeVar, Instr, Label, TryBegin, TryEnd
 
 from framejit.polyfills.statements import exit_with_exception, special_method
+from framejit.tracer.stored_listings import StoredListing
 
 VERSION = sys.version_info[:2]
+_WORTH_STORING = 160  # bytes of code
 
 
 class Handler(NamedTuple):
@@ -29,13 +32,12 @@ class Handler(NamedTuple):
 
 @dataclass(slots=True)
 class Instruction:
-    op: str
     arg: Any
+    op: str
     line: int
-    real: list[Instr]
+    operands: int | None  # for a call, how many stack slots it takes, NULL included
     target: int = -1  # where it continues if it jumps
     handler: Handler | None = None
-    operands: int | None = None  # for a call, how many stack slots it takes, NULL included
 
 
 class Listing:
@@ -46,7 +48,30 @@ class Listing:
         self.local_names = tuple(dict.fromkeys(code.co_varnames + code.co_cellvars))
         self.parameter_count = code.co_argcount + code.co_kwonlyargcount
         self.parameter_count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
-        self.instructions = _decode(code)
+        self._real: list[list[Instr]] = []
+        self.instructions = self._recall() if len(code.co_code) >= _WORTH_STORING else self._decode()
+
+    @property
+    def real(self) -> list[list[Instr]]:
+        """The bytecode that each instruction stands for."""
+        if not self._real:
+            self._decode()
+        return self._real
+
+    def _decode(self) -> list[Instruction]:
+        instructions, self._real = _decode(self.code)
+        return instructions
+
+    def _recall(self) -> list[Instruction]:
+        stored = StoredListing(self.code, _HELPERS)
+        if (rows := stored.read()) is not None:
+            return [
+                Instruction(arg, op, line, operands, target, handler and Handler(*handler))
+                for arg, op, line, operands, target, handler in rows
+            ]
+        instructions = self._decode()
+        stored.write([(i.arg, i.op, i.line, i.operands, i.target, i.handler and (*i.handler,)) for i in instructions])
+        return instructions
 
     def __eq__(self, other: object) -> bool:
         """Two threads may each decode the same code."""
@@ -65,7 +90,7 @@ def _listing(identity: int, code: CodeType) -> Listing:
     return Listing(code)
 
 
-def _decode(code: CodeType) -> list[Instruction]:
+def _decode(code: CodeType) -> tuple[list[Instruction], list[list[Instr]]]:
     groups: list[tuple[list[Instr], TryBegin | None]] = []
     indices: dict[Any, int] = {}
     block: TryBegin | None = None
@@ -99,7 +124,7 @@ def _decode(code: CodeType) -> list[Instruction]:
         if block is not None and not _is_generator_epilogue(groups[indices[block.target]][0][0]):
             instruction.handler = Handler(indices[block.target], block.stack_depth, block.push_lasti)
         instructions.append(instruction)
-    return instructions
+    return instructions, [real for real, _ in groups]
 
 
 def _is_generator_epilogue(instr: Instr) -> bool:
@@ -179,6 +204,7 @@ _SYNONYMS = {
 }
 _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
 _CONVERSIONS = (None, str, repr, ascii)
+_HELPERS = (special_method, exit_with_exception, *_COMMON_CONSTANTS, *_CONVERSIONS)
 _FUNCTION_FIELDS = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 8: "__closure__", 16: "__annotate__"}
 
 
@@ -186,7 +212,9 @@ def _normalise(real: list[Instr], line: int) -> Instruction:
     op, arg = real[-1].name, _arg(real[-1])
     operands = None
     if op.startswith("CALL_INTRINSIC"):
-        op = arg.name
+        op, arg = arg.name, None
+    elif real[-1].has_jump() or not real[-1].require_arg():
+        arg = None
     if isinstance(arg, CellVar):
         arg = arg.name
     match op:
@@ -217,8 +245,9 @@ def _normalise(real: list[Instr], line: int) -> Instruction:
         case "CONVERT_VALUE":
             arg = _CONVERSIONS[arg]
         case "MAKE_FUNCTION" | "SET_FUNCTION_ATTRIBUTE":
-            flags = arg if real[-1].require_arg() else 0
-            arg = tuple(name for bit, name in _FUNCTION_FIELDS.items() if flags & bit)
+            arg = tuple(name for bit, name in _FUNCTION_FIELDS.items() if (arg or 0) & bit)
         case _ if op.startswith("POP_JUMP"):
             op = op.replace("_FORWARD", "").replace("_BACKWARD", "")
-    return Instruction(_SYNONYMS.get(op, op), arg, line, real, operands=operands)
+    if isinstance(arg, enum.IntEnum) and op != "LOAD_CONST":
+        arg = arg.value
+    return Instruction(arg, _SYNONYMS.get(op, op), line, operands)

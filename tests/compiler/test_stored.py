@@ -4,8 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import framejit
+from framejit.backends import functional
 from framejit.compiler import pipeline
 from framejit.compiler.cpu import library
 
@@ -59,3 +61,47 @@ def test_an_entry_whose_kernel_was_evicted_is_a_miss():
 
 def test_symbolic_sizes_are_always_lowered():
     assert all(run(lambda x: x.sum(0), torch.ones(3, 4), dynamic=True)[1] for _ in range(2))
+
+
+def is_recorded(function, *args, **options):
+    with mock.patch.object(functional, "plan_graph", wraps=functional.plan_graph) as recording:
+        counts, _ = run(function, *args, **options)
+    return recording.called, counts
+
+
+def attend(x):
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x).sort().values @ x.mT * 2
+
+
+def test_a_captured_graph_leads_straight_to_its_program():
+    recorded, counts = is_recorded(attend, torch.randn(1, 2, 5, 8))
+    assert recorded and all(counts)
+    assert is_recorded(attend, torch.randn(1, 2, 5, 8)) == (False, counts)
+
+
+@pytest.mark.parametrize("setting", [torch.autocast("cpu"), torch.inference_mode(), sdpa_kernel(SDPBackend.MATH)])
+def test_a_graph_is_recorded_again_under_other_settings(setting):
+    x = torch.randint(2, (1, 2, 5, 8)).float()
+    run(attend, x)
+    with setting:
+        assert is_recorded(attend, x)[0]
+
+
+def test_a_graph_is_recorded_again_for_gradients_or_other_fallbacks():
+    x = torch.randn(1, 2, 5, 8)
+    run(attend, x)
+    assert is_recorded(attend, x, backend=framejit.backends.native(fallback=["mul"]))[0]
+    assert all(is_recorded(attend, x.requires_grad_())[0] for _ in range(2))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.mul_(1) + 1, lambda x: x[1:], lambda x: x * torch.tensor([2, 5, 3])])
+def test_a_graph_with_steps_around_its_program_is_always_recorded(function):
+    assert all(is_recorded(function, torch.ones(3))[0] for _ in range(2))
+
+
+def test_an_operator_that_is_defined_anew_is_recorded_anew():
+    for factor in (2, 3):
+        with torch.library._scoped_library("stored", "DEF") as operators:
+            operators.define("scale(Tensor x) -> Tensor")
+            operators.impl("scale", lambda x, factor=factor: x * factor, "CompositeImplicitAutograd")
+            assert is_recorded(lambda x: torch.ops.stored.scale(x), torch.ones(3))[0]

@@ -309,3 +309,12 @@ def test_associative_scan():
         return [associative_scan(recur, xs, 1, reverse, "generic") for reverse in (False, True)]
 
     traces_whole(both_ways, torch.rand(2, 7), torch.rand(2, 7))
+
+
+def test_an_operator_that_nobody_has_looked_up_yet_is_traced():
+    with torch.library._scoped_library("never_looked_up", "DEF") as operators:
+        operators.define("twice(Tensor x) -> Tensor")
+        operators.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+        fast = framejit.jit(lambda x: torch.ops.never_looked_up.twice.default(x), fullgraph=True)
+        assert [fast(torch.ones(2)).tolist() for _ in range(2)] == [[2, 2]] * 2
+        assert framejit.stats(fast).graphs == 1

@@ -61,6 +61,8 @@ _BOUND_TYPES: dict[type, type] = {
     types.ClassMethodDescriptorType: types.BuiltinMethodType,
     types.WrapperDescriptorType: types.MethodWrapperType,
 }
+# `torch.ops.library.name.overload`: each step is made when first asked for, and is a plain attribute from then on.
+_FILLED_ON_DEMAND = {id(type(step)) for step in (torch.ops, torch.ops.aten, torch.ops.aten.add)}
 _COMPUTED = ("__isabstractmethod__",)  # but these run code
 _EXCEPTION_DEFAULTS = {"__cause__": NONE, "__context__": NONE, "__traceback__": NONE, "__suppress_context__": FALSE}
 
@@ -339,6 +341,8 @@ def native_get(tx: Tracer, native: type, owner: Value, name: str) -> Value:
 
 def _find(tx: Tracer, owner: Value, name: str) -> Value:
     """slot_tp_getattr_hook. A miss is ABSENT, unless the user's code raised it."""
+    if id(owner.type) in _FILLED_ON_DEMAND and isinstance(owner, Object) and owner.source is not None:
+        hasattr(owner.real, name)
     getter = lookup(tx, owner.type, "__getattribute__")
     try:
         if isinstance(getter, Constant) and getter.type is types.WrapperDescriptorType:
