@@ -12,7 +12,13 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TESTS = ["tests/guards", "tests/frames/test_hook.py", "tests/test_api.py", "tests/test_robustness.py"]
+TESTS = [
+    "tests/guards",
+    "tests/frames/test_hook.py",
+    "tests/test_api.py",
+    "tests/test_robustness.py",
+    "tests/aten/test_random_fills.py",
+]
 COMPILER = os.environ.get("CC", "gcc")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -132,17 +132,3 @@ def _cloned(tensors: Any) -> Any:
 
 def _other_results(result: Any, written: Sequence[torch.Tensor]) -> list[Any]:
     return [item for item in leaves(result) if item is not None and not any(item is tensor for tensor in written)]
-
-
-class RandomFill:
-    """Calls an operator such as `normal_` on a new tensor. Which element gets which draw depends on its strides."""
-
-    def __init__(self, op: OpOverload, options: Mapping[str, Any], is_dense: bool) -> None:
-        self._op = op
-        self._options = options
-        self._is_dense = is_dense
-        self.__name__ = traits(op).name
-
-    def __call__(self, sizes: Sequence[int], strides: Sequence[int], *args: Any, **kwargs: Any) -> torch.Tensor:
-        filled: torch.Tensor = self._op(torch.empty_strided(sizes, strides, **self._options), *args, **kwargs)
-        return filled if self._is_dense else filled.clone()

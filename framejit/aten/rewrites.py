@@ -14,7 +14,8 @@ from torch._ops import OpOverload
 
 from framejit.aten import layouts, private
 from framejit.aten.collectives import record_collective
-from framejit.aten.mutations import RandomFill, out_names, reallocate, require_apart
+from framejit.aten.mutations import out_names, reallocate, require_apart
+from framejit.aten.random_fills import RandomFill
 from framejit.aten.tape import options_of
 from framejit.aten.values import Unrecordable
 from framejit.shapes.operators import argument, traits

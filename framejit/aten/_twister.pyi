@@ -1,0 +1,3 @@
+import torch
+
+def bernoulli(generator: torch.Generator, mask: torch.Tensor, count: int, probability: float, /) -> bool: ...
