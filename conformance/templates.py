@@ -59,6 +59,8 @@ def convolution(rng, dtype):
         axes, groups, channels, filters = 2, 1, 16 * size(rng, 10), 15 + size(rng, 60)
         taps, stride, dilation = [3, 3], [1, 1], [1, 1]
     elif rng.random() < 0.2:
+        channels, filters = rng.sample([size(rng, 4), size(rng, 300)], 2)
+    elif rng.random() < 0.2:
         groups, channels, filters = size(rng, 20), 1, rng.choice([1, 1, 2])
     pixels = [(n - 1) * gap + size(rng, (3000, 60, 9)[axes - 1]) for n, gap in zip(taps, dilation, strict=True)]
     transposed, order = rng.random() < 0.3, rng.choice([None, None, (0, *range(2, axes + 2), 1)])
@@ -138,7 +140,7 @@ def main():
         torch.manual_seed(seed)
         torch.set_num_threads(rng.choice([1, 2, 3]))
         dtype = rng.choice([torch.float32] * 5 + list(TOLERANCES))
-        (function, tensors, details), trains = kind(rng, dtype), rng.random() < 0.3
+        (function, tensors, details), trains = kind(rng, dtype), rng.random() < (0.6 if kind is convolution else 0.3)
         framejit.reset()
         jitted = framejit.jit(function, fullgraph=True, dynamic=rng.random() < 0.2)
         actual, expected = (results(contender, tensors, trains, kind) for contender in (jitted, function))

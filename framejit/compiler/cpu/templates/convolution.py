@@ -9,10 +9,10 @@ from framejit.compiler.cpu.builder import Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.templates import winograd
-from framejit.compiler.cpu.templates.blocks import Matrix, Tile, scratch_bytes
+from framejit.compiler.cpu.templates.blocks import Matrix, scratch_bytes
 from framejit.compiler.cpu.templates.call import EPILOGUE_PARAMETERS, TemplateCall
 from framejit.compiler.cpu.templates.claims import counter_bytes
-from framejit.compiler.cpu.templates.patches import Patches, TransposedPatches, Window
+from framejit.compiler.cpu.templates.patches import Patches, Window
 from framejit.compiler.cpu.templates.product import Blocking, Matrices, Resources, Shape, write_product
 from framejit.compiler.cpu.templates.routine import routine
 
@@ -70,37 +70,3 @@ def _convolve(
     f: KernelFunction, filters: Matrices, patches: Patches, shape: Shape, blocking: Blocking, given: Resources
 ) -> None:
     write_product(f, filters, patches, shape, blocking, given)
-
-
-@dataclass(frozen=True)
-class WeightGradient:
-    """From the result's gradient as `[group, filter, image and pixel]` and the images, `[group, filter, patch]`."""
-
-    window: Window
-    extents: tuple[int, ...]
-    name: str = "convolution_weight_gradient"
-
-    def write(self, f: KernelFunction, call: TemplateCall) -> None:
-        upstream, images = call.inputs(f)
-        element, shape = images.element, Shape(*call.space(f), upstream.sizes[2])
-        blocking = Blocking.choose(f, element, shape)
-        product_bytes = scratch_bytes(element, *blocking.arrays(f, element))
-        spare_stride = blocking.step + Tile.of(f, element).columns
-        private_bytes = product_bytes + scratch_bytes(element, blocking.width * spare_stride)
-        given = Resources(*f.reserve(shape.work, private_bytes, counter_bytes(f)), call.epilogue(f, element))
-        spare = Matrix(element, f.offset(given.private, product_bytes), spare_stride)
-        left = Matrices(Matrix(element, upstream.pointer, upstream.strides[1]), upstream.strides[0])
-        right = TransposedPatches(self.window.patches(images, self.extents, channels_last=False), spare)
-        _correlate(f, left, right, shape, blocking, given)
-
-
-@routine
-def _correlate(
-    f: KernelFunction,
-    upstream: Matrices,
-    patches: TransposedPatches,
-    shape: Shape,
-    blocking: Blocking,
-    given: Resources,
-) -> None:
-    write_product(f, upstream, patches, shape, blocking, given)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from framejit.compiler.cpu.builder import F64, I64, Int, Type, Value
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.nest import ceil_div
-from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, copy_block, copy_matrix
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, copy_matrix
 from framejit.compiler.cpu.templates.call import Tensor
 from framejit.compiler.cpu.templates.product import Span
 from framejit.compiler.cpu.templates.routine import routine
@@ -71,29 +71,17 @@ class Patches(NamedTuple):
     tap_step: Int
     axes: tuple[Axis, ...]  # the first runs over the images
 
+    def of_channels(self, f: KernelFunction, first: Int, count: Int) -> Patches:
+        return self._replace(pointer=f.offset(self.pointer, first * self.channel_stride, self.element), channels=count)
+
     def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
-        start = batch * self.channels * self.channel_stride
-        _pack_patches(f, self._replace(pointer=f.offset(self.pointer, start, self.element)), target, rows, columns)
+        _pack_patches(f, self.of_channels(f, batch * self.channels, self.channels), target, rows, columns)
 
     def pack_thin(
         self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
     ) -> None:
         self.pack(f, spare, batch, rows, columns)
         copy_matrix(f, spare.from_column(f, 0).transposed(), target, columns.size, rows.size)
-
-
-class TransposedPatches(NamedTuple):
-    patches: Patches
-    block: Matrix  # scratch memory for a block before it is transposed
-
-    def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
-        self.patches.pack(f, Panels.over(f, self.block), batch, columns, rows)
-        copy_block(f, self.block.transposed(), target, rows.size, columns.size)
-
-    def pack_thin(
-        self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
-    ) -> None:
-        self.patches.pack(f, Panels.over(f, target), batch, columns, rows)
 
 
 @routine

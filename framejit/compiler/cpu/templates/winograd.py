@@ -20,7 +20,7 @@ from framejit.compiler.cpu.templates.product import Columns, Matrices, Resources
 from framejit.compiler.cpu.templates.routine import routine
 
 CHANNEL_MULTIPLE = 16
-_POINTS = 16
+POINTS = 16
 _TAPS = 9
 _FILTER_UNIT, _FILTERS_CLAIMED = 8, 24
 _CHANNEL_STEP = 128
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
     def arrays(self, f: KernelFunction, element: Type) -> list[Int]:
         tile = Tile.of(f, element)
         pixels = _FILTERS_CLAIMED * 4 * self.row_length(tile)
-        return [*(_POINTS * length for length in self.point_lengths(tile)), pixels, tile.lanes * _CHANNEL_STEP]
+        return [*(POINTS * length for length in self.point_lengths(tile)), pixels, tile.lanes * _CHANNEL_STEP]
 
 
 def shared_bytes(f: KernelFunction) -> Value:
@@ -106,7 +106,7 @@ def _convolve(
         strips = Span(first, f.minimum(plan.strips - first, plan.strips_in_block))
         rows = Span(top, f.minimum(claim.stop * _FILTER_UNIT, plan.filters) - top)
         with f.when(claim.is_new_block):
-            _transform_patches(f, patches, plan, strips, inputs)
+            transform_patches(f, patches, plan, strips, inputs)
         squares = strips.size * plan.squares_in_strip
         with f.loop(0, plan.channels, _CHANNEL_STEP) as step:
             depth = f.minimum(plan.channels - step.index, _CHANNEL_STEP)
@@ -114,7 +114,7 @@ def _convolve(
             _transform_filters(f, part, patches.tap_step, rows.size, depth, filters, channels_last=channels_last)
             thin = thin_columns(f, tile, squares, depth)
             wide, thin_rows = squares - thin, Matrix(element, thin_start, _CHANNEL_STEP)
-            with f.loop(0, _POINTS) as point:
+            with f.loop(0, POINTS) as point:
                 left, right, out = (matrices.matrix(point.index) for matrices in (filters, inputs, results))
                 right = right.at(step.index)
                 with f.when(thin > 0):
@@ -124,8 +124,12 @@ def _convolve(
                 )
         pixels = Matrix(element, pixel_start, 4 * row)
         _transform_results(f, results, patches, plan, strips, rows.size, pixels, failed)
-        start, stop = (_first_pixel(patches, plan, strip) for strip in (strips.start, strips.stop))
-        finish(f, given, pixels, 0, rows, Span(start, stop - start))
+        finish(f, given, pixels, 0, rows, pixels_of(patches, plan, strips))
+
+
+def pixels_of(patches: Patches, plan: Plan, strips: Span) -> Span:
+    start, stop = (_first_pixel(patches, plan, strip) for strip in (strips.start, strips.stop))
+    return Span(start, stop - start)
 
 
 def _first_pixel(patches: Patches, plan: Plan, strip: Int) -> Int:
@@ -146,7 +150,7 @@ def _store_points(f: KernelFunction, square: list[list[Value]], address: Value, 
 
 
 @routine
-def _transform_patches(f: KernelFunction, patches: Patches, plan: Plan, strips: Span, inputs: Matrices) -> None:
+def transform_patches(f: KernelFunction, patches: Patches, plan: Plan, strips: Span, inputs: Matrices) -> None:
     """A vector may run past the end of its strip. What it stores there, the next one overwrites."""
     (images, down, across), vector = patches.axes, Tile.of(f, patches.element).vector
     lanes = vector.lanes
@@ -154,7 +158,7 @@ def _transform_patches(f: KernelFunction, patches: Patches, plan: Plan, strips: 
         plane = Matrix(patches.element, patches.pointer, patches.channel_stride).at(channel.index)
         start = inputs.first.at(channel.index)
         # Stale bits in the padding could be subnormal numbers, which are slow to multiply.
-        zeros = [[f.constant(0, vector)] * _POINTS]
+        zeros = [[f.constant(0, vector)] * POINTS]
         _store_points(f, zeros, start.address(0, strips.size * plan.squares_in_strip), inputs.batch_stride)
         with _strips(f, plan, strips) as (place, image, top):
             top -= down.padding
@@ -250,3 +254,41 @@ def _transform_results(
                 in_strip = f.first_lanes(plan.squares_in_strip - square.index, lanes)
                 with f.when(f.any(((even + odd) * 0).ne(0) & in_strip)):
                     f.store(f.constant(1), failed)
+
+
+@routine
+def transform_gradients(
+    f: KernelFunction, pixels: Matrix, patches: Patches, plan: Plan, strips: Span, filters: Int, out: Panels, apart: Int
+) -> None:
+    """The transpose of `_transform_results`. `pixels` has a row for each pixel, and `out` one for each square."""
+    (_, down, across), vector = patches.axes, Tile.of(f, pixels.element).vector
+    origin = _first_pixel(patches, plan, strips.start)
+    with _strips(f, plan, strips) as (place, image, top), f.loop(0, plan.squares_in_strip) as square:
+        corner = pixels.at((image * down.outputs + top) * across.outputs + 2 * square.index - origin)
+        has = [[(top + y < down.outputs) & (2 * square.index + x < across.outputs) for x in (0, 1)] for y in (0, 1)]
+        rows = [[corner.address(f.select(has[y][x], y * across.outputs + x, 0)) for x in (0, 1)] for y in (0, 1)]
+        with f.loop(0, filters, vector.lanes) as column:
+            four = [[f.select(has[y][x], f.load(rows[y][x], vector, column.index), 0) for x in (0, 1)] for y in (0, 1)]
+            points = _both_ways(lambda a, b: [a, a + b, a - b, -b], four)
+            _store_points(f, points, out.from_column(f, column.index).address(place + square.index), apart)
+
+
+@routine
+def transform_sums(
+    f: KernelFunction, sums: Matrices, channels: Int, filters: Int, out: Matrix, is_finite: Value
+) -> None:
+    """The transpose of `_transform_filters`. `out` gets a row for each channel and tap."""
+    vector = Tile.of(f, out.element).vector
+
+    def transform(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
+        middle = (b + c) * 0.5
+        return [a + middle, (b - c) * 0.5, middle + d]
+
+    with f.loop(0, channels) as channel, f.loop(0, filters, vector.lanes) as column:
+        start = sums.first.address(channel.index, column.index)
+        points = [[f.load(start, vector, (4 * y + x) * sums.batch_stride) for x in range(4)] for y in range(4)]
+        taps = _both_ways(transform, points)
+        _store_points(f, taps, out.address(channel.index * _TAPS, column.index), out.row_stride)
+        corners = taps[0][0] + taps[0][2] + taps[2][0] + taps[2][2]  # between them they draw on every point
+        with f.when(f.any((corners * 0).ne(0)), rare=True):
+            f.store(f.constant(0), is_finite)

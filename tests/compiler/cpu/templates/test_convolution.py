@@ -18,6 +18,10 @@ GEOMETRIES = {
     "dilated": ((1, 130, 7, 7), (5, 130, 3, 3), {"dilation": 2, "padding": 2}),
     "grouped": ((2, 12, 9, 9), (6, 4, 3, 3), {"groups": 3, "padding": 1}),
     "winograd": ((3, 32, 7, 9), (35, 32, 3, 3), {"padding": 1}),
+    "winograd in parts": ((9, 70, 13, 15), (131, 70, 3, 3), {"padding": (1, 2)}),
+    "few pixels": ((2, 20, 2, 3), (40, 20, 3, 3), {"padding": 1}),
+    "few pixels strided": ((2, 20, 5, 4), (40, 20, 3, 3), {"padding": 1, "stride": 2}),
+    "few filters": ((2, 40, 12, 17), (3, 40, 3, 5), {"padding": 2, "dilation": (2, 1)}),
     "1d": ((2, 5, 300), (9, 5, 4), {"stride": 2, "padding": 1}),
     "3d": ((1, 3, 5, 6, 7), (4, 3, 3, 2, 3), {"padding": 1}),
 }
@@ -53,7 +57,7 @@ def test_depthwise(name):
 
 @pytest.mark.parametrize("name", ["stem", "winograd", "grouped"])
 def test_other_vector_widths(name, isa):
-    check(*case(name))
+    check_gradients(*case(name))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
@@ -63,7 +67,7 @@ def test_dtypes(name, dtype, monkeypatch):
     check(*case(name, dtype))
 
 
-@pytest.mark.parametrize("name", ["1x1", "uneven", "winograd", "depthwise"])
+@pytest.mark.parametrize("name", ["1x1", "uneven", "winograd", "depthwise", "few filters"])
 def test_channels_last_keeps_eagers_strides(name):
     function, (images, weight, bias) = case(name)
     check(function, (*(x.contiguous(memory_format=torch.channels_last) for x in (images, weight)), bias))
@@ -92,10 +96,29 @@ def test_winograd_is_as_accurate_as_eager():
     assert (ours - exact).std() < 2 * (F.conv2d(images, weight) - exact).std()
 
 
+def weight_gradient(images, upstream):
+    sizes = (upstream.shape[1], images.shape[1], 3, 3)
+    return torch.nn.grad.conv2d_weight(images, sizes, upstream, padding=1)
+
+
 def test_winograd_keeps_infinities():
     function, (images, weight, bias) = case("winograd")
     images[1, 3, 4, 4], images[2, 0, 0, 8] = math.inf, math.nan
     check(function, (images, weight, bias))
+    check(weight_gradient, (images, torch.rand(3, 35, 7, 9)))
+
+
+def test_winograds_weight_gradient_is_as_accurate_as_eagers():
+    images, upstream = torch.randn(16, 32, 32, 32).relu(), torch.randn(16, 32, 32, 32)
+    exact = weight_gradient(images.double(), upstream.double())
+    ours = framejit.jit(weight_gradient, fullgraph=True)(images, upstream)
+    assert (ours - exact).std() < 2 * (weight_gradient(images, upstream) - exact).std()
+
+
+def test_parts_of_a_weight_gradient_may_be_empty_at_other_sizes():
+    sizes = [(8, 30, 31), (9, 33, 30), (2, 2, 3), (3, 5, 70)]
+    calls = [(torch.randn(n, 32, h, w), torch.randn(n, 48, h, w)) for n, h, w in sizes]
+    assert check(weight_gradient, *calls, dynamic=None).graphs < len(calls)
 
 
 def test_batch_norm_residual_and_activation_are_fused():

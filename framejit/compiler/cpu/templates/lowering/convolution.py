@@ -5,7 +5,6 @@ Templates read and write planar images, whatever eager's layout is: only then ca
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -13,7 +12,7 @@ from collections.abc import Sequence
 
 from framejit.compiler import ops
 from framejit.compiler.cpu.templates import winograd
-from framejit.compiler.cpu.templates.convolution import Convolution, WeightGradient
+from framejit.compiler.cpu.templates.convolution import Convolution
 from framejit.compiler.cpu.templates.lowering.matmul import (
     product,
     require_floats,
@@ -21,22 +20,31 @@ from framejit.compiler.cpu.templates.lowering.matmul import (
     widened,
     with_dim,
 )
+from framejit.compiler.cpu.templates.lowering.tap_sums import (
+    FEWEST_PIXELS_ALONE,
+    depthwise,
+    depthwise_weight_gradient,
+    is_dense,
+    shares_of_taps,
+    sum_of_shares,
+)
 from framejit.compiler.cpu.templates.patches import Window
 from framejit.compiler.cpu.templates.stencil import Stencil
+from framejit.compiler.cpu.templates.weight_gradient import WeightGradient
 from framejit.compiler.index import Index, at_most, dot, hint
 from framejit.compiler.index import product as product_of
 from framejit.compiler.ir import Value
-from framejit.compiler.layout import Layout, Sizes, dense_strides, positions, same_strides
+from framejit.compiler.layout import Layout, Sizes, dense_strides, positions
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
 from framejit.compiler.schedule import Template, View
 
-_MOST_UNROLLED_TAPS = 9
+_MOST_UNROLLED_TAPS, _MOST_SUMMED_TAPS, _MOST_SUMMED_FILTERS = 9, 49, 4
 _MOST_STENCIL_FILTERS, _MOST_STENCIL_CHANNELS, _FEWEST_STENCIL_PIXELS = 8, 16, 25
 _MOST_PHASES = 8
-_FEWEST_PIXELS_ALONE = 128  # images with fewer are multiplied together
 _FEWEST_WINOGRAD_CHANNELS, _FEWEST_WINOGRAD_PIXELS = 16, 49
+_FEWEST_WINOGRAD_GRADIENT_CHANNELS, _FEWEST_WINOGRAD_GRADIENT_PIXELS = 2, 100
 
 
 def _each_axis(numbers: Sizes, axes: int, least: int) -> tuple[int, ...]:
@@ -114,58 +122,56 @@ def convolution_backward(
 
 def _weight_gradient(cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes) -> Operand:
     if window.groups > 1 and sizes[1] == 1:
-        return _depthwise_weight_gradient(cx, upstream, images, window, sizes)
+        return depthwise_weight_gradient(cx, upstream, images, window, sizes)
     require_no_faster_library(images.dtype, upstream.numel)
-    upstream, images = widened(cx, upstream).permute((1, 0, *range(2, images.rank))), widened(cx, images)
-    filters, patch = sizes[0] // window.groups, product_of(sizes[1:])
-    left = cx.view(upstream, range(images.rank))
-    left_sizes = (window.groups, filters, product_of(upstream.sizes[1:]))
-    inputs = [left._replace(sizes=left_sizes, strides=dense_strides(left_sizes)), cx.view(images, range(images.rank))]
-    template = WeightGradient(window, tuple(map(hint, sizes[2:])))
-    return cx.reshape(cx.template(template, inputs, [((window.groups, filters, patch), images.dtype)])[0], sizes)
-
-
-def _depthwise_weight_gradient(
-    cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes
-) -> Operand:
-    """It would fill no tile of a product, so each tap is a sum over the pixels."""
-    upstream, images = (cx.reused(widened(cx, x)) for x in (upstream, images))
-    rank = len(sizes)
-    rows = Rows(cx, (*sizes, upstream.sizes[0], *upstream.sizes[2:]), range(rank, 2 * rank - 1))
-    (filter, _, *tap), (image, *pixel) = rows.index[:rank], rows.index[rank:]
-    value, inside = _under_tap(images, (image, filter // (sizes[0] // window.groups)), pixel, tap, window)
-    total = rows.reduce("add", ops.where(inside, value * upstream.load((image, filter, *pixel)), 0))
-    return cx.reshape(rows.keep(total), sizes)
-
-
-def _under_tap(
-    images: Operand, plane: Position, pixel: Sequence[Index], tap: Sequence[Index], window: Window
-) -> tuple[Value, Value]:
-    """The element that a tap meets at a pixel of the result, and whether it is inside the image."""
-    steps = zip(pixel, tap, *window[:3], strict=True)
-    source = [at * stride + step * dilation - padding for at, step, stride, padding, dilation in steps]
-    inside = functools.reduce(Value.__and__, map(ops.in_range, source, images.sizes[2:]))
-    return images.load((*plane, *source), inside), inside
+    require(0 not in sizes)
+    upstream, images = widened(cx, upstream), widened(cx, images)
+    (count, filters, *pixel), planar = upstream.sizes, range(images.rank)
+    flat = (count, filters, product_of(pixel))
+    inputs = [cx.view(upstream, planar)._replace(sizes=flat, strides=dense_strides(flat)), cx.view(images, planar)]
+    pixels = hint(count * flat[2])
+    is_winograd = _suits_winograd_gradient(sizes, window, min(map(hint, pixel)), pixels)
+    template = WeightGradient.choose(window, tuple(map(hint, sizes)), pixels, is_winograd)
+    space = (template.parts * window.groups, filters // window.groups, product_of(sizes[1:]))
+    parts = cx.reshape(cx.template(template, inputs, [(space, images.dtype)])[0], (template.parts, *sizes))
+    rows = Rows.of(cx, parts, [0])
+    return cx.reshape(parts if template.parts == 1 else rows.keep(rows.reduce("add", parts.load(rows.index))), sizes)
 
 
 def _convolve_transposed(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
     """Each phase of the stride has pixels and taps of its own, and is a plain convolution with those taps reversed."""
-    if set(window.stride) == {1}:
-        return _phase(cx, images, weight, window, sizes, (0,) * len(window.stride))
-    require(set(window.dilation) == {1} and math.prod(window.stride) <= _MOST_PHASES)
-    require(all(map(at_most, window.stride, sizes[2:])))
-    images = cx.reused(images)
+    is_strided = set(window.stride) != {1}
+    require(not is_strided or (set(window.dilation) == {1} and math.prod(window.stride) <= _MOST_PHASES))
+    require(not is_strided or all(map(at_most, window.stride, sizes[2:])))
+    images = cx.reused(images) if is_strided else images
+    shares = shares_of_taps(cx, images, weight) if _suits_shares(images, weight, window) else None
+    if not is_strided:
+        return _phase(cx, images, weight, window, sizes, (0,) * len(window.stride), shares)
     whole = cx.buffer(Layout.dense(sizes, require_floats(images)))
     for phase in itertools.product(*map(range, window.stride)):
-        part = _phase(cx, images, weight, window, sizes, phase)
+        part = _phase(cx, images, weight, window, sizes, phase, shares)
         index = positions(part.sizes)
         pixel = (at * stride + first for at, stride, first in zip(index[2:], window.stride, phase, strict=True))
         cx.write(whole, index, dot((*index[:2], *pixel), whole.strides), part.load(index))
     return cx.stored(whole)
 
 
+def _suits_shares(images: Operand, weight: Operand, window: Window) -> bool:
+    """Whether the shares are smaller than a rearranged copy of the weights, or hardly larger than the images."""
+    channels, filters, *extents = map(hint, weight.sizes)
+    taps, pixels = math.prod(extents), product_of([images.sizes[0], *images.sizes[2:]])
+    is_small = at_most(2 * pixels, channels) or filters * taps <= 3 * channels
+    return window.groups == 1 and 1 < taps <= _MOST_SUMMED_TAPS and is_small
+
+
 def _phase(
-    cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes, phase: Sequence[int]
+    cx: Context,
+    images: Operand,
+    weight: Operand,
+    window: Window,
+    sizes: Sizes,
+    phase: Sequence[int],
+    shares: Operand | None,
 ) -> Operand:
     outputs, extents, last_taps, paddings, extras = list(sizes[:2]), [], [], [], []
     for first, size, source, taps, stride, padding, dilation in zip(
@@ -183,28 +189,39 @@ def _phase(
     if 0 in extents:
         return cx.pointwise(lambda _: ops.constant(0, dtype), Layout.dense(outputs, dtype))
 
-    def element(index: Position) -> Value:
-        tap = (last - at * stride for last, at, stride in zip(last_taps, index[2:], window.stride, strict=True))
-        return weight.load((index[0] // filters * channels + index[1], index[0] % filters, *tap))
-
-    layout = Layout.dense((sizes[1], channels, *extents), weight.dtype, (0, *range(2, weight.rank), 1))
     plain = window._replace(stride=(1,) * len(phase), padding=tuple(paddings), extra=tuple(map(hint, extras)))
-    return _convolve(cx, images, cx.pointwise(element, layout), plain, tuple(outputs))
+
+    def original(tap: Sequence[Index]) -> Position:
+        return tuple(last - at * stride for last, at, stride in zip(last_taps, tap, window.stride, strict=True))
+
+    def reversed_weight(index: Position) -> Value:
+        return weight.load((index[0] // filters * channels + index[1], index[0] % filters, *original(index[2:])))
+
+    if shares is not None:
+        places = itertools.product(*map(range, extents))
+        return sum_of_shares(cx, shares, {place: original(place) for place in places}, plain, tuple(outputs))
+    layout = Layout.dense((sizes[1], channels, *extents), weight.dtype, (0, *range(2, weight.rank), 1))
+    return _convolve(cx, images, cx.pointwise(reversed_weight, layout), plain, tuple(outputs))
 
 
 def _convolve(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
     (count, filters), pixels, taps = sizes[:2], product_of(sizes[2:]), hint(product_of(weight.sizes[2:]))
     if weight.sizes[1] == 1 and filters == window.groups and taps <= _MOST_UNROLLED_TAPS:
-        return _depthwise(cx, images, weight, window, sizes)
+        return depthwise(cx, images, weight, window, sizes)
     if taps == 1 and window.groups == 1 and set(window.stride) == {1} and not window.is_padded:
         matrix, last = cx.reshape(weight, weight.sizes[:2]), (0, *range(2, images.rank), 1)
         if images.strides[1] == 1 and pixels != 1:
             rows = cx.reshape(images.permute(last), (1, count * pixels, images.sizes[1]))
             result = product(cx, rows, with_dim(matrix.permute((1, 0)), 0))
             return cx.reshape(result, [sizes[dim] for dim in last]).permute((0, -1, *range(1, images.rank - 1)))
-        if count == 1 or hint(pixels) >= _FEWEST_PIXELS_ALONE:
+        if count == 1 or hint(pixels) >= FEWEST_PIXELS_ALONE:
             columns = cx.reshape(images, (*images.sizes[:2], pixels))
             return cx.reshape(product(cx, with_dim(matrix, 0, count), columns), sizes)
+    is_narrow = hint(filters) <= _MOST_SUMMED_FILTERS and hint(weight.sizes[1]) > _MOST_STENCIL_CHANNELS
+    by_channel = weight.permute((1, 0, *range(2, weight.rank)))
+    if is_narrow and set(window.stride) == {1} and _suits_shares(images, by_channel, window):
+        places = itertools.product(*(range(hint(size)) for size in weight.sizes[2:]))
+        return sum_of_shares(cx, shares_of_taps(cx, images, by_channel), {at: at for at in places}, window, sizes)
     require_no_faster_library(images.dtype, count * pixels if window.groups == 1 else 1)
     images, weight = widened(cx, images), widened(cx, weight)
     choose = _stencil if _suits_stencil(images, weight, window, pixels) else _patch_product
@@ -216,7 +233,7 @@ def _patch_product(
     cx: Context, images: Operand, weight: Operand, window: Window, pixels: Index
 ) -> tuple[Template, list[View]]:
     planar, last = tuple(range(images.rank)), (0, *range(2, images.rank), 1)
-    channels_last = _is_dense(weight, last) and not _is_dense(weight, planar)
+    channels_last = is_dense(weight, last) and not is_dense(weight, planar)
     template = Convolution(window, channels_last, _suits_winograd(weight, window, pixels))
     return template, [cx.view(images, planar), cx.view(weight, last if channels_last else planar)]
 
@@ -240,33 +257,24 @@ def _stencil(
     return Stencil(window), [cx.view(x, range(4)) for x in (images, weight)]
 
 
-def _is_dense(x: Operand, order: tuple[int, ...]) -> bool:
-    return same_strides(x.sizes, x.strides, dense_strides(x.sizes, order))
-
-
 def _suits_winograd(weight: Operand, window: Window, pixels: Index) -> bool:
     """Transforming the weights on every call pays only if enough pixels use them."""
-    filters, channels, *taps = weight.sizes
+    filters, channels = weight.sizes[:2]
     return (
-        taps == [3, 3]
-        and (window.stride, window.dilation, window.groups) == ((1, 1), (1, 1), 1)
+        _is_plain_3x3(weight.sizes, window)
+        and window.groups == 1
         and channels % winograd.CHANNEL_MULTIPLE == 0
         and all(at_most(_FEWEST_WINOGRAD_CHANNELS, size) for size in (filters, channels))
         and hint(pixels) >= _FEWEST_WINOGRAD_PIXELS
     )
 
 
-def _depthwise(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
-    """With one channel and one filter in each group, a pixel is a short formula."""
-    images, weight = cx.reused(widened(cx, images)), cx.reused(widened(cx, weight))
+def _suits_winograd_gradient(sizes: Sizes, window: Window, side: int, pixels: int) -> bool:
+    """In a tiny image some taps meet only padding, and their gradient should be exactly zero."""
+    is_wide = min(hint(sizes[0]) // window.groups, hint(sizes[1])) >= _FEWEST_WINOGRAD_GRADIENT_CHANNELS
+    is_large = side >= 4 and pixels >= _FEWEST_WINOGRAD_GRADIENT_PIXELS
+    return _is_plain_3x3(sizes, window) and is_wide and is_large
 
-    def element(index: Position) -> Value:
-        image, channel, *pixel = index
-        total = ops.constant(0, images.dtype)
-        for tap in itertools.product(*(range(hint(size)) for size in weight.sizes[2:])):
-            value, inside = _under_tap(images, (image, channel), pixel, tap, window)
-            value = value if images.storage.buffer else ops.where(inside, value, 0)
-            total = ops.apply("fma", value, weight.load((channel, 0, *tap)), total)
-        return total
 
-    return cx.pointwise(element, Layout.dense(sizes, images.dtype))
+def _is_plain_3x3(sizes: Sizes, window: Window) -> bool:
+    return (tuple(sizes[2:]), window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
