@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import json
-import runpy
 import sys
+import types
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
     options = parser.parse_args(arguments)
     if options.command == "cache":
         try:
@@ -46,7 +48,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for path in filter(None, outputs):
         if not path.parent.is_dir() or path.is_dir() or path.resolve() == options.script.resolve():
             parser.error(f"cannot write a report to {path}")
-    _explain(options.script, options.args, *outputs)
+    count = len(options.args)
+    count += arguments[-count - 1] == "--"  # which argparse drops
+    _explain(options.script, arguments[len(arguments) - count :], *outputs)
 
 
 def _cache(action: str) -> str:
@@ -68,11 +72,11 @@ def _explain(script: Path, arguments: list[str], json_path: Path | None, html_pa
 
     sys.argv = [str(script), *arguments]
     sys.path[0] = str(script.resolve().parent)
-    with sessions.collecting() as started:
-        try:
-            runpy.run_path(str(script.absolute()), run_name="__main__")
-        finally:
-            _report(started, json_path, html_path)
+    # Its threads and exit handlers may run on, so its module stays, and the report comes last of all.
+    atexit.register(_report, sessions.collect(), json_path, html_path)
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = str(script.absolute())
+    exec(compile(script.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
 
 
 def _report(started: list[Session], json_path: Path | None, html_path: Path | None) -> None:
@@ -82,16 +86,21 @@ def _report(started: list[Session], json_path: Path | None, html_path: Path | No
     from framejit.diagnostics.report import Report, write
 
     reports = [Report.of(session.record, session.counters()) for session in started if session.record.seconds_by_phase]
-    console = Console(soft_wrap=True)
-    if not reports:
-        console.print("framejit: no jitted callable was called.")
-    for report in reports:
-        console.rule()
-        console.print(report)
     if json_path:
         write(json.dumps([report.to_dict() for report in reports], indent=2), json_path)
     if html_path:
         write(page(reports), html_path)
+    # The script may have closed or replaced `sys.stdout`, and the terminal may lack a character of its source.
+    if not sys.stdout.closed:
+        sys.stdout.flush()
+    encoding = getattr(sys.__stdout__, "encoding", None)
+    with open(1, "w", encoding=encoding, errors="backslashreplace", closefd=False) as output:
+        console = Console(file=output, soft_wrap=True)
+        if not reports:
+            console.print("framejit: no jitted callable was called.")
+        for report in reports:
+            console.rule()
+            console.print(report)
 
 
 if __name__ == "__main__":

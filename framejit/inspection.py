@@ -11,7 +11,7 @@ from framejit.backends import resolve_backend
 from framejit.diagnostics.census import Census
 from framejit.diagnostics.report import Report
 from framejit.diagnostics.timing import Timing, compare_speed
-from framejit.sessions import Request, Session, name_of
+from framejit.sessions import Request, Session, name_of, suspended
 
 
 def _request_of(target: Callable[..., Any]) -> Request:
@@ -50,4 +50,4 @@ def bench(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Timing:
     if session is None:
         session = Session(plain, Request())
         target = _compile_afresh(plain, session)
-    return compare_speed(lambda: plain(*args, **kwargs), lambda: target(*args, **kwargs), session.record)
+    return compare_speed(lambda: plain(*args, **kwargs), lambda: target(*args, **kwargs), session.record, suspended)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -17,7 +18,7 @@ from framejit.support import marks
 _SLOTS = ("_framejit_original", "_framejit_session", "_framejit_call", "_framejit_forward")
 
 
-class OptimizedModule(torch.nn.Module):
+class OptimizedModule(torch.nn.Module, marks.ModuleWrapper):
     """A module whose calls are compiled. It is the original in all else: both have one `__dict__`.
 
     Its type is a subclass of the original's, so methods that call `self(...)` or `self.forward(...)` reach compiled
@@ -71,6 +72,19 @@ class OptimizedModule(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._framejit_original, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("forward", "__class__"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._framejit_original, name, value)
+
+    def __eq__(self, other: object) -> Any:
+        """Hooks get the original, and look it up in tables that were made from `modules()`."""
+        return self._framejit_original == (other._framejit_original if isinstance(other, OptimizedModule) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._framejit_original)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return wrap_module, (self._framejit_original, _request_of(self))
 
@@ -83,6 +97,11 @@ class OptimizedModule(torch.nn.Module):
     def _register_load_state_dict_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
         """These hooks hold their module weakly, and may outlive the wrapper."""
         return self._framejit_original._register_load_state_dict_pre_hook(*args, **kwargs)
+
+    def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
+        """Initialisers pick modules by their exact type."""
+        self._framejit_original.apply(fn)
+        return self
 
     def _replicate_for_data_parallel(self) -> Any:
         return self._framejit_original._replicate_for_data_parallel()
@@ -97,9 +116,22 @@ def _wrapper_type(base: type) -> type:
         return known
     namespace = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     namespace |= {name: _forwarded(name) for name in _slots_of(base)} | {"__slots__": _SLOTS}
-    metaclass: Any = type(base)
-    made: type = metaclass(base.__name__, (OptimizedModule, base), namespace)
+    if issubclass(base, torch.fx.GraphModule):  # it puts code in the type of its `self`
+        namespace["recompile"] = _forwarded("recompile")
+    made: type = _wrapper_metaclass(type(base))(base.__name__, (OptimizedModule, base), namespace)
     return _wrapper_types.setdefault(id(base), made)
+
+
+@functools.cache
+def _wrapper_metaclass(metaclass: Any) -> Any:
+    """What is written to a wrapper's type, as by a class method, goes to the original's."""
+
+    def assign(kind: type, name: str, value: Any) -> None:
+        is_made = _wrapper_types.get(id(kind.__bases__[-1])) is kind
+        metaclass.__setattr__(kind.__bases__[-1] if is_made else kind, name, value)
+
+    forward = property(lambda kind: kind.__bases__[-1].forward)
+    return type(metaclass.__name__, (metaclass,), {"__setattr__": assign, "forward": forward})
 
 
 def _slots_of(kind: type) -> list[str]:

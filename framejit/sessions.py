@@ -59,11 +59,11 @@ class Session:
             collected.append(self)
 
     def entry(self, code: types.CodeType) -> SegmentCache | None:
-        return None if settings.is_disabled() else self.runner.entry(code)
+        return None if _suspensions or settings.is_disabled() else self.runner.entry(code)
 
     def after_first_call(self) -> None:
         was_quiet, self.is_quiet = self.is_quiet, True
-        if was_quiet or self.record.counters.graphs or settings.is_disabled():
+        if was_quiet or self.record.counters.graphs or _suspensions or settings.is_disabled():
             return
         cause = next((f"\n{cause}" for cause in self.record.breaks), self._why_nothing)
         message = f"framejit compiled nothing in the first call of {self.record.name}.{cause}"
@@ -88,6 +88,7 @@ _sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictiona
 _by_key: weakref.WeakValueDictionary[Hashable, Session] = weakref.WeakValueDictionary()
 _recent: OrderedDict[Hashable, Session] = OrderedDict()
 _collectors: list[list[Session]] = []
+_suspensions: list[None] = []
 
 
 def name_of(target: Any) -> str:
@@ -152,14 +153,22 @@ def _forgetter(key: Hashable) -> Callable[[object], object]:
     return lambda _: [table.pop(key, None) for table in tables]
 
 
-@contextlib.contextmanager
-def collecting() -> Iterator[list[Session]]:
-    """Keep every session that starts meanwhile."""
+def collect() -> list[Session]:
+    """A list that keeps every session that starts from now on."""
     _collectors.append([])
+    return _collectors[-1]
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Meanwhile every jitted callable runs as plain Python."""
+    _suspensions.append(None)
+    hook.forget_caches()
     try:
-        yield _collectors[-1]
+        yield
     finally:
-        _collectors.pop()
+        _suspensions.pop()
+        hook.forget_caches()
 
 
 def _live_sessions() -> list[Session]:

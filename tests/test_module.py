@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import framejit
+from tests.helpers.differential import scenario
 
 jit = functools.partial(framejit.jit, backend="eager")
 X = torch.ones(2, 3)
@@ -181,3 +182,42 @@ def test_disabled_child_runs_in_cpython():
     fast = jit(model)
     assert torch.equal(fast(X), expected)
     assert [cause.kind for cause in framejit.report(fast).breaks] == ["disabled"]
+
+
+@scenario
+def test_hooks_find_their_module_in_a_table_of_the_wrappers(wrap):
+    model, seen = wrap(nn.Sequential(wrap(nn.Linear(3, 2)), nn.ReLU())), []
+    names = {module: name for name, module in model.named_modules()}
+    for module in model.modules():
+        module.register_forward_hook(lambda module, inputs, output: seen.append(names[module]))
+    model(X)
+    return seen, wrap(lambda x: x * len(list(model.parameters())))(X)
+
+
+@scenario
+def test_writes_to_the_wrappers_type_reach_the_original(wrap):
+    class Scale(nn.Module):
+        factor = 1
+
+        @classmethod
+        def configure(cls, factor):
+            cls.factor = factor
+
+        def forward(self, x):
+            return x * self.factor
+
+    scale, traced = wrap(Scale()), wrap(torch.fx.symbolic_trace(lambda x: torch.relu(x)))
+    scale.configure(5)
+    traced.graph.find_nodes(op="call_function", target=torch.relu)[0].target = torch.neg
+    traced.recompile()
+    return scale(X), type(scale).forward(scale, X), traced(X)
+
+
+@scenario
+def test_initialisers_and_parametrisations_reach_a_jitted_layer(wrap):
+    layer = nn.Linear(3, 3)
+    model = nn.Sequential(wrap(layer))
+    model.apply(lambda module: nn.init.ones_(module.bias) if type(module) is nn.Linear else None)
+    nn.utils.parametrizations.weight_norm(layer)
+    model[0].weight = torch.ones(3, 3)
+    return model(X)

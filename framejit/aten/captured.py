@@ -18,7 +18,7 @@ from framejit.aten.values import Origin, map_nested
 from framejit.shapes import call_on_examples
 from framejit.shapes.contract import Symbolic
 from framejit.shapes.examples import tensors_in
-from framejit.support import higher_order
+from framejit.support import higher_order, torch_settings
 
 
 class CapturedRunner:
@@ -43,12 +43,8 @@ class CapturedRunner:
         Inference mode gives way to plain `no_grad`, under which examples count their versions.
         """
         grad_enabled = torch.is_grad_enabled() and not self.is_inference_mode
-        autocast = AutocastState()
-        try:
-            with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-                yield
-        finally:
-            autocast.restore()
+        with torch_settings.keeping_autocast(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+            yield
 
     def run(self, module: fx.GraphModule, *inputs: Any) -> tuple[Any, ...]:
         tape = self.recorder.tape
@@ -108,21 +104,6 @@ class CapturedRunner:
             value.origin = value.origin._replace(checkpoint=outer.checkpoint)
         self._enter(outer)
         return results
-
-
-class AutocastState:
-    """The thread's autocast settings at one moment."""
-
-    def __init__(self) -> None:
-        self._settings = {
-            device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-            for device in ("cpu", "cuda", "mps", "xpu")
-        }
-
-    def restore(self) -> None:
-        for device, (enabled, dtype) in self._settings.items():
-            torch.set_autocast_enabled(device, enabled)
-            torch.set_autocast_dtype(device, dtype)
 
 
 def _makes_unknown(node: fx.Node) -> bool:

@@ -57,20 +57,22 @@ class CompiledStage:
 class _Saved:
     """What one call keeps for one stage. Autograd would check and free every tensor, where a route needs a few."""
 
-    __slots__ = ("numbers", "snapshot", "spent", "stage", "tensors", "versions", "wanted")
+    __slots__ = ("layouts", "numbers", "snapshot", "spent", "stage", "tensors", "versions", "wanted")
 
     def __init__(self, ctx: Any, stage: CompiledStage, values: Sequence[Any]) -> None:
         tensors = values[: stage.saved_count]
         self.stage, self.numbers, self.snapshot = stage, values[stage.saved_count : -1], values[-1]
         self.spent, self.wanted = 0, EVERYTHING
-        self.tensors: Sequence[torch.Tensor] | None = tensors
+        self.tensors: Sequence[torch.Tensor] | None = None
         self.versions: dict[int, int] = {}
         if private.has_saved_tensor_hooks():
             ctx.save_for_backward(*tensors)
-            self.tensors = None
+            self.layouts = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
         else:
+            self.tensors = kept = list(tensors)
             for position in stage.whole.watches:
                 self.versions[position] = private.saved_version(tensors[position])
+                kept[position] = tensors[position].detach()  # or assigning to `.data` would give kernels other memory
 
     def take(self, ctx: Any, route: Route, positions: Sequence[int]) -> list[torch.Tensor]:
         """Some of the tensors, once eager's checks for a route have passed. Frees those that no other can use."""
@@ -78,7 +80,7 @@ class _Saved:
             raise RuntimeError(SPENT)
         tensors = self.tensors
         if tensors is None and positions:
-            tensors = ctx.saved_tensors
+            tensors = self._unpacked(ctx)
         elif tensors and self.versions:
             for position in route.watches:
                 if private.saved_version(tensors[position]) != self.versions[position]:
@@ -86,12 +88,18 @@ class _Saved:
         if not private.backward_keeps_graph():
             self.spent |= route.spends
             if route is not self.stage.whole and any(path and not path & self.spent for path in self.stage.spends):
-                self.tensors = ctx.saved_tensors if tensors is None else tensors
+                self.tensors = self._unpacked(ctx) if tensors is None else tensors
             else:
                 self.tensors = ()
                 if self.spent or self.wanted == EVERYTHING or all(bit & self.wanted for bit in self.stage.bits if bit):
                     self.snapshot = None
         return [tensors[position] for position in positions] if tensors else []
+
+    def _unpacked(self, ctx: Any) -> list[torch.Tensor]:
+        """Hooks may give a tensor back in another layout or dtype, which eager's operators would accept."""
+        return [
+            layouts.conformed(tensor, *layout) for tensor, layout in zip(ctx.saved_tensors, self.layouts, strict=True)
+        ]
 
     def find_wanted(self, ctx: Any) -> int:
         """A stage with outputs has edges to all the visible tensors behind it, so it asks for the stages between."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from framejit.aten import private
 from framejit.shapes import ShapeContext
 from framejit.shapes.examples import without_floors
 
@@ -106,6 +107,22 @@ def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     if tensor.permute(order).is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def conformed(
+    tensor: torch.Tensor, sizes: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """A real tensor, or a copy of it, that is laid out like this."""
+    if tensor.shape != sizes:
+        raise RuntimeError(
+            f"a tensor of shape {list(sizes)} was saved for the backward, and now has {list(tensor.shape)}"
+        )
+    if private.is_plain(tensor) and (tensor.stride(), tensor.dtype, tensor.device) == (strides, dtype, device):
+        return tensor
+    copy = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor.detach()[distinct]
+    return copy
 
 
 def may_overlap_itself(tensor: torch.Tensor) -> bool:

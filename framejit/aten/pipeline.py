@@ -11,7 +11,7 @@ from torch import fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from framejit.aten import history, layouts, private
-from framejit.aten.captured import AutocastState, CapturedRunner
+from framejit.aten.captured import CapturedRunner
 from framejit.aten.collectives import is_under_way
 from framejit.aten.graphs import Consumer
 from framejit.aten.memory import Alias
@@ -23,6 +23,7 @@ from framejit.aten.values import Unrecordable, Value, ancestry, leaves
 from framejit.aten.visible import Visible
 from framejit.backends.contract import CompiledGraph
 from framejit.shapes import ShapeContext
+from framejit.support import torch_settings
 
 
 def plan_graph(
@@ -121,7 +122,8 @@ class _Pipeline:
         return Rerun(
             self._module,
             torch.is_grad_enabled(),
-            AutocastState(),
+            torch_settings.read(torch_settings.ALL),
+            [at for at in self._aliases if self._real_inputs[at].requires_grad],
             unwritten,
             written,
             [at for at in written if storages[at].initial in needed or storages[at].initial in checked],

@@ -14,8 +14,8 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from framejit.aten import private
-from framejit.aten.captured import AutocastState
 from framejit.aten.history import OVERWRITTEN, SPENT, Gradients, graft
+from framejit.support import torch_settings
 
 _MOST_COPIED_BYTES = 16 << 10
 _REASON = "With create_graph=True, a compiled graph runs again from its inputs."
@@ -40,8 +40,9 @@ class Snapshot:
 class Rerun:
     module: torch.fx.GraphModule
     grad_enabled: bool
-    autocast: AutocastState
-    unwritten: list[int]  # positions of tensor inputs
+    settings: Sequence[Any]  # the values of `torch_settings.ALL`
+    differentiable: list[int]  # positions of tensor inputs
+    unwritten: list[int]
     written: list[int]
     preserved: Sequence[int]  # the written ones whose old value a rerun needs
     unsaved: Sequence[int]  # the unwritten ones that it needs and eager does not, so the user may overwrite them
@@ -83,7 +84,10 @@ class Rerun:
         create_graph = torch.is_grad_enabled()
         wanted = [target for target in targets if target is not None]
         given = [(root, tangent) for root, tangent in zip(roots, tangents, strict=True) if tangent is not None]
-        with torch.enable_grad(), private.outside_transforms():
+        with torch.enable_grad(), private.outside_transforms(), contextlib.ExitStack() as refreeze:
+            for position in self.differentiable:
+                if not (frozen := snapshot.inputs[position]).requires_grad:
+                    refreeze.callback(frozen.requires_grad_().requires_grad_, False)
             edges = self._run(snapshot, [*wanted, *(root for root, _ in given)])
         with contextlib.ExitStack() as hooks:
             for edge in edges[: len(wanted)]:
@@ -111,16 +115,15 @@ class Rerun:
 
     @contextlib.contextmanager
     def _modes(self, snapshot: Snapshot) -> Iterator[None]:
-        autocast, states = AutocastState(), [_random_state(device) for device in self.random_devices]
+        states = [_random_state(device) for device in self.random_devices]
         try:
-            self._enter(self.autocast, snapshot.random_states)
-            with torch.set_grad_enabled(self.grad_enabled):
+            self._set_random_states(snapshot.random_states)
+            with torch_settings.applied(torch_settings.ALL, self.settings), torch.set_grad_enabled(self.grad_enabled):
                 yield
         finally:
-            self._enter(autocast, states)
+            self._set_random_states(states)
 
-    def _enter(self, autocast: AutocastState, random_states: Sequence[torch.Tensor]) -> None:
-        autocast.restore()
+    def _set_random_states(self, random_states: Sequence[torch.Tensor]) -> None:
         for device, state in zip(self.random_devices, random_states, strict=True):
             if device.type == "cpu":
                 torch.set_rng_state(state)

@@ -148,7 +148,7 @@ class Routes:
         storages = [memory.alias(tangent).storage for tangent in self._tangents]
         inputs = [*(storage.initial for storage in storages), *saved]
         planner = Planner(memory, inputs, [storage for storage in storages if not storage.is_written])
-        planner.take_lone_views(set(gradients.values()))
+        planner.take_lone_views(dict.fromkeys(gradients.values()))
         nothing = planner.constant(None)
 
         def slot(alias: Alias) -> int:

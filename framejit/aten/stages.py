@@ -8,6 +8,7 @@ tensors are freed, and gradients are delivered, as the backward pass goes.
 from __future__ import annotations
 
 import heapq
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from framejit.aten.values import HEAVY, Origin, Unrecordable, Value
 Node = Any  # of autograd
 Edge = tuple[Node, int]  # where the gradient of one tensor goes
 
+_TAKES_ZEROS = re.compile("Split|Unbind|Rnn|Lstm|Gru|Attention|Mean|Norm|Function|Graft")
 _MOST_STAGES = 12
 _LEAST_STAGE_BYTES = 4 << 20
 
@@ -78,6 +80,13 @@ def split_into_stages(
             stages[-1].nodes.append(node)
             weight, delivery = weight + weights[node], delivery + delivered[node]
     return stages[::-1]
+
+
+def require_zeros_for_none(stage: Stage) -> None:
+    """A stage takes zeros for a gradient that is missing. Eager's `svd` leaves out its term, which may be NaN."""
+    for node, count in Counter(node for node, _ in stage.tangents).items():
+        if count > 1 and not _TAKES_ZEROS.search(node.name()):
+            raise Unrecordable(f"the results of {node.name()} may be differentiated separately")
 
 
 def _discover(roots: Collection[Edge], inputs: Collection[Edge], views: Mapping[Edge, Edge]) -> dict[Node, list[Node]]:

@@ -16,7 +16,7 @@ from framejit.aten.programs import Planner
 from framejit.aten.recorder import Recorder
 from framejit.aten.rerun import Rerun, Snapshot
 from framejit.aten.routes import Paths, Routes, Saved
-from framejit.aten.stages import Edge, Node, Stage, split_into_stages
+from framejit.aten.stages import Edge, Node, Stage, require_zeros_for_none, split_into_stages
 from framejit.aten.values import Origin, Unrecordable, Value, ancestry
 from framejit.aten.visible import Visible
 
@@ -33,6 +33,8 @@ class Training:
         stages = split_into_stages(visible.roots, visible.inputs, views, origin_of)
         roots = {edge: alias.tensor for edge, alias in visible.roots.items()}
         record_backward(recorder, stages, roots, visible.inputs, views, origin_of)
+        for stage in stages:
+            require_zeros_for_none(stage)
         self._stages = [stage for stage in stages if stage.tangents]
         self._paths = Paths(self._stages, visible.places)
         self._reads = {storage for stage in self._stages for storage in stage.reads_of(stage.nodes)}

@@ -15,9 +15,16 @@ from framejit.backends.registry import resolve_backend
 from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
 from framejit.shapes.examples import tensors_in
+from framejit.support import higher_order
 
 
-def compile_for_dynamo(module: fx.GraphModule, example_inputs: Sequence[Any]) -> CompiledGraph:
+def compile_for_dynamo(
+    module: fx.GraphModule, example_inputs: Sequence[Any], mode: str = "default", options: Any = None
+) -> CompiledGraph:
+    """There is nothing to tune, so every `mode` is the same."""
+    if options:
+        raise ValueError(f"torch.compile's options {sorted(options)} are for Inductor; the framejit backend takes none")
+    _use_own_checkpoints(module)
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [node.meta["example_value"] for node in placeholders]
     if not all(map(_is_supported_input, example_inputs)) or any(map(_uses_transforms, module.graph.nodes)):
@@ -35,6 +42,17 @@ def compile_for_dynamo(module: fx.GraphModule, example_inputs: Sequence[Any]) ->
         return (module.forward if _shares_storage(inputs, written) else compiled)(*inputs)
 
     return run
+
+
+def _use_own_checkpoints(module: fx.GraphModule) -> None:
+    """Called as it is, Dynamo's checkpoint draws other random numbers when it recomputes."""
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            nodes = [node for node in part.graph.nodes if str(node.target) == "tag_activation_checkpoint"]
+            for node in nodes:
+                node.target, node.args, node.kwargs = higher_order.checkpoint, (node.args[0], node.args[1:]), {}
+            if nodes:
+                part.recompile()
 
 
 def _is_supported_input(example: Any) -> bool:

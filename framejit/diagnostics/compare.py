@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from framejit.shapes.dispatch import without_saved_tensor_hooks
+from framejit.support import torch_settings
+
 Runnable = Callable[..., Sequence[Any]]
 
 # Relative to an element's size plus the tensor's typical size, by bytes per real number.
@@ -42,17 +45,13 @@ def copies(inputs: Sequence[Any]) -> list[Any]:
 def leaving_no_trace(inputs: Sequence[Any]) -> Iterator[None]:
     """Restore the random state, and the modes that a graph may leave changed when it is cut short."""
     devices = {leaf.device for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)}
-    autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")}
-    try:
-        with (
-            torch.random.fork_rng([d for d in devices if d.type == "cuda"]),
-            torch.set_grad_enabled(torch.is_grad_enabled()),
-        ):
-            yield
-    finally:
-        for kind, (enabled, dtype) in autocast.items():
-            torch.set_autocast_enabled(kind, enabled)
-            torch.set_autocast_dtype(kind, dtype)
+    with (
+        torch.random.fork_rng([d for d in devices if d.type == "cuda"]),
+        torch.set_grad_enabled(torch.is_grad_enabled()),
+        torch_settings.keeping_autocast(),
+        without_saved_tensor_hooks(),
+    ):
+        yield
 
 
 def _observe(run: Runnable, inputs: Sequence[Any], *, nudged: bool = False) -> dict[str, Any]:
@@ -126,7 +125,7 @@ def tolerance_of(nodes: Iterable[torch.fx.Node]) -> float:
 def difference(eager: Runnable, compiled: Runnable, inputs: Sequence[Any], tolerance: float) -> str | None:
     """The first way in which `compiled` departs from `eager` by more than rounding explains, or None."""
     try:
-        expected = _observe(eager, inputs)
+        expected = _observe(_filling_empty(eager), inputs)
     except Exception as error:
         raise EagerRaised from error
     try:
@@ -134,16 +133,46 @@ def difference(eager: Runnable, compiled: Runnable, inputs: Sequence[Any], toler
     except Exception as error:
         return f"it raises {type(error).__name__}: {error}"
     nudged: dict[str, Any] | None = None
+    refilled: dict[str, Any] = {}
     for name, wanted in expected.items():
         if _mismatch(name, wanted, actual.get(name), None, tolerance) is None:
             continue
         if nudged is None:
             nudged = {}
             with contextlib.suppress(Exception):
-                nudged = _observe(eager, inputs, nudged=True)
-        if found := _mismatch(name, wanted, actual.get(name), nudged.get(name), tolerance):
+                nudged = _observe(_filling_empty(eager), inputs, nudged=True)
+                refilled = _observe(_filling_empty(eager, 1), inputs)
+        defined = _where_defined(actual.get(name), wanted, refilled.get(name))
+        if found := _mismatch(name, wanted, defined, nudged.get(name), tolerance):
             return found
     return None
+
+
+def _filling_empty(run: Runnable, fill: int = 0) -> Runnable:
+    class Filling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **kwargs or {})
+            if getattr(function, "__name__", "").startswith(("empty", "new_empty")):
+                result.data.fill_(fill)
+            return result
+
+    def filling(*inputs: Any) -> Sequence[Any]:
+        with Filling():
+            return run(*inputs)
+
+    return filling
+
+
+def _where_defined(actual: Any, expected: Any, refilled: Any) -> Any:
+    """`actual`, with eager's values wherever those depend on what `torch.empty` happened to hold."""
+    tensors = actual, expected, refilled
+    if not all(isinstance(t, torch.Tensor) and (t.shape, t.dtype) == (expected.shape, expected.dtype) for t in tensors):
+        return actual
+    undefined = (expected != refilled) & ~(expected.isnan() & refilled.isnan())
+    if not undefined.any():
+        return actual
+    merged = torch.empty_like(actual).copy_(torch.where(undefined, expected, actual).detach())
+    return merged.requires_grad_(actual.requires_grad)
 
 
 def _mismatch(name: str, expected: Any, actual: Any, nudged: Any, tolerance: float) -> str | None:

@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -58,12 +59,21 @@ def _seconds_a_call(call: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def compare_speed(eager: Callable[[], object], jitted: Callable[[], object], record: Record) -> Timing:
-    _seconds_a_call(eager, 1)
+def compare_speed(
+    plain: Callable[[], object],
+    jitted: Callable[[], object],
+    record: Record,
+    without_jit: Callable[[], AbstractContextManager[None]],
+) -> Timing:
+    def eager_turn(count: int) -> float:
+        with without_jit():  # it may call other jitted code
+            return _seconds_a_call(plain, count)
+
+    eager_turn(1)
     compiled_before = record.counters.compile_seconds
     first_call = _seconds_a_call(jitted, 1)
-    count = math.ceil(_SECONDS_A_TURN / max(_seconds_a_call(eager, 1), _seconds_a_call(jitted, 1)))
-    turns = [(_seconds_a_call(eager, count), _seconds_a_call(jitted, count)) for _ in range(ROUNDS)]
+    count = math.ceil(_SECONDS_A_TURN / max(eager_turn(1), _seconds_a_call(jitted, 1)))
+    turns = [(eager_turn(count), _seconds_a_call(jitted, count)) for _ in range(ROUNDS)]
     eager_seconds, jitted_seconds = map(statistics.median, zip(*turns, strict=True))
     # The first call also pays for imports, which no phase counts.
     compile_seconds = max(record.counters.compile_seconds, compiled_before + first_call - jitted_seconds)

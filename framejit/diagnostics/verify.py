@@ -19,7 +19,7 @@ from framejit.support.errors import InternalError, VerificationError
 def supervised(backend: Backend, *, verify: bool) -> Backend:
     def compile_fn(graph_module: fx.GraphModule, example_inputs: list[Any]) -> CompiledGraph:
         # The backend may rewrite the module that it is given.
-        captured = fx.GraphModule(graph_module, _copy_of(graph_module.graph))
+        captured = _copy_of(graph_module)
         try:
             compiled = backend.compile_fn(graph_module, example_inputs)
         except Exception as error:
@@ -32,10 +32,11 @@ def supervised(backend: Backend, *, verify: bool) -> Backend:
     return dataclasses.replace(backend, compile_fn=compile_fn)
 
 
-def _copy_of(graph: fx.Graph) -> fx.Graph:
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
-    return copy
+def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    subgraphs = {name: _copy_of(child) for name, child in module.named_children() if isinstance(child, fx.GraphModule)}
+    return fx.GraphModule(subgraphs, graph)
 
 
 class _Checked:

@@ -22,7 +22,7 @@ from framejit.frames.hook import RUN_ORIGINAL, Suspension, call_intercepting
 from framejit.frames.options import Options
 from framejit.frames.sites import Site
 from framejit.guards.program import GuardProgram, SegmentCache
-from framejit.support import collector, pristine, progress
+from framejit.support import cache, collector, pristine, progress, settings
 from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError
 from framejit.support.records import Break, Location, Recompile, Record
 from framejit.tracer import breaks
@@ -161,7 +161,7 @@ class Runner:
             with pristine.restored():
                 self._give_up(breaks.REPLACED_BUILTIN(names[0]), site, slots)
             return False
-        reason = site.cache.entries[0][0].explain(*slots) if site.cache.entries else ""
+        reason = site.cache.entries[-1][0].explain(*slots) if site.cache.entries else ""
         site.cache.prune()
         # Segments of objects that have been freed count for less, but a stream of new objects must end too.
         is_full = len(site.cache.entries) >= RECOMPILE_LIMIT or site.compiles >= 4 * RECOMPILE_LIMIT
@@ -187,6 +187,9 @@ class Runner:
         return cause
 
     def _compile(self, site: Site, slots: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+        # Further in, a bad setting would pass for a graph break or a fault of ours.
+        settings.log_topics()
+        cache.check()
         try:
             with progress.compiling(self.record), collector.paused():
                 built = None

@@ -373,18 +373,21 @@ static PyObject *cache_find(Cache *self, PyObject *const *slots, Py_ssize_t slot
     return status < 0 ? NULL : status ? Py_BuildValue("NN", function, values_to_tuple(&outputs)) : Py_NewRef(Py_None);
 }
 
-/* Puts `first`, unless it is NULL, before the entries; keeps the dead ones only if there is a `first`. */
-static PyObject *cache_rebuild(Cache *self, PyObject *first)
+/* Puts `last`, unless it is NULL, after the entries; keeps the dead ones only if there is a `last`. A new entry never
+ * takes a call from an older one, since checkpointing must run the same code again. */
+static PyObject *cache_rebuild(Cache *self, PyObject *last)
 {
     /* A collection could run code that changes the entries halfway. */
     int was_collecting = PyGC_Disable();
     PyObject *kept = PyList_New(0);
-    int status = !kept ? -1 : first ? PyList_Append(kept, first) : 0;
+    int status = kept ? 0 : -1;
     for (Py_ssize_t i = 0; status == 0 && i < PyTuple_GET_SIZE(self->entries); i++) {
         PyObject *entry = PyTuple_GET_ITEM(self->entries, i);
-        if (first || !PyList_GET_SIZE(((Program *)PyTuple_GET_ITEM(entry, 0))->deaths))
+        if (last || !PyList_GET_SIZE(((Program *)PyTuple_GET_ITEM(entry, 0))->deaths))
             status = PyList_Append(kept, entry);
     }
+    if (status == 0 && last)
+        status = PyList_Append(kept, last);
     PyObject *entries = status == 0 ? PyList_AsTuple(kept) : NULL;
     Py_XDECREF(kept);
     if (was_collecting)

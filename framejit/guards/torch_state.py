@@ -92,6 +92,7 @@ def _process_settings() -> Iterator[_Setting]:
     yield of_context("math attention", cuda.math_sdp_enabled, "userEnabledMathSDP")
     yield of_context("memory-efficient attention", cuda.mem_efficient_sdp_enabled, "userEnabledMemEfficientSDP")
     yield of_context("cuDNN attention", cuda.cudnn_sdp_enabled, "userEnabledCuDNNSDP")
+    yield of_context("overrideable attention", torch._C._get_overrideable_sdp_enabled, "userEnabledOverrideableSDP")
     # set_float32_matmul_precision sets both, but its own getter raises once either has been set alone.
     for backend, number in (("cuda", 1), ("mkldnn", 2)):
         read = partial(torch._C._get_fp32_precision_getter, backend, "matmul")

@@ -2,11 +2,12 @@
 
 from framejit.shapes.calls import call_on_examples
 from framejit.shapes.context import ShapeContext
-from framejit.shapes.contract import CannotInfer, Inferred, NeedsData, Origin
+from framejit.shapes.contract import SMALL_INT, CannotInfer, Inferred, NeedsData, Origin
 from framejit.shapes.examples import Example, storage_key
 from framejit.shapes.operators import is_fallible, is_random, written_arguments
 
 __all__ = [
+    "SMALL_INT",
     "CannotInfer",
     "Example",
     "Inferred",

@@ -119,6 +119,10 @@ class ShapeContext:
         with refusing():
             return self.solver.intern(value.node).evaluate()
 
+    def limit(self, value: torch.SymInt, bound: int) -> None:
+        """Guard that its magnitude stays below `bound`."""
+        self.solver.limit(self.solver.intern(value.node), bound)
+
     def spell(self, value: Symbolic) -> str | None:
         """A Python expression over the names in `symbols`, or None if the value depends on data."""
         return self.solver.spell(value.node.expr)

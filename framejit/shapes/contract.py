@@ -7,6 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+# A guard keeps an int input below this in magnitude if it starts so.
+SMALL_INT = 1 << 31
+
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,15 @@ class active:
     def __exit__(self, *exception: object) -> None:
         torch._C._pop_torch_dispatch_stack(None)
         torch._C._autograd._saved_tensors_hooks_set_tracing(self._was_tracing)
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
 def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from framejit.shapes.contract import CannotInfer, Origin, Symbolic
+from framejit.shapes.contract import SMALL_INT, CannotInfer, Origin, Symbolic
 from framejit.shapes.examples import Extent, stride_sources
 from framejit.shapes.numbers import Number, Operation
 from framejit.shapes.spelling import spell_constant, spell_expression
@@ -112,8 +112,12 @@ class Solver:
         if origin.part != "value":
             self._input_guards.append(f"{name} >= 2")
         elif type(value) is int:
-            self._input_guards.append(f"{-(2**63)} <= {name} <= {2**63 - 1}")
+            self.limit(number, SMALL_INT if abs(value) < SMALL_INT else 2**63)
         return number
+
+    def limit(self, number: Number, bound: int) -> None:
+        """Guard an int's magnitude, which sympy need not know of."""
+        self._input_guards.append(f"{-bound} < {self.spell(number.expr)} < {bound}")
 
     def _require(self, origin: Origin, expected: Extent) -> None:
         """Guard that a size or stride which has no symbol of its own keeps its relation to the others."""
@@ -123,7 +127,7 @@ class Solver:
             self._input_guards.append(f"{name} == {self.spell(expected._expr)}")
 
     def input_number(self, value: int | float, origin: Origin) -> torch.SymInt | torch.SymFloat:
-        if type(value) is int and not -(2**63) <= value < 2**63:
+        if type(value) is int and abs(value) >= 2**63:
             raise CannotInfer(f"{value} does not fit in 64 bits")
         return self._input(value, origin).as_python()  # type: ignore[no-any-return]
 

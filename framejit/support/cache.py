@@ -51,6 +51,12 @@ def put(kind: str, key: str | bytes, data: bytes) -> None:
     write_entry(_entry_name(kind, key), data)
 
 
+def check() -> None:
+    """Raise if the cache's settings are bad, and warn if its folder cannot be trusted."""
+    limit()
+    _entries()
+
+
 def info() -> CacheInfo:
     files = _files(folder() / "entries")
     kinds = Counter(path.name.partition("-")[0] for path in files if ENTRY_NAME.fullmatch(path.name))
@@ -69,7 +75,10 @@ def clear() -> int:
 
 def folder() -> Path:
     if chosen := os.environ.get("FRAMEJIT_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        try:
+            return Path(chosen).expanduser()
+        except RuntimeError:
+            raise ValueError(f"FRAMEJIT_CACHE_DIR is {chosen!r}, but there is no such home folder") from None
     import platformdirs
 
     return platformdirs.user_cache_path("framejit")

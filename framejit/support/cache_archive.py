@@ -18,6 +18,8 @@ def save_cache(path: str | os.PathLike[str]) -> int:
     """Write all that this process has compiled, or loaded from the cache, to one file. Returns the entry count."""
     entries = cache.used_entries()
     target = Path(path)
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {target}: there is no folder {target.parent}")
     temporary = target.with_name(f"{target.name}.{os.urandom(8).hex()}")
     try:
         with zipfile.ZipFile(temporary, "x", zipfile.ZIP_DEFLATED) as archive:
@@ -36,7 +38,7 @@ def load_cache(path: str | os.PathLike[str]) -> int:
     The file holds machine code: trust it as you would a shared library.
     """
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(Path(path)) as archive:
             build = archive.read(_BUILD_MEMBER).decode()
             members = [member for member in archive.infolist() if cache.ENTRY_NAME.fullmatch(member.filename)]
             if sum(member.file_size for member in members) > cache.limit():

@@ -1,4 +1,4 @@
-"""Graph nodes that take subgraphs. Each is plain Python that runs eagerly as it is, so any backend can call it.
+"""Graph nodes of framejit's own. Each is plain Python that runs eagerly as it is, so any backend can call it.
 
 A subgraph takes all that it uses as positional inputs, and returns a flat tuple.
 """
@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from framejit.support import torch_settings
 
 Subgraph = Callable[..., Sequence[Any]]
 
@@ -40,6 +42,7 @@ def autograd_function(
     captured: Sequence[Any],
     differentiable: Sequence[bool],
     saved_count: int,
+    is_once_differentiable: bool = False,
 ) -> tuple[Any, ...]:
     """A custom `autograd.Function` with one output for each entry of `differentiable`.
 
@@ -47,14 +50,14 @@ def autograd_function(
     whatever else the backward reads. `backward(*output_gradients, *saved, *else)` returns a gradient or None for
     each of `arguments`. Both run without gradients, and `captured` is hidden from autograd.
     """
-    definition = (forward, backward, tuple(captured), differentiable, saved_count)
+    definition = (forward, backward, tuple(captured), differentiable, saved_count, is_once_differentiable)
     return tuple(TracedFunction.apply(definition, *arguments))  # type: ignore[no-untyped-call]
 
 
 class TracedFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, definition: tuple[Any, ...], *arguments: Any) -> tuple[Any, ...]:
-        forward, ctx.backward_graph, captured, differentiable, saved_count = definition
+        forward, ctx.backward_graph, captured, differentiable, saved_count, ctx.is_once_differentiable = definition
         results = tuple(forward(*arguments, *captured))
         outputs, rest = results[: len(differentiable)], results[len(differentiable) :]
         ctx.save_for_backward(*rest[:saved_count])
@@ -64,7 +67,20 @@ class TracedFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        return (None, *ctx.backward_graph(*gradients, *ctx.saved_tensors, *ctx.kept))
+        return (_backward_once if ctx.is_once_differentiable else _backward)(ctx, *gradients)
+
+
+def _backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+    return (None, *ctx.backward_graph(*gradients, *ctx.saved_tensors, *ctx.kept))
+
+
+_backward_once = torch.autograd.function.once_differentiable(_backward)
+
+
+def attention_by(enabled: Sequence[bool], /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """`scaled_dot_product_attention` under `sdpa_kernel`, with a flag for each of `ATTENTION_BACKENDS`."""
+    with torch_settings.applied(torch_settings.ATTENTION_BACKENDS, enabled):
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
 
 
 def flex_attention(

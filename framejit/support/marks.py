@@ -19,6 +19,12 @@ class Jitted:
     __slots__ = ()
 
 
+class ModuleWrapper:
+    """An optimized module. It stands for its `_framejit_original`, also as a key."""
+
+    __slots__ = ()
+
+
 def jitted_target(value: object) -> Callable[..., Any] | None:
     target: Callable[..., Any] | None = vars(value)["__wrapped__"] if issubclass(type(value), Jitted) else None
     return target
@@ -37,13 +43,13 @@ def _is_function(value: object) -> bool:
     return type(value) is types.FunctionType
 
 
-_DISABLED_CODE = disabled(len).__code__
+DISABLED_CODE = disabled(len).__code__
 
 
 def is_disabled(function: Any) -> bool:
     """Whether it comes from `framejit.disable` or `torch.compiler.disable`."""
     return _is_function(function) and (
-        function.__code__ is _DISABLED_CODE or vars(function).get("_torchdynamo_disable") is True
+        function.__code__ is DISABLED_CODE or vars(function).get("_torchdynamo_disable") is True
     )
 
 

@@ -14,6 +14,7 @@ SCALARS = frozenset({int, float, bool, str})
 
 # Constants that guards compare by value.
 _VALUE_CONSTANTS = SCALARS | {complex, bytes, types.NoneType, torch.device, torch.finfo, torch.iinfo}
+_VALUE_CONSTANTS |= {torch._C._SDPBackend}
 # Constants that guards compare by identity.
 IDENTITY_CONSTANTS = frozenset(
     {

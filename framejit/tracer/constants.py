@@ -160,7 +160,11 @@ def as_query_arguments(tx: Tracer, *values: Value) -> list[Object | Constant] | 
     """The values as `tx.query` takes them, if all are constants or outside objects that the trace has not changed."""
     known: list[Object | Constant] = []
     for value in values:
-        if isinstance(value, Object) and value.source is not None and value not in tx.changed:
+        if (
+            isinstance(value, Object)
+            and value.source is not None
+            and tx.changed.keys().isdisjoint({value, value.attributes})
+        ):
             known.append(value)
         elif isinstance(value, (Constant, Scalar)) or is_plain(tx, value, mutable=False):
             known.append(Constant(unwrap(tx, value)))

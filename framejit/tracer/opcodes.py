@@ -19,7 +19,7 @@ from framejit.tracer.interpreter import Leave, opcode
 from framejit.tracer.origins import Origin, origin_of
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import tensors
+from framejit.tracer.torch_rules import late_reads, tensors
 from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, SetValue, TupleValue, Value
 
 _BINARY_NAMES = {
@@ -138,7 +138,7 @@ def _load_deref(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
     value = attributes.field(tx, cell, "cell_contents", label=name)
     if value is ABSENT:
         raise _unbound(tx, instruction.arg)
-    return value if cell.source is None else tx.graph.check_read(value)
+    return late_reads.checked(tx, cell, name, value)
 
 
 @opcode("STORE_DEREF", "DELETE_DEREF")
@@ -163,9 +163,10 @@ def _load_global(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
     if origin_of(frame.listing.code.co_filename) is Origin.POLYFILL:  # ours, so it needs no guard
         return tx.pin(_scope(tx, frame, "__globals__").real.get(instruction.arg, vars(builtins).get(instruction.arg)))
     for scope in ("__globals__", "__builtins__"):
-        value = storage.get_entry(tx, _scope(tx, frame, scope), instruction.arg, read=True, label=instruction.arg)
+        names = _scope(tx, frame, scope)
+        value = storage.get_entry(tx, names, instruction.arg, read=True, label=instruction.arg)
         if value is not ABSENT:
-            return tx.graph.check_read(value)
+            return late_reads.checked(tx, names, instruction.arg, value)
     raise _undefined(tx, instruction.arg)
 
 
@@ -226,8 +227,7 @@ def _import_from(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
 
 @opcode("LOAD_ATTR", pops=1)
 def _load_attr(tx: Tracer, frame: Frame, instruction: Instruction, owner: Value) -> Value:
-    value = attributes.get_attribute(tx, owner, instruction.arg)
-    return value if owner.source is None else tx.graph.check_read(value)
+    return attributes.get_attribute(tx, owner, instruction.arg)
 
 
 @opcode("LOAD_SUPER_ATTR", pops=3)

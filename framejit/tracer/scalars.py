@@ -17,6 +17,7 @@ from framejit.support.type_facts import SCALARS
 from framejit.tracer import breaks, constants
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SIZE_ARITHMETIC
+from framejit.tracer.torch_rules.integers import are_modest_ints
 from framejit.variables import Constant, Scalar, Value
 
 
@@ -63,9 +64,10 @@ def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value
     opened = [operand for operand in operands if isinstance(operand, Scalar) and not operand.settled]
     if not opened:
         return constants.fold(tx, function, operands)
-    on_sizes = all(operand.type is int for operand in operands) and any(o.source is None for o in opened)
-    if on_sizes and (function in SIZE_ARITHMETIC or function in _COMPARISONS):
-        return _compute_symbolically(tx, function, operands)
+    on_sizes = are_modest_ints(operands) and any(o.source is None for o in opened)
+    is_symbolic = on_sizes and (function in SIZE_ARITHMETIC or function in _COMPARISONS)
+    if is_symbolic and (symbolic := _compute_symbolically(tx, function, operands)) is not None:
+        return symbolic
     if any(operand.depends_on_data for operand in opened):
         return _compute_in_graph(tx, function, operands)
     try:
@@ -99,14 +101,16 @@ def source_of(tx: Tracer, scalar: Scalar) -> Source:
     return scalar.source or tx.graph.expression_source(scalar.example)
 
 
-def _compute_symbolically(tx: Tracer, function: Callable[..., Any], operands: Sequence[Value]) -> Value:
+def _compute_symbolically(tx: Tracer, function: Callable[..., Any], operands: Sequence[Value]) -> Value | None:
     if function in (operator.floordiv, operator.mod):
         divisor = operands[1]
         if isinstance(divisor, Scalar) and divisor.depends_on_data:
-            return _compute_in_graph(tx, function, operands)
+            return None
         if not truth(tx, divisor):
             return constants.fold(tx, function, [Constant(1), Constant(0)])
-    return tx.graph.number(function(*map(tx.graph.number_example, operands)), recipe=(function, tuple(operands)))
+    examples = map(tx.graph.number_example, operands)
+    example = function(*examples) if function in _COMPARISONS else tx.graph.integers.compute(function, *examples)
+    return None if example is None else tx.graph.number(example, recipe=(function, tuple(operands)))
 
 
 def _compute_in_graph(tx: Tracer, function: Callable[..., Any], operands: Sequence[Value]) -> Value:

@@ -208,11 +208,11 @@ def test_long_chains_need_no_recursion():
     assert len(program.describe()[0]) < 200
 
 
-def test_cache_prefers_new_entries_and_counts_hits():
+def test_cache_prefers_old_entries_and_counts_hits():
     thing = Thing()
     cache = SegmentCache(lambda *slots: ("miss", *slots))
-    cache.add(GuardProgram([kinds.TypeIs(X, Thing)], [Y]), lambda y: ("any", y))
     cache.add(GuardProgram([kinds.Is(X, thing)], []), lambda: "this")
+    cache.add(GuardProgram([kinds.TypeIs(X, Thing)], [Y]), lambda y: ("any", y))
     assert [cache(thing, 1), cache(Thing(), 2), cache(0, 3), cache.hits] == ["this", ("any", 2), ("miss", 0, 3), 2]
     assert (cache.find(Thing(), 4)[1], cache.find(0, 0)) == ((4,), None)
     del thing
@@ -229,8 +229,8 @@ def test_cache_may_be_cleared_by_another_thread_during_a_search():
         thread.join()
 
     cache = SegmentCache(lambda x: "miss")
-    cache.add(GuardProgram([], []), lambda: "hit")
     cache.add(GuardProgram([kinds.Is(Computed(clear_elsewhere, X), True)], []), lambda: "never")
+    cache.add(GuardProgram([], []), lambda: "hit")
     assert [cache(0), cache(0)] == ["hit", "miss"]
 
 

@@ -92,3 +92,19 @@ def traces_whole(function, *args, **options):
     assert run.stats.recompiles == 0
     assert not isinstance(result, Exception), result
     return result
+
+
+def scenario(run):
+    """Makes a test of `run(wrap)`, a whole story in which `wrap` is first the identity and then `jit`."""
+
+    def test():
+        observed = []
+        for wrap in (lambda target: target, framejit.jit):
+            framejit.reset()
+            torch.manual_seed(0)
+            observed.append(run(wrap))
+        assert framejit.stats().graphs > 0
+        assert_same(observed[1], observed[0])
+
+    test.__doc__ = run.__doc__
+    return test

@@ -3,12 +3,15 @@
 import abc
 import collections
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import enum
 import functools
 import inspect
+import io
 import itertools
+import logging
 import math
 import operator
 import os
@@ -22,7 +25,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import framejit
-from tests.helpers.differential import Differential, traces_whole
+from tests.helpers.differential import Differential, scenario, traces_whole
 
 T = typing.TypeVar("T")
 Point = collections.namedtuple("Point", "x y")
@@ -376,3 +379,20 @@ def test_errors_of_builtins_are_worded_as_cpythons(function, args):
 
     framejit.reset()
     traces_whole(call, torch.ones(2), *args)
+
+
+@scenario
+def test_state_that_the_trace_itself_changes_is_not_asked_of_the_real_object(wrap):
+    def function(x):
+        logger.disabled = False
+        logger.warning("shown")
+        logging.getLogger("framejit.tests").debug("not shown")
+        token = variable.set(x)
+        variable.set(x)
+        variable.reset(token)
+        return x * variable.get()
+
+    logger, text, variable = logging.Logger("own"), io.StringIO(), contextvars.ContextVar("variable", default=3)
+    logger.addHandler(logging.StreamHandler(text))
+    logger.disabled = True
+    return wrap(function)(torch.ones(2)), text.getvalue()

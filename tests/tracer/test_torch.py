@@ -3,6 +3,8 @@
 import copy
 import pickle
 import threading
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import framejit
-from tests.helpers.differential import Differential, assert_same, traces_whole
+from tests.helpers.differential import Differential, assert_same, outcome, scenario, traces_whole
 
 X = torch.linspace(-1, 2, 4)
 
@@ -318,3 +320,72 @@ def test_an_operator_that_nobody_has_looked_up_yet_is_traced():
         fast = framejit.jit(lambda x: torch.ops.never_looked_up.twice.default(x), fullgraph=True)
         assert [fast(torch.ones(2)).tolist() for _ in range(2)] == [[2, 2]] * 2
         assert framejit.stats(fast).graphs == 1
+
+
+@scenario
+def test_cpython_can_end_a_labelled_range_that_was_traced(wrap):
+    def labelled(x, operand):
+        with torch.profiler.record_function("range"):
+            doubled = x * 2
+            framejit.graph_break()
+            return operand @ doubled if operand.is_sparse else doubled[operand]
+
+    return [outcome(wrap(labelled), X, operand) for operand in (torch.eye(4).to_sparse(), torch.tensor([9]))]
+
+
+@scenario
+def test_reshaping_in_place_without_gradients_keeps_the_history(wrap):
+    def function(x):
+        y = x * 2
+        with torch.no_grad():
+            y.unsqueeze_(0)
+        return y * 3
+
+    x = X.clone().requires_grad_()
+    return torch.autograd.grad(wrap(function)(x).sum(), x)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("mul", lambda x: x.mul(3)),
+        ("__matmul__", lambda x: x @ x),
+        ("__rsub__", lambda x: 1 - x),
+        ("__neg__", lambda x: -x),
+        ("__getitem__", lambda x: x[0]),
+    ],
+)
+def test_a_patched_method_of_tensors_counts_once_and_only_while_it_is_there(name, function):
+    original, fast = getattr(torch.Tensor, name), framejit.jit(lambda x: function(x).abs())
+    for _ in range(2):
+        with mock.patch.object(torch.Tensor, name, lambda *args: original(*args).add(100)):
+            assert torch.equal(fast(X), function(X).abs())
+        assert torch.equal(fast(X), function(X).abs())
+    assert framejit.stats(fast).graphs >= 2
+
+
+@scenario
+def test_a_custom_operator_sees_the_writes_before_it(wrap):
+    @torch.library.custom_op("framejit_tests::scale_by_state", mutates_args=())
+    def scale(x: torch.Tensor) -> torch.Tensor:
+        return x * state.factor
+
+    def function(x):
+        state.factor = 5.0
+        y = scale(x + 1)
+        state.factor = 1.0
+        return y
+
+    state = SimpleNamespace(factor=1.0)
+    scale.register_fake(torch.empty_like)
+    return wrap(function)(X)
+
+
+@scenario
+def test_a_disabled_optimizer_step_keeps_torchs_wrappers(wrap):
+    model, steps = nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer.register_step_post_hook(lambda *args: steps.append(None))
+    step = framejit.disable(type(optimizer).step)
+    wrap(lambda x: model(x).sum().backward() or step(optimizer))(X)
+    return model.weight, steps

@@ -8,7 +8,7 @@ from typing import Any
 from framejit.guards.sources import MISSING
 from framejit.tracer.handlers import handles
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, Object, Value
+from framejit.variables import ABSENT, NONE, Constant, Object, Value
 
 
 def _current(variable: ContextVar[Any]) -> Any:
@@ -40,14 +40,14 @@ def _set(tx: Tracer, variable: Object, value: Value, /) -> Value:
     tx.compared[variable] = None
     tx.effects.append((ContextVar.set, (variable, value)))
     token = tx.new_object(Token, var=variable)
-    token.fields["value"] = value
+    token.fields["change"] = Constant(tx.effects[-1])
     return token
 
 
 @handles(ContextVar.reset)
 def _reset(tx: Tracer, variable: Object, token: Object, /) -> Value | None:
-    pending = _pending(tx, variable)
-    if not pending or token.source is not None or token.fields.pop("value", None) is not pending[-1][1][1]:
+    pending, change = _pending(tx, variable), token.fields.pop("change", None)
+    if not pending or not isinstance(change, Constant) or change.value is not pending[-1]:
         return None
     del tx.effects[max(place for place, effect in enumerate(tx.effects) if effect is pending[-1])]
     return NONE

@@ -142,6 +142,7 @@ for _function in (
     weakref.WeakKeyDictionary.__getitem__,
     weakref.WeakKeyDictionary.__contains__,
     logging.Logger.isEnabledFor,
+    logging.getLogger,
 ):
     handles(_function)(_querying(_function))
 

@@ -27,7 +27,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.frame import GeneratorValue
 from framejit.tracer.protocols import calls, exceptions
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import tensors
+from framejit.tracer.torch_rules import late_reads, tensors
 from framejit.variables import (
     ABSENT,
     FALSE,
@@ -354,8 +354,14 @@ def _find(tx: Tracer, owner: Value, name: str) -> Value:
             raise
         found = ABSENT
     if found is ABSENT and (fallback := special(tx, owner, "__getattr__")) is not ABSENT:
-        return calls.call(tx, fallback, [Constant(name)])
+        found = calls.call(tx, fallback, [Constant(name)])
+    if tx.graph.scope.private_from is not None and (type(owner) is not TensorValue or _is_added(tx, owner, name)):
+        return late_reads.checked(tx, owner, name, found)
     return found
+
+
+def _is_added(tx: Tracer, tensor: Value, name: str) -> bool:
+    return name == "grad" or lookup(tx, tensor.type, name) is ABSENT
 
 
 def find_attribute(tx: Tracer, owner: Value, name: str) -> Value:

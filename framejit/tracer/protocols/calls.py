@@ -101,8 +101,8 @@ def _rule_from_marks(function: Object) -> Callable[..., Any] | None:
     if function.type is not types.FunctionType:
         return None
     if marks.is_disabled(real) or real.__code__ is _LAZILY_DISABLED:
-        inner = inspect.unwrap(real)
-        if not getattr(inner, "__module__", "").startswith("torch.optim."):
+        inner = vars(real).get("__wrapped__", real)
+        if real.__code__ is marks.DISABLED_CODE or not getattr(inner, "__module__", "").startswith("torch.optim."):
             raise breaks.DISABLED(constants.name_of(inner))
         # The optimizers' marks are about torch.compile's limits.
         return lambda tx, /, *args, **kwargs: begin_call(tx, tx.pin(inner), args, kwargs)

@@ -12,6 +12,7 @@ from typing import Any
 from framejit.support.type_facts import C_CALLABLES
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.builtin import storage
+from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import operators as torch_operators
@@ -53,13 +54,25 @@ def _try_method(tx: Tracer, owner: Value, name: str, other: Value) -> Value:
     return NOT_IMPLEMENTED if method is ABSENT else calls.call(tx, method, [other])
 
 
-def _is_tensor_operation(left: Value, right: Value) -> bool:
-    def is_number(value: Value) -> bool:
-        return isinstance(value, (Constant, Scalar)) and issubclass(value.type, (int, float, complex))
+def _is_torchs_own(tx: Tracer, value: Value, name: str) -> bool:
+    """Whether it is a tensor, whose special method of this name nobody has replaced."""
+    if not isinstance(value, TensorValue):
+        return False
+    method = attributes.lookup(tx, value.type, f"__{name}__")
+    if method.type is types.FunctionType:
+        return not is_users(constants.unwrap(tx, attributes.field(tx, method, "__code__")).co_filename)
+    return isinstance(method, Constant)
 
+
+def _is_number(value: Value) -> bool:
+    is_plain = isinstance(value, (Constant, Scalar)) and issubclass(value.type, (int, float, complex))
+    return is_plain or torch_operators.is_numpy_number(value)
+
+
+def _is_tensor_operation(tx: Tracer, left: Value, right: Value, name: str, reflected: str) -> bool:
     if isinstance(left, TensorValue):
-        return isinstance(right, TensorValue) or is_number(right)
-    return isinstance(right, TensorValue) and is_number(left)
+        return (isinstance(right, TensorValue) or _is_number(right)) and _is_torchs_own(tx, left, name)
+    return isinstance(right, TensorValue) and _is_number(left) and _is_torchs_own(tx, right, reflected)
 
 
 def _on_primitives(tx: Tracer, name: str, left: Value, right: Value) -> Value | None:
@@ -82,9 +95,9 @@ def _is_sequence_slot(tx: Tracer, value: Value, name: str) -> bool:
 
 def binary(tx: Tracer, name: str, left: Value, right: Value, *, in_place: bool = False) -> Value:
     """binary_op1 and binary_iop1."""
-    if _is_tensor_operation(left, right):
-        updates = in_place and isinstance(left, TensorValue)
-        return torch_operators.call_operator(tx, _function("i" * updates + name), [left, right], {})
+    applied = "i" + name if in_place and isinstance(left, TensorValue) else name
+    if _is_tensor_operation(tx, left, right, applied, "r" + name):
+        return torch_operators.call_operator(tx, _function(applied), [left, right], {})
     is_arithmetic = scalars.is_scalar(left) and scalars.is_scalar(right) and str not in (left.type, right.type)
     if (result := _on_primitives(tx, "i" * (in_place and not is_arithmetic) + name, left, right)) is not None:
         return result
@@ -107,7 +120,7 @@ def binary(tx: Tracer, name: str, left: Value, right: Value, *, in_place: bool =
 
 def unary(tx: Tracer, name: str, operand: Value) -> Value:
     function = abs if name == "abs" else _function(name)
-    if isinstance(operand, TensorValue):
+    if _is_torchs_own(tx, operand, name):
         return torch_operators.call_operator(tx, _function(name), [operand], {})
     if scalars.is_scalar(operand):
         return scalars.compute(tx, function, operand)
@@ -119,7 +132,7 @@ def unary(tx: Tracer, name: str, operand: Value) -> Value:
 
 def compare(tx: Tracer, name: str, left: Value, right: Value) -> Value:
     """do_richcompare."""
-    if _is_tensor_operation(left, right):
+    if _is_tensor_operation(tx, left, right, name, MIRRORED[name]):
         return torch_operators.call_operator(tx, _function(name), [left, right], {})
     if (result := _on_primitives(tx, name, left, right)) is not None:
         return result
@@ -255,7 +268,7 @@ def search(tx: Tracer, iterable: Value, wanted: Value) -> bool:
 
 def get_item(tx: Tracer, container: Value, key: Value) -> Value:
     """PyObject_GetItem."""
-    if isinstance(container, TensorValue):
+    if _is_torchs_own(tx, container, "getitem"):
         return torch_operators.get_item(tx, container, key)
     method = attributes.special(tx, container, "__getitem__")
     if method is ABSENT and isinstance(container, ClassValue):
@@ -268,7 +281,7 @@ def get_item(tx: Tracer, container: Value, key: Value) -> Value:
 
 
 def set_item(tx: Tracer, container: Value, key: Value, value: Value) -> None:
-    if isinstance(container, TensorValue):
+    if _is_torchs_own(tx, container, "setitem"):
         torch_operators.call_operator(tx, operator.setitem, [container, key, value], {})
         return
     method = attributes.special(tx, container, "__setitem__")

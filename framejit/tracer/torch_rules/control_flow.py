@@ -103,8 +103,9 @@ def _checkpoint(tx: Tracer, function: Value, /, *args: Value, use_reentrant: Val
     captured = _captured(scope)
     examples = [graph.example(tensor) for tensor in made]
     args_ = (close(tx, scope, outputs, captured), captured)
-    replaced = dict(zip(made, subgraphs.add_call(tx, higher_order.checkpoint, args_, examples), strict=True))
-    return subgraphs.map_tensors(tx, result, lambda tensor: replaced.get(tensor, tensor))
+    for tensor, successor in zip(made, subgraphs.add_call(tx, higher_order.checkpoint, args_, examples), strict=True):
+        graph.replace(tensor, successor)
+    return result
 
 
 def _trace_modifier(tx: Tracer, function: Value, dtypes: list[torch.dtype], device: torch.device) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from framejit.tracer.torch_rules.operators import call_operator
 from framejit.variables import NONE, Object, TensorValue, TupleValue, Value
 
 _PURPOSE = "`autograd.Function.apply`"
+_ONCE = torch.autograd.function.once_differentiable(len).__code__
 
 
 @contextlib.contextmanager
@@ -73,15 +75,11 @@ def _apply(tx: Tracer, kind: Value, /, *args: Value) -> Value:
 def _apply_with_backward(tx: Tracer, kind: Value, args: Sequence[Value], needs: list[bool]) -> Value:
     graph = tx.graph
     tensors = [arg for arg in args if isinstance(arg, TensorValue)]
+    arguments = [*map(graph.argument, tensors)]
     with _under(tx, graph.modes._replace(grad=False)), graph.subgraph(_PURPOSE) as forward:
-        examples = {t: graph.example(t) for t in tensors}
-        inner = [
-            subgraphs.new_input(tx, subgraphs.fresh_example(tx, examples[arg], need))
-            if isinstance(arg, TensorValue)
-            else arg
-            for arg, need in zip(args, needs, strict=True)
-        ]
-        result, context = _forward(tx, kind, inner, needs, subgraphs.call_inside)
+        for node in arguments:
+            forward.captured.setdefault(node, forward.placeholder("operand", node.meta["example_value"]))
+        result, context = _forward(tx, kind, args, needs, subgraphs.call_inside)
         outputs = subgraphs.tensors_of(tx, result)
         if outputs != _as_list(tx, result):
             raise breaks.SUBGRAPH(f"{_PURPOSE} returns something other than tensors")
@@ -90,32 +88,46 @@ def _apply_with_backward(tx: Tracer, kind: Value, args: Sequence[Value], needs: 
         differentiable = [out not in excluded and examples[out].dtype.is_floating_point for out in outputs]
         saved = subgraphs.tensors_of(tx, attributes.get_attribute(tx, context, "saved_tensors"))
         saved_nodes = list(dict.fromkeys(map(graph.argument, saved)))
-        backward, gradients = _trace_backward(tx, kind, context, [examples[out] for out in outputs], args)
+        function, is_once = _backward_of(tx, kind)
+        backward, gradients = _trace_backward(tx, function, context, [examples[out] for out in outputs], args)
         passed_on = [*saved_nodes, *(node for node in backward.captured if node not in saved_nodes)]
         output_nodes = [*map(graph.argument, outputs), *passed_on]
     if any(example.is_complex() for example in examples.values()):
         raise breaks.SUBGRAPH(f"{_PURPOSE} returns complex numbers")
-    captured = list(forward.captured)
+    captured = [node for node in forward.captured if node not in arguments]
     parts = subgraphs.close(tx, forward, output_nodes, captured), subgraphs.close(tx, backward, gradients, passed_on)
-    node_args = (*parts, [*map(graph.argument, tensors)], captured, differentiable, len(saved_nodes))
+    node_args = (*parts, arguments, captured, differentiable, len(saved_nodes), is_once)
     results = [
         subgraphs.fresh_example(tx, examples[out], flag) for out, flag in zip(outputs, differentiable, strict=True)
     ]
-    return subgraphs.with_tensors(
-        tx, result, subgraphs.add_call(tx, higher_order.autograd_function, node_args, results)
-    )
+    successors = subgraphs.add_call(tx, higher_order.autograd_function, node_args, results)
+    for position, output in enumerate(outputs):
+        if output.serial >= forward.first_serial and outputs.count(output) == 1:
+            successors[position] = graph.replace(output, successors[position])
+    return subgraphs.with_tensors(tx, result, successors)
+
+
+def _backward_of(tx: Tracer, kind: Value) -> tuple[Value, bool]:
+    """The backward function without any `once_differentiable`, and whether it had one."""
+    function = attributes.get_attribute(tx, kind, "backward")
+    if (
+        function.type is types.FunctionType
+        and constants.unwrap(tx, attributes.field(tx, function, "__code__")) is _ONCE
+    ):
+        return attributes.get_attribute(tx, function, "__wrapped__"), True
+    return function, False
 
 
 def _trace_backward(
-    tx: Tracer, kind: Value, context: Value, outputs: list[torch.Tensor], args: Sequence[Value]
+    tx: Tracer, function: Value, context: Value, outputs: list[torch.Tensor], args: Sequence[Value]
 ) -> tuple[Any, list[Any]]:
     """Traced inside the forward's subgraph, so that what it captures is what the forward must pass on."""
-    graph = tx.graph
+    graph, forward = tx.graph, tx.graph.scope
     no_autocast = tuple((False, dtype) for _, dtype in graph.modes.autocast)
     with _under(tx, graph.modes._replace(autocast=no_autocast)), graph.subgraph(_PURPOSE) as scope:
-        scope.runs_later = True
+        scope.private_from = forward.first_serial
         incoming = [subgraphs.new_input(tx, subgraphs.fresh_example(tx, output, False)) for output in outputs]
-        result = subgraphs.call_inside(tx, attributes.get_attribute(tx, kind, "backward"), [context, *incoming])
+        result = subgraphs.call_inside(tx, function, [context, *incoming])
         gradients = _as_list(tx, result)
         wanted = [isinstance(arg, TensorValue) for arg in args] + [False] * (len(gradients) - len(args))
         if len(wanted) != len(gradients) or not all(

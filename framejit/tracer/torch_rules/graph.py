@@ -21,8 +21,9 @@ from framejit.support.records import Location
 from framejit.tracer import breaks
 from framejit.tracer.origins import is_users
 from framejit.tracer.torch_rules.graph_modules import CapturedModule, nameable
+from framejit.tracer.torch_rules.integers import Integers, are_modest_ints
 from framejit.tracer.torch_rules.modes import Modes
-from framejit.variables import Constant, DictValue, ListValue, Object, Scalar, TensorValue, Value
+from framejit.variables import Constant, Object, Scalar, TensorValue, Value
 
 if TYPE_CHECKING:
     from framejit.tracer.state import Tracer
@@ -38,7 +39,7 @@ _STATIC_PARAMETER_SHAPES = 4  # kernels are faster on known weight shapes, so th
 class Scope:
     """The graph being built, or a subgraph of it."""
 
-    runs_later = False
+    private_from: int | None = None  # if it runs later: the first serial of the objects that nothing else can change
     is_elementwise = False  # its tensors stand for one element each, so indexing with them must read no data
 
     def __init__(self, modes: Modes | None, first_serial: int = 0, purpose: str = "") -> None:
@@ -100,10 +101,12 @@ class GraphBuilder:
     def __init__(self, tx: Tracer) -> None:
         self._tx = tx
         self.shapes = ShapeContext()
+        self.integers = Integers(self.shapes)
         self.entry_modes = self.modes = Modes.current()
         self.changes_modes = False
         self.default_device: torch.device | None = None
-        self.scopes = [Scope(None)]
+        self.scope = Scope(None)
+        self.scopes = [self.scope]
         self.inputs: dict[Node, TensorValue | Scalar] = {}
         self.operators: Counter[Location] = Counter()
         self.operator_count = 0
@@ -114,10 +117,6 @@ class GraphBuilder:
         self._stack_traces: dict[Location, str] = {}
         self._by_example: dict[int, TensorValue] = {}
         self._inputs_by_storage: dict[Any, TensorValue] = {}
-
-    @property
-    def scope(self) -> Scope:
-        return self.scopes[-1]
 
     def _varies(self, source: Source, part: Any, value: float, patience: int = 1) -> bool:
         policy = self._tx.policy
@@ -167,9 +166,11 @@ class GraphBuilder:
         value.example, value.node = example, node
         return value
 
-    def replace(self, tensor: TensorValue, successor: TensorValue) -> None:
+    def replace(self, tensor: TensorValue, successor: TensorValue) -> TensorValue:
+        """Give a tensor another's place in the graph. It keeps its identity and its attributes."""
         tensor.example, tensor.node = successor.example, successor.node
         self._by_example[id(tensor.example)] = tensor
+        return tensor
 
     def known_tensor(self, example: torch.Tensor) -> TensorValue | None:
         known = self._by_example.get(id(example))
@@ -195,12 +196,14 @@ class GraphBuilder:
             return value.hint
         if value.example is None:
             function, operands = value.recipe or (None, ())
-            if function in SIZE_ARITHMETIC and depth < _RECIPE_DEPTH and all(o.type is int for o in operands):
+            example = None
+            if function in SIZE_ARITHMETIC and depth < _RECIPE_DEPTH and are_modest_ints(operands):
                 assert function is not None
-                example = function(*(self.number_example(operand, depth + 1) for operand in operands))
-                if not isinstance(example, SYMBOLIC):
-                    return example
+                example = self.integers.compute(function, *(self.number_example(o, depth + 1) for o in operands))
+            if isinstance(example, SYMBOLIC):
                 value.example = example
+            elif example is not None:
+                return example
             elif not self._make_input(value):
                 return self._tx.settle(value)
         return value.example
@@ -218,6 +221,8 @@ class GraphBuilder:
     def add_number(self, function: Callable[..., Any], operands: Sequence[Value], kind: type, fallible: bool) -> Value:
         """Arithmetic on a number that depends on data, which only the graph can do."""
         example = self.shapes.unknown(kind)
+        if function not in (abs, min, max, int, round):
+            self.integers.note_unbounded(example)
         self.note_effects(Inferred(example, fallible=fallible))
         return self.number(example, node=self.add_node(function, [*map(self.argument, operands)], {}, example))
 
@@ -344,23 +349,18 @@ class GraphBuilder:
 
     @contextlib.contextmanager
     def subgraph(self, purpose: str) -> Iterator[Scope]:
-        self.scopes.append(Scope(self.modes, self._tx.created + 1, purpose))
+        self.scope = Scope(self.modes, self._tx.created + 1, purpose)
+        self.scopes.append(self.scope)
         try:
             yield self.scope
         finally:
             self.scopes.pop()
+            self.scope = self.scopes[-1]
 
     def attach(self, subgraph: GraphModule) -> Node:
         name = f"subgraph_{len(self.scope.subgraphs)}"
         self.scope.subgraphs[name] = subgraph
         return self.scope.graph.create_node("get_attr", name)
-
-    def check_read(self, value: Value) -> Value:
-        """A backward function runs later, when a variable outside it may hold something else."""
-        is_data = value.source is not None and isinstance(value, (Scalar, TensorValue, DictValue, ListValue))
-        if self.scope.runs_later and is_data and is_users(self._tx.frame.listing.code.co_filename):
-            raise breaks.SUBGRAPH(f"{self.scope.purpose} reads `{value.source}`, which may change before it runs")
-        return value
 
     def check_write(self, target: Object) -> None:
         """A subgraph may run any number of times, so it can have no effect on Python objects outside it."""

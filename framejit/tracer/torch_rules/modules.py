@@ -5,6 +5,8 @@ Each takes only the common case, under the guards that tracing the original woul
 
 from __future__ import annotations
 
+import inspect
+
 import torch
 
 from framejit.tracer import constants
@@ -15,6 +17,7 @@ from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, DictValue, Object, Value
 
+_CALL_IMPL = inspect.unwrap(torch.nn.Module._call_impl)
 _HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
 
 
@@ -33,7 +36,7 @@ def _call(tx: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Value 
     ):
         return None
     implementation = attributes.lookup(tx, module.type, "_call_impl")
-    if not isinstance(implementation, Object) or implementation.real is not torch.nn.Module._call_impl:
+    if not isinstance(implementation, Object) or implementation.real is not _CALL_IMPL:
         return None
     return calls.begin_call(tx, attributes.get_attribute(tx, module, "forward"), args, kwargs)
 

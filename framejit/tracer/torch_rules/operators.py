@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 import sys
 import types
 from collections import deque
@@ -11,16 +12,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
+from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 from framejit.shapes import CannotInfer, Inferred, NeedsData
+from framejit.support import higher_order
 from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
+from framejit.tracer.origins import Origin, is_users, origin_of
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import attention_backends
 from framejit.tracer.torch_rules.graph import SYMBOLIC
 from framejit.variables import (
     NONE,
@@ -46,6 +50,8 @@ _INTERNALS = frozenset(
     """.split()  # noqa: SIM905
 )
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_USES_ATTENTION = re.compile("attention|transformer|sdp")
+_FROM_DATA = ("tensor", "as_tensor", "asarray")
 _RESHAPE_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
 
 
@@ -62,12 +68,23 @@ def rule_for_object(real: Any) -> Callable[..., Value] | None:
     if issubclass(type(real), CustomOpDef):
         real = real._opoverload
     if issubclass(type(real), (OpOverload, OpOverloadPacket)):
-        return lambda tx, /, *args, **kwargs: call_operator(tx, real, args, kwargs)
+        return functools.partial(_call_registered, real)
     return None
 
 
+def _call_registered(op: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    """Side effects follow the graph, so those that the user's own operator might read get a segment of their own."""
+    definition = OPDEFS.get(getattr(op, "overloadpacket", op)._qualified_op_name)
+    code = getattr(getattr(definition, "_init_fn", None), "__code__", None)
+    if code is not None and origin_of(code.co_filename) is Origin.USER and (tx.changed or tx.effects):
+        raise breaks.Cut(tx.step, runs_instruction=False)
+    return call_operator(tx, op, args, kwargs)
+
+
 def has_constant_result(function: types.FunctionType) -> bool:
-    return vars(function).get("_dynamo_marked_constant") is True
+    """`functools.wraps` copies the mark to a wrapper, of which it says nothing."""
+    wrapped = vars(function).get("__wrapped__")
+    return vars(function).get("_dynamo_marked_constant") is True and not hasattr(wrapped, "_dynamo_marked_constant")
 
 
 def call_for_constant(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
@@ -88,7 +105,7 @@ def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
         return leaf(value)
     value = constants.payload(tx, tx.realize(value))
     if isinstance(value, Constant):
-        return value.value.item() if type(value.value).__module__ == "numpy" else value.value
+        return value.value.item() if _is_numpy(value.type) else value.value
     if isinstance(value, (TensorValue, Scalar)):
         return leaf(value)
     if isinstance(value, (TupleValue, ListValue)) and native_base(value.type) is not deque:
@@ -98,12 +115,37 @@ def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
         return slice(*(_convert(tx, bound, leaf) for bound in storage.bounds(tx, value)))
     if isinstance(value, ClassValue) and value.real in _DTYPES:
         return _DTYPES[value.real]
-    if (numpy := sys.modules.get("numpy")) and issubclass(value.type, (numpy.integer, numpy.floating)):
+    if is_numpy_number(value):
         assert isinstance(value, Object)
-        return leaf(tx.query(numpy.generic.item, value, template="{}"))
+        return leaf(tx.query(sys.modules["numpy"].generic.item, value, template="{}"))
     if constants.is_plain(tx, value):
         return constants.unwrap(tx, value)
     raise attributes.unknown_object(value, f"a torch call with an argument of type `{value.type.__name__}`")
+
+
+def _numpy_dtype(tx: Tracer, data: Value) -> torch.dtype | None:
+    """The dtype of a tensor of nested data that holds NumPy's scalars, which reach the graph as Python's."""
+    leaves = [tx.realize(data)]
+    for leaf in leaves:
+        leaves += map(tx.realize, storage.items(tx, leaf)) if isinstance(leaf, (TupleValue, ListValue)) else ()
+    kinds = {leaf.type for leaf in leaves if leaf.type in _DTYPES or _is_numpy(leaf.type)}
+    if not any(map(_is_numpy, kinds)):
+        return None
+    dtypes = [tx.graph.example(leaf).dtype for leaf in leaves if isinstance(leaf, TensorValue)]
+    try:
+        return functools.reduce(torch.promote_types, dtypes + [torch.tensor([kind(0)]).dtype for kind in kinds])
+    except (TypeError, ValueError, RuntimeError):
+        raise breaks.OPAQUE_OBJECT("a tensor of this NumPy data") from None
+
+
+def _is_numpy(kind: type) -> bool:
+    return kind.__module__ == "numpy"
+
+
+def is_numpy_number(value: Value) -> bool:
+    return _is_numpy(value.type) and issubclass(
+        value.type, (sys.modules["numpy"].integer, sys.modules["numpy"].floating)
+    )
 
 
 def _convert_all(
@@ -153,7 +195,13 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     name = getattr(target, "__name__", "")
     if name in _RESHAPE_IN_PLACE and isinstance(args[0], TensorValue) and args[0].source is None:
         return _reshape_in_place(tx, name, args[0], args[1:], kwargs)
+    if name in _FROM_DATA and args and kwargs.get("dtype", NONE) is NONE and (dtype := _numpy_dtype(tx, args[0])):
+        kwargs = {**kwargs, "dtype": Constant(dtype)}
     _refuse_internals(tx, target, name, args, kwargs)
+    if tx.effects and _USES_ATTENTION.search(name) and (enabled := attention_backends.chosen(tx)):
+        if target is not torch._C._nn.scaled_dot_product_attention:
+            raise breaks.Cut(tx.step, runs_instruction=False)
+        target, args = higher_order.attention_by, [constants.wrap(tx, enabled), *args]
     if (device := tx.graph.default_device) is not None and kwargs.get("device", NONE).type is types.NoneType:
         from torch.utils._device import _device_constructors
 
@@ -177,7 +225,7 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     return track(tx, inferred.value, tx.graph.add_node(target, fx_args, fx_kwargs, inferred.value))
 
 
-def get_item(tx: Tracer, tensor: TensorValue, key: Value) -> Value:
+def get_item(tx: Tracer, tensor: Value, key: Value) -> Value:
     if tx.graph.scope.is_elementwise:
         indices = storage.items(tx, key) if isinstance(key, TupleValue) else [key]
         if all(isinstance(index, TensorValue) for index in indices):
@@ -188,17 +236,25 @@ def get_item(tx: Tracer, tensor: TensorValue, key: Value) -> Value:
 def _refuse_internals(tx: Tracer, target: Any, name: str, args: Sequence[Value], kwargs: Mapping[str, Value]) -> None:
     makes_leaf = "requires_grad" in kwargs and constants.unwrap(tx, kwargs["requires_grad"])
     has_offset = name.startswith("as_strided") and (len(args) > 3 + ("scatter" in name) or "storage_offset" in kwargs)
+    if type(target) in C_METHODS and _is_replaced(target):  # the graph would call it by name
+        raise breaks.NATIVE_CALL(constants.name_of(target))
     if name in _INTERNALS or makes_leaf or has_offset:
         raise breaks.TENSOR_INTERNALS(constants.name_of(target))
 
 
+def _is_replaced(method: Any) -> bool:
+    code = getattr(getattr(torch.Tensor, method.__name__), "__code__", None)
+    return code is not None and is_users(code.co_filename)
+
+
 def _reshape_in_place(tx: Tracer, name: str, tensor: TensorValue, args: Sequence[Value], kwargs: Any) -> Value:
     """Nothing outside the graph has seen this tensor yet, so it can simply become the view."""
+    if tx.graph.example(tensor).requires_grad and not tx.graph.modes.grad:  # a view would lose the history
+        raise breaks.TENSOR_INTERNALS(f"Tensor.{name}")
     tx.write_to(tensor)
     view = call_operator(tx, getattr(torch.Tensor, name.removesuffix("_")), [tensor, *args], kwargs)
     assert isinstance(view, TensorValue)
-    tx.graph.replace(tensor, view)
-    return tensor
+    return tx.graph.replace(tensor, view)
 
 
 def track(tx: Tracer, example: Any, node: Node | None) -> Value:

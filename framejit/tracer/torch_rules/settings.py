@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.origins import is_users
-from framejit.tracer.protocols import attributes
+from framejit.tracer.protocols import assignment, attributes, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.modes import AUTOCAST_DEVICES, Modes
 from framejit.variables import (
@@ -32,7 +33,7 @@ _C: Any = torch._C
 
 # Their answers follow from the state that every segment guards, and from what the trace has done to it.
 _GUARDED = (
-    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype, torch.is_autocast_enabled),
+    *(torch.is_inference_mode_enabled, torch.get_default_dtype, torch.is_autocast_enabled),
     *(torch.get_autocast_dtype, torch.is_autocast_cpu_enabled, _C._is_any_autocast_enabled, _C._get_tracing_state),
     *(_C._is_tracing, _C._is_torch_function_mode_enabled, _C._len_torch_function_stack, _C._len_torch_dispatch_stack),
     *(
@@ -64,6 +65,13 @@ def _folding(function: Callable[..., Any]) -> Callable[..., Value]:
 
 for _function in (*_GUARDED, *_FIXED):
     handles(_function)(_folding(_function))
+
+
+@handles(torch.is_grad_enabled)
+def _is_grad_enabled(tx: Tracer, /) -> Value:
+    if tx.graph.scope.private_from is not None:
+        raise breaks.SUBGRAPH(f"{tx.graph.scope.purpose} has a backward that uses grad mode, which `create_graph` sets")
+    return constants.boolean(torch.is_grad_enabled())
 
 
 @handles(torch.get_default_device)
@@ -203,9 +211,24 @@ def _any_has_torch_function(tx: Tracer, values: Value, /) -> Value | None:
     return _has_torch_function(tx, *storage.items(tx, values)) if isinstance(values, (TupleValue, ListValue)) else None
 
 
-@handles(torch.autograd.profiler.record_function.__enter__, torch.autograd.profiler.record_function.__exit__)
-def _record_function(tx: Tracer, manager: Object, /, *exception: Value) -> Value:
-    """A labelled range matters only to a running profiler."""
+@functools.cache
+def _ended_range() -> Any:
+    record = torch.ops.profiler._record_function_enter_new("")
+    torch.ops.profiler._record_function_exit._RecordFunction(record)
+    return record
+
+
+@handles(torch.autograd.profiler.record_function.__enter__)
+def _enter_range(tx: Tracer, manager: Object, /) -> Value:
+    """A labelled range matters only to a running profiler. CPython may be the one to end it, so it needs a record."""
     if constants.unwrap(tx, attributes.get_attribute(tx, tx.pin(torch.autograd.profiler), "_is_profiler_enabled")):
         raise breaks.SIDE_EFFECT("record_function, under the profiler,")
-    return NONE if exception else manager
+    assignment.set_attribute(tx, manager, "record", tx.pin(_ended_range()))
+    return manager
+
+
+@handles(torch.autograd.profiler.record_function.__exit__)
+def _exit_range(tx: Tracer, manager: Object, /, *exception: Value) -> Value:
+    if not operators.identical(tx, attributes.get_attribute(tx, manager, "record"), tx.pin(_ended_range())):
+        raise breaks.SIDE_EFFECT("record_function, under the profiler,")
+    return NONE

@@ -90,7 +90,7 @@ def close(tx: Tracer, scope: Scope, outputs: Sequence[Any], captured: Sequence[t
     return tx.graph.attach(scope.finish(outputs))
 
 
-def add_call(tx: Tracer, target: Any, args: Sequence[Any], examples: Sequence[torch.Tensor]) -> list[Value]:
+def add_call(tx: Tracer, target: Any, args: Sequence[Any], examples: Sequence[torch.Tensor]) -> list[TensorValue]:
     """A node that gives a tuple of new tensors."""
     node = tx.graph.add_operator(target, args, {}, Inferred(tuple(examples)))
     return [

@@ -23,7 +23,10 @@ _HISTORY = ("grad", "grad_fn", "is_leaf", "retains_grad")
 
 
 def _size(tx: Tracer, tensor: TensorValue, dim: int) -> Value:
-    return tx.graph.number(tx.graph.example(tensor).shape[dim], recipe=(_TensorBase.size, (tensor, Constant(dim))))
+    size = tx.graph.example(tensor).shape[dim]
+    if not isinstance(size, int):
+        tx.graph.integers.note_size(size)
+    return tx.graph.number(size, recipe=(_TensorBase.size, (tensor, Constant(dim))))
 
 
 def _shape(tx: Tracer, tensor: TensorValue) -> Value:

@@ -1,0 +1,68 @@
+"""A backward function is traced with its forward but runs later, so it must not read what may change in between."""
+
+from __future__ import annotations
+
+import types
+from typing import TYPE_CHECKING
+
+from framejit.tracer import breaks
+from framejit.tracer.origins import is_users
+from framejit.variables import (
+    ABSENT,
+    Constant,
+    DictValue,
+    ListValue,
+    Object,
+    Scalar,
+    SetValue,
+    TensorValue,
+    TupleValue,
+    Value,
+)
+
+if TYPE_CHECKING:
+    from framejit.tracer.state import Tracer
+
+_CONTAINERS = (DictValue, ListValue, SetValue)
+_PLAIN = (bool, int, float, complex, str, types.NoneType)
+
+
+def checked(tx: Tracer, owner: Value, name: str, value: Value) -> Value:
+    """`value`, which has been read from `owner` as an attribute or a variable."""
+    scope = tx.graph.scope
+    if scope.private_from is None or not isinstance(owner, Object) or not is_users(tx.frame.listing.code.co_filename):
+        return value
+    is_fixed = isinstance(owner, TupleValue) or _is_private(owner, scope.private_from) or _is_library(owner)
+    if _holds_shared(value, scope.private_from) if is_fixed else _is_data(value):
+        raise breaks.SUBGRAPH(f"{scope.purpose} reads `{name}`, which may change before it runs")
+    return value
+
+
+def _is_private(value: Object, private_from: int) -> bool:
+    return value.source is None and value.serial >= private_from
+
+
+def _is_library(owner: Object) -> bool:
+    return owner.type is types.ModuleType and not is_users(vars(owner.real).get("__file__") or "<frozen built-in>")
+
+
+def _is_data(value: Value) -> bool:
+    is_plain = isinstance(value, (Constant, Scalar)) and value.type in _PLAIN
+    return is_plain or value is ABSENT or isinstance(value, (TensorValue, TupleValue, *_CONTAINERS))
+
+
+def _holds_shared(value: Value, private_from: int) -> bool:
+    """Whether it is a container that others can reach, or has one inside."""
+    pending, seen = [value], set()
+    while pending:
+        if (part := pending.pop()) not in seen:
+            seen.add(part)
+            if issubclass(part.type, (dict, list, set)) and not (
+                isinstance(part, Object) and _is_private(part, private_from)
+            ):
+                return True
+            if isinstance(part, DictValue):
+                pending += part.entries.values()
+            elif isinstance(part, (ListValue, TupleValue)):
+                pending += part.items or ()
+    return False

@@ -1,0 +1,87 @@
+"""What custom autograd Functions and checkpointed functions see of Python's objects, and when."""
+
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import framejit
+from tests.helpers.differential import scenario
+
+
+def function(forward, backward):
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), members)
+
+
+def leaf():
+    return torch.arange(1.0, 4.0, requires_grad=True)
+
+
+@scenario
+def test_arguments_keep_their_identity_type_and_attributes(wrap):
+    def forward(ctx, a, b):
+        result = a * getattr(a, "scale", 1.0) + torch.tensor([a is b, a in table, isinstance(a, nn.Parameter)])
+        result.tag = 7
+        return result
+
+    weight, custom = nn.Parameter(leaf()), function(forward, lambda ctx, g: (g, 2 * g))
+    weight.scale, table = 10.0, {weight: 1}
+    result = wrap(lambda: custom.apply(weight, weight))()
+    result.sum().backward()
+    assert framejit.stats().breaks == 0
+    return result, result.tag, weight.grad
+
+
+@scenario
+def test_a_backward_sees_the_attributes_of_saved_tensors(wrap):
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        if hasattr(weight, "main_grad"):
+            weight.main_grad.add_(gradient * x)
+            return None, None
+        return None, gradient * x
+
+    custom = function(lambda ctx, x, weight: ctx.save_for_backward(x, weight) or x * weight, backward)
+    weight = nn.Parameter(leaf())
+    weight.main_grad = torch.zeros(3)
+    wrap(lambda x: custom.apply(x, weight).sum())(torch.ones(3)).backward()
+    return weight.main_grad, weight.grad
+
+
+@scenario
+def test_a_backward_reads_state_as_it_is_when_it_runs(wrap):
+    def keep(ctx, x, held):
+        ctx.held = (held,)
+        return x.clone()
+
+    def step(x):
+        local, state.mask = [2.0], torch.ones(3)
+        results = [by_item.apply(x, table), by_item.apply(x, local), by_mask.apply(x, state), by_flag.apply(x, None)]
+        local[0], state.mask = 3.0, (x > 1).float()
+        return results
+
+    by_item = function(keep, lambda ctx, g: (g * ctx.held[0][0], None))
+    by_mask = function(keep, lambda ctx, g: (g * getattr(ctx.held[0], "mask", 1), None))
+    by_flag = function(keep, lambda ctx, g: (g if state.factor is None else g * state.factor, None))
+    x, table, state = leaf(), {0: 1.0}, SimpleNamespace(factor=None)
+    results = wrap(step)(x)
+    table[0], state.factor = 5.0, 7.0
+    return [torch.autograd.grad(result.sum(), x) for result in results]
+
+
+@scenario
+def test_a_checkpointed_function_returns_the_very_objects(wrap):
+    def block(x, kept):
+        y = x.sin()
+        y.tag = 3
+        return y, kept
+
+    def step(x):
+        y, returned = checkpoint(block, x, kept, use_reentrant=False)
+        returned.append(y.tag)
+
+    kept = []
+    wrap(lambda x: step(x) or x * 2)(leaf())
+    return kept
