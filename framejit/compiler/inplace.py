@@ -83,7 +83,8 @@ class _Sharing:
         home, updates = self.plan.home(source), self.writers[result][1:]
         if home.kind is not Kind.ARENA or home in self.kept or not updates:
             return
-        if self._may_overwrite(updates[0], source, result):
+        is_unchanged = all(writer < copy for writer in self.writers[home])  # another copy may have moved in
+        if is_unchanged and self._may_overwrite(updates[0], source, result):
             self.dropped.add(copy)
             self.plan.homes[result] = home
             self.writers[home] += updates

@@ -15,7 +15,6 @@ from torch.fx.experimental.sym_node import SymNode
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.examples import (
     Example,
-    Extent,
     Metadata,
     as_int,
     as_ints,
@@ -24,6 +23,7 @@ from framejit.shapes.examples import (
     stride_sources,
 )
 from framejit.shapes.operators import is_fallible, is_sized_by_data, traits
+from framejit.shapes.preconditions import require_preconditions
 from framejit.shapes.probes import FakeProbe, KernelProbe, span_bytes, tensor_arguments
 from framejit.shapes.quiet import refusing
 from framejit.shapes.signatures import Call, Place, Signature, TensorResult, dump_result, load_result, map_result
@@ -58,6 +58,8 @@ def infer(shapes: ShapeContext, op: OpOverload, args: Sequence[Any], kwargs: Map
         result = shapes.results.get(call.signature, _MISSING)
     if result is _MISSING:
         with refusing():
+            if _at_hints(call.signature) != call.signature:
+                require_preconditions(shapes, op, args, kwargs)
             result = _find(shapes, call.signature, is_sized_by_data(op, args), is_fallible(op, args, kwargs))
     return map_result(result, lambda item: _rebuild(shapes, call, item))
 
@@ -97,8 +99,6 @@ def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, falli
     concrete = _at_hints(signature)
     if concrete == signature and not sized_by_data:
         return _static_result(shapes, signature, fallible)
-    if signature.op is torch.ops.aten.select.int and concrete is not None:
-        _guard_bounds(*signature.args)
     unknowns = shapes.unknown_count()
     try:
         result = FakeProbe(shapes, signature).result()
@@ -114,13 +114,6 @@ def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, falli
     if shapes.unknown_count() == unknowns:  # else each call has sizes of its own
         shapes.results[signature] = result
     return result
-
-
-def _guard_bounds(tensor: Metadata, dim: int, index: Extent) -> None:
-    """In torch 2.11, FakeTensor's `select` takes any index."""
-    size, position = as_int(tensor.sizes[dim]), as_int(index)
-    if not -size <= position < size:
-        raise CannotInfer(f"index {index} is out of range for size {size}")
 
 
 def _static_result(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:

@@ -105,7 +105,14 @@ def is_fallible(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return bool(args[2].dtype != args[0].dtype)  # the value may not fit
     if known.name == "select":
         return isinstance(args[2], torch.SymInt) and args[2].node.hint is None
-    return known.checks_data
+    if known.is_view or torch.Tag.pointwise in op.tags:
+        return known.checks_data
+    return known.checks_data or any(map(_has_size_from_data, tensors_in(args)))  # `max` refuses an empty tensor
+
+
+def _has_size_from_data(tensor: torch.Tensor) -> bool:
+    sizes: Any = tensor.shape if tensor._has_symbolic_sizes_strides else ()
+    return any(not isinstance(size, int) and size.node.hint is None for size in sizes)
 
 
 def is_random(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import framejit
 from framejit.backends.torch_compile import compile_for_dynamo
@@ -50,3 +51,12 @@ def test_arguments_may_overlap_on_a_later_call():
 def test_other_graphs_give_eager_results(function):
     x = torch.randn(3, 4)
     assert_close(torch.compile(function, backend=compile_for_dynamo, fullgraph=True)(x), function(x))
+
+
+def test_a_checkpoint_recomputes_with_the_same_random_numbers():
+    def step(x):
+        return checkpoint(lambda x: F.dropout(x * 2), x, use_reentrant=False) * 3
+
+    x = torch.ones(50, requires_grad=True)
+    y = torch.compile(step, backend=compile_for_dynamo, mode="max-autotune")(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y.detach())

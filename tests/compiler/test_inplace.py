@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import framejit
 from framejit.compiler.index import hint
 from tests.helpers.schedules import Compiled, generated, twin
 
@@ -135,3 +136,29 @@ def test_outputs_own_their_memory():
     x = torch.randn(4, 6)
     results = generated(lambda x: (x.exp(), x.exp(), x * 1, x.clone()), x)(x)
     assert len({tensor.data_ptr() for tensor in (x, *results)}) == 5
+
+
+def test_two_updated_copies_of_one_temporary_stay_apart():
+    def function(x, u, v):
+        base = x.sin()
+        a = base.clone()
+        a[0] = u
+        b = base.clone()
+        b[1] = v
+        return b, u + x.flip(0).cumsum(0)[-1], v + a.cumsum(0)[-1]
+
+    assert generated(function, torch.randn(5, 4), torch.randn(4), torch.randn(4)).kernels
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.as_strided((3, 4), (2, 1)) * 2,
+        lambda x: x.clone().view(torch.float64).view(torch.float32) + 1,
+        lambda x: x.unfold(0, 2, 3).mul_(2).sum() + x,
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_copy_is_made_where_its_offset_can_be_seen(function, dynamic):
+    fast = framejit.jit(function, dynamic=dynamic, fullgraph=True)
+    assert torch.equal(fast(torch.arange(21.0)[9:]), function(torch.arange(21.0)[9:]))

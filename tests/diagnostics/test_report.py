@@ -112,7 +112,7 @@ def test_bench():
 
 
 SCRIPT = """# coding: latin-1
-import os, sys, torch, framejit, beside
+import atexit, os, pickle, sys, torch, framejit, beside
 
 def main():
     fast = framejit.jit(lambda x: print(x + 1) or x * 2, backend="eager")  # é
@@ -123,6 +123,7 @@ if __name__ == "__main__":
     main()
     print(sys.argv[1:])
     os.chdir("..")
+    atexit.register(lambda: print("pickled", pickle.dumps(main)[:1]) or sys.stdout.close())
     sys.exit(3)
 """
 
@@ -135,14 +136,14 @@ def test_command_line_explains_an_unmodified_script(tmp_path):
     command = [sys.executable, "-m", "framejit", "explain", "--json", "out.json", "--html", "out.html"]
     environment = os.environ | {"PYTHONPATH": os.path.dirname(framejit.__path__[0]), "PYTHONIOENCODING": "utf-8"}
     result = subprocess.run(
-        [*command, "my café/train.py", "--json", "x"],
+        [*command, "my café/train.py", "--", "--json", "x"],
         cwd=tmp_path,
         env=environment,
         capture_output=True,
         encoding="utf-8",
     )
     assert result.returncode == 3, result.stderr
-    for words in ("['--json', 'x']", "[side-effect]", "# é", "ReLU: 1 graph, 0 breaks"):
+    for words in ("['--', '--json', 'x']", "pickled", "[side-effect]", "# é", "ReLU: 1 graph, 0 breaks"):
         assert words in result.stdout
     assert len(json.loads((tmp_path / "out.json").read_text())) == 2
     assert "side-effect" in (tmp_path / "out.html").read_text(encoding="utf-8")
@@ -166,3 +167,21 @@ def test_command_line_shows_and_clears_the_cache(tmp_path, monkeypatch, capsys):
         main(["cache", action])
     shown = capsys.readouterr().out
     assert shown.index("1 kernel") < shown.index("Removed 1") < shown.index("entries  none")
+
+
+def test_bench_times_eager_also_where_the_jit_is_further_in():
+    module, runs = torch.nn.ReLU(), []
+    module.forward = framejit.jit(lambda x: runs.append(torch.compiler.is_compiling()) or x + 1)
+    framejit.bench(module, torch.ones(2))
+    assert abs(runs.count(True) - runs.count(False)) <= 1 < len(runs)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("FRAMEJIT_CACHE_MB", "1.5"), ("FRAMEJIT_LOG", "graph_breaks"), ("FRAMEJIT_CACHE_DIR", "~nobody-9/x")],
+)
+def test_a_bad_setting_is_an_error_that_names_it(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    framejit.reset()
+    with pytest.raises(ValueError, match=name):
+        framejit.jit(lambda x: x + 1)(torch.ones(2))

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import framejit
 from framejit.diagnostics import compare
@@ -141,3 +142,26 @@ def test_rounding_noise_is_no_difference():
     x = torch.randn(1000, 8) + 100
     assert not torch.allclose(*centred_total(x), *in_another_order(x))
     assert compare.difference(centred_total, in_another_order, [x], 1e-4) is None
+
+
+def test_neither_empty_memory_nor_a_checkpoint_is_taken_for_a_mismatch():
+    def function(x):
+        out = torch.empty(2, 100)
+        out[0] = x.sin()
+        return out
+
+    fast, x = framejit.jit(function, verify=True), torch.randn(100, requires_grad=True)
+    checkpoint(fast, x, use_reentrant=False)[0].sum().backward()
+    torch.testing.assert_close(x.grad, x.detach().cos())
+
+
+def test_a_fault_in_a_subgraph_is_found():
+    def spoil(module, inputs):
+        for subgraph in module.children():
+            subgraph.graph.find_nodes(op="call_function", target=torch.sin)[0].target = torch.cos
+            subgraph.recompile()
+        return module
+
+    fast = framejit.jit(lambda x: checkpoint(torch.sin, x, use_reentrant=False), backend=spoil, verify=True)
+    with pytest.raises(framejit.VerificationError):
+        fast(torch.randn(3, requires_grad=True))

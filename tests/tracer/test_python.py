@@ -396,3 +396,21 @@ def test_state_that_the_trace_itself_changes_is_not_asked_of_the_real_object(wra
     logger.addHandler(logging.StreamHandler(text))
     logger.disabled = True
     return wrap(function)(torch.ones(2)), text.getvalue()
+
+
+@scenario
+def test_a_class_may_get_other_bases(wrap):
+    class Base:
+        factor = 1
+
+    class Middle(Base):
+        factor = 2
+
+    class Leaf(Base):
+        def scale(self, x):
+            return x * super().factor, isinstance(self, Middle)
+
+    scale = wrap(Leaf().scale)
+    before = scale(torch.ones(2))
+    Leaf.__bases__ = (Middle,)
+    return before, scale(torch.ones(2))

@@ -389,3 +389,7 @@ def test_a_disabled_optimizer_step_keeps_torchs_wrappers(wrap):
     step = framejit.disable(type(optimizer).step)
     wrap(lambda x: model(x).sum().backward() or step(optimizer))(X)
     return model.weight, steps
+
+
+def test_old_constructors_of_lists_are_traced():
+    traces_whole(lambda x, n: (x * torch.Tensor([n]), torch.LongTensor([[1, n]]), torch.FloatTensor([x.nbytes])), X, 3)

@@ -50,10 +50,12 @@ class Calls:
 
     def call(self, function: Any, args: Any, kwargs: Any, example: Any, fallible: bool) -> Any:
         """Returns what lowerings see of the result."""
-        args, kwargs = map_leaves(tuple(args), self.in_memory), map_leaves(dict(kwargs), self.in_memory)
+        schema = getattr(function, "_schema", None)
+        may_share = schema is None or not schema.name.startswith("aten::") or any(r.alias_info for r in schema.returns)
+        sees_memory = may_share or "as_strided" in str(function)
+        args, kwargs = map_leaves((tuple(args), dict(kwargs)), self._in_own_memory if sees_memory else self.in_memory)
         result, bindings = self._slots(example, Kind.RESULT)
         call = Call(function, args, kwargs, result, tuple(bindings))
-        schema = getattr(function, "_schema", None)
         inputs = leaves((args, kwargs))
         on_numbers = inputs and all(isinstance(x, (int, float, Expr, Scalar)) and type(x) is not Opaque for x in inputs)
         if schema is None and on_numbers and (example is None or isinstance(example, _NUMBERS)):
@@ -61,7 +63,7 @@ class Calls:
             return result
         # Whether an operator accepts a number is known only once the number is.
         self.add(call, fallible or any(isinstance(x, (Expr, Scalar)) for x in inputs))
-        if schema is None or not schema.name.startswith("aten::") or any(r.alias_info for r in schema.returns):
+        if may_share:
             self._program.pinned.update(viewed(inputs), (x for x in leaves(result) if isinstance(x, Buffer)))
         if any(isinstance(x, torch.Tensor) for x in leaves(example)):
             self._on_fallback(str(function) if schema else getattr(function, "__name__", "call"))
@@ -78,8 +80,12 @@ class Calls:
             return x
         view = x.as_view()
         if view is None or not same_strides(x.sizes, view.strides, x.strides):
-            return View(self._context.realize(x.storage), x.sizes, x.strides, x.offset)
+            return self._in_own_memory(x)
         return view._replace(strides=x.strides)
+
+    def _in_own_memory(self, x: Any) -> Any:
+        """As `in_memory`, but a copy is really made: its offset in its storage, and what it shares, can be seen."""
+        return View(self._context.realize(x.storage), x.sizes, x.strides, x.offset) if isinstance(x, Operand) else x
 
     def _add_arithmetic(self, call: Call) -> None:
         """Arithmetic that needs no tensor's data goes first, where it does not interrupt a run of kernels."""

@@ -176,7 +176,7 @@ def diagonal_scatter(
     sizes, strides, _ = cx.result
     others = [dim for dim in range(base.rank) if dim not in dims]
     length = minimum(sizes[rows] - down, sizes[columns] - across)
-    require(source.sizes == (*(sizes[dim] for dim in others), length))  # shape inference does not guard on this
+    require(_agree(source.sizes, (*(sizes[dim] for dim in others), length)))
     steps = (*(strides[dim] for dim in others), strides[rows] + strides[columns])
     return _overwritten(cx, base, source, steps, down * strides[rows] + across * strides[columns])
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from framejit.guards.sources import MISSING, ClassAttribute, InstanceDict, Member
+from framejit.guards.kinds import Equals
+from framejit.guards.sources import MISSING, ClassAttribute, Computed, InstanceDict, Member
 from framejit.polyfills import protocols as polyfills
 from framejit.support.type_facts import (
     C_FIELDS,
@@ -82,6 +83,13 @@ def _lookup(tx: Tracer, kind: type, name: str) -> Value:
     if source is None or name in tx.written_class_names:
         return lookup_along(tx, kind.__mro__, name)
     return tx.read(ClassAttribute(source, name), find_in_mro(kind.__mro__, name, MISSING))
+
+
+def mro_of(tx: Tracer, kind: type) -> tuple[type, ...]:
+    """Assigning to `__bases__` replaces it. The guard is on its address, so as not to keep the classes alive."""
+    if not is_immutable_class(kind) and (source := tx.class_value(kind).source) is not None:
+        tx.guard(Equals(Computed(id, Member(source, vars(type)["__mro__"])), id(kind.__mro__)))
+    return kind.__mro__
 
 
 def _own_entry(kind: type, name: str) -> Any:
@@ -294,6 +302,14 @@ def _class_get(tx: Tracer, owner: Value, name: str) -> Value:
     return ABSENT if meta_attribute is ABSENT else bind(tx, meta_attribute, owner, owner.type)
 
 
+def _bound_class_get(tx: Tracer, owner: Value, name: str) -> Value:
+    """pybind11's classes differ from others only in how they give out their methods."""
+    assert isinstance(owner, ClassValue)
+    if lookup(tx, owner.real, name).type.__name__ == "instancemethod":
+        raise breaks.OPAQUE_OBJECT(f"the method `{owner.real.__name__}.{name}`")
+    return _class_get(tx, owner, name)
+
+
 def _module_get(tx: Tracer, module: Value, name: str) -> Value:
     found = _generic_get(tx, module, name)
     if found is ABSENT and (fallback := _generic_get(tx, module, "__getattr__")) is not ABSENT:
@@ -311,7 +327,7 @@ def _super_get(tx: Tracer, proxy: Value, name: str) -> Value:
     """super_getattro."""
     after, receiver, start = (field(tx, proxy, part) for part in ("__thisclass__", "__self__", "__self_class__"))
     if name != "__class__" and isinstance(after, ClassValue) and isinstance(start, ClassValue):
-        classes = start.real.__mro__
+        classes = mro_of(tx, start.real)
         attribute = lookup_along(tx, classes[classes.index(after.real) + 1 :], name)
         if attribute is not ABSENT:
             return bind(tx, attribute, None if receiver is start else receiver, start.real)
@@ -322,6 +338,7 @@ _NATIVE_GETTERS = {
     object: _generic_get,
     threading.local: _generic_get,
     type: _class_get,
+    type(torch._C._SDPBackend): _bound_class_get,
     types.ModuleType: _module_get,
     types.MethodType: _method_get,
     super: _super_get,

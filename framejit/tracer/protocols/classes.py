@@ -174,7 +174,7 @@ def _apparent_classes(tx: Tracer, value: Value) -> list[type]:
 
 @handles(vars(type)["__instancecheck__"])
 def _instance_check(tx: Tracer, kind: ClassValue, value: Value, /) -> Value:
-    if kind.real in attributes.true_type(value).__mro__:
+    if kind.real in attributes.mro_of(tx, attributes.true_type(value)):
         return TRUE
     return constants.boolean(any(kind.real in apparent.__mro__ for apparent in _apparent_classes(tx, value)))
 
@@ -183,7 +183,7 @@ def _instance_check(tx: Tracer, kind: ClassValue, value: Value, /) -> Value:
 def _subclass_check(tx: Tracer, kind: ClassValue, subclass: Value, /) -> Value:
     if not isinstance(subclass, ClassValue):
         _fail_unless_class_like(tx, issubclass, subclass, kind)
-    return constants.boolean(kind.real in subclass.real.__mro__)
+    return constants.boolean(kind.real in attributes.mro_of(tx, subclass.real))
 
 
 def _is_abstract_subclass(tx: Tracer, kind: ClassValue, subclass: type) -> bool:

@@ -37,6 +37,9 @@ def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
     name = descriptor.__name__
     if name == "shape":
         return _shape(tx, tensor)
+    if name == "nbytes":
+        count = call_operator(tx, _TensorBase.numel, [tensor], {})
+        return scalars.compute(tx, operator.mul, count, Constant(tx.graph.example(tensor).itemsize))
     if name in _VIEWS:
         return call_operator(tx, getattr, [tensor, Constant(name)], {})
     if name in _METADATA or (name.startswith("is_") and name != "is_leaf"):
@@ -146,3 +149,18 @@ for _function in (torch.Tensor.register_hook, torch.Tensor.register_post_accumul
     handles(_function)(_refusal(breaks.TENSOR_INTERNALS, _function.__qualname__))
 for _function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
     handles(_function)(_refusal(breaks.AUTOGRAD, _function.__qualname__))
+
+
+def _legacy_constructor(dtype: torch.dtype | None) -> Callable[..., Value | None]:
+    def construct(tx: Tracer, data: Value, /) -> Value | None:
+        """Anything but a list of numbers is a size, a storage, or data that these convert in their own way."""
+        if data.type is not list or tx.graph.default_device is not None or not constants.is_plain(tx, data):
+            return None
+        return call_operator(tx, torch.tensor, [data], {"dtype": Constant(dtype or torch.get_default_dtype())})
+
+    return construct
+
+
+handles(torch.Tensor)(_legacy_constructor(None))
+for _kind in (torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.IntTensor, torch.BoolTensor):
+    handles(_kind)(_legacy_constructor(_kind.dtype))  # type: ignore[arg-type]

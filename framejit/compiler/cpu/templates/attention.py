@@ -174,7 +174,9 @@ def _attend(
             with f.when(~packs):
                 combine_block(f, scores, all_values.at(keys.start), running.weighted, *sizes)
         target = head_matrix(result, batch, head, first)
-        _finish(f, running, target, head_matrix(logsumexp, batch, head, first), queries.size, heads.value_width, safe)
+        extents = queries.size, heads.value_width
+        gives_zeros = f.select(f.value(heads.keys).eq(0), 1, safe)  # a sum over no keys
+        _finish(f, running, target, head_matrix(logsumexp, batch, head, first), *extents, gives_zeros)
 
 
 def _start(f: KernelFunction, running: _Running, queries: Int) -> None:

@@ -1,0 +1,44 @@
+"""What inference assumes of sizes that it cannot know is checked when the graph runs."""
+
+import pytest
+import torch
+
+from tests.helpers.differential import Differential
+
+
+def median(x, keep):
+    values = x[keep].sort(0).values
+    return values[len(values) // 2] * 2
+
+
+def attend(x, keep):
+    keys = x[keep][None]
+    return (x[None] @ keys.mT).softmax(-1) @ keys
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        median,
+        attend,
+        lambda x, keep: x[keep].max() * 2,
+        lambda x, keep: x[keep.nonzero().squeeze()].sum(0),
+        lambda x, keep: x[keep].select(0, 2) * 2,
+        lambda x, keep: x[len(x[keep])] * 2,
+        lambda x, keep: x.slice_scatter(x[keep] * 2, 0, 0, 2),
+    ],
+)
+def test_any_number_of_rows_may_be_kept(function):
+    run = Differential(function, backend="native", fullgraph=True)
+    for count in (2, 4, 1, 0, 3):
+        run.check(torch.randn(4, 3), torch.arange(4) < count)
+    assert run.stats.graphs == 1 and run.stats.kernels
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, y: x.slice_scatter(y, 0, 0, 3), lambda x, y: x.select_scatter(y[0], 0, 1)]
+)
+def test_a_scatter_refuses_a_source_of_another_symbolic_size(function):
+    run = Differential(function, backend="native", dynamic=True)
+    run.check(torch.randn(6, 4), torch.randn(3, 4), new_graphs=1)
+    assert isinstance(run.check(torch.randn(6, 4), torch.randn(5, 7)), RuntimeError)
