@@ -18,7 +18,7 @@ from framejit.support import marks
 _SLOTS = ("_framejit_original", "_framejit_session", "_framejit_call", "_framejit_forward")
 
 
-class OptimizedModule(torch.nn.Module, marks.ModuleWrapper):
+class OptimizedModule(torch.nn.Module):
     """A module whose calls are compiled. It is the original in all else: both have one `__dict__`.
 
     Its type is a subclass of the original's, so methods that call `self(...)` or `self.forward(...)` reach compiled
@@ -77,13 +77,6 @@ class OptimizedModule(torch.nn.Module, marks.ModuleWrapper):
             object.__setattr__(self, name, value)
         else:
             setattr(self._framejit_original, name, value)
-
-    def __eq__(self, other: object) -> Any:
-        """Hooks get the original, and look it up in tables that were made from `modules()`."""
-        return self._framejit_original == (other._framejit_original if isinstance(other, OptimizedModule) else other)
-
-    def __hash__(self) -> int:
-        return hash(self._framejit_original)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return wrap_module, (self._framejit_original, _request_of(self))

@@ -185,16 +185,6 @@ def test_disabled_child_runs_in_cpython():
 
 
 @scenario
-def test_hooks_find_their_module_in_a_table_of_the_wrappers(wrap):
-    model, seen = wrap(nn.Sequential(wrap(nn.Linear(3, 2)), nn.ReLU())), []
-    names = {module: name for name, module in model.named_modules()}
-    for module in model.modules():
-        module.register_forward_hook(lambda module, inputs, output: seen.append(names[module]))
-    model(X)
-    return seen, wrap(lambda x: x * len(list(model.parameters())))(X)
-
-
-@scenario
 def test_writes_to_the_wrappers_type_reach_the_original(wrap):
     class Scale(nn.Module):
         factor = 1

@@ -19,12 +19,6 @@ class Jitted:
     __slots__ = ()
 
 
-class ModuleWrapper:
-    """An optimized module. It stands for its `_framejit_original`, also as a key."""
-
-    __slots__ = ()
-
-
 def jitted_target(value: object) -> Callable[..., Any] | None:
     target: Callable[..., Any] | None = vars(value)["__wrapped__"] if issubclass(type(value), Jitted) else None
     return target

@@ -12,7 +12,6 @@ import torch
 
 from framejit.guards.kinds import Equals, Is, KeysAre, LengthIs
 from framejit.guards.sources import MISSING, Computed, Item, Source
-from framejit.support import marks
 from framejit.support.type_facts import C_METHODS, IDENTITY_CONSTANTS, is_value_constant
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.protocols import attributes, calls, operators
@@ -206,8 +205,6 @@ def to_key(tx: Tracer, value: Value) -> Hashable:
         return key
     if isinstance(value, SetValue) and value.type is frozenset:
         return frozenset(members(tx, value))
-    if issubclass(value.type, marks.ModuleWrapper):
-        return _wrapper_key(tx, value)
     if not _has_native_hash(tx, value) and compares_by_identity(tx, value):
         _call_hash(tx, attributes.special(tx, value, "__hash__"), [])  # it may raise, but identity decides
     if value not in tx.object_keys:
@@ -221,12 +218,6 @@ def to_key(tx: Tracer, value: Value) -> Hashable:
             tx.compared[value] = None
         tx.object_keys[value] = ObjectKey(value, len(tx.object_keys))
     return tx.object_keys[value]
-
-
-def _wrapper_key(tx: Tracer, wrapper: Value) -> Hashable:
-    """An optimized module is equal to its original, whose address is not known to the trace."""
-    original = to_key(tx, attributes.get_attribute(tx, wrapper, "_framejit_original"))
-    return ObjectKey(wrapper, hash(original), lambda other: operators.equal(tx, wrapper, from_key(tx, other)))
 
 
 def _call_hash(tx: Tracer, function: Value, args: list[Value]) -> Value:

@@ -163,4 +163,4 @@ def _legacy_constructor(dtype: torch.dtype | None) -> Callable[..., Value | None
 
 handles(torch.Tensor)(_legacy_constructor(None))
 for _kind in (torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.IntTensor, torch.BoolTensor):
-    handles(_kind)(_legacy_constructor(_kind.dtype))  # type: ignore[arg-type]
+    handles(_kind)(_legacy_constructor(_kind.dtype))
