@@ -80,12 +80,20 @@ def window(rng, dtype):
     sizes = (size(rng, 3), size(rng, 20), *(2 * n + size(rng, 30) for n in taps))
     pooling = {"kernel_size": taps, "stride": [size(rng, 3) for _ in taps], "ceil_mode": rng.random() < 0.5}
     pooling["padding"] = [rng.randint(0, n // 2) for n in taps]
+    depths = {"kernel_size": min(size(rng, 3), sizes[1]), "stride": size(rng, 2), "padding": 0}
+    volume = pooling | {name: [depth, *pooling[name]] for name, depth in depths.items()}
     resizing = rng.choice([{"size": (size(rng, 70), size(rng, 70))}, {"scale_factor": rng.choice([0.5, 1.7, 2, 3, 4])}])
     edges = {"pad": [rng.randint(-1, 2) for _ in range(4)], "mode": rng.choice(["constant", "reflect", "replicate"])}
     function, options = rng.choice(
         [
             (F.max_pool2d, pooling | {"dilation": size(rng, 2)}),
             (F.avg_pool2d, pooling | {"count_include_pad": rng.random() < 0.5}),
+            (F.max_pool3d, volume),
+            (F.avg_pool3d, volume | {"count_include_pad": rng.random() < 0.5}),
+            (
+                F.unfold,
+                {name: pooling[name] for name in ("kernel_size", "stride", "padding")} | {"dilation": size(rng, 2)},
+            ),
             (F.pad, edges),
             (F.interpolate, resizing),
             (F.interpolate, resizing | {"mode": "bilinear", "align_corners": rng.random() < 0.5}),

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import framejit
 from tests.helpers.schedules import Compiled, generated
+from tests.helpers.templates import check_gradients
 
 CASES = {
     "sums": lambda x, i: (x.sum(), x.sum((0, 2)), x.mean(1, keepdim=True), (x > 0).sum(0), x.prod(-1), (x > 2).any(1)),
@@ -39,6 +40,12 @@ CASES = {
         F.max_pool2d(x.round(), 3, 2, 1, return_indices=True),
         F.avg_pool2d(x, 4, 2, 1, True, False),
     ),
+    "volumes": lambda x, i: (
+        F.max_pool3d(x[None].round(), (2, 3, 2), (1, 2, 2), (1, 1, 0), return_indices=True),
+        F.avg_pool3d(x[None], 3, 2, 1, True, False),
+        F.adaptive_avg_pool3d(x[None], (2, 3, 1)),
+    ),
+    "patches": lambda x, i: F.unfold(x, (2, 3), dilation=(2, 1), padding=(3, 1), stride=(1, 2)).sum(0),
     "creation": lambda x, i: torch.arange(x.shape[2]) * torch.eye(x.shape[1], x.shape[2]) + torch.full_like(x, 2),
 }
 
@@ -151,3 +158,17 @@ def test_a_symbolic_size_that_is_one_broadcasts():
     for width in (4, 5, 3):
         compiled.check(torch.randn(6, width), torch.randn(6, 7))
     assert compiled.kernels
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.avg_pool2d(x, 2),
+        lambda x: F.avg_pool2d(x, (3, 2), (2, 3), 1, ceil_mode=True, count_include_pad=False),
+        lambda x: F.adaptive_avg_pool2d(x, (3, 2)),
+        lambda x: F.max_pool3d(x, 2) + F.avg_pool3d(x, 2),
+        lambda x: torch._weight_norm(x, x[:, :1, :1, :1] * 2),
+    ],
+)
+def test_gradients(function):
+    check_gradients(function, [torch.randn(2, 4, 9, 10)])

@@ -95,3 +95,23 @@ def _batch_norm_backward(gradient: Tensor, x: Tensor, weight: Tensor | None, *re
         gradient = gradient - _along_channels(bias_gradient / count, x) - centred * _along_channels(slope, x)
     scale = inverse_deviation if weight is None else inverse_deviation * weight
     return gradient * _along_channels(scale, x), weight_gradient, bias_gradient
+
+
+def _other_dims(v: Tensor, dim: int) -> list[int]:
+    return [other for other in range(v.dim()) if other != dim]
+
+
+@decomposes(aten._weight_norm_interface.default)
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    if v.dim() < 2 or g.dim() != v.dim() or not (v.is_contiguous() and g.is_contiguous()):
+        return NotImplemented
+    norm = v.square().sum(_other_dims(v, dim), keepdim=True).sqrt()
+    return v * (g / norm), norm
+
+
+@decomposes(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(gradient: Tensor, v: Tensor, g: Tensor, norm: Tensor, dim: int) -> Any:
+    if v.dim() < 2 or g.dim() != v.dim():
+        return NotImplemented
+    along = (gradient * v).sum(_other_dims(v, dim), keepdim=True) / norm
+    return g / norm * (gradient - v * (along / norm)), along

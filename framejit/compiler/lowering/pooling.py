@@ -1,16 +1,20 @@
-"""Pooling in two dims. Small windows are unrolled, so that they fuse like any formula."""
+"""Pooling in two or three dims, and `unfold`. Small windows are unrolled, so that they fuse like any formula."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Index, at_most, exact_quotient, maximum, minimum, product
+from framejit.compiler.index import Index, at_most, dot, exact_quotient, hint, maximum, minimum, product
 from framejit.compiler.ir import Value
-from framejit.compiler.layout import dim_order
+from framejit.compiler.layout import Layout, Sizes, dense_strides, dim_order, unravel
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.elements import REALS, equal, is_nan, widen
 from framejit.compiler.lowering.indexing import lookup, scattered_sum
@@ -20,99 +24,187 @@ from framejit.compiler.lowering.rows import Rows
 
 _UNROLLED_WINDOW = 9
 
+Numbers: TypeAlias = "Sequence[Index] | Index"  # one for all the axes, or one for each
 
-def _pair(numbers: Sequence[Index] | Index) -> tuple[Index, Index]:
-    numbers = numbers if isinstance(numbers, Sequence) else [numbers]
-    require(len(numbers) in (1, 2))
-    return numbers[0], numbers[-1]
+
+class _Axis(NamedTuple):
+    size: Index
+    kernel: Index
+    stride: Index
+    padding: Index
+    dilation: Index
+
+    def start(self, window: Index) -> Index:
+        return window * self.stride - self.padding
+
+    def averaged(self, window: Index, counts_padding: bool) -> Index:
+        """How many elements an average is over."""
+        start, margin = self.start(window), self.padding if counts_padding else 0
+        return minimum(start + self.kernel, self.size + margin) - maximum(start, -margin)
+
+
+def _axes(count: int, x: Operand, kernel: Numbers, stride: Numbers, padding: Numbers, dilation: Numbers) -> list[_Axis]:
+    def each(numbers: Numbers) -> Sequence[Index]:
+        numbers = numbers if isinstance(numbers, Sequence) else [numbers]
+        require(len(numbers) in (1, count))
+        return list(numbers) * (count // len(numbers))
+
+    require(x.dtype in REALS and x.rank - count in (1, 2))
+    axes = list(map(_Axis, x.sizes[-count:], *map(each, (kernel, stride or kernel, padding, dilation))))
+    require(all(at_most(1, n) for axis in axes for n in (axis.kernel, axis.stride, axis.dilation)))
+    require(all(at_most(0, axis.padding) and at_most(2 * axis.padding, axis.kernel) for axis in axes))
+    return axes
 
 
 class _Windows:
-    """Rows that are the windows of the last two dims."""
+    """Rows that are the windows of the last dims."""
 
-    def __init__(
-        self,
-        cx: Context,
-        x: Operand,
-        kernel: Sequence[Index],
-        stride: Sequence[Index],
-        padding: Sequence[Index] | Index = 0,
-        dilation: Sequence[Index] | Index = 1,
-    ) -> None:
-        self.kernel, self.padding = _pair(kernel), _pair(padding)
-        steps, gaps = _pair(stride or kernel), _pair(dilation)
-        require(x.dtype in REALS and x.rank in (3, 4) and all(at_most(1, n) for n in (*self.kernel, *steps, *gaps)))
-        require(all(at_most(0, pad) and at_most(2 * pad, k) for pad, k in zip(self.padding, self.kernel, strict=True)))
-        order = (*dim_order(cx.result.strides), x.rank, x.rank + 1)
-        self.rows = Rows(cx, (*cx.result.sizes, *self.kernel), order[-2:], order, _UNROLLED_WINDOW)
+    def __init__(self, cx: Context, x: Operand, axes: Sequence[_Axis]) -> None:
+        taps, first = range(x.rank, x.rank + len(axes)), x.rank - len(axes)
+        order = (*dim_order(cx.result.strides), *taps)
+        self.rows = Rows(cx, (*cx.result.sizes, *(axis.kernel for axis in axes)), taps, order, _UNROLLED_WINDOW)
         index = self.rows.index
-        self.starts = [index[dim - 4] * steps[dim] - self.padding[dim] for dim in (0, 1)]
-        self.row, self.column = (self.starts[dim] + index[dim - 2] * gaps[dim] for dim in (0, 1))
-        self.inside = ops.in_range(self.row, x.sizes[-2]) & ops.in_range(self.column, x.sizes[-1])
-        self.value = widen(cx.reused(x).load((*index[:-4], self.row, self.column), self.inside))
+        self.number = index[first : x.rank]
+        steps = zip(axes, self.number, index[x.rank :], strict=True)
+        self.pixel = [axis.start(window) + tap * axis.dilation for axis, window, tap in steps]
+        self.inside = functools.reduce(operator.and_, map(ops.in_range, self.pixel, x.sizes[first:]))
+        self.value = widen(cx.reused(x).load((*index[:first], *self.pixel), self.inside))
 
 
-@lowering("max_pool2d_with_indices")
-def max_pool(
+def _max_pool(
+    count: int,
     cx: Context,
     x: Operand,
-    kernel: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] | int = 0,
-    dilation: Sequence[int] | int = 1,
+    kernel: Numbers,
+    stride: Numbers = (),
+    padding: Numbers = 0,
+    dilation: Numbers = 1,
     ceil_mode: bool = False,
 ) -> tuple[Operand, Operand]:
-    windows = _Windows(cx, x, kernel, stride, padding, dilation)
+    windows, plane = _Windows(cx, x, _axes(count, x, kernel, stride, padding, dilation)), x.sizes[-count:]
     rows, inside = windows.rows, windows.inside
     value = ops.where(inside, windows.value, -math.inf)
     peak = rows.reduce("maximum", value)
     # Eager reports the first maximum, but the last NaN. One minimum finds both if a NaN's place counts backwards.
-    dtype = torch.int32 if at_most(product(x.sizes[-2:]), 1 << 30) else torch.int64
-    place = ops.cast(ops.index(windows.row * x.sizes[-1] + windows.column), dtype)
+    dtype = torch.int32 if at_most(product(plane), 1 << 30) else torch.int64
+    place = ops.cast(ops.index(dot(windows.pixel, dense_strides(plane))), dtype)
     rank = ops.where(is_nan(value), ~place, ops.where(inside & equal(value, peak), place, torch.iinfo(dtype).max))
     best = rows.reduce("minimum", rank)
     return rows.result(peak), rows.result(ops.cast(ops.where(best < 0, ~best, best), torch.int64), cx.results[1])
 
 
-@lowering("max_pool2d_with_indices_backward")
-def max_pool_backward(cx: Context, grad: Operand, x: Operand, *options_then_places: object) -> Operand:
-    places = options_then_places[-1]
+def _max_pool_backward(count: int, cx: Context, grad: Operand, x: Operand, *options_then_places: object) -> Operand:
+    places, plane = options_then_places[-1], x.sizes[-count:]
     assert isinstance(places, Operand)
-    require(grad.sizes == places.sizes and grad.dtype == x.dtype and at_most(1, x.sizes[-1]))
-    place = lookup(cx, places, product(x.sizes[-2:]))
+    require(grad.sizes == places.sizes and grad.dtype == x.dtype and all(at_most(1, size) for size in plane))
+    place = lookup(cx, places, product(plane))
 
     def target(index: Position) -> Position:
-        return (*index[:-2], place(index) // x.sizes[-1], place(index) % x.sizes[-1])
+        return (*index[:-count], *unravel(place(index), plane, dense_strides(plane)))
 
-    return scattered_sum(cx, grad, slice(-2, None), target)
+    return scattered_sum(cx, grad, slice(-count, None), target)
 
 
-@lowering("avg_pool2d")
-def average_pool(
+def _divisor(axes: Sequence[_Axis], window: Sequence[Index], counts_padding: bool, given: Index | None) -> Value:
+    require(given != 0)
+    counts = (axis.averaged(at, counts_padding) for axis, at in zip(axes, window, strict=True))
+    return ops.index(product(counts) if given is None else given)
+
+
+def _average_pool(
+    count: int,
     cx: Context,
     x: Operand,
-    kernel: Sequence[Index],
-    stride: Sequence[Index] = (),
-    padding: Sequence[int] | int = 0,
+    kernel: Numbers,
+    stride: Numbers = (),
+    padding: Numbers = 0,
     ceil_mode: bool = False,
-    count_padding: bool = True,
+    counts_padding: bool = True,
     divisor: Index | None = None,
 ) -> Operand:
-    require(divisor != 0)
-    windows = _Windows(cx, x, kernel, stride, padding)
-    if divisor is None:
-        margins = windows.padding if count_padding else (0, 0)
-        divisor = product(
-            minimum(start + length, size + margin) - maximum(start, -margin)
-            for start, length, size, margin in zip(windows.starts, windows.kernel, x.sizes[-2:], margins, strict=True)
-        )
+    axes = _axes(count, x, kernel, stride, padding, 1)
+    require(count == 2 or all(at_most(axis.kernel, axis.size) for axis in axes))
+    windows = _Windows(cx, x, axes)
     total: Value = windows.rows.reduce("add", ops.where(windows.inside, windows.value, 0))
-    return windows.rows.result(total / ops.cast(ops.index(divisor), total.dtype))
+    return windows.rows.result(total / ops.cast(_divisor(axes, windows.number, counts_padding, divisor), total.dtype))
 
 
-@lowering("_adaptive_avg_pool2d")
-def adaptive_average_pool(cx: Context, x: Operand, sizes: Sequence[Index]) -> Operand:
-    require(x.rank >= 2 and len(sizes) == 2)
-    kernel = [length for pair in zip(x.sizes[-2:], sizes, strict=True) if (length := exact_quotient(*pair))]
-    require(len(kernel) == 2)
-    return average_pool(cx, x, kernel)
+def _average_pool_backward(
+    count: int,
+    cx: Context,
+    grad: Operand,
+    x: Operand,
+    kernel: Numbers,
+    stride: Numbers = (),
+    padding: Numbers = 0,
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: Index | None = None,
+) -> Operand:
+    """Each pixel adds up the few windows that cover it."""
+    axes = _axes(count, x, kernel, stride, padding, 1)
+    require(grad.dtype == x.dtype and all(isinstance(n, int) for axis in axes for n in axis[1:]))
+    covering = [range(-(-hint(axis.kernel) // hint(axis.stride))) for axis in axes]
+    require(math.prod(map(len, covering)) <= _UNROLLED_WINDOW)
+    cx.reused(grad)
+
+    def share(index: Position, steps_back: Sequence[int]) -> Value:
+        window, covers = [], ops.TRUE
+        for axis, at, back, windows in zip(axes, index[-count:], steps_back, grad.sizes[-count:], strict=True):
+            window.append((at + axis.padding) // axis.stride - back)
+            reach = (at + axis.padding) % axis.stride + back * axis.stride
+            covers &= ops.in_range(window[-1], windows) & ops.in_range(reach, axis.kernel)
+        value = widen(grad.load((*index[:-count], *window), covers))
+        return ops.where(covers, value / ops.cast(_divisor(axes, window, counts_padding, divisor), value.dtype), 0)
+
+    return cx.pointwise(
+        lambda index: functools.reduce(operator.add, (share(index, back) for back in itertools.product(*covering)))
+    )
+
+
+def _even_kernel(count: int, x: Operand, sizes: Sizes) -> list[Index]:
+    require(x.rank >= count == len(sizes))
+    kernel = [length for pair in zip(x.sizes[-count:], sizes, strict=True) if (length := exact_quotient(*pair))]
+    require(len(kernel) == count)
+    return kernel
+
+
+def _adaptive_pool(count: int, cx: Context, x: Operand, sizes: Sizes) -> Operand:
+    return _average_pool(count, cx, x, _even_kernel(count, x, sizes))
+
+
+def _adaptive_pool_backward(count: int, cx: Context, grad: Operand, x: Operand) -> Operand:
+    return _average_pool_backward(count, cx, grad, x, _even_kernel(count, x, grad.sizes[-count:]))
+
+
+for _count in (2, 3):
+    lowering(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
+    lowering(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))
+    lowering(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
+    lowering(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
+    lowering(f"_adaptive_avg_pool{_count}d")(functools.partial(_adaptive_pool, _count))
+    lowering(f"_adaptive_avg_pool{_count}d_backward")(functools.partial(_adaptive_pool_backward, _count))
+
+
+@lowering("im2col")
+def patches(cx: Context, x: Operand, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Operand:
+    require(
+        x.rank in (3, 4)
+        and x.dtype in REALS
+        and all(len(numbers) == 2 for numbers in (kernel, dilation, padding, stride))
+    )
+    axes = list(map(_Axis, x.sizes[-2:], kernel, stride, padding, dilation))
+    require(all(isinstance(n, int) for axis in axes for n in axis[1:]))
+    counts = [
+        (axis.size + 2 * axis.padding - axis.dilation * (axis.kernel - 1) - 1) // axis.stride + 1 for axis in axes
+    ]
+    require(all(at_most(1, n) for n in counts))
+    cx.reused(x)
+
+    def element(index: Position) -> Value:
+        steps = zip(axes, index[-2:], index[-4:-2], strict=True)
+        pixel = [axis.start(window) + tap * axis.dilation for axis, window, tap in steps]
+        inside = functools.reduce(operator.and_, map(ops.in_range, pixel, x.sizes[-2:]))
+        return ops.where(inside, x.load((*index[:-4], *pixel), inside), 0)
+
+    return cx.reshape(cx.pointwise(element, Layout.dense((*x.sizes[:-2], *kernel, *counts), x.dtype)), cx.result.sizes)

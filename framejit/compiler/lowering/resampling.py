@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Index, at_most, exact_quotient, maximum, minimum
+from framejit.compiler.index import Index, at_most, exact_quotient, hint, maximum, minimum
 from framejit.compiler.ir import Value
 from framejit.compiler.layout import Layout, Sizes, dim_order
 from framejit.compiler.lowering import elements
@@ -16,6 +16,8 @@ from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.movement import replaced
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
+
+_MOST_SELECTED_COLUMNS = 8
 
 
 @lowering("upsample_nearest2d")
@@ -79,9 +81,14 @@ def _pad_with_pixels(reflects: bool, cx: Context, x: Operand, pad: Sequence[Inde
     def element(index: Position) -> Value:
         shifted = [at - before for at, before in zip(index[first:], pad[-2::-2], strict=True)]
         inner = (*index[:first], *map(source, shifted, x.sizes[first:]))
-        # Only the ends of a row need gathers.
-        inside = ops.in_range(shifted[-1], x.sizes[-1])
-        return ops.where(inside, x.load((*inner[:-1], shifted[-1]), inside), x.load(inner, ~inside))
+        column, width = shifted[-1], x.sizes[-1]
+        inside = ops.in_range(column, width)
+        value = x.load((*inner[:-1], column), inside)
+        if hint(pad[0] + pad[1]) > _MOST_SELECTED_COLUMNS:  # only the ends of a row need gathers
+            return ops.where(inside, value, x.load(inner, ~inside))
+        for border in (*range(-hint(pad[0]), 0), *(width + step for step in range(hint(pad[1])))):
+            value = ops.where(ops.in_range(column - border, 1), x.load((*inner[:-1], source(border, width))), value)
+        return value
 
     return cx.pointwise(element)
 
