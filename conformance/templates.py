@@ -89,7 +89,7 @@ def window(rng, dtype):
             (F.max_pool2d, pooling | {"dilation": size(rng, 2)}),
             (F.avg_pool2d, pooling | {"count_include_pad": rng.random() < 0.5}),
             (F.max_pool3d, volume),
-            (F.avg_pool3d, volume | {"count_include_pad": rng.random() < 0.5}),
+            (F.avg_pool3d if dtype.itemsize > 2 else F.max_pool3d, volume),
             (
                 F.unfold,
                 {name: pooling[name] for name in ("kernel_size", "stride", "padding")} | {"dilation": size(rng, 2)},

@@ -119,12 +119,17 @@ def _wrapper_type(base: type) -> type:
 def _wrapper_metaclass(metaclass: Any) -> Any:
     """What is written to a wrapper's type, as by a class method, goes to the original's."""
 
-    def assign(kind: type, name: str, value: Any) -> None:
-        is_made = _wrapper_types.get(id(kind.__bases__[-1])) is kind
-        metaclass.__setattr__(kind.__bases__[-1] if is_made else kind, name, value)
+    def shown(kind: type) -> Any:
+        """The original's type, once the wrapper's is complete."""
+        return kind.__bases__[-1] if _wrapper_types.get(id(kind.__bases__[-1])) is kind else kind
 
-    forward = property(lambda kind: kind.__bases__[-1].forward)
-    return type(metaclass.__name__, (metaclass,), {"__setattr__": assign, "forward": forward})
+    members = {
+        "__setattr__": lambda kind, name, value: metaclass.__setattr__(shown(kind), name, value),
+        "__delattr__": lambda kind, name: metaclass.__delattr__(shown(kind), name),
+        "__dict__": property(lambda kind: vars(type)["__dict__"].__get__(shown(kind))),  # for `mock.patch` to restore
+        "forward": property(lambda kind: kind.__bases__[-1].forward),
+    }
+    return type(metaclass.__name__, (metaclass,), members)
 
 
 def _slots_of(kind: type) -> list[str]:

@@ -4,6 +4,7 @@ import inspect
 import io
 import pickle
 from typing import ClassVar
+from unittest import mock
 
 import pytest
 import torch
@@ -200,7 +201,9 @@ def test_writes_to_the_wrappers_type_reach_the_original(wrap):
     scale.configure(5)
     traced.graph.find_nodes(op="call_function", target=torch.relu)[0].target = torch.neg
     traced.recompile()
-    return scale(X), type(scale).forward(scale, X), traced(X)
+    with mock.patch.object(type(scale), "factor", 7):
+        patched = scale(X)
+    return patched, scale(X), type(scale).forward(scale, X), traced(X)
 
 
 @scenario

@@ -61,7 +61,7 @@ class TracedFunction(torch.autograd.Function):
         results = tuple(forward(*arguments, *captured))
         outputs, rest = results[: len(differentiable)], results[len(differentiable) :]
         ctx.save_for_backward(*rest[:saved_count])
-        ctx.kept = rest[saved_count:]
+        ctx.kept, ctx.strides = rest[saved_count:], [output.stride() for output in outputs]
         ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, differentiable, strict=True) if not flag))
         return outputs
 
@@ -71,7 +71,15 @@ class TracedFunction(torch.autograd.Function):
 
 
 def _backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-    return (None, *ctx.backward_graph(*gradients, *ctx.saved_tensors, *ctx.kept))
+    return (None, *ctx.backward_graph(*map(_laid_out, gradients, ctx.strides), *ctx.saved_tensors, *ctx.kept))
+
+
+def _laid_out(gradient: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """The backward was traced for gradients that are laid out like the outputs."""
+    gradient = gradient if gradient.layout is torch.strided else gradient.to_dense()
+    if gradient.stride() == strides:
+        return gradient
+    return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
 
 
 _backward_once = torch.autograd.function.once_differentiable(_backward)

@@ -204,7 +204,8 @@ _SYNONYMS = {
 }
 _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
 _CONVERSIONS = (None, str, repr, ascii)
-_HELPERS = (special_method, exit_with_exception, *_COMMON_CONSTANTS, *_CONVERSIONS)
+# The last are arguments of other instructions too, so they must not pass for a constant of the code.
+_HELPERS = (special_method, exit_with_exception, *_COMMON_CONSTANTS, *_CONVERSIONS, True, False, ())
 _FUNCTION_FIELDS = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 8: "__closure__", 16: "__annotate__"}
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import framejit
-from tests.helpers.differential import scenario
+from tests.helpers.differential import outcome, scenario
 
 
 def function(forward, backward):
@@ -85,3 +85,47 @@ def test_a_checkpointed_function_returns_the_very_objects(wrap):
     kept = []
     wrap(lambda x: step(x) or x * 2)(leaf())
     return kept
+
+
+@scenario
+def test_a_backward_may_get_a_gradient_of_any_layout(wrap):
+    custom, x = (
+        function(lambda ctx, x: x * 2, lambda ctx, g: g.contiguous().view(-1).flip(0).view(2, 3)),
+        torch.ones(2, 3),
+    )
+    loss = wrap(lambda x: (custom.apply(x).T.contiguous() * torch.arange(6).view(3, 2)).sum())(x.requires_grad_())
+    assert framejit.stats().breaks == 0
+    return torch.autograd.grad(loss, x)
+
+
+@scenario
+def test_a_backward_raises_and_handles_its_own_errors(wrap):
+    def asserting(ctx, gradient):
+        if not (gradient < 0).all():
+            raise ValueError("not negative")
+        return gradient
+
+    def handling(ctx, gradient):
+        try:
+            return torch.linalg.cholesky(-gradient.diag()).diag()
+        except RuntimeError:
+            return gradient
+
+    customs, x = [function(lambda ctx, x: x * 2, backward) for backward in (asserting, handling)], leaf()
+    losses = wrap(lambda x: [custom.apply(x).sum() for custom in customs])(x)
+    return [outcome(torch.autograd.grad, loss, x) for loss in losses]
+
+
+@scenario
+def test_numbers_and_attached_tensors_leave_a_checkpoint(wrap):
+    def attaching(x):
+        y = x.sin()
+        y.scale = x.max()
+        return y
+
+    def step(x):
+        y, mean = checkpoint(lambda x: (x.cos(), x.detach().mean().item()), x, use_reentrant=False)
+        return checkpoint(attaching, y * 2, use_reentrant=False), mean
+
+    y, mean = wrap(step)(leaf())
+    return y, y.scale, mean

@@ -32,8 +32,10 @@ def test_real_code_comes_back_without_decoding(module):
         assert repr([decoder.Listing(code).instructions for code in codes]) == repr(decoded)
 
 
-@pytest.mark.parametrize("constants", [("2", "3"), ("2.5", "3.5"), ("'x'", "'y'"), ("2", "2.0"), ("(1, 2)", "(1, 3)")])
+@pytest.mark.parametrize(
+    "constants", [("2", "3"), ("2.5", "3.5"), ("'x'", "'y'"), ("2", "2.0"), ("(1, 2)", "(1, 3)"), ("False", "0.125")]
+)
 def test_code_that_differs_only_in_a_constant_keeps_its_own(constants):
     for constant in constants:
-        code = eval(f"lambda x: (x.x, {constant})").__code__
+        code = eval(f"lambda x: (f'{{x.x}}', {constant})").__code__
         assert repr(decoder.Listing(code).instructions) == repr(decoder._decode(code)[0])

@@ -393,3 +393,20 @@ def test_a_disabled_optimizer_step_keeps_torchs_wrappers(wrap):
 
 def test_old_constructors_of_lists_are_traced():
     traces_whole(lambda x, n: (x * torch.Tensor([n]), torch.LongTensor([[1, n]]), torch.FloatTensor([x.nbytes])), X, 3)
+
+
+def test_sizes_and_old_tensor_types_keep_their_meaning_as_arguments():
+    traces_whole(lambda x: (x.new(x[None].size()).zero_(), x.new((1, 4)), x.type(torch.LongTensor)), X)
+
+
+@pytest.mark.parametrize("caches", [True, False])
+def test_autocast_forgets_its_casts_when_eager_does(caches):
+    def function(layer, x):
+        with torch.autocast("cpu", cache_enabled=caches):
+            first = layer(x)
+            layer.weight.data.add_(1)
+            second = layer(x)
+        with torch.autocast("cpu"):
+            return first, second, layer(x)
+
+    Differential(function, fullgraph=True).check(nn.Linear(4, 2), X, new_graphs=1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import numbers
 import operator
 from collections import deque
 from collections.abc import Callable
@@ -48,7 +49,7 @@ def _like(tx: Tracer, model: Value, items: list[Value]) -> Value:
         return tx.new_list(items)
     if isinstance(model, TupleValue) and model.type is tuple and items == model.items:
         return model
-    is_size = family is torch.Size and all(tx.realize(item).type is int for item in items)
+    is_size = family is torch.Size and all(issubclass(tx.realize(item).type, numbers.Integral) for item in items)
     return tx.new_tuple(items, torch.Size if is_size else tuple)
 
 

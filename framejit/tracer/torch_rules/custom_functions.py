@@ -62,14 +62,17 @@ def _apply(tx: Tracer, kind: Value, /, *args: Value) -> Value:
         return _apply_with_backward(tx, kind, args, needs)
     with _under(tx, graph.modes._replace(grad=False)):
         result, _ = _forward(tx, kind, args, needs, calls.call)
-        # An argument that is passed on comes back as a view of itself.
-        outputs = [
-            call_operator(tx, torch.Tensor.view_as, [out, out], {})
-            if isinstance(out, TensorValue) and out in args
-            else out
-            for out in _as_list(tx, result)
-        ]
+        outputs = [_passed_on(tx, out) if out in args else out for out in _as_list(tx, result)]
     return tx.new_tuple(outputs) if isinstance(result, TupleValue) else outputs[0]
+
+
+def _passed_on(tx: Tracer, argument: Value) -> Value:
+    """A tensor comes back as a view of itself, with no history."""
+    if not isinstance(argument, TensorValue):
+        return argument
+    if tx.graph.example(argument).requires_grad:
+        return call_operator(tx, torch.Tensor.detach, [argument], {})
+    return call_operator(tx, torch.Tensor.view_as, [argument, argument], {})
 
 
 def _apply_with_backward(tx: Tracer, kind: Value, args: Sequence[Value], needs: list[bool]) -> Value:

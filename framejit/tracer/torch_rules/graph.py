@@ -103,7 +103,8 @@ class GraphBuilder:
         self.shapes = ShapeContext()
         self.integers = Integers(self.shapes)
         self.entry_modes = self.modes = Modes.current()
-        self.changes_modes = False
+        self.changes_modes = self.has_left_autocast = False
+        self.caches_casts = True
         self.default_device: torch.device | None = None
         self.scope = Scope(None)
         self.scopes = [self.scope]
@@ -319,6 +320,8 @@ class GraphBuilder:
 
     def note_effects(self, inferred: Inferred, is_collective: bool = False) -> None:
         """A failed graph is run again in CPython, so it must not yet have written to an input, or to other ranks."""
+        if inferred.fallible and self.scope.private_from is not None and self._is_in_try():
+            raise breaks.SUBGRAPH(f"{self.scope.purpose} has a backward that handles an operator's error")
         if inferred.fallible and self._communicates and not is_collective:
             raise breaks.Cut(self._tx.step, runs_instruction=False)
         self._communicates |= is_collective
@@ -333,6 +336,10 @@ class GraphBuilder:
             if (written := self._inputs_by_storage.get(storage_key(example))) is not None:
                 self.written_inputs[written] = None
 
+    def _is_in_try(self) -> bool:
+        nested = [frame for frame in self._tx.frames[self._tx.resumable_depth :] if is_users(frame.location.filename)]
+        return any(frame.listing.instructions[frame.offset].handler for frame in nested)
+
     def _catch_up_with_modes(self) -> None:
         scope = self.scope
         if scope.modes is None:
@@ -340,10 +347,13 @@ class GraphBuilder:
         elif scope.modes.inference != self.modes.inference:
             raise breaks.Cut(self._tx.step, runs_instruction=False)
         else:
-            for function, args in scope.modes.calls_to_reach(self.modes):
+            calls = scope.modes.calls_to_reach(self.modes)
+            if (self.has_left_autocast or not self.caches_casts) and any(is_on for is_on, _ in scope.modes.autocast):
+                calls.append((torch.clear_autocast_cache, ()))
+            for function, args in calls:
                 scope.graph.call_function(function, args)
                 self.changes_modes = True
-        scope.modes = self.modes
+        scope.modes, self.has_left_autocast = self.modes, False
 
     # Subgraphs
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import enum
 import types
 from typing import TYPE_CHECKING
+
+import torch
 
 from framejit.tracer import breaks
 from framejit.tracer.origins import is_users
 from framejit.variables import (
     ABSENT,
-    Constant,
     DictValue,
     ListValue,
     Object,
-    Scalar,
     SetValue,
     TensorValue,
     TupleValue,
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from framejit.tracer.state import Tracer
 
 _CONTAINERS = (DictValue, ListValue, SetValue)
-_PLAIN = (bool, int, float, complex, str, types.NoneType)
+_PLAIN = (int, float, complex, str, types.NoneType, enum.Enum, torch.dtype, torch.device)
 
 
 def checked(tx: Tracer, owner: Value, name: str, value: Value) -> Value:
@@ -33,7 +34,7 @@ def checked(tx: Tracer, owner: Value, name: str, value: Value) -> Value:
     if scope.private_from is None or not isinstance(owner, Object) or not is_users(tx.frame.listing.code.co_filename):
         return value
     is_fixed = isinstance(owner, TupleValue) or _is_private(owner, scope.private_from) or _is_library(owner)
-    if _holds_shared(value, scope.private_from) if is_fixed else _is_data(value):
+    if _holds_shared(value, scope.private_from) if is_fixed else _is_data(owner, value):
         raise breaks.SUBGRAPH(f"{scope.purpose} reads `{name}`, which may change before it runs")
     return value
 
@@ -46,8 +47,8 @@ def _is_library(owner: Object) -> bool:
     return owner.type is types.ModuleType and not is_users(vars(owner.real).get("__file__") or "<frozen built-in>")
 
 
-def _is_data(value: Value) -> bool:
-    is_plain = isinstance(value, (Constant, Scalar)) and value.type in _PLAIN
+def _is_data(owner: Object, value: Value) -> bool:
+    is_plain = (issubclass(value.type, _PLAIN) and owner.type is not enum.EnumType) or value.type.__module__ == "numpy"
     return is_plain or value is ABSENT or isinstance(value, (TensorValue, TupleValue, *_CONTAINERS))
 
 

@@ -115,6 +115,8 @@ def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
         return slice(*(_convert(tx, bound, leaf) for bound in storage.bounds(tx, value)))
     if isinstance(value, ClassValue) and value.real in _DTYPES:
         return _DTYPES[value.real]
+    if isinstance(value, ClassValue) and value.type is type(torch.FloatTensor):  # FX cannot spell the class
+        return f"{value.real.__module__}.{value.real.__name__}"
     if is_numpy_number(value):
         assert isinstance(value, Object)
         return leaf(tx.query(sys.modules["numpy"].generic.item, value, template="{}"))
@@ -195,8 +197,11 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     name = getattr(target, "__name__", "")
     if name in _RESHAPE_IN_PLACE and isinstance(args[0], TensorValue) and args[0].source is None:
         return _reshape_in_place(tx, name, args[0], args[1:], kwargs)
-    if name in _FROM_DATA and args and kwargs.get("dtype", NONE) is NONE and (dtype := _numpy_dtype(tx, args[0])):
-        kwargs = {**kwargs, "dtype": Constant(dtype)}
+    if name in _FROM_DATA and kwargs.get("dtype", NONE) is NONE:
+        dtype = _numpy_dtype(tx, args[0] if args else kwargs.get("data", kwargs.get("obj", NONE)))
+        kwargs = kwargs if dtype is None else {**kwargs, "dtype": Constant(dtype)}
+    if name == "new" and len(args) == 2 and args[1].type is torch.Size:  # in a graph it would be a tuple: data
+        target = torch.Tensor.new_empty
     _refuse_internals(tx, target, name, args, kwargs)
     if tx.effects and _USES_ATTENTION.search(name) and (enabled := attention_backends.chosen(tx)):
         if target is not torch._C._nn.scaled_dot_product_attention:

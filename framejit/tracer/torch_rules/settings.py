@@ -156,6 +156,8 @@ def _exit_autocast(tx: Tracer, /) -> Value:
     """The count only says when to clear the cache of cast weights, which the segment sees to."""
     if not _undoes_last(tx, torch.autocast_increment_nesting):
         tx.effects.append((_leave_autocast, ()))
+    is_nested = any(function is torch.autocast_increment_nesting for function, _ in tx.effects)
+    tx.graph.has_left_autocast |= not is_nested and not any(is_on for is_on, _ in tx.graph.entry_modes.autocast)
     return Constant(1)
 
 
@@ -168,7 +170,8 @@ def _is_cache_enabled(tx: Tracer, /) -> Value:
 @handles(torch.set_autocast_cache_enabled)
 def _set_cache_enabled(tx: Tracer, flag: Value, /) -> Value:
     _undoes_last(tx, torch.set_autocast_cache_enabled)
-    if constants.unwrap(tx, flag) != torch.is_autocast_cache_enabled():
+    tx.graph.caches_casts = constants.unwrap(tx, flag)
+    if tx.graph.caches_casts != torch.is_autocast_cache_enabled():
         tx.effects.append((torch.set_autocast_cache_enabled, (flag,)))
     return NONE
 

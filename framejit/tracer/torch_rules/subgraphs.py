@@ -14,7 +14,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.protocols import calls
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import Scope
-from framejit.variables import DictValue, ListValue, Object, TensorValue, TupleValue, Value
+from framejit.variables import DictValue, ListValue, Object, Scalar, TensorValue, TupleValue, Value
 
 
 def map_tensors(tx: Tracer, tree: Value, function: Callable[[TensorValue], Value]) -> Value:
@@ -81,7 +81,22 @@ def call_inside(tx: Tracer, function: Value, args: Sequence[Value], **kwargs: Va
     changes_state = tx.graph.modes != scope.first_modes or tx.effects != effects
     if changes_state or any(storage_key(written) in storages for written in scope.written):
         raise breaks.SUBGRAPH(f"{scope.purpose} writes to a tensor that it did not make, or changes a mode")
+    _refuse_leaks(tx, result)
     return result
+
+
+def _refuse_leaks(tx: Tracer, result: Value, is_output: bool = True) -> None:
+    """Only the tensors among a subgraph's results leave it: not its numbers, nor tensors that hang on those."""
+    scope = tx.graph.scope
+    is_attached = isinstance(result, TensorValue) and result.serial >= scope.first_serial and not is_output
+    if is_attached or (isinstance(result, Scalar) and result.depends_on_data):
+        raise breaks.SUBGRAPH(f"{scope.purpose} passes on a number or a tensor that is not one of its results")
+    if isinstance(result, Object) and result.serial >= scope.first_serial:
+        if isinstance(result, (TupleValue, ListValue, DictValue)):
+            for part in result.entries.values() if isinstance(result, DictValue) else result.items or ():
+                _refuse_leaks(tx, part, is_output)
+        if result.attributes is not None and is_output:
+            _refuse_leaks(tx, result.attributes, is_output=False)
 
 
 def close(tx: Tracer, scope: Scope, outputs: Sequence[Any], captured: Sequence[torch.fx.Node]) -> torch.fx.Node:

@@ -124,7 +124,7 @@ def _check(tx: Tracer, condition: Value, /, message: Value = NONE) -> Value | No
 
 def require(tx: Tracer, condition: Value, expected: bool) -> bool:
     """Put a check into the graph, if it is one of data. When it fails, the replay in CPython raises the real error."""
-    if not tx.policy.symbolic_sizes:
+    if not tx.policy.symbolic_sizes or tx.graph.scope.private_from is not None:  # a backward is never replayed
         return False
     if isinstance(condition, TensorValue) and not tx.graph.example(condition).is_complex():
         condition = call_operator(tx, _TensorBase.item, [condition], {})
