@@ -99,7 +99,7 @@ def window(rng, dtype):
             (F.interpolate, resizing | {"mode": "bilinear", "align_corners": rng.random() < 0.5}),
         ]
     )
-    tensor = fenced(rng, sizes, dtype, rng.choice([None, (0, 2, 3, 1)]))
+    tensor = fenced(rng, sizes, dtype, None if "3d" in function.__name__ else rng.choice([None, (0, 2, 3, 1)]))
     return (lambda x: function(x, **options) * 2), [tensor], {"function": function.__name__, **options}
 
 

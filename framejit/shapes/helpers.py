@@ -12,6 +12,11 @@ def same_float(first: float, second: float) -> bool:
     return repr(first) == repr(second)
 
 
+def divide(dividend: float, divisor: float) -> float:
+    """As in the C++ of torch's operators, which is where symbolic numbers are divided."""
+    return dividend / divisor if divisor else dividend * math.copysign(math.inf, divisor)
+
+
 def is_dense(*sizes_then_strides: int) -> int:
     """1 if a tensor covers a stretch of memory exactly once, in any order of dimensions; else 0."""
     rank = len(sizes_then_strides) // 2
@@ -26,5 +31,5 @@ def is_dense(*sizes_then_strides: int) -> int:
 
 NAMESPACE: dict[str, Any] = {
     "math": math,
-    **{function.__name__: function for function in (abs, float, int, is_dense, max, min, round, same_float)},
+    **{function.__name__: function for function in (abs, divide, float, int, is_dense, max, min, round, same_float)},
 }

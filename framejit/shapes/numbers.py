@@ -11,6 +11,8 @@ import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
 
+from framejit.shapes.helpers import divide
+
 if TYPE_CHECKING:
     from framejit.shapes.solver import Solver
 
@@ -28,7 +30,7 @@ FLOAT_OPERATIONS = {
     "sub": Operation(operator.sub, "({} - {})", float),
     "mul": Operation(operator.mul, "({} * {})", float),
     "mod": Operation(operator.mod, "({} % {})", float),
-    "float_truediv": Operation(operator.truediv, "({} / {})", float),
+    "float_truediv": Operation(divide, "divide({}, {})", float),
     "float_pow": Operation(operator.pow, "({} ** {})", float),
     "neg": Operation(operator.neg, "(-{})", float),
     "pos": Operation(operator.pos, "{}", float),

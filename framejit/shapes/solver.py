@@ -15,7 +15,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from framejit.shapes.contract import SMALL_INT, CannotInfer, Origin, Symbolic
-from framejit.shapes.examples import Extent, stride_sources
+from framejit.shapes.examples import Extent, stride_sources, without_floors
 from framejit.shapes.numbers import Number, Operation
 from framejit.shapes.spelling import spell_constant, spell_expression
 
@@ -219,7 +219,8 @@ class Solver:
 
     def checks(self) -> list[sympy.Basic]:
         """What has been assumed of numbers that depend on data. Compiled code must raise where one fails."""
-        return [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]
+        checks = [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]
+        return [check for check in checks if not _is_about_storage(check)]
 
     def spell(self, expr: Any) -> str | None:
         names = {}
@@ -235,3 +236,8 @@ class Solver:
         decisions = [text for guard in self.env.guards if (text := self.spell(guard.expr)) is not None]
         assert len(decisions) == len(self.env.guards), "a guard depends on data"
         return list(dict.fromkeys([*self._input_guards, *decisions, *self._float_guards]))
+
+
+def _is_about_storage(check: Any) -> bool:
+    """FakeTensor requires that a span worked out from strides is not negative, which it is for some empty tensors."""
+    return isinstance(check, sympy.Le | sympy.Ge) and check.lts == 0 and without_floors(check.gts) != check.gts

@@ -24,8 +24,6 @@ _INFIX = {
     "CleanDiv": "//",
     "Mod": "%",
     "PythonMod": "%",
-    "IntTrueDiv": "/",
-    "FloatTrueDiv": "/",
     "Pow": "**",
     "PowByNatural": "**",
     "FloatPow": "**",
@@ -36,6 +34,8 @@ _INFIX = {
     "BitwiseFn_bitwise_xor": "^",
 }
 _FUNCTIONS = {
+    "IntTrueDiv": "divide",
+    "FloatTrueDiv": "divide",
     "Abs": "abs",
     "Max": "max",
     "Min": "min",

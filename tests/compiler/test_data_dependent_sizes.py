@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import framejit
 from tests.helpers.differential import Differential
 
 
@@ -42,3 +44,30 @@ def test_a_scatter_refuses_a_source_of_another_symbolic_size(function):
     run = Differential(function, backend="native", dynamic=True)
     run.check(torch.randn(6, 4), torch.randn(3, 4), new_graphs=1)
     assert isinstance(run.check(torch.randn(6, 4), torch.randn(5, 7)), RuntimeError)
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda y: F.smooth_l1_loss(y, y.detach() * 3), lambda y: y.std(0), lambda y: (y @ y.T).diagonal()]
+)
+@pytest.mark.filterwarnings("ignore:std")
+def test_gradients_of_few_rows(loss):
+    def function(x, keep):
+        return loss(x[keep]).sum()
+
+    fast, x = framejit.jit(function, fullgraph=True), torch.randn(4, 3, requires_grad=True)
+    for count in (3, 1, 0):
+        keep = torch.arange(4) < count
+        torch.testing.assert_close(*(torch.autograd.grad(f(x, keep), x) for f in (fast, function)), equal_nan=True)
+    assert framejit.stats(fast).kernels
+
+
+def test_what_a_branch_needs_is_not_assumed_outside_it():
+    def function(x, keep):
+        rows = x[keep]
+        return torch.cond(keep.sum() > 3, lambda y: y[3] * 2, lambda y: y.sum(0), (rows,)), rows[:3] * 2
+
+    fast, x = framejit.jit(function), torch.randn(8, 3)
+    assert torch.equal(fast(x, torch.arange(8) < 5)[1], x[:3] * 2)
+    with pytest.raises(IndexError):  # eager's `cond` tries both branches on the sizes
+        fast(x, torch.arange(8) < 1)
+    assert framejit.stats(fast).kernels

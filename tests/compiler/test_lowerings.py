@@ -172,3 +172,14 @@ def test_a_symbolic_size_that_is_one_broadcasts():
 )
 def test_gradients(function):
     check_gradients(function, [torch.randn(2, 4, 9, 10)])
+
+
+def test_products_and_means_keep_eagers_range():
+    generated(lambda x: x.cumprod(0), torch.tensor([0.0] + [1e6] * 39))
+    generated(lambda x: x.mean(dtype=torch.half), torch.tensor([1e5, -9e4] * 4))
+
+
+def test_losses_keep_byte_targets_and_nan_in_their_gradients():
+    target = torch.tensor([156, 3], dtype=torch.uint8)
+    check_gradients(lambda x: F.cross_entropy(x, target), [torch.randn(2, 256)], fallbacks=1)
+    check_gradients(lambda x: F.smooth_l1_loss(x, torch.zeros(4)), [torch.tensor([math.nan, 0.5, -3, math.inf])])

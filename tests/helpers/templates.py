@@ -31,7 +31,7 @@ def check(function, *calls, dynamic=False, fallbacks=0):
     return stats
 
 
-def check_gradients(function, arguments):
+def check_gradients(function, arguments, fallbacks=0):
     framejit.reset()
     jitted, results = framejit.jit(function, fullgraph=True), []
     for contender in (jitted, function):
@@ -42,7 +42,7 @@ def check_gradients(function, arguments):
     assert_matches(*results)
     stats = framejit.stats(jitted)
     assert stats.kernels >= 2
-    assert stats.fallbacks == 0
+    assert stats.fallbacks == fallbacks
 
 
 def laid_out(layout, *sizes, dtype=torch.float32):

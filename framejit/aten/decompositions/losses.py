@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,14 @@ def _mse_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
 def _mse_loss_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     difference = (x - target) * 2
     return (difference / x.numel() if reduction == _MEAN else difference) * gradient
+
+
+@decomposes(aten.smooth_l1_loss_backward.default)
+def _smooth_l1_loss_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Any:
+    if beta <= 0:
+        return NotImplemented
+    slope = ((x - target) / beta).clamp(-1, 1)
+    return (slope / x.numel() if reduction == _MEAN else slope) * gradient
 
 
 @decomposes(aten.binary_cross_entropy_with_logits.default)
@@ -56,4 +66,4 @@ def _nll_loss_backward(
     if weight is not None:
         gradient = gradient * weight.reshape(along_classes)
     classes = torch.arange(x.shape[dim], device=x.device).view(along_classes)
-    return torch.where((classes == target) & (target != ignored), -gradient, 0)
+    return torch.where((classes == target) & (target.long() != ignored), -gradient, 0)

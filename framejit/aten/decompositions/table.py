@@ -18,7 +18,7 @@ _decompositions: dict[OpOverload, Decomposition] = {}
 _BORROWED = (
     "_prelu_kernel_backward elu_backward glu glu_backward "
     "hardshrink_backward hardswish_backward huber_loss huber_loss_backward log_sigmoid_backward "
-    "logit_backward mish_backward native_dropout_backward smooth_l1_loss smooth_l1_loss_backward "
+    "logit_backward mish_backward native_dropout_backward smooth_l1_loss "
     "softplus_backward softshrink_backward"
 )
 

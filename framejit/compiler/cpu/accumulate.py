@@ -17,7 +17,8 @@ from framejit.compiler.cpu.scope import Scope
 
 
 def total_dtype(running: ir.Value) -> torch.dtype:
-    return torch.float64 if running.dtype == torch.float32 and running.detail == "add" else running.dtype
+    is_widened = running.detail == "add" or (running.op, running.detail) == ("scan", "mul")
+    return torch.float64 if running.dtype == torch.float32 and is_widened else running.dtype
 
 
 def identity(k: Builder, running: ir.Value, lanes: int = 1, *, total: bool = False) -> Value:

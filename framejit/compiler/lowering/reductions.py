@@ -41,7 +41,7 @@ lowering("prod prod.dim_int")(functools.partial(_accumulate, "mul"))
 def mean(cx: Context, x: Operand, dims: Dims = None, keepdim: bool = False, *, dtype: object = None) -> Operand:
     require(cx.result.dtype in REALS and (dtype or x.dtype in REALS))
     rows = Rows.of(cx, x, dims)
-    total = rows.reduce("add", _terms(cx, rows, x))
+    total = rows.reduce("add", ops.cast(x.load(rows.index), arithmetic_dtype(cx.result.dtype)))
     return rows.result(total, then=lambda total: total / ops.cast(ops.index(rows.count), total.dtype))
 
 

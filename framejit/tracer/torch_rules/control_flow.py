@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,6 +34,16 @@ def _captured(*scopes: Scope) -> list[torch.fx.Node]:
     return list(dict.fromkeys(node for scope in scopes for node in scope.captured))
 
 
+@contextlib.contextmanager
+def _conditional(tx: Tracer, purpose: str) -> Iterator[Scope]:
+    """A subgraph that may not run. What inference assumes of sizes it assumes everywhere, so it would go unchecked."""
+    checks = tx.graph.shapes.check_count()
+    with tx.graph.subgraph(purpose) as scope:
+        yield scope
+    if tx.graph.shapes.check_count() > checks:
+        raise breaks.SUBGRAPH(f"{purpose} needs something of a size that depends on data")
+
+
 @handles(torch.cond)
 def _cond(tx: Tracer, /, pred: Value, true_fn: Value, false_fn: Value, operands: Value = NONE) -> Value:
     graph, args = tx.graph, [] if operands is NONE else iteration.unpack(tx, operands)
@@ -41,7 +53,7 @@ def _cond(tx: Tracer, /, pred: Value, true_fn: Value, false_fn: Value, operands:
         raise breaks.SUBGRAPH("`torch.cond` is chosen by more than one value")
     scopes, results, outputs = [], [], []
     for branch in (true_fn, false_fn):
-        with graph.subgraph("`torch.cond`") as scope:
+        with _conditional(tx, "`torch.cond`") as scope:
             results.append(call_inside(tx, branch, args))
             outputs.append([*map(graph.argument, tensors_of(tx, results[-1]))])
             scopes.append(scope)
@@ -61,7 +73,7 @@ def _while_loop(tx: Tracer, /, cond_fn: Value, body_fn: Value, carried_inputs: V
     starts = [graph.example(tensor) for tensor in tensors_of(tx, carried)]
     scopes, results, outputs = [], [], []
     for function in (cond_fn, body_fn):
-        with graph.subgraph("`torch.while_loop`") as scope:
+        with _conditional(tx, "`torch.while_loop`") as scope:
             inputs = [subgraphs.new_input(tx, fresh_example(tx, start, start.requires_grad)) for start in starts]
             results.append(call_inside(tx, function, iteration.unpack(tx, with_tensors(tx, carried, inputs))))
             outputs.append([*map(graph.argument, tensors_of(tx, results[-1]))])
