@@ -172,11 +172,13 @@ class Runner:
         why = breaks.RECOMPILE_LIMIT(reason if is_full else "its many breaks leave little to compile")
         cause = self._give_up(why, site, slots)
         site.compiles = -1
+        self._warn_once(f"calls that miss run uncompiled.\n{cause}")
+        return False
+
+    def _warn_once(self, consequence: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            message = f"framejit stops recompiling {self.record.name}: calls that miss run uncompiled.\n{cause}"
-            warnings.warn(message, FramejitWarning, stacklevel=3)
-        return False
+            warnings.warn(f"framejit stops recompiling {self.record.name}: {consequence}", FramejitWarning, 4)
 
     def _give_up(self, why: breaks.GraphBreak, site: Site, slots: Sequence[Any]) -> Break:
         cause = describe(why, [_place(site, slots)])
@@ -207,6 +209,9 @@ class Runner:
             report_bug(self.record, error)
             site.compiles = -1
             return None
+        if cause := next((cause for cause in self.record.breaks if cause.kind == breaks.KEEPS_CHANGING.name), None):
+            last = "".join(f" ({recompile.reason})" for recompile in self.record.recompiles[-1:])
+            self._warn_once(f"one line runs uncompiled{last}.\n{cause}")
         site.compiles += 1
         self._compiles += 1
         site.cache.add(program, function)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from framejit.shapes.contract import CannotInfer, Symbolic
+from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.dispatch import has_exact_python_version, needs_static_sizes
 from framejit.shapes.examples import tensors_in
 from framejit.shapes.float_options import STAND_INS
@@ -24,6 +24,8 @@ _ABOUT_MEMORY = (
     torch.Tensor.storage_offset,
     torch.Tensor.untyped_storage,
 )
+# Their C++ reads lengths from the second argument's memory, and with symbolic sizes fails to see that there is none.
+_MAY_TAKE_LENGTHS = (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh, torch._pad_packed_sequence)
 _ONLY_FOR_FLOATS = (torch.max_pool1d, torch.nn.functional.max_pool1d)  # but a tensor subclass is let through
 _DTYPES = {torch.SymBool: torch.bool, torch.SymInt: torch.int64}
 
@@ -43,6 +45,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
             return result
     elif function in _ONLY_FOR_FLOATS and not tensors_in([*args, *kwargs.values()])[0].is_floating_point():
         raise CannotInfer(f"{function.__name__} takes only floats")
+    elif function in _MAY_TAKE_LENGTHS and len(args) > 1 and _is_integer_tensor(args[1]):
+        raise NeedsData(f"{function.__name__} reads the lengths of a packed sequence")
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     if not has_exact_python_version(function, args):

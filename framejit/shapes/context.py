@@ -31,6 +31,7 @@ from framejit.shapes.signatures import Signature
 if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    from framejit.shapes.numbers import Number
     from framejit.shapes.solver import Solver
 
 
@@ -118,6 +119,14 @@ class ShapeContext:
         """This call's value, which a guard then requires."""
         with refusing():
             return self.solver.intern(value.node).evaluate()
+
+    def free_numbers(self, arguments: Sequence[Any]) -> list[Number]:
+        """The symbolic sizes and numbers among the arguments that no guard has fixed yet."""
+        if not self._has_solver:
+            return []
+        sizes = [size for tensor in tensors_in(arguments) for size in tensor.shape]
+        numbers = [self.solver.intern(item.node) for item in (*sizes, *arguments) if isinstance(item, Symbolic)]
+        return [number for number in numbers if number.hint is not None and not number.is_fixed]
 
     def limit(self, value: torch.SymInt, bound: int) -> None:
         """Guard that its magnitude stays below `bound`."""

@@ -80,6 +80,11 @@ class Number(SymNode):
             any(not symbol.is_integer for symbol in expr.free_symbols) or isinstance(expr, sympy.Add | sympy.Mul)
         )
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the guards so far leave it only one value."""
+        return self._value is not None or not self.expr.free_symbols
+
     def as_python(self) -> Any:
         if self.pytype is int and (value := self.maybe_as_int()) is not None:
             return value

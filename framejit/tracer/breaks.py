@@ -126,6 +126,11 @@ ESCAPING_VALUE = _kind(
     "this {} outlives the traced code, so it has to be a real one",
     "turn it into a list or plain data before returning or storing it",
 )
+KEEPS_CHANGING = _kind(
+    "keeps-changing",
+    "{} keeps changing, and this would need a compile for each value",
+    "nothing, unless this line is the bottleneck: then pad to a few fixed sizes",
+)
 LIMIT = _kind("limit", "{}", "express the repetition with tensor operators")
 RECOMPILE_LIMIT = _kind(
     "recompile-limit",

@@ -50,6 +50,15 @@ class FramePosition(NamedTuple):
 Position = tuple[FramePosition, ...]  # outermost first
 
 
+class Loop(NamedTuple):
+    """A loop that is being unrolled, as it stood when it last jumped back."""
+
+    trips: int
+    first_step: int  # after its first jump back
+    first_operators: int  # in the graph by then
+    inputs: int  # of the graph
+
+
 class Frame:
     namespace: DictValue | None = None  # for a class body, or the code of an `exec`
     snapshot: DictValue | None = None  # what `locals()` last gave
@@ -63,7 +72,7 @@ class Frame:
         self.stack: list[Value] = []
         self.offset = 0  # the instruction being run
         self.next_offset = 0
-        self.loops: dict[int, tuple[int, int]] = {}  # by loop head: trips so far, and the step of the first
+        self.loops: dict[int, Loop] = {}  # by the offset of each one's head
 
     @property
     def location(self) -> Location:

@@ -10,7 +10,7 @@ from framejit.tracer import breaks
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
 from framejit.tracer.decoder import Instruction
-from framejit.tracer.frame import Frame
+from framejit.tracer.frame import Frame, Loop
 from framejit.tracer.protocols import attributes, exceptions
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, Constant, DictValue, TupleValue, Value
@@ -22,7 +22,9 @@ MAX_IDLE_WORK_PER_STEP = 100_000  # the same inside one call of a built-in, such
 _CHECK_EVERY = 0x3FF
 MAX_CALL_DEPTH = 400
 MAX_NESTING = 40  # protocols inside protocols, each of which takes some of our own stack
+UNROLLED_TRIP_COUNTS = 2  # different ones
 LONG_LOOP_TRIPS = 256
+LONG_LOOP_OPERATORS, _FEW_TRIPS = 2000, 8
 LONG_PYTHON_LOOP_TRIPS = 4096  # for a loop without tensor operators, which adds nothing to the graph
 
 
@@ -166,13 +168,29 @@ def jump(tx: Tracer, frame: Frame, target: int) -> None:
         return
     if frame.listing.instructions[target].op == "FOR_ITER" and frame.stack[-1].source is not None:
         return  # a real iterator ends the segment anyway
-    trips, first_step = frame.loops.get(target, (0, tx.step + 1))
+    graph = tx.graph
+    loop = frame.loops.get(target) or Loop(0, tx.step + 1, graph.operator_count, 0)
     frame.loops = {head: seen for head, seen in frame.loops.items() if head < target}  # inner loops start afresh
-    frame.loops[target] = (trips + 1, first_step)
-    if trips >= (LONG_LOOP_TRIPS if tx.graph.last_operator_step >= first_step else LONG_PYTHON_LOOP_TRIPS):
+    frame.loops[target] = loop._replace(trips=loop.trips + 1, inputs=len(graph.inputs))
+    operators = graph.operator_count - loop.first_operators
+    # A loop over layers takes new weights on each trip, and stays unrolled however large it is.
+    is_large = operators > LONG_LOOP_OPERATORS and loop.trips >= _FEW_TRIPS and loop.inputs == len(graph.inputs)
+    if is_large or loop.trips >= (LONG_LOOP_TRIPS if operators else LONG_PYTHON_LOOP_TRIPS):
         tx.policy.long_loops.add((frame.listing, target))
-    if (frame.listing, target) in tx.policy.long_loops and not tx.step < tx.stop <= first_step:
-        raise breaks.Cut(first_step, runs_instruction=False)
+    if (frame.listing, target) in tx.policy.long_loops and not tx.step < tx.stop <= loop.first_step:
+        raise breaks.Cut(loop.first_step, runs_instruction=False)
+
+
+def end_loop(tx: Tracer, frame: Frame) -> None:
+    """A `for` loop whose number of trips keeps changing is not unrolled either."""
+    loop = frame.loops.pop(frame.offset, None)
+    if loop is None or tx.graph.operator_count == loop.first_operators:
+        return
+    head = frame.listing, frame.offset
+    tx.loops_ended[head] += 1
+    if tx.history.variety(head, tx.loops_ended[head], loop.trips) > UNROLLED_TRIP_COUNTS:
+        tx.policy.long_loops.add(head)
+        raise breaks.Retrace
 
 
 def free_cell(tx: Tracer, frame: Frame, name: str) -> Value:

@@ -472,7 +472,7 @@ def _for_iter(tx: Tracer, frame: Frame, instruction: Instruction) -> Value | Non
     if item is None:
         frame.stack.pop()
         frame.next_offset = instruction.target
-        frame.loops.pop(frame.offset, None)
+        interpreter.end_loop(tx, frame)
     return item
 
 

@@ -15,7 +15,7 @@ class Origin(enum.Enum):
     USER = enum.auto()
     PACKAGE = enum.auto()  # an installed package: treated as the user's code, but for its caches and lazy imports
     FRAMEWORK = enum.auto()  # code around the user's own, such as `nn.Module`: tracing resumes inside it
-    RUNTIME = enum.auto()  # the rest of torch, NumPy and the standard library: a call is traced whole or not at all
+    RUNTIME = enum.auto()  # the rest of torch, NumPy, tqdm and the standard library: a call is traced whole or not
     POLYFILL = enum.auto()
 
 
@@ -31,7 +31,7 @@ _RULES = [
     (_OURS, Origin.FRAMEWORK),
     *((_TORCH / part, Origin.FRAMEWORK) for part in _TORCH_FRAMEWORK),
     (_TORCH, Origin.RUNTIME),
-    (_TORCH.parent / "numpy", Origin.RUNTIME),
+    *((_TORCH.parent / package, Origin.RUNTIME) for package in ("numpy", "tqdm")),
     (_TORCH.parent, Origin.PACKAGE),
     (Path(sysconfig.get_path("purelib")), Origin.PACKAGE),
     (_STANDARD_LIBRARY / "site-packages", Origin.PACKAGE),

@@ -34,7 +34,7 @@ class History:
     def knows(self, source: Source, part: Hashable) -> bool:
         return (hash(source), part) in self._seen
 
-    def variety(self, source: Source, part: Hashable, value: float) -> int:
+    def variety(self, source: Hashable, part: Hashable, value: object) -> int:
         """Note `value`, and say how many different ones there have been."""
         seen = self._seen[hash(source), part]  # the hash, since a source may hold a user's object
         seen.add(repr(value))

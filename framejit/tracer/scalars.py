@@ -71,12 +71,12 @@ def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value
     if any(operand.depends_on_data for operand in opened):
         return _compute_in_graph(tx, function, operands)
     try:
-        hint = function(*map(_hint, operands))
+        hint = function(*map(hint_of, operands))
     except Exception:  # the fold raises it in the traced program
         hint = None
     if type(hint) not in SCALARS:
         return constants.fold(tx, function, operands)
-    arguments = [source_of(tx, o) if isinstance(o, Scalar) and not o.settled else _hint(o) for o in operands]
+    arguments = [source_of(tx, o) if isinstance(o, Scalar) and not o.settled else hint_of(o) for o in operands]
     source = Computed(function, *arguments, template=_template(function, operands))
     name = str(source)
     source.label = name if len(name) <= _MAX_NAME_LENGTH else f"({name[1 : _MAX_NAME_LENGTH - 5]}...)"
@@ -88,7 +88,7 @@ def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value
     return result
 
 
-def _hint(value: Value) -> Any:
+def hint_of(value: Value) -> Any:
     assert isinstance(value, (Scalar, Constant))
     return value.hint if isinstance(value, Scalar) else value.value
 
@@ -114,7 +114,7 @@ def _compute_symbolically(tx: Tracer, function: Callable[..., Any], operands: Se
 
 
 def _compute_in_graph(tx: Tracer, function: Callable[..., Any], operands: Sequence[Value]) -> Value:
-    samples = [o.type(1) if isinstance(o, Scalar) and o.depends_on_data else _hint(o) for o in operands]
+    samples = [o.type(1) if isinstance(o, Scalar) and o.depends_on_data else hint_of(o) for o in operands]
     try:
         kind: type = type(function(*samples))
     except (ArithmeticError, TypeError, ValueError):
@@ -130,7 +130,7 @@ def _compute_in_graph(tx: Tracer, function: Callable[..., Any], operands: Sequen
 
 def truth(tx: Tracer, value: Value) -> bool:
     if not (isinstance(value, Scalar) and not value.settled):
-        return bool(_hint(value))
+        return bool(hint_of(value))
     if value.type not in (bool, str):
         return truth(tx, compute(tx, operator.ne, value, Constant(0)))
     if value.depends_on_data:

@@ -215,7 +215,10 @@ def _ending_for_break(tx: Tracer, graph_break: GraphBreak) -> Ending:
     if kind.abandons_frame or (step == tx.step and instruction.op == "DICT_MERGE"):
         return Ending(step, Action.FINISH_FRAME, cause, _guards(tx))
     worth_entering = kind is breaks.LIVE_ITERATOR or max(tx.entered_users_code_at, tx.graph.last_operator_step) >= step
-    return Ending(step, Action.STEP_INTO if worth_entering else Action.STEP, cause, _guards(tx))
+    # What a library did on its way to an effect, as `random.sample` does with a list's length, is no reason to compile.
+    is_incidental = kind is breaks.KEEPS_CHANGING or (step < tx.step and kind is breaks.SIDE_EFFECT)
+    guards = [] if is_incidental else _guards(tx)
+    return Ending(step, Action.STEP_INTO if worth_entering else Action.STEP, cause, guards)
 
 
 def _atomic_frames(frames: list[Frame]) -> list[Frame]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -46,6 +46,7 @@ from framejit.variables import (
 
 ObjectT = TypeVar("ObjectT", bound=Object)
 
+_MOST_FIXED_VALUES = 4
 _BOUND_C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
@@ -66,6 +67,7 @@ class Tracer:
         self.writes = 0  # to objects of any age
         self.created = 0  # objects made so far
         self.entered_users_code_at = -1  # the latest step that called a function of the user's
+        self.loops_ended: Counter[Hashable] = Counter()  # by head
         self.asked_if_compiling: dict[Frame, None] = {}
         self.compile_time_writes: dict[DictValue, Frame] = {}  # made by code that knew it was being traced
 
@@ -179,6 +181,12 @@ class Tracer:
                 self.guard((Is if scalar.type is bool else Equals)(scalar.source, scalar.hint))
             scalar.settled = True
         return scalar.hint
+
+    def require_steady(self, place: Hashable, value: object, subject: str) -> None:
+        """The trace is about to fix a value. After a few, one break costs less than a compile for each."""
+        may_break = not self.policy.fullgraph and self.policy.dynamic is not False
+        if may_break and self.history.variety(place, "fixed", value) > _MOST_FIXED_VALUES:
+            raise breaks.KEEPS_CHANGING(subject)
 
     def query(self, function: Callable[..., Any], *arguments: Object | Constant, template: str | None = None) -> Value:
         """Call a harmless function on outside objects, now and whenever the guards are checked."""

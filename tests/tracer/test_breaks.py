@@ -80,6 +80,6 @@ def test_example_breaks_as_catalogued(kind):
 
 def test_the_catalogue_is_covered():
     names = [kind.name for kind in CATALOGUE]
-    assert set(names) == {*EXAMPLES, "recompile-limit", "replaced-builtin"}  # those are in test_guards.py
+    assert set(names) == {*EXAMPLES, "keeps-changing", "recompile-limit", "replaced-builtin"}  # see test_guards.py
     manual = (Path(__file__).parents[2] / "docs/graph-breaks.md").read_text(encoding="utf-8")
     assert [name for name in names if f"`{name}`" not in manual] == []

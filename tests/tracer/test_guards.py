@@ -2,11 +2,14 @@
 
 import gc
 import math
+import random
 import weakref
+from collections import deque
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import framejit
 from tests.helpers.differential import Differential
@@ -159,3 +162,32 @@ def test_nothing_is_compiled_while_an_essential_builtin_is_replaced():
     assert (patched.item(), framejit.stats(fast).graphs) == (7, 0)
     assert [cause.kind for cause in framejit.report(fast).breaks] == ["replaced-builtin"]
     assert (fast(x, [0]).item(), framejit.stats(fast).graphs) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "argument"),
+    [
+        (lambda items: torch.stack(items).sin(), lambda n: [X] * n),
+        (lambda x: F.interpolate(x * 2, (4, 4), mode="bicubic").sin(), lambda n: torch.ones(1, 1, n, n)),
+        (lambda a: F.cross_entropy(X[None] * 2, torch.tensor([1]), label_smoothing=a).sin(), lambda n: 1 / n),
+    ],
+)
+def test_what_keeps_changing_and_cannot_be_symbolic_becomes_one_break(function, argument):
+    run = Differential(function)
+    with pytest.warns(framejit.FramejitWarning, match="one line runs uncompiled") as caught:
+        for n in range(2, 12):
+            run.check(argument(n))
+    for n in range(12, 20):
+        run.check(argument(n), new_graphs=0)
+    assert run.break_kinds == ["keeps-changing"] and len(caught) == 1
+
+
+def test_growing_buffers_cause_no_recompiles():
+    def step(x, recent, buffer):
+        recent.append(x * 2)
+        random.seed(0)
+        return random.choice(buffer) + len(recent)
+
+    run = Differential(step)
+    for n in range(1, 12):
+        run.check(X, deque([X] * n, maxlen=8), [X * k for k in range(n)], new_graphs=0 if n > 3 else None)

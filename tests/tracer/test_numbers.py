@@ -45,3 +45,14 @@ def test_numpy_scalars_give_tensors_their_dtype(kind):
 
     framejit.reset()
     traces_whole(function, X, kind(2), backend="native")
+
+
+def test_numpy_computes_with_numbers_that_change():
+    def function(x, step, alpha):
+        scale = np.cos(step * 0.1) * (1 - alpha)
+        return x * scale + int(np.ceil(len(x) / 4)) if alpha > 0 else -alpha
+
+    run = Differential(function)
+    for step in range(2, 30):
+        run.check(torch.ones(step), step, np.float64(1 / step))
+    assert run.stats.graphs <= 4 and not run.stats.breaks

@@ -10,6 +10,7 @@ import torch
 
 import framejit
 from framejit import graph_break
+from framejit.tracer import interpreter
 from tests.helpers import python_programs
 from tests.helpers.differential import Differential
 
@@ -269,3 +270,35 @@ def test_data_too_deep_to_trace_is_reported():
     fast = framejit.jit(function, backend="eager")
     assert fast(torch.zeros(1)).item() == 1802
     assert [cause.kind for cause in framejit.report(fast).breaks] == ["limit"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [iter, lambda x: (x[i] for i in range(1, len(x))), lambda x: map(sum, zip(x[1:], x[:-1], strict=True)), list],
+)
+def test_a_loop_whose_length_keeps_changing_is_compiled_once(rows):
+    def smooth(x):
+        total = x[0]
+        for row in rows(x):
+            total = total * 0.5 + row
+        return total
+
+    run = Differential(smooth)
+    with warnings.catch_warnings(action="ignore"):
+        for n in range(3, 24):
+            run.check(torch.randn(n, 2), new_graphs=0 if n > 12 else None)
+    assert run.stats.graphs > 0 and "recompile-limit" not in run.break_kinds
+
+
+def test_a_large_loop_is_unrolled_only_if_each_trip_has_weights_of_its_own(monkeypatch):
+    def apply(x, weights):
+        for weight in weights:
+            x = (x * weight).sin()
+        return x
+
+    monkeypatch.setattr(interpreter, "LONG_LOOP_OPERATORS", 20)
+    for weights, operators in [([X + n for n in range(30)], 60), ([X + 1] * 30, 2)]:
+        framejit.reset()
+        run = Differential(apply)
+        run.check(X, weights, new_graphs=1)
+        assert framejit.report(run.jitted).graphs[0].code.count(" = ") == operators

@@ -13,6 +13,7 @@ from torch import nn
 from torch._higher_order_ops.associative_scan import associative_scan
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils import parametrizations
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import framejit
@@ -410,3 +411,19 @@ def test_autocast_forgets_its_casts_when_eager_does(caches):
             return first, second, layer(x)
 
     Differential(function, fullgraph=True).check(nn.Linear(4, 2), X, new_graphs=1)
+
+
+@scenario
+def test_torchs_switches_are_set_when_eager_sets_them(wrap):
+    def function(x):
+        with torch.backends.cudnn.flags(enabled=False), torch.autograd.set_multithreading_enabled(False):
+            return x + 1, torch.backends.cudnn.enabled
+
+    return [(wrap(function)(X), torch.backends.cudnn.enabled, torch._C._is_multithreading_enabled()) for _ in range(2)]
+
+
+@scenario
+def test_packed_sequences_of_changing_lengths(wrap):
+    gru = nn.GRU(3, 4)
+    fast = wrap(lambda packed: pad_packed_sequence(gru(packed)[0])[0] * 2)
+    return [fast(pack_sequence([torch.randn(n, 3), torch.randn(2, 3)])) for n in (3, 4, 5)]

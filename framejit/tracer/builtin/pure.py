@@ -18,7 +18,7 @@ import time
 import types
 import warnings
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -134,22 +134,3 @@ def _declines(method: Any, other: type) -> bool:
         return False
     is_comparison = len(method.__name__) == len("__eq__") and method.__name__ != "__or__"
     return is_comparison or method.__objclass__ in _NUMBERS
-
-
-def rule_for_numpy(real: Any) -> Callable[..., Value | None] | None:
-    """NumPy's elementwise functions, and its product, on Python numbers: models use them on their sizes."""
-    numpy = sys.modules.get("numpy")
-    if numpy is None or not (type(real) is numpy.ufunc or real is numpy.prod):
-        return None
-
-    def handler(tx: Tracer, /, *args: Value) -> Value | None:
-        if not all(constants.is_plain(tx, arg) for arg in args):
-            return None
-        try:
-            with numpy.errstate(all="raise"):
-                result = real(*(constants.unwrap(tx, arg) for arg in args))
-        except (ArithmeticError, TypeError, ValueError):
-            return None
-        return constants.wrap(tx, result) if isinstance(result, numpy.generic) else None
-
-    return handler

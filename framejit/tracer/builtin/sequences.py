@@ -14,7 +14,7 @@ import torch
 
 from framejit.polyfills import protocols as polyfills
 from framejit.support.type_facts import is_python_class, native_base
-from framejit.tracer import breaks, constants, scalars
+from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls, iteration, operators
@@ -36,7 +36,6 @@ from framejit.variables import (
 Sequence = TupleValue | ListValue
 
 _ITERATOR_TYPES: dict[Any, type] = {base: type(iter(base())) for base in (list, tuple, deque)}
-_UNROLLED_TRIP_COUNTS = 2  # a loop that has had more different lengths than this is no longer unrolled
 
 
 def _family(value: Value) -> Any:
@@ -181,14 +180,10 @@ def _walk(tx: Tracer, sequence: Sequence, kind: type, positions: Any) -> Value:
     return tx.new(IteratorValue(kind, advance))
 
 
-def _limit(tx: Tracer, self: ListValue) -> int | None:
-    return constants.unwrap(tx, attributes.field(tx, self, "maxlen")) if _family(self) is deque else None
-
-
 @handles(list.append, deque.append)
 def _append(tx: Tracer, self: ListValue, item: Value, /) -> Value:
     storage.append(tx, self, item)
-    if (limit := _limit(tx, self)) is not None and len(storage.items(tx, self)) > limit:
+    if self.items is not None and (limit := storage.limit(tx, self)) is not None and len(self.items) > limit:
         del storage.rewrite(tx, self)[0]
     return NONE
 
@@ -196,7 +191,7 @@ def _append(tx: Tracer, self: ListValue, item: Value, /) -> Value:
 @handles(deque.appendleft)
 def _append_left(tx: Tracer, self: ListValue, item: Value, /) -> Value:
     items = storage.rewrite(tx, self)
-    items[:] = [item, *items][: _limit(tx, self)]
+    items[:] = [item, *items][: storage.limit(tx, self)]
     return NONE
 
 
@@ -220,7 +215,7 @@ def _editor(method: str, integers: int) -> Callable[..., Value | None]:
     """A handler for a method that takes up to `integers` ints, then perhaps an item."""
 
     def edit(tx: Tracer, self: ListValue, /, *args: Value) -> Value | None:
-        if method == "insert" and _limit(tx, self) is not None:
+        if method == "insert" and storage.limit(tx, self) is not None:
             return None
         reals = [operators.as_int(tx, arg) if place < integers else arg for place, arg in enumerate(args)]
         result = _on_real(tx, self, storage.rewrite(tx, self), method, *reals)
@@ -335,7 +330,7 @@ def _iterate_range(tx: Tracer, self: Value, /) -> Value | None:
     span, stride = operators.binary(tx, "sub", stop, start), constants.unwrap(tx, step)
     if isinstance(span, Scalar) and not tx.policy.fullgraph and not span.depends_on_data:
         variety = tx.history.variety(scalars.source_of(tx, span), "trips", span.hint)
-        if variety > _UNROLLED_TRIP_COUNTS and not tx.nesting:
+        if variety > interpreter.UNROLLED_TRIP_COUNTS and not tx.nesting:
             raise breaks.Cut(tx.step, runs_instruction=True)
     # Only the number of trips is fixed: the items stay as open as `start` is.
     offsets = iter(range(0, constants.unwrap(tx, span), stride))

@@ -106,7 +106,8 @@ def length(tx: Tracer, container: Object) -> Value:
         len if container.type is _base(container) else _base(container).__len__, container, template="len({})"
     )
     if isinstance(container, ListValue) and container.appended:
-        return operators.binary(tx, "add", counted, Constant(len(container.appended)))
+        counted, most = operators.binary(tx, "add", counted, Constant(len(container.appended))), limit(tx, container)
+        return counted if most is None else scalars.compute(tx, min, counted, Constant(most))
     return counted
 
 
@@ -125,10 +126,17 @@ def items(tx: Tracer, sequence: TupleValue | ListValue) -> list[Value]:
     if sequence.items is None:
         assert sequence.source is not None
         source, reals = _snapshot(sequence)
+        if isinstance(sequence, ListValue):
+            tx.require_steady(sequence.source, len(reals), f"the length of `{sequence.source}`")
         sequence.items = _unread_items(tx, source if _base(sequence) is deque else sequence.source, reals)
         if isinstance(sequence, ListValue):
-            sequence.items += sequence.appended
+            sequence.items = list(deque(sequence.items + sequence.appended, limit(tx, sequence)))
     return sequence.items
+
+
+def limit(tx: Tracer, sequence: ListValue) -> int | None:
+    """A deque's `maxlen`."""
+    return constants.unwrap(tx, attributes.field(tx, sequence, "maxlen")) if _base(sequence) is deque else None
 
 
 def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value | None:

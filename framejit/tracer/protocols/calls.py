@@ -16,7 +16,7 @@ from framejit.guards.kinds import Is
 from framejit.support import marks
 from framejit.support.type_facts import C_CALLABLES, C_METHODS
 from framejit.tracer import breaks, constants, interpreter, scalars
-from framejit.tracer.builtin import pure, storage
+from framejit.tracer.builtin import numpy_scalars, pure, storage
 from framejit.tracer.decoder import Listing, decode
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import handler_for
@@ -89,7 +89,7 @@ def _call_known(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Key
             return None
         return _try_native(tx, real, [*map(tx.realize, args)], _realized(tx, kwargs))
     rule = handler_for(real) or torch_operators.rule_for_object(real) or distributed.rule_for(real)
-    rule = rule or pure.rule_for_numpy(real) or _rule_from_marks(function)
+    rule = rule or numpy_scalars.rule_for(real) or _rule_from_marks(function)
     if rule is None:
         return None
     tx.guard(Is(function.source, real))
@@ -143,6 +143,8 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
         return None
     if type(real) in C_METHODS and real.__name__ in ("__iter__", "__next__") and _is_traced_iterator(args):
         return iteration.call_next(tx, args[0]) if real.__name__ == "__next__" else args[0]
+    if type(real) in C_METHODS and not kwargs and (result := numpy_scalars.convert(tx, real, args)) is not None:
+        return result
     handler = handler_for(real)
     if handler is not None and (handled := _apply(tx, handler, args, kwargs)) is not None:
         return handled

@@ -11,7 +11,7 @@ from typing import Any
 
 from framejit.support.type_facts import C_CALLABLES
 from framejit.tracer import breaks, constants, scalars
-from framejit.tracer.builtin import storage
+from framejit.tracer.builtin import numpy_scalars, storage
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
@@ -78,6 +78,9 @@ def _is_tensor_operation(tx: Tracer, left: Value, right: Value, name: str, refle
 def _on_primitives(tx: Tracer, name: str, left: Value, right: Value) -> Value | None:
     if scalars.is_scalar(left) and scalars.is_scalar(right):
         return scalars.compute(tx, _function(name), left, right)
+    has_numpy = numpy_scalars.is_outside_scalar(left) or numpy_scalars.is_outside_scalar(right)
+    if has_numpy and (result := numpy_scalars.compute(tx, _function(name), left, right)) is not None:
+        return result
     if name in ("eq", "ne") and Address in (type(left), type(right)) and left.type is right.type:
         return constants.boolean((left is right) == (name == "eq"))
     if isinstance(left, (Constant, Scalar)) and isinstance(right, (Constant, Scalar)):

@@ -162,13 +162,18 @@ def infer(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, V
     def example(value: Value) -> Any:
         return graph.example(value) if isinstance(value, TensorValue) else graph.number_example(value)
 
+    examples = _convert_all(tx, args, kwargs, example)
+    free = graph.shapes.free_numbers([*examples[0], *examples[1].values()])
     try:
-        inferred = graph.shapes.run(target, *_convert_all(tx, args, kwargs, example))
+        inferred = graph.shapes.run(target, *examples)
     except NeedsData:
         raise breaks.TENSOR_DATA(f"`{constants.name_of(target)}`") from None
     except CannotInfer as refusal:
         detail = str(refusal.__cause__ or refusal).strip().partition("\n")[0]
         raise breaks.TENSOR_OPERATOR(f"`{constants.name_of(target)}` ({detail[:200]})") from None
+    if fixed := [number.hint for number in free if number.is_fixed]:
+        subject = f"a size or number that `{constants.name_of(target)}` takes"
+        tx.require_steady(graph.operator_count, fixed, subject)
     if inferred.irreversible:
         raise breaks.SIDE_EFFECT(constants.name_of(target))
     if inferred.reshaped:

@@ -56,7 +56,7 @@ _FIXED = (
     ),
 )
 _ABOUT_MODES = re.compile("grad|autocast|inference|dispatch|multithreading")
-_GETTER = re.compile(r"_?(get|is|has)_\w+|_\w+_(enabled|available)")
+_GETTER = re.compile(r"_?(get|is|has)_\w+|(?!\w*_set_)_\w+_(enabled|available)")
 
 
 def _folding(function: Callable[..., Any]) -> Callable[..., Value]:
