@@ -56,7 +56,8 @@ class Loop(NamedTuple):
     trips: int
     first_step: int  # after its first jump back
     first_operators: int  # in the graph by then
-    inputs: int  # of the graph
+    first_inputs: int  # of the graph by then
+    inputs: int
 
 
 class Frame:

@@ -169,7 +169,7 @@ def jump(tx: Tracer, frame: Frame, target: int) -> None:
     if frame.listing.instructions[target].op == "FOR_ITER" and frame.stack[-1].source is not None:
         return  # a real iterator ends the segment anyway
     graph = tx.graph
-    loop = frame.loops.get(target) or Loop(0, tx.step + 1, graph.operator_count, 0)
+    loop = frame.loops.get(target) or Loop(0, tx.step + 1, graph.operator_count, len(graph.inputs), 0)
     frame.loops = {head: seen for head, seen in frame.loops.items() if head < target}  # inner loops start afresh
     frame.loops[target] = loop._replace(trips=loop.trips + 1, inputs=len(graph.inputs))
     operators = graph.operator_count - loop.first_operators
@@ -182,9 +182,9 @@ def jump(tx: Tracer, frame: Frame, target: int) -> None:
 
 
 def end_loop(tx: Tracer, frame: Frame) -> None:
-    """A `for` loop whose number of trips keeps changing is not unrolled either."""
+    """A `for` loop whose number of trips keeps changing is not unrolled either, unless it is over a model's layers."""
     loop = frame.loops.pop(frame.offset, None)
-    if loop is None or tx.graph.operator_count == loop.first_operators:
+    if loop is None or tx.graph.operator_count == loop.first_operators or tx.graph.has_weights_from(loop.first_inputs):
         return
     head = frame.listing, frame.offset
     tx.loops_ended[head] += 1

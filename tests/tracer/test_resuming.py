@@ -302,3 +302,11 @@ def test_a_large_loop_is_unrolled_only_if_each_trip_has_weights_of_its_own(monke
         run = Differential(apply)
         run.check(X, weights, new_graphs=1)
         assert framejit.report(run.jitted).graphs[0].code.count(" = ") == operators
+
+
+def test_models_of_different_depths_each_get_one_graph():
+    run = Differential(lambda model, x: model(x).sum())
+    models = [torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(depth))) for depth in range(2, 7)]
+    for model in models:
+        run.jitted(model, torch.ones(2))
+    assert (run.stats.graphs, run.stats.recompiles) == (5, 4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import re
 from collections import Counter
@@ -172,6 +173,11 @@ class GraphBuilder:
         tensor.example, tensor.node = successor.example, successor.node
         self._by_example[id(tensor.example)] = tensor
         return tensor
+
+    def has_weights_from(self, position: int) -> bool:
+        """Whether any input from that one on is a parameter."""
+        later = itertools.islice(reversed(self.inputs.values()), len(self.inputs) - position)
+        return any(issubclass(value.type, torch.nn.Parameter) for value in later)
 
     def known_tensor(self, example: torch.Tensor) -> TensorValue | None:
         known = self._by_example.get(id(example))
