@@ -205,7 +205,7 @@ class Rebuilder:
             self._fill_list(name, value)
         elif isinstance(value, DictValue) and value.owner is None:
             self._fill_dict(name, value)
-        elif isinstance(value, SetValue) and issubclass(value.type, set) and (is_new or value.changed):
+        elif isinstance(value, SetValue) and issubclass(value.type, set) and (is_new or value.edits):
             keys = value.keys or set()
             if removed := [key for key in value.original if key not in keys]:
                 self._call(set.difference_update, name, self._keys(removed))

@@ -22,6 +22,7 @@ class ListValue(Object):
     """A list or a deque."""
 
     rewritten = False  # changed other than by appending
+    edits = 0
 
     def __init__(self, kind: type, items: list[Value] | None, source: Source | None = None, real: Any = MISSING):
         super().__init__(kind, source, real)
@@ -46,7 +47,7 @@ class SetValue(Object):
     """A set or a frozenset."""
 
     original: tuple[Hashable, ...] = ()  # the keys at its source, in order
-    changed = False
+    edits = 0
 
     def __init__(self, kind: type, keys: set[Hashable] | None, source: Source | None = None, real: Any = MISSING):
         super().__init__(kind, source, real)

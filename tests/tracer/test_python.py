@@ -414,3 +414,29 @@ def test_a_class_may_get_other_bases(wrap):
     before = scale(torch.ones(2))
     Leaf.__bases__ = (Middle,)
     return before, scale(torch.ones(2))
+
+
+@pytest.mark.parametrize("is_outside", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        (collections.deque, lambda items: items.__setitem__(2, 7)),
+        (collections.deque, lambda items: items.reverse()),
+        (collections.deque, lambda items: items.rotate(3)),
+        (set, lambda items: (items.discard(2), items.add(5))),
+    ],
+)
+def test_a_loop_sees_changes_to_its_container(kind, change, is_outside):
+    def walk(x, items):
+        items = items if is_outside else kind(items)
+        try:
+            for item in items:
+                x = x * 10 + item
+                change(items)
+        except RuntimeError:
+            return -x
+        return x
+
+    fast, x = framejit.jit(walk, backend="eager"), torch.ones(1)
+    assert torch.equal(fast(x, kind(range(3))), walk(x, kind(range(3))))
+    assert framejit.stats(fast).graphs > 0

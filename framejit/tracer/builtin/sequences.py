@@ -42,6 +42,11 @@ def _family(value: Value) -> Any:
     return next(base for base in (list, torch.Size, tuple, deque) if issubclass(value.type, base))
 
 
+def _is_outside_deque(sequence: ListValue) -> bool:
+    """Replaying a rewrite spoils its live iterators, which assigning to an item or reversing does not."""
+    return sequence.source is not None and _family(sequence) is deque
+
+
 def _like(tx: Tracer, model: Value, items: list[Value]) -> Value:
     family = _family(model)
     if family is list:
@@ -130,8 +135,8 @@ def _delete_item(tx: Tracer, self: ListValue, key: Value, /) -> Value | None:
 
 @handles(*methods("__setitem__", list, deque))
 def _set_item(tx: Tracer, self: ListValue, key: Value, value: Value, /) -> Value | None:
-    if self.source is not None and _family(self) is deque:
-        return None  # replaying it as a rewrite would spoil the deque's live iterators
+    if _is_outside_deque(self):
+        return None
     subscript = _subscript(tx, key)
     if subscript is None:
         constants.fail_as(tx, operator.setitem, self, key, NONE)
@@ -164,13 +169,13 @@ def _iterate_backwards(tx: Tracer, self: Sequence, /) -> Value:
 
 
 def _walk(tx: Tracer, sequence: Sequence, kind: type, positions: Any) -> Value:
-    original = list(storage.items(tx, sequence)) if _family(sequence) is deque else None
+    edits = sequence.edits if isinstance(sequence, ListValue) else 0
 
     def advance() -> Value | None:
         nonlocal positions
         items = storage.items(tx, sequence)
-        if original is not None and items != original:
-            raise constants.raised(tx, RuntimeError, "deque mutated during iteration")
+        if isinstance(sequence, ListValue) and sequence.edits != edits and _family(sequence) is deque:
+            raise breaks.OPAQUE_OBJECT("a deque that changes during a loop over it")  # only some changes are errors
         position: int = next(positions, len(items))
         if position < len(items):
             return items[position]
@@ -216,6 +221,8 @@ def _editor(method: str, integers: int) -> Callable[..., Value | None]:
 
     def edit(tx: Tracer, self: ListValue, /, *args: Value) -> Value | None:
         if method == "insert" and storage.limit(tx, self) is not None:
+            return None
+        if method == "reverse" and _is_outside_deque(self):
             return None
         reals = [operators.as_int(tx, arg) if place < integers else arg for place, arg in enumerate(args)]
         result = _on_real(tx, self, storage.rewrite(tx, self), method, *reals)

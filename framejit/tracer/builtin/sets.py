@@ -101,11 +101,13 @@ def _pop(tx: Tracer, self: SetValue, /) -> Value | None:
 @handles(*methods("__iter__", set, frozenset))
 def _iterate(tx: Tracer, self: SetValue, /) -> Value:
     order = storage.ordered_members(tx, self)
-    size, walk = len(order), iter(order)
+    members, walk, edits = set(order), iter(order), self.edits
 
     def advance() -> Value | None:
-        if len(storage.members(tx, self)) != size:
+        if len(current := storage.members(tx, self)) != len(members):
             raise constants.raised(tx, RuntimeError, "Set changed size during iteration")
+        if self.edits != edits and current != members:
+            raise breaks.OPAQUE_OBJECT("a set that changes during a loop over it")
         return next((storage.from_key(tx, key) for key in walk), None)
 
     return tx.new(IteratorValue(type(iter(set())), advance))

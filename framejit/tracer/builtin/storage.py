@@ -162,6 +162,7 @@ def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value
 
 def append(tx: Tracer, sequence: ListValue, item: Value) -> None:
     tx.write_to(sequence)
+    sequence.edits += 1
     if sequence.source is not None:
         sequence.appended.append(item)
     if sequence.items is not None:
@@ -173,6 +174,7 @@ def rewrite(tx: Tracer, sequence: ListValue) -> list[Value]:
     contents = items(tx, sequence)
     tx.write_to(sequence)
     sequence.rewritten = True
+    sequence.edits += 1
     return contents
 
 
@@ -372,9 +374,9 @@ def ordered_members(tx: Tracer, container: SetValue) -> list[Hashable]:
     keys = members(tx, container)
     if container.source is None:
         return list(keys)
-    if container.changed and len(keys) > 1:
+    if container.edits and len(keys) > 1:
         raise breaks.OPAQUE_OBJECT("the order of a set that the traced code has changed")
-    return list(keys if container.changed else container.original)
+    return list(keys if container.edits else container.original)
 
 
 def has_member(tx: Tracer, container: SetValue, key: Hashable) -> bool:
@@ -391,5 +393,5 @@ def edit(tx: Tracer, container: SetValue) -> set[Hashable]:
     if any(runs_users_code(tx, key) for key in container.original):
         raise breaks.OPAQUE_OBJECT(f"a change to `{container.source}`, whose members have their own `__hash__`")
     tx.write_to(container)
-    container.changed = True
+    container.edits += 1
     return keys
