@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 import time
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -298,3 +299,14 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(is_terminal, monkeypat
     shown = capsys.readouterr().err
     assert "quick" not in shown
     assert ("compiling slow (trace)" in shown and shown.endswith(" \r")) if is_terminal else shown == ""
+
+
+def test_a_first_call_on_a_nearly_full_stack_runs_or_overflows():
+    def descend(fast):
+        try:
+            return descend(fast)
+        except RecursionError:
+            return fast(torch.ones(1))
+
+    with warnings.catch_warnings(action="ignore"):
+        assert descend(framejit.jit(lambda x: x + 41, backend="eager")).item() == 42

@@ -190,8 +190,9 @@ class Runner:
 
     def _compile(self, site: Site, slots: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
         # Further in, a bad setting would pass for a graph break or a fault of ours.
-        settings.log_topics()
-        cache.check()
+        with contextlib.suppress(RecursionError):
+            settings.log_topics()
+            cache.check()
         try:
             with progress.compiling(self.record), collector.paused():
                 built = None

@@ -75,10 +75,9 @@ def clear() -> int:
 
 def folder() -> Path:
     if chosen := os.environ.get("FRAMEJIT_CACHE_DIR"):
-        try:
-            return Path(chosen).expanduser()
-        except RuntimeError:
-            raise ValueError(f"FRAMEJIT_CACHE_DIR is {chosen!r}, but there is no such home folder") from None
+        if (expanded := os.path.expanduser(chosen)).startswith("~"):
+            raise ValueError(f"FRAMEJIT_CACHE_DIR is {chosen!r}, but there is no such home folder")
+        return Path(expanded)
     import platformdirs
 
     return platformdirs.user_cache_path("framejit")
