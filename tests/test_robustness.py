@@ -1,5 +1,6 @@
 """What a server relies on: threads, processes, interrupts, other tools in the process, and memory."""
 
+import contextlib
 import cProfile
 import gc
 import io
@@ -302,11 +303,16 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(is_terminal, monkeypat
 
 
 def test_a_first_call_on_a_nearly_full_stack_runs_or_overflows():
-    def descend(fast):
-        try:
-            return descend(fast)
-        except RecursionError:
-            return fast(torch.ones(1))
+    fast, x = framejit.jit(lambda x: x + 41, backend="eager"), torch.ones(1)
+
+    def descend():
+        """Calls it at every depth, deepest first."""
+        results = []
+        with contextlib.suppress(RecursionError):
+            results = descend()
+            results.append(fast(x))
+        return results
 
     with warnings.catch_warnings(action="ignore"):
-        assert descend(framejit.jit(lambda x: x + 41, backend="eager")).item() == 42
+        assert {result.item() for result in descend()} == {42}
+    assert framejit.stats(fast).graphs == 1

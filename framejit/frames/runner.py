@@ -38,7 +38,7 @@ RECOMPILE_LIMIT = 16  # live segments at one site
 SEGMENT_LIMIT = 2000  # compiles of one jitted callable, at all sites and over its whole life
 IDLE_WORK_LIMIT = 400_000  # instructions traced since the last graph, after which nothing more is compiled
 _SEGMENT_WORK = 1000  # what assembling a segment costs, in those units
-_AMPLE_STACK = 700  # frames
+_LEAST_STACK, _AMPLE_STACK = 50, 700  # frames
 IDLE_LIMIT = 2000  # segments in a row without a graph, after which CPython finishes the frame
 
 _compile_lock = threading.RLock()
@@ -189,10 +189,11 @@ class Runner:
         return cause
 
     def _compile(self, site: Site, slots: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
-        # Further in, a bad setting would pass for a graph break or a fault of ours.
-        with contextlib.suppress(RecursionError):
-            settings.log_topics()
-            cache.check()
+        if stack_headroom() < _LEAST_STACK:  # an overflow would pass for a graph break, and be remembered
+            return None
+        # Further in, so would a bad setting.
+        settings.log_topics()
+        cache.check()
         try:
             with progress.compiling(self.record), collector.paused():
                 built = None
