@@ -1,5 +1,6 @@
 """What custom autograd Functions and checkpointed functions see of Python's objects, and when."""
 
+import types
 from types import SimpleNamespace
 
 import torch
@@ -129,3 +130,27 @@ def test_numbers_and_attached_tensors_leave_a_checkpoint(wrap):
 
     y, mean = wrap(step)(leaf())
     return y, y.scale, mean
+
+
+@scenario
+def test_a_backward_reads_default_arguments_and_stored_functions_when_it_runs(wrap):
+    options, holder, x = {"scale": 1}, types.SimpleNamespace(apply=torch.neg), leaf()
+    backwards = [lambda ctx, g, options=options: g * options["scale"], lambda ctx, g: holder.apply(g)]
+    customs = [function(lambda ctx, x: x * 2, backward) for backward in backwards]
+    losses = wrap(lambda x: [custom.apply(x).sum() for custom in customs])(x)
+    options["scale"], holder.apply = 5, torch.exp
+    return [torch.autograd.grad(loss, x) for loss in losses]
+
+
+@scenario
+def test_a_backward_sees_the_layout_and_history_of_its_real_gradient(wrap):
+    backwards = [lambda ctx, g: g * (2 + g.is_contiguous()), lambda ctx, g: g * (2 + g.requires_grad)]
+    (first, second), x = [function(lambda ctx, x: x * 2, backward) for backward in backwards], leaf()
+    loss = wrap(lambda x: first.apply(x).sum() + second.apply(x).square().sum())(x)
+    return torch.autograd.grad(loss, x, create_graph=True)[0].detach()
+
+
+@scenario
+def test_a_view_gains_history_with_its_base(wrap):
+    base = torch.ones(3)
+    return wrap(lambda base, view, weight: (base.mul_(weight).sum(), view.requires_grad))(base, base[:2], leaf())[1]

@@ -372,13 +372,7 @@ def _find(tx: Tracer, owner: Value, name: str) -> Value:
         found = ABSENT
     if found is ABSENT and (fallback := special(tx, owner, "__getattr__")) is not ABSENT:
         found = calls.call(tx, fallback, [Constant(name)])
-    if tx.graph.scope.private_from is not None and (type(owner) is not TensorValue or _is_added(tx, owner, name)):
-        return late_reads.checked(tx, owner, name, found)
-    return found
-
-
-def _is_added(tx: Tracer, tensor: Value, name: str) -> bool:
-    return name == "grad" or lookup(tx, tensor.type, name) is ABSENT
+    return found if tx.graph.scope.private_from is None else late_reads.checked(tx, owner, name, found)
 
 
 def find_attribute(tx: Tracer, owner: Value, name: str) -> Value:

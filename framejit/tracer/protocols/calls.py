@@ -23,7 +23,7 @@ from framejit.tracer.handlers import handler_for
 from framejit.tracer.origins import Origin, is_users, origin_of
 from framejit.tracer.protocols import assignment, attributes, exceptions, iteration
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import distributed, settings
+from framejit.tracer.torch_rules import distributed, late_reads, settings
 from framejit.tracer.torch_rules import operators as torch_operators
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, IteratorValue, Object, TupleValue, Value
 
@@ -272,6 +272,7 @@ def _bind_arguments(
             default = _default(tx, function, names[position], position - count)
             if default is ABSENT:
                 return None
+            late_reads.check_default(tx, code, names[position], default)
             variables[names[position]] = default
     return variables
 

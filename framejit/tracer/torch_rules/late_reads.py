@@ -10,8 +10,11 @@ import torch
 
 from framejit.tracer import breaks
 from framejit.tracer.origins import is_users
+from framejit.tracer.protocols import attributes
 from framejit.variables import (
     ABSENT,
+    ClassValue,
+    Constant,
     DictValue,
     ListValue,
     Object,
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
     from framejit.tracer.state import Tracer
 
 _CONTAINERS = (DictValue, ListValue, SetValue)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
+_UP_TO_AUTOGRAD = ("requires_grad", "is_contiguous", "stride", "is_sparse", "layout")
 _PLAIN = (int, float, complex, str, types.NoneType, enum.Enum, torch.dtype, torch.device)
 
 
@@ -33,10 +38,24 @@ def checked(tx: Tracer, owner: Value, name: str, value: Value) -> Value:
     scope = tx.graph.scope
     if scope.private_from is None or not isinstance(owner, Object) or not is_users(tx.frame.listing.code.co_filename):
         return value
+    if _asks_about_gradient(tx, owner, name):
+        raise breaks.SUBGRAPH(f"{scope.purpose} reads a gradient's `{name}`, which is unknown until it runs")
+    if isinstance(owner, TensorValue) and name != "grad" and attributes.lookup(tx, owner.type, name) is not ABSENT:
+        return value
     is_fixed = isinstance(owner, TupleValue) or _is_private(owner, scope.private_from) or _is_library(owner)
     if _holds_shared(value, scope.private_from) if is_fixed else _is_data(owner, value):
         raise breaks.SUBGRAPH(f"{scope.purpose} reads `{name}`, which may change before it runs")
     return value
+
+
+def check_default(tx: Tracer, code: types.CodeType, name: str, value: Value) -> None:
+    scope = tx.graph.scope
+    if scope.private_from is not None and is_users(code.co_filename) and _holds_shared(value, scope.private_from):
+        raise breaks.SUBGRAPH(f"{scope.purpose} reads `{name}`, which may change before it runs")
+
+
+def _asks_about_gradient(tx: Tracer, owner: Value, name: str) -> bool:
+    return isinstance(owner, TensorValue) and name in _UP_TO_AUTOGRAD and owner.serial >= tx.graph.scope.first_serial
 
 
 def _is_private(value: Object, private_from: int) -> bool:
@@ -49,6 +68,9 @@ def _is_library(owner: Object) -> bool:
 
 def _is_data(owner: Object, value: Value) -> bool:
     is_plain = (issubclass(value.type, _PLAIN) and owner.type is not enum.EnumType) or value.type.__module__ == "numpy"
+    if value.type in _FUNCTIONS:  # an instance's is a setting; a name in a module or class is a definition
+        is_definition = isinstance(owner, (ClassValue, DictValue)) or owner.type in (types.ModuleType, types.CellType)
+        return not is_definition and (isinstance(value, Constant) or value.source is not None)
     return is_plain or value is ABSENT or isinstance(value, (TensorValue, TupleValue, *_CONTAINERS))
 
 

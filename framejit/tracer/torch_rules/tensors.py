@@ -42,6 +42,8 @@ def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
         return scalars.compute(tx, operator.mul, count, Constant(tx.graph.example(tensor).itemsize))
     if name in _VIEWS:
         return call_operator(tx, getattr, [tensor, Constant(name)], {})
+    if name == "requires_grad" and tensor.source is not None and _may_have_gained_history(tx, tensor):
+        raise breaks.Cut(tx.step, runs_instruction=False)
     if name in _METADATA or (name.startswith("is_") and name != "is_leaf"):
         return Constant(getattr(tx.graph.example(tensor), name))
     if name in _HISTORY and tensor.source is not None and (name == "grad" or not tx.graph.written_inputs):
@@ -49,6 +51,14 @@ def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
     if name in _HISTORY and tensor.source is None and not tx.graph.example(tensor).requires_grad:
         return constants.wrap(tx, getattr(torch.empty(()), name))
     raise breaks.TENSOR_INTERNALS(f"Tensor.{name}")
+
+
+def _may_have_gained_history(tx: Tracer, tensor: TensorValue) -> bool:
+    """A write that gives one input a history gives it to its views too, which the trace takes for strangers."""
+    graph = tx.graph
+    return not graph.example(tensor).requires_grad and any(
+        graph.example(written).requires_grad and not written.real.requires_grad for written in graph.written_inputs
+    )
 
 
 def set_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any, value: Value) -> None:
