@@ -271,11 +271,14 @@ def test_many_calls_do_not_grow_memory(function, calls):
     fast = framejit.jit(function)
     for _ in range(100):
         fast(X), fast(x=X)
-    blocks, resident = sys.getallocatedblocks(), resident_bytes()
-    for _ in range(calls // 2):
-        fast(X), fast(x=X)
+    blocks, rises = sys.getallocatedblocks(), []
+    for _ in range(4):
+        resident = resident_bytes()
+        for _ in range(calls // 8):
+            fast(X), fast(x=X)
+        rises.append(resident_bytes() - resident)
     assert sys.getallocatedblocks() - blocks < 1000
-    assert resident_bytes() - resident < 2**20
+    assert min(rises) < 2**18  # a leak shows in every quarter; free pages that malloc touches again, only once
 
 
 def test_recursion_through_the_jitted_name():
