@@ -22,7 +22,8 @@ def estimate(size: int | torch.SymInt) -> int:
     node = size.node
     if node.hint is not None:
         return int(node.hint)
-    return int(node.expr.xreplace(dict.fromkeys(node.expr.free_symbols, _TYPICAL_UNKNOWN)))
+    typical = node.expr * 0 + _TYPICAL_UNKNOWN  # as a sympy number, which the `Max` of older torch needs
+    return int(node.expr.xreplace(dict.fromkeys(node.expr.free_symbols, typical)))
 
 
 def estimate_bytes(sizes: Sequence[Any], dtype: torch.dtype) -> int:
