@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import framejit
-from framejit.aten import stages
+from framejit.aten.autograd import stages
 
 VIEWS = [
     *("{a}.t()", "{a}[:]", "{a}.view(-1).view(4, 4)", "{a}.reshape(2, 8).reshape(4, 4)", "{a}[None][0]"),

@@ -12,10 +12,10 @@ import torch
 
 from framejit import jitted, sessions
 from framejit.backends import native, resolve_backend
-from framejit.backends.contract import Backend, CompileFn
 from framejit.module import OptimizedModule, wrap_module
 from framejit.sessions import Request, Session
 from framejit.support import marks
+from framejit.support.backend_contract import Backend, CompileFn
 from framejit.support.records import Counters
 
 Target = TypeVar("Target", bound=Callable[..., Any])

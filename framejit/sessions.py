@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from framejit.backends import resolve_backend
-from framejit.backends.contract import Backend, CompileFn
 from framejit.frames import hook
 from framejit.frames.options import Options
 from framejit.frames.runner import Runner
 from framejit.guards.program import SegmentCache
 from framejit.support import marks, settings
+from framejit.support.backend_contract import Backend, CompileFn
 from framejit.support.errors import FramejitWarning
 from framejit.support.records import Counters, Record, process_counters
 

@@ -10,12 +10,12 @@ PACKAGE = Path(__file__).parent.parent / "framejit"
 TOP = ["__init__", "__main__", "testing", "inspection", "api", "module", "jitted", "sessions", "diagnostics"]
 FRONT_END = ["frames", "tracer", "variables", "guards", "polyfills"]
 BACK_END = ["backends", "aten", "compiler"]
-GROUND = ["backends.contract", "shapes", "support"]
+GROUND = ["support.higher_order", "shapes", "operators", "torch_internals", "support"]
 NEVER = ("torch._dynamo", "torch._inductor", "torch._functorch.aot_autograd", "torch._functorch._aot_autograd")
 
 
 def layer_of(module):
-    return "backends.contract" if module.startswith("backends.contract") else module.split(".")[0]
+    return "support.higher_order" if module.startswith("support.higher_order") else module.split(".")[0]
 
 
 def may_import(importer, imported):

@@ -10,20 +10,21 @@ import torch
 from torch import fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from framejit.aten import history, layouts, private
-from framejit.aten.captured import CapturedRunner
-from framejit.aten.collectives import is_under_way
-from framejit.aten.graphs import Consumer
-from framejit.aten.memory import Alias
-from framejit.aten.programs import Planner
-from framejit.aten.recorder import Recorder
-from framejit.aten.rerun import Rerun
-from framejit.aten.training import Training
-from framejit.aten.values import Unrecordable, Value, ancestry, leaves
-from framejit.aten.visible import Visible
-from framejit.backends.contract import CompiledGraph
+from framejit.aten.autograd.exposed_tensors import Visible
+from framejit.aten.autograd.training import Training
+from framejit.aten.record import layouts
+from framejit.aten.record.captured import CapturedRunner
+from framejit.aten.record.collectives import is_under_way
+from framejit.aten.record.functionalization import Alias
+from framejit.aten.record.graphs import Consumer
+from framejit.aten.record.recorder import Recorder
+from framejit.aten.record.values import TapeValue, Unrecordable, ancestry, leaves
+from framejit.aten.run import autograd_nodes
+from framejit.aten.run.rerun import Rerun
+from framejit.aten.wrapper import Planner
 from framejit.shapes import ShapeContext
-from framejit.support import torch_settings
+from framejit.support.backend_contract import CompiledGraph
+from framejit.torch_internals import autograd_state, switches
 
 
 def plan_graph(
@@ -61,7 +62,7 @@ class _Pipeline:
         if training:
             training.prepare(planner, self._rerun(training))
         planner.run_graph_here()
-        if bumps := [at for at, alias in self._aliases.items() for _ in range(private.version(alias.tensor))]:
+        if bumps := [at for at, alias in self._aliases.items() for _ in range(autograd_state.version(alias.tensor))]:
             planner.step(_bump_versions, bumps, 0)
         if training:
             training.attach(planner)
@@ -78,7 +79,7 @@ class _Pipeline:
 
         return finish
 
-    def _add_input(self, node: fx.Node) -> Value:
+    def _add_input(self, node: fx.Node) -> TapeValue:
         recorder, position = self._recorder, len(self._inputs)
         real = self._real_inputs[position]
         example = node.meta.get("example_value", real)
@@ -90,7 +91,7 @@ class _Pipeline:
             tensor.requires_grad_()
         elif real.requires_grad:
             with recorder.recording(), torch.enable_grad():
-                history.graft(recorder.shapes.fresh_like(example).requires_grad_(), tensor)
+                autograd_nodes.graft(recorder.shapes.fresh_like(example).requires_grad_(), tensor)
                 self._histories[position] = get_gradient_edge(tensor)
         self._inputs.append(tensor)
         self._aliases[position] = recorder.memory.alias(tensor)
@@ -102,7 +103,7 @@ class _Pipeline:
             raise Unrecordable("a collective is still under way when the graph ends")
         return results
 
-    def _writes(self) -> dict[Value, Value]:
+    def _writes(self) -> dict[TapeValue, TapeValue]:
         written = {position: alias.storage for position, alias in self._aliases.items() if alias.storage.is_written}
         is_frozen = any(self._real_inputs[position].is_inference() for position in written)
         if is_frozen and not self._runner.is_inference_mode:
@@ -122,7 +123,7 @@ class _Pipeline:
         return Rerun(
             self._module,
             torch.is_grad_enabled(),
-            torch_settings.read(torch_settings.ALL),
+            switches.read(switches.ALL),
             [at for at in self._aliases if self._real_inputs[at].requires_grad],
             unwritten,
             written,
@@ -133,5 +134,5 @@ class _Pipeline:
 
 
 def _bump_versions(*tensors: torch.Tensor) -> tuple[()]:
-    private.bump_versions(tensors)
+    autograd_state.bump_versions(tensors)
     return ()

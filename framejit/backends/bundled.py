@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from framejit.backends.contract import Backend, CompiledGraph
+from framejit.support.backend_contract import Backend, CompiledGraph
 
 if TYPE_CHECKING:
     from torch.fx import Graph, GraphModule
@@ -43,8 +43,8 @@ def _compile_eager(module: GraphModule, inputs: list[Any]) -> CompiledGraph:
 
 
 def _compile_aten(module: GraphModule, inputs: list[Any]) -> CompiledGraph:
-    from framejit.aten.graphs import Consumer
-    from framejit.aten.interpreter import interpret
+    from framejit.aten.record.graphs import Consumer
+    from framejit.aten.run.interpreter import interpret
     from framejit.backends.functional import compile_functional
 
     return compile_functional(module, inputs, Consumer(interpret))
@@ -60,7 +60,7 @@ def _compile_native(
         return known
 
     from framejit import compiler
-    from framejit.aten.graphs import Consumer
+    from framejit.aten.record.graphs import Consumer
     from framejit.backends.functional import compile_functional, record_of
 
     record = record_of(module)

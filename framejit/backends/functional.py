@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from framejit.aten.graphs import Consumer
 from framejit.aten.pipeline import plan_graph
-from framejit.backends.contract import CannotUndo, CompiledGraph
+from framejit.aten.record.graphs import Consumer
 from framejit.shapes import CannotInfer, ShapeContext
+from framejit.support.backend_contract import CannotUndo, CompiledGraph
 from framejit.support.log import log
 from framejit.support.records import GraphRecord, Location, Record
 

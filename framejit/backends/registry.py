@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from framejit.backends.bundled import BUNDLED
-from framejit.backends.contract import Backend, CompileFn
+from framejit.support.backend_contract import Backend, CompileFn
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints

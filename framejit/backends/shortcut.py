@@ -16,9 +16,9 @@ import torch
 from torch import fx
 from torch._ops import OpOverload, OpOverloadPacket
 
-from framejit.backends.contract import CompiledGraph
 from framejit.compiler.stored import NotStorable, StoredProgram, describe_example, describe_machine
 from framejit.support import cache
+from framejit.support.backend_contract import CompiledGraph
 
 _EXACT_IN_REPR = frozenset(
     {fx.Node, bool, int, float, complex, str, types.NoneType, types.EllipsisType}

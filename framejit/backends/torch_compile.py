@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from framejit.aten import private
-from framejit.backends.contract import CompiledGraph
 from framejit.backends.registry import resolve_backend
 from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
 from framejit.shapes.examples import tensors_in
 from framejit.support import higher_order
+from framejit.support.backend_contract import CompiledGraph
+from framejit.torch_internals import autograd_state
 
 
 def compile_for_dynamo(
@@ -57,7 +57,9 @@ def _use_own_checkpoints(module: fx.GraphModule) -> None:
 
 def _is_supported_input(example: Any) -> bool:
     return (
-        private.is_plain(example) if isinstance(example, torch.Tensor) else isinstance(example, int | float | Symbolic)
+        autograd_state.is_plain(example)
+        if isinstance(example, torch.Tensor)
+        else isinstance(example, int | float | Symbolic)
     )
 
 

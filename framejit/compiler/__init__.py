@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import fx
 
-    from framejit.backends.contract import CompiledGraph
     from framejit.compiler.stored import StoredProgram
     from framejit.compiler.target import Target
+    from framejit.support.backend_contract import CompiledGraph
     from framejit.support.records import GraphRecord
 
 
 def _targets() -> dict[str, Target]:
-    from framejit.compiler.cpu.templates.lowering import TARGET
+    from framejit.compiler.cpu.lowering import TARGET
 
     return {"cpu": TARGET}
 

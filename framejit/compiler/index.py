@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
-    from framejit.compiler.ir import Value
+    from framejit.compiler.ir import Scalar
 
 Index: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"  # a product; the empty one is 1
@@ -134,7 +134,7 @@ class Indirect(Atom):
 
     __slots__ = ("size", "value")
 
-    def __init__(self, value: Value, size: Index) -> None:
+    def __init__(self, value: Scalar, size: Index) -> None:
         super().__init__()
         self.value, self.size = value, size
 
@@ -470,7 +470,7 @@ def _dot(indices: tuple[Index, ...], strides: tuple[Index, ...]) -> Index:
     return functools.reduce(operator.add, (i * step for i, step in zip(indices, strides, strict=True)), 0)
 
 
-def text(index: Index, name_of: Callable[[Value], str] = lambda value: "?") -> str:
+def text(index: Index, name_of: Callable[[Scalar], str] = lambda value: "?") -> str:
     """Python source, the same in every process."""
 
     def factor(atom: Atom) -> str:

@@ -44,8 +44,8 @@ OPERATIONS: dict[str, tuple[int, frozenset[torch.dtype]]] = {
 REDUCTIONS = frozenset({"add", "mul", "maximum", "minimum", "and", "or"})
 
 
-def _operator(op: str, swapped: bool = False) -> Callable[..., Value]:
-    def method(*operands: Any) -> Value:
+def _operator(op: str, swapped: bool = False) -> Callable[..., Scalar]:
+    def method(*operands: Any) -> Scalar:
         from framejit.compiler import ops
 
         return ops.apply(op, *(operands[::-1] if swapped else operands))
@@ -53,7 +53,7 @@ def _operator(op: str, swapped: bool = False) -> Callable[..., Value]:
     return method
 
 
-class Value:
+class Scalar:
     """One scalar in each iteration. Values are interned, so common subexpressions are the same object.
 
     Python's operators build values, except `==` and `!=`, which compare identity.
@@ -61,7 +61,7 @@ class Value:
     Besides `OPERATIONS`, `op` is one of:
 
         constant     `detail`, a Python number that the dtype holds exactly
-        scalar       `detail`, a `Scalar`; float64
+        scalar       `detail`, a `ScalarArgument`; float64
         parameter    what a template passes to its epilogue or inlined function, at position `detail`
         index        `index`, as int64
         nonnegative  `index >= 0`
@@ -76,7 +76,7 @@ class Value:
 
     __slots__ = ("__weakref__", "args", "detail", "dtype", "index", "inputs", "op")
 
-    def __init__(self, op: str, dtype: torch.dtype, args: tuple[Value, ...], detail: Any, index: Index | None) -> None:
+    def __init__(self, op: str, dtype: torch.dtype, args: tuple[Scalar, ...], detail: Any, index: Index | None) -> None:
         self.op, self.dtype, self.args, self.index = op, dtype, args, index
         # Floats are interned by their text, since 0.0 == -0.0 and nan != nan.
         self.detail: Any = float.fromhex(detail) if op == "constant" and isinstance(detail, str) else detail
@@ -102,7 +102,7 @@ class Argument(NamedTuple):
     dtype: torch.dtype
 
 
-class Scalar(NamedTuple):
+class ScalarArgument(NamedTuple):
     """A Python float or bool that is known only at run time. Kernels take it as a float64."""
 
     name: str
@@ -121,7 +121,7 @@ class Mode(enum.Enum):
 class Store(NamedTuple):
     target: Any  # an `Argument`, of the value's dtype
     address: Index
-    value: Value
+    value: Scalar
     mode: Mode = Mode.SET
 
 
@@ -137,23 +137,23 @@ class Kernel:
 
     arguments: tuple[Argument, ...]
     sizes: tuple[Size, ...]
-    scalars: tuple[Scalar, ...]
+    scalars: tuple[ScalarArgument, ...]
     parallel: tuple[Var, ...]
     reduced: tuple[Var, ...]
     stores: tuple[Store, ...]
-    checks: tuple[Value, ...] = ()  # bools; the kernel fails if one is false in any iteration
-    result: Value | None = None  # of a function that a template inlines
+    checks: tuple[Scalar, ...] = ()  # bools; the kernel fails if one is false in any iteration
+    result: Scalar | None = None  # of a function that a template inlines
     name: str = field(default="kernel", compare=False)
 
     @cached_property
-    def values(self) -> list[Value]:
+    def values(self) -> list[Scalar]:
         """Every value, each after its inputs."""
         return in_order(roots(self.stores, self.checks, self.result))
 
     @cached_property
-    def variables(self) -> dict[Value, frozenset[Var]]:
+    def variables(self) -> dict[Scalar, frozenset[Var]]:
         """The loop variables that each value depends on."""
-        found: dict[Value, frozenset[Var]] = {}
+        found: dict[Scalar, frozenset[Var]] = {}
         for value in self.values:
             own = frozenset(atom for atom in atoms(value.index or 0) if isinstance(atom, Var))
             own = own.union(*(found[source] for source in value.inputs))
@@ -165,9 +165,9 @@ class Kernel:
         return found
 
     @cached_property
-    def stages(self) -> dict[Value, int]:
+    def stages(self) -> dict[Scalar, int]:
         """How many passes over the row must be complete before each value is known."""
-        found: dict[Value, int] = {}
+        found: dict[Scalar, int] = {}
         for value in self.values:
             found[value] = max((found[source] for source in value.inputs), default=0) + (value.op == "reduce")
         return found
@@ -184,21 +184,21 @@ class Kernel:
 
 
 @memoised
-def indirect_values(index: Index) -> tuple[Value, ...]:
+def indirect_values(index: Index) -> tuple[Scalar, ...]:
     """In the order of their strides, which is the same in every process."""
     by_stride = sorted(terms(index), key=lambda term: (len(term[0]), term[1]))
     inside = (atom for monomial, _ in by_stride for factor in monomial for atom in factor.atoms)
     return tuple(dict.fromkeys(atom.value for atom in inside if isinstance(atom, Indirect)))
 
 
-def roots(stores: Iterable[Store], checks: Iterable[Value] = (), result: Value | None = None) -> list[Value]:
+def roots(stores: Iterable[Store], checks: Iterable[Scalar] = (), result: Scalar | None = None) -> list[Scalar]:
     stored = [value for store in stores for value in (*indirect_values(store.address), store.value)]
     return [*stored, *checks, *([result] if result else [])]
 
 
-def in_order(wanted: Iterable[Value]) -> list[Value]:
+def in_order(wanted: Iterable[Scalar]) -> list[Scalar]:
     """The given values and all that they need, each after its inputs."""
-    done: dict[Value, None] = {}
+    done: dict[Scalar, None] = {}
     stack = list(wanted)[::-1]
     while stack:
         value = stack[-1]

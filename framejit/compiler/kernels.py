@@ -12,7 +12,7 @@ import torch
 from framejit.compiler import ops
 from framejit.compiler.fusion import Body, Group
 from framejit.compiler.index import Index, Size, Var, at_most, atoms, fixed_part, substitute, symbol, var
-from framejit.compiler.ir import Argument, Kernel, Scalar, Store, Value, in_order, roots
+from framejit.compiler.ir import Argument, Kernel, Scalar, ScalarArgument, Store, in_order, roots
 from framejit.compiler.layout import dense_strides, unravel
 from framejit.compiler.loops import Dim
 from framejit.compiler.program import CallNode, TemplateNode, map_leaves
@@ -87,9 +87,9 @@ class KernelBuilder:
         self, body: Body, parallel: tuple[Var, ...], reduced: tuple[Var, ...], counters: Sequence[Index]
     ) -> Launch:
         """Put the loops in one. `counters` holds the position along each of the body's cuts."""
-        passed: dict[Buffer, Value] = {}
+        passed: dict[Buffer, Scalar] = {}
 
-        def on_load(buffer: Buffer, address: Index, mask: Value) -> Value:
+        def on_load(buffer: Buffer, address: Index, mask: Scalar) -> Scalar:
             return ops.where(mask, passed[buffer], 0) if buffer in passed else ops.load(buffer, address, mask)
 
         stores, checks = [], []
@@ -97,7 +97,7 @@ class KernelBuilder:
             replacements = dict.fromkeys(loop.parallel + loop.reduced, 0) | _counted(dims, body.cuts, counters)
             rewriter = ops.Rewriter(replacements, on_load)
             rewriter.values(loop.values)
-            if isinstance(loop.effect, Value):
+            if isinstance(loop.effect, Scalar):
                 checks.append(rewriter.value(loop.effect))
                 continue
             target, address, value, mode = loop.effect
@@ -114,8 +114,8 @@ class KernelBuilder:
         parallel: Sequence[Var],
         reduced: Sequence[Var],
         stores: Sequence[Store],
-        checks: Sequence[Value],
-        result: Value | None = None,
+        checks: Sequence[Scalar],
+        result: Scalar | None = None,
     ) -> Launch:
         """Name buffers and numbers by position, and move constant offsets out into the pointers."""
         values = in_order(roots(stores, checks, result))
@@ -134,7 +134,7 @@ class KernelBuilder:
         renamed: dict[Any, Any] = {old: symbol(f"n{n}", old.lower, old.hint) for n, old in enumerate(sizes)}
         renamed |= {v: var(v.name, substitute(v.size, renamed)) for v in (*parallel, *reduced)}
         given = dict.fromkeys(value.detail for value in values if value.op == "scalar")
-        scalars = {old: Scalar(f"x{n}") for n, old in enumerate(given)}
+        scalars = {old: ScalarArgument(f"x{n}") for n, old in enumerate(given)}
 
         def element(buffer: Buffer, address: Index) -> tuple[Argument, Index]:
             return arguments[self._home(buffer)], address - substitute(offsets[self._home(buffer)], renamed)

@@ -17,8 +17,8 @@ from framejit.compiler.ir import (
     OPERATIONS,
     REDUCTIONS,
     Scalar,
+    ScalarArgument,
     Store,
-    Value,
     in_order,
     indirect_values,
 )
@@ -31,9 +31,9 @@ class IllTyped(TypeError):
 
 
 def _make(
-    op: str, dtype: torch.dtype, args: tuple[Value, ...] = (), detail: Any = None, index: Index | None = None
-) -> Value:
-    return intern(Value, op, dtype, args, detail, index)
+    op: str, dtype: torch.dtype, args: tuple[Scalar, ...] = (), detail: Any = None, index: Index | None = None
+) -> Scalar:
+    return intern(Scalar, op, dtype, args, detail, index)
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
@@ -44,7 +44,7 @@ def _rounded(number: float, dtype: torch.dtype) -> float:
     return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
-def constant(number: Number, dtype: torch.dtype) -> Value:
+def constant(number: Number, dtype: torch.dtype) -> Scalar:
     """The number as a C cast would give it."""
     if dtype.is_floating_point:
         return _make("constant", dtype, (), _rounded(float(number), dtype).hex())
@@ -58,31 +58,31 @@ def constant(number: Number, dtype: torch.dtype) -> Value:
 TRUE, FALSE = constant(True, torch.bool), constant(False, torch.bool)
 
 
-def scalar(name: Scalar) -> Value:
+def scalar(name: ScalarArgument) -> Scalar:
     return _make("scalar", torch.float64, (), name)
 
 
-def parameter(position: int, dtype: torch.dtype) -> Value:
+def parameter(position: int, dtype: torch.dtype) -> Scalar:
     return _make("parameter", dtype, (), position)
 
 
-def index(expression: Index) -> Value:
+def index(expression: Index) -> Scalar:
     if isinstance(expression, int):
         return constant(expression, torch.int64)
     return _make("index", torch.int64, index=expression)
 
 
-def nonnegative(expression: Index) -> Value:
+def nonnegative(expression: Index) -> Scalar:
     if at_most(0, expression):
         return TRUE
     return FALSE if at_most(expression, -1) else _make("nonnegative", torch.bool, index=expression)
 
 
-def in_range(position: Index, size: Index) -> Value:
+def in_range(position: Index, size: Index) -> Scalar:
     return apply("and", nonnegative(position), nonnegative(size - 1 - position))
 
 
-def indirect(value: Value, size: Index) -> Index:
+def indirect(value: Scalar, size: Index) -> Index:
     """A position from data, forced into `range(size)` so that it is safe to use even before it has been checked."""
     if size == 1:
         return 0
@@ -93,22 +93,22 @@ def indirect(value: Value, size: Index) -> Index:
     return intern(Indirect, apply("minimum", apply("maximum", cast(value, torch.int64), 0), index(size - 1)), size)
 
 
-def load(source: Any, address: Index, mask: Value = TRUE) -> Value:
+def load(source: Any, address: Index, mask: Scalar = TRUE) -> Scalar:
     if mask is FALSE:
         return constant(0, source.dtype)
     return _make("load", source.dtype, () if mask is TRUE else (mask,), source, address)
 
 
-def _as_values(operands: Sequence[Value | Number]) -> tuple[Value, ...]:
+def _as_values(operands: Sequence[Scalar | Number]) -> tuple[Scalar, ...]:
     """Numbers take the dtype of the values beside them."""
-    dtypes = {operand.dtype for operand in operands if isinstance(operand, Value)}
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Scalar)}
     if len(dtypes) != 1:
         raise IllTyped(f"mixed dtypes in {operands}")
     (dtype,) = dtypes
-    return tuple([operand if isinstance(operand, Value) else constant(operand, dtype) for operand in operands])
+    return tuple([operand if isinstance(operand, Scalar) else constant(operand, dtype) for operand in operands])
 
 
-def apply(op: str, *operands: Value | Number) -> Value:
+def apply(op: str, *operands: Scalar | Number) -> Scalar:
     """One of `ir.OPERATIONS`."""
     args = _as_values(operands)
     dtype = args[0].dtype
@@ -120,7 +120,7 @@ def apply(op: str, *operands: Value | Number) -> Value:
     return _make(op, torch.bool if op in COMPARISONS else dtype, args)
 
 
-def _as_small_index(value: Value) -> Index | None:
+def _as_small_index(value: Scalar) -> Index | None:
     """Small constants, positions and sizes, whose sums cannot wrap around."""
     if value.op == "constant":
         return value.detail if abs(value.detail) < 1 << 31 else None
@@ -130,7 +130,7 @@ def _as_small_index(value: Value) -> Index | None:
     return value.index if all(size.lower is not None for size in symbols) else None
 
 
-def _simplify(op: str, args: tuple[Value, ...]) -> Value | None:
+def _simplify(op: str, args: tuple[Scalar, ...]) -> Scalar | None:
     """Only rewrites that keep every bit, of NaNs and signed zeros too."""
     left, right = args[0], args[-1]
     if left.dtype == torch.bool:
@@ -153,7 +153,7 @@ def _simplify(op: str, args: tuple[Value, ...]) -> Value | None:
     return None
 
 
-def where(condition: Value, chosen: Value | Number, otherwise: Value | Number) -> Value:
+def where(condition: Scalar, chosen: Scalar | Number, otherwise: Scalar | Number) -> Scalar:
     chosen, otherwise = _as_values((chosen, otherwise))
     if condition.dtype != torch.bool:
         raise IllTyped(f"where on {condition}")
@@ -162,7 +162,7 @@ def where(condition: Value, chosen: Value | Number, otherwise: Value | Number) -
     return otherwise if condition is FALSE else _make("where", chosen.dtype, (condition, chosen, otherwise))
 
 
-def cast(value: Value, dtype: torch.dtype) -> Value:
+def cast(value: Scalar, dtype: torch.dtype) -> Scalar:
     if value.dtype == dtype:
         return value
     if value.op == "constant" and (dtype.is_floating_point or abs(value.detail) < 1 << 31):
@@ -174,27 +174,27 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
     return _make("cast", dtype, (value,))
 
 
-def bitcast(value: Value, dtype: torch.dtype) -> Value:
+def bitcast(value: Scalar, dtype: torch.dtype) -> Scalar:
     if value.dtype.itemsize != dtype.itemsize or torch.bool in (value.dtype, dtype):
         raise IllTyped(f"bitcast of {value} to {dtype}")
     return value if value.dtype == dtype else _make("bitcast", dtype, (value,))
 
 
-def _combine(op: str, combiner: str, value: Value) -> Value:
+def _combine(op: str, combiner: str, value: Scalar) -> Scalar:
     if combiner not in REDUCTIONS or value.dtype not in OPERATIONS[combiner][1]:
         raise IllTyped(f"{op} of {value} by {combiner}")
     return _make(op, value.dtype, (value,), combiner)
 
 
-def reduce(combiner: str, value: Value) -> Value:
+def reduce(combiner: str, value: Scalar) -> Scalar:
     return _combine("reduce", combiner, value)
 
 
-def scan(combiner: str, value: Value) -> Value:
+def scan(combiner: str, value: Scalar) -> Scalar:
     return _combine("scan", combiner, value)
 
 
-def identity(combiner: str, dtype: torch.dtype) -> Value:
+def identity(combiner: str, dtype: torch.dtype) -> Scalar:
     """What a reduction starts from."""
     if combiner not in ("maximum", "minimum"):
         return constant({"add": 0, "or": 0, "mul": 1, "and": -1}[combiner], dtype)
@@ -209,19 +209,19 @@ class Rewriter:
     def __init__(
         self,
         replacements: Mapping[Any, Index],
-        on_load: Callable[[Any, Index, Value], Value] = load,
-        on_scalar: Callable[[Scalar], Value] = scalar,
+        on_load: Callable[[Any, Index, Scalar], Scalar] = load,
+        on_scalar: Callable[[ScalarArgument], Scalar] = scalar,
     ) -> None:
         self._replacements: dict[Atom, Index] = dict(replacements)
         self._on_load, self._on_scalar = on_load, on_scalar
-        self._copies: dict[Value, Value] = {}
+        self._copies: dict[Scalar, Scalar] = {}
 
-    def value(self, root: Value) -> Value:
+    def value(self, root: Scalar) -> Scalar:
         if root not in self._copies:
             self.values(in_order([root]))
         return self._copies[root]
 
-    def values(self, ordered: Iterable[Value]) -> None:
+    def values(self, ordered: Iterable[Scalar]) -> None:
         """Copy these ahead of need; each comes after its inputs."""
         copies = self._copies
         for value in ordered:
@@ -239,7 +239,7 @@ class Rewriter:
     def store(self, store: Store) -> Store:
         return store._replace(address=self.index(store.address), value=self.value(store.value))
 
-    def _copy(self, value: Value) -> Value:
+    def _copy(self, value: Scalar) -> Scalar:
         op = value.op
         args = tuple([self._copies[arg] for arg in value.args])
         if value.index is not None:

@@ -11,7 +11,7 @@ from framejit.compiler.inplace import share_memory
 from framejit.compiler.ir import Kernel
 from framejit.compiler.kernels import KernelBuilder
 from framejit.compiler.lowering.graph import lower_graph
-from framejit.compiler.memory import plan_memory
+from framejit.compiler.memory_plan import plan_memory
 from framejit.compiler.program import Program, viewed
 from framejit.compiler.schedule import Launch, Schedule, Step
 from framejit.compiler.target import Target

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from framejit.compiler.index import Index, Size, Var
-from framejit.compiler.ir import Scalar, Store, Value, in_order, roots
+from framejit.compiler.ir import Scalar, ScalarArgument, Store, in_order, roots
 from framejit.compiler.schedule import Binding, Buffer, Call, TemplateLaunch, View
 
 _CONTAINERS = (list, tuple, dict)
@@ -21,7 +21,7 @@ class Loop:
 
     parallel: tuple[Var, ...]
     reduced: tuple[Var, ...]
-    effect: Store | Value  # a value is a check
+    effect: Store | Scalar  # a value is a check
     device: torch.device
     operators: tuple[str, ...]
     # It only copies this buffer into one with the same layout. If the two can share memory, the loop is dropped.
@@ -30,7 +30,7 @@ class Loop:
     replaces: Buffer | None = None
     is_piece: bool = False  # the other loops that store to its buffer store elsewhere, and may share its kernel
     store: Store | None = field(init=False)
-    values: list[Value] = field(init=False)
+    values: list[Scalar] = field(init=False)
 
     def __post_init__(self) -> None:
         self.store = self.effect if isinstance(self.effect, Store) else None
@@ -47,7 +47,7 @@ class Function(NamedTuple):
     """Scalar code for a template to inline."""
 
     variables: tuple[Var, ...]
-    value: Value
+    value: Scalar
 
 
 @dataclass(eq=False)
@@ -71,20 +71,20 @@ Node: TypeAlias = Loop | TemplateNode | CallNode
 class Program:
     """Each buffer gets all its writes before its first read. The inputs hold their old values throughout."""
 
-    inputs: list[Buffer | Size | Scalar | None] = field(default_factory=list)
+    inputs: list[Buffer | Size | ScalarArgument | None] = field(default_factory=list)
     bindings: list[Binding] = field(default_factory=list)
     prologue: list[Call] = field(default_factory=list)  # arithmetic on the numbers that the inputs give
     nodes: list[Node] = field(default_factory=list)
     write_backs: list[Loop | CallNode] = field(default_factory=list)  # copies into inputs, after all the nodes
     written: dict[Buffer, None] = field(default_factory=dict)  # those inputs
     outputs: list[Any] = field(default_factory=list)
-    late: set[Size | Scalar] = field(default_factory=set)  # numbers that a call among the nodes binds
+    late: set[Size | ScalarArgument] = field(default_factory=set)  # numbers that a call among the nodes binds
     pinned: set[Buffer] = field(default_factory=set)  # a call may have kept or aliased them: never overwritten early
 
 
 def leaves(tree: Any) -> list[Any]:
     """What is inside the lists, tuples and dicts of a call's arguments or result."""
-    if not isinstance(tree, _CONTAINERS) or isinstance(tree, (View, Scalar)):
+    if not isinstance(tree, _CONTAINERS) or isinstance(tree, (View, ScalarArgument)):
         return [tree]
     found = []
     for branch in tree.values() if isinstance(tree, dict) else tree:

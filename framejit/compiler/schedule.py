@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 
 from framejit.compiler.index import Index, Size
-from framejit.compiler.ir import Kernel, Scalar
+from framejit.compiler.ir import Kernel, ScalarArgument
 
 ALIGNMENT = 64  # of the arena and of each buffer in it, in bytes
 
@@ -73,7 +73,7 @@ class Launch:
     device: torch.device
     pointers: tuple[Pointer, ...]  # one for each of the kernel's arguments, and so on
     sizes: tuple[Index, ...]
-    scalars: tuple[Scalar, ...]
+    scalars: tuple[ScalarArgument, ...]
     # If this step is complete and a later one fails, these run before the graph raises, the latest step's first.
     undo: Launch | None = None
 
@@ -98,7 +98,7 @@ class TemplateLaunch:
     device: torch.device
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
-    scalars: tuple[Scalar, ...] = ()
+    scalars: tuple[ScalarArgument, ...] = ()
     functions: tuple[Launch, ...] = ()  # kernels with a `result`, such as attention's score and mask functions
     epilogue: Launch | None = None
 
@@ -107,9 +107,9 @@ class TemplateLaunch:
 class Call:
     """Call an ATen operator, or a Python function on numbers.
 
-    Arguments hold `View`s, `index.Expr`s, `Scalar`s and constants, perhaps in lists and tuples. `result` mirrors what
-    it returns, with a `Buffer`, `Size` or `Scalar` to bind, or None to ignore. After `bindings` are read, a tensor with
-    other strides than its buffer's is copied into them; another dtype or size is an error.
+    Arguments hold `View`s, `index.Expr`s, `ScalarArgument`s and constants, perhaps in lists and tuples. `result`
+    mirrors what it returns, with a `Buffer`, `Size` or `ScalarArgument` to bind, or None to ignore. After `bindings`
+    are read, a tensor with other strides than its buffer's is copied into them; another dtype or size is an error.
     """
 
     function: Callable[..., Any]
@@ -124,7 +124,7 @@ Step: TypeAlias = Launch | TemplateLaunch | Call
 
 @dataclass
 class Schedule:
-    inputs: list[Buffer | Size | Scalar | None]  # None is ignored
+    inputs: list[Buffer | Size | ScalarArgument | None]  # None is ignored
     bindings: list[Binding]
     steps: list[Step]
     # As a call's arguments. The same `View` object twice is the same tensor twice.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from framejit.compiler.index import Size, Var, atoms
-from framejit.compiler.ir import COMPARISONS, DTYPES, FLOATS, HALVES, OPERATIONS, Kernel, Mode, Store, Value
+from framejit.compiler.ir import COMPARISONS, DTYPES, FLOATS, HALVES, OPERATIONS, Kernel, Mode, Scalar, Store
 from framejit.compiler.ops import IllTyped
 
 
@@ -28,7 +28,7 @@ def verify(kernel: Kernel) -> None:
         raise IllTyped(f"bad {faults[0]} in\n{kernel.text}")
 
 
-def _is_well_typed(value: Value, kernel: Kernel) -> bool:
+def _is_well_typed(value: Scalar, kernel: Kernel) -> bool:
     op, dtype, dtypes = value.op, value.dtype, [arg.dtype for arg in value.args]
     if op in OPERATIONS:
         count, allowed = OPERATIONS[op]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._C import _autograd, _profiler
 
-from framejit.backends.contract import Backend, CompiledGraph
+from framejit.support.backend_contract import Backend, CompiledGraph
 from framejit.support.records import Record
 
 

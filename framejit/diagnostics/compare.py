@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from framejit.shapes.dispatch import without_saved_tensor_hooks
-from framejit.support import torch_settings
+from framejit.torch_internals import switches
+from framejit.torch_internals.dispatch import without_saved_tensor_hooks
 
 Runnable = Callable[..., Sequence[Any]]
 
@@ -48,7 +48,7 @@ def leaving_no_trace(inputs: Sequence[Any]) -> Iterator[None]:
     with (
         torch.random.fork_rng([d for d in devices if d.type == "cuda"]),
         torch.set_grad_enabled(torch.is_grad_enabled()),
-        torch_settings.keeping_autocast(),
+        switches.keeping_autocast(),
         without_saved_tensor_hooks(),
     ):
         yield

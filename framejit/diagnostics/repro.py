@@ -14,9 +14,9 @@ import torch
 
 import framejit
 from framejit.backends import list_backends, resolve_backend
-from framejit.backends.contract import Backend
 from framejit.diagnostics import compare
 from framejit.diagnostics.shrink import Case, find_fault
+from framejit.support.backend_contract import Backend
 
 _MOST_LISTED_ELEMENTS = 256
 

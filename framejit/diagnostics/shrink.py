@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from framejit.backends.contract import Backend, CompiledGraph
 from framejit.diagnostics import compare
 from framejit.frames import hook
 from framejit.frames.options import Options
 from framejit.frames.runner import Runner
 from framejit.support import higher_order, marks
+from framejit.support.backend_contract import Backend, CompiledGraph
 from framejit.support.records import Record
 
 

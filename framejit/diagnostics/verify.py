@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import fx
 
-from framejit.backends.contract import Backend, CompiledGraph
 from framejit.diagnostics import compare, repro
 from framejit.diagnostics.shrink import Shrinker
 from framejit.support import settings
+from framejit.support.backend_contract import Backend, CompiledGraph
 from framejit.support.errors import InternalError, VerificationError
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from framejit.backends import resolve_backend
-from framejit.backends.contract import Backend, CannotUndo
 from framejit.frames.hook import RUN_ORIGINAL
 from framejit.guards import torch_state
 from framejit.guards.kinds import Guard, MemoryOverlapIs
 from framejit.guards.program import GuardProgram, memory_overlaps
 from framejit.support import settings
+from framejit.support.backend_contract import Backend, CannotUndo
 from framejit.support.errors import FramejitWarning, InternalError, VerificationError
 from framejit.support.records import GraphRecord, Location, Record
 from framejit.tracer import scalars

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from framejit.backends.contract import Backend
+from framejit.support.backend_contract import Backend
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from bytecode import Bytecode, CompilerFlags
 from bytecode.instr import CellVar, Instr, Label, TryBegin, TryEnd
 
 from framejit.guards.sources import MISSING
-from framejit.support import pristine
+from framejit.support import original_builtins
 from framejit.tracer.decoder import VERSION, Instruction, Listing, loop_exit, prepare_call
 
 _SPARE_STACK = 8  # the decoder's rewrites and our prologues need a little more than the original
@@ -25,7 +25,7 @@ _VALUES = ".values"
 _PROLOGUE_OPS = ("COPY_FREE_VARS", "RESUME")
 
 
-@pristine.restored()
+@original_builtins.restored()
 def step_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
     """Run one instruction on the top slots of the stack. Returns what it leaves of them, then whether it jumped."""
     instruction = listing.instructions[index]
@@ -43,7 +43,7 @@ def step_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
     return _assemble(listing, index, nulls, body)
 
 
-@pristine.restored()
+@original_builtins.restored()
 def caller_code(listing: Listing, index: int) -> CodeType:
     """Stand for a frame that is in the middle of a call. Takes a callable and a tuple of its arguments."""
     keywords = [Instr("PUSH_NULL")] if VERSION >= (3, 14) else []
@@ -53,7 +53,7 @@ def caller_code(listing: Listing, index: int) -> CodeType:
     return _assemble(listing, index, (False, False), body)
 
 
-@pristine.restored()
+@original_builtins.restored()
 def remainder_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
     """Run the rest of the frame, from one instruction on, given its whole stack.
 

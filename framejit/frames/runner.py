@@ -15,14 +15,14 @@ from typing import Any
 
 import torch
 
-from framejit.backends.contract import CannotUndo
 from framejit.frames import trampoline
 from framejit.frames.compile import compile_segment, report_bug
 from framejit.frames.hook import RUN_ORIGINAL, Suspension, call_intercepting
 from framejit.frames.options import Options
 from framejit.frames.sites import Site
 from framejit.guards.program import GuardProgram, SegmentCache
-from framejit.support import cache, collector, pristine, progress, settings
+from framejit.support import cache, collector, original_builtins, progress, settings
+from framejit.support.backend_contract import CannotUndo
 from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError
 from framejit.support.records import Break, Location, Recompile, Record
 from framejit.tracer import breaks
@@ -32,7 +32,7 @@ from framejit.tracer.origins import is_users
 from framejit.tracer.policy import Policy
 from framejit.tracer.segment import Action, describe, stack_headroom, trace_segment
 
-globals()["__builtins__"] = pristine.BUILTINS
+globals()["__builtins__"] = original_builtins.BUILTINS
 
 RECOMPILE_LIMIT = 16  # live segments at one site
 SEGMENT_LIMIT = 2000  # compiles of one jitted callable, at all sites and over its whole life
@@ -107,7 +107,7 @@ class Runner:
         return sum(site.cache.hits for site in list(self._sites.values()) if site.position[-1].offset == 0)
 
     def entry(self, code: CodeType) -> SegmentCache | None:
-        with pristine.restored():
+        with original_builtins.restored():
             return self._site((FramePosition(decode(code), 0, ()),)).cache
 
     def _site(self, position: Position) -> Site:
@@ -157,8 +157,8 @@ class Runner:
     def _may_compile(self, site: Site, slots: Sequence[Any]) -> bool:
         if site.compiles < 0:
             return False
-        if names := pristine.replaced():
-            with pristine.restored():
+        if names := original_builtins.replaced():
+            with original_builtins.restored():
                 self._give_up(breaks.REPLACED_BUILTIN(names[0]), site, slots)
             return False
         reason = site.cache.entries[-1][0].explain(*slots) if site.cache.entries else ""

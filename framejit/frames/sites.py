@@ -12,11 +12,11 @@ from typing import Any
 
 from framejit.frames import resume
 from framejit.guards.program import SegmentCache
-from framejit.support import pristine
+from framejit.support import original_builtins
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.policy import History
 
-globals()["__builtins__"] = pristine.BUILTINS
+globals()["__builtins__"] = original_builtins.BUILTINS
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 

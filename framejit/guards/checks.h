@@ -2,7 +2,7 @@
 #ifndef FRAMEJIT_CHECKS_H
 #define FRAMEJIT_CHECKS_H
 
-#include "support/tensor_view.h"
+#include "torch_internals/tensor_view.h"
 
 /* The class instructions.Weak: inside a constant, it stands for the very object that it refers to. */
 static PyTypeObject *weak_type;

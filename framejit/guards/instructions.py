@@ -13,7 +13,7 @@ import torch
 
 from framejit.guards import _evaluator, kinds, sources
 from framejit.guards.sources import MISSING, Source
-from framejit.support.tensor_layout import device_code, dtype_code
+from framejit.torch_internals.tensor_layout import device_code, dtype_code
 
 ANY_SIZE = -1
 

@@ -17,7 +17,7 @@ from torch._C._autograd import DeviceType
 from torch.autograd import forward_ad
 
 from framejit.guards import _evaluator
-from framejit.support.tensor_layout import dtype_code, torch_function_address
+from framejit.torch_internals.tensor_layout import dtype_code, torch_function_address
 
 _FUNCTION_MODE = "a torch function mode"
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")

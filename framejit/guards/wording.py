@@ -13,7 +13,7 @@ import torch
 from framejit.guards import torch_state
 from framejit.guards.instructions import ANY_SIZE, Instruction, Op, Weak, unpack
 from framejit.guards.sources import MISSING, spell_item
-from framejit.support.tensor_layout import is_plain_tensor
+from framejit.torch_internals.tensor_layout import is_plain_tensor
 
 _LONGEST_NAME = 160
 _LONGEST_VALUE = 60

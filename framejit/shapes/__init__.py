@@ -2,7 +2,7 @@
 
 from framejit.shapes.calls import call_on_examples
 from framejit.shapes.context import ShapeContext
-from framejit.shapes.contract import SMALL_INT, CannotInfer, Inferred, NeedsData, Origin
+from framejit.shapes.contract import SMALL_INT, CannotInfer, Inferred, NeedsData, SymbolSource
 from framejit.shapes.examples import Example, storage_key
 from framejit.shapes.operators import is_fallible, is_random, written_arguments
 
@@ -12,8 +12,8 @@ __all__ = [
     "Example",
     "Inferred",
     "NeedsData",
-    "Origin",
     "ShapeContext",
+    "SymbolSource",
     "call_on_examples",
     "is_fallible",
     "is_random",

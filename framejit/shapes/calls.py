@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
-from framejit.shapes.dispatch import has_exact_python_version, needs_static_sizes
 from framejit.shapes.examples import tensors_in
 from framejit.shapes.float_options import STAND_INS
+from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 # An example has no answer to these, or a wrong one.

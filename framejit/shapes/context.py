@@ -10,8 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from framejit.shapes.calls import call_on_examples
-from framejit.shapes.contract import CannotInfer, Inferred, Origin, Symbolic
-from framejit.shapes.dispatch import active, decompose, needs_static_sizes
+from framejit.shapes.contract import CannotInfer, Inferred, Symbolic, SymbolSource
 from framejit.shapes.examples import (
     Example,
     Extent,
@@ -25,8 +24,9 @@ from framejit.shapes.examples import (
 from framejit.shapes.helpers import NAMESPACE
 from framejit.shapes.inference import infer
 from framejit.shapes.operators import argument, is_fallible, is_random, traits, written_arguments
-from framejit.shapes.quiet import refusing
 from framejit.shapes.signatures import Signature
+from framejit.shapes.torch_messages import refusing
+from framejit.torch_internals.dispatch import active, decompose, needs_static_sizes
 
 if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -44,7 +44,7 @@ class ShapeContext:
     namespace: dict[str, Any] = NAMESPACE  # the functions that `spell` and `guards` may call
 
     def __init__(self, shape_env: ShapeEnv | None = None) -> None:
-        self.symbols: dict[str, Origin] = {}
+        self.symbols: dict[str, SymbolSource] = {}
         self.results: dict[Signature, Any] = {}  # of calls with symbolic sizes
         self._shape_env = shape_env
 
@@ -92,7 +92,7 @@ class ShapeContext:
 
     def number(self, value: int | float, key: Hashable) -> torch.SymInt | torch.SymFloat:
         """A number that is an input of the graph."""
-        return self.solver.input_number(value, Origin(key, "value"))
+        return self.solver.input_number(value, SymbolSource(key, "value"))
 
     def unknown(self, kind: type) -> Symbolic:
         """A new int, float or bool that depends on data."""

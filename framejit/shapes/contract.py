@@ -33,7 +33,7 @@ class Inferred(NamedTuple):
     irreversible: bool = False  # it has an effect outside its arguments and results, as an in-place collective does
 
 
-class Origin(NamedTuple):
+class SymbolSource(NamedTuple):
     """Where a symbol's value is found when guards are checked."""
 
     key: Hashable  # as given to `ShapeContext.tensor` or `ShapeContext.number`

@@ -25,8 +25,8 @@ from framejit.shapes.examples import (
 from framejit.shapes.operators import is_fallible, is_sized_by_data, traits
 from framejit.shapes.preconditions import require_preconditions
 from framejit.shapes.probes import FakeProbe, KernelProbe, span_bytes, tensor_arguments
-from framejit.shapes.quiet import refusing
 from framejit.shapes.signatures import Call, Place, Signature, TensorResult, dump_result, load_result, map_result
+from framejit.shapes.torch_messages import refusing
 from framejit.support import cache
 
 if TYPE_CHECKING:

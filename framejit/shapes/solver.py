@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from framejit.shapes.contract import SMALL_INT, CannotInfer, Origin, Symbolic
+from framejit.shapes.contract import SMALL_INT, CannotInfer, Symbolic, SymbolSource
 from framejit.shapes.examples import Extent, stride_sources, without_floors
 from framejit.shapes.numbers import Number, Operation
 from framejit.shapes.spelling import spell_constant, spell_expression
@@ -51,7 +51,7 @@ class _Env(ShapeEnv):
 
 
 class Solver:
-    def __init__(self, origins: dict[str, Origin], env: ShapeEnv | None) -> None:
+    def __init__(self, origins: dict[str, SymbolSource], env: ShapeEnv | None) -> None:
         self.env = env or _Env(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
         self.formulas: dict[sympy.Symbol, Formula] = {}
         self._origins = origins
@@ -105,7 +105,7 @@ class Solver:
         )
         return self._number(symbol, type(value), value)
 
-    def _input(self, value: int | float, origin: Origin) -> Number:
+    def _input(self, value: int | float, origin: SymbolSource) -> Number:
         number = self._new_symbol(value, is_size=origin.part != "value")
         name = str(number.expr)
         self._origins[name] = origin
@@ -119,14 +119,14 @@ class Solver:
         """Guard an int's magnitude, which sympy need not know of."""
         self._input_guards.append(f"{-bound} < {self.spell(number.expr)} < {bound}")
 
-    def _require(self, origin: Origin, expected: Extent) -> None:
+    def _require(self, origin: SymbolSource, expected: Extent) -> None:
         """Guard that a size or stride which has no symbol of its own keeps its relation to the others."""
         if not isinstance(expected, int):
             name = f"{origin.part}{len(self._origins)}"
             self._origins[name] = origin
             self._input_guards.append(f"{name} == {self.spell(expected._expr)}")
 
-    def input_number(self, value: int | float, origin: Origin) -> torch.SymInt | torch.SymFloat:
+    def input_number(self, value: int | float, origin: SymbolSource) -> torch.SymInt | torch.SymFloat:
         if type(value) is int and abs(value) >= 2**63:
             raise CannotInfer(f"{value} does not fit in 64 bits")
         return self._input(value, origin).as_python()  # type: ignore[no-any-return]
@@ -138,11 +138,11 @@ class Solver:
         sizes: list[Extent] = list(real.shape)
         for dim in sorted(dynamic_dims):
             if real.shape[dim] >= 2:
-                sizes[dim] = self._input_size(real, Origin(key, "size", dim))
+                sizes[dim] = self._input_size(real, SymbolSource(key, "size", dim))
         strides: list[Extent] = list(real.stride())
         varies = False  # whether a dimension further in has a symbolic size
         for dim, inner in stride_sources(real.shape, real.stride()).items():
-            origin = Origin(key, "stride", dim)
+            origin = SymbolSource(key, "stride", dim)
             if inner is not None:
                 strides[dim] = self._product(sizes[inner], strides[inner])
             if not isinstance(strides[dim], int):
@@ -152,7 +152,7 @@ class Solver:
             varies |= not isinstance(sizes[dim], int) and real.stride(dim) != 0
         return tuple(sizes), tuple(strides)
 
-    def _input_size(self, real: torch.Tensor, origin: Origin) -> Number:
+    def _input_size(self, real: torch.Tensor, origin: SymbolSource) -> Number:
         """Inputs of the very same shape share symbols, so that the layers of a KV cache look alike."""
         likeness = (real.shape, origin.dim)
         if real.dim() > 1 and (shared := self._shared_sizes.get(likeness)) is not None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from framejit.support import torch_settings
+from framejit.torch_internals import switches
 
 Subgraph = Callable[..., Sequence[Any]]
 
@@ -87,7 +87,7 @@ _backward_once = torch.autograd.function.once_differentiable(_backward)
 
 def attention_by(enabled: Sequence[bool], /, *args: Any, **kwargs: Any) -> torch.Tensor:
     """`scaled_dot_product_attention` under `sdpa_kernel`, with a flag for each of `ATTENTION_BACKENDS`."""
-    with torch_settings.applied(torch_settings.ATTENTION_BACKENDS, enabled):
+    with switches.applied(switches.ATTENTION_BACKENDS, enabled):
         return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from framejit.support import pristine
+from framejit.support import original_builtins
 from framejit.support.records import Location
 from framejit.tracer.decoder import Instruction, Listing
 from framejit.variables import ABSENT, NONE, NULL, DictValue, Object, Value
 
-globals()["__builtins__"] = pristine.BUILTINS  # positions are also used between segments
+globals()["__builtins__"] = original_builtins.BUILTINS  # positions are also used between segments
 
 PENDING = "the pending value"  # the name of a stack slot, until it is stored in a variable
 

@@ -16,7 +16,7 @@ from framejit.tracer.builtin import imports, mappings, storage, text
 from framejit.tracer.decoder import Instruction
 from framejit.tracer.frame import PENDING, Frame, GeneratorValue
 from framejit.tracer.interpreter import Leave, opcode
-from framejit.tracer.origins import Origin, origin_of
+from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import late_reads, tensors
@@ -160,7 +160,7 @@ def _scope(tx: Tracer, frame: Frame, name: str) -> DictValue:
 
 @opcode("LOAD_GLOBAL")
 def _load_global(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    if origin_of(frame.listing.code.co_filename) is Origin.POLYFILL:  # ours, so it needs no guard
+    if origin_of(frame.listing.code.co_filename) is CodeOwner.POLYFILL:  # ours, so it needs no guard
         return tx.pin(_scope(tx, frame, "__globals__").real.get(instruction.arg, vars(builtins).get(instruction.arg)))
     for scope in ("__globals__", "__builtins__"):
         names = _scope(tx, frame, scope)
@@ -430,7 +430,7 @@ def _jump(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
 
 def _only_complains(frame: Frame) -> bool:
     """Whether not jumping leads straight to a failed `assert`, or to a library's `raise` about its arguments."""
-    is_library = origin_of(frame.listing.code.co_filename) is not Origin.USER
+    is_library = origin_of(frame.listing.code.co_filename) is not CodeOwner.USER
     for instruction in itertools.islice(frame.listing.instructions, frame.next_offset, None):
         if instruction.op == "RAISE_VARARGS" or instruction.arg is AssertionError:
             return is_library or instruction.arg is AssertionError

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 
-class Origin(enum.Enum):
+class CodeOwner(enum.Enum):
     USER = enum.auto()
     PACKAGE = enum.auto()  # an installed package: treated as the user's code, but for its caches and lazy imports
     FRAMEWORK = enum.auto()  # code around the user's own, such as `nn.Module`: tracing resumes inside it
@@ -26,31 +26,31 @@ _TORCH_FRAMEWORK = ("nn/modules", "nn/parallel", "optim", "utils/_contextlib.py"
 
 # The first match wins.
 _RULES = [
-    (_OURS / "polyfills/statements.py", Origin.FRAMEWORK),
-    (_OURS / "polyfills", Origin.POLYFILL),
-    (_OURS, Origin.FRAMEWORK),
-    *((_TORCH / part, Origin.FRAMEWORK) for part in _TORCH_FRAMEWORK),
-    (_TORCH, Origin.RUNTIME),
-    *((_TORCH.parent / package, Origin.RUNTIME) for package in ("numpy", "tqdm")),
-    (_TORCH.parent, Origin.PACKAGE),
-    (Path(sysconfig.get_path("purelib")), Origin.PACKAGE),
-    (_STANDARD_LIBRARY / "site-packages", Origin.PACKAGE),
-    (_STANDARD_LIBRARY / "test", Origin.USER),
-    (_STANDARD_LIBRARY / "contextlib.py", Origin.FRAMEWORK),
-    (_STANDARD_LIBRARY, Origin.RUNTIME),
+    (_OURS / "polyfills/statements.py", CodeOwner.FRAMEWORK),
+    (_OURS / "polyfills", CodeOwner.POLYFILL),
+    (_OURS, CodeOwner.FRAMEWORK),
+    *((_TORCH / part, CodeOwner.FRAMEWORK) for part in _TORCH_FRAMEWORK),
+    (_TORCH, CodeOwner.RUNTIME),
+    *((_TORCH.parent / package, CodeOwner.RUNTIME) for package in ("numpy", "tqdm")),
+    (_TORCH.parent, CodeOwner.PACKAGE),
+    (Path(sysconfig.get_path("purelib")), CodeOwner.PACKAGE),
+    (_STANDARD_LIBRARY / "site-packages", CodeOwner.PACKAGE),
+    (_STANDARD_LIBRARY / "test", CodeOwner.USER),
+    (_STANDARD_LIBRARY / "contextlib.py", CodeOwner.FRAMEWORK),
+    (_STANDARD_LIBRARY, CodeOwner.RUNTIME),
 ]
 
 
 @functools.lru_cache(maxsize=4096)
-def origin_of(filename: str) -> Origin:
+def origin_of(filename: str) -> CodeOwner:
     if filename.startswith("<frozen "):
-        return Origin.RUNTIME
+        return CodeOwner.RUNTIME
     for path, origin in _RULES:
         if filename == str(path) or filename.startswith(str(path) + os.sep):
             return origin
-    return Origin.USER
+    return CodeOwner.USER
 
 
 def is_users(filename: str) -> bool:
     """Whether a report should point at this file, and not at its caller."""
-    return origin_of(filename) in (Origin.USER, Origin.PACKAGE)
+    return origin_of(filename) in (CodeOwner.USER, CodeOwner.PACKAGE)

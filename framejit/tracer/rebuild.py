@@ -17,7 +17,7 @@ from framejit.guards.sources import Computed, Source
 from framejit.support.type_facts import C_CALLABLES, find_in_mro, is_immutable_class, native_base
 from framejit.tracer import scalars
 from framejit.tracer.builtin import storage
-from framejit.tracer.origins import Origin, origin_of
+from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.state import Tracer
 from framejit.variables import (
     ABSENT,
@@ -63,7 +63,7 @@ def _bind_native(method: Any, receiver: Any) -> Any:
 
 
 def _is_polyfill(code: Value) -> bool:
-    return isinstance(code, Constant) and origin_of(code.value.co_filename) is Origin.POLYFILL
+    return isinstance(code, Constant) and origin_of(code.value.co_filename) is CodeOwner.POLYFILL
 
 
 def _make_partial(kind: Any, function: Any, args: tuple[Any, ...]) -> Any:

@@ -22,7 +22,7 @@ from framejit.support.records import Break, Location
 from framejit.tracer import breaks, constants, interpreter, rules  # noqa: F401  (`rules` fills the tables of handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
 from framejit.tracer.frame import PENDING, Frame, FramePosition, Position
-from framejit.tracer.origins import Origin, is_users, origin_of
+from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.policy import History, Policy
 from framejit.tracer.protocols import iteration
 from framejit.tracer.rebuild import Escapes, Rebuilder
@@ -179,7 +179,7 @@ def _hides_compile_time_writes(tx: Tracer) -> bool:
     exposed = {
         frame.listing
         for mapping, frame in tx.compile_time_writes.items()
-        if origin_of(frame.listing.code.co_filename) is Origin.PACKAGE
+        if origin_of(frame.listing.code.co_filename) is CodeOwner.PACKAGE
         and any(_differs(mapping.entries.get(key), mapping.real.get(key)) for key in mapping.changes)
     }
     tx.policy.eager_frames.update(exposed)
@@ -225,11 +225,11 @@ def _atomic_frames(frames: list[Frame]) -> list[Frame]:
     """The frames that tracing should not resume in: library internals, and deep recursion."""
     atomic = []
     for frame in reversed(frames):
-        if origin_of(frame.listing.code.co_filename) is not Origin.RUNTIME:
+        if origin_of(frame.listing.code.co_filename) is not CodeOwner.RUNTIME:
             break
         atomic.append(frame)
     levels: dict[Any, list[Frame]] = {}
     for frame in frames:
-        if origin_of(frame.listing.code.co_filename) is Origin.USER:
+        if origin_of(frame.listing.code.co_filename) is CodeOwner.USER:
             levels.setdefault(frame.listing, []).append(frame)
     return atomic + [frame for calls in levels.values() if len(calls) > _RECURSION_LEVELS for frame in calls[1:]]

@@ -13,7 +13,6 @@ import torch
 
 from framejit.guards.kinds import Equals, Guard, Is, IsPresent, SameObject, TypeIs, Unaliased
 from framejit.guards.sources import MISSING, Computed, Member, Pinned, Source
-from framejit.support.tensor_layout import is_plain_tensor
 from framejit.support.type_facts import (
     C_CALLABLES,
     IDENTITY_CONSTANTS,
@@ -22,6 +21,7 @@ from framejit.support.type_facts import (
     is_immutable_class,
     is_value_constant,
 )
+from framejit.torch_internals.tensor_layout import is_plain_tensor
 from framejit.tracer import breaks
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.policy import History, Policy

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from framejit.aten.graphs import Consumer
-from framejit.backends.contract import CannotUndo
+from framejit.aten.record.graphs import Consumer
 from framejit.backends.functional import compile_functional
+from framejit.support.backend_contract import CannotUndo
 from tests.helpers.captured import capture
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no torch.distributed")

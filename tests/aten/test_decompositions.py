@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import framejit
-from framejit.aten.decompositions.table import decomposition_of
+from framejit.aten.record.decompositions.table import decomposition_of
 from tests.helpers.captured import check
 
 TARGET = torch.tensor([[1, -100, 0], [3, 2, 2]])

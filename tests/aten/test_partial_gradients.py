@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import framejit
-from framejit.aten import stages
+from framejit.aten.autograd import stages
 from tests.helpers.captured import compiled, twins
 
 grad = torch.autograd.grad

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import framejit
-from framejit.aten import _twister, random_fills
+from framejit.aten.run import _twister, random_fills
 
 
 @pytest.mark.parametrize("probability", [0.0, 1e-3, 0.5, 0.9, 1.0])

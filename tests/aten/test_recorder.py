@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from framejit.backends import resolve_backend
-from framejit.backends.contract import CannotUndo
+from framejit.support.backend_contract import CannotUndo
 from tests.helpers.captured import capture, check, compiled
 
 BACKENDS = ["aten", "native"]

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from framejit.aten import stages
+from framejit.aten.autograd import stages
 from tests.helpers.captured import check, compiled, observe, saved_by, twins
 
 BACKENDS = ["aten", "native"]

@@ -3,7 +3,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import var
-from framejit.compiler.ir import Argument, Kernel, Mode, Store, Value
+from framejit.compiler.ir import Argument, Kernel, Mode, Scalar, Store
 from framejit.compiler.verifier import verify
 
 ROW, COLUMN = var("p0", 4), var("r0", 8)
@@ -29,7 +29,7 @@ def test_a_row_sum_is_sound():
         Store(TARGET, var("stray", 4), ops.constant(0, torch.float32)),
         Store(TARGET, ROW * 8 + COLUMN, ops.load(TARGET, ROW)),
         Store(TARGET, ROW, ELEMENT, Mode.COLUMN_SUM),
-        Store(HALF, ROW, Value("add", torch.float16, (HALF_ELEMENT, HALF_ELEMENT), None, None)),
+        Store(HALF, ROW, Scalar("add", torch.float16, (HALF_ELEMENT, HALF_ELEMENT), None, None)),
     ],
     ids=["element per row", "dtype", "undeclared", "reloaded", "column sum by row", "half arithmetic"],
 )

@@ -10,7 +10,7 @@ import torch
 from framejit.guards import kinds
 from framejit.guards.program import GuardProgram, SegmentCache, memory_overlaps
 from framejit.guards.sources import MISSING, ClassAttribute, Computed, InstanceDict, Item, Member, Pinned, Slot
-from framejit.support.tensor_layout import is_plain_tensor
+from framejit.torch_internals.tensor_layout import is_plain_tensor
 
 X, Y = Slot(0, "x"), Slot(1, "y")
 

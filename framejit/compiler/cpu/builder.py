@@ -55,23 +55,23 @@ class Type(NamedTuple):
 I1, I8, I16, I32, I64 = Type("i1"), Type("i8"), Type("i16"), Type("i32"), Type("i64")
 F16, F32, F64, PTR = Type("half"), Type("float"), Type("double"), Type("ptr")
 
-Operand: TypeAlias = "Value | int | float"
-Int: TypeAlias = "Value | int"  # a size or an index: a scalar i64, or a number known while compiling
+Operand: TypeAlias = "LlvmValue | int | float"
+Int: TypeAlias = "LlvmValue | int"  # a size or an index: a scalar i64, or a number known while compiling
 
 
-def _arithmetic(integer: str, floating: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
-    def method(self: Value, other: Operand) -> Value:
+def _arithmetic(integer: str, floating: str, *, swapped: bool = False) -> Callable[[LlvmValue, Operand], LlvmValue]:
+    def method(self: LlvmValue, other: Operand) -> LlvmValue:
         name = floating if self.type.is_float else integer
         return self.builder.binary(name, other, self) if swapped else self.builder.binary(name, self, other)
 
     return method
 
 
-def _comparison(integer: str, floating: str) -> Callable[[Value, Operand], Value]:
+def _comparison(integer: str, floating: str) -> Callable[[LlvmValue, Operand], LlvmValue]:
     return lambda self, other: self.builder.compare(floating if self.type.is_float else integer, self, other)
 
 
-class Value:
+class LlvmValue:
     """An SSA value. Integers are signed; `//` and `%` are for indices, which are never negative."""
 
     __slots__ = ("builder", "constant", "name", "type")
@@ -100,10 +100,10 @@ class Value:
     __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
     eq, ne = _comparison("eq", "oeq"), _comparison("ne", "une")
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> LlvmValue:
         return self.builder.pure(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> LlvmValue:
         return self ^ -1
 
 
@@ -111,12 +111,12 @@ class Value:
 class Carried:
     """Values that pass through a loop or a branch: read `values` inside, assign it, and read it again afterwards."""
 
-    values: list[Value]
+    values: list[LlvmValue]
 
 
 @dataclass
 class Loop(Carried):
-    index: Value
+    index: LlvmValue
 
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {
@@ -128,7 +128,7 @@ _FOLDS: dict[str, Callable[[int, int], int]] = {
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "udiv": 1, "and": -1, "or": 0, "xor": 0, "shl": 0}
 
 
-def _fold(name: str, left: Value, right: Value) -> int | None:
+def _fold(name: str, left: LlvmValue, right: LlvmValue) -> int | None:
     if left.constant is None or right.constant is None or name not in _FOLDS:
         return None
     if name in ("udiv", "urem") and (left.constant < 0 or right.constant <= 0):
@@ -153,7 +153,7 @@ class Builder:
         self.declarations: dict[str, str] = {}
         self._block = "entry"
         self._count = 0
-        self._known: dict[str, Value] = {}  # pure instructions that dominate the current position
+        self._known: dict[str, LlvmValue] = {}  # pure instructions that dominate the current position
         self._lane_counts: dict[str, int] = {}  # of the constant masks that `first_lanes` has made
 
     # Instructions
@@ -162,56 +162,56 @@ class Builder:
         self._count += 1
         return f"{prefix}{self._count}"
 
-    def emit(self, type: Type, instruction: str) -> Value:
+    def emit(self, type: Type, instruction: str) -> LlvmValue:
         name = self._fresh("%v")
         self.lines.append(f"  {name} = {instruction}")
-        return Value(self, type, name)
+        return LlvmValue(self, type, name)
 
-    def pure(self, type: Type, instruction: str) -> Value:
+    def pure(self, type: Type, instruction: str) -> LlvmValue:
         known = self._known.get(instruction)
         if known is None:
             known = self._known[instruction] = self.emit(type, instruction)
         return known
 
-    def _call(self, name: str, result: Type | str, arguments: Sequence[Value]) -> str:
+    def _call(self, name: str, result: Type | str, arguments: Sequence[LlvmValue]) -> str:
         if name not in self.declarations:
             self.declarations[name] = f"declare {result} @{name}({', '.join(str(a.type) for a in arguments)})"
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
-    def call(self, name: str, result: Type, *arguments: Value) -> Value:
+    def call(self, name: str, result: Type, *arguments: LlvmValue) -> LlvmValue:
         """Call a pure function: an intrinsic by its full name, or one of the C library's."""
         return self.pure(result, self._call(name, result, arguments))
 
-    def intrinsic(self, name: str, *operands: Operand) -> Value:
+    def intrinsic(self, name: str, *operands: Operand) -> LlvmValue:
         """An intrinsic whose operands and result share one type, such as `sqrt`, `fabs` or `floor`."""
         values = self.unify(*operands)
         return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, *values)
 
     # Constants and conversions
 
-    def constant(self, number: float, type: Type = I64) -> Value:
+    def constant(self, number: float, type: Type = I64) -> LlvmValue:
         if type.is_float:
             literal = _float_literal(float(number), type.element)
         else:
             half = 1 << (type.bits - 1)
             number = (int(number) + half) % (2 * half) - half
             literal = ("true" if number else "false") if type.bits == 1 else str(number)
-        return Value(self, type, literal if type.lanes == 1 else f"splat ({type.element} {literal})", number)
+        return LlvmValue(self, type, literal if type.lanes == 1 else f"splat ({type.element} {literal})", number)
 
-    def vector(self, numbers: Sequence[float], element: Type = I32) -> Value:
+    def vector(self, numbers: Sequence[float], element: Type = I32) -> LlvmValue:
         if len(numbers) == 1:
             return self.constant(numbers[0], element.of(1))
         items = ", ".join(str(self.constant(number, element.of(1))) for number in numbers)
-        return Value(self, element.of(len(numbers)), f"<{items}>")
+        return LlvmValue(self, element.of(len(numbers)), f"<{items}>")
 
-    def value(self, operand: Operand, type: Type = I64) -> Value:
-        return operand if isinstance(operand, Value) else self.constant(operand, type)
+    def value(self, operand: Operand, type: Type = I64) -> LlvmValue:
+        return operand if isinstance(operand, LlvmValue) else self.constant(operand, type)
 
-    def unify(self, *operands: Operand) -> list[Value]:
+    def unify(self, *operands: Operand) -> list[LlvmValue]:
         """The operands as values of one type."""
         type = None
         for operand in operands:
-            if isinstance(operand, Value):
+            if isinstance(operand, LlvmValue):
                 if type is not None and operand.type.element != type.element:
                     raise TypeError(f"operands of types {type} and {operand.type}")
                 if type is None or operand.type.lanes > type.lanes:
@@ -219,7 +219,7 @@ class Builder:
         type = type or I64
         return [self.splat(self.value(operand, type), type.lanes) for operand in operands]
 
-    def splat(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: LlvmValue, lanes: int) -> LlvmValue:
         if value.type.lanes == lanes:
             return value
         if value.type.lanes != 1:
@@ -230,12 +230,12 @@ class Builder:
         first = self.pure(type, f"insertelement {type} poison, {value}, i64 0")
         return self.pure(type, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer")
 
-    def cast(self, instruction: str, value: Value, element: Type) -> Value:
+    def cast(self, instruction: str, value: LlvmValue, element: Type) -> LlvmValue:
         """Convert each lane with an LLVM cast such as `bitcast`, `sext`, `fpext` or `sitofp`."""
         type = element.of(value.type.lanes)
         return value if type == value.type else self.pure(type, f"{instruction} {value} to {type}")
 
-    def resize(self, value: Value, element: Type, *, signed: bool = True) -> Value:
+    def resize(self, value: LlvmValue, element: Type, *, signed: bool = True) -> LlvmValue:
         """Widen or narrow an integer, or a float."""
         narrows = element.bits < value.type.bits
         if value.type.is_float:
@@ -246,7 +246,7 @@ class Builder:
 
     # Arithmetic
 
-    def binary(self, name: str, left: Operand, right: Operand) -> Value:
+    def binary(self, name: str, left: Operand, right: Operand) -> LlvmValue:
         left, right = self.unify(left, right)
         if not name:
             raise TypeError(f"the operator is not defined on {left.type}")
@@ -260,14 +260,14 @@ class Builder:
             return self.constant(0, left.type)
         return self.pure(left.type, f"{name} {left}, {right.name}")
 
-    def compare(self, predicate: str, left: Operand, right: Operand) -> Value:
+    def compare(self, predicate: str, left: Operand, right: Operand) -> LlvmValue:
         left, right = self.unify(left, right)
         type = I1.of(left.type.lanes)
         if (folded := _fold(predicate, left, right)) is not None:
             return self.constant(folded, type)
         return self.pure(type, f"{'fcmp' if left.type.is_float else 'icmp'} {predicate} {left}, {right.name}")
 
-    def select(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+    def select(self, condition: LlvmValue, chosen: Operand, otherwise: Operand) -> LlvmValue:
         chosen, otherwise = self.unify(chosen, otherwise)
         lanes = max(condition.type.lanes, chosen.type.lanes)
         chosen, otherwise = self.splat(chosen, lanes), self.splat(otherwise, lanes)
@@ -275,19 +275,19 @@ class Builder:
             return chosen if condition.constant else otherwise
         return self.pure(chosen.type, f"select {condition}, {chosen}, {otherwise}")
 
-    def fma(self, left: Operand, right: Operand, addend: Operand) -> Value:
+    def fma(self, left: Operand, right: Operand, addend: Operand) -> LlvmValue:
         """`left * right + addend`, rounded once wherever the processor can."""
         return self.intrinsic("fmuladd", left, right, addend)
 
-    def minimum(self, left: Operand, right: Operand) -> Value:
+    def minimum(self, left: Operand, right: Operand) -> LlvmValue:
         """For floats, `right` where either is NaN: one instruction on x86."""
         return self._extreme("smin", "olt", left, right)
 
-    def maximum(self, left: Operand, right: Operand) -> Value:
+    def maximum(self, left: Operand, right: Operand) -> LlvmValue:
         """For floats, `right` where either is NaN: one instruction on x86."""
         return self._extreme("smax", "ogt", left, right)
 
-    def _extreme(self, name: str, predicate: str, left: Operand, right: Operand) -> Value:
+    def _extreme(self, name: str, predicate: str, left: Operand, right: Operand) -> LlvmValue:
         left, right = self.unify(left, right)
         if left.type.is_float:
             return self.select(self.compare(predicate, left, right), left, right)
@@ -296,28 +296,28 @@ class Builder:
 
     # Lanes
 
-    def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+    def shuffle(self, first: LlvmValue, second: LlvmValue, lanes: Sequence[int]) -> LlvmValue:
         """Pick lanes from the concatenation of two vectors."""
         if len(lanes) == 1:
             source, lane = divmod(lanes[0], first.type.lanes)
             return self.extract((first, second)[source], lane)
         return self.pure(first.type.of(len(lanes)), f"shufflevector {first}, {second}, {self.vector(lanes)}")
 
-    def extract(self, vector: Value, lane: Int) -> Value:
+    def extract(self, vector: LlvmValue, lane: Int) -> LlvmValue:
         if vector.type.lanes == 1:
             return vector
         return self.pure(vector.type.of(1), f"extractelement {vector}, {self.value(lane)}")
 
-    def pack(self, scalars: Sequence[Value]) -> Value:
+    def pack(self, scalars: Sequence[LlvmValue]) -> LlvmValue:
         if len(scalars) == 1:
             return scalars[0]
         type = scalars[0].type.of(len(scalars))
-        vector = Value(self, type, "poison")
+        vector = LlvmValue(self, type, "poison")
         for lane, scalar in enumerate(scalars):
             vector = self.pure(type, f"insertelement {vector}, {scalar}, i64 {lane}")
         return vector
 
-    def interleave(self, vectors: Sequence[Value]) -> Value:
+    def interleave(self, vectors: Sequence[LlvmValue]) -> LlvmValue:
         """The first lanes of two to four vectors, then their second lanes, and so on."""
         width = vectors[0].type.lanes
         low, high = (
@@ -325,21 +325,23 @@ class Builder:
         )
         return self.shuffle(low, high, [part * width + lane for lane in range(width) for part in range(len(vectors))])
 
-    def halves(self, vector: Value) -> tuple[Value, Value]:
+    def halves(self, vector: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
         lanes = range(vector.type.lanes)
         middle = len(lanes) // 2
         return self.shuffle(vector, vector, lanes[:middle]), self.shuffle(vector, vector, lanes[middle:])
 
-    def reduce(self, vector: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
+    def reduce(
+        self, vector: LlvmValue, combine: Callable[[LlvmValue, LlvmValue], LlvmValue] = operator.add
+    ) -> LlvmValue:
         """Combine all lanes, pairwise, into a scalar."""
         while vector.type.lanes > 1:
             vector = combine(*self.halves(vector))
         return vector
 
-    def any(self, mask: Value) -> Value:
+    def any(self, mask: LlvmValue) -> LlvmValue:
         return mask if mask.type.lanes == 1 else self.call(f"llvm.vector.reduce.or.{mask.type.suffix}", I1, mask)
 
-    def first_lanes(self, count: Int, lanes: int) -> Value:
+    def first_lanes(self, count: Int, lanes: int) -> LlvmValue:
         """A mask of the first `count` lanes. A count may be negative, or more than there are lanes."""
         count = self.value(count)
         if count.constant is None:
@@ -350,7 +352,7 @@ class Builder:
             return mask
         return self.constant(count.constant > 0, I1.of(lanes))
 
-    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+    def transpose(self, rows: Sequence[LlvmValue]) -> list[LlvmValue]:
         """Transpose a square block of vectors, by shuffles that are single instructions on x86 and Arm."""
         rows, lanes = list(rows), len(rows)
         group = min(lanes, 128 // rows[0].type.bits)
@@ -368,14 +370,14 @@ class Builder:
 
     # Memory. Addresses need only the alignment of one element.
 
-    def offset(self, pointer: Value, index: Int, element: Type = I8) -> Value:
+    def offset(self, pointer: LlvmValue, index: Int, element: Type = I8) -> LlvmValue:
         """The address `index` elements further on; a vector of indices gives a vector of addresses."""
         index = self.value(index)
         if index.constant == 0 and index.type.lanes == 1:
             return pointer
         return self.pure(PTR.of(index.type.lanes), f"getelementptr {element.element}, {pointer}, {index}")
 
-    def load(self, pointer: Value, type: Type, index: Int = 0, mask: Value | None = None) -> Value:
+    def load(self, pointer: LlvmValue, type: Type, index: Int = 0, mask: LlvmValue | None = None) -> LlvmValue:
         """Load at `index` elements past `pointer`, gathering if it is a vector. Masked-off lanes are zero."""
         address = self.offset(pointer, index, type)
         if address.type.lanes == 1 and (mask is None or mask.constant):
@@ -391,7 +393,7 @@ class Builder:
         arguments = [address, self.constant(type.bytes, I32), self._mask(mask, type), self.constant(0, type)]
         return self.emit(type, self._call(f"llvm.masked.{name}.{type.suffix}.{address.type.suffix}", type, arguments))
 
-    def _load_by_avx(self, address: Value, type: Type, mask: Value) -> Value:
+    def _load_by_avx(self, address: LlvmValue, type: Type, mask: LlvmValue) -> LlvmValue:
         """LLVM 22 loads lanes that are masked off, if it splits a mask itself and one part turns out constant."""
         size, lanes = type.lanes * type.bytes, type.lanes
         if size < 16:
@@ -406,7 +408,7 @@ class Builder:
         loaded = self.emit(floats, self._call(name, floats, [address, self.resize(mask, type.as_integer)]))
         return self.cast("bitcast", loaded, type)
 
-    def store(self, value: Value, pointer: Value, index: Int = 0, mask: Value | None = None) -> None:
+    def store(self, value: LlvmValue, pointer: LlvmValue, index: Int = 0, mask: LlvmValue | None = None) -> None:
         """Store at `index` elements past `pointer`; if it is a vector, scatter from the first lane to the last."""
         type = value.type
         address = self.offset(pointer, index, type)
@@ -428,19 +430,19 @@ class Builder:
             arguments = [value, address, self.constant(type.bytes, I32), self._mask(mask, type)]
             self.lines.append("  " + self._call(name, "void", arguments))
 
-    def _mask(self, mask: Value | None, type: Type) -> Value:
+    def _mask(self, mask: LlvmValue | None, type: Type) -> LlvmValue:
         return self.constant(True, I1.of(type.lanes)) if mask is None else self.splat(mask, type.lanes)
 
-    def prefetch(self, address: Value, *, level: int = 1, write: bool = False) -> None:
+    def prefetch(self, address: LlvmValue, *, level: int = 1, write: bool = False) -> None:
         """Ask for a line to be brought into the cache of that level. Any address is safe."""
         options = [self.constant(number, I32) for number in (write, 4 - level, 1)]
         self.lines.append("  " + self._call("llvm.prefetch.p0", "void", [address, *options]))
 
-    def stack(self, size: int) -> Value:
+    def stack(self, size: int) -> LlvmValue:
         """`size` bytes on the stack, aligned to a cache line."""
         name = self._fresh("%stack")
         self.prologue.append(f"  {name} = alloca [{size} x i8], align 64")
-        return Value(self, PTR, name)
+        return LlvmValue(self, PTR, name)
 
     # Control flow
 
@@ -455,7 +457,7 @@ class Builder:
         while len(self._known) > outer:
             self._known.popitem()
 
-    def _merge(self, *incoming: tuple[str, Sequence[Value]]) -> list[Value]:
+    def _merge(self, *incoming: tuple[str, Sequence[LlvmValue]]) -> list[LlvmValue]:
         merged = []
         for values in zip(*(values for _, values in incoming), strict=True):
             sources = ", ".join(f"[{v.name}, %{block}]" for v, (block, _) in zip(values, incoming, strict=True))
@@ -463,7 +465,7 @@ class Builder:
         return merged
 
     @contextlib.contextmanager
-    def loop(self, start: Int, stop: Int, step: Int = 1, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+    def loop(self, start: Int, stop: Int, step: Int = 1, carried: Sequence[LlvmValue] = ()) -> Iterator[Loop]:
         """`for index in range(start, stop, step)`, with a positive step."""
         start, stop, step = self.unify(start, stop, step)
         runs = start < stop
@@ -489,7 +491,7 @@ class Builder:
             loop.values = self._merge((before, carried), (last, loop.values))
 
     @contextlib.contextmanager
-    def when(self, condition: Value, carried: Sequence[Value] = (), *, rare: bool = False) -> Iterator[Carried]:
+    def when(self, condition: LlvmValue, carried: Sequence[LlvmValue] = (), *, rare: bool = False) -> Iterator[Carried]:
         """`if condition:`. The carried values stay as they were if it is false."""
         branch = Carried(list(carried))
         if condition.constant:
@@ -507,8 +509,11 @@ class Builder:
         branch.values = self._merge((before, carried), (last, branch.values))
 
     def branch(
-        self, condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
-    ) -> list[Value]:
+        self,
+        condition: LlvmValue,
+        then: Callable[[], Sequence[LlvmValue]],
+        otherwise: Callable[[], Sequence[LlvmValue]],
+    ) -> list[LlvmValue]:
         """`then() if condition else otherwise()`; only the side taken is written if the condition is constant."""
         if condition.constant is not None:
             return list(then() if condition.constant else otherwise())
@@ -524,7 +529,7 @@ class Builder:
         self._enter(after)
         return self._merge(*incoming)
 
-    def return_if(self, condition: Value) -> None:
+    def return_if(self, condition: LlvmValue) -> None:
         if condition.constant == 0:
             return
         leave, stay = self._fresh("leave"), self._fresh("stay")
@@ -536,9 +541,9 @@ class Builder:
         start: Int,
         stop: Int,
         lanes: int,
-        body: Callable[[Value, Value | None, list[Value]], Sequence[Value]],
-        carried: Sequence[Value] = (),
-    ) -> list[Value]:
+        body: Callable[[LlvmValue, LlvmValue | None, list[LlvmValue]], Sequence[LlvmValue]],
+        carried: Sequence[LlvmValue] = (),
+    ) -> list[LlvmValue]:
         """Call `body(index, mask, values)` for whole vectors with no mask, then for a masked tail if there is one."""
         start, stop = self.unify(start, stop)
         left_over = (stop - start) % lanes

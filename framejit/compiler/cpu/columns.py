@@ -11,7 +11,7 @@ import functools
 from framejit.compiler import ir
 from framejit.compiler.cpu import accumulate
 from framejit.compiler.cpu.analysis import Pass, has_fixed_order, others, split_into_passes
-from framejit.compiler.cpu.builder import I1, Value
+from framejit.compiler.cpu.builder import I1, LlvmValue
 from framejit.compiler.cpu.elements import load_element, store_element
 from framejit.compiler.cpu.nest import (
     GRAIN,
@@ -60,7 +60,7 @@ class Columns:
 
     def _strip(self, strip: Stretch, state: State) -> State:
         k, team = self.k, Team.of(self.root, self.together)
-        finished: list[ir.Value] = []
+        finished: list[ir.Scalar] = []
 
         def last(scope: Scope, state: State) -> State:
             self._recall(finished, strip, scope).finish(self.last.stores, self.last.checks)
@@ -86,18 +86,24 @@ class Columns:
                 vectors(strip, self.along, Widths(self.widths.rest, self.widths.rest), last, [])
         return state
 
-    def _total(self, value: ir.Value, strip: Stretch, scope: Scope) -> Value:
+    def _total(self, value: ir.Scalar, strip: Stretch, scope: Scope) -> LlvmValue:
         assert scope.lanes is not None
         memory, column = self.totals[value].of(self.k.thread), scope.index(self.along) - strip.start
         return load_element(memory, accumulate.total_dtype(value), scope.lanes.width, column)
 
-    def _recall(self, finished: list[ir.Value], strip: Stretch, scope: Scope) -> Scope:
+    def _recall(self, finished: list[ir.Scalar], strip: Stretch, scope: Scope) -> Scope:
         for reduction in finished:
             scope.values[reduction] = accumulate.settle(reduction, self._total(reduction, strip, scope))
         return scope.hoist()
 
     def _lines(
-        self, step: Pass, finished: list[ir.Value], strip: Stretch, lines: tuple[Value, Value], scope: Scope, _: State
+        self,
+        step: Pass,
+        finished: list[ir.Scalar],
+        strip: Stretch,
+        lines: tuple[LlvmValue, LlvmValue],
+        scope: Scope,
+        _: State,
     ) -> State:
         """A few lines of one vector of columns."""
         assert scope.lanes is not None
@@ -114,11 +120,11 @@ class Columns:
             store_element(total, memory, accumulate.total_dtype(value), column)
         return []
 
-    def _join(self, reduction: ir.Value, columns: Value) -> None:
+    def _join(self, reduction: ir.Scalar, columns: LlvmValue) -> None:
         """Give every thread the totals of all, combined in thread order."""
         k, width, dtype = self.k, self.widths.rest, accumulate.total_dtype(reduction)
 
-        def gather(source: Region, threads: tuple[Value, Value], result: Region) -> None:
+        def gather(source: Region, threads: tuple[LlvmValue, LlvmValue], result: Region) -> None:
             with k.loop(0, columns, width) as column:
                 with k.loop(*threads, 1, [accumulate.identity(k, reduction, width, total=True)]) as loop:
                     part = load_element(source.of(loop.index), dtype, width, column.index)

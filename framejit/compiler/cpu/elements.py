@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from framejit.compiler.cpu.builder import F16, F32, F64, I1, I8, I16, I32, I64, Int, Type, Value
+from framejit.compiler.cpu.builder import F16, F32, F64, I1, I8, I16, I32, I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.vector_math import absolute, bits, is_nan
 
 _STORED = {
@@ -22,7 +22,7 @@ def held_type(dtype: torch.dtype) -> Type:
     return _HELD[dtype]
 
 
-def widen(stored: Value, dtype: torch.dtype) -> Value:
+def widen(stored: LlvmValue, dtype: torch.dtype) -> LlvmValue:
     """From the form in memory to the form in registers."""
     b = stored.builder
     if dtype == torch.bool:
@@ -32,7 +32,7 @@ def widen(stored: Value, dtype: torch.dtype) -> Value:
     return b.resize(stored, _HELD[dtype])
 
 
-def narrow(held: Value, dtype: torch.dtype) -> Value:
+def narrow(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:
     """From the form in registers to the form in memory, rounding to nearest even."""
     b = held.builder
     if dtype == torch.bfloat16:
@@ -40,28 +40,32 @@ def narrow(held: Value, dtype: torch.dtype) -> Value:
     return b.resize(held, _STORED[dtype], signed=False)
 
 
-def _bfloat16_bits(x: Value) -> Value:
+def _bfloat16_bits(x: LlvmValue) -> LlvmValue:
     """The rounded value in the upper half of 32 bits."""
     pattern = bits(x)
     return x.builder.select(is_nan(x), 0x7FC00000, pattern + 0x7FFF + (x.builder.binary("lshr", pattern, 16) & 1))
 
 
-def rounded(held: Value, dtype: torch.dtype) -> Value:
+def rounded(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:
     """The value as it would be after a store and a load."""
     if dtype == torch.bfloat16:
         return held.builder.cast("bitcast", _bfloat16_bits(held) & -0x10000, F32)
     return widen(narrow(held, dtype), dtype) if dtype == torch.float16 else held
 
 
-def load_element(pointer: Value, dtype: torch.dtype, lanes: int, index: Int = 0, mask: Value | None = None) -> Value:
+def load_element(
+    pointer: LlvmValue, dtype: torch.dtype, lanes: int, index: Int = 0, mask: LlvmValue | None = None
+) -> LlvmValue:
     return widen(pointer.builder.load(pointer, _STORED[dtype].of(lanes), index, mask), dtype)
 
 
-def store_element(held: Value, pointer: Value, dtype: torch.dtype, index: Int = 0, mask: Value | None = None) -> None:
+def store_element(
+    held: LlvmValue, pointer: LlvmValue, dtype: torch.dtype, index: Int = 0, mask: LlvmValue | None = None
+) -> None:
     pointer.builder.store(narrow(held, dtype), pointer, index, mask)
 
 
-def convert(x: Value, source: torch.dtype, result: torch.dtype) -> Value:
+def convert(x: LlvmValue, source: torch.dtype, result: torch.dtype) -> LlvmValue:
     """What `Tensor.to` does to one value."""
     b, type = x.builder, _HELD[result]
     signed = source not in (torch.bool, torch.uint8)
@@ -76,7 +80,7 @@ def convert(x: Value, source: torch.dtype, result: torch.dtype) -> Value:
     return b.resize(_truncate(x, I64 if result in (torch.int64, torch.uint8) else I32), type)
 
 
-def _truncate(x: Value, type: Type) -> Value:
+def _truncate(x: LlvmValue, type: Type) -> LlvmValue:
     """Out of range, C++ leaves the result to the processor; this gives what eager then gets."""
     b = x.builder
     type = type.of(x.type.lanes)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import F64, I32, I64, PTR, Builder, Int, Operand, Type, Value
+from framejit.compiler.cpu.builder import F64, I32, I64, PTR, Builder, Int, LlvmValue, Operand, Type
 from framejit.compiler.cpu.target import Target
 
 ENTRY = "kernel"
@@ -33,22 +33,22 @@ class Routine(NamedTuple):
 class KernelFunction(Builder):
     def __init__(self, target: Target, name: str = ENTRY, parameters: Sequence[Type] = ()) -> None:
         super().__init__(target)
-        self.address = Value(self, PTR, f'@"{name}"')
-        self.parameters = [Value(self, type, f"%parameter{position}") for position, type in enumerate(parameters)]
+        self.address = LlvmValue(self, PTR, f'@"{name}"')
+        self.parameters = [LlvmValue(self, type, f"%parameter{position}") for position, type in enumerate(parameters)]
         self._helpers: list[KernelFunction] = []
         self._routines: dict[str, Routine] = {}
         self._arguments: set[int] = set()
-        self._worker = Value(self, PTR, "%worker")
+        self._worker = LlvmValue(self, PTR, "%worker")
         self.thread = self._field(_THREAD)
         self.threads = self._field(_THREADS)
         self._slots = self._field(_SLOTS, PTR)
         self._slot_numbers = self._field(_ARGUMENTS, PTR)
         self.prologue, self.lines = self.lines, []
 
-    def _field(self, position: int, type: Type = I64) -> Value:
+    def _field(self, position: int, type: Type = I64) -> LlvmValue:
         return self.load(self._worker, type, position)
 
-    def argument(self, position: int, type: Type = PTR) -> Value:
+    def argument(self, position: int, type: Type = PTR) -> LlvmValue:
         """One of the kernel's arguments, as PTR, I64 or F64. It is read on entry, so it can be used anywhere."""
         assert type in (PTR, I64, F64)
         name = f"%argument{position}"
@@ -60,9 +60,9 @@ class KernelFunction(Builder):
                 f"  {name}.address = getelementptr {I64}, {self._slots}, {I32} {name}.slot",
                 f"  {name} = load {type}, ptr {name}.address",
             ]
-        return Value(self, type, name)
+        return LlvmValue(self, type, name)
 
-    def reserve(self, work: Int, private_bytes: Int = 0, shared_bytes: Int = 0) -> tuple[Value, Value]:
+    def reserve(self, work: Int, private_bytes: Int = 0, shared_bytes: Int = 0) -> tuple[LlvmValue, LlvmValue]:
         """State the kernel's needs, and get its thread's scratch memory and the scratch memory of all threads.
 
         Every kernel calls this once, before it touches any tensor. The needs may depend on arguments and on `threads`.
@@ -76,7 +76,7 @@ class KernelFunction(Builder):
         self.return_if(asking)
         return self._field(_PRIVATE, PTR), self._field(_SHARED, PTR)
 
-    def share(self, count: Int) -> tuple[Value, Value]:
+    def share(self, count: Int) -> tuple[LlvmValue, LlvmValue]:
         """This thread's part of `range(count)`, as start and stop. Parts are in thread order and may be empty."""
         return self.thread * count // self.threads, (self.thread + 1) * count // self.threads
 
@@ -85,7 +85,7 @@ class KernelFunction(Builder):
         with self.when(self.threads > 1):
             self.lines.append(f"  call void {self._field(_BARRIER, PTR).name}()")
 
-    def fail_if(self, failed: Value, code: int) -> None:
+    def fail_if(self, failed: LlvmValue, code: int) -> None:
         """Report an error if any lane of `failed` is set. The kernel runs on, so it must stay within bounds."""
         with self.when(self.any(failed), rare=True):
             self.store(self.constant(code), self._worker, _ERROR)
@@ -96,14 +96,14 @@ class KernelFunction(Builder):
         self._helpers.append(KernelFunction(self.target, name, parameters))
         return self._helpers[-1]
 
-    def routine(self, routine: Routine) -> Value:
+    def routine(self, routine: Routine) -> LlvmValue:
         """The address of a shared routine."""
         self._routines[routine.name] = routine
         parameters = ", ".join(map(str, [PTR, *routine.parameters]))
         self.declarations[routine.name] = f'declare void @"{routine.name}"({parameters})'
-        return Value(self, PTR, f'@"{routine.name}"')
+        return LlvmValue(self, PTR, f'@"{routine.name}"')
 
-    def invoke(self, address: Value, *arguments: Operand) -> None:
+    def invoke(self, address: LlvmValue, *arguments: Operand) -> None:
         """Call a helper or a routine. Python ints are passed as I64."""
         values = [self._worker, *map(self.value, arguments)]
         self.lines.append(f"  call void {address.name}({', '.join(map(str, values))})")

@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.index import Index
-from framejit.compiler.ir import Scalar
+from framejit.compiler.ir import ScalarArgument
 from framejit.compiler.schedule import Launch, Pointer
 
-Argument: TypeAlias = "Pointer | Index | Scalar"  # read in the kernel as PTR, I64 and F64
+Argument: TypeAlias = "Pointer | Index | ScalarArgument"  # read in the kernel as PTR, I64 and F64
 
 
 class Invocation(NamedTuple):

@@ -7,12 +7,12 @@ from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 from framejit.compiler import index as indexing
 from framejit.compiler import ir
-from framejit.compiler.cpu.builder import Int, Value
+from framejit.compiler.cpu.builder import Int, LlvmValue
 from framejit.compiler.cpu.scope import Scope
 from framejit.compiler.cpu.target import Target
 from framejit.compiler.index import Var
 
-State: TypeAlias = list[Value]  # what a loop carries
+State: TypeAlias = list[LlvmValue]  # what a loop carries
 Body: TypeAlias = Callable[[Scope, State], State]
 _Count = TypeVar("_Count", bound=Int)
 
@@ -23,18 +23,18 @@ GRAIN = 64  # threads' parts of a dim start at multiples of this, so that they s
 class Team(NamedTuple):
     """The threads that divide a loop among themselves."""
 
-    member: Value
-    size: Value
+    member: LlvmValue
+    size: LlvmValue
 
     @staticmethod
-    def of(scope: Scope, everyone: Value | bool = True) -> Team:
+    def of(scope: Scope, everyone: LlvmValue | bool = True) -> Team:
         """All threads, or else this one alone."""
         k = scope.k
         if isinstance(everyone, bool):
             return Team(k.thread, k.threads) if everyone else Team(k.constant(0), k.constant(1))
         return Team(k.select(everyone, k.thread, 0), k.select(everyone, k.threads, 1))
 
-    def share(self, count: Value) -> tuple[Value, Value]:
+    def share(self, count: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
         return self.member * count // self.size, (self.member + 1) * count // self.size
 
 
@@ -46,12 +46,12 @@ def round_up(count: _Count, step: Int) -> _Count:
     return cast(_Count, ceil_div(count, step) * step)
 
 
-def extent(scope: Scope, variables: Sequence[Var]) -> Value:
+def extent(scope: Scope, variables: Sequence[Var]) -> LlvmValue:
     """How many points the variables have."""
     return scope.index(indexing.product(variable.size for variable in variables))
 
 
-def at_point(scope: Scope, variables: Sequence[Var], position: Value) -> Scope:
+def at_point(scope: Scope, variables: Sequence[Var], position: LlvmValue) -> Scope:
     """The scope of the point with this position in row-major order."""
     values = {}
     for variable in reversed(variables[1:]):
@@ -73,9 +73,9 @@ class Stretch(NamedTuple):
     """Part of one line of the innermost dim. It starts at a multiple of GRAIN, and ends at one or with the line."""
 
     scope: Scope
-    line: Value
-    start: Value
-    stop: Value
+    line: LlvmValue
+    start: LlvmValue
+    stop: LlvmValue
 
 
 def sweep(
@@ -107,7 +107,7 @@ class Widths(NamedTuple):
     rest: int
 
     @staticmethod
-    def choose(target: Target, variable: Var, registers: int, values: Iterable[ir.Value] = ()) -> Widths:
+    def choose(target: Target, variable: Var, registers: int, values: Iterable[ir.Scalar] = ()) -> Widths:
         """The main loop gives the widest load among the values about that many registers."""
         rest, size = target.lanes(), variable.size
         widest = max((value.dtype.itemsize for value in values if value.op == "load"), default=4)

@@ -9,18 +9,18 @@ import torch
 
 from framejit.compiler import ir
 from framejit.compiler.cpu import vector_math
-from framejit.compiler.cpu.builder import Value
+from framejit.compiler.cpu.builder import LlvmValue
 
 
-def _intrinsic(name: str) -> Callable[..., Value]:
+def _intrinsic(name: str) -> Callable[..., LlvmValue]:
     return lambda *values: values[0].builder.intrinsic(name, *values)
 
 
-def _instruction(name: str) -> Callable[..., Value]:
+def _instruction(name: str) -> Callable[..., LlvmValue]:
     return lambda left, right: left.builder.binary(name, left, right)
 
 
-def _extreme(pick: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:
+def _extreme(pick: Callable[[LlvmValue, LlvmValue], LlvmValue], left: LlvmValue, right: LlvmValue) -> LlvmValue:
     """NaN if either is. `pick` gives its second operand's NaN; all ones is a NaN too, and cheaper than a select."""
     if left.constant is None and right.constant is not None:
         left, right = right, left
@@ -32,11 +32,11 @@ def _extreme(pick: Callable[[Value, Value], Value], left: Value, right: Value) -
 
 
 _ELEMENTARY = ir.MATH - {"sqrt", "floor", "ceil", "trunc", "round"} | {"atan2", "fmod"}
-_COMMON: dict[str, Callable[..., Value]] = {
+_COMMON: dict[str, Callable[..., LlvmValue]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "xor")},
-    **{"eq": Value.eq, "ne": Value.ne, "and": operator.and_, "or": operator.or_, "not": operator.invert},
+    **{"eq": LlvmValue.eq, "ne": LlvmValue.ne, "and": operator.and_, "or": operator.or_, "not": operator.invert},
 }
-_FLOAT: dict[str, Callable[..., Value]] = {
+_FLOAT: dict[str, Callable[..., LlvmValue]] = {
     **_COMMON,
     **{name: getattr(vector_math, name) for name in _ELEMENTARY},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign", "fma")},
@@ -47,7 +47,7 @@ _FLOAT: dict[str, Callable[..., Value]] = {
     "maximum": lambda left, right: _extreme(left.builder.maximum, left, right),
     "minimum": lambda left, right: _extreme(left.builder.minimum, left, right),
 }
-_SIGNED: dict[str, Callable[..., Value]] = {
+_SIGNED: dict[str, Callable[..., LlvmValue]] = {
     **_COMMON,
     "abs": lambda x: x.builder.maximum(x, -x),
     "maximum": _intrinsic("smax"),
@@ -57,7 +57,7 @@ _SIGNED: dict[str, Callable[..., Value]] = {
     "shift_left": _instruction("shl"),
     "shift_right": _instruction("ashr"),
 }
-_UNSIGNED: dict[str, Callable[..., Value]] = {
+_UNSIGNED: dict[str, Callable[..., LlvmValue]] = {
     **_SIGNED,
     "abs": lambda x: x,
     "lt": lambda left, right: left.builder.compare("ult", left, right),
@@ -70,13 +70,13 @@ _UNSIGNED: dict[str, Callable[..., Value]] = {
 }
 
 
-def apply(name: str, dtype: torch.dtype, *operands: Value) -> Value:
+def apply(name: str, dtype: torch.dtype, *operands: LlvmValue) -> LlvmValue:
     """One of `ir.OPERATIONS`, on operands of that dtype."""
     table = _FLOAT if dtype.is_floating_point else _UNSIGNED if dtype == torch.uint8 else _SIGNED
     return table[name](*operands)
 
 
-def is_nonpositive(value: ir.Value) -> bool:
+def is_nonpositive(value: ir.Scalar) -> bool:
     """Whether it is an element less its row's maximum, as in softmax."""
     if value.op != "sub":
         return False
@@ -84,7 +84,7 @@ def is_nonpositive(value: ir.Value) -> bool:
     return (peak.op, peak.detail, peak.args) == ("reduce", "maximum", (element,))
 
 
-def cost(value: ir.Value) -> int:
+def cost(value: ir.Scalar) -> int:
     """Roughly how many instructions one vector of the value takes."""
     if value.op in ("constant", "scalar", "parameter"):
         return 0

@@ -7,7 +7,7 @@ import functools
 from framejit.compiler import ir
 from framejit.compiler.cpu import accumulate
 from framejit.compiler.cpu.analysis import others, split_into_passes, transposed_loads
-from framejit.compiler.cpu.builder import Value
+from framejit.compiler.cpu.builder import LlvmValue
 from framejit.compiler.cpu.elements import load_element
 from framejit.compiler.cpu.nest import (
     GRAIN,
@@ -62,7 +62,7 @@ class Pointwise:
         scope.finish(self.last.stores, self.last.checks)
         return state
 
-    def _tiles(self, across: Var, loads: list[ir.Value]) -> None:
+    def _tiles(self, across: Var, loads: list[ir.Scalar]) -> None:
         """Transpose the loads into small tiles first, so that both sides use whole cache lines."""
         k, root, along = self.k, self.root, self.along
         outer = others(self.kernel.parallel, [along, across])
@@ -94,7 +94,9 @@ class Pointwise:
 
             pieces(Stretch(scope, band.index, k.constant(0), length), _TILE_LENGTH, tile, [])
 
-    def _fill(self, piece: Stretch, across: Var, top: Value, height: Value, tiles: dict[ir.Value, Value]) -> None:
+    def _fill(
+        self, piece: Stretch, across: Var, top: LlvmValue, height: LlvmValue, tiles: dict[ir.Scalar, LlvmValue]
+    ) -> None:
         k, side = self.k, min(self.k.target.lanes(), 8)
         ragged = {v: (piece.scope.index(v.size) % side).constant != 0 for v in (across, self.along)}
         with k.loop(piece.start, piece.stop, side) as left, k.loop(0, height, side) as upper:

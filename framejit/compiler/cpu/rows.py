@@ -10,7 +10,7 @@ from framejit.compiler import index as indexing
 from framejit.compiler import ir
 from framejit.compiler.cpu import accumulate
 from framejit.compiler.cpu.analysis import Pass, has_fixed_order, loads, others, split_into_passes
-from framejit.compiler.cpu.builder import F64, I1, Value
+from framejit.compiler.cpu.builder import F64, I1, LlvmValue
 from framejit.compiler.cpu.column_sums import ColumnSums
 from framejit.compiler.cpu.elements import load_element, store_element, stored_type
 from framejit.compiler.cpu.nest import (
@@ -36,7 +36,7 @@ _BARRIER_COST = 8192  # in elements
 _LONGEST_BUFFERED_ROW = 1 << 18
 
 
-def _buffer_dtype(value: ir.Value) -> torch.dtype:
+def _buffer_dtype(value: ir.Scalar) -> torch.dtype:
     return torch.float32 if value.dtype in ir.HALVES else value.dtype
 
 
@@ -64,7 +64,7 @@ class Rows:
         self.exchange = self.scratch.add(F64.bytes)
         self.column_sums = ColumnSums(scope, self.scratch, length)
 
-    def _should_share_rows(self) -> Value:
+    def _should_share_rows(self) -> LlvmValue:
         k, rows, size = self.k, self.rows, self.row_size
         if has_fixed_order(self.kernel) or (rows >= 256).constant or (size <= _BARRIER_COST).constant:
             return k.constant(False, I1)
@@ -80,7 +80,7 @@ class Rows:
         else:
             self._rows(*self.row_team.share(self.rows))
 
-    def _rows(self, start: Value, stop: Value) -> None:
+    def _rows(self, start: LlvmValue, stop: LlvmValue) -> None:
         k = self.k
         with k.loop(start, stop) as loop:
             row = at_point(self.root, self.kernel.parallel, loop.index)
@@ -90,7 +90,7 @@ class Rows:
             with k.when(Team.of(row, self.together).member.eq(0)):
                 row.finish(self.last.stores, self.last.checks)
 
-    def _pass(self, step: Pass, row: Scope) -> list[Value]:
+    def _pass(self, step: Pass, row: Scope) -> list[LlvmValue]:
         """One loop over the row. Gives the results of its reductions."""
         k, count = self.k, len(step.reductions)
         registers = 1 if step.scans or step.cost > 100 else 2 if step.cost > 30 or count > 2 else 4
@@ -119,7 +119,7 @@ class Rows:
         totals = [accumulate.fold(reduction, total) for reduction, total in zip(step.reductions, state, strict=False)]
         return [accumulate.settle(r, self._join(r, total)) for r, total in zip(step.reductions, totals, strict=True)]
 
-    def _vector(self, step: Pass, line: Value, scope: Scope, state: State) -> State:
+    def _vector(self, step: Pass, line: LlvmValue, scope: Scope, state: State) -> State:
         assert scope.lanes is not None
         width = scope.lanes.width
         position = self._position(line, scope)
@@ -132,10 +132,10 @@ class Rows:
         self.column_sums.add(step.stores, scope, position)
         return state
 
-    def _position(self, line: Value, scope: Scope) -> Value:
+    def _position(self, line: LlvmValue, scope: Scope) -> LlvmValue:
         return line * self.line_length + scope.index(self.along)
 
-    def _buffer(self, value: ir.Value) -> Value:
+    def _buffer(self, value: ir.Scalar) -> LlvmValue:
         return self.buffers[value].of(self.row_team.member)
 
     def _plan_prefetches(self) -> list[tuple[Pass, ir.Argument, Index]]:
@@ -161,7 +161,7 @@ class Rows:
             for offset in range(0, width * argument.dtype.itemsize, CACHE_LINE):
                 k.prefetch(k.offset(address, offset), level=2)
 
-    def _join(self, reduction: ir.Value, total: Value) -> Value:
+    def _join(self, reduction: ir.Scalar, total: LlvmValue) -> LlvmValue:
         """Give every thread the total of all, combined in thread order, if they share the row."""
         k = self.k
         if self.together.constant == 0:

@@ -11,7 +11,7 @@ import torch
 from framejit.compiler import index as indexing
 from framejit.compiler import ir
 from framejit.compiler.cpu import operations, vector_math
-from framejit.compiler.cpu.builder import F64, I1, I32, I64, Int, Type, Value
+from framejit.compiler.cpu.builder import F64, I1, I32, I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.elements import convert, held_type, narrow, stored_type, widen
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Var, atoms
@@ -27,12 +27,12 @@ class Lanes(NamedTuple):
 
     variable: Var
     width: int
-    mask: Value | None
+    mask: LlvmValue | None
 
 
-def needed(wanted: Iterable[ir.Value], known: Container[ir.Value]) -> list[ir.Value]:
+def needed(wanted: Iterable[ir.Scalar], known: Container[ir.Scalar]) -> list[ir.Scalar]:
     """What must be computed to get the wanted values from the known ones, each after its inputs."""
-    found: dict[ir.Value, None] = {}
+    found: dict[ir.Scalar, None] = {}
     stack = [value for value in wanted if value not in known]
     while stack:
         missing = [source for source in stack[-1].inputs if source not in known and source not in found]
@@ -58,11 +58,13 @@ class Scope:
     def __init__(self, k: KernelFunction, kernel: ir.Kernel, first_argument: int = 0) -> None:
         self.k, self.kernel = k, kernel
         self.lanes: Lanes | None = None
-        self.values: dict[ir.Value, Value] = {}
+        self.values: dict[ir.Scalar, LlvmValue] = {}
         self._first_argument = first_argument
         first_size = first_argument + len(kernel.arguments)
         self._first_scalar = first_size + len(kernel.sizes)
-        self._atoms: dict[Atom, Value] = {size: k.argument(first_size + n, I64) for n, size in enumerate(kernel.sizes)}
+        self._atoms: dict[Atom, LlvmValue] = {
+            size: k.argument(first_size + n, I64) for n, size in enumerate(kernel.sizes)
+        }
 
     # Moving inwards
 
@@ -73,7 +75,7 @@ class Scope:
         inner._atoms = self._atoms | {variable: self.k.value(value) for variable, value in variables.items()}
         return inner
 
-    def along(self, variable: Var, start: Int, width: int, mask: Value | None = None) -> Scope:
+    def along(self, variable: Var, start: Int, width: int, mask: LlvmValue | None = None) -> Scope:
         """An inner scope in which the variable runs over the lanes. Masked-off lanes touch no memory."""
         inner = self.at({variable: start})
         inner.lanes = Lanes(variable, width, mask)
@@ -87,23 +89,23 @@ class Scope:
                 self.values[value] = self._compute(value)
         return self
 
-    def supply(self, *parameters: Value) -> Scope:
+    def supply(self, *parameters: LlvmValue) -> Scope:
         """Give the kernel's parameters their values."""
         self.values |= {value: parameters[value.detail] for value in self.kernel.values if value.op == "parameter"}
         return self
 
     # Values
 
-    def value(self, wanted: ir.Value) -> Value:
+    def value(self, wanted: ir.Scalar) -> LlvmValue:
         for value in needed([wanted], self.values):
             self.values[value] = self._compute(value)
         return self.values[wanted]
 
-    def vector(self, wanted: ir.Value) -> Value:
+    def vector(self, wanted: ir.Scalar) -> LlvmValue:
         """The value in every lane, even if it is the same in all."""
         return self.k.splat(self.value(wanted), self.lanes.width if self.lanes else 1)
 
-    def _compute(self, value: ir.Value) -> Value:
+    def _compute(self, value: ir.Scalar) -> LlvmValue:
         k, args = self.k, [self.values[arg] for arg in value.args]
         match value.op, value.index:
             case "constant", _:
@@ -129,16 +131,16 @@ class Scope:
 
     # Indices
 
-    def index(self, index: Index) -> Value:
+    def index(self, index: Index) -> LlvmValue:
         """As a scalar: its value in the first lane."""
         return self._polynomial(index, I64, None)
 
-    def _in_each_lane(self, index: Index) -> Value:
+    def _in_each_lane(self, index: Index) -> LlvmValue:
         if self.lanes is None or self.lanes.variable not in self.kernel.variables_of(index):
             return self.index(index)
         return self._polynomial(index, I32 if _is_small(index) else I64, self.lanes)
 
-    def _polynomial(self, index: Index, type: Type, lanes: Lanes | None) -> Value:
+    def _polynomial(self, index: Index, type: Type, lanes: Lanes | None) -> LlvmValue:
         sums = {False: self.k.constant(0, type), True: self.k.constant(0, type)}  # scalar terms, and vector terms
         for monomial, coefficient in indexing.terms(index):
             product = self.k.constant(coefficient, type)
@@ -147,7 +149,7 @@ class Scope:
             sums[product.type.lanes > 1] += product
         return sums[True] + sums[False]
 
-    def _atom(self, atom: Atom, type: Type, lanes: Lanes | None) -> Value:
+    def _atom(self, atom: Atom, type: Type, lanes: Lanes | None) -> LlvmValue:
         k = self.k
         if isinstance(atom, Indirect):
             return k.resize(self.value(atom.value), type)
@@ -164,7 +166,7 @@ class Scope:
         quotient = ((left ^ sign) // right) ^ sign
         return quotient if atom.op == "//" else left - quotient * right
 
-    def _progression(self, index: Index) -> tuple[Value, Index] | None:
+    def _progression(self, index: Index) -> tuple[LlvmValue, Index] | None:
         """The first lane's index and the step from lane to lane, if that is constant."""
         if self._is_gathered(index):
             return None
@@ -174,7 +176,7 @@ class Scope:
     def _is_gathered(self, index: Index) -> bool:
         return any(self.value(value).type.lanes > 1 for value in ir.indirect_values(index))
 
-    def _nonnegative(self, index: Index) -> Value:
+    def _nonnegative(self, index: Index) -> LlvmValue:
         k = self.k
         first, step = self._progression(index) or (None, 0)
         if first is None or self.lanes is None or not isinstance(step, int) or not 0 < abs(step) < 1 << 20:
@@ -185,10 +187,10 @@ class Scope:
 
     # Memory
 
-    def pointer(self, argument: ir.Argument) -> Value:
+    def pointer(self, argument: ir.Argument) -> LlvmValue:
         return self.k.argument(self._first_argument + argument.position)
 
-    def stored(self, load: ir.Value) -> Value:
+    def stored(self, load: ir.Scalar) -> LlvmValue:
         """What a load reads, in its form in memory."""
         assert load.index is not None
         k, index, pointer, element = self.k, load.index, self.pointer(load.detail), stored_type(load.dtype)
@@ -201,7 +203,7 @@ class Scope:
         if condition is not None:
             mask = k.splat(condition, type.lanes) if mask is None else mask & condition
 
-        def read(mask: Value | None) -> list[Value]:
+        def read(mask: LlvmValue | None) -> list[LlvmValue]:
             if first is not None and isinstance(step, int) and step in DENSE_STEPS:
                 return [self._load_dense(k.offset(pointer, first, element), type, step, mask)]
             return [self._gather(pointer, type, index, mask)]
@@ -214,15 +216,15 @@ class Scope:
             loaded.values = k.branch(k.any(~masked), lambda: read(masked), lambda: read(None))
         return loaded.values[0]
 
-    def _gather(self, pointer: Value, type: Type, index: Index, mask: Value | None) -> Value:
+    def _gather(self, pointer: LlvmValue, type: Type, index: Index, mask: LlvmValue | None) -> LlvmValue:
         """Where a division has long periods, as after a reshape or a roll, most vectors lie within one of them."""
         assert self.lanes is not None
         k = self.k
 
-        def lane_by_lane() -> list[Value]:
+        def lane_by_lane() -> list[LlvmValue]:
             return [k.load(pointer, type, k.splat(self._in_each_lane(index), type.lanes), mask)]
 
-        def whole() -> list[Value]:
+        def whole() -> list[LlvmValue]:
             if step == 0:
                 return [k.splat(k.load(pointer, type.of(1), self.index(index)), type.lanes)]
             return [k.load(pointer, type, self.index(index), mask)]
@@ -237,13 +239,13 @@ class Scope:
             within &= self.index(division.left % division.right) + type.lanes <= period
         return k.branch(within, whole, lane_by_lane)[0]
 
-    def _load_dense(self, address: Value, type: Type, step: int, mask: Value | None) -> Value:
+    def _load_dense(self, address: LlvmValue, type: Type, step: int, mask: LlvmValue | None) -> LlvmValue:
         """Load by whole vectors, none of which reaches past the first or the last element wanted."""
         k, width = self.k, type.lanes
         if step == 1 or width == 1:
             return k.load(address, type, 0, mask)
 
-        def window(start: int) -> Value:
+        def window(start: int) -> LlvmValue:
             if mask is None:
                 return k.load(address, type, start)
             lanes = [(start + n) // step if (start + n) % step == 0 else width for n in range(width)]
@@ -260,7 +262,7 @@ class Scope:
             result = k.shuffle(result, window(start), lanes)
         return result
 
-    def finish(self, stores: Sequence[ir.Store], checks: Sequence[ir.Value] = ()) -> None:
+    def finish(self, stores: Sequence[ir.Store], checks: Sequence[ir.Scalar] = ()) -> None:
         """Do the stores and checks, after all loads, since a kernel may overwrite the element that it reads."""
         for value in ir.roots(stores, checks):
             self.value(value)
@@ -288,7 +290,7 @@ class Scope:
                 k.store(k.interleave(parts), self.pointer(store.target), first, mask)
         return list(left.values())
 
-    def store(self, store: ir.Store, value: Value) -> None:
+    def store(self, store: ir.Store, value: LlvmValue) -> None:
         k, mask = self.k, self.lanes.mask if self.lanes else None
         first, step = self._progression(store.address) or (None, None)
         dense = first is not None and step == 1
@@ -301,7 +303,7 @@ class Scope:
         else:
             self._write(store, value, index, mask)
 
-    def _write(self, store: ir.Store, value: Value, index: Value, mask: Value | None) -> None:
+    def _write(self, store: ir.Store, value: LlvmValue, index: LlvmValue, mask: LlvmValue | None) -> None:
         pointer, dtype = self.pointer(store.target), store.target.dtype
         if store.mode is ir.Mode.SCATTER_ADD:
             old = widen(self.k.load(pointer, stored_type(dtype).of(value.type.lanes), index, mask), dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import Int, Value
+from framejit.compiler.cpu.builder import Int, LlvmValue
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.nest import CACHE_LINE, round_up
 
@@ -16,10 +16,10 @@ class Region(NamedTuple):
     """Equal parts of scratch memory, usually one for each thread, which all threads can read."""
 
     scratch: Scratch
-    start: Value
-    part_bytes: Value
+    start: LlvmValue
+    part_bytes: LlvmValue
 
-    def of(self, part: Value) -> Value:
+    def of(self, part: LlvmValue) -> LlvmValue:
         return part.builder.offset(self.scratch.memory, self.start + part * self.part_bytes)
 
 
@@ -28,11 +28,11 @@ class Scratch:
         self._k = k
         self._bytes = k.constant(0)
 
-    def add(self, part_bytes: Int, parts: Value | None = None) -> Region:
+    def add(self, part_bytes: Int, parts: LlvmValue | None = None) -> Region:
         region = Region(self, self._bytes, round_up(self._k.value(part_bytes), CACHE_LINE) + _GAP)
         self._bytes += region.part_bytes * (self._k.threads if parts is None else parts)
         return region
 
-    def reserve(self, work: Value) -> None:
+    def reserve(self, work: LlvmValue) -> None:
         """Call this once all regions are added, before any is used."""
         _, self.memory = self._k.reserve(work, shared_bytes=self._bytes)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import F32, F64, I32, Operand, Value
+from framejit.compiler.cpu.builder import F32, F64, I32, LlvmValue, Operand
 
 
 class _Format(NamedTuple):
@@ -88,47 +88,47 @@ _SHORT_EXP = (1.0, 0.9999997, 0.4999915, 0.16667637, 0.041897975, 0.008290307)
 _LN2 = math.log(2)
 
 
-def _format(x: Value) -> _Format:
+def _format(x: LlvmValue) -> _Format:
     return _FORMATS[x.type.element]
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: LlvmValue, coefficients: Sequence[float]) -> LlvmValue:
     total = x.builder.constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         total = x.builder.fma(total, x, coefficient)
     return total
 
 
-def bits(x: Value) -> Value:
+def bits(x: LlvmValue) -> LlvmValue:
     return x.builder.cast("bitcast", x, x.type.as_integer)
 
 
-def _from_bits(pattern: Value) -> Value:
+def _from_bits(pattern: LlvmValue) -> LlvmValue:
     return pattern.builder.cast("bitcast", pattern, F32 if pattern.type.bits == 32 else F64)
 
 
-def absolute(x: Value) -> Value:
+def absolute(x: LlvmValue) -> LlvmValue:
     return x.builder.intrinsic("fabs", x)
 
 
-def sqrt(x: Value) -> Value:
+def sqrt(x: LlvmValue) -> LlvmValue:
     return x.builder.intrinsic("sqrt", x)
 
 
-def copysign(magnitude: Operand, sign: Value) -> Value:
+def copysign(magnitude: Operand, sign: LlvmValue) -> LlvmValue:
     return sign.builder.intrinsic("copysign", magnitude, sign)
 
 
-def is_nan(x: Value) -> Value:
+def is_nan(x: LlvmValue) -> LlvmValue:
     return x.builder.compare("uno", x, x)
 
 
-def _clamp(x: Value, low: float, high: float) -> Value:
+def _clamp(x: LlvmValue, low: float, high: float) -> LlvmValue:
     """NaN stays NaN."""
     return x.builder.minimum(high, x.builder.maximum(low, x))
 
 
-def _library_call(name: str, *operands: Value) -> Value:
+def _library_call(name: str, *operands: LlvmValue) -> LlvmValue:
     """Call the C library's function on each lane."""
     b = operands[0].builder
     values = b.unify(*operands)
@@ -142,7 +142,7 @@ def _library_call(name: str, *operands: Value) -> Value:
     return lane.values[0]
 
 
-def _mend(result: Value, hard: Value, name: str, *operands: Value) -> Value:
+def _mend(result: LlvmValue, hard: LlvmValue, name: str, *operands: LlvmValue) -> LlvmValue:
     """Replace the rare lanes that the inline code cannot do with the C library's results."""
     b = result.builder
     with b.when(b.any(hard), [result], rare=True) as mended:
@@ -150,12 +150,12 @@ def _mend(result: Value, hard: Value, name: str, *operands: Value) -> Value:
     return mended.values[0]
 
 
-def _in_double(function: Callable[..., Value], *operands: Value) -> Value:
+def _in_double(function: Callable[..., LlvmValue], *operands: LlvmValue) -> LlvmValue:
     b = operands[0].builder
     return b.resize(function(*(b.resize(operand, F64) for operand in operands)), F32)
 
 
-def _nearest(x: Value, scale: float, offset: int = 0) -> tuple[Value, Value]:
+def _nearest(x: LlvmValue, scale: float, offset: int = 0) -> tuple[LlvmValue, LlvmValue]:
     """`x * scale` rounded to a whole number: as a float, and plus `offset` in the low bits of an integer."""
     shifter = 1.5 * 2 ** _format(x).fraction_bits + offset
     shifted = x.builder.fma(x, scale, shifter)
@@ -165,7 +165,7 @@ def _nearest(x: Value, scale: float, offset: int = 0) -> tuple[Value, Value]:
 # Exponentials
 
 
-def _reduce_by_ln2(x: Value, offset: int) -> tuple[Value, Value]:
+def _reduce_by_ln2(x: LlvmValue, offset: int) -> tuple[LlvmValue, LlvmValue]:
     """Split x into `r + n ln 2`. Gives r, and `n + offset` in the low bits of an integer."""
     n, pattern = _nearest(x, 1 / _LN2, offset)
     for term in _format(x).ln2:
@@ -173,7 +173,7 @@ def _reduce_by_ln2(x: Value, offset: int) -> tuple[Value, Value]:
     return x, pattern
 
 
-def _exp_scaled(r: Value, pattern: Value) -> Value:
+def _exp_scaled(r: LlvmValue, pattern: LlvmValue) -> LlvmValue:
     """`exp(r) * 2**n`, given n plus twice the bias. Two factors reach the subnormals and infinity."""
     form = _format(r)
     first = (pattern << (form.fraction_bits - 1)) & ((2 * form.bias + 1) << form.fraction_bits)
@@ -181,13 +181,13 @@ def _exp_scaled(r: Value, pattern: Value) -> Value:
     return _polynomial(r, (1, 1, *form.exp)) * _from_bits(first) * _from_bits(second)
 
 
-def exp(x: Value) -> Value:
+def exp(x: LlvmValue) -> LlvmValue:
     # At the lower limit a factor is exactly zero: -inf, common in masks, causes no slow underflow.
     bias = _format(x).bias
     return _exp_scaled(*_reduce_by_ln2(_clamp(x, -2 * bias * _LN2, 1.25 * bias * _LN2), 2 * bias))
 
 
-def exp_of_nonpositive(x: Value) -> Value:
+def exp_of_nonpositive(x: LlvmValue) -> LlvmValue:
     """A shorter `exp`, for an element less its row's maximum: NaN, or x <= 0.
 
     Its error grows with |x|, but more slowly than the one that rounding that difference has already caused.
@@ -201,14 +201,14 @@ def exp_of_nonpositive(x: Value) -> Value:
     return lowered * _from_bits(pattern << form.fraction_bits)
 
 
-def exp2(x: Value) -> Value:
+def exp2(x: LlvmValue) -> LlvmValue:
     bias = _format(x).bias
     x = _clamp(x, -1.25 * bias, 1.25 * bias)
     n, pattern = _nearest(x, 1, 2 * bias)
     return _exp_scaled((x - n) * _LN2, pattern)
 
 
-def _expm1_moderate(x: Value) -> Value:
+def _expm1_moderate(x: LlvmValue) -> LlvmValue:
     """For |x| < 80."""
     b, form = x.builder, _format(x)
     r, pattern = _reduce_by_ln2(x, form.bias)
@@ -216,39 +216,39 @@ def _expm1_moderate(x: Value) -> Value:
     return b.fma(scale, b.fma(r * r, _polynomial(r, form.exp), r), scale - 1)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: LlvmValue) -> LlvmValue:
     moderate = copysign(_expm1_moderate(_clamp(x, -50, 50)), x)
     return x.builder.select(x > 50, exp(x), moderate)
 
 
-def sigmoid(x: Value) -> Value:
+def sigmoid(x: LlvmValue) -> LlvmValue:
     return 1 / (1 + exp(-x))
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: LlvmValue) -> LlvmValue:
     size = x.builder.minimum(20, absolute(x))
     grown = _expm1_moderate(size + size)
     return copysign(grown / (grown + 2), x)
 
 
-def _half_exp(size: Value) -> Value:
+def _half_exp(size: LlvmValue) -> LlvmValue:
     """`exp(size) / 2`, which is finite a little further than exp is."""
     root = exp(size * 0.5)
     return root * 0.5 * root
 
 
-def sinh(x: Value) -> Value:
+def sinh(x: LlvmValue) -> LlvmValue:
     size = absolute(x)
     grown = _expm1_moderate(x.builder.minimum(50, size))
     return copysign(x.builder.select(size > 50, _half_exp(size), 0.5 * (grown + grown / (grown + 1))), x)
 
 
-def cosh(x: Value) -> Value:
+def cosh(x: LlvmValue) -> LlvmValue:
     half = _half_exp(absolute(x))
     return half + 0.25 / half
 
 
-def _erfc_of_size(x: Value) -> Value:
+def _erfc_of_size(x: LlvmValue) -> LlvmValue:
     b, form = x.builder, _format(x)
     size = b.minimum(form.erfc_limit, absolute(x))
     scaled, square = _polynomial((size - 3) / (size + 3), form.erfc) / b.fma(size, 2, 1), size * size
@@ -256,12 +256,12 @@ def _erfc_of_size(x: Value) -> Value:
     return b.fma(-lost, scaled, scaled) * exp(-square)
 
 
-def erfc(x: Value) -> Value:
+def erfc(x: LlvmValue) -> LlvmValue:
     tail = _erfc_of_size(x)
     return x.builder.select(x < 0, 2 - tail, x.builder.select(x.eq(0), 1, tail))
 
 
-def erf(x: Value) -> Value:
+def erf(x: LlvmValue) -> LlvmValue:
     if x.type.element == "double":
         near_zero = x * _polynomial(x * x, _ERF_NEAR_ZERO)
         return x.builder.select(absolute(x) < 1, near_zero, copysign(1 - _erfc_of_size(x), x))
@@ -272,7 +272,7 @@ def erf(x: Value) -> Value:
 # Logarithms
 
 
-def _logarithm(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def _logarithm(x: LlvmValue, combine: Callable[[LlvmValue, LlvmValue], LlvmValue]) -> LlvmValue:
     """`combine(e, log(m))`, where `x = m * 2**e` and m is near 1."""
     b, form = x.builder, _format(x)
     subnormal = x < 2.0 ** (1 - form.bias)
@@ -288,29 +288,29 @@ def _logarithm(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return b.select((x > 0) & (x < math.inf), result, special)
 
 
-def log(x: Value) -> Value:
+def log(x: LlvmValue) -> LlvmValue:
     high, low = _format(x).ln2
     return _logarithm(x, lambda e, rest: x.builder.fma(e, high, x.builder.fma(e, low, rest)))
 
 
-def log2(x: Value) -> Value:
+def log2(x: LlvmValue) -> LlvmValue:
     return _logarithm(x, lambda e, rest: x.builder.fma(rest, 1 / _LN2, e))
 
 
-def log10(x: Value) -> Value:
+def log10(x: LlvmValue) -> LlvmValue:
     """Exact at the powers of ten, which takes more precision than x has."""
     if x.type.element == "double":
         return _library_call("log10", x)
     return _in_double(lambda wide: log(wide) * (1 / math.log(10)), x)
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: LlvmValue) -> LlvmValue:
     rounded = x + 1
     lost = x.builder.select((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
     return x.builder.select(x.eq(0), x, log(rounded) + lost)
 
 
-def power(base: Value, exponent: Value) -> Value:
+def power(base: LlvmValue, exponent: LlvmValue) -> LlvmValue:
     b = base.builder
     base, exponent = b.unify(base, exponent)
     if base.type.element == "double":
@@ -324,23 +324,23 @@ def power(base: Value, exponent: Value) -> Value:
     return b.select((base < 0) & (size < math.inf) & ~whole, math.nan, result)
 
 
-def _log_of_double(x: Value, small: Value, large: Value) -> Value:
+def _log_of_double(x: LlvmValue, small: LlvmValue, large: LlvmValue) -> LlvmValue:
     """`log1p(small)`, or `log(2 x)` where x is so large that they agree."""
     b = x.builder
     return log1p(b.select(large, x, small)) + b.select(large, b.constant(_LN2, x.type), 0)
 
 
-def asinh(x: Value) -> Value:
+def asinh(x: LlvmValue) -> LlvmValue:
     size = absolute(x)
     return copysign(_log_of_double(size, size + size * size / (1 + sqrt(1 + size * size)), size > 1e17), x)
 
 
-def acosh(x: Value) -> Value:
+def acosh(x: LlvmValue) -> LlvmValue:
     past = x - 1
     return x.builder.select(x < 1, math.nan, _log_of_double(x, past + sqrt(past * (x + 1)), x > 1e17))
 
 
-def atanh(x: Value) -> Value:
+def atanh(x: LlvmValue) -> LlvmValue:
     size = absolute(x)
     return copysign(0.5 * log1p((size + size) / (1 - size)), x)
 
@@ -348,7 +348,7 @@ def atanh(x: Value) -> Value:
 # Trigonometry
 
 
-def _quarter_turns(x: Value) -> tuple[Value, Value, Value]:
+def _quarter_turns(x: LlvmValue) -> tuple[LlvmValue, LlvmValue, LlvmValue]:
     """Split x into `r + n pi/2`. Gives sin r, cos r, and n in the low bits of an integer."""
     b, form = x.builder, _format(x)
     n, pattern = _nearest(x, 2 / math.pi)
@@ -360,29 +360,29 @@ def _quarter_turns(x: Value) -> tuple[Value, Value, Value]:
     return sine, _polynomial(square, (1, *form.cos)), pattern
 
 
-def _sine_ahead(x: Value, name: str, quarters: int) -> Value:
+def _sine_ahead(x: LlvmValue, name: str, quarters: int) -> LlvmValue:
     sine, cosine, turns = _quarter_turns(x)
     turns += quarters
     result = bits(x.builder.select((turns & 1).eq(0), sine, cosine)) ^ ((turns & 2) << (x.type.bits - 2))
     return _mend(_from_bits(result), absolute(x) > _format(x).trig_limit, name, x)
 
 
-def sin(x: Value) -> Value:
+def sin(x: LlvmValue) -> LlvmValue:
     return _sine_ahead(x, "sin", 0)
 
 
-def cos(x: Value) -> Value:
+def cos(x: LlvmValue) -> LlvmValue:
     return _sine_ahead(x, "cos", 1)
 
 
-def tan(x: Value) -> Value:
+def tan(x: LlvmValue) -> LlvmValue:
     sine, cosine, turns = _quarter_turns(x)
     even = (turns & 1).eq(0)
     result = x.builder.select(even, sine, -cosine) / x.builder.select(even, cosine, sine)
     return _mend(result, absolute(x) > _format(x).trig_limit, "tan", x)
 
 
-def atan2(y: Value, x: Operand) -> Value:
+def atan2(y: LlvmValue, x: Operand) -> LlvmValue:
     b = y.builder
     y, x = b.unify(y, x)
     up, across = absolute(y), absolute(x)
@@ -394,22 +394,22 @@ def atan2(y: Value, x: Operand) -> Value:
     return copysign(b.select(bits(x) < 0, math.pi - angle, angle), y)
 
 
-def atan(x: Value) -> Value:
+def atan(x: LlvmValue) -> LlvmValue:
     return atan2(x, 1)
 
 
-def asin(x: Value) -> Value:
+def asin(x: LlvmValue) -> LlvmValue:
     return atan2(x, sqrt((1 - x) * (1 + x)))
 
 
-def acos(x: Value) -> Value:
+def acos(x: LlvmValue) -> LlvmValue:
     return atan2(sqrt((1 - x) * (1 + x)), x)
 
 
 # Remainders
 
 
-def fmod(x: Value, y: Value) -> Value:
+def fmod(x: LlvmValue, y: LlvmValue) -> LlvmValue:
     """Exact, with the sign of x."""
     b = x.builder
     x, y = b.unify(x, y)

@@ -12,12 +12,12 @@ from framejit.compiler.gpu import spelling
 from framejit.compiler.gpu.space import Space
 from framejit.compiler.gpu.tiling import Tiling
 from framejit.compiler.index import Index, Var
-from framejit.compiler.ir import Mode, Store, Value, indirect_values
+from framejit.compiler.ir import Mode, Scalar, Store, indirect_values
 
-Effect = Store | Value  # a value is a check
+Effect = Store | Scalar  # a value is a check
 
 
-def needs_of(effect: Effect) -> tuple[Value, ...]:
+def needs_of(effect: Effect) -> tuple[Scalar, ...]:
     return (*indirect_values(effect.address), effect.value) if isinstance(effect, Store) else (effect,)
 
 
@@ -27,7 +27,7 @@ class Function:
     def __init__(self, space: Space, tiling: Tiling) -> None:
         self.space, self.tiling, self.kernel = space, tiling, space.kernel
         self.names = {value: f"v{number}" for number, value in enumerate(self.kernel.values)}
-        self.known: set[Value] = set()
+        self.known: set[Scalar] = set()
         self.tile = f"({tiling.rows}, {tiling.columns})" if space.column else f"({tiling.rows},)"
         self.index_type = "tl.int64" if tiling.is_wide else "tl.int32"
         self.lines: list[str] = []
@@ -63,11 +63,11 @@ class Function:
     def index(self, index: Index) -> str:
         return spelling.index(index, lambda value: f"{self.names[value]}.to({self.index_type})")
 
-    def define(self, value: Value, source: str) -> None:
+    def define(self, value: Scalar, source: str) -> None:
         self.line(f"{self.names[value]} = {source}")
         self.known.add(value)
 
-    def missing(self, wanted: Iterable[Value]) -> list[Value]:
+    def missing(self, wanted: Iterable[Scalar]) -> list[Scalar]:
         """What has yet to be computed for these values, in order."""
         needed = set(wanted) - self.known
         for value in reversed(self.kernel.values):
@@ -75,11 +75,11 @@ class Function:
                 needed.update(source for source in value.inputs if source not in self.known)
         return [value for value in self.kernel.values if value in needed]
 
-    def compute(self, wanted: Iterable[Value]) -> None:
+    def compute(self, wanted: Iterable[Scalar]) -> None:
         for value in self.missing(wanted):
             self.define(value, self._source(value))
 
-    def _source(self, value: Value) -> str:
+    def _source(self, value: Scalar) -> str:
         operands = [self.names[arg] for arg in value.args]
         match value.op:
             case "constant":
@@ -100,14 +100,14 @@ class Function:
                 return self._scan(value)
         return spelling.operation(value.op, value.dtype, *operands)
 
-    def _load(self, value: Value, condition: list[str]) -> str:
+    def _load(self, value: Scalar, condition: list[str]) -> str:
         address = f"a{value.detail.position} + ({self.index(value.index or 0)})"
         if condition and not self.kernel.variables_of(value.index or 0):
             address = f"tl.broadcast({address}, {condition[0]})[0]"
         masks = self.masks(self.kernel.variables[value]) + condition
         return f"tl.load({address}{masked(masks)}{', other=0' * bool(condition)})"
 
-    def terms(self, value: Value) -> str:
+    def terms(self, value: Scalar) -> str:
         """A whole tile of what a reduction or scan combines, with its identity beyond the end of the row."""
         source = self.names[value.args[0]]
         if self.masks(self.kernel.reduced):
@@ -122,7 +122,7 @@ class Function:
         self.combiners[name] = f"def {name}(a, b):\n    return {spelling.operation(op, dtype, 'a', 'b')}"
         return name
 
-    def _scan(self, value: Value) -> str:
+    def _scan(self, value: Scalar) -> str:
         """In a loop, `<name>_carry` holds what the earlier tiles came to."""
         name, op, terms = self.names[value], value.detail, self.terms(value)
         scanned = f"tl.associative_scan({terms}, 1, {self._combiner(op, value.dtype)})"

@@ -19,7 +19,7 @@ from framejit.compiler.gpu.function import Effect, Function, masked, needs_of
 from framejit.compiler.gpu.space import Space
 from framejit.compiler.gpu.tiling import Tiling
 from framejit.compiler.index import symbol, var
-from framejit.compiler.ir import Argument, Kernel, Mode, Store, Value
+from framejit.compiler.ir import Argument, Kernel, Mode, Scalar, Store
 
 
 class Phase(NamedTuple):
@@ -36,7 +36,7 @@ def write_phases(space: Space, tiling: Tiling, multiples: Sequence[bool]) -> lis
     return [_Writer(space, tiling).write(run, multiples) for run in runs]
 
 
-def split_values(space: Space, tiling: Tiling) -> list[Value]:
+def split_values(space: Space, tiling: Tiling) -> list[Scalar]:
     return [value for value in space.kernel.values if value.op == "reduce"] if tiling.is_split else []
 
 
@@ -123,7 +123,7 @@ class _Writer(Function):
         address = f"sums{number} + (group * ({self.index(column.size)}) + column)"
         self.line(f"tl.store({address}, {total}{masked(self.masks([column]))})")
 
-    def _work(self, stage: int) -> tuple[list[Value], list[Effect], list[Store]]:
+    def _work(self, stage: int) -> tuple[list[Scalar], list[Effect], list[Store]]:
         """The reductions, effects and column sums of the pass that follows this many others."""
 
         def is_due(effect: Effect) -> bool:
@@ -145,7 +145,7 @@ class _Writer(Function):
         if stages[-1] == self.space.last_stage:
             self.perform(filter(self.is_per_row, self._effects))
 
-    def _write_pass(self, reductions: list[Value], effects: list[Effect], sums: list[Store]) -> None:
+    def _write_pass(self, reductions: list[Scalar], effects: list[Effect], sums: list[Store]) -> None:
         (column,), width = self.kernel.reduced, self.tiling.columns
         wanted = [value.args[0] for value in reductions] + [v for effect in (*effects, *sums) for v in needs_of(effect)]
         self.compute(value for value in self.missing(wanted) if column not in self.kernel.variables[value])
@@ -169,10 +169,10 @@ class _Writer(Function):
                 masks = masked(self.masks([self.space.row]))
                 self.line(f"tl.store({self._part_address(value, 'part')}, {self.names[value]}{masks})")
 
-    def _part_address(self, value: Value, part: str) -> str:
+    def _part_address(self, value: Scalar, part: str) -> str:
         return f"{self.names[value]}_parts + ({part} * ({self.index(self.space.row.size)}) + row)"
 
-    def _combine_parts(self, reductions: list[Value]) -> None:
+    def _combine_parts(self, reductions: list[Scalar]) -> None:
         self.line(f"each_part = tl.arange(0, {self.tiling.most_parts})[None, :]")
         self.line("in_parts = each_part < parts")
         masks = masked([*self.masks([self.space.row]), "in_parts"])

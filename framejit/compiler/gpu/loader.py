@@ -15,7 +15,7 @@ from framejit.compiler.gpu.launcher import Launcher
 from framejit.compiler.gpu.replay import Program, replayed
 from framejit.compiler.gpu.target import TARGET
 from framejit.compiler.index import hint
-from framejit.compiler.ir import Kernel, Scalar
+from framejit.compiler.ir import Kernel, ScalarArgument
 from framejit.compiler.pipeline import schedule_graph
 from framejit.compiler.runtime.loader import write_blueprint
 from framejit.compiler.runtime.program import ProgramWriter
@@ -23,7 +23,7 @@ from framejit.compiler.schedule import Launch, Schedule
 from framejit.compiler.target import Target
 from framejit.support.records import GraphRecord
 
-_UNDO_LOG = Scalar("undo log")  # an extra input: a list, for each call, of what takes its writes to inputs back
+_UNDO_LOG = ScalarArgument("undo log")  # an extra input: a list, for each call, of what takes its writes to inputs back
 
 
 def compile_with_gpus(

@@ -9,7 +9,7 @@ import torch
 
 from framejit.compiler import index as indexing
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Size, Var, at_most
-from framejit.compiler.ir import HALVES, MATH, Value, dtype_name
+from framejit.compiler.ir import HALVES, MATH, Scalar, dtype_name
 
 _POINTEES = {
     torch.bool: "i1",
@@ -59,7 +59,7 @@ def pointer_type(to: torch.dtype) -> str:
     return f"*{_POINTEES[to]}"
 
 
-def constant(value: Value, shape: str = "()") -> str:
+def constant(value: Scalar, shape: str = "()") -> str:
     number = value.detail
     literal = repr(number) if math.isfinite(number) else f'float("{number}")'
     wide = dtype(torch.float32 if value.dtype in HALVES else value.dtype)
@@ -89,7 +89,7 @@ def cast(operand: str, source: torch.dtype, result: torch.dtype) -> str:
     return f"{operand}{'.to(tl.int64)' * wraps}.to({dtype(result)})"
 
 
-def index(expression: Index, name_of: Callable[[Value], str]) -> str:
+def index(expression: Index, name_of: Callable[[Scalar], str]) -> str:
     def factor(atom: Atom) -> str:
         if isinstance(atom, (Var, Size)):
             return atom.name

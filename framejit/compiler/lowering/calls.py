@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from framejit.compiler.index import Expr, Size
-from framejit.compiler.ir import Scalar
+from framejit.compiler.ir import ScalarArgument
 from framejit.compiler.layout import Layout, same_strides
 from framejit.compiler.lowering.context import Context
 from framejit.compiler.lowering.operand import Operand
@@ -20,12 +20,12 @@ from framejit.compiler.schedule import Binding, Buffer, Call, Kind, View
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-class Opaque(Scalar):
+class Opaque(ScalarArgument):
     """A run-time object that only calls can use, such as a sparse tensor."""
 
 
-class Flag(Scalar):
-    """A run-time bool. Lowerings take every `Scalar` for a float, so they never get one of these."""
+class Flag(ScalarArgument):
+    """A run-time bool. Lowerings take every `ScalarArgument` for a float, so they never get one of these."""
 
 
 def is_plain(example: Any) -> bool:
@@ -57,12 +57,14 @@ class Calls:
         result, bindings = self._slots(example, Kind.RESULT)
         call = Call(function, args, kwargs, result, tuple(bindings))
         inputs = leaves((args, kwargs))
-        on_numbers = inputs and all(isinstance(x, (int, float, Expr, Scalar)) and type(x) is not Opaque for x in inputs)
+        on_numbers = inputs and all(
+            isinstance(x, (int, float, Expr, ScalarArgument)) and type(x) is not Opaque for x in inputs
+        )
         if schema is None and on_numbers and (example is None or isinstance(example, _NUMBERS)):
             self._add_arithmetic(call)
             return result
         # Whether an operator accepts a number is known only once the number is.
-        self.add(call, fallible or any(isinstance(x, (Expr, Scalar)) for x in inputs))
+        self.add(call, fallible or any(isinstance(x, (Expr, ScalarArgument)) for x in inputs))
         if may_share:
             self._program.pinned.update(viewed(inputs), (x for x in leaves(result) if isinstance(x, Buffer)))
         if any(isinstance(x, torch.Tensor) for x in leaves(example)):
@@ -71,7 +73,7 @@ class Calls:
 
     def add(self, call: Call, fallible: bool) -> None:
         self._program.nodes.append(CallNode(call, fallible))
-        self._program.late.update(x for x in leaves(call.result) if isinstance(x, (Size, Scalar)))
+        self._program.late.update(x for x in leaves(call.result) if isinstance(x, (Size, ScalarArgument)))
         self._program.late.update(binding.symbol for binding in call.bindings)
 
     def in_memory(self, x: Any) -> Any:
@@ -92,7 +94,7 @@ class Calls:
         needed = (
             x for arg in leaves((call.args, call.kwargs)) for x in (arg.atoms if isinstance(arg, Expr) else [arg])
         )
-        if any(isinstance(x, (Size, Scalar)) and x in self._program.late for x in needed):
+        if any(isinstance(x, (Size, ScalarArgument)) and x in self._program.late for x in needed):
             self.add(call, fallible=True)
         else:
             self._program.prologue.append(call)
@@ -101,7 +103,7 @@ class Calls:
         """Where run-time values like these examples go, and the size symbols that they bind."""
         tensors: dict[Buffer, torch.Tensor] = {}
 
-        def slot(example: Any) -> Buffer | Size | Scalar | None:
+        def slot(example: Any) -> Buffer | Size | ScalarArgument | None:
             if is_plain(example):
                 buffer = self._context.buffer(Layout((), (), example.dtype), example.device, kind)
                 tensors[buffer] = example
@@ -112,7 +114,7 @@ class Calls:
                 return self.symbols.fresh(example)
             if isinstance(example, (bool, torch.SymBool)):
                 return Flag(next(self._scalar_names))
-            return (Scalar if isinstance(example, _NUMBERS) else Opaque)(next(self._scalar_names))
+            return (ScalarArgument if isinstance(example, _NUMBERS) else Opaque)(next(self._scalar_names))
 
         return map_leaves(examples, slot), self._bindings(tensors)
 
@@ -136,6 +138,6 @@ class Calls:
         if isinstance(slots, Buffer):
             slots.sizes, slots.strides, _ = self.symbols.layout(examples)
             return self._context.stored(slots)
-        if isinstance(slots, (list, tuple)) and not isinstance(slots, Scalar):
+        if isinstance(slots, (list, tuple)) and not isinstance(slots, ScalarArgument):
             return [self._contents(slot, example) for slot, example in zip(slots, examples, strict=True)]
         return slots

@@ -11,7 +11,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Expr, Index, Var, at_most, dot, hint, product, var
-from framejit.compiler.ir import Mode, Scalar, Store, Value, in_order
+from framejit.compiler.ir import Mode, Scalar, ScalarArgument, Store, in_order
 from framejit.compiler.layout import (
     Layout,
     Sizes,
@@ -29,7 +29,7 @@ from framejit.compiler.program import Function, Loop, Program, TemplateNode
 from framejit.compiler.schedule import Buffer, Kind, Template, TemplateLaunch, View
 from framejit.compiler.target import Target
 
-Number: TypeAlias = bool | int | float | Expr | Scalar  # a Python number, perhaps known only at run time
+Number: TypeAlias = bool | int | float | Expr | ScalarArgument  # a Python number, perhaps known only at run time
 Position: TypeAlias = tuple[Index, ...]
 
 # A longer formula is stored, which bounds both a kernel's size and the work of inlining.
@@ -75,10 +75,10 @@ class Context:
     def result(self) -> Layout:
         return self.results[0]
 
-    def number(self, number: Number, dtype: torch.dtype, *, checked: bool = False) -> Value:
+    def number(self, number: Number, dtype: torch.dtype, *, checked: bool = False) -> Scalar:
         """A Python number in a dtype. With `checked`, eager raises if it does not fit."""
-        if isinstance(number, (Scalar, Expr)):
-            value = ops.scalar(number) if isinstance(number, Scalar) else ops.index(number)
+        if isinstance(number, (ScalarArgument, Expr)):
+            value = ops.scalar(number) if isinstance(number, ScalarArgument) else ops.index(number)
             if checked:
                 self.check((), lambda _: _fits(value, dtype))
             return ops.cast(value, dtype)
@@ -89,7 +89,7 @@ class Context:
             require(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max)
         return ops.constant(number, dtype)
 
-    def pointwise(self, element: Callable[[Position], Value], layout: Layout | None = None) -> Operand:
+    def pointwise(self, element: Callable[[Position], Scalar], layout: Layout | None = None) -> Operand:
         """A tensor given by a formula, which is cast to the layout's dtype. By default it is the operator's result."""
         layout = layout or self.result
         empty = 0 in layout.sizes
@@ -164,7 +164,7 @@ class Context:
         parallel: tuple[Var, ...],
         reduced: tuple[Var, ...],
         address: Index,
-        value: Value,
+        value: Scalar,
         origin: Storage | None = None,
     ) -> Buffer:
         """A buffer that one loop fills. Asking again for the same contents gives the same buffer."""
@@ -188,7 +188,7 @@ class Context:
         if all(variable.size != 0 for variable in loop.parallel + loop.reduced):
             self.program.nodes.append(loop)
 
-    def _require_supported(self, values: Iterable[Value]) -> None:
+    def _require_supported(self, values: Iterable[Scalar]) -> None:
         require(not self.target.missing or not any(value.op in self.target.missing for value in values))
 
     def write(
@@ -196,7 +196,7 @@ class Context:
         buffer: Buffer,
         index: Iterable[Index],
         address: Index,
-        value: Value,
+        value: Scalar,
         mode: Mode = Mode.SET,
         colliding: Sequence[Var] = (),
         is_piece: bool = False,
@@ -234,7 +234,7 @@ class Context:
         self.add(loop)
         return buffer, source
 
-    def check(self, sizes: Sizes, condition: Callable[[Position], Value]) -> None:
+    def check(self, sizes: Sizes, condition: Callable[[Position], Scalar]) -> None:
         """Fail at run time, as eager would, unless the condition holds at every position. Nothing removes a check."""
         index = positions(sizes)
         holds = condition(index)
@@ -278,7 +278,7 @@ class Context:
         template: Template,
         inputs: Sequence[View],
         outputs: Sequence[tuple[Any, ...]],
-        scalars: Sequence[Scalar] = (),
+        scalars: Sequence[ScalarArgument] = (),
         functions: Sequence[Function] = (),
         epilogue: bool = True,
     ) -> list[Operand]:
@@ -296,7 +296,7 @@ class Context:
         return [self.stored(buffer) for buffer in buffers]
 
 
-def _fits(number: Value, dtype: torch.dtype) -> Value:
+def _fits(number: Scalar, dtype: torch.dtype) -> Scalar:
     """Whether eager converts a float64 or an int64 to a dtype without raising."""
     is_float = number.dtype.is_floating_point
     holds_any_int = dtype in (torch.float32, torch.bfloat16)

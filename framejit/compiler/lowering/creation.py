@@ -8,7 +8,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Expr, Index, at_most
-from framejit.compiler.ir import FLOATS, INTEGERS, Value
+from framejit.compiler.ir import FLOATS, INTEGERS, Scalar
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
@@ -52,7 +52,7 @@ def arange(cx: Context, start: Any, end: Any, step: Any = 1, **options: Any) -> 
     whole = all(isinstance(number, (int, Expr)) for number in (start, end, step))
     require(not options.get("pin_memory") and (dtype in FLOATS or (whole and dtype in INTEGERS)))
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         if whole:
             return ops.index(start + index[0] * step)
         position = ops.cast(ops.index(index[0]), torch.float64)
@@ -68,7 +68,7 @@ def linspace(cx: Context, start: Number, end: Number, steps: Index, **options: A
     first, last = cx.number(start, dtype, checked=True), cx.number(end, dtype, checked=True)
     step = (last - first) / cx.number(steps - 1, dtype)
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         # Each half counts from its own end, so both ends are exact.
         rising = ops.apply("fma", step, cx.number(index[0], dtype), first)
         falling = ops.apply("fma", -step, cx.number(steps - 1 - index[0], dtype), last)

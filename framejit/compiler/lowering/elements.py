@@ -9,7 +9,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Expr
-from framejit.compiler.ir import FLOATS, HALVES, Value
+from framejit.compiler.ir import FLOATS, HALVES, Scalar
 from framejit.compiler.lowering.context import Number, require
 from framejit.compiler.lowering.operand import Operand
 
@@ -21,7 +21,7 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else torch.uint8 if dtype == torch.bool else dtype
 
 
-def widen(value: Value) -> Value:
+def widen(value: Scalar) -> Scalar:
     return ops.cast(value, arithmetic_dtype(value.dtype))
 
 
@@ -48,37 +48,37 @@ def wrap_dim(dim: int, rank: int) -> int:
     return dim % rank
 
 
-def equal(left: Value, right: Value | float) -> Value:
+def equal(left: Scalar, right: Scalar | float) -> Scalar:
     return ops.apply("eq", left, right)
 
 
-def differs(left: Value, right: Value | float) -> Value:
+def differs(left: Scalar, right: Scalar | float) -> Scalar:
     return ops.apply("ne", left, right)
 
 
-def is_nan(x: Value) -> Value:
+def is_nan(x: Scalar) -> Scalar:
     return differs(x, x) if x.dtype.is_floating_point else ops.FALSE
 
 
-def maximum(left: Value, right: Value | float) -> Value:
+def maximum(left: Scalar, right: Scalar | float) -> Scalar:
     return ops.apply("maximum", left, right)
 
 
-def minimum(left: Value, right: Value | float) -> Value:
+def minimum(left: Scalar, right: Scalar | float) -> Scalar:
     return ops.apply("minimum", left, right)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Scalar) -> Scalar:
     return ops.apply("exp", x)
 
 
-def log(x: Value) -> Value:
+def log(x: Scalar) -> Scalar:
     return ops.apply("log", x)
 
 
-def rsqrt(x: Value) -> Value:
+def rsqrt(x: Scalar) -> Scalar:
     return 1 / ops.apply("sqrt", x)
 
 
-def multiply_add(a: Value, b: Value | float, c: Value) -> Value:
+def multiply_add(a: Scalar, b: Scalar | float, c: Scalar) -> Scalar:
     return ops.apply("fma", a, b, c) if a.dtype.is_floating_point else a * b + c

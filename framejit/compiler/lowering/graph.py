@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from framejit.compiler.index import Expr, hint
-from framejit.compiler.ir import DTYPES, Scalar
+from framejit.compiler.ir import DTYPES, ScalarArgument
 from framejit.compiler.layout import Layout, dense_strides, is_nested, same_strides
 from framejit.compiler.lowering.calls import Calls, Flag, Opaque, is_plain
 from framejit.compiler.lowering.context import Context, Unsupported, require
@@ -74,7 +74,11 @@ class _GraphLowering:
 
     def _evaluate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target, example = node.target, node.meta.get("val")
-        if target is operator.getitem and isinstance(args[0], (list, tuple)) and not isinstance(args[0], Scalar):
+        if (
+            target is operator.getitem
+            and isinstance(args[0], (list, tuple))
+            and not isinstance(args[0], ScalarArgument)
+        ):
             return self._settle(node, args[0][args[1]])
         if (target is SIZE or target is STRIDE) and isinstance(args[0], Operand):
             return (args[0].sizes if target is SIZE else args[0].strides)[args[1]]

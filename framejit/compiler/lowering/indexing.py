@@ -13,7 +13,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, hint, product
-from framejit.compiler.ir import FLOATS, NUMBERS, Mode, Value
+from framejit.compiler.ir import FLOATS, NUMBERS, Mode, Scalar
 from framejit.compiler.layout import Layout, Sizes, positions
 from framejit.compiler.lowering.context import Context, Number, Position, require, variables
 from framejit.compiler.lowering.elements import equal, wrap_dim
@@ -29,7 +29,7 @@ def lookup(cx: Context, indices: Operand, size: Index, *, wraps: bool = False) -
     require(indices.dtype in (torch.int32, torch.int64) and at_most(1, size))
     cx.reused(indices)
 
-    def selected(index: Sequence[Index]) -> Value:
+    def selected(index: Sequence[Index]) -> Scalar:
         value = ops.cast(indices.load(index), torch.int64)
         return ops.where(value < 0, value + ops.index(size), value) if wraps else value
 
@@ -213,7 +213,7 @@ def embedding_backward(
     require(not scale_by_frequency and grad.sizes[:-1] == indices.sizes)
     row = lookup(cx, indices, rows)
 
-    def counted(index: Position) -> Value:
+    def counted(index: Position) -> Scalar:
         is_padding = equal(ops.cast(indices.load(index[:-1]), torch.int64), ops.index(padding_row))
         return grad.load(index) if padding_row == -1 else ops.where(is_padding, 0, grad.load(index))
 

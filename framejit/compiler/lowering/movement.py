@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, maximum, minimum
-from framejit.compiler.ir import Value, indirect_values
+from framejit.compiler.ir import Scalar, indirect_values
 from framejit.compiler.layout import Sizes, extent, is_dense, is_nested, positions, unravel
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.elements import wrap_dim
@@ -33,7 +33,7 @@ def cat(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
     pieces = [x for x in pieces if 0 not in x.sizes]
     starts = list(itertools.accumulate((x.sizes[dim] for x in pieces), initial=0))
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         value = None
         for x, start in zip(pieces, starts, strict=False):
             inside = ops.in_range(index[dim] - start, x.sizes[dim])
@@ -59,12 +59,12 @@ def stack(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
     return cat(cx, [x.unsqueeze(dim) for x in tensors], dim)
 
 
-def _placed(cx: Context, x: Operand, starts: Sequence[Index], fill: Value) -> Operand:
+def _placed(cx: Context, x: Operand, starts: Sequence[Index], fill: Scalar) -> Operand:
     """`x` with its first element at `starts`, and `fill` all around."""
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         inner = [at - start for at, start in zip(index, starts, strict=True)]
-        inside = functools.reduce(Value.__and__, map(ops.in_range, inner, x.sizes), ops.TRUE)
+        inside = functools.reduce(Scalar.__and__, map(ops.in_range, inner, x.sizes), ops.TRUE)
         return ops.where(inside, x.load(inner, inside), fill)
 
     return cx.pointwise(element)
@@ -215,7 +215,7 @@ def flip(cx: Context, x: Operand, dims: Sequence[int]) -> Operand:
 def roll(cx: Context, x: Operand, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Operand:
     require(x.rank and len(shifts) == len(dims) > 0 and all(at_most(1, size) for size in x.sizes))
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         for shift, given in zip(shifts, dims, strict=True):
             dim = wrap_dim(given, x.rank)
             index = replaced(index, dim, (index[dim] - shift) % x.sizes[dim])
@@ -236,7 +236,7 @@ def repeat(cx: Context, x: Operand, repeats: Sequence[Index]) -> Operand:
 def _triangle(sign: int, cx: Context, x: Operand, diagonal: Index = 0) -> Operand:
     require(x.rank >= 2 and (not isinstance(diagonal, int) or abs(diagonal) < 1 << 31))
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         # Select rather than multiply by a mask: NaN * 0 is NaN.
         return ops.where(ops.nonnegative(sign * (index[-1] - index[-2] - diagonal)), x.load(index), 0)
 
@@ -256,7 +256,7 @@ def diagonal_matrix(cx: Context, x: Operand, offset: int = 0, dim1: int = -2, di
 def pixel_shuffle(cx: Context, x: Operand, factor: int) -> Operand:
     require(x.rank >= 3 and isinstance(factor, int) and factor > 0)
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         *batch, channel, row, column = index
         source = (channel * factor + row % factor) * factor + column % factor
         return x.load((*batch, source, row // factor, column // factor))

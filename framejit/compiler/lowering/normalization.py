@@ -13,7 +13,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, exact_quotient
-from framejit.compiler.ir import FLOATS, HALVES, Value
+from framejit.compiler.ir import FLOATS, HALVES, Scalar
 from framejit.compiler.layout import Layout, Sizes, positions
 from framejit.compiler.lowering.context import Context, Number, require
 from framejit.compiler.lowering.elements import REALS, arithmetic_dtype, differs, equal, exp, log, rsqrt, widen
@@ -24,7 +24,7 @@ from framejit.compiler.lowering.rows import Rows
 _NO_REDUCTION, _MEAN = 0, 1
 
 
-def _softmax_parts(cx: Context, x: Operand, dim: int) -> tuple[Rows, Value, Value, Value]:
+def _softmax_parts(cx: Context, x: Operand, dim: int) -> tuple[Rows, Scalar, Scalar, Scalar]:
     """The rows, an element, its row's maximum, and the sum of exponentials."""
     require(cx.result.dtype in REALS)
     rows = Rows.of(cx, x, dim)
@@ -62,7 +62,7 @@ def _require_parameters(cx: Context, x: Operand, sizes: Sequence[Index], *parame
     require(all(cx.reused(parameter).sizes == tuple(sizes) for parameter in given))
 
 
-def _affine(value: Value, weight: Operand | None, bias: Operand | None, index: Sequence[Index]) -> Value:
+def _affine(value: Scalar, weight: Operand | None, bias: Operand | None, index: Sequence[Index]) -> Scalar:
     if weight and bias:
         return ops.apply("fma", value, widen(weight.load(index)), widen(bias.load(index)))
     if weight:
@@ -70,7 +70,7 @@ def _affine(value: Value, weight: Operand | None, bias: Operand | None, index: S
     return value + widen(bias.load(index)) if bias else value
 
 
-def _standardized(cx: Context, x: Operand, dims: range, eps: Number) -> tuple[Rows, Value, Value, Value]:
+def _standardized(cx: Context, x: Operand, dims: range, eps: Number) -> tuple[Rows, Scalar, Scalar, Scalar]:
     """The rows; an element less its row's mean, over the spread; that mean; and the reciprocal of the spread."""
     rows = Rows.of(cx, cx.read_again(x), dims)
     require(at_most(1, rows.count))
@@ -80,7 +80,7 @@ def _standardized(cx: Context, x: Operand, dims: range, eps: Number) -> tuple[Ro
     return rows, (value - rows.shared(mean)) * rows.shared(scale), mean, scale
 
 
-def _standardized_by_channel(cx: Context, x: Operand, eps: Number) -> tuple[Rows, Value, Value, Value]:
+def _standardized_by_channel(cx: Context, x: Operand, eps: Number) -> tuple[Rows, Scalar, Scalar, Scalar]:
     """For groups of channels-last images. A group is too narrow for a vector, so work on each channel instead."""
     channels = Rows.of(cx, cx.read_again(x), range(3, x.rank))
     require(at_most(1, channels.count))
@@ -91,7 +91,7 @@ def _standardized_by_channel(cx: Context, x: Operand, eps: Number) -> tuple[Rows
     mean, between_channels = rows.moments(means)
     scale = rsqrt(between_channels + rows.mean(variances) + cx.number(eps, value.dtype))
 
-    def repeated(statistic: Value) -> Value:
+    def repeated(statistic: Scalar) -> Scalar:
         storage = cx.pointwise(lambda _: rows.shared(statistic), per_channel).storage
         return cx.stored(cx.realize(storage)).load(channels.index)
 

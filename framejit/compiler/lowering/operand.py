@@ -11,7 +11,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, atoms, dot, fixed_part, hint, minimum, product, substitute
-from framejit.compiler.ir import Value, in_order, indirect_values
+from framejit.compiler.ir import Scalar, in_order, indirect_values
 from framejit.compiler.layout import Layout, Sizes, affine_strides, positions, unravel
 from framejit.compiler.schedule import Buffer, View
 
@@ -35,12 +35,12 @@ class Storage:
     layout: Layout
     device: torch.device
     buffer: Buffer | None = None
-    formula: Value | None = None  # the element at `positions(layout.sizes)`; readers inline it until there is a buffer
+    formula: Scalar | None = None  # the element at `positions(layout.sizes)`; readers inline it until there is a buffer
     operators: tuple[str, ...] = ()  # those that make up the formula
     patch: Patch | None = None
 
     @cached_property
-    def values(self) -> list[Value]:
+    def values(self) -> list[Scalar]:
         return in_order([self.formula] if self.formula else [])
 
     @property
@@ -100,7 +100,7 @@ class Operand:
         sizes, strides = self.sizes, self.strides
         return replace(self, sizes=(*sizes[:dim], 1, *sizes[dim:]), strides=(*strides[:dim], 1, *strides[dim:]))
 
-    def load(self, index: Sequence[Index], mask: Value = ops.TRUE) -> Value:
+    def load(self, index: Sequence[Index], mask: Scalar = ops.TRUE) -> Scalar:
         """The element at an index, broadcasting from the right.
 
         Where `mask` is false, the index may be out of range: no memory is touched, and the value means nothing.
@@ -121,7 +121,7 @@ class Operand:
         if index == positions(sizes) and mask is ops.TRUE:
             return storage.formula
 
-        def masked(source: Any, address: Index, inner: Value) -> Value:
+        def masked(source: Any, address: Index, inner: Scalar) -> Scalar:
             return ops.load(source, address, ops.apply("and", inner, mask))
 
         rewriter = ops.Rewriter(dict(zip(positions(sizes), index, strict=True)), masked)

@@ -11,7 +11,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Expr, hint, product
-from framejit.compiler.ir import BOOLS, DTYPES, FLOATS, HALVES, INTEGERS, MATH, Scalar, Value
+from framejit.compiler.ir import BOOLS, DTYPES, FLOATS, HALVES, INTEGERS, MATH, Scalar, ScalarArgument
 from framejit.compiler.layout import positions
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.elements import (
@@ -33,11 +33,11 @@ from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.ops import apply, cast, where
 
-_Formula = TypeVar("_Formula", bound=Callable[..., Value])
+_Formula = TypeVar("_Formula", bound=Callable[..., Scalar])
 NOT_BOOL = DTYPES - BOOLS
 
 
-def element(cx: Context, x: Operand | Number, dtype: torch.dtype, *, checked: bool = False) -> Value:
+def element(cx: Context, x: Operand | Number, dtype: torch.dtype, *, checked: bool = False) -> Scalar:
     """An argument, broadcast to the result's sizes, in a dtype."""
     if not isinstance(x, Operand):
         return cx.number(x, dtype, checked=checked)
@@ -46,12 +46,12 @@ def element(cx: Context, x: Operand | Number, dtype: torch.dtype, *, checked: bo
     return cast(x.load(positions(cx.result.sizes)), dtype)
 
 
-def _result(cx: Context, value: Value) -> Operand:
+def _result(cx: Context, value: Scalar) -> Operand:
     return cx.pointwise(lambda _: value)
 
 
 def _option(cx: Context, option: Any, dtype: torch.dtype) -> Any:
-    is_number = isinstance(option, (int, float, Expr, Scalar))
+    is_number = isinstance(option, (int, float, Expr, ScalarArgument))
     return cx.number(option, arithmetic_dtype(dtype), checked=True) if is_number else option
 
 
@@ -83,7 +83,7 @@ for _name in sorted(MATH - {"floor", "ceil", "trunc", "round"}):
     elementwise(_name, REALS)(functools.partial(apply, _name))
 
 
-def _rounding(name: str) -> Callable[[Value], Value]:
+def _rounding(name: str) -> Callable[[Scalar], Scalar]:
     return lambda x: apply(name, x) if x.dtype.is_floating_point else x
 
 
@@ -119,7 +119,7 @@ elementwise("_prelu_kernel", REALS, 2, promotes=False)(lambda x, slope: where(x 
 
 
 @elementwise("gelu", REALS, promotes=False)
-def gelu(x: Value, *, approximate: str = "none") -> Value:
+def gelu(x: Scalar, *, approximate: str = "none") -> Scalar:
     require(approximate in ("none", "tanh"))
     if approximate == "none":
         return x * 0.5 * (1 + apply("erf", x * math.sqrt(0.5)))
@@ -129,17 +129,17 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
 
 
 @elementwise("elu", REALS, promotes=False)
-def elu(x: Value, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Value:
+def elu(x: Scalar, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Scalar:
     return where(x < 0, apply("expm1", x * input_scale) * (alpha * scale), x * scale)
 
 
 @elementwise("softplus", REALS, promotes=False)
-def softplus(x: Value, beta: Any = 1, threshold: Any = 20) -> Value:
+def softplus(x: Scalar, beta: Any = 1, threshold: Any = 20) -> Scalar:
     return where(x * beta > threshold, x, apply("log1p", exp(x * beta)) / beta)
 
 
 @elementwise("threshold", FLOATS, promotes=False)
-def threshold(x: Value, limit: Value, value: Value) -> Value:
+def threshold(x: Scalar, limit: Scalar, value: Scalar) -> Scalar:
     return where(x <= limit, value, x)
 
 
@@ -163,18 +163,18 @@ def nan_to_num(
 
 
 @elementwise("celu", REALS, promotes=False)
-def celu(x: Value, alpha: Any = 1) -> Value:
-    require(not isinstance(alpha, Value) or (alpha.op == "constant" and alpha.detail != 0))
+def celu(x: Scalar, alpha: Any = 1) -> Scalar:
+    require(not isinstance(alpha, Scalar) or (alpha.op == "constant" and alpha.detail != 0))
     return where(x < 0, apply("expm1", x / alpha) * alpha, x)
 
 
 @elementwise("hardshrink", FLOATS, promotes=False)
-def hardshrink(x: Value, limit: Any = 0.5) -> Value:
+def hardshrink(x: Scalar, limit: Any = 0.5) -> Scalar:
     return where(apply("abs", x) <= limit, 0, x)
 
 
 @elementwise("logit", FLOATS)
-def logit(x: Value, eps: Value | None = None) -> Value:
+def logit(x: Scalar, eps: Scalar | None = None) -> Scalar:
     if eps is not None:
         x = where(eps < 0, x, where(x < eps, eps, where(x > 1 - eps, 1 - eps, x)))
     return log(x / (1 - x))
@@ -189,7 +189,7 @@ def log_sigmoid(cx: Context, x: Operand) -> tuple[Operand, Operand]:
 
 
 @elementwise("xlogy.Tensor", REALS, 2)
-def xlogy(x: Value, y: Value) -> Value:
+def xlogy(x: Scalar, y: Scalar) -> Scalar:
     return where(equal(x, 0) & ~is_nan(y), 0, x * log(y))
 
 
@@ -199,7 +199,7 @@ def _is_bool(x: Operand | Number) -> bool:
 
 def _add(cx: Context, a: Operand | Number, b: Operand | Number, alpha: Number, negate: bool) -> Operand:
     dtype = cx.result.dtype
-    require(dtype.is_floating_point or not isinstance(alpha, (float, Scalar)))
+    require(dtype.is_floating_point or not isinstance(alpha, (float, ScalarArgument)))
     require(dtype == torch.bool or not isinstance(alpha, bool))
     require(not negate or not (_is_bool(a) or _is_bool(b)))
     left, right = widen(element(cx, a, dtype)), widen(element(cx, b, dtype))
@@ -224,7 +224,7 @@ def rsub(cx: Context, a: Operand | Number, b: Operand | Number, alpha: Number = 
     return _add(cx, b, a, alpha, negate=True)
 
 
-def _factors(cx: Context, a: Operand | Number, b: Operand | Number) -> tuple[Value, Value]:
+def _factors(cx: Context, a: Operand | Number, b: Operand | Number) -> tuple[Scalar, Scalar]:
     """In products and quotients, eager does not round a lone second operand to half precision."""
     dtype = cx.result.dtype
     is_lone = not isinstance(b, Operand) or b.numel == 1
@@ -237,7 +237,7 @@ def mul(cx: Context, a: Operand | Number, b: Operand | Number) -> Operand:
     return _result(cx, left * right)
 
 
-def _integer_division(cx: Context, a: Value, b: Value) -> tuple[Value, Value]:
+def _integer_division(cx: Context, a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     """The quotient towards zero and its remainder. Eager raises on a zero divisor on the CPU only."""
     require(cx.device.type == "cpu" or (b.op == "constant" and b.detail != 0))
     if b.op == "constant" and b.detail > 0:
@@ -248,12 +248,12 @@ def _integer_division(cx: Context, a: Value, b: Value) -> tuple[Value, Value]:
     return where(negates, -a, apply("quotient", a, divisor)), apply("remainder", a, divisor)
 
 
-def _crosses_zero(remainder: Value, divisor: Value) -> Value:
+def _crosses_zero(remainder: Scalar, divisor: Scalar) -> Scalar:
     """Whether rounding the quotient down differs from rounding it towards zero."""
     return differs(remainder, 0) & ((remainder < 0) ^ (divisor < 0))
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
+def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
     """As Python does for floats: the floor of the exact quotient, not of the rounded one."""
     remainder = apply("fmod", a, b)
     quotient = (a - remainder) / b
@@ -294,7 +294,7 @@ def fmod(cx: Context, a: Operand | Number, b: Operand | Number, *, floors: bool 
 lowering("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(functools.partial(fmod, floors=True))
 
 # Exponents for which eager does not call `pow`. The results differ at infinities and zeros.
-_POWERS: dict[float, Callable[[Value], Value]] = {
+_POWERS: dict[float, Callable[[Scalar], Scalar]] = {
     0: lambda x: ops.constant(1, x.dtype),
     1: lambda x: x,
     2: lambda x: x * x,
@@ -314,15 +314,15 @@ def power(cx: Context, base: Operand | Number, exponent: Operand | Number) -> Op
     special = {} if dtype == torch.float16 else _POWERS
     if isinstance(exponent, (int, float)) and exponent in special:
         return _result(cx, special[exponent](x))
-    y = widen(element(cx, exponent, dtype, checked=dtype in HALVES or not isinstance(exponent, Scalar)))
+    y = widen(element(cx, exponent, dtype, checked=dtype in HALVES or not isinstance(exponent, ScalarArgument)))
     value = apply("pow", x, y)
-    if isinstance(exponent, Scalar):
+    if isinstance(exponent, ScalarArgument):
         for number in special.keys() & {0.5, -0.5}:
             value = where(equal(y, number), special[number](x), value)
     return _result(cx, value)
 
 
-def _comparison(formula: Callable[[Value, Value], Value]) -> Callable[..., Operand]:
+def _comparison(formula: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Operand]:
     def lower(cx: Context, a: Operand | Number, b: Operand | Number) -> Operand:
         dtype = common_dtype((a, b))
         return _result(cx, formula(widen(element(cx, a, dtype)), widen(element(cx, b, dtype))))
@@ -333,15 +333,15 @@ def _comparison(formula: Callable[[Value, Value], Value]) -> Callable[..., Opera
 for _name, _formula in {
     "eq": equal,
     "ne": differs,
-    "lt": Value.__lt__,
-    "le": Value.__le__,
-    "gt": Value.__gt__,
-    "ge": Value.__ge__,
+    "lt": Scalar.__lt__,
+    "le": Scalar.__le__,
+    "gt": Scalar.__gt__,
+    "ge": Scalar.__ge__,
 }.items():
     lowering(f"{_name}.Tensor {_name}.Scalar")(_comparison(_formula))
 
 
-def _predicate(formula: Callable[[Value], Value]) -> Callable[..., Operand]:
+def _predicate(formula: Callable[[Scalar], Scalar]) -> Callable[..., Operand]:
     def lower(cx: Context, x: Operand) -> Operand:
         return _result(cx, formula(widen(element(cx, x, x.dtype))) if x.dtype in REALS else ops.FALSE)
 
@@ -366,7 +366,7 @@ for _name in ("and", "or", "xor", "not"):
     )
 
 
-def _shift(op: str, x: Value, count: Value) -> Value:
+def _shift(op: str, x: Scalar, count: Scalar) -> Scalar:
     """A count that is negative or too large shifts everything out."""
     width = 8 * x.dtype.itemsize
     fits = (count >= 0) & (count < width)
@@ -439,7 +439,7 @@ def copy(cx: Context, destination: Operand, source: Operand, non_blocking: bool 
 def reinterpret(cx: Context, x: Operand, dtype: torch.dtype) -> Operand:
     require(x.dtype.itemsize == dtype.itemsize and torch.bool not in (x.dtype, dtype))
 
-    def bits(index: Position) -> Value:
+    def bits(index: Position) -> Scalar:
         return ops.bitcast(x.load(index), dtype)
 
     return cx.pointwise(bits)

@@ -13,7 +13,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, exact_quotient, hint, maximum, minimum, product
-from framejit.compiler.ir import Value
+from framejit.compiler.ir import Scalar
 from framejit.compiler.layout import Layout, Sizes, dense_strides, dim_order, unravel
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.elements import REALS, equal, is_nan, widen
@@ -105,7 +105,7 @@ def _max_pool_backward(count: int, cx: Context, grad: Operand, x: Operand, *opti
     return scattered_sum(cx, grad, slice(-count, None), target)
 
 
-def _divisor(axes: Sequence[_Axis], window: Sequence[Index], counts_padding: bool, given: Index | None) -> Value:
+def _divisor(axes: Sequence[_Axis], window: Sequence[Index], counts_padding: bool, given: Index | None) -> Scalar:
     require(given != 0)
     counts = (axis.averaged(at, counts_padding) for axis, at in zip(axes, window, strict=True))
     return ops.index(product(counts) if given is None else given)
@@ -125,7 +125,7 @@ def _average_pool(
     axes = _axes(count, x, kernel, stride, padding, 1)
     require(count == 2 or all(at_most(axis.kernel, axis.size) for axis in axes))
     windows = _Windows(cx, x, axes)
-    total: Value = windows.rows.reduce("add", ops.where(windows.inside, windows.value, 0))
+    total: Scalar = windows.rows.reduce("add", ops.where(windows.inside, windows.value, 0))
     return windows.rows.result(total / ops.cast(_divisor(axes, windows.number, counts_padding, divisor), total.dtype))
 
 
@@ -148,7 +148,7 @@ def _average_pool_backward(
     require(math.prod(map(len, covering)) <= _UNROLLED_WINDOW)
     cx.reused(grad)
 
-    def share(index: Position, steps_back: Sequence[int]) -> Value:
+    def share(index: Position, steps_back: Sequence[int]) -> Scalar:
         window, covers = [], ops.TRUE
         for axis, at, back, windows in zip(axes, index[-count:], steps_back, grad.sizes[-count:], strict=True):
             window.append((at + axis.padding) // axis.stride - back)
@@ -201,7 +201,7 @@ def patches(cx: Context, x: Operand, kernel: Sizes, dilation: Sizes, padding: Si
     require(all(at_most(1, n) for n in counts))
     cx.reused(x)
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         steps = zip(axes, index[-2:], index[-4:-2], strict=True)
         pixel = [axis.start(window) + tap * axis.dilation for axis, window, tap in steps]
         inside = functools.reduce(operator.and_, map(ops.in_range, pixel, x.sizes[-2:]))

@@ -10,7 +10,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import at_most, dot
-from framejit.compiler.ir import BOOLS, FLOATS, Value
+from framejit.compiler.ir import BOOLS, FLOATS, Scalar
 from framejit.compiler.lowering.context import Context, Number, require
 from framejit.compiler.lowering.elements import REALS, arithmetic_dtype, equal, exp, is_nan, log, widen, wrap_dim
 from framejit.compiler.lowering.operand import Operand
@@ -20,7 +20,7 @@ from framejit.compiler.lowering.rows import Rows
 Dims = Sequence[int] | int | None
 
 
-def _terms(cx: Context, rows: Rows, x: Operand) -> Value:
+def _terms(cx: Context, rows: Rows, x: Operand) -> Scalar:
     """Eager converts the elements to the result's dtype before it combines them."""
     return widen(ops.cast(x.load(rows.index), cx.result.dtype))
 

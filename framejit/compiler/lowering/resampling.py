@@ -9,7 +9,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, exact_quotient, hint, maximum, minimum
-from framejit.compiler.ir import Value
+from framejit.compiler.ir import Scalar
 from framejit.compiler.layout import Layout, Sizes, dim_order
 from framejit.compiler.lowering import elements
 from framejit.compiler.lowering.context import Context, Position, require
@@ -49,7 +49,7 @@ def _stretched(cx: Context, x: Operand, dim: int, aligns_corners: bool, scale: f
     assert isinstance(old, int) and isinstance(new, int)
     step = (old - 1) / (new - 1) if aligns_corners else 1 / scale if scale else old / new
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         at = ops.cast(ops.cast(ops.index(index[dim]), torch.int32), x.dtype)
         centred = elements.multiply_add(at + 0.5, step, ops.constant(-0.5, x.dtype))
         source = at * step if aligns_corners else elements.maximum(centred, 0)
@@ -78,7 +78,7 @@ def _pad_with_pixels(reflects: bool, cx: Context, x: Operand, pad: Sequence[Inde
         at = minimum(maximum(at, -at), 2 * size - 2 - at) if reflects else at
         return maximum(minimum(at, size - 1), 0)
 
-    def element(index: Position) -> Value:
+    def element(index: Position) -> Scalar:
         shifted = [at - before for at, before in zip(index[first:], pad[-2::-2], strict=True)]
         inner = (*index[:first], *map(source, shifted, x.sizes[first:]))
         column, width = shifted[-1], x.sizes[-1]

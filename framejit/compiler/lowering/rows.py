@@ -9,7 +9,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, dot, hint, product
-from framejit.compiler.ir import Value
+from framejit.compiler.ir import Scalar
 from framejit.compiler.layout import Layout, Sizes, dim_order, positions
 from framejit.compiler.lowering.context import Context, Position, require, variables
 from framejit.compiler.lowering.elements import maximum, wrap_dim
@@ -54,7 +54,7 @@ class Rows:
         sizes = [variable.size for variable in self.reduced]
         return dot(self.reduced, Layout.dense(sizes, torch.int64).strides)
 
-    def reduce(self, combiner: str, value: Value) -> Value:
+    def reduce(self, combiner: str, value: Scalar) -> Scalar:
         if not self._is_unrolled:
             return ops.reduce(combiner, value)
         total = ops.identity(combiner, value.dtype) if combiner == "add" else None  # so that -0.0 sums to 0.0
@@ -64,17 +64,17 @@ class Rows:
         assert total
         return total
 
-    def mean(self, value: Value) -> Value:
+    def mean(self, value: Scalar) -> Scalar:
         return self.reduce("add", value) / ops.cast(ops.index(self.count), value.dtype)
 
-    def moments(self, value: Value) -> tuple[Value, Value]:
+    def moments(self, value: Scalar) -> tuple[Scalar, Scalar]:
         """The mean and the biased variance. A second pass measures and removes the rounding error of the first mean."""
         estimate = self.mean(value)
         deviation = value - estimate
         error = self.mean(deviation)
         return estimate + error, maximum(self.mean(deviation * deviation) - error * error, 0)
 
-    def keep(self, value: Value) -> Operand:
+    def keep(self, value: Scalar) -> Operand:
         """One value per row, as a tensor whose reduced dims have size 1."""
         cx = self._cx
         layout = Layout.dense(self._kept_sizes, value.dtype, self._order)
@@ -83,18 +83,18 @@ class Rows:
         address = dot(positions(layout.sizes), layout.strides)
         return cx.stored(cx.compute(layout, self.parallel, self.reduced, address, value))
 
-    def shared(self, value: Value) -> Value:
+    def shared(self, value: Scalar) -> Scalar:
         """One value per row, for a formula on the row's elements to use."""
         kept = self.keep(value)
         return (kept if self.count == 1 else self._cx.reused(kept)).load(self.index)
 
     def result(
-        self, value: Value, layout: Layout | None = None, then: Callable[[Value], Value] = lambda value: value
+        self, value: Scalar, layout: Layout | None = None, then: Callable[[Scalar], Scalar] = lambda value: value
     ) -> Operand:
         """One value per row, as a result of the operator, with or without its dims of size 1."""
         kept = self.keep(value)
 
-        def element(index: Position) -> Value:
+        def element(index: Position) -> Scalar:
             given = iter(variables(index))
             return then(kept.load([0 if size == 1 else next(given) for size in kept.sizes]))
 

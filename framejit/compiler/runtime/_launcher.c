@@ -7,7 +7,7 @@
 #include <stddef.h>
 
 #include "runs.h"
-#include "support/tensor_view.h"
+#include "torch_internals/tensor_view.h"
 
 /* A direct route to torch's allocator, unused if torch lacks it. */
 static struct {

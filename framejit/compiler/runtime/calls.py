@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from framejit.compiler import index as indexing
 from framejit.compiler.index import Expr, Index, Size
-from framejit.compiler.ir import Scalar
+from framejit.compiler.ir import ScalarArgument
 from framejit.compiler.runtime.blueprint import Snippet
 from framejit.compiler.runtime.program import Named
 from framejit.compiler.schedule import Buffer, Call, View
@@ -64,7 +64,7 @@ class _Source:
     def value(self, value: Any) -> str:
         if isinstance(value, View):
             return self.view(value)
-        if isinstance(value, Scalar):
+        if isinstance(value, ScalarArgument):
             return self.name(value)
         if isinstance(value, Expr):
             return self.index(value)
@@ -73,7 +73,7 @@ class _Source:
         return _tuple(map(self.value, value)) if isinstance(value, tuple) else self.constant(value)
 
     def unpack(self, pattern: Any, expression: str) -> None:
-        if isinstance(pattern, (Buffer, Size, Scalar)):
+        if isinstance(pattern, (Buffer, Size, ScalarArgument)):
             self.define(pattern, expression)
         elif pattern is not None:
             for position, item in enumerate(pattern):
@@ -119,9 +119,9 @@ def output_step(outputs: Sequence[Any]) -> tuple[PythonStep | None, list[Named]]
     for position, output in enumerate(outputs):
         if isinstance(output, View) and output == output.buffer.whole:
             names.append(output.buffer)
-        elif isinstance(output, (Size, Scalar)):
+        elif isinstance(output, (Size, ScalarArgument)):
             names.append(output)
         else:
-            names.append(Scalar(f"output {position}"))
+            names.append(ScalarArgument(f"output {position}"))
             source.define(names[-1], source.value(output))
     return source.step() if source.results else None, names

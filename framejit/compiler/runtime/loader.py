@@ -10,7 +10,7 @@ from framejit.compiler.cpu import kernels
 from framejit.compiler.cpu.invocation import Invocation
 from framejit.compiler.cpu.library import load_kernel
 from framejit.compiler.cpu.target import current_target
-from framejit.compiler.cpu.templates.kernels import invocations_by_step
+from framejit.compiler.cpu.template_kernels import invocations_by_step
 from framejit.compiler.runtime.blueprint import Blueprint
 from framejit.compiler.runtime.calls import call_step, output_step
 from framejit.compiler.runtime.program import NativeCall, ProgramWriter

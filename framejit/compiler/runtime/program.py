@@ -13,13 +13,15 @@ import torch
 from framejit.compiler import index as indexing
 from framejit.compiler.cpu.engine import LoadedCode
 from framejit.compiler.index import Apply, Atom, Index, Size
-from framejit.compiler.ir import Scalar
+from framejit.compiler.ir import ScalarArgument
 from framejit.compiler.runtime import _launcher
 from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
 from framejit.compiler.runtime.torch_link import allocator_code
 from framejit.compiler.schedule import Binding, Buffer, Kind, Pointer, Schedule
 
-Named: TypeAlias = "Buffer | Index | Scalar | Pointer"  # what a Python object can stand for; an address is an int
+Named: TypeAlias = (
+    "Buffer | Index | ScalarArgument | Pointer"  # what a Python object can stand for; an address is an int
+)
 
 
 class Op(enum.IntEnum):
@@ -61,7 +63,7 @@ def _direct_allocator(dtype: torch.dtype) -> int:
 class NativeCall(NamedTuple):
     name: str
     code: LoadedCode
-    arguments: Sequence[Pointer | Index | Scalar]
+    arguments: Sequence[Pointer | Index | ScalarArgument]
 
 
 class ProgramWriter:
@@ -130,8 +132,8 @@ class ProgramWriter:
             return self._slot(Op.INT, self._objects[atom])
         return self._slot(Op.SIZE if binding.part == "size" else Op.STRIDE, self._objects[binding.buffer], binding.dim)
 
-    def _argument(self, argument: Pointer | Index | Scalar) -> int:
-        if isinstance(argument, Scalar):
+    def _argument(self, argument: Pointer | Index | ScalarArgument) -> int:
+        if isinstance(argument, ScalarArgument):
             return self._slot(Op.FLOAT, self._objects[argument])
         if not isinstance(argument, Pointer):
             return self._number(argument)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from framejit.compiler.runtime import _launcher
-from framejit.support.tensor_layout import torch_function_address
+from framejit.torch_internals.tensor_layout import torch_function_address
 
 # In the order of the launcher's structs. Without the first group kernels run on one thread; without the second,
 # tensors come from `torch.empty_strided`.

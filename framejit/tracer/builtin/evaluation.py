@@ -13,7 +13,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.decoder import decode
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles
-from framejit.tracer.origins import Origin, origin_of
+from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, Constant, DictValue, Value
@@ -93,9 +93,9 @@ def _exec(tx: Tracer, source: Value, scope: Value = NONE, namespace: Value = NON
 
 def _caller(tx: Tracer, depth: Value) -> Frame:
     """Libraries ask for a frame to learn about their caller. The user's own code gets the real one."""
-    frames = [frame for frame in tx.frames if origin_of(frame.listing.code.co_filename) is not Origin.POLYFILL]
+    frames = [frame for frame in tx.frames if origin_of(frame.listing.code.co_filename) is not CodeOwner.POLYFILL]
     count = constants.unwrap(tx, depth)
-    if origin_of(tx.frame.listing.code.co_filename) is Origin.USER or count not in range(len(frames)):
+    if origin_of(tx.frame.listing.code.co_filename) is CodeOwner.USER or count not in range(len(frames)):
         raise breaks.DEBUGGER("_getframe")
     return frames[-1 - int(count)]
 

@@ -7,7 +7,7 @@ import sys
 
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
-from framejit.tracer.origins import Origin, origin_of
+from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, DictValue, Value
@@ -18,7 +18,7 @@ def may_run_early(tx: Tracer, filename: str) -> bool:
 
     Libraries do such things lazily and unobservably. For the user's own code it takes `fullgraph`.
     """
-    return tx.policy.fullgraph or origin_of(filename) is not Origin.USER
+    return tx.policy.fullgraph or origin_of(filename) is not CodeOwner.USER
 
 
 def import_name(tx: Tracer, name: str, level: int, names: tuple[str, ...] | None) -> Value:

@@ -20,7 +20,7 @@ from framejit.tracer.builtin import numpy_scalars, pure, storage
 from framejit.tracer.decoder import Listing, decode
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import handler_for
-from framejit.tracer.origins import Origin, is_users, origin_of
+from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.protocols import assignment, attributes, exceptions, iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import distributed, late_reads, settings
@@ -237,7 +237,7 @@ def _enter(tx: Tracer, function: Object, listing: Listing, variables: dict[str, 
             generator.fields[name] = Constant(getattr(listing.code, "co_" + name.strip("_")))
         tx.generators.append(generator)
         return generator
-    if origin_of(listing.code.co_filename) is Origin.POLYFILL:
+    if origin_of(listing.code.co_filename) is CodeOwner.POLYFILL:
         return interpreter.run_nested(tx, frame)  # CPython must never resume inside one
     return frame
 

@@ -12,7 +12,7 @@ from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import PENDING, Frame, GeneratorValue
 from framejit.tracer.handlers import handles
-from framejit.tracer.origins import Origin, origin_of
+from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import attributes, calls, exceptions
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, TRUE, IteratorValue, ListValue, Object, TupleValue, Value
@@ -127,7 +127,7 @@ def resume(tx: Tracer, generator: GeneratorValue, sent: Value | Raised) -> tuple
 
 
 def _ended_by(tx: Tracer, generator: GeneratorValue, frame: Frame, raised: Raised) -> tuple[bool, Value]:
-    if origin_of(frame.listing.code.co_filename) is Origin.POLYFILL:
+    if origin_of(frame.listing.code.co_filename) is CodeOwner.POLYFILL:
         if exceptions.is_a(raised, StopIteration):
             return False, NONE
         generator.fields["interrupted"] = TRUE  # the iterator that it stands for could go on

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from framejit.support.torch_settings import ATTENTION_BACKENDS
+from framejit.torch_internals.switches import ATTENTION_BACKENDS
 from framejit.tracer import constants
 from framejit.tracer.handlers import handles
 from framejit.tracer.state import Tracer

@@ -21,7 +21,7 @@ from framejit.support import higher_order
 from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
-from framejit.tracer.origins import Origin, is_users, origin_of
+from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import attention_backends
@@ -76,7 +76,7 @@ def _call_registered(op: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> V
     """Side effects follow the graph, so those that the user's own operator might read get a segment of their own."""
     definition = OPDEFS.get(getattr(op, "overloadpacket", op)._qualified_op_name)
     code = getattr(getattr(definition, "_init_fn", None), "__code__", None)
-    if code is not None and origin_of(code.co_filename) is Origin.USER and (tx.changed or tx.effects):
+    if code is not None and origin_of(code.co_filename) is CodeOwner.USER and (tx.changed or tx.effects):
         raise breaks.Cut(tx.step, runs_instruction=False)
     return call_operator(tx, op, args, kwargs)
 

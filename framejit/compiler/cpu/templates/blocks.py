@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from framejit.compiler.cpu.builder import F16, F32, I16, I64, Int, Type, Value
+from framejit.compiler.cpu.builder import F16, F32, I16, I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.elements import widen
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.nest import CACHE_LINE, round_up
@@ -21,7 +21,7 @@ def computed(element: Type) -> Type:
     return F32 if element in _HALVES else element
 
 
-def load(pointer: Value, element: Type, lanes: int, index: Int = 0, mask: Value | None = None) -> Value:
+def load(pointer: LlvmValue, element: Type, lanes: int, index: Int = 0, mask: LlvmValue | None = None) -> LlvmValue:
     loaded = pointer.builder.load(pointer, element.of(lanes), index, mask)
     return widen(loaded, _HALVES[element]) if element in _HALVES else loaded
 
@@ -53,11 +53,11 @@ class Matrix(NamedTuple):
     """A strided matrix. Its size is passed beside it."""
 
     element: Type
-    pointer: Value
+    pointer: LlvmValue
     row_stride: Int
     column_stride: Int = 1
 
-    def address(self, row: Int, column: Int = 0) -> Value:
+    def address(self, row: Int, column: Int = 0) -> LlvmValue:
         f = self.pointer.builder
         return f.offset(self.pointer, row * self.row_stride + column * self.column_stride, self.element)
 
@@ -72,7 +72,7 @@ class Panels(NamedTuple):
     """A matrix in scratch memory, cut into panels as wide as a tile. Both of its sizes are padded to whole vectors."""
 
     element: Type
-    pointer: Value
+    pointer: LlvmValue
     row_stride: Int
     panel_stride: Int
 
@@ -96,7 +96,7 @@ def scratch_bytes(element: Type, *counts: Int) -> Int:
     return total
 
 
-def carve(f: KernelFunction, scratch: Value, element: Type, *counts: Int) -> list[Value]:
+def carve(f: KernelFunction, scratch: LlvmValue, element: Type, *counts: Int) -> list[LlvmValue]:
     return [f.offset(scratch, scratch_bytes(element, *counts[:position])) for position in range(len(counts))]
 
 
@@ -140,7 +140,7 @@ def _copy_transposing(f: KernelFunction, source: Matrix, target: Panels, rows: I
         into = target.from_column(f, column.index)
         starts = [source.address(0, f.minimum(column.index + lane, columns - 1)) for lane in range(tile.lanes)]
 
-        def transpose(row: Value, mask: Value | None, _: list[Value]) -> list[Value]:
+        def transpose(row: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
             address = into.address(row)
             for value in f.transpose([load(start, source.element, tile.lanes, row, mask) for start in starts]):
                 f.store(value, address)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import I64, PTR, Int, Type, Value
+from framejit.compiler.cpu.builder import I64, PTR, Int, LlvmValue, Type
 from framejit.compiler.cpu.elements import stored_type
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.invocation import Argument, launch_arguments
@@ -20,11 +20,11 @@ EPILOGUE_PARAMETERS = (PTR, *[I64] * 6)
 
 class Tensor(NamedTuple):
     element: Type
-    pointer: Value
+    pointer: LlvmValue
     sizes: tuple[Int, ...]
     strides: tuple[Int, ...]
 
-    def address(self, *position: Int) -> Value:
+    def address(self, *position: Int) -> LlvmValue:
         """Of the element at this position in the leading dims."""
         offset: Int = 0
         for index, stride in zip(position, self.strides, strict=False):
@@ -80,7 +80,7 @@ class TemplateCall:
         """The outermost scope of the inlined kernel."""
         return Scope(f, self.inlined, self._first + len(self._views) + len(self._positions))
 
-    def epilogue(self, f: KernelFunction, element: Type) -> Value:
+    def epilogue(self, f: KernelFunction, element: Type) -> LlvmValue:
         """The address of a helper with `EPILOGUE_PARAMETERS`."""
         helper = f.helper(EPILOGUE_PARAMETERS)
         start, row_stride, *bounds = helper.parameters
@@ -97,7 +97,7 @@ class TemplateCall:
         with f.loop(first_row, row_stop) as row:
             inner, elements = outer.at({row_variable: row.index}).hoist(), block.address(row.index - first_row, -first)
 
-            def finish(column: Value, mask: Value | None, _: list[Value]) -> list[Value]:
+            def finish(column: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
                 scope = inner.along(column_variable, column, vector.lanes, mask)
                 scope.supply(f.load(elements, vector, column)).finish(scope.kernel.stores)
                 return []

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec
 
-from framejit.compiler.cpu.builder import I64, Type, Value
+from framejit.compiler.cpu.builder import I64, LlvmValue, Type
 from framejit.compiler.cpu.function import KernelFunction, Routine
 
 P = ParamSpec("P")
@@ -26,7 +26,7 @@ def routine(write: Writer[P]) -> Writer[P]:
         passed = [leaf for leaf in leaves if not isinstance(leaf, Type)]
         elements = [leaf.element for leaf in leaves if isinstance(leaf, Type)]
         name = ".".join(map(str, [write.__name__, *elements, len(passed), *sorted(fixed.items())]))
-        types = [leaf.type if isinstance(leaf, Value) else I64 for leaf in passed]
+        types = [leaf.type if isinstance(leaf, LlvmValue) else I64 for leaf in passed]
 
         def write_body(body: KernelFunction) -> None:
             write(body, *_replace_leaves(arguments, iter(body.parameters)), **fixed)
@@ -44,7 +44,7 @@ def _leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def _replace_leaves(tree: Any, parameters: Iterator[Value]) -> Any:
+def _replace_leaves(tree: Any, parameters: Iterator[LlvmValue]) -> Any:
     if isinstance(tree, Type):
         return tree
     if not isinstance(tree, tuple):

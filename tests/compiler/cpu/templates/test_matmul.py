@@ -10,9 +10,9 @@ import framejit
 from framejit.compiler.cpu.builder import F32
 from framejit.compiler.cpu.engine import compile_assembly
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.matmul.multiply import multiply_block
 from framejit.compiler.cpu.target import INSTRUCTION_SETS, Target
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels
-from framejit.compiler.cpu.templates.multiply import multiply_block
 from tests.helpers.templates import check, laid_out
 
 

@@ -1,0 +1,1 @@
+"""Records the backward graphs, and chooses what the forward saves for them."""

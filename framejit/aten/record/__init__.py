@@ -1,0 +1,1 @@
+"""Records a captured graph as functional ATen operators."""

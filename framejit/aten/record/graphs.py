@@ -1,0 +1,92 @@
+"""Cuts a functional ATen graph out of the tape, and compiles it. docs/backends.md describes the graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from framejit.aten.record.collectives import overlap_collectives
+from framejit.aten.record.tape import Tape
+from framejit.aten.record.values import TapeValue, ancestry, map_nested
+from framejit.support.backend_contract import CompiledGraph
+from framejit.support.nodes import add_call
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """What takes the functional graphs, and what it wants of them."""
+
+    compile: Callable[[fx.Graph], CompiledGraph]
+    generates_code: Callable[[OpOverload], bool] | None = None  # None if it calls ATen for everything
+    fallbacks: frozenset[str] = frozenset()  # names of operators that must call ATen
+
+
+def compile_values(
+    tape: Tape,
+    consumer: Consumer,
+    inputs: Sequence[TapeValue],
+    outputs: Sequence[TapeValue],
+    effects: Collection[TapeValue],
+    writes: Mapping[TapeValue, TapeValue] | None = None,
+) -> CompiledGraph:
+    """A callable from the inputs to the outputs, each in memory of its own, which also overwrites some inputs."""
+    writes = writes or {}
+    owned = _with_own_memory(tape, [*writes.values(), *outputs], inputs)
+    boundary = set(inputs)
+    body = [value for value in ancestry([*owned, *effects], boundary) if value not in boundary]
+    constants = [value for value in body if value.target is None]
+    assert all(value.constant is not None for value in constants), "the graph uses an input that it does not take"
+
+    graph = fx.Graph()
+    nodes: dict[TapeValue, fx.Node] = {}
+    for index, value in enumerate([*constants, *inputs]):
+        node = nodes[value] = graph.placeholder(f"input_{index}")
+        node.meta["val"] = value.example
+    for value in overlap_collectives(tape, [value for value in body if value.target is not None]):
+        nodes[value] = _add_value(graph, value, nodes, consumer.fallbacks)
+    for target, source in zip(writes, owned, strict=False):
+        graph.call_function(aten.copy_.default, (nodes[target], nodes[source])).meta["val"] = target.example
+    graph.output(tuple(nodes[value] for value in owned[len(writes) :]))
+    compiled = consumer.compile(graph)
+    return functools.partial(compiled, *(value.constant for value in constants)) if constants else compiled
+
+
+def _with_own_memory(tape: Tape, values: Sequence[TapeValue], inputs: Sequence[TapeValue]) -> list[TapeValue]:
+    taken, owned = {*inputs}, []
+    for value in values:
+        if isinstance(value.example, torch.Tensor):
+            shown = value
+            while shown.is_view and shown not in taken:
+                shown = shown.args[0]
+            if shown in taken or shown.target is None:
+                value = shown = tape.copy(value)
+            taken.add(shown)
+        owned.append(value)
+    return owned
+
+
+def _add_value(
+    graph: fx.Graph, value: TapeValue, nodes: Mapping[TapeValue, fx.Node], fallbacks: Collection[str]
+) -> fx.Node:
+    def node_of(item: Any) -> Any:
+        return nodes[item] if type(item) is TapeValue else item
+
+    target: Any = value.target
+    is_operator = isinstance(target, OpOverload)
+    name = target._opname if is_operator else getattr(target, "__name__", "call")
+    args, kwargs = map_nested(node_of, value.args), map_nested(node_of, value.kwargs)
+    node = add_call(graph, "call_function", target, args, kwargs, f"{name}_{len(nodes)}")
+    node.meta.update(val=value.example, fallible=value.fallible, effect=value.fallible)
+    if value.origin.location is not None:
+        node.meta["location"] = value.origin.location
+    if is_operator and not value.is_view and (value.origin.should_fallback or name in fallbacks):
+        node.meta["should_fallback"] = True
+    return node

@@ -1,0 +1,159 @@
+"""Questions about examples' sizes and strides. Asking them adds no guard."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from framejit.shapes import ShapeContext
+from framejit.shapes.examples import without_floors
+from framejit.torch_internals import autograd_state
+
+_TYPICAL_UNKNOWN = 64
+
+
+def estimate(size: int | torch.SymInt) -> int:
+    """A size's value on this call, or a guess if it depends on data."""
+    if isinstance(size, int):
+        return size
+    node = size.node
+    if node.hint is not None:
+        return int(node.hint)
+    typical = node.expr * 0 + _TYPICAL_UNKNOWN  # as a sympy number, which the `Max` of older torch needs
+    return int(node.expr.xreplace(dict.fromkeys(node.expr.free_symbols, typical)))
+
+
+def estimate_bytes(sizes: Sequence[Any], dtype: torch.dtype) -> int:
+    return math.prod(map(estimate, sizes)) * dtype.itemsize
+
+
+def _key(size: int | torch.SymInt) -> Hashable:
+    if isinstance(size, int):
+        return size
+    expr = size.node.expr
+    return int(expr) if expr.is_Integer else expr
+
+
+def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two lists of sizes are equal on every call."""
+    return len(first) == len(second) and all(_key(a) == _key(b) for a, b in zip(first, second, strict=True))
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether it is a view that conjugates or negates."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return (
+        first.dtype is second.dtype
+        and (first.is_conj(), first.is_neg()) == (second.is_conj(), second.is_neg())
+        and same(first.shape, second.shape)
+        and same((*first.stride(), first.storage_offset()), (*second.stride(), second.storage_offset()))
+    )
+
+
+def dimension_order(tensor: torch.Tensor) -> list[int]:
+    """Outermost in memory first. An expanded dimension has no place of its own, so it keeps its position."""
+    strides = [estimate(stride) for stride in tensor.stride()]
+    placed = [dim for dim, stride in enumerate(strides) if stride and _key(tensor.shape[dim]) != 1]
+    ordered = iter(sorted(placed, key=lambda dim: -strides[dim]))
+    return [next(ordered) if dim in placed else dim for dim in range(len(strides))]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, each in a place of its own."""
+    sizes, strides = tensor.shape, tensor.stride()
+    if any(_key(size) == 0 for size in sizes):
+        return True
+    span: Any = 1
+    for dim in reversed(dimension_order(tensor)):
+        size = sizes[dim]
+        if _key(size) != 1:
+            if not (same([strides[dim]], [span]) or _is_span_unless_empty(strides[dim], span)):
+                return False
+            span = span * size
+    return True
+
+
+def _is_span_unless_empty(stride: Any, span: Any) -> bool:
+    """A size that depends on data may be zero, so strides have `max(1, size)` in its place."""
+    if isinstance(stride, int) or isinstance(span, int):
+        return False
+    return bool(without_floors(stride.node.expr) == span.node.expr)
+
+
+def dense_like(shapes: ShapeContext, tensor: torch.Tensor) -> torch.Tensor:
+    """A new example with the same sizes, and the same strides if those are dense."""
+    if is_dense(tensor):
+        return shapes.fresh_like(tensor)
+    return dense(shapes, tensor, dimension_order(tensor))
+
+
+def dense(shapes: ShapeContext, tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    strides: list[Any] = [1] * tensor.dim()
+    span: Any = 1
+    for dim in reversed(order):
+        strides[dim], span = span, span * torch.sym_max(tensor.shape[dim], 1)
+    return shapes.empty_strided(tensor.shape, strides, tensor.dtype, tensor.device)
+
+
+def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """A real tensor, or a copy of it, that is dense with its dimensions in this order."""
+    if order == sorted(order):
+        return tensor.contiguous()
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def conformed(
+    tensor: torch.Tensor, sizes: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """A real tensor, or a copy of it, that is laid out like this."""
+    if tensor.shape != sizes:
+        raise RuntimeError(
+            f"a tensor of shape {list(sizes)} was saved for the backward, and now has {list(tensor.shape)}"
+        )
+    if autograd_state.is_plain(tensor) and (tensor.stride(), tensor.dtype, tensor.device) == (strides, dtype, device):
+        return tensor
+    copy = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor.detach()[distinct]
+    return copy
+
+
+def may_overlap_itself(tensor: torch.Tensor) -> bool:
+    """This may add guards."""
+    if is_dense(tensor):
+        return False
+    reach = 0
+    for dim in reversed(dimension_order(tensor)):
+        if tensor.shape[dim] > 1 and tensor.stride(dim) <= reach:
+            return True
+        reach += (tensor.shape[dim] - 1) * tensor.stride(dim)
+    return False
+
+
+def are_disjoint(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two views of one storage provably share no element. This may add guards."""
+    if first.dtype.itemsize != second.dtype.itemsize:
+        return False
+    if first.numel() == 0 or second.numel() == 0:
+        return True
+    # Columns of a matrix interleave, but lie apart once addresses are taken modulo the row's stride.
+    for period in (None, *(stride for stride in first.stride() + second.stride() if stride > 1)):
+        (start, end), (other_start, other_end) = _address_range(first, period), _address_range(second, period)
+        if (period is None or (end < period and other_end < period)) and (end < other_start or other_end < start):
+            return True
+    return False
+
+
+def _address_range(tensor: torch.Tensor, period: Any) -> tuple[Any, Any]:
+    start, *strides = (
+        step if period is None else step % period for step in (tensor.storage_offset(), *tensor.stride())
+    )
+    return start, start + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))

@@ -1,0 +1,162 @@
+"""Turns symbolic numbers into values that compute them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx.experimental.sym_node import SymNode
+
+from framejit.aten.record.values import TapeValue, Unrecordable, leaves
+from framejit.shapes.contract import Symbolic
+
+if TYPE_CHECKING:
+    from framejit.aten.record.tape import Tape
+
+aten = torch.ops.aten
+
+
+class Numbers:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._shapes = tape.shapes
+        self._values: dict[Any, TapeValue] = {}  # by sympy expression
+        self._checked: set[Any] = set()
+        self._has_unknowns = False
+        self._last_assumptions: object = None
+
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self._values)
+
+    def operand(self, number: Any) -> Any:
+        """The value that computes a symbolic number, or the number itself if it turns out to be fixed."""
+        node = number.node
+        if node.constant is not None:
+            return node.constant
+        expr = node.expr
+        if not expr.free_symbols:
+            return node.pytype(expr)
+        if expr not in self._values:
+            self._values[expr] = self._symbol(expr) if expr.is_Symbol else self._evaluate(expr, number)
+        return self._values[expr]
+
+    def define(self, value: TapeValue) -> None:
+        """Note the symbols that first appear in an input or in a call's result."""
+        example = value.example
+        if isinstance(example, Symbolic):
+            if self._is_new(example):
+                self._bind(example, value)
+        elif isinstance(example, torch.Tensor) and example._has_symbolic_sizes_strides:
+            for reader, numbers in ((aten.sym_size.int, example.shape), (aten.sym_stride.int, example.stride())):
+                for dim, number in enumerate(numbers):
+                    if self._is_new(number):
+                        self._bind(number, self._tape.add(reader, (value, dim), {}, number))
+
+    def opaque(self, function: Callable[..., Any], operands: Sequence[Any], kind: type) -> Any:
+        """A new symbol for the result of any function of numbers."""
+        number = self._shapes.unknown(kind)
+        self._bind(number, self._tape.add(function, operands, {}, number, effect=True))
+        return number
+
+    def define_view(self, op: OpOverload, base: torch.Tensor, args: Sequence[Any], view: torch.Tensor) -> None:
+        """A view with bounds that depend on data has new symbols, and no tensor to read them from at run time."""
+        if self._has_unknowns:
+            for position, number in enumerate(_geometry(view)):
+                if self._is_new(number):
+                    measure = functools.partial(_measure_view, op, position)
+                    arguments = (list(base.shape), list(base.stride()), base.storage_offset(), *args)
+                    self._bind(number, self._tape.add(_named(measure), arguments, {}, number, effect=True))
+
+    def check_assumptions(self) -> None:
+        """Add run-time checks for what inference has assumed of numbers that depend on data."""
+        if not self._has_unknowns:
+            return
+        solver = self._shapes.solver
+        if (state := (solver.check_count(), len(self._values))) == self._last_assumptions:
+            return
+        self._last_assumptions = state
+        for condition in solver.checks():
+            if condition not in self._checked and all(map(self._is_known, condition.free_symbols)):
+                self._checked.add(condition)
+                self._tape.add(_require, (self._evaluate(condition, self._example(condition, bool)),), {}, None, True)
+
+    def symbols_in(self, values: Iterable[TapeValue]) -> list[TapeValue]:
+        """The values of the symbols in these values' sizes, strides and offsets."""
+        tensors = [item for value in values for item in leaves(value.example) if isinstance(item, torch.Tensor)]
+        numbers = [number for tensor in tensors if tensor._has_symbolic_sizes_strides for number in _geometry(tensor)]
+        exprs = {number.node.expr for number in numbers if isinstance(number, Symbolic)}
+        return [self._symbol(symbol) for symbol in sorted({s for expr in exprs for s in expr.free_symbols}, key=str)]
+
+    def _is_new(self, number: Any) -> bool:
+        if not isinstance(number, Symbolic):
+            return False
+        expr = number.node.expr
+        is_bare = expr.is_Symbol or (isinstance(number, torch.SymBool) and len(expr.free_symbols) == 1)
+        return is_bare and not all(map(self._is_known, expr.free_symbols))
+
+    def _is_known(self, symbol: Any) -> bool:
+        if symbol in self._values:
+            return True
+        formula = self._shapes.solver.formulas.get(symbol)
+        return formula is not None and all(
+            self._is_known(inner) for operand in formula.operands for inner in operand.expr.free_symbols
+        )
+
+    def _bind(self, number: Any, value: TapeValue) -> None:
+        (symbol,) = number.node.expr.free_symbols  # a bool is `symbol == 1`
+        self._values[symbol] = self._values[number.node.expr] = value
+        self._has_unknowns |= number.node.hint is None
+
+    def _symbol(self, symbol: Any) -> TapeValue:
+        formulas = self._shapes.solver.formulas
+        pending = [symbol]
+        while pending:  # a loop of float arithmetic makes a chain too long for recursion
+            if pending[-1] in self._values:
+                pending.pop()
+                continue
+            if (formula := formulas.get(pending[-1])) is None:
+                raise Unrecordable(f"no input or result gives the value of {pending[-1]}")
+            symbols = [inner for operand in formula.operands for inner in operand.expr.free_symbols]
+            if missing := [inner for inner in symbols if inner not in self._values]:
+                pending += missing
+                continue
+            operands = tuple(operand.as_python() for operand in formula.operands)
+            example = self._example(pending[-1], float if formula.operation.kind is float else int)
+            self._values[pending[-1]] = self._tape.add(formula.operation.function, operands, {}, example)
+        return self._values[symbol]
+
+    def _example(self, expr: Any, kind: type) -> Any:
+        solver = self._shapes.solver
+        return solver.intern(SymNode(expr, solver.env, kind, None)).as_python()
+
+    def _evaluate(self, expr: Any, example: Any) -> TapeValue:
+        from framejit.shapes.spelling import spell_expression
+
+        symbols = sorted(expr.free_symbols, key=str)
+        names = {symbol: f"x{index}" for index, symbol in enumerate(symbols)}
+        source = f"lambda {', '.join(names.values())}: {spell_expression(expr, names)}"
+        function = _named(eval(source, dict(self._shapes.namespace)))
+        return self._tape.add(function, tuple(map(self._symbol, symbols)), {}, example)
+
+
+def _named(function: Any) -> Callable[..., Any]:
+    function.__name__ = "number"
+    return function  # type: ignore[no-any-return]
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+
+
+def _measure_view(op: OpOverload, position: int, sizes: list[int], strides: list[int], offset: int, *args: Any) -> Any:
+    span = offset + 1 + sum(size * stride for size, stride in zip(sizes, strides, strict=True))
+    return _geometry(op(torch.empty(span, device="meta").as_strided(sizes, strides, offset), *args))[position]
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise RuntimeError("a size or number that depends on data is not what the operators around it need")

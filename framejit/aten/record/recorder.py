@@ -1,0 +1,150 @@
+"""The dispatch mode that puts each operator on the tape, in functional form.
+
+It sits below autocast and autograd, so those act on the examples exactly as they do on real tensors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from framejit.aten.record.decompositions import record_decomposed
+from framejit.aten.record.functionalization import Memory
+from framejit.aten.record.graphs import Consumer
+from framejit.aten.record.mutations import record_mutation
+from framejit.aten.record.rewrites import rewrite_of
+from framejit.aten.record.tape import Tape
+from framejit.aten.record.values import TapeValue, Unrecordable, map_nested
+from framejit.shapes import CannotInfer, Example, ShapeContext, written_arguments
+from framejit.shapes.contract import Symbolic
+from framejit.shapes.examples import tensors_in
+from framejit.shapes.operators import argument, traits
+from framejit.shapes.torch_messages import refusing
+from framejit.torch_internals.dispatch import active, decompose
+
+aten = torch.ops.aten
+
+_COPIES = (aten._to_copy.default, aten.clone.default)
+_PHASED = ("linalg_eig", "_linalg_eigh", "_linalg_svd")  # their complex vectors are defined up to a phase
+
+
+class Recorder:
+    supports_higher_order_operators = False
+
+    def __init__(self, shapes: ShapeContext, consumer: Consumer) -> None:
+        self.shapes = shapes
+        self.consumer = consumer
+        self.tape = Tape(shapes)
+        self.memory = Memory(self.tape)
+        self._bug: Exception | None = None
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Raises CannotInfer where torch refuses a call on examples, but a bug of the recorder's as it is."""
+        try:
+            with refusing(), active(self):
+                yield
+        finally:
+            if self._bug is not None:
+                raise self._bug
+
+    @contextlib.contextmanager
+    def own_code(self) -> Iterator[None]:
+        """On its way out through torch, a bug of ours would be taken for eager's own error."""
+        try:
+            yield
+        except CannotInfer:
+            raise
+        except Exception as error:
+            if type(error).__name__ == "GuardOnDataDependentSymNode":
+                raise Unrecordable("a decision depends on data") from error
+            self._bug = error
+            raise
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        torch._C._pop_torch_dispatch_stack(None)
+        try:
+            yield
+        finally:
+            torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
+
+    def input(self, example: torch.Tensor) -> torch.Tensor:
+        """Make a new example an input of the program."""
+        return self.memory.allocate(example, self.tape.input(example), is_input=True)
+
+    def value_of(self, item: Any) -> Any:
+        return self.memory.read(self.memory.alias(item)) if isinstance(item, torch.Tensor) else item
+
+    def allocate_results(self, value: TapeValue) -> Any:
+        """Give each tensor in a call's result a storage, and return the result."""
+        example = value.example
+        if isinstance(example, torch.Tensor):
+            self.memory.allocate(example, value)
+        elif isinstance(example, list | tuple):
+            for index, part in enumerate(example):
+                if part is not None:
+                    self.allocate_results(self.tape.item(value, index))
+        return example
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if traits(op).is_composite:
+            with active(self):
+                return decompose(op, *args, **kwargs or {})
+        with self.own_code():
+            return self.call(op, *map_nested(self._as_example, args), **map_nested(self._as_example, kwargs or {}))
+
+    def call(self, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+        """Record an operator on examples."""
+        known = traits(op)
+        if known.is_composite:
+            return self.__torch_dispatch__(op, (), args, kwargs)
+        if known.is_irreversible or (known.is_seeded and argument(op, args, kwargs, "generator") is not None):
+            raise Unrecordable(f"{op} has an effect that cannot be undone")
+        if known.name in _PHASED and args[0].requires_grad and (args[0].is_complex() or known.name == "linalg_eig"):
+            raise Unrecordable(f"the backward of {op} leaves out a check when it runs on examples")
+        if args and not isinstance(args[0], torch.Tensor) and _takes_only_wrapped_numbers(op, args):
+            args = (self._unwrapped(op, args[0]), *args[1:])
+        if (rewrite := rewrite_of(op)) and (result := rewrite(self, op, *args, **kwargs)) is not NotImplemented:
+            return result
+        if known.is_view:
+            view = self.shapes.run_operator(op, args, kwargs)
+            return self.memory.view(view, self.memory.alias(args[0]), op, args[1:])
+        if (result := record_decomposed(self, op, args, kwargs)) is not NotImplemented:
+            return result
+        if written := written_arguments(op, args, kwargs):
+            return record_mutation(self, op, args, kwargs, written)
+        example = self.shapes.run_operator(op, args, kwargs)
+        if any(result is given for result in tensors_in(example) for given in args):
+            raise Unrecordable(f"{op} returns its argument")
+        args, kwargs = map_nested(self.value_of, (args, kwargs))
+        return self.allocate_results(self.tape.record(op, args, kwargs, example))
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Record a Python function in the place of an operator."""
+        with active(self):
+            return function(*args, **kwargs)
+
+    def assign(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        self.memory.write(self.memory.alias(target), self.value_of(source))
+        return target
+
+    def _as_example(self, item: Any) -> Any:
+        is_real = type(item) is not Example and isinstance(item, torch.Tensor)
+        return self.memory.alias(item).tensor if is_real else item
+
+    def _unwrapped(self, op: OpOverload, number: Any) -> Any:
+        """A number that C++ had wrapped as a tensor. Arithmetic on it gives the default dtype; a copy keeps its own."""
+        dtype = torch.bool if isinstance(number, bool | torch.SymBool) else torch.int64
+        if isinstance(number, float | torch.SymFloat):
+            dtype = torch.float64 if traits(op).is_view or op in _COPIES else torch.get_default_dtype()
+        return self.call(aten.scalar_tensor.default, number, dtype=dtype, device=torch.device("cpu"))
+
+
+def _takes_only_wrapped_numbers(op: OpOverload, args: Sequence[Any]) -> bool:
+    is_real = isinstance(args[0], int | float | Symbolic)
+    return is_real and str(op._schema.arguments[0].type) == "Tensor" and not tensors_in(args)

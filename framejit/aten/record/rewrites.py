@@ -1,0 +1,217 @@
+"""Operators that are always recorded as others, so that the functional graph has few forms.
+
+A rewrite takes the recorder, the operator and its arguments. It returns NotImplemented to leave the call as it is.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._ops import OpOverload
+
+from framejit.aten.record import layouts
+from framejit.aten.record.collectives import record_collective
+from framejit.aten.record.mutations import out_names, reallocate, require_apart
+from framejit.aten.record.tape import options_of
+from framejit.aten.record.values import Unrecordable
+from framejit.aten.run.random_fills import RandomFill
+from framejit.shapes.operators import argument, traits
+from framejit.torch_internals import autograd_state
+
+if TYPE_CHECKING:
+    from framejit.aten.record.recorder import Recorder
+
+aten = torch.ops.aten
+
+Rewrite = Callable[..., Any]
+_rewrites: dict[str, Rewrite] = {}  # by the name of an ATen operator, for all its overloads without `out`
+
+
+@functools.cache
+def rewrite_of(op: OpOverload) -> Rewrite | None:
+    if op.namespace == "_c10d_functional":
+        return record_collective
+    if op.namespace != "aten" or out_names(op):
+        return None
+    name = traits(op).name
+    return _unroll_foreach if name.startswith("_foreach_") else _rewrites.get(name)
+
+
+def _rewrite(names: str) -> Callable[[Rewrite], Rewrite]:
+    def register(function: Rewrite) -> Rewrite:
+        _rewrites.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+@_rewrite("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor")
+def _filled(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """These depend on no tensor's data, so a backward that uses them saves nothing."""
+    name = traits(op).name
+    given = argument(op, args, kwargs, "s" if name == "scalar_tensor" else "fill_value")
+    fill = int("ones" in name) if given is None else given
+    example = recorder.shapes.run_operator(op, args, kwargs)
+    if kwargs.get("pin_memory"):
+        return NotImplemented
+    return recorder.allocate_results(recorder.tape.full(example, fill))
+
+
+@_rewrite("_efficientzerotensor")
+def _zeros(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return recorder.call(aten.zeros.default, *args, **kwargs)
+
+
+@_rewrite("empty empty_like new_empty new_empty_strided empty_permuted")
+def _empty(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("pin_memory"):
+        return NotImplemented
+    return recorder.allocate_results(recorder.tape.empty(recorder.shapes.run_operator(op, args, kwargs)))
+
+
+@_rewrite("rand_like randn_like")
+def _random_like(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    fill = aten.uniform_.default if traits(op).name == "rand_like" else aten.normal_.default
+    kwargs.pop("generator", None)
+    return recorder.call(fill, recorder.call(aten.empty_like.default, *args, **kwargs))
+
+
+@_rewrite("bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_")
+def _random_fill(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    example = layouts.dense_like(recorder.shapes, tensor)
+    if op is aten.bernoulli_.float and tensor.device.type == "cpu":
+        # The draws do not depend on the dtype, and dropout's backward then saves one byte for each.
+        example = recorder.shapes.empty_strided(example.shape, example.stride(), torch.bool, example.device)
+    fill = RandomFill(op, options_of(example), layouts.is_dense(tensor))
+    arguments = (list(tensor.shape), list(tensor.stride()), *map(recorder.value_of, args))
+    recorder.memory.write(recorder.memory.alias(tensor), recorder.tape.add(fill, arguments, kwargs, example, True))
+    return tensor
+
+
+@_rewrite("copy_")
+def _copy_into(
+    recorder: Recorder, op: OpOverload, target: torch.Tensor, source: Any, non_blocking: bool = False
+) -> Any:
+    if not isinstance(source, torch.Tensor):
+        return recorder.call(aten.fill_.Scalar, target, source)
+    require_apart(recorder.memory, [target], [target, source], may_coincide=True)
+    if recorder.memory.alias(target).storage is recorder.memory.alias(source).storage and layouts.same_layout(
+        target, source
+    ):
+        return target  # as in `x[0] += 1`
+    return recorder.assign(target, source)
+
+
+@_rewrite("fill_ zero_")
+def _fill(recorder: Recorder, op: OpOverload, target: torch.Tensor, fill: Any = 0) -> Any:
+    if not isinstance(fill, torch.Tensor):
+        fill = recorder.call(aten.full_like.default, target, fill)
+    return recorder.assign(target, fill)
+
+
+@_rewrite("_index_put_impl_")
+def _index_put(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
+    return recorder.call(aten.index_put_.default, *args[:4])
+
+
+@_rewrite("_local_scalar_dense")
+def _item(recorder: Recorder, op: OpOverload, tensor: torch.Tensor) -> Any:
+    source = recorder.value_of(tensor).base
+    if source.target is aten.full.default and not source.operands and source.example.dtype is tensor.dtype:
+        return torch.full((), source.args[1], dtype=tensor.dtype, device="cpu").item()
+    return NotImplemented
+
+
+@_rewrite("split unsafe_split split_with_sizes unsafe_split_with_sizes")
+def _split(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, sizes: Any, dim: int = 0) -> Any:
+    parts, start = recorder.shapes.run_operator(op, (tensor, sizes, dim), {}), 0
+    recorder.tape.numbers.check_assumptions()
+    for part in parts:
+        end = start + part.shape[dim]
+        recorder.memory.view(part, recorder.memory.alias(tensor), aten.slice.Tensor, (dim, start, end))
+        start = end
+    return parts
+
+
+@_rewrite("unbind")
+def _unbind(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, dim: int = 0) -> Any:
+    return [recorder.call(aten.select.int, tensor, dim, index) for index in range(tensor.shape[dim])]
+
+
+@_rewrite("as_strided_ squeeze_ t_ transpose_ unsqueeze_")
+def _reshape_in_place(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, *args: Any) -> Any:
+    packet = getattr(aten, traits(op).name.removesuffix("_"))
+    view = aten.transpose.int if op is aten.transpose_.default else getattr(packet, op._overloadname)
+    parent = recorder.memory.retire(tensor)
+    return recorder.memory.view(recorder.shapes.run_operator(op, (tensor, *args), {}), parent, view, args)
+
+
+@_rewrite("resize_ resize_as_")
+def _resize(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    sizes = args[0].shape if isinstance(args[0], torch.Tensor) else args[0]
+    if layouts.same(tensor.shape, sizes) and kwargs.get("memory_format") is None:
+        return tensor
+    if not layouts.same([tensor.numel()], [0]):
+        raise Unrecordable("a tensor with elements is resized")
+    reallocate(recorder.memory, [tensor], op, (tensor, *args), kwargs)
+    return tensor
+
+
+@_rewrite("detach_")
+def _detach_in_place(recorder: Recorder, op: OpOverload, tensor: torch.Tensor) -> Any:
+    return tensor
+
+
+@_rewrite("native_batch_norm _native_batch_norm_legit")
+def _batch_norm(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
+    if op is aten._native_batch_norm_legit.no_stats:
+        return recorder.call(aten.native_batch_norm.default, *args[:3], None, None, *args[3:])
+    if not args[5]:
+        return recorder.call(aten._native_batch_norm_legit_no_training.default, *args[:5], *args[6:])
+    return (
+        NotImplemented if op is aten.native_batch_norm.default else recorder.call(aten.native_batch_norm.default, *args)
+    )
+
+
+@_rewrite("cudnn_batch_norm")
+def _cudnn_batch_norm(recorder: Recorder, op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
+    """The size of cuDNN's workspace cannot be predicted, and the native form can become generated code."""
+    workspace = recorder.call(aten.new_empty.default, x, [0], dtype=torch.uint8)
+    return *recorder.call(aten.native_batch_norm.default, x, *args), workspace
+
+
+@_rewrite("cudnn_batch_norm_backward")
+def _cudnn_batch_norm_backward(recorder: Recorder, op: OpOverload, x: torch.Tensor, gradient: Any, *rest: Any) -> Any:
+    *parameters, epsilon, _ = rest
+    return recorder.call(aten.native_batch_norm_backward.default, gradient, x, *parameters, True, epsilon, [True] * 3)
+
+
+def _unroll_foreach(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    name = traits(op).name.removeprefix("_foreach_")
+    function = _FOREACH_ELEMENTS.get(name) or getattr(torch.Tensor if name.endswith("_") else torch, name, None)
+    if function is None or (name.startswith("addc") and op._overloadname == "Tensor"):
+        return NotImplemented
+    count = len(next(item for item in args if isinstance(item, Sequence)))
+    rows = [[item[index] if isinstance(item, Sequence) else item for item in args] for index in range(count)]
+    results = [recorder.run(function, *row, **kwargs) for row in rows]
+    if not name.endswith("_"):
+        return results
+    autograd_state.bump_versions(args[0])  # in eager the kernel does this, not autograd
+    return None
+
+
+# Where the operator on one tensor has another name, or takes its arguments otherwise.
+_FOREACH_ELEMENTS: dict[str, Callable[..., Any]] = {
+    "addcdiv": lambda base, first, second, value=1: base.addcdiv(first, second, value=value),
+    "addcdiv_": lambda base, first, second, value=1: base.addcdiv_(first, second, value=value),
+    "addcmul": lambda base, first, second, value=1: base.addcmul(first, second, value=value),
+    "addcmul_": lambda base, first, second, value=1: base.addcmul_(first, second, value=value),
+    "maximum": torch.clamp_min,
+    "maximum_": torch.Tensor.clamp_min_,
+    "minimum": torch.clamp_max,
+    "minimum_": torch.Tensor.clamp_max_,
+    "norm": lambda tensor, order=2, dtype=None: torch.linalg.vector_norm(tensor, order, dtype=dtype),
+}

@@ -1,0 +1,101 @@
+"""The values of a functional program. They are lighter than FX nodes, which are made only for those that are used."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch._ops import OpOverload
+
+from framejit.shapes import CannotInfer
+from framejit.shapes.operators import traits
+from framejit.support.records import Location
+
+# Matches the names of operators, and of their autograd nodes.
+HEAVY = re.compile(r"^(add|b|addb|badd?b)?m[mv]|convolution|attention|rnn", re.IGNORECASE)
+_CONTAINERS = (list, tuple, dict)
+
+
+class Unrecordable(CannotInfer):
+    """The graph is legitimate, but has no functional form here. It runs as it was captured."""
+
+
+class NodeContext(NamedTuple):
+    """What holds for all the operators that one captured node runs, forward and backward."""
+
+    location: Location | None = None
+    should_fallback: bool = False
+    checkpoint: frozenset[Any] | None = None  # inside a checkpointed block: the storages of its operands
+
+
+@dataclass(eq=False, slots=True)
+class TapeValue:
+    """The result of one call, or with no target an input."""
+
+    target: Callable[..., Any] | None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    example: Any
+    position: int
+    origin: NodeContext
+    operands: list[TapeValue] = field(default_factory=list)
+    fallible: bool = False
+    effect: bool = False  # it must run, once and in its turn, even if nothing uses it
+    constant: Any = None  # the real tensor of an input that is part of the program
+
+    @property
+    def is_view(self) -> bool:
+        return isinstance(self.target, OpOverload) and traits(self.target).is_view
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it is a matrix product or the like, which reads its operands from memory, many times."""
+        return isinstance(self.target, OpOverload) and HEAVY.search(traits(self.target).name) is not None
+
+    @property
+    def is_item(self) -> bool:
+        """Whether it is one of several results of a call."""
+        return self.target is operator.getitem
+
+    @property
+    def base(self) -> TapeValue:
+        """The value whose memory it shows."""
+        value = self
+        while value.is_view:
+            value = value.args[0]
+        return value
+
+    def __repr__(self) -> str:
+        return f"TapeValue({self.position}, {self.target or 'input'})"
+
+
+def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
+    """Apply a function to the leaves of nested lists, tuples and dicts."""
+    if not isinstance(item, _CONTAINERS):
+        return function(item)
+    if isinstance(item, dict):
+        return {key: map_nested(function, part) for key, part in item.items()} if item else {}
+    parts = [map_nested(function, part) if isinstance(part, _CONTAINERS) else function(part) for part in item]
+    return parts if isinstance(item, list) else tuple(parts)
+
+
+def leaves(item: Any) -> list[Any]:
+    found: list[Any] = []
+    map_nested(found.append, item)
+    return found
+
+
+def ancestry(values: Iterable[TapeValue], boundary: Container[TapeValue] = ()) -> list[TapeValue]:
+    """The values and all that they are computed from, as far back as the boundary, in program order."""
+    found = set(values)
+    pending = list(found)
+    while pending:
+        value = pending.pop()
+        if value not in boundary:
+            new = set(value.operands) - found
+            found |= new
+            pending += new
+    return sorted(found, key=lambda value: value.position)

@@ -1,0 +1,1 @@
+"""What runs at call time, around and between the compiled graphs."""

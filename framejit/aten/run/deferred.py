@@ -1,0 +1,43 @@
+"""Compiles a backward graph when it first runs: many graphs that could be differentiated never are."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from framejit.aten.record.graphs import Consumer
+from framejit.aten.run.interpreter import interpret
+from framejit.support import collector, settings
+from framejit.support.backend_contract import CompiledGraph
+from framejit.support.errors import FramejitWarning
+
+Compile = Callable[[Consumer], CompiledGraph]
+
+
+class Deferred:
+    def __init__(self, compile_for: Compile, consumer: Consumer, lock: AbstractContextManager[Any]) -> None:
+        """Graphs that are cut from one tape share a lock."""
+        self._pending: tuple[Compile, Consumer] | None = compile_for, consumer
+        self._lock = lock
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if self._pending is not None:
+            with self._lock, collector.paused():
+                if self._pending is not None:
+                    self._compiled, self._pending = _compile_or_interpret(*self._pending), None
+        return self._compiled(*inputs)
+
+
+def _compile_or_interpret(compile_for: Compile, consumer: Consumer) -> CompiledGraph:
+    try:
+        return compile_for(consumer)
+    except Exception as bug:  # no frame is left to run in CPython instead
+        if settings.is_strict():
+            raise
+        warnings.warn(
+            f"framejit could not compile a backward graph, which runs through ATen: {bug!r}", FramejitWarning, 2
+        )
+        return compile_for(dataclasses.replace(consumer, compile=interpret))

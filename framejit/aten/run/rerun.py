@@ -1,0 +1,142 @@
+"""Run time: gradients that the compiled backward cannot give, such as those with a history of their own.
+
+The captured graph runs again, eagerly, from the inputs and the random state of the call in question.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from framejit.aten.run.autograd_nodes import OVERWRITTEN, SPENT, Gradients, graft
+from framejit.torch_internals import autograd_state, switches
+
+_MOST_COPIED_BYTES = 16 << 10
+_REASON = "With create_graph=True, a compiled graph runs again from its inputs."
+
+
+class Place(NamedTuple):
+    """A tensor that the user can see, or the base of views that they can."""
+
+    kind: Literal["input", "written input", "output", "base of output"]
+    position: int
+
+
+@dataclass(slots=True)
+class Snapshot:
+    inputs: list[Any]
+    copies: dict[int, torch.Tensor]
+    versions: list[int]  # of the unwritten inputs first
+    random_states: Sequence[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Rerun:
+    module: torch.fx.GraphModule
+    grad_enabled: bool
+    settings: Sequence[Any]  # the values of `torch_settings.ALL`
+    differentiable: list[int]  # positions of tensor inputs
+    unwritten: list[int]
+    written: list[int]
+    preserved: Sequence[int]  # the written ones whose old value a rerun needs
+    unsaved: Sequence[int]  # the unwritten ones that it needs and eager does not, so the user may overwrite them
+    random_devices: Sequence[torch.device]
+
+    def snapshot(self, *inputs: Any) -> tuple[Snapshot]:
+        """Holding an input itself would make a cycle if a result were later written into it."""
+        held, copies, versions = list(inputs), {}, []
+        for position in self.unwritten + self.written:
+            tensor = inputs[position]
+            versions.append(autograd_state.version(tensor))
+            if not tensor.requires_grad:
+                held[position] = tensor.detach()
+            elif not tensor.is_leaf:
+                held[position] = graft(tensor, tensor.detach())
+        for position in self.preserved:
+            copies[position] = inputs[position].detach().clone()
+        for position in self.unsaved:
+            if inputs[position].nbytes <= _MOST_COPIED_BYTES:
+                copies[position] = inputs[position].detach().clone()
+        random_states = list(map(_random_state, self.random_devices)) if self.random_devices else ()
+        return (Snapshot(held, copies, versions, random_states),)
+
+    def backward(
+        self,
+        roots: Sequence[Place],
+        targets: Sequence[Place | None],
+        needed: Callable[[], Collection[int]],
+        snapshot: Snapshot | None,
+        tangents: Gradients,
+    ) -> Gradients:
+        """The gradient of each target, by the paths that pass through no other. They depend on the `needed` inputs."""
+        if snapshot is None:
+            raise RuntimeError(f"{SPENT} {_REASON}")
+        versions = zip(self.unwritten, snapshot.versions, strict=False)
+        changed = {position for position, old in versions if autograd_state.version(snapshot.inputs[position]) != old}
+        if (lost := changed - snapshot.copies.keys()) and not lost.isdisjoint(needed()):
+            raise RuntimeError(f"{OVERWRITTEN}. {_REASON}")
+        create_graph = torch.is_grad_enabled()
+        wanted = [target for target in targets if target is not None]
+        given = [(root, tangent) for root, tangent in zip(roots, tangents, strict=True) if tangent is not None]
+        with torch.enable_grad(), autograd_state.outside_transforms(), contextlib.ExitStack() as refreeze:
+            for position in self.differentiable:
+                if not (frozen := snapshot.inputs[position]).requires_grad:
+                    refreeze.callback(frozen.requires_grad_().requires_grad_, False)
+            edges = self._run(snapshot, [*wanted, *(root for root, _ in given)])
+        with contextlib.ExitStack() as hooks:
+            for edge in edges[: len(wanted)]:
+                hooks.enter_context(edge.node.register_prehook(_blocker(edge.output_nr)))
+            tangents = [tangent for _, tangent in given]
+            found = iter(
+                autograd_state.run_backward(edges[len(wanted) :], tangents, edges[: len(wanted)], create_graph)
+            )
+        return [None if target is None else next(found) for target in targets]
+
+    def _run(self, snapshot: Snapshot, places: Sequence[Place]) -> list[GradientEdge]:
+        inputs = list(snapshot.inputs)
+        for position in self.unwritten + self.written:
+            tensor = inputs[position]
+            data = tensor.detach()
+            if position in snapshot.copies or position in self.written:
+                # Whether `reshape` or `contiguous` makes a copy depends on the strides.
+                data = data.new_empty_strided(data.shape, data.stride()).copy_(snapshot.copies.get(position, data))
+            inputs[position] = graft(tensor, data) if tensor.requires_grad else data
+        edges = {place: get_gradient_edge(inputs[place.position]) for place in places if place.kind == "input"}
+        with self._modes(snapshot):
+            outputs = self.module.forward(*inputs)
+        for place in {*places} - edges.keys():
+            tensor = (inputs if place.kind == "written input" else outputs)[place.position]
+            edges[place] = get_gradient_edge(
+                autograd_state.view_base(tensor) if place.kind == "base of output" else tensor
+            )
+        return [edges[place] for place in places]
+
+    @contextlib.contextmanager
+    def _modes(self, snapshot: Snapshot) -> Iterator[None]:
+        states = [_random_state(device) for device in self.random_devices]
+        try:
+            self._set_random_states(snapshot.random_states)
+            with switches.applied(switches.ALL, self.settings), torch.set_grad_enabled(self.grad_enabled):
+                yield
+        finally:
+            self._set_random_states(states)
+
+    def _set_random_states(self, random_states: Sequence[torch.Tensor]) -> None:
+        for device, state in zip(self.random_devices, random_states, strict=True):
+            if device.type == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _random_state(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _blocker(position: int) -> Callable[[Gradients], Gradients]:
+    return lambda gradients: (*gradients[:position], None, *gradients[position + 1 :])

@@ -1,0 +1,158 @@
+"""The steps around a compiled graph, which give its results eager's aliasing, version counters and history."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from framejit.aten.record.functionalization import Alias, Memory, Storage, covers
+from framejit.aten.record.graphs import Consumer, compile_values
+from framejit.aten.record.values import TapeValue, Unrecordable, leaves, map_nested
+from framejit.shapes.contract import Symbolic
+from framejit.shapes.operators import traits
+from framejit.support.backend_contract import CompiledGraph
+from framejit.torch_internals import autograd_state
+
+
+class Step(NamedTuple):
+    function: Callable[..., Sequence[Any]]
+    reads: Sequence[int]
+    writes: Sequence[int]
+
+
+def _program(
+    input_count: int, constants: Mapping[int, Any], steps: Sequence[Step], outputs: Sequence[int]
+) -> CompiledGraph:
+    """A function with a variable for each slot and a line for each step."""
+
+    def variables(slots: Iterable[int]) -> str:
+        return "".join(f"slot_{slot}, " for slot in slots)
+
+    lines = [f"def run({variables(range(input_count))}):"]
+    lines += [f"    [{variables(step.writes)}] = step_{at}({variables(step.reads)})" for at, step in enumerate(steps)]
+    lines.append(f"    return ({variables(outputs)})")
+    namespace = {f"slot_{slot}": constant for slot, constant in constants.items()}
+    namespace.update({f"step_{at}": step.function for at, step in enumerate(steps)})
+    exec(compile("\n".join(lines), "<framejit program>", "exec"), namespace)
+    return namespace.pop("run")  # type: ignore[no-any-return]
+
+
+class Planner:
+    """Builds a program of steps over numbered slots, the inputs first. Asking for a slot adds what fills it."""
+
+    def __init__(self, memory: Memory, inputs: Sequence[TapeValue], storages: Iterable[Storage]) -> None:
+        """`storages` are those of the inputs that outputs may share."""
+        self.memory = memory
+        self.inputs = {value: slot for slot, value in enumerate(inputs)}
+        self._input_storages = set(storages)
+        self._new_slots = itertools.count(len(inputs))
+        self._constants: dict[int, Any] = {}
+        self._steps: list[Step] = []
+        self._graph_step = 0
+        self._results: dict[tuple[TapeValue, object], int] = {}
+        self._tensors: dict[Alias, int] = {}
+
+    def constant(self, value: Any) -> int:
+        slot = next(self._new_slots)
+        self._constants[slot] = value
+        return slot
+
+    def step(self, function: Callable[..., Sequence[Any]], reads: Sequence[int], count: int = 1) -> list[int]:
+        writes = [next(self._new_slots) for _ in range(count)]
+        self._steps.append(Step(function, reads, writes))
+        return writes
+
+    def run_graph_here(self) -> None:
+        """The compiled graph runs after the steps so far, rather than first."""
+        self._graph_step = len(self._steps)
+
+    def result(self, value: TapeValue, owner: object = None) -> int:
+        """An output of the graph. Each owner gets memory of its own."""
+        if (value, owner) not in self._results:
+            self._results[value, owner] = next(self._new_slots)
+        return self._results[value, owner]
+
+    def number(self, number: Any) -> int:
+        if isinstance(number, Symbolic):
+            number = self.memory.tape.numbers.operand(number)
+        if not isinstance(number, TapeValue):
+            return self.constant(number)
+        return self.inputs[number] if number in self.inputs else self.result(number)
+
+    def take_lone_views(self, aliases: Collection[Alias], shared: Collection[Storage] = ()) -> None:
+        """A view that shows all of a new storage, which nothing else shows, can come straight from the graph."""
+        counts = Counter(alias.storage for alias in aliases)
+        for alias in aliases:
+            storage = alias.storage
+            is_lone = counts[storage] == 1 and storage not in shared and storage not in self._input_storages
+            if is_lone and alias.parent is not None and covers(alias.tensor, alias.root.tensor):
+                self._tensors[alias] = self.result(self.memory.read(alias), storage)
+
+    def tensor(self, alias: Alias) -> int:
+        """The tensor, with no history but what it gets by being a view of an input."""
+        root = alias.root
+        if alias not in self._tensors and root not in self._tensors:
+            self._tensors[root] = self._storage(root)
+        return self.view(alias, self._tensors)
+
+    def view(self, alias: Alias, slots: dict[Alias, int]) -> int:
+        """Take a view again, from its nearest ancestor in `slots`."""
+        parent, *views = alias.lineage(slots.__contains__)
+        for view in views:
+            numbers = [self.number(item) for item in leaves(view.args) if isinstance(item, Symbolic)]
+            (slots[view],) = self.step(_View(view), [slots[parent], *numbers])
+            parent = view
+        return slots[alias]
+
+    def finish(
+        self,
+        consumer: Consumer,
+        outputs: Sequence[int],
+        effects: Collection[TapeValue],
+        writes: dict[TapeValue, TapeValue],
+    ) -> CompiledGraph:
+        values, slots = [value for value, _ in self._results], list(self._results.values())
+        compiled = compile_values(self.memory.tape, consumer, list(self.inputs), values, effects, writes)
+        if not self._steps and slots == list(outputs):
+            return compiled
+        steps = list(self._steps)
+        steps.insert(self._graph_step, Step(compiled, range(len(self.inputs)), slots))
+        return _program(len(self.inputs), self._constants, steps, outputs)
+
+    def _storage(self, root: Alias) -> int:
+        storage = root.storage
+        if storage in self._input_storages:
+            return self.inputs[storage.initial]
+        if not root.has_own_layout:
+            raise Unrecordable("an output has gaps between its elements")
+        return self.result(storage.value, storage)
+
+
+class _Hole:
+    """Where a view's arguments take a number at run time."""
+
+
+class _View:
+    def __init__(self, view: Alias) -> None:
+        method = getattr(torch.Tensor, traits(view.op).name, view.op)  # twice as fast to call as the operator
+        self._op = operator.attrgetter("data") if view.is_data else method
+        self._args = map_nested(lambda item: _Hole if isinstance(item, Symbolic) else item, tuple(view.args))
+        self._grad_enabled = view.grad_enabled
+        self._restriction = autograd_state.view_restriction(view.tensor)
+
+    def __call__(self, parent: torch.Tensor, *numbers: int) -> tuple[torch.Tensor]:
+        args = self._args
+        if numbers:
+            remaining = iter(numbers)
+            args = map_nested(lambda item: next(remaining) if item is _Hole else item, args)
+        if self._grad_enabled == torch.is_grad_enabled():
+            view = self._op(parent, *args)
+        else:
+            with torch.set_grad_enabled(self._grad_enabled):
+                view = self._op(parent, *args)
+        return (view if self._restriction is None else autograd_state.restrict_view(view, self._restriction),)

@@ -1,0 +1,1 @@
+"""Generated attention and its gradients."""

@@ -1,0 +1,1 @@
+"""Generated convolutions and their gradients."""

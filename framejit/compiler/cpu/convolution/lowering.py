@@ -1,0 +1,274 @@
+"""Convolutions, forward, transposed and backward.
+
+Templates read and write planar images, whatever eager's layout is: only then can they read weights where they lie.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+from framejit.compiler import ops
+from framejit.compiler.cpu.convolution import winograd
+from framejit.compiler.cpu.convolution.patches import Window
+from framejit.compiler.cpu.convolution.stencil import Stencil
+from framejit.compiler.cpu.convolution.tap_sums import (
+    FEWEST_PIXELS_ALONE,
+    depthwise,
+    depthwise_weight_gradient,
+    is_dense,
+    shares_of_taps,
+    sum_of_shares,
+)
+from framejit.compiler.cpu.convolution.template import Convolution
+from framejit.compiler.cpu.convolution.weight_gradient import WeightGradient
+from framejit.compiler.cpu.matmul.lowering import product, require_floats, require_no_faster_library, widened, with_dim
+from framejit.compiler.index import Index, at_most, dot, hint
+from framejit.compiler.index import product as product_of
+from framejit.compiler.ir import Scalar
+from framejit.compiler.layout import Layout, Sizes, dense_strides, positions
+from framejit.compiler.lowering.context import Context, Position, require
+from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.rows import Rows
+from framejit.compiler.schedule import Template, View
+
+_MOST_UNROLLED_TAPS, _MOST_SUMMED_TAPS, _MOST_SUMMED_FILTERS = 9, 49, 4
+_MOST_STENCIL_FILTERS, _MOST_STENCIL_CHANNELS, _FEWEST_STENCIL_PIXELS = 8, 16, 25
+_MOST_PHASES = 8
+_FEWEST_WINOGRAD_CHANNELS, _FEWEST_WINOGRAD_PIXELS = 16, 49
+_FEWEST_WINOGRAD_GRADIENT_CHANNELS, _FEWEST_WINOGRAD_GRADIENT_PIXELS = 2, 100
+
+
+def _each_axis(numbers: Sizes, axes: int, least: int) -> tuple[int, ...]:
+    checked = tuple(number for number in numbers if isinstance(number, int) and least <= number < 1 << 20)
+    require(len(checked) == len(numbers) and len(numbers) in (1, axes))
+    return checked * (axes // len(numbers))
+
+
+def _window(axes: int, stride: Sizes, padding: Sizes, dilation: Sizes, groups: Index) -> Window:
+    (count,) = _each_axis((groups,), 1, 1)
+    numbers = _each_axis(stride, axes, 1), _each_axis(padding, axes, 0), _each_axis(dilation, axes, 1)
+    return Window(*numbers, count, (0,) * axes)
+
+
+def _require_images(images: Operand, weight: Operand, window: Window, transposed: bool, output_padding: Sizes) -> None:
+    # With more padding than this, convolving the output would give more pixels than the input has.
+    require(all(map(operator.lt, _each_axis(output_padding, len(window.stride), 0), window.stride)))
+    require(images.rank == weight.rank and 3 <= images.rank <= 5 and weight.sizes[0] % window.groups == 0)
+    require(images.sizes[1] == (weight.sizes[0] if transposed else weight.sizes[1] * window.groups))
+    require(all(isinstance(size, int) for size in weight.sizes))
+
+
+def convolution(
+    cx: Context,
+    images: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: Index,
+) -> Operand:
+    dtype = require_floats(images, weight, bias)
+    window = _window(max(images.rank - 2, 1), stride, padding, dilation, groups)
+    _require_images(images, weight, window, transposed, output_padding)
+    require(bias is None or bias.sizes == cx.result.sizes[1:2])
+    result = (_convolve_transposed if transposed else _convolve)(cx, images, weight, window, cx.result.sizes)
+    if bias is None:
+        return result
+    return cx.pointwise(lambda index: ops.apply("add", result.load(index), ops.cast(bias.load(index[1:2]), dtype)))
+
+
+def convolution_backward(
+    cx: Context,
+    upstream: Operand,
+    images: Operand,
+    weight: Operand,
+    bias_sizes: Sizes | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: Index,
+    wanted: Sequence[bool],
+) -> list[Operand | None]:
+    dtype = require_floats(upstream, images, weight)
+    window = _window(max(images.rank - 2, 1), stride, padding, dilation, groups)
+    _require_images(images, weight, window, transposed, output_padding)
+    require(len(cx.results) == sum(wanted) and upstream.rank == images.rank)
+    upstream = cx.reused(upstream)
+    gradients: list[Operand | None] = [None, None, None]
+    if wanted[0]:
+        gradients[0] = (_convolve if transposed else _convolve_transposed)(cx, upstream, weight, window, images.sizes)
+    if wanted[1]:
+        pair = (images, upstream) if transposed else (upstream, images)
+        gradients[1] = _weight_gradient(cx, *pair, window, weight.sizes)
+    if wanted[2]:
+        rows = Rows.of(cx, upstream, [0, *range(2, upstream.rank)])
+        gradients[2] = rows.result(rows.reduce("add", ops.cast(upstream.load(rows.index), dtype)), cx.results[-1])
+    return gradients
+
+
+def _weight_gradient(cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes) -> Operand:
+    if window.groups > 1 and sizes[1] == 1:
+        return depthwise_weight_gradient(cx, upstream, images, window, sizes)
+    require_no_faster_library(images.dtype, upstream.numel)
+    require(0 not in sizes)
+    upstream, images = widened(cx, upstream), widened(cx, images)
+    (count, filters, *pixel), planar = upstream.sizes, range(images.rank)
+    flat = (count, filters, product_of(pixel))
+    inputs = [cx.view(upstream, planar)._replace(sizes=flat, strides=dense_strides(flat)), cx.view(images, planar)]
+    pixels = hint(count * flat[2])
+    is_winograd = _suits_winograd_gradient(sizes, window, min(map(hint, pixel)), pixels)
+    template = WeightGradient.choose(window, tuple(map(hint, sizes)), pixels, is_winograd)
+    space = (template.parts * window.groups, filters // window.groups, product_of(sizes[1:]))
+    parts = cx.reshape(cx.template(template, inputs, [(space, images.dtype)])[0], (template.parts, *sizes))
+    rows = Rows.of(cx, parts, [0])
+    return cx.reshape(parts if template.parts == 1 else rows.keep(rows.reduce("add", parts.load(rows.index))), sizes)
+
+
+def _convolve_transposed(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
+    """Each phase of the stride has pixels and taps of its own, and is a plain convolution with those taps reversed."""
+    is_strided = set(window.stride) != {1}
+    require(not is_strided or (set(window.dilation) == {1} and math.prod(window.stride) <= _MOST_PHASES))
+    require(not is_strided or all(map(at_most, window.stride, sizes[2:])))
+    images = cx.reused(images) if is_strided else images
+    shares = shares_of_taps(cx, images, weight) if _suits_shares(images, weight, window) else None
+    if not is_strided:
+        return _phase(cx, images, weight, window, sizes, (0,) * len(window.stride), shares)
+    whole = cx.buffer(Layout.dense(sizes, require_floats(images)))
+    for phase in itertools.product(*map(range, window.stride)):
+        part = _phase(cx, images, weight, window, sizes, phase, shares)
+        index = positions(part.sizes)
+        pixel = (at * stride + first for at, stride, first in zip(index[2:], window.stride, phase, strict=True))
+        cx.write(whole, index, dot((*index[:2], *pixel), whole.strides), part.load(index))
+    return cx.stored(whole)
+
+
+def _suits_shares(images: Operand, weight: Operand, window: Window) -> bool:
+    """Whether the shares are smaller than a rearranged copy of the weights, or hardly larger than the images."""
+    channels, filters, *extents = map(hint, weight.sizes)
+    taps, pixels = math.prod(extents), product_of([images.sizes[0], *images.sizes[2:]])
+    is_small = at_most(2 * pixels, channels) or filters * taps <= 3 * channels
+    return window.groups == 1 and 1 < taps <= _MOST_SUMMED_TAPS and is_small
+
+
+def _phase(
+    cx: Context,
+    images: Operand,
+    weight: Operand,
+    window: Window,
+    sizes: Sizes,
+    phase: Sequence[int],
+    shares: Operand | None,
+) -> Operand:
+    outputs, extents, last_taps, paddings, extras = list(sizes[:2]), [], [], [], []
+    for first, size, source, taps, stride, padding, dilation in zip(
+        phase, sizes[2:], images.sizes[2:], weight.sizes[2:], *window[:3], strict=True
+    ):
+        own_taps = range((first + padding) % stride, hint(taps), stride)
+        reach = dilation * (len(own_taps) - 1)
+        outputs.append((size - first + stride - 1) // stride)
+        extents.append(len(own_taps))
+        last_taps.append(own_taps[-1] if own_taps else 0)
+        paddings.append(reach - (first + padding) // stride)
+        extras.append(outputs[-1] + reach - source - 2 * paddings[-1])
+    require(all(isinstance(extra, int) for extra in extras))
+    dtype, channels, filters = require_floats(images), weight.sizes[0] // window.groups, weight.sizes[1]
+    if 0 in extents:
+        return cx.pointwise(lambda _: ops.constant(0, dtype), Layout.dense(outputs, dtype))
+
+    plain = window._replace(stride=(1,) * len(phase), padding=tuple(paddings), extra=tuple(map(hint, extras)))
+
+    def original(tap: Sequence[Index]) -> Position:
+        return tuple(last - at * stride for last, at, stride in zip(last_taps, tap, window.stride, strict=True))
+
+    def reversed_weight(index: Position) -> Scalar:
+        return weight.load((index[0] // filters * channels + index[1], index[0] % filters, *original(index[2:])))
+
+    if shares is not None:
+        places = itertools.product(*map(range, extents))
+        return sum_of_shares(cx, shares, {place: original(place) for place in places}, plain, tuple(outputs))
+    layout = Layout.dense((sizes[1], channels, *extents), weight.dtype, (0, *range(2, weight.rank), 1))
+    return _convolve(cx, images, cx.pointwise(reversed_weight, layout), plain, tuple(outputs))
+
+
+def _convolve(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
+    (count, filters), pixels, taps = sizes[:2], product_of(sizes[2:]), hint(product_of(weight.sizes[2:]))
+    if weight.sizes[1] == 1 and filters == window.groups and taps <= _MOST_UNROLLED_TAPS:
+        return depthwise(cx, images, weight, window, sizes)
+    if taps == 1 and window.groups == 1 and set(window.stride) == {1} and not window.is_padded:
+        matrix, last = cx.reshape(weight, weight.sizes[:2]), (0, *range(2, images.rank), 1)
+        if images.strides[1] == 1 and pixels != 1:
+            rows = cx.reshape(images.permute(last), (1, count * pixels, images.sizes[1]))
+            result = product(cx, rows, with_dim(matrix.permute((1, 0)), 0))
+            return cx.reshape(result, [sizes[dim] for dim in last]).permute((0, -1, *range(1, images.rank - 1)))
+        if count == 1 or hint(pixels) >= FEWEST_PIXELS_ALONE:
+            columns = cx.reshape(images, (*images.sizes[:2], pixels))
+            return cx.reshape(product(cx, with_dim(matrix, 0, count), columns), sizes)
+    is_narrow = hint(filters) <= _MOST_SUMMED_FILTERS and hint(weight.sizes[1]) > _MOST_STENCIL_CHANNELS
+    by_channel = weight.permute((1, 0, *range(2, weight.rank)))
+    if is_narrow and set(window.stride) == {1} and _suits_shares(images, by_channel, window):
+        places = itertools.product(*(range(hint(size)) for size in weight.sizes[2:]))
+        return sum_of_shares(cx, shares_of_taps(cx, images, by_channel), {at: at for at in places}, window, sizes)
+    require_no_faster_library(images.dtype, count * pixels if window.groups == 1 else 1)
+    images, weight = widened(cx, images), widened(cx, weight)
+    choose = _stencil if _suits_stencil(images, weight, window, pixels) else _patch_product
+    template, inputs = choose(cx, images, weight, window, count * pixels)
+    return cx.reshape(cx.template(template, inputs, [((count, filters, pixels), images.dtype)])[0], sizes)
+
+
+def _patch_product(
+    cx: Context, images: Operand, weight: Operand, window: Window, pixels: Index
+) -> tuple[Template, list[View]]:
+    planar, last = tuple(range(images.rank)), (0, *range(2, images.rank), 1)
+    channels_last = is_dense(weight, last) and not is_dense(weight, planar)
+    template = Convolution(window, channels_last, _suits_winograd(weight, window, pixels))
+    return template, [cx.view(images, planar), cx.view(weight, last if channels_last else planar)]
+
+
+def _suits_stencil(images: Operand, weight: Operand, window: Window, pixels: Index) -> bool:
+    filters, channels, depth = map(
+        hint, (weight.sizes[0] // window.groups, weight.sizes[1], product_of(weight.sizes[1:]))
+    )
+    is_small = depth <= _MOST_UNROLLED_TAPS or (filters <= _MOST_STENCIL_FILTERS and channels <= _MOST_STENCIL_CHANNELS)
+    return is_small and images.rank <= 4 and max(window.stride) <= 2 and hint(pixels) >= _FEWEST_STENCIL_PIXELS
+
+
+def _stencil(
+    cx: Context, images: Operand, weight: Operand, window: Window, pixels: Index
+) -> tuple[Template, list[View]]:
+    if images.rank == 3:
+        images, weight = with_dim(images, 2), with_dim(weight, 2)
+        window = Window(
+            (1, *window.stride), (0, *window.padding), (1, *window.dilation), window.groups, (0, *window.extra)
+        )
+    return Stencil(window), [cx.view(x, range(4)) for x in (images, weight)]
+
+
+def _suits_winograd(weight: Operand, window: Window, pixels: Index) -> bool:
+    """Transforming the weights on every call pays only if enough pixels use them."""
+    filters, channels = weight.sizes[:2]
+    return (
+        _is_plain_3x3(weight.sizes, window)
+        and window.groups == 1
+        and channels % winograd.CHANNEL_MULTIPLE == 0
+        and all(at_most(_FEWEST_WINOGRAD_CHANNELS, size) for size in (filters, channels))
+        and hint(pixels) >= _FEWEST_WINOGRAD_PIXELS
+    )
+
+
+def _suits_winograd_gradient(sizes: Sizes, window: Window, side: int, pixels: int) -> bool:
+    """In a tiny image some taps meet only padding, and their gradient should be exactly zero."""
+    is_wide = min(hint(sizes[0]) // window.groups, hint(sizes[1])) >= _FEWEST_WINOGRAD_GRADIENT_CHANNELS
+    is_large = side >= 4 and pixels >= _FEWEST_WINOGRAD_GRADIENT_PIXELS
+    return _is_plain_3x3(sizes, window) and is_wide and is_large
+
+
+def _is_plain_3x3(sizes: Sizes, window: Window) -> bool:
+    return (tuple(sizes[2:]), window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))

@@ -1,0 +1,26 @@
+"""Turns ATen's products, convolutions and attention into templates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from framejit.compiler.cpu.attention import lowering as attention
+from framejit.compiler.cpu.attention import written_out
+from framejit.compiler.cpu.convolution import lowering as convolution
+from framejit.compiler.cpu.convolution import padding
+from framejit.compiler.cpu.matmul import lowering as matmul
+from framejit.compiler.lowering.registry import overloads
+from framejit.compiler.target import Target
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "mm bmm mv dot": matmul.multiply,
+    "addmm baddbmm addmv": matmul.multiply_add,
+    "convolution": convolution.convolution,
+    "convolution_backward": convolution.convolution_backward,
+    "_scaled_dot_product_flash_attention_for_cpu": attention.flash_attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": attention.flash_attention_backward,
+}
+_LOWERINGS = {operator: lower for names, lower in _BY_NAME.items() for operator in overloads(names)}
+_LOWERINGS[written_out.plain_attention] = written_out.lower
+TARGET = Target(_LOWERINGS, [padding.absorb_padding, written_out.find_attention])

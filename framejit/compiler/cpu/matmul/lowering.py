@@ -1,0 +1,104 @@
+"""Matrix products. Bias and scaling are ordinary formulas, which fusion makes the epilogue."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.cpu.matmul.template import Matmul
+from framejit.compiler.cpu.target import current_target
+from framejit.compiler.index import Index, hint
+from framejit.compiler.ir import FLOATS, HALVES, Scalar
+from framejit.compiler.layout import Layout, dim_order
+from framejit.compiler.lowering.context import Context, Number, Position, require
+from framejit.compiler.lowering.operand import Operand
+
+# A product this shallow is written out as a formula: always, and where its matrices are tiny.
+_ALWAYS_UNROLLED, _UNROLLED_IF_TINY = 2, 8
+_TINY = 64
+_HALF_INSTRUCTIONS = {
+    torch.bfloat16: {"+avx512bf16", "+amx-bf16", "+bf16"},
+    torch.float16: {"+avx512fp16", "+amx-fp16"},
+}
+_MOST_HALF_REUSE = 16
+
+
+def require_floats(*operands: Operand | None) -> torch.dtype:
+    """They must have one dtype. Gives the one to compute in."""
+    dtypes = {x.dtype for x in operands if x is not None}
+    require(len(dtypes) == 1 and dtypes <= FLOATS | HALVES)
+    return torch.promote_types(dtypes.pop(), torch.float32)
+
+
+def require_no_faster_library(dtype: torch.dtype, reuse: Index) -> None:
+    """ATen has kernels for processors that multiply half precision, which win if each element is used often enough."""
+    features = current_target().machine.features.split(",")
+    require(hint(reuse) <= _MOST_HALF_REUSE or _HALF_INSTRUCTIONS.get(dtype, set()).isdisjoint(features))
+
+
+def widened(cx: Context, x: Operand) -> Operand:
+    if x.dtype not in HALVES:
+        return x
+    return cx.pointwise(x.load, Layout.dense(x.sizes, torch.float32, dim_order(x.strides)))
+
+
+def require_broadcast(x: Operand, sizes: Sequence[Index]) -> None:
+    require(
+        x.rank <= len(sizes) and all(own in (1, size) for own, size in zip(x.sizes[::-1], sizes[::-1], strict=False))
+    )
+
+
+def with_dim(x: Operand, dim: int, size: Index = 1) -> Operand:
+    """A view with one more dim, along which the elements repeat."""
+    return replace(x, sizes=(*x.sizes[:dim], size, *x.sizes[dim:]), strides=(*x.strides[:dim], 0, *x.strides[dim:]))
+
+
+def product(cx: Context, left: Operand, right: Operand) -> Operand:
+    """`[batch, rows, depth] @ [batch, depth, columns]`, in single precision at least."""
+    dtype = require_floats(left, right)
+    (batches, rows, depth), columns = left.sizes, right.sizes[2]
+    sizes = (batches, rows, columns)
+    if isinstance(depth, int) and depth <= (_UNROLLED_IF_TINY if hint(rows * columns) <= _TINY else _ALWAYS_UNROLLED):
+        left, right = (widened(cx, cx.reused(x)) for x in (left, right))
+
+        def element(index: Position) -> Scalar:
+            batch, row, column = index
+            factors = [(left.load((batch, row, n)), right.load((batch, n, column))) for n in range(depth)]
+            return functools.reduce(lambda total, pair: ops.apply("fma", *pair, total), factors, ops.constant(0, dtype))
+
+        return cx.pointwise(element, Layout.dense(sizes, dtype))
+    require_no_faster_library(left.dtype, min(hint(rows), hint(columns)))
+    return cx.template(Matmul(), [cx.view(left), cx.view(right)], [(sizes, dtype)])[0]
+
+
+def multiply(cx: Context, left: Operand, right: Operand) -> Operand:
+    """Of vectors, matrices or batches of them, with the sizes of the operator's result."""
+    right = with_dim(right, 1) if right.rank == 1 else right
+    while left.rank < 3:
+        left = with_dim(left, 0)
+    return cx.reshape(product(cx, left, right if right.rank == 3 else with_dim(right, 0)), cx.result.sizes)
+
+
+def multiply_add(
+    cx: Context, addend: Operand, left: Operand, right: Operand, beta: Number = 1, alpha: Number = 1
+) -> Operand:
+    dtype = require_floats(addend, left, right)
+    require_broadcast(addend, cx.result.sizes)
+    # A factor of zero makes eager ignore its operand, even a NaN.
+    require(isinstance(beta, (int, float)) and isinstance(alpha, (int, float)) and alpha != 0)
+    alpha_value, beta_value = cx.number(alpha, dtype, checked=True), cx.number(beta, dtype, checked=True)
+    result = multiply(cx, left, right)
+
+    def element(index: Position) -> Scalar:
+        scaled = ops.apply("mul", result.load(index), alpha_value)
+        return (
+            ops.apply("add", scaled, ops.apply("mul", ops.cast(addend.load(index), dtype), beta_value))
+            if beta
+            else scaled
+        )
+
+    return cx.pointwise(element)

@@ -1,0 +1,177 @@
+"""The innermost loops of every product.
+
+The left operand is read where it lies, a scalar at a time, so weights need no packing. The rows of a tile are far
+apart in it, and the next tile takes the row after each: memory sees a few long streams, which it serves at full speed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from framejit.compiler.cpu.builder import Int, LlvmValue
+from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.nest import CACHE_LINE, ceil_div
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, load
+from framejit.compiler.cpu.templates.routine import routine
+
+_SHORT_TILE_ROWS = 4
+_UNROLLED_PRODUCTS = 48
+_ROWS_COMBINED = 8
+_BYTES_PREFETCHED = 1024
+
+
+@contextlib.contextmanager
+def _row_groups(f: KernelFunction, left: Matrix, out: Matrix, rows: Int) -> Iterator[tuple[Matrix, Matrix, LlvmValue]]:
+    """Loop over groups of at most a tile's rows: far-apart ones, then those left over."""
+    height = Tile.of(f, left.element).rows
+    whole = rows // height
+    with f.loop(0, ceil_div(rows, height)) as group:
+        is_whole = group.index < whole
+        first, step = f.select(is_whole, group.index, whole * height), f.select(is_whole, whole, 1)
+        left, out = (matrix.at(first)._replace(row_stride=matrix.row_stride * step) for matrix in (left, out))
+        yield left, out, f.minimum(rows - first, height)
+
+
+def _row_addresses(f: KernelFunction, matrix: Matrix, rows: Int, height: int) -> list[LlvmValue]:
+    """Rows past the last repeat it, so that they are computed and stored twice instead of being tested for."""
+    return [matrix.address(f.minimum(row, rows - 1) if row else 0) for row in range(height)]
+
+
+def _store(f: KernelFunction, sums: Sequence[LlvmValue], addresses: Sequence[LlvmValue], accumulate: Int) -> None:
+    with f.when(f.value(accumulate) > 0, sums) as totals:
+        totals.values = [part + f.load(address, part.type) for part, address in zip(sums, addresses, strict=True)]
+    for total, address in zip(totals.values, addresses, strict=True):
+        f.store(total, address)
+
+
+@routine
+def multiply_block(
+    f: KernelFunction, left: Matrix, right: Panels, out: Matrix, rows: Int, columns: Int, depth: Int, accumulate: Int
+) -> None:
+    """`out = left @ right`, or `+=`. The rows of `left` and `out` are contiguous, and `out` is padded to vectors."""
+    tile = Tile.of(f, left.element)
+    vectors, panels = ceil_div(columns, tile.lanes), ceil_div(columns, tile.columns)
+    # While a group of rows is multiplied, each panel prefetches its share of the next group.
+    prefetch_step = CACHE_LINE // panels
+    share = depth * left.element.bytes // panels
+    with _row_groups(f, left, out, rows) as (group, group_out, count), f.loop(0, panels) as panel:
+        ahead = left.row_stride * left.element.bytes + panel.index * share
+        columns_in = f.offset(right.pointer, panel.index * right.panel_stride, right.element)
+        operands = (
+            group,
+            Matrix(right.element, columns_in, right.row_stride),
+            group_out.at(0, panel.index * tile.columns),
+        )
+        width = f.minimum(vectors - panel.index * tile.vectors, tile.vectors)
+        for height, fits in ((tile.rows, count > _SHORT_TILE_ROWS), (_SHORT_TILE_ROWS, count <= _SHORT_TILE_ROWS)):
+            for candidate in range(1, tile.vectors + 1):
+                with f.when(fits & width.eq(candidate)):
+                    _multiply_tile(
+                        f, *operands, count, depth, accumulate, ahead, prefetch_step, height=height, vectors=candidate
+                    )
+
+
+@routine
+def _multiply_tile(
+    f: KernelFunction,
+    left: Matrix,
+    right: Matrix,
+    out: Matrix,
+    rows: Int,
+    depth: Int,
+    accumulate: Int,
+    prefetch_offset: Int,
+    prefetch_step: Int,
+    *,
+    height: int,
+    vectors: int,
+) -> None:
+    tile, element = Tile.of(f, left.element), left.element
+    starts = _row_addresses(f, left, rows, height)
+    unroll = 4 if 4 * tile.rows * tile.vectors <= _UNROLLED_PRODUCTS else 2
+
+    def add_products(position: LlvmValue, steps: int, row: LlvmValue, sums: list[LlvmValue]) -> list[LlvmValue]:
+        for step in range(steps):
+            loaded = [f.load(row, tile.vector, vector * tile.lanes) for vector in range(vectors)]
+            for number, start in enumerate(starts):
+                factor = f.load(f.offset(start, position, element), element, step)
+                span = slice(number * vectors, (number + 1) * vectors)
+                sums[span] = [f.fma(factor, part, total) for part, total in zip(loaded, sums[span], strict=True)]
+            row = f.offset(row, right.row_stride, element)
+        return [row, *sums]
+
+    unrolled = depth - depth % unroll
+    zeros = [f.constant(0, tile.vector)] * (height * vectors)
+    with f.loop(0, unrolled, unroll, [right.pointer, *zeros]) as main:
+        line = CACHE_LINE // element.bytes
+        with f.when((main.index % line).eq(0)):
+            for start in starts:
+                f.prefetch(f.offset(start, prefetch_offset + main.index // line * prefetch_step), level=2)
+        main.values = add_products(main.index, unroll, main.values[0], main.values[1:])
+    with f.loop(unrolled, depth, 1, main.values) as rest:
+        rest.values = add_products(rest.index, 1, rest.values[0], rest.values[1:])
+    targets = _row_addresses(f, out, rows, height)
+    addresses = [f.offset(target, vector * tile.lanes, element) for target in targets for vector in range(vectors)]
+    _store(f, rest.values[1:], addresses, accumulate)
+
+
+@routine
+def dot_block(
+    f: KernelFunction, left: Matrix, right: Matrix, out: Matrix, rows: Int, columns: Int, depth: Int, accumulate: Int
+) -> None:
+    """`out = left @ right`, or `+=`, for too few columns to fill a vector. Both operands are contiguous in depth."""
+    tile = Tile.of(f, left.element)
+    with _row_groups(f, left, out, rows) as (group, group_out, count), f.loop(0, columns) as column:
+        starts, factors = _row_addresses(f, group, count, tile.rows), right.address(0, column.index)
+
+        def add_products(position: LlvmValue, mask: LlvmValue | None, sums: list[LlvmValue]) -> list[LlvmValue]:
+            if mask is None:
+                with f.when((position * left.element.bytes % CACHE_LINE).eq(0)):
+                    for start in starts:
+                        f.prefetch(f.offset(f.offset(start, position, left.element), _BYTES_PREFETCHED), level=2)
+            factor = f.load(factors, tile.vector, position, mask)
+            parts = [load(start, left.element, tile.lanes, position, mask) for start in starts]
+            return [f.fma(part, factor, total) for part, total in zip(parts, sums, strict=True)]
+
+        sums = f.vector_loop(0, depth, tile.lanes, add_products, [f.constant(0, tile.vector)] * tile.rows)
+        addresses = _row_addresses(f, group_out.at(0, column.index), count, tile.rows)
+        _store(f, [f.reduce(total) for total in sums], addresses, accumulate)
+
+
+@routine
+def combine_block(
+    f: KernelFunction, left: Matrix, right: Matrix, out: Matrix, rows: Int, columns: Int, depth: Int
+) -> None:
+    """`out += left @ right` for a few rows, streaming through the contiguous rows of `right` where they lie."""
+    vector = Tile.of(f, left.element).vector
+
+    def add_rows(first: LlvmValue, count: int) -> None:
+        starts = [right.address(first + step) for step in range(count)]
+        ahead = right.row_stride * count
+        with f.loop(0, rows) as row:
+            loaded = [load(left.address(row.index, first + step), left.element, 1) for step in range(count)]
+            factors, target = [f.splat(factor, vector.lanes) for factor in loaded], out.address(row.index)
+
+            def add_columns(column: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+                total = f.constant(0, vector)
+                for factor, start in zip(factors, starts, strict=True):
+                    f.prefetch(f.offset(start, column + ahead, right.element), level=2)
+                    total = f.fma(factor, load(start, right.element, vector.lanes, column, mask), total)
+                f.store(total + f.load(target, vector, column), target, column)
+                return []
+
+            f.vector_loop(0, columns, vector.lanes, add_columns)
+
+    whole = depth - depth % _ROWS_COMBINED
+    with f.loop(0, whole, _ROWS_COMBINED) as main:
+        add_rows(main.index, _ROWS_COMBINED)
+    with f.loop(whole, depth) as rest:
+        add_rows(rest.index, 1)
+
+
+def clear(f: KernelFunction, matrix: Matrix, rows: Int) -> None:
+    """Fill rows of scratch memory with zeros."""
+    vector = Tile.of(f, matrix.element).vector
+    with f.loop(0, rows * matrix.row_stride, vector.lanes) as position:
+        f.store(f.constant(0, vector), matrix.pointer, position.index)
