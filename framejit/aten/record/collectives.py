@@ -6,18 +6,15 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from framejit.aten.record import layouts
-from framejit.aten.record.values import TapeValue, Unrecordable, leaves, map_nested
+from framejit.aten.record.tape import Tape
+from framejit.aten.record.values import TapeValue, leaves, map_nested
 from framejit.shapes.operators import traits
-
-if TYPE_CHECKING:
-    from framejit.aten.record.recorder import Recorder
-    from framejit.aten.record.tape import Tape
 
 _SMALL_BYTES = 1 << 20
 
@@ -43,21 +40,6 @@ def start_bucket(tensors: Sequence[torch.Tensor], *options: Any) -> torch.Tensor
     """One all-reduce of several tensors, end to end."""
     flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
     return torch.ops._c10d_functional.all_reduce_(flat, *options)  # type: ignore[no-any-return]
-
-
-def record_collective(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
-    if traits(op).name == "wait_tensor":
-        alias = recorder.memory.alias(args[0]).root
-        if not is_under_way(alias.storage.value):
-            raise Unrecordable("a collective is waited for in another graph than the one that started it")
-        example = recorder.shapes.fresh_like(alias.tensor)
-        alias.storage.value = recorder.tape.add(wait, (alias.storage.value,), {}, example, effect=True)
-        return args[0]
-    if traits(op).written or not op._schema.returns:
-        raise Unrecordable(f"{op} works in place")
-    example = recorder.shapes.run_operator(op, args, {})
-    value = recorder.tape.add(Start(op), map_nested(recorder.value_of, args), {}, example, effect=True)
-    return recorder.allocate_results(value)
 
 
 def is_under_way(value: TapeValue) -> bool:

@@ -5,23 +5,21 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from framejit.aten.record import layouts
+from framejit.aten.record.builder import Builder
 from framejit.aten.record.functionalization import IDENTITIES, Memory
 from framejit.aten.record.values import Unrecordable, leaves, map_nested
 from framejit.shapes import written_arguments
 from framejit.shapes.examples import tensors_in
 from framejit.shapes.operators import traits
 
-if TYPE_CHECKING:
-    from framejit.aten.record.recorder import Recorder
 
-
-def record_mutation(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+def record_mutation(recorder: Builder, op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
     require_apart(recorder.memory, written, tensors_in(leaves((args, kwargs))), torch.Tag.pointwise in op.tags)
     if (functional := _functional_form(op)) is None:
         return _record_on_copies(recorder, op, args, kwargs, written)
@@ -63,7 +61,7 @@ def reallocate(memory: Memory, tensors: Sequence[torch.Tensor], op: OpOverload, 
         memory.allocate(tensor, memory.tape.empty(tensor))
 
 
-def _record_on_copies(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+def _record_on_copies(recorder: Builder, op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
     value_args, value_kwargs = map_nested(recorder.value_of, (args, kwargs))
     copies = [layouts.dense_like(recorder.shapes, tensor) for tensor in written]
     result = recorder.shapes.run_operator(op, args, kwargs)

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.fx.experimental.sym_node import SymNode
 
 from framejit.aten.record.values import TapeValue, Unrecordable, leaves
+from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
-
-if TYPE_CHECKING:
-    from framejit.aten.record.tape import Tape
 
 aten = torch.ops.aten
 
 
 class Numbers:
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
-        self._shapes = tape.shapes
+    def __init__(self, shapes: ShapeContext, add: Callable[..., TapeValue]) -> None:
+        self._shapes, self._add = shapes, add
         self._values: dict[Any, TapeValue] = {}  # by sympy expression
         self._checked: set[Any] = set()
         self._has_unknowns = False
@@ -54,12 +51,12 @@ class Numbers:
             for reader, numbers in ((aten.sym_size.int, example.shape), (aten.sym_stride.int, example.stride())):
                 for dim, number in enumerate(numbers):
                     if self._is_new(number):
-                        self._bind(number, self._tape.add(reader, (value, dim), {}, number))
+                        self._bind(number, self._add(reader, (value, dim), {}, number))
 
     def opaque(self, function: Callable[..., Any], operands: Sequence[Any], kind: type) -> Any:
         """A new symbol for the result of any function of numbers."""
         number = self._shapes.unknown(kind)
-        self._bind(number, self._tape.add(function, operands, {}, number, effect=True))
+        self._bind(number, self._add(function, operands, {}, number, effect=True))
         return number
 
     def define_view(self, op: OpOverload, base: torch.Tensor, args: Sequence[Any], view: torch.Tensor) -> None:
@@ -69,7 +66,7 @@ class Numbers:
                 if self._is_new(number):
                     measure = functools.partial(_measure_view, op, position)
                     arguments = (list(base.shape), list(base.stride()), base.storage_offset(), *args)
-                    self._bind(number, self._tape.add(_named(measure), arguments, {}, number, effect=True))
+                    self._bind(number, self._add(_named(measure), arguments, {}, number, effect=True))
 
     def check_assumptions(self) -> None:
         """Add run-time checks for what inference has assumed of numbers that depend on data."""
@@ -82,7 +79,7 @@ class Numbers:
         for condition in solver.checks():
             if condition not in self._checked and all(map(self._is_known, condition.free_symbols)):
                 self._checked.add(condition)
-                self._tape.add(_require, (self._evaluate(condition, self._example(condition, bool)),), {}, None, True)
+                self._add(_require, (self._evaluate(condition, self._example(condition, bool)),), {}, None, True)
 
     def symbols_in(self, values: Iterable[TapeValue]) -> list[TapeValue]:
         """The values of the symbols in these values' sizes, strides and offsets."""
@@ -126,7 +123,7 @@ class Numbers:
                 continue
             operands = tuple(operand.as_python() for operand in formula.operands)
             example = self._example(pending[-1], float if formula.operation.kind is float else int)
-            self._values[pending[-1]] = self._tape.add(formula.operation.function, operands, {}, example)
+            self._values[pending[-1]] = self._add(formula.operation.function, operands, {}, example)
         return self._values[symbol]
 
     def _example(self, expr: Any, kind: type) -> Any:
@@ -140,7 +137,7 @@ class Numbers:
         names = {symbol: f"x{index}" for index, symbol in enumerate(symbols)}
         source = f"lambda {', '.join(names.values())}: {spell_expression(expr, names)}"
         function = _named(eval(source, dict(self._shapes.namespace)))
-        return self._tape.add(function, tuple(map(self._symbol, symbols)), {}, example)
+        return self._add(function, tuple(map(self._symbol, symbols)), {}, example)
 
 
 def _named(function: Any) -> Callable[..., Any]:

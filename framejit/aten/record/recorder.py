@@ -6,19 +6,18 @@ It sits below autocast and autograd, so those act on the examples exactly as the
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
+from framejit.aten.record.builder import Builder
 from framejit.aten.record.decompositions import record_decomposed
-from framejit.aten.record.functionalization import Memory
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.record.mutations import record_mutation
 from framejit.aten.record.rewrites import rewrite_of
-from framejit.aten.record.tape import Tape
-from framejit.aten.record.values import TapeValue, Unrecordable, map_nested
+from framejit.aten.record.values import Unrecordable, map_nested
 from framejit.shapes import CannotInfer, Example, ShapeContext, written_arguments
 from framejit.shapes.contract import Symbolic
 from framejit.shapes.examples import tensors_in
@@ -32,14 +31,11 @@ _COPIES = (aten._to_copy.default, aten.clone.default)
 _PHASED = ("linalg_eig", "_linalg_eigh", "_linalg_svd")  # their complex vectors are defined up to a phase
 
 
-class Recorder:
+class Recorder(Builder):
     supports_higher_order_operators = False
 
     def __init__(self, shapes: ShapeContext, consumer: Consumer) -> None:
-        self.shapes = shapes
-        self.consumer = consumer
-        self.tape = Tape(shapes)
-        self.memory = Memory(self.tape)
+        super().__init__(shapes, consumer)
         self._bug: Exception | None = None
 
     @contextlib.contextmanager
@@ -73,24 +69,6 @@ class Recorder:
         finally:
             torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
 
-    def input(self, example: torch.Tensor) -> torch.Tensor:
-        """Make a new example an input of the program."""
-        return self.memory.allocate(example, self.tape.input(example), is_input=True)
-
-    def value_of(self, item: Any) -> Any:
-        return self.memory.read(self.memory.alias(item)) if isinstance(item, torch.Tensor) else item
-
-    def allocate_results(self, value: TapeValue) -> Any:
-        """Give each tensor in a call's result a storage, and return the result."""
-        example = value.example
-        if isinstance(example, torch.Tensor):
-            self.memory.allocate(example, value)
-        elif isinstance(example, list | tuple):
-            for index, part in enumerate(example):
-                if part is not None:
-                    self.allocate_results(self.tape.item(value, index))
-        return example
-
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if traits(op).is_composite:
             with active(self):
@@ -99,7 +77,6 @@ class Recorder:
             return self.call(op, *map_nested(self._as_example, args), **map_nested(self._as_example, kwargs or {}))
 
     def call(self, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-        """Record an operator on examples."""
         known = traits(op)
         if known.is_composite:
             return self.__torch_dispatch__(op, (), args, kwargs)
@@ -123,15 +100,6 @@ class Recorder:
             raise Unrecordable(f"{op} returns its argument")
         args, kwargs = map_nested(self.value_of, (args, kwargs))
         return self.allocate_results(self.tape.record(op, args, kwargs, example))
-
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Record a Python function in the place of an operator."""
-        with active(self):
-            return function(*args, **kwargs)
-
-    def assign(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        self.memory.write(self.memory.alias(target), self.value_of(source))
-        return target
 
     def _as_example(self, item: Any) -> Any:
         is_real = type(item) is not Example and isinstance(item, torch.Tensor)

@@ -7,22 +7,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from framejit.aten.record import layouts
-from framejit.aten.record.collectives import record_collective
+from framejit.aten.record.builder import Builder
+from framejit.aten.record.collectives import Start, is_under_way, wait
 from framejit.aten.record.mutations import out_names, reallocate, require_apart
 from framejit.aten.record.tape import options_of
-from framejit.aten.record.values import Unrecordable
+from framejit.aten.record.values import Unrecordable, map_nested
 from framejit.aten.run.random_fills import RandomFill
 from framejit.shapes.operators import argument, traits
 from framejit.torch_internals import autograd_state
-
-if TYPE_CHECKING:
-    from framejit.aten.record.recorder import Recorder
 
 aten = torch.ops.aten
 
@@ -33,7 +31,7 @@ _rewrites: dict[str, Rewrite] = {}  # by the name of an ATen operator, for all i
 @functools.cache
 def rewrite_of(op: OpOverload) -> Rewrite | None:
     if op.namespace == "_c10d_functional":
-        return record_collective
+        return _collective
     if op.namespace != "aten" or out_names(op):
         return None
     name = traits(op).name
@@ -49,7 +47,7 @@ def _rewrite(names: str) -> Callable[[Rewrite], Rewrite]:
 
 
 @_rewrite("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor")
-def _filled(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _filled(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """These depend on no tensor's data, so a backward that uses them saves nothing."""
     name = traits(op).name
     given = argument(op, args, kwargs, "s" if name == "scalar_tensor" else "fill_value")
@@ -61,26 +59,26 @@ def _filled(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> An
 
 
 @_rewrite("_efficientzerotensor")
-def _zeros(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _zeros(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return recorder.call(aten.zeros.default, *args, **kwargs)
 
 
 @_rewrite("empty empty_like new_empty new_empty_strided empty_permuted")
-def _empty(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _empty(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("pin_memory"):
         return NotImplemented
     return recorder.allocate_results(recorder.tape.empty(recorder.shapes.run_operator(op, args, kwargs)))
 
 
 @_rewrite("rand_like randn_like")
-def _random_like(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _random_like(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     fill = aten.uniform_.default if traits(op).name == "rand_like" else aten.normal_.default
     kwargs.pop("generator", None)
     return recorder.call(fill, recorder.call(aten.empty_like.default, *args, **kwargs))
 
 
 @_rewrite("bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_")
-def _random_fill(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _random_fill(recorder: Builder, op: OpOverload, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     example = layouts.dense_like(recorder.shapes, tensor)
     if op is aten.bernoulli_.float and tensor.device.type == "cpu":
         # The draws do not depend on the dtype, and dropout's backward then saves one byte for each.
@@ -92,9 +90,7 @@ def _random_fill(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, *args
 
 
 @_rewrite("copy_")
-def _copy_into(
-    recorder: Recorder, op: OpOverload, target: torch.Tensor, source: Any, non_blocking: bool = False
-) -> Any:
+def _copy_into(recorder: Builder, op: OpOverload, target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(source, torch.Tensor):
         return recorder.call(aten.fill_.Scalar, target, source)
     require_apart(recorder.memory, [target], [target, source], may_coincide=True)
@@ -106,19 +102,19 @@ def _copy_into(
 
 
 @_rewrite("fill_ zero_")
-def _fill(recorder: Recorder, op: OpOverload, target: torch.Tensor, fill: Any = 0) -> Any:
+def _fill(recorder: Builder, op: OpOverload, target: torch.Tensor, fill: Any = 0) -> Any:
     if not isinstance(fill, torch.Tensor):
         fill = recorder.call(aten.full_like.default, target, fill)
     return recorder.assign(target, fill)
 
 
 @_rewrite("_index_put_impl_")
-def _index_put(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
+def _index_put(recorder: Builder, op: OpOverload, *args: Any) -> Any:
     return recorder.call(aten.index_put_.default, *args[:4])
 
 
 @_rewrite("_local_scalar_dense")
-def _item(recorder: Recorder, op: OpOverload, tensor: torch.Tensor) -> Any:
+def _item(recorder: Builder, op: OpOverload, tensor: torch.Tensor) -> Any:
     source = recorder.value_of(tensor).base
     if source.target is aten.full.default and not source.operands and source.example.dtype is tensor.dtype:
         return torch.full((), source.args[1], dtype=tensor.dtype, device="cpu").item()
@@ -126,7 +122,7 @@ def _item(recorder: Recorder, op: OpOverload, tensor: torch.Tensor) -> Any:
 
 
 @_rewrite("split unsafe_split split_with_sizes unsafe_split_with_sizes")
-def _split(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, sizes: Any, dim: int = 0) -> Any:
+def _split(recorder: Builder, op: OpOverload, tensor: torch.Tensor, sizes: Any, dim: int = 0) -> Any:
     parts, start = recorder.shapes.run_operator(op, (tensor, sizes, dim), {}), 0
     recorder.tape.numbers.check_assumptions()
     for part in parts:
@@ -137,12 +133,12 @@ def _split(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, sizes: Any,
 
 
 @_rewrite("unbind")
-def _unbind(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, dim: int = 0) -> Any:
+def _unbind(recorder: Builder, op: OpOverload, tensor: torch.Tensor, dim: int = 0) -> Any:
     return [recorder.call(aten.select.int, tensor, dim, index) for index in range(tensor.shape[dim])]
 
 
 @_rewrite("as_strided_ squeeze_ t_ transpose_ unsqueeze_")
-def _reshape_in_place(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, *args: Any) -> Any:
+def _reshape_in_place(recorder: Builder, op: OpOverload, tensor: torch.Tensor, *args: Any) -> Any:
     packet = getattr(aten, traits(op).name.removesuffix("_"))
     view = aten.transpose.int if op is aten.transpose_.default else getattr(packet, op._overloadname)
     parent = recorder.memory.retire(tensor)
@@ -150,7 +146,7 @@ def _reshape_in_place(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, 
 
 
 @_rewrite("resize_ resize_as_")
-def _resize(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _resize(recorder: Builder, op: OpOverload, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     sizes = args[0].shape if isinstance(args[0], torch.Tensor) else args[0]
     if layouts.same(tensor.shape, sizes) and kwargs.get("memory_format") is None:
         return tensor
@@ -161,12 +157,12 @@ def _resize(recorder: Recorder, op: OpOverload, tensor: torch.Tensor, *args: Any
 
 
 @_rewrite("detach_")
-def _detach_in_place(recorder: Recorder, op: OpOverload, tensor: torch.Tensor) -> Any:
+def _detach_in_place(recorder: Builder, op: OpOverload, tensor: torch.Tensor) -> Any:
     return tensor
 
 
 @_rewrite("native_batch_norm _native_batch_norm_legit")
-def _batch_norm(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
+def _batch_norm(recorder: Builder, op: OpOverload, *args: Any) -> Any:
     if op is aten._native_batch_norm_legit.no_stats:
         return recorder.call(aten.native_batch_norm.default, *args[:3], None, None, *args[3:])
     if not args[5]:
@@ -177,19 +173,34 @@ def _batch_norm(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
 
 
 @_rewrite("cudnn_batch_norm")
-def _cudnn_batch_norm(recorder: Recorder, op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
+def _cudnn_batch_norm(recorder: Builder, op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
     """The size of cuDNN's workspace cannot be predicted, and the native form can become generated code."""
     workspace = recorder.call(aten.new_empty.default, x, [0], dtype=torch.uint8)
     return *recorder.call(aten.native_batch_norm.default, x, *args), workspace
 
 
 @_rewrite("cudnn_batch_norm_backward")
-def _cudnn_batch_norm_backward(recorder: Recorder, op: OpOverload, x: torch.Tensor, gradient: Any, *rest: Any) -> Any:
+def _cudnn_batch_norm_backward(recorder: Builder, op: OpOverload, x: torch.Tensor, gradient: Any, *rest: Any) -> Any:
     *parameters, epsilon, _ = rest
     return recorder.call(aten.native_batch_norm_backward.default, gradient, x, *parameters, True, epsilon, [True] * 3)
 
 
-def _unroll_foreach(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _collective(recorder: Builder, op: OpOverload, *args: Any) -> Any:
+    if traits(op).name == "wait_tensor":
+        alias = recorder.memory.alias(args[0]).root
+        if not is_under_way(alias.storage.value):
+            raise Unrecordable("a collective is waited for in another graph than the one that started it")
+        example = recorder.shapes.fresh_like(alias.tensor)
+        alias.storage.value = recorder.tape.add(wait, (alias.storage.value,), {}, example, effect=True)
+        return args[0]
+    if traits(op).written or not op._schema.returns:
+        raise Unrecordable(f"{op} works in place")
+    example = recorder.shapes.run_operator(op, args, {})
+    value = recorder.tape.add(Start(op), map_nested(recorder.value_of, args), {}, example, effect=True)
+    return recorder.allocate_results(value)
+
+
+def _unroll_foreach(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     name = traits(op).name.removeprefix("_foreach_")
     function = _FOREACH_ELEMENTS.get(name) or getattr(torch.Tensor if name.endswith("_") else torch, name, None)
     if function is None or (name.startswith("addc") and op._overloadname == "Tensor"):

@@ -25,7 +25,7 @@ class Tape:
         self.values: list[TapeValue] = []
         self.effects: list[TapeValue] = []  # where new values that must run are listed
         self.origin = NodeContext()
-        self.numbers = Numbers(self)
+        self.numbers = Numbers(shapes, self.add)
 
     def add(
         self,

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
+from framejit.aten.record.builder import Builder
 from framejit.aten.record.decompositions.table import Decomposition, decomposition_of
 from framejit.aten.record.values import TapeValue, leaves
 from framejit.shapes import CannotInfer, written_arguments
 from framejit.shapes.examples import tensors_in
 from framejit.shapes.operators import traits
 from framejit.shapes.torch_messages import refusing
-
-if TYPE_CHECKING:
-    from framejit.aten.record.recorder import Recorder
 
 _GENERATED_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -25,7 +23,7 @@ _GENERATED_DTYPES = {
 _MISTAKES = (AttributeError, NameError, TypeError)  # in a decomposition, unlike torch's refusal of a symbolic size
 
 
-def record_decomposed(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
+def record_decomposed(recorder: Builder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Record an operator as simpler ones, if code is generated for all of those but not for it."""
     tape, memory, generates_code = recorder.tape, recorder.memory, recorder.consumer.generates_code
     if generates_code is None or (decomposition := decomposition_of(op)) is None or generates_code(op):
@@ -48,7 +46,7 @@ def record_decomposed(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any
     return expected
 
 
-def _attempt(recorder: Recorder, decomposition: Decomposition, args: Any, kwargs: Any) -> Any:
+def _attempt(recorder: Builder, decomposition: Decomposition, args: Any, kwargs: Any) -> Any:
     try:
         with refusing():
             return recorder.run(decomposition, *args, **kwargs)
