@@ -1,4 +1,4 @@
-"""Times framejit beside eager, torch.compile and ONNX Runtime. docs/benchmarks.md gives the method."""
+"""Times framejit beside eager and its rivals. docs/benchmarks.md gives the method."""
 
 from __future__ import annotations
 
@@ -50,7 +50,8 @@ def measure(group: str, workload: str, options: argparse.Namespace) -> list[Row]
     if group == "startup":
         return list(measure_startup(workload))
     from_configs = options.from_configs or options.device == "cuda"
-    job = Job(group, workload, options.contenders, options.rounds, options.device, from_configs)
+    contenders = [name for name in options.contenders if catalog.takes_part(name, group, workload)]
+    job = Job(group, workload, contenders, options.rounds, options.device, from_configs)
     return measure_workload(job, with_cold_runs=not options.no_cold)
 
 

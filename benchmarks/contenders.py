@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,27 @@ import torch
 from benchmarks import catalog
 from benchmarks.case import Case, Step
 
+_PEER_MODES = {catalog.PEER: None, catalog.PEER_GRAPHS: "reduce-overhead", catalog.PEER_TUNED: "max-autotune"}
+
 
 def wrap(contender: str, case: Case, target: Any) -> Any:
     if contender == catalog.EAGER:
         return target
-    if contender in (catalog.PEER, catalog.PEER_GRAPHS):
-        return torch.compile(target, mode="reduce-overhead" if contender == catalog.PEER_GRAPHS else None)
+    if contender in _PEER_MODES:
+        return torch.compile(target, mode=_PEER_MODES[contender])
     import framejit
 
     options = {"cuda_graphs": True} if contender == catalog.FRAMEJIT_GRAPHS else {}
     return framejit.jit(target, fullgraph=case.fullgraph, **options)
+
+
+def compiling(contender: str) -> contextlib.AbstractContextManager[None]:
+    """What must hold while the contender makes its first calls."""
+    if contender != catalog.PEER_TUNED:
+        return contextlib.nullcontext()
+    from torch._inductor import config
+
+    return config.patch(freezing=True)
 
 
 def graph_count(contender: str) -> int | None:
@@ -44,6 +56,17 @@ def kept_bytes(contender: str) -> int:
     from framejit.compiler.runtime._launcher import idle_bytes
 
     return idle_bytes()
+
+
+def jax_step(workload: str, starting: Callable[[], None]) -> Step:
+    import jax
+
+    from benchmarks.workloads.research import in_jax
+
+    function, args = jax.block_until_ready(getattr(in_jax, workload.replace("-", "_"))())
+    starting()
+    compiled = jax.jit(function)
+    return lambda _: jax.block_until_ready(compiled(*args))
 
 
 def onnx_step(case: Case, path: Path) -> Step:

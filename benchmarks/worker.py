@@ -8,7 +8,7 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import catalog, contenders
-from benchmarks.case import Case, Setting, Step
+from benchmarks.case import Case, Setting, Step, Training
 from benchmarks.jobs import RESULTS, Job
 from benchmarks.memory import peak_bytes, return_freed_memory
 
 _TURN_SECONDS = 0.03
-_SPIN_SECONDS = 0.3  # idle threads of torch and of ONNX Runtime spin for a while, and would slow each other
+_SPIN_SECONDS = 0.3  # idle threads of each pool spin for a while, and would slow another pool's
 _TOLERANCE = 2e-3  # of the largest magnitude in a tensor
+# Of the length of the whole change to the weights. Adam scales up gradients that are mere rounding, so it is wide.
+_TRAINING_TOLERANCE = 0.03
 
 
 class Entrant:
@@ -34,10 +36,14 @@ class Entrant:
         self.times: list[float] = []
         self.calls_per_turn = 1
         self._synchronize = torch.get_device_module(job.device).synchronize
+        self.weights: Sequence[torch.Tensor] = ()
         self._started = 0.0
 
     def first_call(self) -> Any:
         self.step = self._bind()
+        if isinstance(self.step, Training):
+            self.weights = self.step.weights
+        self._first_weights = _flat(self.weights)
         result = self.step(0)
         self._synchronize()
         self.figures["first_result_s"] = time.perf_counter() - self._started
@@ -49,27 +55,32 @@ class Entrant:
         if self.name == catalog.ONNX_RUNTIME:
             weights = "random" if self.job.from_configs else "pretrained"
             return contenders.onnx_step(self.case, RESULTS / "onnx" / f"{self.job.workload}-{weights}.onnx")
+        if self.name == catalog.JAX:
+            return contenders.jax_step(self.job.workload, self._start_clock)
         return self.case.bind(self._wrap)
 
-    def _wrap(self, target: Any) -> Any:
+    def _start_clock(self) -> None:
         self._started = self._started or time.perf_counter()
+
+    def _wrap(self, target: Any) -> Any:
+        self._start_clock()
         return contenders.wrap(self.name, self.case, target)
 
     def warm_up(self) -> list[list[torch.Tensor]]:
         """Make the first calls, and keep their results."""
         results = (self.step(number) if number else self.first_call() for number in range(self.case.checked_steps))
-        # CUDA graphs may reuse the memory of a result.
-        return [[tensor.detach().clone() for tensor in tree_leaves(result)] for result in results]
+        with contenders.compiling(self.name):
+            return [_kept(result) for result in results]
+
+    def learnt(self) -> torch.Tensor:
+        return _flat(self.weights) - self._first_weights
 
     def calibrate(self) -> None:
         while self._time(0) * self.calls_per_turn < _TURN_SECONDS:
             self.calls_per_turn *= 2
 
     def take_turn(self, number: int) -> None:
-        pause = _SPIN_SECONDS if self.name == catalog.ONNX_RUNTIME else 0
-        time.sleep(pause)
         self.times.append(self.counting_graphs(lambda: self._time(number)))
-        time.sleep(pause)
 
     def counting_graphs(self, action: Callable[[], Any]) -> Any:
         before = contenders.graph_count(self.name) if self._may_import else 0
@@ -93,30 +104,64 @@ class Entrant:
         return (time.perf_counter() - start) / self.calls_per_turn
 
 
-def check(name: str, actual: list[list[torch.Tensor]], expected: list[list[torch.Tensor]]) -> None:
+def _kept(result: Any) -> list[torch.Tensor]:
+    """Copies, since CUDA graphs may reuse the memory of a result."""
+    return [leaf.detach().clone() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def _flat(weights: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([weight.detach().flatten() for weight in weights] or [torch.zeros(0)])
+
+
+def check_training(name: str, learnt: torch.Tensor, expected: torch.Tensor, rounding: float = 1) -> None:
+    error, length = (learnt - expected).norm().item(), expected.norm().item()
+    if not error <= _TRAINING_TOLERANCE * rounding * length:
+        raise AssertionError(f"{name} moves the weights {error:.3g} away from eager's, which moved by {length:.3g}")
+
+
+def check(name: str, actual: list[list[torch.Tensor]], expected: list[list[torch.Tensor]], rounding: float = 1) -> None:
     for number, (results, references) in enumerate(zip(actual, expected, strict=True)):
         for result, reference in zip(results, references, strict=True):
-            allowed = _TOLERANCE * reference.abs().max().item() + 1e-6 if reference.is_floating_point() else 0
+            is_exact = not (reference.is_floating_point() or reference.is_complex())
+            allowed = 0 if is_exact else _TOLERANCE * rounding * reference.abs().max().item() + 1e-6
             describe = f"{name} differs from eager at step {number}: {{}}".format
             torch.testing.assert_close(result, reference, rtol=0, atol=allowed, msg=describe)
 
 
-def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
-    names = [name for name in job.contenders if name != catalog.ONNX_RUNTIME or case.export]
-    names += case.variants if catalog.FRAMEJIT in names else ()
-    entrants = [Entrant(name, job, case) for name in names]
+def _warm_up(entrants: list[Entrant], case: Case) -> list[str]:
+    """Returns the rivals that differ from eager. JAX has data of its own, so it is not compared."""
     # torch.compile's first call patches torch, which would make framejit compile again while it is being timed.
     order = sorted(entrants, key=lambda entrant: bool(case.distinct_steps) and entrant.name != catalog.PEER)
     results = {entrant.name: entrant.counting_graphs(entrant.warm_up) for entrant in order}
-    wrong = {}
-    for name, result in results.items():
+    eager = next(entrant for entrant in entrants if entrant.name == catalog.EAGER)
+    wrong = []
+    for entrant in (entrant for entrant in entrants if entrant.name != catalog.JAX):
         try:
-            check(name, result, results[catalog.EAGER])
+            check(entrant.name, results[entrant.name], results[eager.name], case.rounding)
+            check_training(entrant.name, entrant.learnt(), eager.learnt(), case.rounding)
         except AssertionError:
-            if name.startswith(catalog.FRAMEJIT):
+            if entrant.name.startswith(catalog.FRAMEJIT):
                 raise
-            wrong[name] = {"note": "differs from eager"}
-    results.clear()
+            wrong.append(entrant.name)
+    return wrong
+
+
+def _take_turns(entrants: list[Entrant], numbers: list[int]) -> None:
+    previous = entrants[-1]
+    for turn, number in enumerate(numbers):
+        first = turn % len(entrants)
+        for entrant in entrants[first:] + entrants[:first]:
+            if entrant is not previous and {entrant.name, previous.name}.intersection(catalog.OWN_THREADS):
+                time.sleep(_SPIN_SECONDS)
+                entrant.step(number)  # wakes its threads and the processor again
+            entrant.take_turn(number)
+            previous = entrant
+
+
+def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
+    names = [*job.contenders, *(case.variants if catalog.FRAMEJIT in job.contenders else ())]
+    entrants = [Entrant(name, job, case) for name in names]
+    wrong = {name: {"note": "differs from eager"} for name in _warm_up(entrants, case)}
     entrants = [entrant for entrant in entrants if entrant.name not in wrong]
 
     if case.distinct_steps:
@@ -125,10 +170,7 @@ def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
         numbers = [0] * job.rounds
         for entrant in entrants:
             entrant.calibrate()
-    for turn, number in enumerate(numbers):
-        first = turn % len(entrants)
-        for entrant in entrants[first:] + entrants[:first]:
-            entrant.take_turn(number)
+    _take_turns(entrants, numbers)
 
     average = statistics.fmean if case.distinct_steps else statistics.median
     for entrant in entrants:
@@ -142,7 +184,7 @@ def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
             entrant.figures |= {"share_of_limit": least / entrant.figures["latency_s"], "limit": bound}
     return_freed_memory()
     for entrant in entrants:
-        if entrant.name != catalog.ONNX_RUNTIME:  # it keeps its arena for good, so a call shows nothing
+        if entrant.name not in catalog.OWN_THREADS:  # they keep their arenas for good, so a call shows nothing
             peak = peak_bytes(functools.partial(entrant.step, numbers[-1]), job.device)
             entrant.figures["peak_bytes"] = None if peak is None else peak + contenders.kept_bytes(entrant.name)
     return {entrant.name: entrant.figures for entrant in entrants} | wrong

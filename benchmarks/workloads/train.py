@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.case import Case, Setting, Step, Wrap, weight_bytes
+from benchmarks.case import Case, Setting, Step, Training, Wrap, weight_bytes
 
 
 def gpt2(setting: Setting) -> Case:
@@ -67,7 +67,7 @@ def _whole_step(original: nn.Module, logits_of: Callable, inputs: torch.Tensor, 
             return loss.detach()
 
         wrapped = wrap(step)
-        return lambda _: wrapped(inputs, labels)
+        return Training(lambda _: wrapped(inputs, labels), list(model.parameters()))
 
     # Weights and both moments are read and written.
     return Case(bind, traffic=6 * weight_bytes(original), needs_grad=True, checked_steps=3)

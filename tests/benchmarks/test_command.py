@@ -2,11 +2,13 @@ import csv
 import importlib
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks import catalog, report, worker
+from benchmarks import catalog, contenders, report, worker
+from benchmarks.jobs import Job
 
 
 def benchmark(*arguments):
@@ -30,7 +32,7 @@ def test_an_unknown_name_lists_the_known_ones():
 @pytest.mark.parametrize("group", [group for group in catalog.GROUPS if group != "startup"])
 def test_every_listed_workload_exists(group):
     module = importlib.import_module(f"benchmarks.workloads.{group}")
-    assert {name.replace("-", "_") for name in catalog.GROUPS[group]} <= set(vars(module))
+    assert [name for name in catalog.GROUPS[group] if not hasattr(module, name.replace("-", "_"))] == []
 
 
 def test_wrong_results_are_caught():
@@ -38,6 +40,19 @@ def test_wrong_results_are_caught():
     for wrong, right in [([1.0, 101.0], [1.0, 100.0]), ([float("nan")], [1.0]), ([10_001], [10_000])]:
         with pytest.raises(AssertionError, match="rival differs"):
             worker.check("rival", [[torch.tensor(wrong)]], [[torch.tensor(right)]])
+
+
+def test_a_training_step_that_leaves_the_weights_alone_is_caught(monkeypatch):
+    def wrap(contender, case, step):
+        def without_optimizer(*batch):
+            with mock.patch.object(torch.optim.AdamW, "step"):
+                return step(*batch)
+
+        return step if contender == "eager" else without_optimizer
+
+    monkeypatch.setattr(contenders, "wrap", wrap)
+    with pytest.raises(AssertionError, match="framejit moves the weights"):
+        worker.measure(Job("train", "mlp-adamw", ["framejit", "eager"], 1, "cpu", True))
 
 
 def test_a_groups_figure_is_a_geometric_mean():
