@@ -18,12 +18,13 @@ from framejit.aten.record.collectives import is_under_way
 from framejit.aten.record.functionalization import Alias
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.record.recorder import Recorder
-from framejit.aten.record.values import TapeValue, Unrecordable, ancestry, leaves
+from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
 from framejit.aten.run import autograd_nodes
 from framejit.aten.run.rerun import Rerun
 from framejit.aten.wrapper import Planner
 from framejit.shapes import ShapeContext
 from framejit.support.backend_contract import CompiledGraph
+from framejit.support.nested import leaves
 from framejit.torch_internals import autograd_state, switches
 
 

@@ -12,10 +12,11 @@ import torch
 
 from framejit.aten.record.functionalization import Alias, Memory, Storage, covers
 from framejit.aten.record.graphs import Consumer, compile_values
-from framejit.aten.record.values import TapeValue, Unrecordable, leaves, map_nested
+from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.shapes.contract import Symbolic
 from framejit.shapes.operators import traits
 from framejit.support.backend_contract import CompiledGraph
+from framejit.support.nested import leaves, map_leaves
 from framejit.torch_internals import autograd_state
 
 
@@ -141,7 +142,7 @@ class _View:
     def __init__(self, view: Alias) -> None:
         method = getattr(torch.Tensor, traits(view.op).name, view.op)  # twice as fast to call as the operator
         self._op = operator.attrgetter("data") if view.is_data else method
-        self._args = map_nested(lambda item: _Hole if isinstance(item, Symbolic) else item, tuple(view.args))
+        self._args = map_leaves(lambda item: _Hole if isinstance(item, Symbolic) else item, tuple(view.args))
         self._grad_enabled = view.grad_enabled
         self._restriction = autograd_state.view_restriction(view.tensor)
 
@@ -149,7 +150,7 @@ class _View:
         args = self._args
         if numbers:
             remaining = iter(numbers)
-            args = map_nested(lambda item: next(remaining) if item is _Hole else item, args)
+            args = map_leaves(lambda item: next(remaining) if item is _Hole else item, args)
         if self._grad_enabled == torch.is_grad_enabled():
             view = self._op(parent, *args)
         else:

@@ -12,10 +12,10 @@ from torch import fx
 from framejit.backends.registry import resolve_backend
 from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
-from framejit.shapes.examples import tensors_in
 from framejit.support import higher_order
 from framejit.support.backend_contract import CompiledGraph
-from framejit.torch_internals import autograd_state
+from framejit.support.nested import tensors_in
+from framejit.torch_internals.tensor_layout import is_plain_tensor
 
 
 def compile_for_dynamo(
@@ -57,7 +57,7 @@ def _use_own_checkpoints(module: fx.GraphModule) -> None:
 
 def _is_supported_input(example: Any) -> bool:
     return (
-        autograd_state.is_plain(example)
+        is_plain_tensor(example, subclasses=False)
         if isinstance(example, torch.Tensor)
         else isinstance(example, int | float | Symbolic)
     )

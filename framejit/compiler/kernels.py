@@ -15,8 +15,9 @@ from framejit.compiler.index import Index, Size, Var, at_most, atoms, fixed_part
 from framejit.compiler.ir import Argument, Kernel, Scalar, ScalarArgument, Store, in_order, roots
 from framejit.compiler.layout import dense_strides, unravel
 from framejit.compiler.loops import Dim
-from framejit.compiler.program import CallNode, TemplateNode, map_leaves
+from framejit.compiler.program import CallNode, TemplateNode
 from framejit.compiler.schedule import Buffer, Launch, Pointer, Step, View
+from framejit.support.nested import map_leaves
 
 _OPERATORS_IN_NAME = 6
 _TYPICAL_LENGTH = 1 << 16
@@ -53,7 +54,7 @@ class KernelBuilder:
                 launch.kernel, launch.sizes = general[launch.kernel], (launch.kernel.parallel[0].size,)
 
     def rehomed(self, tree: Any) -> Any:
-        return map_leaves(tree, lambda x: x._replace(buffer=self._home(x.buffer)) if isinstance(x, View) else x)
+        return map_leaves(lambda x: x._replace(buffer=self._home(x.buffer)) if isinstance(x, View) else x, tree)
 
     def launch(self, body: Body) -> Launch:
         split = len(body.cuts)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from framejit.compiler.index import Index, Var, at_most, hint, memoised, product, stride, var
+from framejit.support.strides import has_no_gaps
 
 Sizes = tuple[Index, ...]
 
@@ -44,8 +45,8 @@ def same_strides(sizes: Sizes, left: Sizes, right: Sizes) -> bool:
     return left == right or all(size == 1 or a == b for size, a, b in zip(sizes, left, right, strict=True))
 
 
-def is_dense(sizes: Sizes, strides: Sizes) -> bool:
-    return same_strides(sizes, strides, dense_strides(sizes, dim_order(strides)))
+def is_dense(sizes: Sizes, strides: Sizes, order: tuple[int, ...] | None = None) -> bool:
+    return has_no_gaps(sizes, strides, dim_order(strides) if order is None else order)
 
 
 @memoised

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 
 from framejit.compiler.index import Index, Size, at_most, atoms, hint
 from framejit.compiler.layout import extent
-from framejit.compiler.program import leaves, viewed
+from framejit.compiler.program import viewed
 from framejit.compiler.schedule import ALIGNMENT, Buffer, Call, Kind, Launch, Schedule, Step, View
 from framejit.compiler.target import Target
+from framejit.support.nested import leaves
 
 _MOST_PACKED_AT_ONCE = 256  # packing takes time for each pair of buffers that are live together
 

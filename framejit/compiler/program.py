@@ -11,8 +11,7 @@ import torch
 from framejit.compiler.index import Index, Size, Var
 from framejit.compiler.ir import Scalar, ScalarArgument, Store, in_order, roots
 from framejit.compiler.schedule import Binding, Buffer, Call, TemplateLaunch, View
-
-_CONTAINERS = (list, tuple, dict)
+from framejit.support.nested import leaves
 
 
 @dataclass(eq=False)
@@ -80,29 +79,6 @@ class Program:
     outputs: list[Any] = field(default_factory=list)
     late: set[Size | ScalarArgument] = field(default_factory=set)  # numbers that a call among the nodes binds
     pinned: set[Buffer] = field(default_factory=set)  # a call may have kept or aliased them: never overwritten early
-
-
-def leaves(tree: Any) -> list[Any]:
-    """What is inside the lists, tuples and dicts of a call's arguments or result."""
-    if not isinstance(tree, _CONTAINERS) or isinstance(tree, (View, ScalarArgument)):
-        return [tree]
-    found = []
-    for branch in tree.values() if isinstance(tree, dict) else tree:
-        if isinstance(branch, _CONTAINERS):
-            found += leaves(branch)
-        else:
-            found.append(branch)
-    return found
-
-
-def map_leaves(tree: Any, change: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_leaves(branch, change) for key, branch in tree.items()}
-    if isinstance(tree, list):
-        return [map_leaves(branch, change) for branch in tree]
-    if type(tree) in (tuple, torch.Size):
-        return tuple(map_leaves(branch, change) for branch in tree)
-    return change(tree)
 
 
 def viewed(tree: Any) -> list[Buffer]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
-from framejit.shapes.examples import tensors_in
 from framejit.shapes.float_options import STAND_INS
+from framejit.support.nested import tensors_in
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
@@ -43,7 +43,7 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
     elif torch.SymFloat in map(type, (*args, *kwargs.values())) and function in STAND_INS:
         if (result := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
             return result
-    elif function in _ONLY_FOR_FLOATS and not tensors_in([*args, *kwargs.values()])[0].is_floating_point():
+    elif function in _ONLY_FOR_FLOATS and not tensors_in((args, kwargs))[0].is_floating_point():
         raise CannotInfer(f"{function.__name__} takes only floats")
     elif function in _MAY_TAKE_LENGTHS and len(args) > 1 and _is_integer_tensor(args[1]):
         raise NeedsData(f"{function.__name__} reads the lengths of a packed sequence")

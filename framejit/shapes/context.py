@@ -19,13 +19,13 @@ from framejit.shapes.examples import (
     require_strided,
     reshape_example,
     storage_key,
-    tensors_in,
 )
 from framejit.shapes.helpers import NAMESPACE
 from framejit.shapes.inference import infer
 from framejit.shapes.operators import argument, is_fallible, is_random, traits, written_arguments
 from framejit.shapes.signatures import Signature
 from framejit.shapes.torch_messages import refusing
+from framejit.support.nested import leaves, tensors_in
 from framejit.torch_internals.dispatch import active, decompose, needs_static_sizes
 
 if TYPE_CHECKING:
@@ -159,14 +159,12 @@ class ShapeContext:
 
     def _make_static(self, value: Any) -> None:
         """Give up the symbols in a call's arguments."""
-        if isinstance(value, Symbolic):
-            self.decide(value)
-        elif isinstance(value, list | tuple):
-            for item in value:
-                self._make_static(item)
-        elif isinstance(value, Example):
-            self._make_static([*value.shape, *value.stride(), value.storage_offset()])
-            reshape_example(value, self.metadata(value), self.extent(value.storage_offset()))
+        for item in leaves(value):
+            if isinstance(item, Symbolic):
+                self.decide(item)
+            elif isinstance(item, Example):
+                self._make_static([*item.shape, *item.stride(), item.storage_offset()])
+                reshape_example(item, self.metadata(item), self.extent(item.storage_offset()))
 
 
 def _with_history(example: torch.Tensor) -> Any:
@@ -185,7 +183,7 @@ class _Observer:
         self._bug: Exception | None = None
 
     def observe(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
-        examples = [tensor for tensor in tensors_in((*args, *kwargs.values())) if type(tensor) is Example]
+        examples = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Example]
         before = [example._metadata for example in examples]
         unknowns, checks = self._shapes.unknown_count(), self._shapes.check_count()
         try:

@@ -9,6 +9,7 @@ import torch
 from torch._ops import OpOverload
 
 from framejit.shapes.contract import CannotInfer
+from framejit.support.nested import tensors_in
 
 if TYPE_CHECKING:
     from framejit.shapes.context import ShapeContext
@@ -51,7 +52,7 @@ class Example(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        first = next(tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, Example))
+        first = next(tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, Example))
         return first._shapes.run_operator(op, args, kwargs)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
@@ -108,15 +109,6 @@ def as_int(extent: Extent) -> Any:
 
 def as_ints(extents: Sequence[Extent]) -> list[Any]:
     return [extent if type(extent) is int else extent.as_python() for extent in extents]  # type: ignore[union-attr]
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors in nested lists and tuples, in order."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
 
 
 def stride_sources(sizes: Sequence[int], strides: Sequence[int]) -> dict[int, int | None]:

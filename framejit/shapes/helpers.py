@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
+
+from framejit.support.strides import has_no_gaps
 
 
 def same_float(first: float, second: float) -> bool:
@@ -20,13 +21,8 @@ def divide(dividend: float, divisor: float) -> float:
 def is_dense(*sizes_then_strides: int) -> int:
     """1 if a tensor covers a stretch of memory exactly once, in any order of dimensions; else 0."""
     rank = len(sizes_then_strides) // 2
-    sizes: Sequence[int] = sizes_then_strides[:rank]
-    expected = 1
-    for stride, size in sorted(zip(sizes_then_strides[rank:], sizes, strict=True)):
-        if size != 1 and stride != expected:
-            return 0
-        expected *= size
-    return 1
+    sizes, strides = sizes_then_strides[:rank], sizes_then_strides[rank:]
+    return int(has_no_gaps(sizes, strides, sorted(range(rank), key=lambda dim: (strides[dim], sizes[dim]))[::-1]))
 
 
 NAMESPACE: dict[str, Any] = {

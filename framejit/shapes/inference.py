@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._ops import OpOverload
 from torch.fx.experimental.sym_node import SymNode
+from torch.fx.node import map_aggregate
 
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.examples import (
@@ -25,9 +26,10 @@ from framejit.shapes.examples import (
 from framejit.shapes.operators import is_fallible, is_sized_by_data, traits
 from framejit.shapes.preconditions import require_preconditions
 from framejit.shapes.probes import FakeProbe, KernelProbe, span_bytes, tensor_arguments
-from framejit.shapes.signatures import Call, Place, Signature, TensorResult, dump_result, load_result, map_result
+from framejit.shapes.signatures import Call, Signature, TensorResult, dump_result, load_result
 from framejit.shapes.torch_messages import refusing
 from framejit.support import cache
+from framejit.support.nested import map_leaves
 
 if TYPE_CHECKING:
     from framejit.shapes.context import ShapeContext
@@ -61,7 +63,7 @@ def infer(shapes: ShapeContext, op: OpOverload, args: Sequence[Any], kwargs: Map
             if _at_hints(call.signature) != call.signature:
                 require_preconditions(shapes, op, args, kwargs)
             result = _find(shapes, call.signature, is_sized_by_data(op, args), is_fallible(op, args, kwargs))
-    return map_result(result, lambda item: _rebuild(shapes, call, item))
+    return map_leaves(lambda item: _rebuild(shapes, call, item), result)
 
 
 def _number_type(dtype: torch.dtype) -> type:
@@ -190,13 +192,7 @@ def _at_hints(signature: Signature) -> Signature | None:
 
 
 def _map_numbers(value: Any, convert: Callable[[SymNode], object]) -> Any:
-    if isinstance(value, SymNode):
-        return convert(value)
-    if type(value) is tuple:
-        return tuple([_map_numbers(item, convert) for item in value])
-    if type(value) in (Metadata, Place, Signature):
-        return type(value)(*[_map_numbers(item, convert) for item in value])
-    return value
+    return map_aggregate(value, lambda item: convert(item) if isinstance(item, SymNode) else item)
 
 
 def _corrected(shapes: ShapeContext, predicted: Any, exact: Any) -> Any:

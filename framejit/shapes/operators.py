@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from framejit.shapes.examples import tensors_in
+from framejit.support.nested import tensors_in
 
 # ATen operators that check the values in their tensors.
 _CHECKS_DATA = re.compile(

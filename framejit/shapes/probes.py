@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from framejit.shapes.contract import CannotInfer, Symbolic
 from framejit.shapes.examples import Metadata, as_int, as_ints, storage_key
 from framejit.shapes.operators import is_random, traits
-from framejit.shapes.signatures import Constant, Place, Signature, TensorResult, map_result
+from framejit.shapes.signatures import Constant, Place, Signature, TensorResult
+from framejit.support.nested import map_leaves
 
 if TYPE_CHECKING:
     from framejit.shapes.context import ShapeContext
@@ -42,7 +43,7 @@ class Probe(abc.ABC):
     def result(self) -> Any:
         """The call's result, with a TensorResult for each tensor. Raises what the operator raises."""
         with _bare_kernels():
-            return map_result(self.call(*self.signature.map(self._thaw)), self._describe)
+            return map_leaves(self._describe, self.call(*self.signature.map(self._thaw)))
 
     def _thaw(self, value: Any) -> Any:
         if type(value) is Metadata:

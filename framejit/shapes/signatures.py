@@ -137,12 +137,6 @@ def _settings() -> tuple[object, ...]:
     )
 
 
-def map_result(result: Any, convert: Callable[[Any], Any]) -> Any:
-    if type(result) in (list, tuple):
-        return type(result)([map_result(item, convert) for item in result])
-    return convert(result)
-
-
 def dump_result(result: Any) -> bytes:
     """A result without symbols, as JSON."""
 

@@ -13,10 +13,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge
 
-_UNUSUAL_KEYS = ("Batched", "FuncTorchBatched", "FuncTorchGradWrapper", "Conjugate", "Negative", "ZeroTensor")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _C: Any = torch._C
-_UNUSUAL_BITS = sum(_C.DispatchKeySet(_C._parse_dispatch_key(key)).raw_repr() for key in _UNUSUAL_KEYS)
 
 
 @contextlib.contextmanager
@@ -59,15 +57,6 @@ def restrict_view(view: torch.Tensor, restriction: Any) -> torch.Tensor:
     if view._is_view():  # in inference mode it may not be
         _C._autograd._set_creation_meta(view, restriction)
     return view
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its memory holds its values, as its strides say."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.layout is torch.strided
-        and not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_BITS
-    )
 
 
 def backward_is_transformed() -> bool:

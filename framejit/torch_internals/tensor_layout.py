@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 MAX_DIMS = 64
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _OBJECT_HEADER = object.__basicsize__
 _IMPL_BYTES = 176  # no version of torch has a smaller TensorImpl
 _STORAGE_BYTES = 72
@@ -67,14 +68,15 @@ _AUTOCAST_KEYS = _key_bits(f"Autocast{device}" for device in ("CPU", "CUDA", "XP
 _SPECIAL_KEYS = (2**64 - 1) & ~(2 * _DENSE_KEY - 1 | _AUTOGRAD_KEYS | _AUTOCAST_KEYS)
 
 
-def is_plain_tensor(value: object) -> bool:
+def is_plain_tensor(value: object, *, subclasses: bool = True) -> bool:
     """Whether `value` is a tensor whose data pointer, sizes and strides say all about its elements.
 
     Sparse, nested, quantised, lazily negated or conjugated tensors are not, nor are the wrappers of functorch and of
-    subclasses with `__torch_dispatch__`. The Python type is otherwise free. It runs no user code.
+    subclasses with `__torch_dispatch__`. Other subclasses count if `subclasses` is true, and a Parameter always does.
+    It runs no user code.
     """
     tensor: Any = value
-    if not issubclass(type(value), torch._C.TensorBase):
+    if not (type(value) in _PLAIN_TYPES or (subclasses and issubclass(type(value), torch._C.TensorBase))):
         return False
     with torch._C.DisableTorchFunction():
         if _keys_of(tensor) & (_SPECIAL_KEYS | _DENSE_KEY) != _DENSE_KEY:

@@ -3,6 +3,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from framejit.torch_internals import autograd_state
+from framejit.torch_internals.tensor_layout import is_plain_tensor
 
 
 def test_bare_kernels():
@@ -29,9 +30,9 @@ def test_view_base():
 
 def test_is_plain():
     x, under_vmap = torch.ones(2, dtype=torch.complex64), []
-    torch.vmap(lambda row: under_vmap.append(autograd_state.is_plain(row)) or row)(x)
-    assert autograd_state.is_plain(x)
-    assert not any([*under_vmap, *map(autograd_state.is_plain, (x.conj(), x.conj().imag, x.to_sparse()))])
+    torch.vmap(lambda row: under_vmap.append(is_plain_tensor(row)) or row)(x)
+    assert is_plain_tensor(x)
+    assert not any([*under_vmap, *map(is_plain_tensor, (x.conj(), x.conj().imag, x.to_sparse()))])
 
 
 def test_autograd_nodes():

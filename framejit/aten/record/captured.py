@@ -14,11 +14,11 @@ from torch import fx
 
 from framejit.aten.record import control_flow
 from framejit.aten.record.recorder import Recorder
-from framejit.aten.record.values import NodeContext, map_nested
+from framejit.aten.record.values import NodeContext
 from framejit.shapes import call_on_examples
 from framejit.shapes.contract import Symbolic
-from framejit.shapes.examples import tensors_in
 from framejit.support import higher_order
+from framejit.support.nested import map_leaves, tensors_in
 from framejit.torch_internals import autograd_state, switches
 
 
@@ -125,4 +125,4 @@ def _filled(item: Any, values: Mapping[fx.Node, Any]) -> Any:
             return slice(*map(fill, (leaf.start, leaf.stop, leaf.step)))
         return values[leaf] if isinstance(leaf, fx.Node) else leaf
 
-    return map_nested(fill, item)
+    return map_leaves(fill, item)

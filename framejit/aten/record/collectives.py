@@ -13,8 +13,9 @@ from torch._ops import OpOverload
 
 from framejit.aten.record import layouts
 from framejit.aten.record.tape import Tape
-from framejit.aten.record.values import TapeValue, leaves, map_nested
+from framejit.aten.record.values import TapeValue
 from framejit.shapes.operators import traits
+from framejit.support.nested import leaves, map_leaves
 
 _SMALL_BYTES = 1 << 20
 
@@ -28,7 +29,7 @@ class Start:
 
     def __call__(self, *args: Any) -> Any:
         if "all_reduce" not in self.__name__:  # which copies by itself
-            args = map_nested(lambda item: item.clone() if isinstance(item, torch.Tensor) else item, args)
+            args = map_leaves(lambda item: item.clone() if isinstance(item, torch.Tensor) else item, args)
         return self.op(*args)
 
 

@@ -12,10 +12,10 @@ from framejit.aten.record import layouts
 from framejit.aten.record.graphs import compile_values
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
-from framejit.shapes.examples import tensors_in
 from framejit.support import higher_order
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.higher_order import Subgraph
+from framejit.support.nested import tensors_in
 
 
 @dataclass

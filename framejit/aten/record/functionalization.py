@@ -15,8 +15,9 @@ from torch._ops import OpOverload
 
 from framejit.aten.record import layouts
 from framejit.aten.record.tape import Tape, options_of
-from framejit.aten.record.values import TapeValue, Unrecordable, map_nested
+from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.shapes import Example
+from framejit.support.nested import map_leaves
 
 aten = torch.ops.aten
 
@@ -117,7 +118,7 @@ class Memory:
         first = alias.storage.initial
         for value in self.tape.values[(first.args[0] if first.is_item else first).position :]:
             if isinstance(value.example, list | tuple) or value.example is tensor:
-                value.example = map_nested(lambda item: twin if item is tensor else item, value.example)
+                value.example = map_leaves(lambda item: twin if item is tensor else item, value.example)
         return alias
 
     def read(self, alias: Alias) -> TapeValue:

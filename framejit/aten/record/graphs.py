@@ -13,8 +13,9 @@ from torch._ops import OpOverload
 
 from framejit.aten.record.collectives import overlap_collectives
 from framejit.aten.record.tape import Tape
-from framejit.aten.record.values import TapeValue, ancestry, map_nested
+from framejit.aten.record.values import TapeValue, ancestry
 from framejit.support.backend_contract import CompiledGraph
+from framejit.support.nested import map_leaves
 from framejit.support.nodes import add_call
 
 aten = torch.ops.aten
@@ -82,7 +83,7 @@ def _add_value(
     target: Any = value.target
     is_operator = isinstance(target, OpOverload)
     name = target._opname if is_operator else getattr(target, "__name__", "call")
-    args, kwargs = map_nested(node_of, value.args), map_nested(node_of, value.kwargs)
+    args, kwargs = map_leaves(node_of, value.args), map_leaves(node_of, value.kwargs)
     node = add_call(graph, "call_function", target, args, kwargs, f"{name}_{len(nodes)}")
     node.meta.update(val=value.example, fallible=value.fallible, effect=value.fallible)
     if value.origin.location is not None:

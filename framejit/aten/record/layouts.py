@@ -10,7 +10,8 @@ import torch
 
 from framejit.shapes import ShapeContext
 from framejit.shapes.examples import without_floors
-from framejit.torch_internals import autograd_state
+from framejit.support.strides import has_no_gaps
+from framejit.torch_internals.tensor_layout import is_plain_tensor
 
 _TYPICAL_UNKNOWN = 64
 
@@ -66,23 +67,14 @@ def dimension_order(tensor: torch.Tensor) -> list[int]:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill one stretch of memory, each in a place of its own."""
-    sizes, strides = tensor.shape, tensor.stride()
-    if any(_key(size) == 0 for size in sizes):
-        return True
-    span: Any = 1
-    for dim in reversed(dimension_order(tensor)):
-        size = sizes[dim]
-        if _key(size) != 1:
-            if not (same([strides[dim]], [span]) or _is_span_unless_empty(strides[dim], span)):
-                return False
-            span = span * size
-    return True
+    is_empty = any(_key(size) == 0 for size in tensor.shape)
+    return is_empty or has_no_gaps(tensor.shape, tensor.stride(), dimension_order(tensor), _is_same_unless_empty)
 
 
-def _is_span_unless_empty(stride: Any, span: Any) -> bool:
+def _is_same_unless_empty(stride: Any, span: Any) -> bool:
     """A size that depends on data may be zero, so strides have `max(1, size)` in its place."""
-    if isinstance(stride, int) or isinstance(span, int):
-        return False
+    if (is_same := same([stride], [span])) or isinstance(stride, int) or isinstance(span, int):
+        return is_same
     return bool(without_floors(stride.node.expr) == span.node.expr)
 
 
@@ -118,7 +110,11 @@ def conformed(
         raise RuntimeError(
             f"a tensor of shape {list(sizes)} was saved for the backward, and now has {list(tensor.shape)}"
         )
-    if autograd_state.is_plain(tensor) and (tensor.stride(), tensor.dtype, tensor.device) == (strides, dtype, device):
+    if is_plain_tensor(tensor, subclasses=False) and (tensor.stride(), tensor.dtype, tensor.device) == (
+        strides,
+        dtype,
+        device,
+    ):
         return tensor
     copy = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
     distinct = tuple(slice(None if stride else 1) for stride in strides)

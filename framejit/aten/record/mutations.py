@@ -13,14 +13,14 @@ from torch._ops import OpOverload
 from framejit.aten.record import layouts
 from framejit.aten.record.builder import Builder
 from framejit.aten.record.functionalization import IDENTITIES, Memory
-from framejit.aten.record.values import Unrecordable, leaves, map_nested
+from framejit.aten.record.values import Unrecordable
 from framejit.shapes import written_arguments
-from framejit.shapes.examples import tensors_in
 from framejit.shapes.operators import traits
+from framejit.support.nested import leaves, map_leaves, tensors_in
 
 
 def record_mutation(recorder: Builder, op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
-    require_apart(recorder.memory, written, tensors_in(leaves((args, kwargs))), torch.Tag.pointwise in op.tags)
+    require_apart(recorder.memory, written, tensors_in((args, kwargs)), torch.Tag.pointwise in op.tags)
     if (functional := _functional_form(op)) is None:
         return _record_on_copies(recorder, op, args, kwargs, written)
     outs = out_names(op)
@@ -62,7 +62,7 @@ def reallocate(memory: Memory, tensors: Sequence[torch.Tensor], op: OpOverload, 
 
 
 def _record_on_copies(recorder: Builder, op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
-    value_args, value_kwargs = map_nested(recorder.value_of, (args, kwargs))
+    value_args, value_kwargs = map_leaves(recorder.value_of, (args, kwargs))
     copies = [layouts.dense_like(recorder.shapes, tensor) for tensor in written]
     result = recorder.shapes.run_operator(op, args, kwargs)
     if not all(layouts.same(tensor.shape, old.shape) for tensor, old in zip(written, copies, strict=True)):
@@ -125,7 +125,7 @@ class _OnCopies:
 
 
 def _cloned(tensors: Any) -> Any:
-    return map_nested(lambda tensor: None if tensor is None else tensor.clone(), tensors)
+    return map_leaves(lambda tensor: None if tensor is None else tensor.clone(), tensors)
 
 
 def _other_results(result: Any, written: Sequence[torch.Tensor]) -> list[Any]:

@@ -10,9 +10,10 @@ import torch
 from torch._ops import OpOverload
 from torch.fx.experimental.sym_node import SymNode
 
-from framejit.aten.record.values import TapeValue, Unrecordable, leaves
+from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
+from framejit.support.nested import leaves
 
 aten = torch.ops.aten
 

@@ -17,12 +17,12 @@ from framejit.aten.record.decompositions import record_decomposed
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.record.mutations import record_mutation
 from framejit.aten.record.rewrites import rewrite_of
-from framejit.aten.record.values import Unrecordable, map_nested
+from framejit.aten.record.values import Unrecordable
 from framejit.shapes import CannotInfer, Example, ShapeContext, written_arguments
 from framejit.shapes.contract import Symbolic
-from framejit.shapes.examples import tensors_in
 from framejit.shapes.operators import argument, traits
 from framejit.shapes.torch_messages import refusing
+from framejit.support.nested import map_leaves, tensors_in
 from framejit.torch_internals.dispatch import active, decompose
 
 aten = torch.ops.aten
@@ -74,7 +74,7 @@ class Recorder(Builder):
             with active(self):
                 return decompose(op, *args, **kwargs or {})
         with self.own_code():
-            return self.call(op, *map_nested(self._as_example, args), **map_nested(self._as_example, kwargs or {}))
+            return self.call(op, *map_leaves(self._as_example, args), **map_leaves(self._as_example, kwargs or {}))
 
     def call(self, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         known = traits(op)
@@ -98,7 +98,7 @@ class Recorder(Builder):
         example = self.shapes.run_operator(op, args, kwargs)
         if any(result is given for result in tensors_in(example) for given in args):
             raise Unrecordable(f"{op} returns its argument")
-        args, kwargs = map_nested(self.value_of, (args, kwargs))
+        args, kwargs = map_leaves(self.value_of, (args, kwargs))
         return self.allocate_results(self.tape.record(op, args, kwargs, example))
 
     def _as_example(self, item: Any) -> Any:

@@ -17,9 +17,10 @@ from framejit.aten.record.builder import Builder
 from framejit.aten.record.collectives import Start, is_under_way, wait
 from framejit.aten.record.mutations import out_names, reallocate, require_apart
 from framejit.aten.record.tape import options_of
-from framejit.aten.record.values import Unrecordable, map_nested
+from framejit.aten.record.values import Unrecordable
 from framejit.aten.run.random_fills import RandomFill
 from framejit.shapes.operators import argument, traits
+from framejit.support.nested import map_leaves
 from framejit.torch_internals import autograd_state
 
 aten = torch.ops.aten
@@ -196,7 +197,7 @@ def _collective(recorder: Builder, op: OpOverload, *args: Any) -> Any:
     if traits(op).written or not op._schema.returns:
         raise Unrecordable(f"{op} works in place")
     example = recorder.shapes.run_operator(op, args, {})
-    value = recorder.tape.add(Start(op), map_nested(recorder.value_of, args), {}, example, effect=True)
+    value = recorder.tape.add(Start(op), map_leaves(recorder.value_of, args), {}, example, effect=True)
     return recorder.allocate_results(value)
 
 

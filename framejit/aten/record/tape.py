@@ -11,10 +11,11 @@ from torch._ops import OpOverload
 
 from framejit.aten.record import layouts
 from framejit.aten.record.numbers import Numbers
-from framejit.aten.record.values import NodeContext, TapeValue, map_nested
+from framejit.aten.record.values import NodeContext, TapeValue
 from framejit.shapes import ShapeContext, is_fallible, is_random
 from framejit.shapes.contract import Symbolic
 from framejit.shapes.operators import is_sized_by_data, traits
+from framejit.support.nested import map_leaves
 
 aten = torch.ops.aten
 
@@ -45,7 +46,7 @@ class Tape:
                 operands.append(item)
             return item
 
-        args, kwargs = map_nested(resolve, tuple(args)), map_nested(resolve, kwargs) if kwargs else kwargs
+        args, kwargs = map_leaves(resolve, tuple(args)), map_leaves(resolve, kwargs) if kwargs else kwargs
         value = TapeValue(target, args, kwargs, example, len(self.values), self.origin, operands, effect, effect)
         self.values.append(value)
         if effect:
@@ -59,7 +60,7 @@ class Tape:
 
     def call(self, op: OpOverload, *args: Any, **kwargs: Any) -> TapeValue:
         """Apply a functional operator to values."""
-        example_args, example_kwargs = map_nested(_example_of, (args, kwargs))
+        example_args, example_kwargs = map_leaves(_example_of, (args, kwargs))
         return self.record(op, args, kwargs, self.shapes.run_operator(op, example_args, example_kwargs))
 
     def record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> TapeValue:
@@ -70,7 +71,7 @@ class Tape:
         self.numbers.check_assumptions()
         if known.is_view:
             return self.add(op, args, kwargs, example)
-        examples = [_example_of(item) for item in args] if known.name != "index" else map_nested(_example_of, args)
+        examples = [_example_of(item) for item in args] if known.name != "index" else map_leaves(_example_of, args)
         effect = example is None or known.reads_number or is_sized_by_data(op, examples)
         effect = effect or is_random(op, examples, kwargs) or not known.is_aten
         value = self.add(op, args, kwargs, example, effect)

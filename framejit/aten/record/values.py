@@ -16,7 +16,6 @@ from framejit.support.records import Location
 
 # Matches the names of operators, and of their autograd nodes.
 HEAVY = re.compile(r"^(add|b|addb|badd?b)?m[mv]|convolution|attention|rnn", re.IGNORECASE)
-_CONTAINERS = (list, tuple, dict)
 
 
 class Unrecordable(CannotInfer):
@@ -70,22 +69,6 @@ class TapeValue:
 
     def __repr__(self) -> str:
         return f"TapeValue({self.position}, {self.target or 'input'})"
-
-
-def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
-    """Apply a function to the leaves of nested lists, tuples and dicts."""
-    if not isinstance(item, _CONTAINERS):
-        return function(item)
-    if isinstance(item, dict):
-        return {key: map_nested(function, part) for key, part in item.items()} if item else {}
-    parts = [map_nested(function, part) if isinstance(part, _CONTAINERS) else function(part) for part in item]
-    return parts if isinstance(item, list) else tuple(parts)
-
-
-def leaves(item: Any) -> list[Any]:
-    found: list[Any] = []
-    map_nested(found.append, item)
-    return found
 
 
 def ancestry(values: Iterable[TapeValue], boundary: Container[TapeValue] = ()) -> list[TapeValue]:

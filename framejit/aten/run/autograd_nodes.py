@@ -10,6 +10,7 @@ import torch
 
 from framejit.aten.record import layouts
 from framejit.torch_internals import autograd_state
+from framejit.torch_internals.tensor_layout import is_plain_tensor
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -133,7 +134,7 @@ class Compiled(torch.autograd.Function):
             route = stage.route_towards(saved.find_wanted(ctx))
         for tangent in tangents[: stage.visible_count]:
             if tangent is not None and (
-                autograd_state.backward_is_transformed() or not autograd_state.is_plain(tangent)
+                autograd_state.backward_is_transformed() or not is_plain_tensor(tangent, subclasses=False)
             ):
                 return (None, *_with_eager(ctx, route, tangents))
         return (None, *_compiled_gradients(ctx, route, tangents))

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from framejit.compiler.gpu.contract import Gpu
-from framejit.compiler.program import leaves
 from framejit.support.errors import FramejitWarning
+from framejit.support.nested import leaves
 
 _LEAST_CAPABILITY = (8, 0)
 _LEAST_TRITON = (3, 6)

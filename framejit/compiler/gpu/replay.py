@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-from framejit.compiler.program import leaves, viewed
+from framejit.compiler.program import viewed
 from framejit.compiler.runtime.torch_link import below_autograd
 from framejit.compiler.schedule import Buffer, Call, Launch, Schedule
 from framejit.support.log import log
+from framejit.support.nested import leaves
 
 Program = Callable[..., tuple[Any, ...]]
 

@@ -14,8 +14,9 @@ from framejit.compiler.layout import Layout, same_strides
 from framejit.compiler.lowering.context import Context
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.symbols import Symbols
-from framejit.compiler.program import CallNode, leaves, map_leaves, viewed
+from framejit.compiler.program import CallNode, viewed
 from framejit.compiler.schedule import Binding, Buffer, Call, Kind, View
+from framejit.support.nested import leaves, map_leaves
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -28,8 +29,8 @@ class Flag(ScalarArgument):
     """A run-time bool. Lowerings take every `ScalarArgument` for a float, so they never get one of these."""
 
 
-def is_plain(example: Any) -> bool:
-    """Whether it is a tensor whose elements are just the bytes that its strides point to."""
+def fits_buffer(example: Any) -> bool:
+    """Whether the example stands for a tensor whose elements are just the bytes that its strides point to."""
     return (
         isinstance(example, torch.Tensor)
         and example.layout == torch.strided
@@ -53,7 +54,7 @@ class Calls:
         schema = getattr(function, "_schema", None)
         may_share = schema is None or not schema.name.startswith("aten::") or any(r.alias_info for r in schema.returns)
         sees_memory = may_share or "as_strided" in str(function)
-        args, kwargs = map_leaves((tuple(args), dict(kwargs)), self._in_own_memory if sees_memory else self.in_memory)
+        args, kwargs = map_leaves(self._in_own_memory if sees_memory else self.in_memory, (tuple(args), dict(kwargs)))
         result, bindings = self._slots(example, Kind.RESULT)
         call = Call(function, args, kwargs, result, tuple(bindings))
         inputs = leaves((args, kwargs))
@@ -104,7 +105,7 @@ class Calls:
         tensors: dict[Buffer, torch.Tensor] = {}
 
         def slot(example: Any) -> Buffer | Size | ScalarArgument | None:
-            if is_plain(example):
+            if fits_buffer(example):
                 buffer = self._context.buffer(Layout((), (), example.dtype), example.device, kind)
                 tensors[buffer] = example
                 return buffer
@@ -116,7 +117,7 @@ class Calls:
                 return Flag(next(self._scalar_names))
             return (ScalarArgument if isinstance(example, _NUMBERS) else Opaque)(next(self._scalar_names))
 
-        return map_leaves(examples, slot), self._bindings(tensors)
+        return map_leaves(slot, examples), self._bindings(tensors)
 
     def _bindings(self, tensors: dict[Buffer, torch.Tensor]) -> list[Binding]:
         places: list[tuple[Any, Buffer, Any, int]] = [

@@ -15,15 +15,16 @@ from torch import fx
 from framejit.compiler.index import Expr, hint
 from framejit.compiler.ir import DTYPES, ScalarArgument
 from framejit.compiler.layout import Layout, dense_strides, is_nested, same_strides
-from framejit.compiler.lowering.calls import Calls, Flag, Opaque, is_plain
+from framejit.compiler.lowering.calls import Calls, Flag, Opaque, fits_buffer
 from framejit.compiler.lowering.context import Context, Unsupported, require
 from framejit.compiler.lowering.elements import common_dtype
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import LOWERINGS
 from framejit.compiler.lowering.results import Results
 from framejit.compiler.lowering.views import REPEATING_VIEWS, RESHAPES, SIZE, STRIDE, VIEWS, count_readers
-from framejit.compiler.program import Program, leaves, map_leaves
+from framejit.compiler.program import Program
 from framejit.compiler.target import Target
+from framejit.support.nested import leaves, map_leaves
 
 _WRITE, _CAT = torch.ops.aten.copy_.default, torch.ops.aten.cat.default
 
@@ -69,7 +70,7 @@ class _GraphLowering:
                 values[node] = self._evaluate(node, args, kwargs)
             elif node.op == "output":
                 outputs = list(fx.node.map_arg(node.args[0], values.__getitem__))
-                program.outputs = map_leaves(outputs, self.results.output)
+                program.outputs = map_leaves(self.results.output, outputs)
         return program
 
     def _evaluate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -111,7 +112,7 @@ class _GraphLowering:
             offset = example.storage_offset() if type(start) is int and not start else example.storage_offset() - start
             return Operand(x.storage, sizes, strides, x.offset + self.symbols.convert(offset))
 
-        view = map_leaves(node.meta["val"], window)
+        view = map_leaves(window, node.meta["val"])
         if node.target in RESHAPES:
             if not all(same_strides(y.sizes, y.strides, dense_strides(y.sizes)) for y in (x, view)):
                 # Its base may have been given other strides since the example was made.
@@ -124,7 +125,7 @@ class _GraphLowering:
     def _enter(self, node: fx.Node, operands: Sequence[Operand]) -> None:
         """Point the context at a node, if there is a target that can handle all its tensors."""
         examples = [example for example in leaves(node.meta.get("val")) if example is not None]
-        require(examples and all(map(is_plain, examples)))
+        require(examples and all(map(fits_buffer, examples)))
         device = examples[0].device
         require(device.type in self.targets)
         require(all(example.device == device and example.dtype in DTYPES for example in examples))

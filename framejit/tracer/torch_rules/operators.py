@@ -18,6 +18,7 @@ from torch.fx import Node
 
 from framejit.shapes import CannotInfer, Inferred, NeedsData
 from framejit.support import higher_order
+from framejit.support.nested import leaves
 from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
@@ -183,10 +184,6 @@ def infer(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, V
     return inferred
 
 
-def _leaves(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, (list, tuple)) else [value]
-
-
 def _is_free_number(value: Value) -> bool:
     """Eager refuses some values that no guard excludes, such as a negative integer power or one that overflows."""
     if isinstance(value, (TupleValue, ListValue)):
@@ -219,7 +216,7 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     inferred = infer(tx, target, args, kwargs)
     if any(map(_is_free_number, (*args, *kwargs.values()))):
         inferred = inferred._replace(fallible=True)
-    results = _leaves(inferred.value)
+    results = leaves(inferred.value)
     has_effect = inferred.written or inferred.fallible or inferred.random or inferred.data_dependent
     is_new = [
         result is None

@@ -10,11 +10,11 @@ from torch._ops import OpOverload
 
 from framejit.aten.record.builder import Builder
 from framejit.aten.record.decompositions.table import Decomposition, decomposition_of
-from framejit.aten.record.values import TapeValue, leaves
+from framejit.aten.record.values import TapeValue
 from framejit.shapes import CannotInfer, written_arguments
-from framejit.shapes.examples import tensors_in
 from framejit.shapes.operators import traits
 from framejit.shapes.torch_messages import refusing
+from framejit.support.nested import leaves, tensors_in
 
 _GENERATED_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),

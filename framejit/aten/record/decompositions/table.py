@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from framejit.aten.record.values import map_nested
+from framejit.support.nested import map_leaves
 
 Decomposition = Callable[..., Any]
 _decompositions: dict[OpOverload, Decomposition] = {}
@@ -39,7 +39,7 @@ def decomposes(*ops: OpOverload, widen: bool = True) -> Callable[[Decomposition]
 
     def register(function: Decomposition) -> Decomposition:
         def in_float32(*args: Any, **kwargs: Any) -> Any:
-            return function(*map_nested(widened, args), **kwargs)
+            return function(*map_leaves(widened, args), **kwargs)
 
         _decompositions.update(dict.fromkeys(ops, in_float32 if widen else function))
         return function

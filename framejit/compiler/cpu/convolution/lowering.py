@@ -18,7 +18,6 @@ from framejit.compiler.cpu.convolution.tap_sums import (
     FEWEST_PIXELS_ALONE,
     depthwise,
     depthwise_weight_gradient,
-    is_dense,
     shares_of_taps,
     sum_of_shares,
 )
@@ -28,7 +27,7 @@ from framejit.compiler.cpu.matmul.lowering import product, require_floats, requi
 from framejit.compiler.index import Index, at_most, dot, hint
 from framejit.compiler.index import product as product_of
 from framejit.compiler.ir import Scalar
-from framejit.compiler.layout import Layout, Sizes, dense_strides, positions
+from framejit.compiler.layout import Layout, Sizes, dense_strides, is_dense, positions
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
@@ -227,7 +226,7 @@ def _patch_product(
     cx: Context, images: Operand, weight: Operand, window: Window, pixels: Index
 ) -> tuple[Template, list[View]]:
     planar, last = tuple(range(images.rank)), (0, *range(2, images.rank), 1)
-    channels_last = is_dense(weight, last) and not is_dense(weight, planar)
+    channels_last = is_dense(weight.sizes, weight.strides, last) and not is_dense(weight.sizes, weight.strides, planar)
     template = Convolution(window, channels_last, _suits_winograd(weight, window, pixels))
     return template, [cx.view(images, planar), cx.view(weight, last if channels_last else planar)]
 

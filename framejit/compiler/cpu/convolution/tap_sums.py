@@ -13,7 +13,7 @@ from framejit.compiler.cpu.matmul.lowering import product, widened, with_dim
 from framejit.compiler.index import Index, hint
 from framejit.compiler.index import product as product_of
 from framejit.compiler.ir import Scalar
-from framejit.compiler.layout import Layout, Sizes, dense_strides, same_strides
+from framejit.compiler.layout import Layout, Sizes, is_dense
 from framejit.compiler.lowering.context import Context, Position
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
@@ -65,7 +65,7 @@ def shares_of_taps(cx: Context, images: Operand, weight: Operand) -> Operand:
     """
     rank, (count, channels, *pixel) = images.rank, images.sizes
     last = (0, *range(2, rank), 1)
-    order = last if is_dense(weight, last) else tuple(range(rank))
+    order = last if is_dense(weight.sizes, weight.strides, last) else tuple(range(rank))
     weight = weight.permute(order)
     matrix = cx.reshape(weight, (channels, product_of(weight.sizes[1:]))).permute((1, 0))
     if hint(product_of(pixel)) >= FEWEST_PIXELS_ALONE:
@@ -76,10 +76,6 @@ def shares_of_taps(cx: Context, images: Operand, weight: Operand) -> Operand:
         shares = cx.reshape(product(cx, with_dim(matrix, 0), columns), (*weight.sizes[1:], count, *pixel))
         shares = shares.permute((rank - 1, *range(rank - 1), *range(rank, shares.rank)))
     return shares.permute((*map(order.index, range(rank)), *range(rank, shares.rank)))
-
-
-def is_dense(x: Operand, order: tuple[int, ...]) -> bool:
-    return same_strides(x.sizes, x.strides, dense_strides(x.sizes, order))
 
 
 def sum_of_shares(
