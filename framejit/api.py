@@ -17,6 +17,7 @@ from framejit.sessions import Request, Session
 from framejit.support import marks
 from framejit.support.backend_contract import Backend, CompileFn
 from framejit.support.records import Counters
+from framejit.torch_internals import dynamo
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -130,7 +131,7 @@ def mark_dynamic(x: torch.Tensor, dim: int) -> None:
         raise TypeError(f"framejit.mark_dynamic takes a tensor, not {type(x).__name__}")
     if not -x.ndim <= operator.index(dim) < x.ndim:
         raise IndexError(f"dimension {dim} is out of range for a tensor with {x.ndim} dimensions")
-    vars(x)[marks.DYNAMIC_DIMS] = tuple(sorted({*marks.dynamic_dims(x), dim % x.ndim}))
+    vars(x)[marks.DYNAMIC_DIMS] = tuple(sorted({*dynamo.dynamic_dims(x), dim % x.ndim}))
 
 
 def stats(target: Callable[..., Any] | None = None) -> Counters:

@@ -13,13 +13,14 @@ from framejit import sessions
 from framejit.frames import hook, trampoline
 from framejit.sessions import Request, Session
 from framejit.support import marks
+from framejit.torch_internals import dynamo
 
 
 class JittedCallable(hook.Entry, marks.Jitted):
     """Its attributes are the target's."""
 
     def __new__(cls, target: Callable[..., Any], session: Session) -> Self:
-        if isinstance(target, types.FunctionType) and not marks.is_disabled(target):
+        if isinstance(target, types.FunctionType) and not dynamo.is_disabled(target):
             self = super().__new__(cls, session, target)
         else:
             self = super().__new__(cls, session, trampoline.call, target)

@@ -24,6 +24,7 @@ from framejit.support import marks, settings
 from framejit.support.backend_contract import Backend, CompileFn
 from framejit.support.errors import FramejitWarning
 from framejit.support.records import Counters, Record, process_counters
+from framejit.torch_internals import dynamo
 
 # A runner holds code objects, so a function's death goes unnoticed. This many sessions outlive their jitted callables.
 KEPT_SESSIONS = 256
@@ -51,7 +52,7 @@ class Session:
         self.runner = Runner(Options(backend, request.fullgraph, request.dynamic), self.record)
         self.finish = self.runner.finish
         self.owners: list[weakref.ref[Any]] = []
-        self.is_quiet = marks.is_disabled(target)
+        self.is_quiet = dynamo.is_disabled(target)
         self._why_nothing = " Generator and async functions run in CPython." * _is_resumable(target)
         self._hits_at_reset = 0
         _sessions[id(self)] = self

@@ -19,6 +19,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from framejit.compiler.stored import NotStorable, StoredProgram, describe_example, describe_machine
 from framejit.support import cache
 from framejit.support.backend_contract import CompiledGraph
+from framejit.torch_internals.functions import HIDDEN_OPERATORS
 
 _EXACT_IN_REPR = frozenset(
     {fx.Node, bool, int, float, complex, str, types.NoneType, types.EllipsisType}
@@ -80,6 +81,6 @@ def _target(node: fx.Node) -> str:
     if node.op in ("placeholder", "call_method", "output") or _is_aten(target):
         return f"{node.op} {target}"
     home = str(getattr(target, "__module__", None))
-    if (type(target) is types.BuiltinFunctionType or home == "torch._VF") and home.split(".")[0] in _HOMES:
+    if (type(target) is types.BuiltinFunctionType or home == HIDDEN_OPERATORS) and home.split(".")[0] in _HOMES:
         return f"{home} {target.__qualname__} {target.__name__}"
     raise NotStorable

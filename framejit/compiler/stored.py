@@ -19,6 +19,7 @@ from framejit.compiler.cpu.target import current_target
 from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
 from framejit.support import cache
 from framejit.support.records import GraphRecord, KernelRecord
+from framejit.torch_internals.tensors import has_symbolic_sizes
 
 _FLAGS = ("should_fallback", "fallible", "effect")  # all that the compiler reads of a node's meta, besides "val"
 _NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
@@ -115,7 +116,7 @@ def _describe_function(function: Any) -> str:
 
 def describe_example(example: Any) -> str:
     if isinstance(example, torch.Tensor):
-        if not example.is_cpu or example._has_symbolic_sizes_strides or example.layout is not torch.strided:
+        if not example.is_cpu or has_symbolic_sizes(example) or example.layout is not torch.strided:
             raise NotStorable
         geometry = tuple(example.shape), example.stride(), example.storage_offset()
         return f"{example.dtype} {geometry} {example.is_conj()} {example.is_neg()}"

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C import _autograd, _profiler
 
 from framejit.support.backend_contract import Backend, CompiledGraph
 from framejit.support.records import Record
+from framejit.torch_internals import profiler
 
 
 class Census(Record):
@@ -23,29 +23,27 @@ class Census(Record):
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
-        if _autograd._profiler_enabled():
+        if profiler.is_running():
             yield
             return
-        no_extras = (False,) * 5
-        config = _profiler.ProfilerConfig(_profiler.ProfilerState.CPU, *no_extras, _profiler._ExperimentalConfig())
-        _autograd._enable_profiler_legacy(config)
+        profiler.start()
         self._is_profiling = True
         try:
             yield
         finally:
             self._is_profiling = False
-            self.eager_operators = sum(map(_outermost_operators, _autograd._disable_profiler_legacy()))
+            self.eager_operators = sum(map(_outermost_operators, profiler.stop()))
 
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
         was_profiling, self._is_profiling = self._is_profiling, False
         if was_profiling:
-            _autograd._enable_record_function(False)
+            profiler.record_operators(False)
         try:
             yield
         finally:
             if was_profiling:
-                _autograd._enable_record_function(True)
+                profiler.record_operators(True)
                 self._is_profiling = True
 
     @contextlib.contextmanager

@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from framejit.frames import trampoline
 from framejit.support.records import Break, Counters, GraphRecord, KernelRecord, Location, Recompile, Record
+from framejit.torch_internals.modules import CALL_FRAMES
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-
-_PLUMBING = {"_wrapped_call_impl", "_call_impl"}  # the frames of nn.Module.__call__
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ def _graph(record: GraphRecord) -> Graph:
 
 def _users_frames(stack: Sequence[Location]) -> tuple[Location, ...]:
     return tuple(
-        at for at in stack if at.filename != trampoline.__file__ and at.function.split(".")[-1] not in _PLUMBING
+        at for at in stack if at.filename != trampoline.__file__ and at.function.split(".")[-1] not in CALL_FRAMES
     )
 
 

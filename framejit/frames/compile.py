@@ -19,6 +19,7 @@ from framejit.support import settings
 from framejit.support.backend_contract import Backend, CannotUndo
 from framejit.support.errors import FramejitWarning, InternalError, VerificationError
 from framejit.support.records import GraphRecord, Location, Record
+from framejit.torch_internals.autograd_state import stops_recomputation
 from framejit.tracer import scalars
 from framejit.tracer.segment import Segment
 from framejit.tracer.torch_rules import graph_modules, modes
@@ -119,8 +120,7 @@ def _recovery(record: Record, is_expected: bool) -> Callable[[Exception], Any]:
     """An operator that fails on its data is replayed in CPython, which raises eager's own exception at its line."""
 
     def recover(error: Exception) -> Any:
-        # Checkpointing ends its recomputation by raising from a saved-tensor hook.
-        if isinstance(error, _NEVER_REPLAYED) or type(error).__name__ == "_StopRecomputationError":
+        if isinstance(error, _NEVER_REPLAYED) or stops_recomputation(error):
             raise error
         if not is_expected:
             report_bug(record, error)

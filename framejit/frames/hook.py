@@ -7,14 +7,12 @@ Suspension, which `runner.finish` turns into the result.
 
 from __future__ import annotations
 
-import os
 from typing import Any
-
-import torch
 
 from framejit.frames import _hook
 from framejit.frames._hook import Entry, call_intercepting, forget_caches
 from framejit.support import marks
+from framejit.torch_internals import dynamo
 
 __all__ = ["RUN_ORIGINAL", "Entry", "Suspension", "call_intercepting", "forget_caches"]
 
@@ -28,10 +26,6 @@ class Suspension:
 
 
 # Nothing is intercepted in or below a frame from these: disabled functions, torch.compile's machinery and imports.
-_OPAQUE_FILES = (
-    marks.disabled.__code__.co_filename,
-    os.path.join(os.path.dirname(torch.__file__), "_dynamo", ""),
-    "<frozen importlib",
-)
+_OPAQUE_FILES = (marks.disabled.__code__.co_filename, dynamo.DIRECTORY, "<frozen importlib")
 
-_hook.configure(RUN_ORIGINAL, Suspension, _OPAQUE_FILES, torch._C._dynamo.eval_frame.get_eval_frame_callback)
+_hook.configure(RUN_ORIGINAL, Suspension, _OPAQUE_FILES, dynamo.frame_callback)

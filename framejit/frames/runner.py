@@ -13,8 +13,6 @@ from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
-import torch
-
 from framejit.frames import trampoline
 from framejit.frames.compile import compile_segment, report_bug
 from framejit.frames.hook import RUN_ORIGINAL, Suspension, call_intercepting
@@ -25,6 +23,7 @@ from framejit.support import cache, collector, original_builtins, progress, sett
 from framejit.support.backend_contract import CannotUndo
 from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError
 from framejit.support.records import Break, Location, Recompile, Record
+from framejit.torch_internals.autograd_state import has_saved_tensor_hooks_installed
 from framejit.tracer import breaks
 from framejit.tracer.decoder import decode
 from framejit.tracer.frame import FramePosition, Position
@@ -78,7 +77,7 @@ class _Callees:
 
     def entry(self, code: CodeType) -> SegmentCache | None:
         # Checkpointing runs its function again in the backward pass, uncompiled, and must see the same saved tensors.
-        if not is_users(code.co_filename) or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        if not is_users(code.co_filename) or has_saved_tensor_hooks_installed():
             return None
         return self._runner.entry(code)
 

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from framejit.torch_internals.modules import MEMBER_TABLES
+
 
 class _Missing:
     def __repr__(self) -> str:
@@ -80,7 +82,7 @@ class Item(Source):
 def spell_item(base: str, index: object, spelled_index: str) -> str:
     """A module's children, parameters and buffers go by the names that users write, not by the dicts that hold them."""
     owner, _, attribute = base.rpartition(".")
-    if attribute in ("_modules", "_parameters", "_buffers") and type(index) is str:
+    if attribute in MEMBER_TABLES and type(index) is str:
         return f"{owner}[{index}]" if index.isdecimal() else f"{owner}.{index}"
     return f"{base}[{spelled_index}]"
 

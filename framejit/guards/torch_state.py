@@ -17,7 +17,9 @@ from torch._C._autograd import DeviceType
 from torch.autograd import forward_ad
 
 from framejit.guards import _evaluator
-from framejit.torch_internals.tensor_layout import dtype_code, torch_function_address
+from framejit.torch_internals.dispatch import default_device
+from framejit.torch_internals.native import torch_function_address
+from framejit.torch_internals.tensor_layout import dtype_code
 
 _FUNCTION_MODE = "a torch function mode"
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")
@@ -146,12 +148,6 @@ class Snapshot(NamedTuple):
 
     def __str__(self) -> str:
         return f"grad mode is {'on' if self.values[0] else 'off'}, and torch's other settings are unchanged"
-
-
-def default_device() -> torch.device | None:
-    """The device of `torch.set_default_device`, if that is the only function mode."""
-    mode = torch._C._get_function_stack_at(0) if torch._C._len_torch_function_stack() == 1 else None
-    return mode.device if mode is not None and type(mode).__module__ == "torch.utils._device" else None
 
 
 def snapshot() -> Snapshot:

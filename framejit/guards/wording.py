@@ -13,6 +13,7 @@ import torch
 from framejit.guards import torch_state
 from framejit.guards.instructions import ANY_SIZE, Instruction, Op, Weak, unpack
 from framejit.guards.sources import MISSING, spell_item
+from framejit.torch_internals.dispatch import without_torch_function
 from framejit.torch_internals.tensor_layout import is_plain_tensor
 
 _LONGEST_NAME = 160
@@ -87,7 +88,7 @@ def _tensor_failure(name: str, operand: tuple[Any, ...], tensor: Any) -> str:
     if type(tensor) is not operand[1]():
         return _changed(f"type({name})", operand[1], type(tensor))
     if is_plain_tensor(tensor):
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             head = (operand[1], tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_inference())
             actual = _facts(name, *head, tensor.shape, tensor.stride())
         for fact, expected in _tensor_facts(name, operand).items():

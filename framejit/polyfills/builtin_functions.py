@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from framejit.polyfills.registry import UNSET, fail_as, give_up, polyfill, same_or_equal
+from framejit.torch_internals import functions
 
 _COMPENSATED_SUM = sys.version_info >= (3, 12)
 
@@ -166,7 +167,7 @@ def index_of(items: Iterable[Any], wanted: Any, /) -> int:
     fail_as(operator.indexOf, (), None)
 
 
-@polyfill(torch._C._group_tensors_by_device_and_dtype)
+@polyfill(functions.group_tensors)
 def group_tensors(lists: list[list[Any]], with_indices: bool = False, /) -> dict[Any, Any]:
     groups: dict[Any, Any] = {}
     if not lists or not lists[0] or any(len(tensors) not in (0, len(lists[0])) for tensors in lists):

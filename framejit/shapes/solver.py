@@ -74,7 +74,7 @@ class Solver:
             return node
         if node.constant is not None:
             return self.constant(node.constant)
-        return self._number(node.expr, node.pytype, node.hint)
+        return self.number(node.expr, node.pytype, node.hint)
 
     def constant(self, value: bool | int | float) -> Number:
         key = value if type(value) is int else repr(value)
@@ -85,9 +85,9 @@ class Solver:
 
     def extent(self, node: SymNode) -> Extent:
         expr = node.expr
-        return int(expr) if expr.is_Integer else self._number(expr, int, node.hint)
+        return int(expr) if expr.is_Integer else self.number(expr, int, node.hint)
 
-    def _number(self, expr: Any, kind: type, hint: Any) -> Number:
+    def number(self, expr: Any, kind: type, hint: Any) -> Number:
         if expr is sympy.true or expr is sympy.false or (kind is int and expr.is_Integer):
             return self.constant(kind(expr))
         if (number := self._numbers.get((expr, kind))) is None:
@@ -103,7 +103,7 @@ class Solver:
             positive=True if is_size else None,
             do_not_specialize_zero_one=not is_size,
         )
-        return self._number(symbol, type(value), value)
+        return self.number(symbol, type(value), value)
 
     def _input(self, value: int | float, origin: SymbolSource) -> Number:
         number = self._new_symbol(value, is_size=origin.part != "value")
@@ -182,7 +182,7 @@ class Solver:
             value = operation.kind(operation.function(*(operand.hint for operand in operands)))
             result = self._new_symbol(int(value) if operation.kind is bool else value, is_size=False)
             if operation.kind is bool:
-                result = self._number(sympy.Eq(result.expr, 1), bool, value)
+                result = self.number(sympy.Eq(result.expr, 1), bool, value)
             text = operation.template.format(*map(self._spell_operand, operands))
         (symbol,) = result.expr.free_symbols
         self.formulas[symbol] = Formula(operation, operands, text)

@@ -5,10 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    import torch
+from typing import Any
 
 DYNAMIC_DIMS = "_framejit_dynamic_dims"
 
@@ -40,18 +37,5 @@ def _is_function(value: object) -> bool:
 DISABLED_CODE = disabled(len).__code__
 
 
-def is_disabled(function: Any) -> bool:
-    """Whether it comes from `framejit.disable` or `torch.compiler.disable`."""
-    return _is_function(function) and (
-        function.__code__ is DISABLED_CODE or vars(function).get("_torchdynamo_disable") is True
-    )
-
-
 def graph_break() -> None:
     """End the graph here and start a new one. Outside jitted code this does nothing."""
-
-
-def dynamic_dims(tensor: torch.Tensor) -> frozenset[int]:
-    """The dimensions marked by `framejit.mark_dynamic`, or by torch.compile's function of that name."""
-    attributes = vars(tensor)
-    return frozenset((*attributes.get(DYNAMIC_DIMS, ()), *attributes.get("_dynamo_dynamic_indices", ())))

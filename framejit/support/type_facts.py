@@ -14,7 +14,7 @@ SCALARS = frozenset({int, float, bool, str})
 
 # Constants that guards compare by value.
 _VALUE_CONSTANTS = SCALARS | {complex, bytes, types.NoneType, torch.device, torch.finfo, torch.iinfo}
-_VALUE_CONSTANTS |= {torch._C._SDPBackend}
+_VALUE_CONSTANTS |= {torch.nn.attention.SDPBackend}
 # Constants that guards compare by identity.
 IDENTITY_CONSTANTS = frozenset(
     {

@@ -15,6 +15,11 @@ from torch.autograd.graph import GradientEdge
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _C: Any = torch._C
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+for _device in ("CUDA", "XPU", "MPS", "HPU", "PrivateUse1"):
+    _AUTOCAST_KEYS = _AUTOCAST_KEYS.add(getattr(torch._C.DispatchKey, f"Autocast{_device}"))
+
+set_grad_enabled = torch._C._set_grad_enabled
 
 
 @contextlib.contextmanager
@@ -22,6 +27,17 @@ def bare_kernels() -> Iterator[None]:
     """Operators skip autograd, version counters and autocast."""
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
         yield
+
+
+def below_autograd(function: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
+    """The operators that it calls record no history, bump no version counter and are not autocast."""
+    without_autograd, without = torch._C._AutoDispatchBelowADInplaceOrView, torch._C._ExcludeDispatchKeyGuard
+
+    def run(*inputs: Any) -> tuple[Any, ...]:
+        with without_autograd(), without(_AUTOCAST_KEYS):
+            return function(*inputs)
+
+    return run
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -101,6 +117,16 @@ def _has_saved_tensors(kind: type) -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def has_saved_tensor_hooks_installed() -> bool:
+    """Also while they are switched off for examples."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def stops_recomputation(error: BaseException) -> bool:
+    """Checkpointing ends its recomputation by raising this from a saved-tensor hook."""
+    return type(error).__name__ == "_StopRecomputationError"
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

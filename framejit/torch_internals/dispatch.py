@@ -11,6 +11,9 @@ from torch._ops import OpOverload
 
 _COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 
+function_mode_count = torch._C._len_torch_function_stack
+without_torch_function = torch._C.DisableTorchFunction
+
 
 class active:
     """Send this thread's operators to `mode.__torch_dispatch__`, and keep the user's saved-tensor hooks from examples.
@@ -28,6 +31,16 @@ class active:
     def __exit__(self, *exception: object) -> None:
         torch._C._pop_torch_dispatch_stack(None)
         torch._C._autograd._saved_tensors_hooks_set_tracing(self._was_tracing)
+
+
+@contextlib.contextmanager
+def paused(mode: Any) -> Iterator[None]:
+    """Takes the innermost mode off for a while."""
+    torch._C._pop_torch_dispatch_stack(None)
+    try:
+        yield
+    finally:
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 @contextlib.contextmanager
@@ -62,3 +75,15 @@ def has_exact_python_version(function: Any, args: Sequence[Any]) -> bool:
     if not (resizes and args):
         return True
     return args[0].is_floating_point() and all(type(size) is not int or size for size in args[0].shape)
+
+
+def default_device() -> torch.device | None:
+    """The device of `torch.set_default_device`, if that is the only function mode."""
+    mode = torch._C._get_function_stack_at(0) if function_mode_count() == 1 else None
+    return mode.device if mode is not None and type(mode).__module__ == "torch.utils._device" else None
+
+
+def takes_default_device(function: Any) -> bool:
+    from torch.utils._device import _device_constructors  # which `set_default_device` has imported
+
+    return function in _device_constructors()

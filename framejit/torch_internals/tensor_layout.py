@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from framejit.torch_internals.native import torch_function_address
+
 MAX_DIMS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _OBJECT_HEADER = object.__basicsize__
@@ -39,17 +41,6 @@ class Layout(NamedTuple):
     dense_key: int
     autograd_keys: int
     requires_grad: int  # the address of a function
-
-
-@functools.cache
-def _torch_library() -> ctypes.CDLL:
-    return ctypes.CDLL(torch._C.__file__)
-
-
-def torch_function_address(mangled_name: str) -> int | None:
-    """The address of a C++ function that torch's libraries export, if they do."""
-    function = getattr(_torch_library(), mangled_name, None)
-    return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 
 def _key_bits(names: Iterable[str]) -> int:

@@ -12,13 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from framejit.guards import torch_state
 from framejit.guards.kinds import Guard, TorchStateIs
 from framejit.guards.sources import Slot
 from framejit.support.errors import GraphBreakError
 from framejit.support.records import Break, Location
+from framejit.torch_internals.dispatch import default_device, function_mode_count
 from framejit.tracer import breaks, constants, interpreter, rules  # noqa: F401  (`rules` fills the tables of handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
 from framejit.tracer.frame import PENDING, Frame, FramePosition, Position
@@ -91,8 +90,8 @@ def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, hist
     while True:
         tx = Tracer(policy, history, outer_exception, headroom)
         tx.guards[TorchStateIs] = TorchStateIs(state)
-        if torch._C._len_torch_function_stack():
-            tx.graph.default_device = constants.unwrap(tx, tx.query(torch_state.default_device))
+        if function_mode_count():
+            tx.graph.default_device = constants.unwrap(tx, tx.query(default_device))
         tx.frames = _frames(position, slots)
         tx.stop = -1 if ending is None else ending.step
         outcome = _attempt(tx, ending)

@@ -20,6 +20,7 @@ from framejit.shapes.contract import Symbolic
 from framejit.support import higher_order
 from framejit.support.nested import map_leaves, tensors_in
 from framejit.torch_internals import autograd_state, switches
+from framejit.torch_internals.autograd_state import set_grad_enabled
 
 
 class CapturedRunner:
@@ -35,7 +36,7 @@ class CapturedRunner:
             higher_order.while_loop: functools.partial(control_flow.record_while_loop, recorder),
         }
         if self.is_inference_mode:
-            self._replacements[torch._C._set_grad_enabled] = lambda enabled: None
+            self._replacements[set_grad_enabled] = lambda enabled: None
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from framejit.aten.record.tape import Tape
 from framejit.aten.record.values import TapeValue
 from framejit.shapes.operators import traits
 from framejit.support.nested import leaves, map_leaves
+from framejit.torch_internals.tensors import has_symbolic_sizes
 
 _SMALL_BYTES = 1 << 20
 
@@ -108,7 +109,7 @@ def _bucketed(tape: Tape, body: list[TapeValue]) -> list[TapeValue]:
 
 def _bucket_key(start: TapeValue) -> Hashable:
     example = start.example
-    if start.target.__name__ != "all_reduce" or example._has_symbolic_sizes_strides or not example.is_contiguous():  # type: ignore[union-attr]
+    if start.target.__name__ != "all_reduce" or has_symbolic_sizes(example) or not example.is_contiguous():  # type: ignore[union-attr]
         return None
     is_small = layouts.estimate_bytes(example.shape, example.dtype) <= _SMALL_BYTES
     return (example.dtype, example.device, *start.args[1:]) if is_small else None

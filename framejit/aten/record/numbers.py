@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx.experimental.sym_node import SymNode
 
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
 from framejit.support.nested import leaves
+from framejit.torch_internals.tensors import has_symbolic_sizes
 
 aten = torch.ops.aten
 
@@ -48,7 +48,7 @@ class Numbers:
         if isinstance(example, Symbolic):
             if self._is_new(example):
                 self._bind(example, value)
-        elif isinstance(example, torch.Tensor) and example._has_symbolic_sizes_strides:
+        elif isinstance(example, torch.Tensor) and has_symbolic_sizes(example):
             for reader, numbers in ((aten.sym_size.int, example.shape), (aten.sym_stride.int, example.stride())):
                 for dim, number in enumerate(numbers):
                     if self._is_new(number):
@@ -85,7 +85,7 @@ class Numbers:
     def symbols_in(self, values: Iterable[TapeValue]) -> list[TapeValue]:
         """The values of the symbols in these values' sizes, strides and offsets."""
         tensors = [item for value in values for item in leaves(value.example) if isinstance(item, torch.Tensor)]
-        numbers = [number for tensor in tensors if tensor._has_symbolic_sizes_strides for number in _geometry(tensor)]
+        numbers = [number for tensor in tensors if has_symbolic_sizes(tensor) for number in _geometry(tensor)]
         exprs = {number.node.expr for number in numbers if isinstance(number, Symbolic)}
         return [self._symbol(symbol) for symbol in sorted({s for expr in exprs for s in expr.free_symbols}, key=str)]
 
@@ -129,7 +129,7 @@ class Numbers:
 
     def _example(self, expr: Any, kind: type) -> Any:
         solver = self._shapes.solver
-        return solver.intern(SymNode(expr, solver.env, kind, None)).as_python()
+        return solver.number(expr, kind, None).as_python()
 
     def _evaluate(self, expr: Any, example: Any) -> TapeValue:
         from framejit.shapes.spelling import spell_expression

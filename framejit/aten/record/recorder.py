@@ -23,7 +23,7 @@ from framejit.shapes.contract import Symbolic
 from framejit.shapes.operators import argument, traits
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import map_leaves, tensors_in
-from framejit.torch_internals.dispatch import active, decompose
+from framejit.torch_internals.dispatch import active, decompose, paused
 
 aten = torch.ops.aten
 
@@ -61,13 +61,8 @@ class Recorder(Builder):
             self._bug = error
             raise
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        torch._C._pop_torch_dispatch_stack(None)
-        try:
-            yield
-        finally:
-            torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return paused(self)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if traits(op).is_composite:

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from framejit.compiler.program import viewed
-from framejit.compiler.runtime.torch_link import below_autograd
 from framejit.compiler.schedule import Buffer, Call, Launch, Schedule
 from framejit.support.log import log
 from framejit.support.nested import leaves
+from framejit.torch_internals.autograd_state import below_autograd
 
 Program = Callable[..., tuple[Any, ...]]
 

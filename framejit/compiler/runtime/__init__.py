@@ -1,1 +1,17 @@
 """Turns a schedule into a callable: `loader` writes a blueprint, which links to a program for the launcher in C."""
+
+import struct
+
+import torch
+
+from framejit.compiler.runtime import _launcher
+from framejit.torch_internals import native, profiler
+
+_launcher.connect(
+    struct.pack("4P", *native.addresses(native.THREADING)),
+    struct.pack("3P", *native.addresses(native.ALLOCATION)),
+    torch.get_num_threads,
+    vars(torch.autograd.profiler),
+    profiler.ENABLED_FLAG,
+    profiler.FastRange,
+)

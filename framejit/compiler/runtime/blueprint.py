@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from framejit.compiler.runtime import _launcher
-from framejit.compiler.runtime.torch_link import below_autograd
+from framejit.torch_internals.autograd_state import below_autograd
 
 if TYPE_CHECKING:
     from framejit.compiler.cpu.engine import LoadedCode

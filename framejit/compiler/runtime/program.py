@@ -16,8 +16,8 @@ from framejit.compiler.index import Apply, Atom, Index, Size
 from framejit.compiler.ir import ScalarArgument
 from framejit.compiler.runtime import _launcher
 from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
-from framejit.compiler.runtime.torch_link import allocator_code
 from framejit.compiler.schedule import Binding, Buffer, Kind, Pointer, Schedule
+from framejit.torch_internals.native import allocator_code
 
 Named: TypeAlias = (
     "Buffer | Index | ScalarArgument | Pointer"  # what a Python object can stand for; an address is an int

@@ -338,7 +338,7 @@ _NATIVE_GETTERS = {
     object: _generic_get,
     threading.local: _generic_get,
     type: _class_get,
-    type(torch._C._SDPBackend): _bound_class_get,
+    type(torch.nn.attention.SDPBackend): _bound_class_get,
     types.ModuleType: _module_get,
     types.MethodType: _method_get,
     super: _super_get,

@@ -9,12 +9,11 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from torch._compile import _disable_dynamo
-
 from framejit import polyfills
 from framejit.guards.kinds import Is
 from framejit.support import marks
 from framejit.support.type_facts import C_CALLABLES, C_METHODS
+from framejit.torch_internals import dynamo
 from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.builtin import numpy_scalars, pure, storage
 from framejit.tracer.decoder import Listing, decode
@@ -29,7 +28,6 @@ from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, It
 
 Keywords = Mapping[str, Value]
 
-_LAZILY_DISABLED = _disable_dynamo(len).__code__
 _ANONYMOUS = re.compile(r"target|(kw)?args\[[^]]*\]")
 _ARITY_ERROR = re.compile(r"(expected|takes|have|missing) [\w ]*arguments?\b|keyword argument")
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
@@ -100,13 +98,13 @@ def _rule_from_marks(function: Object) -> Callable[..., Any] | None:
     real = function.real
     if function.type is not types.FunctionType:
         return None
-    if marks.is_disabled(real) or real.__code__ is _LAZILY_DISABLED:
+    if dynamo.is_disabled(real) or real.__code__ is dynamo.LAZILY_DISABLED_CODE:
         inner = vars(real).get("__wrapped__", real)
         if real.__code__ is marks.DISABLED_CODE or not getattr(inner, "__module__", "").startswith("torch.optim."):
             raise breaks.DISABLED(constants.name_of(inner))
         # The optimizers' marks are about torch.compile's limits.
         return lambda tx, /, *args, **kwargs: begin_call(tx, tx.pin(inner), args, kwargs)
-    if torch_operators.has_constant_result(real):
+    if dynamo.has_constant_result(real):
         return lambda tx, /, *args, **kwargs: torch_operators.call_for_constant(tx, real, args, kwargs)
     return None
 

@@ -11,6 +11,7 @@ import torch
 
 from framejit.polyfills import scans
 from framejit.support import higher_order
+from framejit.torch_internals.functions import ASSOCIATIVE_SCAN
 from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.protocols import attributes, calls, iteration, operators
@@ -93,7 +94,7 @@ def _while_loop(tx: Tracer, /, cond_fn: Value, body_fn: Value, carried_inputs: V
     return with_tensors(tx, carried, subgraphs.add_call(tx, higher_order.while_loop, args, examples))
 
 
-@handles_named("torch._higher_order_ops.associative_scan", "associative_scan")
+@handles_named(*ASSOCIATIVE_SCAN)
 def _associative_scan(tx: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     return calls.call(tx, tx.pin(scans.associative_scan), args, kwargs)
 

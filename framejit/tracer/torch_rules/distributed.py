@@ -7,20 +7,14 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from framejit.torch_internals.functions import GROUP_QUESTIONS
 from framejit.tracer import constants
 from framejit.tracer.state import Tracer
 from framejit.variables import Value
 
-# By module and name, because importing the functional collectives is slow.
-_COLLECTIVES, _GROUPS = "torch.distributed._functional_collectives", "torch.distributed.distributed_c10d"
-_QUESTIONS = {
-    *((_COLLECTIVES, name) for name in ("_resolve_group", "_resolve_group_name", "_group_or_group_name")),
-    *((_GROUPS, name) for name in ("_get_group_size_by_name", "get_rank", "get_world_size", "is_initialized")),
-}
-
 
 def rule_for(real: Any) -> Callable[..., Value | None] | None:
-    is_question = type(real) is types.FunctionType and (real.__module__, real.__name__) in _QUESTIONS
+    is_question = type(real) is types.FunctionType and (real.__module__, real.__name__) in GROUP_QUESTIONS
     return functools.partial(_ask, real) if is_question else None
 
 

@@ -16,9 +16,11 @@ from torch.fx import Graph, GraphModule, Node
 from framejit.guards.kinds import Guard, Is, TensorMatches
 from framejit.guards.sources import Computed, InstanceDict, Item, Slot, Source
 from framejit.shapes import CannotInfer, Inferred, ShapeContext, storage_key
-from framejit.support import marks
 from framejit.support.nodes import add_call
 from framejit.support.records import Location
+from framejit.torch_internals import dynamo
+from framejit.torch_internals.modules import MEMBER_TABLES
+from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks
 from framejit.tracer.origins import is_users
 from framejit.tracer.torch_rules.graph_modules import CapturedModule, nameable
@@ -92,7 +94,7 @@ def _is_argument(source: Source) -> bool:
 def _is_passed_in(source: Source) -> bool:
     """Whether it is an argument, or inside an object that is, but for a module's parameters and buffers."""
     while isinstance(source, (Item, InstanceDict)):
-        if isinstance(source, Item) and source.index in ("_modules", "_parameters", "_buffers"):
+        if isinstance(source, Item) and source.index in MEMBER_TABLES:
             return False
         source = source.base
     return isinstance(source, Slot)
@@ -144,7 +146,7 @@ class GraphBuilder:
 
     def _symbolic_dims(self, source: Source, real: torch.Tensor) -> tuple[list[int], list[int]]:
         patience = _STATIC_PARAMETER_SHAPES if isinstance(real, torch.nn.Parameter) else 1
-        marked: Collection[int] = marks.dynamic_dims(real) if self._tx.policy.symbolic_sizes else ()
+        marked: Collection[int] = dynamo.dynamic_dims(real) if self._tx.policy.symbolic_sizes else ()
         rank = real.dim()
         if self._follows_state(source, real):
             marked = range(rank)
@@ -297,7 +299,7 @@ class GraphBuilder:
         return scope.captured[outer]
 
     def add_node(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> Node:
-        if getattr(target, "__objclass__", None) is torch._C.TensorBase:
+        if getattr(target, "__objclass__", None) is TensorBase:
             op, target, name = "call_method", target.__name__, target.__name__
         else:
             op, target, name = "call_function", nameable(target), target.__name__

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.graph import magic_methods
-from torch.fx.node import _get_qualified_name
+
+from framejit.torch_internals.functions import HIDDEN_OPERATORS, qualified_name
+from framejit.torch_internals.modules import GRAPH_MODULE_CODE
 
 
 class CapturedModule(fx.GraphModule):
@@ -25,7 +27,7 @@ class CapturedModule(fx.GraphModule):
         return None if self._defers else super().recompile()
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_code" and not self._defers:
+        if name == GRAPH_MODULE_CODE and not self._defers:
             return self.recompile().src
         return super().__getattr__(name)
 
@@ -50,7 +52,7 @@ def _hidden(function: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    call.__module__, call.__name__ = "torch._VF", function.__name__
+    call.__module__, call.__name__ = HIDDEN_OPERATORS, function.__name__
     return call
 
 
@@ -71,4 +73,4 @@ def _spell(node: fx.Node) -> str:
     return template.format(*arguments) if template else f"{name.removeprefix('_')}({', '.join(arguments)})"
 
 
-_name_of = functools.lru_cache(maxsize=1024)(_get_qualified_name)
+_name_of = functools.lru_cache(maxsize=1024)(qualified_name)

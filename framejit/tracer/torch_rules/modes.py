@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from framejit.torch_internals.autograd_state import set_grad_enabled
+from framejit.torch_internals.dispatch import function_mode_count, without_torch_function
+
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -27,7 +30,7 @@ class Modes(NamedTuple):
         """The calls that change these modes into `target`, but for inference mode, which only a context sets."""
         calls: list[Call] = []
         if self.grad != target.grad:
-            calls.append((torch._C._set_grad_enabled, (target.grad,)))
+            calls.append((set_grad_enabled, (target.grad,)))
         for kind, before, after in zip(AUTOCAST_DEVICES, self.autocast, target.autocast, strict=True):
             if before[0] != after[0]:
                 calls.append((torch.set_autocast_enabled, (kind, after[0])))
@@ -51,8 +54,8 @@ def applied(modes: Modes) -> Iterator[None]:
         with contextlib.ExitStack() as contexts:
             if modes.inference != before.inference:
                 contexts.enter_context(torch.inference_mode(modes.inference))
-            if torch._C._len_torch_function_stack():  # the default device, which the graph's nodes name themselves
-                contexts.enter_context(torch._C.DisableTorchFunction())
+            if function_mode_count():  # the default device, which the graph's nodes name themselves
+                contexts.enter_context(without_torch_function())
             _make(Modes.current().calls_to_reach(modes))
             yield
     finally:
@@ -61,16 +64,16 @@ def applied(modes: Modes) -> Iterator[None]:
 
 def running_under(entry: Modes, modes: Modes, graph: Callable[..., Any], changes_modes: bool) -> Callable[..., Any]:
     """`graph`, made to run under `modes` when called under `entry`."""
-    changes_modes |= torch._C._len_torch_function_stack() > 0
+    changes_modes |= function_mode_count() > 0
     if modes == entry and not changes_modes:
         return graph
 
     def without_grad(*inputs: Any) -> Any:
-        torch._C._set_grad_enabled(False)
+        set_grad_enabled(False)
         try:
             return graph(*inputs)
         finally:
-            torch._C._set_grad_enabled(True)
+            set_grad_enabled(True)
 
     def in_general(*inputs: Any) -> Any:
         with applied(modes):

@@ -5,10 +5,10 @@ Each takes only the common case, under the guards that tracing the original woul
 
 from __future__ import annotations
 
-import inspect
-
 import torch
 
+from framejit.torch_internals import dynamo
+from framejit.torch_internals.modules import CALL, COMPILED_CALL, HOOK_TABLES, MEMBER_TABLES, STANDARD_CALL
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
@@ -16,9 +16,6 @@ from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, DictValue, Object, Value
-
-_CALL_IMPL = inspect.unwrap(torch.nn.Module._call_impl)
-_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
 
 
 def _is_empty_table(tx: Tracer, namespace: DictValue, name: str) -> bool:
@@ -29,14 +26,14 @@ def _is_empty_table(tx: Tracer, namespace: DictValue, name: str) -> bool:
 @handles(torch.nn.Module.__call__)
 def _call(tx: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Value | Frame | None:
     own, shared = attributes.instance_dict(tx, module), attributes.instance_dict(tx, tx.pin(torch.nn.modules.module))
-    if own is None or shared is None or attributes.find_attribute(tx, module, "_compiled_call_impl") is not NONE:
+    if own is None or shared is None or attributes.find_attribute(tx, module, COMPILED_CALL) is not NONE:
         return None
     if not all(
-        _is_empty_table(tx, own, name) and _is_empty_table(tx, shared, "_global" + name) for name in _HOOK_TABLES
+        _is_empty_table(tx, own, name) and _is_empty_table(tx, shared, HOOK_TABLES[name]) for name in HOOK_TABLES
     ):
         return None
-    implementation = attributes.lookup(tx, module.type, "_call_impl")
-    if not isinstance(implementation, Object) or implementation.real is not _CALL_IMPL:
+    implementation = attributes.lookup(tx, module.type, CALL)
+    if not isinstance(implementation, Object) or implementation.real is not STANDARD_CALL:
         return None
     return calls.begin_call(tx, attributes.get_attribute(tx, module, "forward"), args, kwargs)
 
@@ -47,7 +44,7 @@ def _attribute(tx: Tracer, module: Value, name: Value, /) -> Value | None:
     if own is None:
         return None
     label = None if module.source is None else f"{module.source}.{key}"
-    for table_name in ("_parameters", "_buffers", "_modules"):
+    for table_name in MEMBER_TABLES:
         table = storage.get_entry(tx, own, table_name, read=True)
         if not isinstance(table, DictValue) or table.type not in storage.PLAIN_CONTAINERS:
             return None
@@ -56,7 +53,7 @@ def _attribute(tx: Tracer, module: Value, name: Value, /) -> Value | None:
     return None
 
 
-@handles_named("torch._dynamo.mutation_guard", "GenerationTracker.tag")
+@handles_named(*dynamo.TAG_NEW_MODULE)
 def _tag(tx: Tracer, /, *args: Value) -> Value:
     """Once torch.compile has run, it has every new module noted down, for its own use."""
     return NONE

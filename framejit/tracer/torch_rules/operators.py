@@ -12,14 +12,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS, CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 from framejit.shapes import CannotInfer, Inferred, NeedsData
 from framejit.support import higher_order
 from framejit.support.nested import leaves
 from framejit.support.type_facts import C_METHODS, native_base
+from framejit.torch_internals import functions
+from framejit.torch_internals.dispatch import takes_default_device
+from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
@@ -40,16 +41,14 @@ from framejit.variables import (
     Value,
 )
 
-_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 # Their answers or effects lie outside what examples and guards describe.
 _INTERNALS = frozenset(
     """
-    _is_view _make_subclass _make_wrapper_subclass _view_func as_strided_ as_subclass const_data_ptr data_ptr detach_
-    from_file from_numpy frombuffer is_pinned is_set_to numpy pin_memory record_stream requires_grad_ resize_ resize_as_
-    retain_grad set_ storage_offset untyped_storage apply_ map_ map2_ _is_zerotensor to_sparse to_sparse_csr to_mkldnn
-    slice_inverse
+    as_strided_ as_subclass const_data_ptr data_ptr detach_ from_file from_numpy frombuffer is_pinned is_set_to numpy
+    pin_memory record_stream requires_grad_ resize_ resize_as_ retain_grad set_ storage_offset untyped_storage apply_
+    map_ map2_ to_sparse to_sparse_csr to_mkldnn slice_inverse
     """.split()  # noqa: SIM905
-)
+).union(functions.PRIVATE_METHODS)
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _USES_ATTENTION = re.compile("attention|transformer|sdp")
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
@@ -58,34 +57,22 @@ _RESHAPE_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", 
 
 def is_operator(real: Any) -> bool:
     if type(real) in C_METHODS:
-        return real.__objclass__ is torch._C.TensorBase and real.__name__ not in ("__getattribute__", "__setattr__")
-    if type(real) is not types.BuiltinFunctionType:
-        return False
-    return real.__qualname__.startswith(("_VariableFunctionsClass.", "TensorBase.")) or real.__module__ in _MODULES
+        return real.__objclass__ is TensorBase and real.__name__ not in ("__getattribute__", "__setattr__")
+    return type(real) is types.BuiltinFunctionType and functions.is_operator_function(real)
 
 
 def rule_for_object(real: Any) -> Callable[..., Value] | None:
     """A handler, if an object that is not written in C is an operator all the same."""
-    if issubclass(type(real), CustomOpDef):
-        real = real._opoverload
-    if issubclass(type(real), (OpOverload, OpOverloadPacket)):
-        return functools.partial(_call_registered, real)
-    return None
+    op = functions.registered_operator(real)
+    return None if op is None else functools.partial(_call_registered, op)
 
 
 def _call_registered(op: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     """Side effects follow the graph, so those that the user's own operator might read get a segment of their own."""
-    definition = OPDEFS.get(getattr(op, "overloadpacket", op)._qualified_op_name)
-    code = getattr(getattr(definition, "_init_fn", None), "__code__", None)
+    code = functions.custom_operator_code(op)
     if code is not None and origin_of(code.co_filename) is CodeOwner.USER and (tx.changed or tx.effects):
         raise breaks.Cut(tx.step, runs_instruction=False)
     return call_operator(tx, op, args, kwargs)
-
-
-def has_constant_result(function: types.FunctionType) -> bool:
-    """`functools.wraps` copies the mark to a wrapper, of which it says nothing."""
-    wrapped = vars(function).get("__wrapped__")
-    return vars(function).get("_dynamo_marked_constant") is True and not hasattr(wrapped, "_dynamo_marked_constant")
 
 
 def call_for_constant(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
@@ -206,13 +193,11 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
         target = torch.Tensor.new_empty
     _refuse_internals(tx, target, name, args, kwargs)
     if tx.effects and _USES_ATTENTION.search(name) and (enabled := attention_backends.chosen(tx)):
-        if target is not torch._C._nn.scaled_dot_product_attention:
+        if target is not torch.nn.functional.scaled_dot_product_attention:
             raise breaks.Cut(tx.step, runs_instruction=False)
         target, args = higher_order.attention_by, [constants.wrap(tx, enabled), *args]
     if (device := tx.graph.default_device) is not None and kwargs.get("device", NONE).type is types.NoneType:
-        from torch.utils._device import _device_constructors
-
-        kwargs = {**kwargs, "device": Constant(device)} if target in _device_constructors() else kwargs
+        kwargs = {**kwargs, "device": Constant(device)} if takes_default_device(target) else kwargs
     inferred = infer(tx, target, args, kwargs)
     if any(map(_is_free_number, (*args, *kwargs.values()))):
         inferred = inferred._replace(fallible=True)

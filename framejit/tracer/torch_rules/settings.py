@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from framejit.torch_internals import dynamo, functions, profiler
+from framejit.torch_internals.autograd_state import set_grad_enabled
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, handles_named
@@ -29,31 +30,17 @@ from framejit.variables import (
     Value,
 )
 
-_C: Any = torch._C
-
 # Their answers follow from the state that every segment guards, and from what the trace has done to it.
 _GUARDED = (
-    *(torch.is_inference_mode_enabled, torch.get_default_dtype, torch.is_autocast_enabled),
-    *(torch.get_autocast_dtype, torch.is_autocast_cpu_enabled, _C._is_any_autocast_enabled, _C._get_tracing_state),
-    *(_C._is_tracing, _C._is_torch_function_mode_enabled, _C._len_torch_function_stack, _C._len_torch_dispatch_stack),
-    *(
-        _C._are_functorch_transforms_active,
-        _C._get_deterministic_algorithms,
-        torch.are_deterministic_algorithms_enabled,
-    ),
+    *(torch.is_inference_mode_enabled, torch.get_default_dtype, torch.is_autocast_enabled, torch.get_autocast_dtype),
+    *(torch.is_autocast_cpu_enabled, torch.are_deterministic_algorithms_enabled, *functions.STATE_QUESTIONS),
 )
 # Their answers hold for the life of the process.
 _FIXED = (
     *(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.xpu.is_available),
     *(torch.mtia.is_available, torch.accelerator.is_available, torch.accelerator.current_accelerator),
-    *(_C._is_autocast_available, _C._get_privateuse1_backend_name),
-    *(
-        torch._jit_internal.is_scripting,
-        torch.promote_types,
-        torch.can_cast,
-        torch.compiler.is_exporting,
-        _C._log_api_usage_once,
-    ),
+    *(torch.jit.is_scripting, torch.promote_types, torch.can_cast, torch.compiler.is_exporting),
+    *functions.FIXED_QUESTIONS,
 )
 _ABOUT_MODES = re.compile("grad|autocast|inference|dispatch|multithreading")
 _GETTER = re.compile(r"_?(get|is|has)_\w+|(?!\w*_set_)_\w+_(enabled|available)")
@@ -82,7 +69,7 @@ def _default_device(tx: Tracer, /) -> Value:
 def ask(tx: Tracer, real: Any, args: list[Value]) -> Value | None:
     """Any other of torch's getters is asked again by the guards."""
     module = getattr(real, "__module__", None) or ""
-    if not (module == "torch" or module.startswith("torch._C")) or not _GETTER.fullmatch(real.__name__):
+    if not functions.is_native_module(module) or not _GETTER.fullmatch(real.__name__):
         return None
     if not all(constants.is_plain(tx, arg, mutable=False) for arg in args):
         return None
@@ -99,14 +86,14 @@ def _is_compiling(tx: Tracer, /) -> Value:
     """True for the user and for libraries, which ask in order to take traceable paths. torch's own change results."""
     askers = tx.frames[-2:]  # libraries wrap the question in a function of their own
     filename = tx.frame.listing.code.co_filename
-    is_told = is_users(filename) or filename.endswith("_functional_collectives.py")
+    is_told = is_users(filename) or filename.endswith(functions.COLLECTIVES_FILE)
     if not is_told or any(frame.listing in tx.policy.eager_frames for frame in askers):
         return FALSE
     tx.asked_if_compiling.update(dict.fromkeys(askers))
     return TRUE
 
 
-@handles_named("torch._dynamo.decorators", "graph_break")
+@handles_named(*dynamo.GRAPH_BREAK)
 def _dynamo_graph_break(tx: Tracer, /, msg: Value = NONE) -> Value:
     if is_users(tx.frame.listing.code.co_filename):
         raise breaks.EXPLICIT()
@@ -126,7 +113,7 @@ def _setter(function: Callable[..., None], device_first: bool) -> Callable[..., 
     return handler
 
 
-handles(_C._set_grad_enabled)(_setter(_C._set_grad_enabled, device_first=False))
+handles(set_grad_enabled)(_setter(set_grad_enabled, device_first=False))
 for _function in (torch.set_autocast_enabled, torch.set_autocast_dtype):
     handles(_function)(_setter(_function, device_first=True))
 
@@ -204,34 +191,27 @@ def _overrides_torch(tx: Tracer, value: Value) -> bool:
     raise breaks.UNUSUAL_TENSOR(f"`{value.source or value.type.__name__}`")
 
 
-@handles(_C._has_torch_function_unary, _C._has_torch_function_variadic)
+@handles(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
 def _has_torch_function(tx: Tracer, /, *values: Value) -> Value:
     return constants.boolean(any(_overrides_torch(tx, value) for value in values))
 
 
-@handles(_C._has_torch_function)
+@handles(torch.overrides.has_torch_function)
 def _any_has_torch_function(tx: Tracer, values: Value, /) -> Value | None:
     return _has_torch_function(tx, *storage.items(tx, values)) if isinstance(values, (TupleValue, ListValue)) else None
-
-
-@functools.cache
-def _ended_range() -> Any:
-    record = torch.ops.profiler._record_function_enter_new("")
-    torch.ops.profiler._record_function_exit._RecordFunction(record)
-    return record
 
 
 @handles(torch.autograd.profiler.record_function.__enter__)
 def _enter_range(tx: Tracer, manager: Object, /) -> Value:
     """A labelled range matters only to a running profiler. CPython may be the one to end it, so it needs a record."""
-    if constants.unwrap(tx, attributes.get_attribute(tx, tx.pin(torch.autograd.profiler), "_is_profiler_enabled")):
+    if constants.unwrap(tx, attributes.get_attribute(tx, tx.pin(torch.autograd.profiler), profiler.ENABLED_FLAG)):
         raise breaks.SIDE_EFFECT("record_function, under the profiler,")
-    assignment.set_attribute(tx, manager, "record", tx.pin(_ended_range()))
+    assignment.set_attribute(tx, manager, "record", tx.pin(profiler.ended_range()))
     return manager
 
 
 @handles(torch.autograd.profiler.record_function.__exit__)
 def _exit_range(tx: Tracer, manager: Object, /, *exception: Value) -> Value:
-    if not operators.identical(tx, attributes.get_attribute(tx, manager, "record"), tx.pin(_ended_range())):
+    if not operators.identical(tx, attributes.get_attribute(tx, manager, "record"), tx.pin(profiler.ended_range())):
         raise breaks.SIDE_EFFECT("record_function, under the profiler,")
     return NONE

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
+from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import assignment, attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.variables import ABSENT, NONE, TRUE, Constant, Scalar, TensorValue, Value
-
-_TensorBase: Any = torch._C.TensorBase
 
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag", "data")
 _METADATA = ("dtype", "device", "layout", "ndim", "requires_grad", "itemsize")
@@ -26,7 +25,7 @@ def _size(tx: Tracer, tensor: TensorValue, dim: int) -> Value:
     size = tx.graph.example(tensor).shape[dim]
     if not isinstance(size, int):
         tx.graph.integers.note_size(size)
-    return tx.graph.number(size, recipe=(_TensorBase.size, (tensor, Constant(dim))))
+    return tx.graph.number(size, recipe=(TensorBase.size, (tensor, Constant(dim))))
 
 
 def _shape(tx: Tracer, tensor: TensorValue) -> Value:
@@ -38,7 +37,7 @@ def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
     if name == "shape":
         return _shape(tx, tensor)
     if name == "nbytes":
-        count = call_operator(tx, _TensorBase.numel, [tensor], {})
+        count = call_operator(tx, TensorBase.numel, [tensor], {})
         return scalars.compute(tx, operator.mul, count, Constant(tx.graph.example(tensor).itemsize))
     if name in _VIEWS:
         return call_operator(tx, getattr, [tensor, Constant(name)], {})
@@ -77,7 +76,7 @@ def _keeps_flag(tx: Tracer, tensor: TensorValue, flag: Value) -> bool:
     return not tx.graph.example(tensor).requires_grad and not constants.unwrap(tx, flag)
 
 
-@handles(_TensorBase.requires_grad_)
+@handles(TensorBase.requires_grad_)
 def _requires_grad(tx: Tracer, tensor: Value, /, requires_grad: Value = TRUE) -> Value | None:
     if not isinstance(tensor, TensorValue):
         return None
@@ -85,7 +84,7 @@ def _requires_grad(tx: Tracer, tensor: Value, /, requires_grad: Value = TRUE) ->
     return tensor if is_set or _keeps_flag(tx, tensor, requires_grad) else None
 
 
-@handles(_TensorBase.size)
+@handles(TensorBase.size)
 def _size_method(tx: Tracer, tensor: Value, /, dim: Value = ABSENT) -> Value | None:
     if not isinstance(tensor, TensorValue):
         return None
@@ -96,12 +95,12 @@ def _size_method(tx: Tracer, tensor: Value, /, dim: Value = ABSENT) -> Value | N
     return _size(tx, tensor, position % rank) if -rank <= position < rank else None
 
 
-@handles(_TensorBase.dim, _TensorBase.ndimension)
+@handles(TensorBase.dim, TensorBase.ndimension)
 def _dim(tx: Tracer, tensor: Value, /) -> Value | None:
     return Constant(tx.graph.example(tensor).dim()) if isinstance(tensor, TensorValue) else None
 
 
-@handles(_TensorBase.__bool__)
+@handles(TensorBase.__bool__)
 def _truth(tx: Tracer, tensor: Value, /) -> None:
     raise breaks.TENSOR_BRANCH()
 
@@ -115,14 +114,14 @@ def _to_number(convert: Callable[[Any], Any]) -> Callable[..., Value | None]:
         warns = example.requires_grad and tx.graph.modes.grad
         if example.is_complex() or warns or (convert is operator.index and example.is_floating_point()):
             raise breaks.TENSOR_DATA(f"`{convert.__name__}()` of this tensor")
-        item, kind = call_operator(tx, _TensorBase.item, [tensor], {}), float if convert is float else int
+        item, kind = call_operator(tx, TensorBase.item, [tensor], {}), float if convert is float else int
         return item if item.type is kind else scalars.compute(tx, kind, item)
 
     return handler
 
 
 for _convert in (int, float, operator.index):
-    handles(getattr(_TensorBase, f"__{_convert.__name__}__"))(_to_number(_convert))
+    handles(getattr(TensorBase, f"__{_convert.__name__}__"))(_to_number(_convert))
 
 
 @handles(torch._check)
@@ -137,7 +136,7 @@ def require(tx: Tracer, condition: Value, expected: bool) -> bool:
     if not tx.policy.symbolic_sizes or tx.graph.scope.private_from is not None:  # a backward is never replayed
         return False
     if isinstance(condition, TensorValue) and not tx.graph.example(condition).is_complex():
-        condition = call_operator(tx, _TensorBase.item, [condition], {})
+        condition = call_operator(tx, TensorBase.item, [condition], {})
     if not (isinstance(condition, Scalar) and condition.depends_on_data):
         return False
     if condition.type is not bool or not expected:

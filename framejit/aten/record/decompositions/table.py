@@ -10,6 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from framejit.support.nested import map_leaves
+from framejit.torch_internals.functions import borrowed_decomposition
 
 Decomposition = Callable[..., Any]
 _decompositions: dict[OpOverload, Decomposition] = {}
@@ -26,7 +27,7 @@ _BORROWED = (
 @functools.cache
 def decomposition_of(op: OpOverload) -> Decomposition | None:
     if op.namespace == "aten" and op._overloadname == "default" and op.overloadpacket.__name__ in _BORROWED.split():
-        return torch._decomp.decomposition_table.get(op)
+        return borrowed_decomposition(op)
     return _decompositions.get(op)
 
 

@@ -1,0 +1,65 @@
+"""Recognises torch's own functions, and names the private ones that its Python code calls."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx.node import _get_qualified_name
+
+_C: Any = torch._C
+_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+HIDDEN_OPERATORS = "torch._VF"  # the module that has every operator, also one whose name in `torch` is a wrapper's
+# Tensor methods whose answers or effects concern a tensor's identity or memory.
+PRIVATE_METHODS = ("_is_view", "_make_subclass", "_make_wrapper_subclass", "_view_func", "_is_zerotensor")
+# Questions about the thread's modes and torch's switches.
+STATE_QUESTIONS = (
+    *(_C._is_any_autocast_enabled, _C._get_tracing_state, _C._is_tracing, _C._is_torch_function_mode_enabled),
+    *(_C._len_torch_function_stack, _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active),
+    _C._get_deterministic_algorithms,
+)
+# Their answers hold for the life of the process.
+FIXED_QUESTIONS = (_C._is_autocast_available, _C._get_privateuse1_backend_name, _C._log_api_usage_once)
+
+# By module and name, because importing them is slow.
+ASSOCIATIVE_SCAN = ("torch._higher_order_ops.associative_scan", "associative_scan")
+_COLLECTIVES, _GROUPS = "torch.distributed._functional_collectives", "torch.distributed.distributed_c10d"
+GROUP_QUESTIONS = {
+    *((_COLLECTIVES, name) for name in ("_resolve_group", "_resolve_group_name", "_group_or_group_name")),
+    *((_GROUPS, name) for name in ("_get_group_size_by_name", "get_rank", "get_world_size", "is_initialized")),
+}
+COLLECTIVES_FILE = "_functional_collectives.py"
+
+group_tensors = _C._group_tensors_by_device_and_dtype
+qualified_name = _get_qualified_name
+
+
+def is_operator_function(function: types.BuiltinFunctionType) -> bool:
+    is_method = function.__qualname__.startswith(("_VariableFunctionsClass.", "TensorBase."))
+    return is_method or function.__module__ in _OPERATOR_MODULES
+
+
+def is_native_module(name: str) -> bool:
+    return name == "torch" or name.startswith("torch._C")
+
+
+def registered_operator(value: Any) -> OpOverload | OpOverloadPacket[..., Any] | None:
+    """What a member of `torch.ops`, or a function under `torch.library.custom_op`, calls."""
+    if issubclass(type(value), CustomOpDef):
+        value = value._opoverload
+    return value if issubclass(type(value), (OpOverload, OpOverloadPacket)) else None
+
+
+def custom_operator_code(op: Any) -> types.CodeType | None:
+    """The body of an operator that was defined with `torch.library.custom_op`."""
+    definition = OPDEFS.get(getattr(op, "overloadpacket", op)._qualified_op_name)
+    return getattr(getattr(definition, "_init_fn", None), "__code__", None)
+
+
+def borrowed_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    return torch._decomp.decomposition_table.get(op)

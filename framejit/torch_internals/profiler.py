@@ -1,0 +1,34 @@
+"""torch's profiler: its labelled ranges, and the legacy interface, which starts quickly and loads no Kineto."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch._C import _autograd, _profiler
+
+ENABLED_FLAG = "_is_profiler_enabled"  # a global variable of `torch.autograd.profiler`
+FastRange = _profiler._RecordFunctionFast
+
+is_running = _autograd._profiler_enabled
+record_operators = _autograd._enable_record_function
+
+
+def start() -> None:
+    no_extras = (False,) * 5
+    config = _profiler.ProfilerConfig(_profiler.ProfilerState.CPU, *no_extras, _profiler._ExperimentalConfig())
+    _autograd._enable_profiler_legacy(config)
+
+
+def stop() -> list[list[Any]]:
+    """The events of each thread."""
+    return _autograd._disable_profiler_legacy()
+
+
+@functools.cache
+def ended_range() -> Any:
+    """A record of `record_function` that may be ended again at no cost."""
+    record = torch.ops.profiler._record_function_enter_new("")
+    torch.ops.profiler._record_function_exit._RecordFunction(record)
+    return record
