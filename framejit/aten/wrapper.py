@@ -13,8 +13,8 @@ import torch
 from framejit.aten.record.functionalization import Alias, Memory, Storage, covers
 from framejit.aten.record.graphs import Consumer, compile_values
 from framejit.aten.record.values import TapeValue, Unrecordable
+from framejit.operators import traits
 from framejit.shapes.contract import Symbolic
-from framejit.shapes.operators import traits
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.nested import leaves, map_leaves
 from framejit.torch_internals import autograd_state

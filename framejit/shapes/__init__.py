@@ -4,7 +4,6 @@ from framejit.shapes.calls import call_on_examples
 from framejit.shapes.context import ShapeContext
 from framejit.shapes.contract import SMALL_INT, CannotInfer, Inferred, NeedsData, SymbolSource
 from framejit.shapes.examples import Example, storage_key
-from framejit.shapes.operators import is_fallible, is_random, written_arguments
 
 __all__ = [
     "SMALL_INT",
@@ -15,8 +14,5 @@ __all__ = [
     "ShapeContext",
     "SymbolSource",
     "call_on_examples",
-    "is_fallible",
-    "is_random",
     "storage_key",
-    "written_arguments",
 ]

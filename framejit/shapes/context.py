@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._ops import OpOverload
 
+from framejit.operators import argument, is_fallible, is_random, traits, written_arguments
 from framejit.shapes.calls import call_on_examples
 from framejit.shapes.contract import CannotInfer, Inferred, Symbolic, SymbolSource
 from framejit.shapes.examples import (
@@ -22,7 +23,6 @@ from framejit.shapes.examples import (
 )
 from framejit.shapes.helpers import NAMESPACE
 from framejit.shapes.inference import infer
-from framejit.shapes.operators import argument, is_fallible, is_random, traits, written_arguments
 from framejit.shapes.signatures import Signature
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import leaves, tensors_in
@@ -214,7 +214,7 @@ class _Observer:
             self._fallible |= is_fallible(op, args, kwargs)
             self._random |= is_random(op, args, kwargs)
             has_own_generator = known.is_seeded and argument(op, args, kwargs, "generator") is not None
-            self._irreversible |= known.is_irreversible or has_own_generator
+            self._irreversible |= known.facts.irreversible or has_own_generator
             return infer(self._shapes, op, args, kwargs)
         except CannotInfer:
             raise

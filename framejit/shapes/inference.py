@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.node import map_aggregate
 
+from framejit.operators import is_fallible, is_sized_by_data, traits
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.examples import (
     Example,
@@ -23,8 +24,6 @@ from framejit.shapes.examples import (
     reshape_example,
     stride_sources,
 )
-from framejit.shapes.operators import is_fallible, is_sized_by_data, traits
-from framejit.shapes.preconditions import require_preconditions
 from framejit.shapes.probes import FakeProbe, KernelProbe, span_bytes, tensor_arguments
 from framejit.shapes.signatures import Call, Signature, TensorResult, dump_result, load_result
 from framejit.shapes.torch_messages import refusing
@@ -50,7 +49,7 @@ def infer(shapes: ShapeContext, op: OpOverload, args: Sequence[Any], kwargs: Map
         if known.name != "_local_scalar_dense":
             raise NeedsData(f"{known.name} gives a Python bool that depends on data")
         return shapes.unknown(_number_type(args[0].dtype))
-    if known.is_about_memory:
+    if known.facts.about_memory:
         raise CannotInfer(f"{op} concerns a tensor's real memory")
     if known.name in ("lift_fresh", "lift_fresh_copy") and type(args[0]) is not Example:
         return shapes.fresh_like(args[0])
@@ -60,9 +59,9 @@ def infer(shapes: ShapeContext, op: OpOverload, args: Sequence[Any], kwargs: Map
         result = shapes.results.get(call.signature, _MISSING)
     if result is _MISSING:
         with refusing():
-            if _at_hints(call.signature) != call.signature:
-                require_preconditions(shapes, op, args, kwargs)
-            result = _find(shapes, call.signature, is_sized_by_data(op, args), is_fallible(op, args, kwargs))
+            if known.facts.precondition and _at_hints(call.signature) != call.signature:
+                known.facts.precondition(shapes.run_operator, *args, **kwargs)
+            result = _find(shapes, call.signature, is_sized_by_data(op, args, kwargs), is_fallible(op, args, kwargs))
     return map_leaves(lambda item: _rebuild(shapes, call, item), result)
 
 
@@ -161,7 +160,7 @@ def _suits_kernel(signature: Signature) -> bool:
     tensors = tensor_arguments(signature)
     devices = [tensor.device for tensor in tensors] + [dict(signature.kwargs).get("device")]
     return (
-        not known.is_irreversible
+        not known.facts.irreversible
         and all(device is None or torch.device(device).type == "cpu" for device in devices)
         and sum(span_bytes(tensor, 0) for tensor in tensors) <= _MOST_PROBED_BYTES
         and _result_elements(signature, tensors) <= _MOST_PROBED_ELEMENTS
@@ -174,7 +173,7 @@ def _result_elements(signature: Signature, tensors: list[Metadata]) -> int:
         sizes = signature.args[position]
         return math.prod(sizes) if type(sizes) is tuple else 0
     shapes = [as_ints(tensor.sizes) for tensor in tensors]
-    if torch.Tag.pointwise in signature.op.tags:
+    if traits(signature.op).is_pointwise:
         return math.prod(map(max, itertools.zip_longest(*map(reversed, shapes), fillvalue=1)))
     return max(map(math.prod, shapes), default=0)
 

@@ -12,9 +12,9 @@ import torch
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from framejit.operators import is_random, traits
 from framejit.shapes.contract import CannotInfer, Symbolic
 from framejit.shapes.examples import Metadata, as_int, as_ints, storage_key
-from framejit.shapes.operators import is_random, traits
 from framejit.shapes.signatures import Constant, Place, Signature, TensorResult
 from framejit.support.nested import map_leaves
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
+from framejit.operators import traits
 from framejit.shapes.contract import CannotInfer
 from framejit.shapes.examples import Example, Extent, Metadata, storage_key
-from framejit.shapes.operators import traits
 
 if TYPE_CHECKING:
     from framejit.shapes.context import ShapeContext

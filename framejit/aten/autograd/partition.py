@@ -14,10 +14,8 @@ from torch._ops import OpOverload
 
 from framejit.aten.record import layouts
 from framejit.aten.record.values import TapeValue, ancestry
+from framejit.operators import Cost, traits
 
-aten = torch.ops.aten
-
-_ALSO_CHEAP = {aten._to_copy.default, aten.clone.default, aten.full.default, aten.empty_strided.default}
 # Running a fused pointwise operator again costs about this share of saving its result.
 _RECOMPUTE_SHARE = 16
 # Without a limit, the backward of a long chain of cheap operators would run the whole chain for each stage.
@@ -80,11 +78,8 @@ def _is_cheap(value: TapeValue, is_fused: Callable[[OpOverload], bool]) -> bool:
     op = value.target
     if not isinstance(op, OpOverload) or value.fallible or value.origin.should_fallback:
         return False
-    return (
-        (torch.Tag.pointwise in op.tags or op in _ALSO_CHEAP)
-        and isinstance(value.example, torch.Tensor)
-        and is_fused(op)
-    )
+    is_cheap = traits(op).facts.cost in (Cost.FILL, Cost.ELEMENTWISE)
+    return is_cheap and isinstance(value.example, torch.Tensor) and is_fused(op)
 
 
 def _bytes(value: TapeValue) -> float:

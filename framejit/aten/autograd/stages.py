@@ -8,7 +8,6 @@ tensors are freed, and gradients are delivered, as the backward pass goes.
 from __future__ import annotations
 
 import heapq
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,13 +17,13 @@ import torch
 
 from framejit.aten.record import layouts
 from framejit.aten.record.functionalization import Storage
-from framejit.aten.record.values import HEAVY, NodeContext, TapeValue, Unrecordable
+from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable
+from framejit.operators import Cost, facts_of_node
 from framejit.torch_internals import autograd_state
 
 Node = Any  # of autograd
 Edge = tuple[Node, int]  # where the gradient of one tensor goes
 
-_TAKES_ZEROS = re.compile("Split|Unbind|Rnn|Lstm|Gru|Attention|Mean|Norm|Function|Graft")
 _MOST_STAGES = 12
 _LEAST_STAGE_BYTES = 4 << 20
 
@@ -73,7 +72,7 @@ def split_into_stages(
         weight = delivery = 0
         for node in regions[key]:
             # Before a heavy node every gradient is in memory anyway, so a cut there costs no fusion.
-            if (weight >= most_weight or delivery >= most_delivered) and HEAVY.search(node.name()):
+            if (weight >= most_weight or delivery >= most_delivered) and facts_of_node(node).cost is Cost.HEAVY:
                 block = origin_of(node).checkpoint
                 if block is None or block is not origin_of(stages[-1].nodes[-1]).checkpoint:
                     stages.append(Stage())
@@ -86,7 +85,8 @@ def split_into_stages(
 def require_zeros_for_none(stage: Stage) -> None:
     """A stage takes zeros for a gradient that is missing. Eager's `svd` leaves out its term, which may be NaN."""
     for node, count in Counter(node for node, _ in stage.tangents).items():
-        if count > 1 and not _TAKES_ZEROS.search(node.name()):
+        is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)  # autograd gives it zeros too
+        if count > 1 and not (is_custom or facts_of_node(node).takes_zeros):
             raise Unrecordable(f"the results of {node.name()} may be differentiated separately")
 
 

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from framejit.aten.record import layouts
 from framejit.aten.record.tape import Tape
 from framejit.aten.record.values import TapeValue
-from framejit.shapes.operators import traits
+from framejit.operators import traits
 from framejit.support.nested import leaves, map_leaves
 from framejit.torch_internals.tensors import has_symbolic_sizes
 

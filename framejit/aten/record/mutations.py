@@ -14,13 +14,12 @@ from framejit.aten.record import layouts
 from framejit.aten.record.builder import Builder
 from framejit.aten.record.functionalization import IDENTITIES, Memory
 from framejit.aten.record.values import Unrecordable
-from framejit.shapes import written_arguments
-from framejit.shapes.operators import traits
+from framejit.operators import traits, written_arguments
 from framejit.support.nested import leaves, map_leaves, tensors_in
 
 
 def record_mutation(recorder: Builder, op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
-    require_apart(recorder.memory, written, tensors_in((args, kwargs)), torch.Tag.pointwise in op.tags)
+    require_apart(recorder.memory, written, tensors_in((args, kwargs)), traits(op).is_pointwise)
     if (functional := _functional_form(op)) is None:
         return _record_on_copies(recorder, op, args, kwargs, written)
     outs = out_names(op)
@@ -78,7 +77,7 @@ def _record_on_copies(recorder: Builder, op: OpOverload, args: Any, kwargs: Any,
 def _functional_form(op: OpOverload) -> OpOverload | None:
     """The operator that returns what `op` writes: `add` for `add_` and for `add(..., out=)`."""
     name = traits(op).name
-    if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+    if op.namespace != "aten" or traits(op).is_seeded:
         return None
     is_in_place = name.endswith("_") and not name.endswith("__")
     written = [argument for argument in op._schema.arguments if argument.is_write]

@@ -18,9 +18,9 @@ from framejit.aten.record.graphs import Consumer
 from framejit.aten.record.mutations import record_mutation
 from framejit.aten.record.rewrites import rewrite_of
 from framejit.aten.record.values import Unrecordable
-from framejit.shapes import CannotInfer, Example, ShapeContext, written_arguments
+from framejit.operators import argument, call_meets, traits, written_arguments
+from framejit.shapes import CannotInfer, Example, ShapeContext
 from framejit.shapes.contract import Symbolic
-from framejit.shapes.operators import argument, traits
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import map_leaves, tensors_in
 from framejit.torch_internals.dispatch import active, decompose, paused
@@ -28,7 +28,6 @@ from framejit.torch_internals.dispatch import active, decompose, paused
 aten = torch.ops.aten
 
 _COPIES = (aten._to_copy.default, aten.clone.default)
-_PHASED = ("linalg_eig", "_linalg_eigh", "_linalg_svd")  # their complex vectors are defined up to a phase
 
 
 class Recorder(Builder):
@@ -75,9 +74,9 @@ class Recorder(Builder):
         known = traits(op)
         if known.is_composite:
             return self.__torch_dispatch__(op, (), args, kwargs)
-        if known.is_irreversible or (known.is_seeded and argument(op, args, kwargs, "generator") is not None):
+        if known.facts.irreversible or (known.is_seeded and argument(op, args, kwargs, "generator") is not None):
             raise Unrecordable(f"{op} has an effect that cannot be undone")
-        if known.name in _PHASED and args[0].requires_grad and (args[0].is_complex() or known.name == "linalg_eig"):
+        if call_meets(known.facts.checks_phase, op, args, kwargs) and args[0].requires_grad:
             raise Unrecordable(f"the backward of {op} leaves out a check when it runs on examples")
         if args and not isinstance(args[0], torch.Tensor) and _takes_only_wrapped_numbers(op, args):
             args = (self._unwrapped(op, args[0]), *args[1:])

@@ -19,7 +19,7 @@ from framejit.aten.record.mutations import out_names, reallocate, require_apart
 from framejit.aten.record.tape import options_of
 from framejit.aten.record.values import Unrecordable
 from framejit.aten.run.random_fills import RandomFill
-from framejit.shapes.operators import argument, traits
+from framejit.operators import argument, traits
 from framejit.support.nested import map_leaves
 from framejit.torch_internals import autograd_state
 

@@ -12,9 +12,9 @@ from torch._ops import OpOverload
 from framejit.aten.record import layouts
 from framejit.aten.record.numbers import Numbers
 from framejit.aten.record.values import NodeContext, TapeValue
-from framejit.shapes import ShapeContext, is_fallible, is_random
+from framejit.operators import is_fallible, is_random, is_sized_by_data, traits
+from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
-from framejit.shapes.operators import is_sized_by_data, traits
 from framejit.support.nested import map_leaves
 
 aten = torch.ops.aten
@@ -71,11 +71,11 @@ class Tape:
         self.numbers.check_assumptions()
         if known.is_view:
             return self.add(op, args, kwargs, example)
-        examples = [_example_of(item) for item in args] if known.name != "index" else map_leaves(_example_of, args)
-        effect = example is None or known.reads_number or is_sized_by_data(op, examples)
-        effect = effect or is_random(op, examples, kwargs) or not known.is_aten
+        call = op, map_leaves(_example_of, args), map_leaves(_example_of, kwargs)
+        effect = example is None or known.reads_number or is_sized_by_data(*call)
+        effect = effect or is_random(*call) or not known.is_aten
         value = self.add(op, args, kwargs, example, effect)
-        value.fallible = effect or is_fallible(op, examples, kwargs)
+        value.fallible = effect or is_fallible(*call)
         if value.fallible and not effect:
             self.effects.append(value)
         self.numbers.define(value)

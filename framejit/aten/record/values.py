@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch._ops import OpOverload
 
+from framejit.operators import Cost, traits
 from framejit.shapes import CannotInfer
-from framejit.shapes.operators import traits
 from framejit.support.records import Location
-
-# Matches the names of operators, and of their autograd nodes.
-HEAVY = re.compile(r"^(add|b|addb|badd?b)?m[mv]|convolution|attention|rnn", re.IGNORECASE)
 
 
 class Unrecordable(CannotInfer):
@@ -52,7 +48,7 @@ class TapeValue:
     @property
     def is_heavy(self) -> bool:
         """Whether it is a matrix product or the like, which reads its operands from memory, many times."""
-        return isinstance(self.target, OpOverload) and HEAVY.search(traits(self.target).name) is not None
+        return isinstance(self.target, OpOverload) and traits(self.target).facts.cost is Cost.HEAVY
 
     @property
     def is_item(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from framejit.aten.run import _twister
-from framejit.shapes.operators import traits
+from framejit.operators import traits
 
 _LEAST_OWN_DRAWS = 3000  # fewer do not repay copying the generator's state
 _STATE_BYTES = 5056

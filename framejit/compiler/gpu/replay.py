@@ -14,25 +14,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from framejit.compiler.program import viewed
 from framejit.compiler.schedule import Buffer, Call, Launch, Schedule
+from framejit.operators import is_capturable
 from framejit.support.log import log
 from framejit.support.nested import leaves
 from framejit.torch_internals.autograd_state import below_autograd
 
 Program = Callable[..., tuple[Any, ...]]
 
-# Operators known never to wait for the GPU or to read its memory from the host, besides the pointwise ones and views.
-_CAPTURABLE = frozenset(
-    """
-    mm addmm bmm baddbmm mv addmv dot convolution cudnn_batch_norm native_batch_norm native_layer_norm _fused_rms_norm
-    _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-    native_dropout bernoulli rand randn rand_like randn_like embedding_dense max_pool2d_with_indices avg_pool2d
-    _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d nll_loss_forward sort topk cumsum cumprod cat copy_
-    empty empty_like empty_strided
-    """.split()  # noqa: SIM905
-)
 _MOST_CAPTURES = 8
 _capture_lock = threading.Lock()  # torch allows one capture at a time
 
@@ -65,19 +57,7 @@ def _obstacle(schedule: Schedule) -> str | None:
 
 
 def _is_capturable(call: Call) -> bool:
-    operator = call.function
-    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace != "aten":
-        return False
-    names = (argument.name for argument in operator._schema.arguments)
-    given = dict(zip(names, call.args, strict=False)) | call.kwargs
-    # Attention keeps its random seed on the host outside a capture, and on the GPU inside one.
-    if given.get("dropout_p") or given.get("generator") is not None:
-        return False
-    return (
-        operator.is_view
-        or torch.Tag.pointwise in operator.tags
-        or operator._opname.removesuffix("_backward") in _CAPTURABLE
-    )
+    return isinstance(call.function, OpOverload) and is_capturable(call.function, call.args, call.kwargs)
 
 
 @functools.cache

@@ -24,6 +24,7 @@ from framejit.compiler.lowering.results import Results
 from framejit.compiler.lowering.views import REPEATING_VIEWS, RESHAPES, SIZE, STRIDE, VIEWS, count_readers
 from framejit.compiler.program import Program
 from framejit.compiler.target import Target
+from framejit.operators import traits
 from framejit.support.nested import leaves, map_leaves
 
 _WRITE, _CAT = torch.ops.aten.copy_.default, torch.ops.aten.cat.default
@@ -159,7 +160,7 @@ class _GraphLowering:
     def _with_tensors(self, operator: Any, args: Sequence[Any], has_tensor: bool) -> Sequence[Any]:
         """A Python number may stand for a tensor. Only pointwise lowerings take one as it is, beside a real tensor."""
         numbers = [at for at in _tensor_positions(operator) if at < len(args) and not isinstance(args[at], Operand)]
-        if not numbers or (has_tensor and torch.Tag.pointwise in operator.tags):
+        if not numbers or (has_tensor and traits(operator).is_pointwise):
             return args
         return [self._as_tensor(arg) if at in numbers else arg for at, arg in enumerate(args)]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import re
 import sys
 import types
 from collections import deque
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from framejit.operators import facts_named
 from framejit.shapes import CannotInfer, Inferred, NeedsData
 from framejit.support import higher_order
 from framejit.support.nested import leaves
@@ -50,7 +50,6 @@ _INTERNALS = frozenset(
     """.split()  # noqa: SIM905
 ).union(functions.PRIVATE_METHODS)
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_USES_ATTENTION = re.compile("attention|transformer|sdp")
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 _RESHAPE_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
 
@@ -192,7 +191,7 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     if name == "new" and len(args) == 2 and args[1].type is torch.Size:  # in a graph it would be a tuple: data
         target = torch.Tensor.new_empty
     _refuse_internals(tx, target, name, args, kwargs)
-    if tx.effects and _USES_ATTENTION.search(name) and (enabled := attention_backends.chosen(tx)):
+    if tx.effects and facts_named(name).chooses_attention and (enabled := attention_backends.chosen(tx)):
         if target is not torch.nn.functional.scaled_dot_product_attention:
             raise breaks.Cut(tx.step, runs_instruction=False)
         target, args = higher_order.attention_by, [constants.wrap(tx, enabled), *args]

@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 from framejit.aten.record.builder import Builder
 from framejit.aten.record.decompositions.table import Decomposition, decomposition_of
 from framejit.aten.record.values import TapeValue
-from framejit.shapes import CannotInfer, written_arguments
-from framejit.shapes.operators import traits
+from framejit.operators import traits, written_arguments
+from framejit.shapes import CannotInfer
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import leaves, tensors_in
 

@@ -21,13 +21,13 @@ from framejit.compiler.layout import Layout, Sizes
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import LOWERINGS, overloads
+from framejit.operators import Cost, traits
 
 aten = torch.ops.aten
 
 _RESHAPES = frozenset(overloads("view _unsafe_view"))
 _KEEP_ORDER = _RESHAPES | frozenset(overloads("expand clone alias"))
 _SOFTMAXES = frozenset(overloads("_softmax _safe_softmax"))
-_UNTAGGED_POINTWISE = frozenset(overloads("_to_copy masked_fill.Scalar masked_fill.Tensor"))
 _MOST_NODES = 24
 
 
@@ -187,7 +187,7 @@ def _only_repeats(node: fx.Node) -> bool:
 
 def _is_pointwise(node: fx.Node) -> bool:
     operator: Any = node.target
-    if operator not in LOWERINGS or not (operator in _UNTAGGED_POINTWISE or torch.Tag.pointwise in operator.tags):
+    if operator not in LOWERINGS or traits(operator).facts.cost is not Cost.ELEMENTWISE:
         return False
     example = node.meta["val"]
     is_simple = not node.meta.get("effect") and not any(isinstance(x, fx.Node) for x in node.kwargs.values())
