@@ -7,11 +7,29 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from framejit.variables import Value
+
 HandlerT = TypeVar("HandlerT", bound=Callable[..., Any])
 
 # By identity: looking up a user's object must not call its `__hash__`.
 _HANDLERS: dict[int, tuple[Any, Callable[..., Any]]] = {}
 _BY_NAME: dict[tuple[str, str], Callable[..., Any]] = {}
+
+
+class TorchRules:
+    """What the protocols leave to `torch_rules`. That is written in terms of them, so `rules` fills these in."""
+
+    call_operator: Callable[..., Value]
+    get_item: Callable[..., Value]
+    get_attribute: Callable[..., Value]
+    set_attribute: Callable[..., None]
+    call_for_constant: Callable[..., Value]
+    ask: Callable[..., Value | None]  # a call of one of torch's getters
+    is_operator: Callable[[Any], bool]
+    finders: tuple[Callable[[Any], Callable[..., Any] | None], ...]  # each gives the handler for an object, or None
+
+
+TORCH_RULES = TorchRules()
 
 
 def handles(*targets: Any) -> Callable[[HandlerT], HandlerT]:

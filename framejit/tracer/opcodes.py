@@ -17,9 +17,9 @@ from framejit.tracer.decoder import Instruction
 from framejit.tracer.frame import PENDING, Frame, GeneratorValue
 from framejit.tracer.interpreter import Leave, opcode
 from framejit.tracer.origins import CodeOwner, origin_of
-from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
+from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, late_reads, operators
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import late_reads, tensors
+from framejit.tracer.torch_rules import tensors
 from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, SetValue, TupleValue, Value
 
 _BINARY_NAMES = {

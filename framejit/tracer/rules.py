@@ -2,8 +2,23 @@
 
 from framejit.tracer import opcodes
 from framejit.tracer.builtin import context_variables, evaluation, functions, mappings, objects, sequences, sets, text
+from framejit.tracer.handlers import TORCH_RULES
 from framejit.tracer.protocols import classes, descriptors
-from framejit.tracer.torch_rules import control_flow, custom_functions, modules, settings, tensors
+from framejit.tracer.torch_rules import (
+    control_flow,
+    custom_functions,
+    distributed,
+    modules,
+    operators,
+    settings,
+    tensors,
+)
+
+TORCH_RULES.call_operator, TORCH_RULES.is_operator = operators.call_operator, operators.is_operator
+TORCH_RULES.get_item, TORCH_RULES.call_for_constant = operators.get_item, operators.call_for_constant
+TORCH_RULES.get_attribute, TORCH_RULES.set_attribute = tensors.get_attribute, tensors.set_attribute
+TORCH_RULES.ask = settings.ask
+TORCH_RULES.finders = (operators.rule_for_object, distributed.rule_for)
 
 __all__ = [
     "classes",
@@ -19,7 +34,5 @@ __all__ = [
     "opcodes",
     "sequences",
     "sets",
-    "settings",
-    "tensors",
     "text",
 ]

@@ -1,6 +1,5 @@
 """Variable trackers: what the tracer knows about each value. They hold data; behaviour lives in the tracer."""
 
-from framejit.variables.containers import DictValue, ListValue, ObjectKey, SetValue, TupleValue
 from framejit.variables.values import (
     ABSENT,
     FALSE,
@@ -11,10 +10,15 @@ from framejit.variables.values import (
     Address,
     ClassValue,
     Constant,
+    DictValue,
     IteratorValue,
+    ListValue,
     Object,
+    ObjectKey,
     Scalar,
+    SetValue,
     TensorValue,
+    TupleValue,
     Unread,
     Value,
 )

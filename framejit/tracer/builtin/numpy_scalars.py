@@ -22,6 +22,11 @@ def is_outside_scalar(value: Value) -> bool:
     return issubclass(value.type, (numpy.integer, numpy.floating, numpy.bool_))
 
 
+def is_numpy_number(value: Value) -> bool:
+    numpy = sys.modules["numpy"] if value.type.__module__ == "numpy" else None
+    return numpy is not None and issubclass(value.type, (numpy.integer, numpy.floating))
+
+
 def _is_number(value: Value) -> bool:
     if isinstance(value, Scalar):
         return value.type is not str and not value.depends_on_data

@@ -15,10 +15,9 @@ from framejit.support.type_facts import (
 )
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
-from framejit.tracer.handlers import handles, methods
+from framejit.tracer.handlers import TORCH_RULES, handles, methods
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import tensors
 from framejit.variables import (
     ABSENT,
     NONE,
@@ -143,7 +142,7 @@ def _accepts(descriptor: Any, value: Value) -> bool:
 def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = ABSENT, /) -> Value:
     real = descriptor.value
     if isinstance(owner, TensorValue):
-        tensors.set_attribute(tx, owner, real, value)
+        TORCH_RULES.set_attribute(tx, owner, real, value)
     elif isinstance(owner, Object) and real.__objclass__ in owner.type.__mro__ and _accepts(real, value):
         if value is ABSENT and attributes.get_field(tx, owner, real) is ABSENT:
             raise constants.raised(tx, AttributeError, real.__name__)

@@ -26,9 +26,9 @@ from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import GeneratorValue
-from framejit.tracer.protocols import calls, exceptions
+from framejit.tracer.handlers import TORCH_RULES
+from framejit.tracer.protocols import calls, exceptions, late_reads
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import late_reads, tensors
 from framejit.variables import (
     ABSENT,
     FALSE,
@@ -171,7 +171,7 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     if name in owner.fields:
         return tx.realize(owner.fields[name])
     if isinstance(owner, TensorValue):
-        return tensors.get_attribute(tx, owner, descriptor)
+        return TORCH_RULES.get_attribute(tx, owner, descriptor)
     if isinstance(owner, TupleValue) and name in (names := getattr(owner.type, "__match_args__", ())):
         return tx.realize(storage.items(tx, owner)[names.index(name)])
     if isinstance(owner, ClassValue) and (owner.source is None or is_immutable_class(owner.real)):

@@ -18,12 +18,10 @@ from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.builtin import numpy_scalars, pure, storage
 from framejit.tracer.decoder import Listing, decode
 from framejit.tracer.frame import Frame, GeneratorValue
-from framejit.tracer.handlers import handler_for
+from framejit.tracer.handlers import TORCH_RULES, handler_for
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
-from framejit.tracer.protocols import assignment, attributes, exceptions, iteration
+from framejit.tracer.protocols import assignment, attributes, exceptions, iteration, late_reads
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import distributed, late_reads, settings
-from framejit.tracer.torch_rules import operators as torch_operators
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, IteratorValue, Object, TupleValue, Value
 
 Keywords = Mapping[str, Value]
@@ -86,7 +84,7 @@ def _call_known(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Key
         if handler_for(real) is None and polyfills.polyfill_for(real) is None and not pure.is_pure(real):
             return None
         return _try_native(tx, real, [*map(tx.realize, args)], _realized(tx, kwargs))
-    rule = handler_for(real) or torch_operators.rule_for_object(real) or distributed.rule_for(real)
+    rule = handler_for(real) or next(filter(None, (find(real) for find in TORCH_RULES.finders)), None)
     rule = rule or numpy_scalars.rule_for(real) or _rule_from_marks(function)
     if rule is None:
         return None
@@ -105,7 +103,7 @@ def _rule_from_marks(function: Object) -> Callable[..., Any] | None:
         # The optimizers' marks are about torch.compile's limits.
         return lambda tx, /, *args, **kwargs: begin_call(tx, tx.pin(inner), args, kwargs)
     if dynamo.has_constant_result(real):
-        return lambda tx, /, *args, **kwargs: torch_operators.call_for_constant(tx, real, args, kwargs)
+        return lambda tx, /, *args, **kwargs: TORCH_RULES.call_for_constant(tx, real, args, kwargs)
     return None
 
 
@@ -146,13 +144,13 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
     handler = handler_for(real)
     if handler is not None and (handled := _apply(tx, handler, args, kwargs)) is not None:
         return handled
-    if torch_operators.is_operator(real):
-        return torch_operators.call_operator(tx, real, args, kwargs)
+    if TORCH_RULES.is_operator(real):
+        return TORCH_RULES.call_operator(tx, real, args, kwargs)
     if type(real) is types.WrapperDescriptorType and (result := assignment.call_native_slot(tx, real, args)):
         return result
     if (result := exceptions.call_native_constructor(tx, real, args, kwargs)) is not None:
         return result
-    if not kwargs and (result := settings.ask(tx, real, args)) is not None:
+    if not kwargs and (result := TORCH_RULES.ask(tx, real, args)) is not None:
         return result
     if real in scalars.NUMERIC_FUNCTIONS and not kwargs and args and all(map(scalars.is_scalar, args)):
         return scalars.compute(tx, real, *args)

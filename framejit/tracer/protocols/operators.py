@@ -12,10 +12,10 @@ from typing import Any
 from framejit.support.type_facts import C_CALLABLES
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.builtin import numpy_scalars, storage
+from framejit.tracer.handlers import TORCH_RULES
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import operators as torch_operators
 from framejit.variables import (
     ABSENT,
     NONE,
@@ -66,7 +66,7 @@ def _is_torchs_own(tx: Tracer, value: Value, name: str) -> bool:
 
 def _is_number(value: Value) -> bool:
     is_plain = isinstance(value, (Constant, Scalar)) and issubclass(value.type, (int, float, complex))
-    return is_plain or torch_operators.is_numpy_number(value)
+    return is_plain or numpy_scalars.is_numpy_number(value)
 
 
 def _is_tensor_operation(tx: Tracer, left: Value, right: Value, name: str, reflected: str) -> bool:
@@ -100,7 +100,7 @@ def binary(tx: Tracer, name: str, left: Value, right: Value, *, in_place: bool =
     """binary_op1 and binary_iop1."""
     applied = "i" + name if in_place and isinstance(left, TensorValue) else name
     if _is_tensor_operation(tx, left, right, applied, "r" + name):
-        return torch_operators.call_operator(tx, _function(applied), [left, right], {})
+        return TORCH_RULES.call_operator(tx, _function(applied), [left, right], {})
     is_arithmetic = scalars.is_scalar(left) and scalars.is_scalar(right) and str not in (left.type, right.type)
     if (result := _on_primitives(tx, "i" * (in_place and not is_arithmetic) + name, left, right)) is not None:
         return result
@@ -124,7 +124,7 @@ def binary(tx: Tracer, name: str, left: Value, right: Value, *, in_place: bool =
 def unary(tx: Tracer, name: str, operand: Value) -> Value:
     function = abs if name == "abs" else _function(name)
     if _is_torchs_own(tx, operand, name):
-        return torch_operators.call_operator(tx, _function(name), [operand], {})
+        return TORCH_RULES.call_operator(tx, _function(name), [operand], {})
     if scalars.is_scalar(operand):
         return scalars.compute(tx, function, operand)
     method = attributes.special(tx, operand, f"__{name}__")
@@ -136,7 +136,7 @@ def unary(tx: Tracer, name: str, operand: Value) -> Value:
 def compare(tx: Tracer, name: str, left: Value, right: Value) -> Value:
     """do_richcompare."""
     if _is_tensor_operation(tx, left, right, name, MIRRORED[name]):
-        return torch_operators.call_operator(tx, _function(name), [left, right], {})
+        return TORCH_RULES.call_operator(tx, _function(name), [left, right], {})
     if (result := _on_primitives(tx, name, left, right)) is not None:
         return result
     kind = attributes.true_type(left)
@@ -272,7 +272,7 @@ def search(tx: Tracer, iterable: Value, wanted: Value) -> bool:
 def get_item(tx: Tracer, container: Value, key: Value) -> Value:
     """PyObject_GetItem."""
     if _is_torchs_own(tx, container, "getitem"):
-        return torch_operators.get_item(tx, container, key)
+        return TORCH_RULES.get_item(tx, container, key)
     method = attributes.special(tx, container, "__getitem__")
     if method is ABSENT and isinstance(container, ClassValue):
         method = attributes.find_attribute(tx, container, "__class_getitem__")
@@ -285,7 +285,7 @@ def get_item(tx: Tracer, container: Value, key: Value) -> Value:
 
 def set_item(tx: Tracer, container: Value, key: Value, value: Value) -> None:
     if _is_torchs_own(tx, container, "setitem"):
-        torch_operators.call_operator(tx, operator.setitem, [container, key, value], {})
+        TORCH_RULES.call_operator(tx, operator.setitem, [container, key, value], {})
         return
     method = attributes.special(tx, container, "__setitem__")
     if method is ABSENT:

@@ -8,7 +8,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -22,14 +22,13 @@ from framejit.torch_internals import dynamo
 from framejit.torch_internals.modules import MEMBER_TABLES
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks
+from framejit.tracer.frame import Frame
 from framejit.tracer.origins import is_users
+from framejit.tracer.policy import History, Policy
 from framejit.tracer.torch_rules.graph_modules import CapturedModule, nameable
 from framejit.tracer.torch_rules.integers import Integers, are_modest_ints
 from framejit.tracer.torch_rules.modes import Modes
 from framejit.variables import Constant, Object, Scalar, TensorValue, Value
-
-if TYPE_CHECKING:
-    from framejit.tracer.state import Tracer
 
 SIZE_ARITHMETIC = frozenset({operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg})
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -100,8 +99,24 @@ def _is_passed_in(source: Source) -> bool:
     return isinstance(source, Slot)
 
 
+class _Trace(Protocol):
+    """What a graph needs of the tracer that owns it."""
+
+    policy: Policy
+    history: History
+    frames: list[Frame]
+    resumable_depth: int
+    step: int
+    work: int
+    created: int
+
+    def new(self, value: TensorValue) -> TensorValue: ...
+    def guard(self, guard: Guard) -> None: ...
+    def settle(self, scalar: Scalar) -> Any: ...
+
+
 class GraphBuilder:
-    def __init__(self, tx: Tracer) -> None:
+    def __init__(self, tx: _Trace) -> None:
         self._tx = tx
         self.shapes = ShapeContext()
         self.integers = Integers(self.shapes)

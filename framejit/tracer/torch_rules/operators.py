@@ -23,6 +23,7 @@ from framejit.torch_internals.dispatch import takes_default_device
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
+from framejit.tracer.builtin.numpy_scalars import is_numpy_number
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
@@ -129,12 +130,6 @@ def _numpy_dtype(tx: Tracer, data: Value) -> torch.dtype | None:
 
 def _is_numpy(kind: type) -> bool:
     return kind.__module__ == "numpy"
-
-
-def is_numpy_number(value: Value) -> bool:
-    return _is_numpy(value.type) and issubclass(
-        value.type, (sys.modules["numpy"].integer, sys.modules["numpy"].floating)
-    )
 
 
 def _convert_all(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 import types
-from typing import TYPE_CHECKING
 
 import torch
 
 from framejit.tracer import breaks
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import attributes
+from framejit.tracer.state import Tracer
 from framejit.variables import (
     ABSENT,
     ClassValue,
@@ -23,9 +23,6 @@ from framejit.variables import (
     TupleValue,
     Value,
 )
-
-if TYPE_CHECKING:
-    from framejit.tracer.state import Tracer
 
 _CONTAINERS = (DictValue, ListValue, SetValue)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
