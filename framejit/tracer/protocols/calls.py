@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _operator
 import inspect
 import re
 import types
@@ -119,8 +118,6 @@ def _apply(tx: Tracer, handler: Callable[..., Any], args: Sequence[Value], kwarg
 
 
 def _call_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> Value | Frame:
-    if type(real) is types.BuiltinFunctionType and real.__module__ == "_operator":
-        real = getattr(_operator, real.__name__)  # importing the module afresh makes new objects of the same functions
     result = _try_native(tx, real, args, kwargs)
     if result is None:
         for arg in args[:1] if type(real) in C_METHODS else ():
