@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from framejit.diagnostics import phrases
-from framejit.diagnostics.report import Cause, Graph, Report
+from framejit.diagnostics.findings import Cause, Findings, Graph
 
 _CONTEXT_LINES = 2
 
@@ -41,7 +41,7 @@ def tag(name: str, *children: str, style: str = "", is_open: bool = False) -> Ma
     return Markup(f"<{name}{attributes}>{inside}</{name}>")
 
 
-def page(reports: Sequence[Report]) -> str:
+def page(reports: Sequence[Findings]) -> str:
     head = tag(
         "head",
         Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
@@ -52,7 +52,7 @@ def page(reports: Sequence[Report]) -> str:
     return f'<!doctype html>\n<html lang="en">{head}{tag("body", *body)}</html>\n'
 
 
-def _report(report: Report) -> Iterator[Markup]:
+def _report(report: Findings) -> Iterator[Markup]:
     yield tag("h1", report.name)
     yield tag("div", phrases.headline(report), style="dim")
     yield _facts(phrases.summary(report))
@@ -85,7 +85,7 @@ def _cause(cause: Cause) -> Markup:
     return tag("div", heading, f" at {phrases.place(cause)}", source, _facts(facts), style="cause")
 
 
-def _sources(report: Report) -> Iterator[Markup]:
+def _sources(report: Findings) -> Iterator[Markup]:
     """Each file's compiled lines and breaks, with the lines around them. Files with breaks come first."""
     breaks: defaultdict[str, dict[int, str]] = defaultdict(dict)
     operators: defaultdict[str, Counter[int]] = defaultdict(Counter)

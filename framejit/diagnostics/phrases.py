@@ -6,13 +6,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from framejit.diagnostics.findings import Cause, Findings
 from framejit.diagnostics.timing import duration
 from framejit.support.records import Location
-
-if TYPE_CHECKING:
-    from framejit.diagnostics.report import Cause, Report
 
 _MOST_ITEMS = 5
 
@@ -40,17 +37,17 @@ def some(items: Sequence[str]) -> str:
     return ", ".join(items[:_MOST_ITEMS]) + (f" and {more} more" if more > 0 else "")
 
 
-def headline(report: Report) -> str:
+def headline(report: Findings) -> str:
     breaks = counted(sum(cause.count for cause in report.breaks), "break")
     return f"{counted(len(report.graphs), 'graph')}, {breaks}, {counted(len(report.recompiles), 'recompile')}"
 
 
-def recompiles(report: Report) -> list[str]:
+def recompiles(report: Findings) -> list[str]:
     counts = Counter(f"{place(recompile.location)}: {recompile.reason}" for recompile in report.recompiles)
     return [text + f" (×{count})" * (count > 1) for text, count in counts.items()]
 
 
-def summary(report: Report) -> dict[str, str]:
+def summary(report: Findings) -> dict[str, str]:
     """Facts by their captions; those with nothing to say are left out."""
     compiled, share = report.compiled_operators, report.compiled_share
     if share is None:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from rich.text import Text
 
 from framejit.diagnostics import phrases
-
-if TYPE_CHECKING:
-    from framejit.diagnostics.report import Cause, Report
+from framejit.diagnostics.findings import Cause, Findings
 
 _MOST_CALLERS = 3
 _MOST_RECOMPILES = 8
 
 
-def render(report: Report) -> Text:
+def render(report: Findings) -> Text:
     facts = phrases.summary(report)
     width = max(map(len, facts))
     sections = [

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from framejit.support.records import Break
+from framejit.support.records import Break
 
 
 class FramejitError(Exception):
