@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from framejit.torch_internals import switches
-from framejit.torch_internals.dispatch import without_saved_tensor_hooks
+from framejit.torch_internals import dispatch, switches
 
 Runnable = Callable[..., Sequence[Any]]
 
 # Relative to an element's size plus the tensor's typical size, by bytes per real number.
 _TOLERANCE = {8: 1e-8, 4: 1e-4, 2: 2e-2, 1: 0.25}
 _NOISE_FACTOR = 10
+_NOT_ARITHMETIC = frozenset({torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view})
 
 
 class EagerRaised(Exception):
@@ -49,7 +49,7 @@ def leaving_no_trace(inputs: Sequence[Any]) -> Iterator[None]:
         torch.random.fork_rng([d for d in devices if d.type == "cuda"]),
         torch.set_grad_enabled(torch.is_grad_enabled()),
         switches.keeping_autocast(),
-        without_saved_tensor_hooks(),
+        dispatch.without_saved_tensor_hooks(),
     ):
         yield
 
@@ -134,16 +134,19 @@ def difference(eager: Runnable, compiled: Runnable, inputs: Sequence[Any], toler
         return f"it raises {type(error).__name__}: {error}"
     nudged: dict[str, Any] | None = None
     refilled: dict[str, Any] = {}
+    precise: dict[str, Any] = {}
     for name, wanted in expected.items():
-        if _mismatch(name, wanted, actual.get(name), None, tolerance) is None:
+        if _mismatch(name, wanted, actual.get(name), tolerance) is None:
             continue
         if nudged is None:
             nudged = {}
             with contextlib.suppress(Exception):
                 nudged = _observe(_filling_empty(eager), inputs, nudged=True)
                 refilled = _observe(_filling_empty(eager, 1), inputs)
+                with dispatch.active(_InDoublePrecision()):
+                    precise = _observe(_filling_empty(eager), inputs)
         defined = _where_defined(actual.get(name), wanted, refilled.get(name))
-        if found := _mismatch(name, wanted, defined, nudged.get(name), tolerance):
+        if found := _mismatch(name, wanted, defined, tolerance, nudged.get(name), precise.get(name)):
             return found
     return None
 
@@ -163,6 +166,25 @@ def _filling_empty(run: Runnable, fill: int = 0) -> Runnable:
     return filling
 
 
+class _InDoublePrecision:
+    """A dispatch mode that gives each operator's result with a single rounding."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+        kwargs, precise = kwargs or {}, None
+        if op.namespace == "aten" and _NOT_ARITHMETIC.isdisjoint(op.tags) and not op.is_view:
+            wide_args, wide_kwargs = pytree.tree_map_only(torch.Tensor, widened, (args, kwargs))
+            with contextlib.suppress(RuntimeError):  # it has no version for float64
+                precise = op(*wide_args, **wide_kwargs)
+        result = op(*args, **kwargs)
+        for rounded, exact in zip(pytree.tree_leaves(result), pytree.tree_leaves(precise), strict=False):
+            if isinstance(exact, torch.Tensor) and exact.dtype == torch.float64 and exact.shape == rounded.shape:
+                rounded.data.copy_(exact)
+        return result
+
+
 def _where_defined(actual: Any, expected: Any, refilled: Any) -> Any:
     """`actual`, with eager's values wherever those depend on what `torch.empty` happened to hold."""
     tensors = actual, expected, refilled
@@ -175,7 +197,9 @@ def _where_defined(actual: Any, expected: Any, refilled: Any) -> Any:
     return merged.requires_grad_(actual.requires_grad)
 
 
-def _mismatch(name: str, expected: Any, actual: Any, nudged: Any, tolerance: float) -> str | None:
+def _mismatch(
+    name: str, expected: Any, actual: Any, tolerance: float, nudged: Any = None, precise: Any = None
+) -> str | None:
     if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)):
         is_close = type(expected) is type(actual) is float and math.isclose(expected, actual, rel_tol=tolerance)
         is_same = is_close or repr(expected) == repr(actual)
@@ -186,6 +210,8 @@ def _mismatch(name: str, expected: Any, actual: Any, nudged: Any, tolerance: flo
         if wanted != found:
             return f"{name} has {fact} {found}, but eager's has {wanted}"
     wrong = _wrong_elements(expected.detach(), actual.detach(), nudged, tolerance)
+    if isinstance(precise, torch.Tensor) and precise.shape == expected.shape and expected.is_floating_point():
+        wrong = wrong & ~_is_nearer(actual.detach(), expected.detach(), precise.detach())
     if not wrong.any():
         return None
     index = tuple(wrong.nonzero()[0].tolist())
@@ -193,6 +219,12 @@ def _mismatch(name: str, expected: Any, actual: Any, nudged: Any, tolerance: flo
         f"{name} differs in {int(wrong.sum())} of {wrong.numel()} elements; at {list(index)} it is "
         f"{actual[index].item():.7g}, but eager's is {expected[index].item():.7g}"
     )
+
+
+def _is_nearer(actual: torch.Tensor, expected: torch.Tensor, precise: torch.Tensor) -> torch.Tensor:
+    """Where `actual` is no further from the precise result than eager gets anywhere, as in a very long sum."""
+    eagers_error = (expected.double() - precise).abs().nan_to_num(0, 0).max()
+    return (actual.double() - precise).abs() <= eagers_error
 
 
 def _brief(value: Any) -> str:

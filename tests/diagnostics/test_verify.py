@@ -165,3 +165,23 @@ def test_a_fault_in_a_subgraph_is_found():
     fast = framejit.jit(lambda x: checkpoint(torch.sin, x, use_reentrant=False), backend=spoil, verify=True)
     with pytest.raises(framejit.VerificationError):
         fast(torch.randn(3, requires_grad=True))
+
+
+def test_a_result_nearer_to_float64_than_eagers_passes():
+    def total(x):
+        return (x.sum(0, keepdim=True),)
+
+    def drifting(x):
+        return (x.new_zeros(1).index_put([x.long() - 1], x, accumulate=True),)
+
+    x = torch.ones(4096, dtype=torch.half)  # added one at a time, the sum sticks at 2048
+    assert drifting(x)[0].item() == 2048
+    assert compare.difference(drifting, total, [x], 1e-4) is None
+    assert "differs" in compare.difference(drifting, lambda x: (total(x)[0] * 2,), [x], 1e-4)
+
+
+def test_a_very_long_product_verifies():
+    a = torch.randn(2_000_000, 8)
+    gram = framejit.jit(lambda a: a.T @ a, verify=True)
+    torch.testing.assert_close(gram(a).double(), a.double().T @ a.double(), rtol=1e-3, atol=1)
+    assert framejit.stats(gram).kernels
