@@ -16,7 +16,7 @@ SWEEPS := architectures cpython_tests python_programs operators gradients tensor
 .PHONY: demo test lint conformance bench gpu-check
 .PRECIOUS: $(VENV)/extra-%
 
-demo: $(VENV)/installed
+demo: $(VENV)/extra-demo
 	$(BIN)/python examples/demo.py
 
 test: $(addprefix $(VENV)/extra-,$(EXTRAS)) $(VENV)/installed

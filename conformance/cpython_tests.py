@@ -29,8 +29,9 @@ MODULES = """
 """.split()  # noqa: SIM905
 TARGET_SHARE = 0.65
 TIME_LIMIT_S = 20
+DIED = "the process died"
 
-# Tests of the interpreter's own workings, which a JIT cannot keep, and what each is about.
+# Tests of the interpreter's own workings, which a JIT cannot keep, and what each is about. They may fail, not crash.
 EXEMPT = {
     "contextlib.Test*ExitStack.test_exit_exception_traceback": "frames",
     "exceptions.ExceptionTests.testSettingException": "frames",
@@ -106,7 +107,7 @@ def results_of(name, every, word):
             while True:
                 label, problem, causes = receiver.recv()
                 is_running = problem is None
-                results[label] = ("the process died", []) if is_running else (problem, causes)
+                results[label] = (DIED, []) if is_running else (problem, causes)
         child.join()
     return results
 
@@ -131,7 +132,7 @@ def main():
             first_causes.update(causes[:1])
             if options.verbose and causes:
                 print(f"{label}: {causes[0][:100]}")
-            if problem and any(fnmatch.fnmatch(label, pattern) for pattern in EXEMPT):
+            if problem not in ("", DIED) and any(fnmatch.fnmatch(label, pattern) for pattern in EXEMPT):
                 exempt += 1
             elif problem:
                 failed += 1

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 TESTS = [
     "tests/guards",
     "tests/frames/test_hook.py",
+    "tests/compiler/runtime",
     "tests/test_api.py",
     "tests/test_robustness.py",
     "tests/aten/test_random_fills.py",

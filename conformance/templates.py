@@ -17,8 +17,8 @@ import torch.nn.functional as F
 os.environ["FRAMEJIT_STRICT"] = "1"
 
 import framejit
+from tests.helpers.tolerances import TOLERANCES
 
-TOLERANCES = {torch.float64: 1e-11, torch.float32: 3e-5, torch.bfloat16: 4e-2, torch.float16: 6e-3}
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -147,7 +147,7 @@ def main():
         rng, kind = random.Random(seed), (product, convolution, attention, window)[seed % 4]
         torch.manual_seed(seed)
         torch.set_num_threads(rng.choice([1, 2, 3]))
-        dtype = rng.choice([torch.float32] * 5 + list(TOLERANCES))
+        dtype = rng.choice([torch.float32] * 5 + [torch.float64, torch.float32, torch.bfloat16, torch.float16])
         (function, tensors, details), trains = kind(rng, dtype), rng.random() < (0.6 if kind is convolution else 0.3)
         framejit.reset()
         jitted = framejit.jit(function, fullgraph=True, dynamic=rng.random() < 0.2)

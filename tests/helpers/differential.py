@@ -11,6 +11,13 @@ import torch
 import framejit
 
 
+def strides_in_use(tensor):
+    """A stride addresses nothing in a dimension of size 1, or in an empty tensor."""
+    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+        return []
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
 def assert_same(actual, expected, where="result", seen=None):
     """Values, types, order, tensor metadata, and which parts are one object."""
     seen = {} if seen is None else seen
@@ -23,6 +30,7 @@ def assert_same(actual, expected, where="result", seen=None):
             return
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda text: f"{where}: {text}")
+        assert strides_in_use(actual) == strides_in_use(expected), f"{where}: strides"
         assert actual.requires_grad == expected.requires_grad, f"{where}: requires_grad"
         assert actual.is_inference() == expected.is_inference(), f"{where}: is_inference"
     elif isinstance(expected, dict):
@@ -70,14 +78,16 @@ class Differential:
         return sorted({cause.kind for cause in framejit.report(self.jitted).breaks})
 
     def check(self, *args, new_graphs=None, recompiles_on=None):
-        """Compare one call, and give the jitted result."""
+        """Compare one call, and give the jitted result. There must be a graph, unless `new_graphs` is 0."""
         before, observed = self.stats, []
         for function in (self.function, self.jitted):
             torch.manual_seed(0)
             arguments = copy.deepcopy(args)
             observed.append((outcome(function, *arguments), arguments, torch.is_grad_enabled(), torch.rand(1)))
         assert_same(observed[1], observed[0])
-        if new_graphs is not None:
+        if new_graphs is None:
+            assert self.stats.graphs, "nothing was compiled"
+        else:
             assert self.stats.graphs - before.graphs == new_graphs
         if recompiles_on is not None:
             assert recompiles_on in framejit.report(self.jitted).recompiles[-1].reason

@@ -3,8 +3,7 @@
 import torch
 
 import framejit
-
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+from tests.helpers.tolerances import TOLERANCES
 
 
 def assert_matches(actual, expected):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import framejit
+from tests.helpers.tolerances import TOLERANCES
 
 MODULES = (
     "modules_and_autograd",
@@ -25,7 +26,6 @@ WITHOUT_GRAPH = {
     "per_sample_gradients",
     "returned_generator_stays_lazy",
 }
-TOLERANCES = {torch.float32: (1e-4, 1e-4), torch.float16: (1.6e-2, 1e-3), torch.bfloat16: (1.6e-2, 1e-3)}
 
 
 def jobs():
@@ -38,9 +38,14 @@ def jobs():
 
 def compare(actual, expected, where="result"):
     if isinstance(expected, torch.Tensor):
-        rtol, atol = TOLERANCES.get(expected.dtype, (None, None))
+        tolerance = TOLERANCES.get(expected.dtype, 0)
         torch.testing.assert_close(
-            actual, expected, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text: f"{where}: {text}"
+            actual,
+            expected,
+            rtol=tolerance,
+            atol=min(tolerance, 1e-3),
+            equal_nan=True,
+            msg=lambda text: f"{where}: {text}",
         )
     elif isinstance(expected, Mapping):
         assert list(actual) == list(expected), where

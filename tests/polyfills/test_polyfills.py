@@ -54,5 +54,5 @@ def run(values):
     }
     exec(source, namespace)
     run = Differential(namespace["run"], fullgraph=True)
-    run.check([3, 1, 1, 0, 4])
+    run.check([3, 1, 1, 0, 4], new_graphs=0)
     assert run.stats.compile_seconds > 0

@@ -240,7 +240,7 @@ def test_fullgraph_refuses_a_break_before_anything_has_run():
 
 @pytest.mark.parametrize("function", [lambda x: x + torch.ones(3), lambda x: [x + 1][1]])
 def test_fullgraph_gives_eagers_own_error(function):
-    assert isinstance(Differential(function, fullgraph=True).check(X), RuntimeError | IndexError)
+    assert isinstance(Differential(function, fullgraph=True).check(X, new_graphs=0), RuntimeError | IndexError)
 
 
 @pytest.mark.parametrize("first", range(0, 60, 20))
@@ -256,7 +256,7 @@ def test_the_size_of_a_container_in_memory_is_cpythons():
             del table[key]
         return x + sys.getsizeof(table)
 
-    Differential(function).check(torch.zeros(1))
+    Differential(function).check(torch.zeros(1), new_graphs=0)
 
 
 @pytest.mark.filterwarnings("ignore::framejit.FramejitWarning")

@@ -289,7 +289,8 @@ def test_an_operator_is_not_taken_for_the_wrapper_of_the_same_name():
 
 
 def test_a_dtype_that_eager_refuses_is_refused():
-    assert isinstance(Differential(lambda x: F.max_pool1d(x, 2)).check(X.long()[None]), RuntimeError)
+    run = Differential(lambda x: F.max_pool1d(x, 2))
+    assert isinstance(run.check(X.long()[None], new_graphs=0), RuntimeError)
 
 
 def test_the_captured_module_is_an_ordinary_one():
