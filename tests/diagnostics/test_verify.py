@@ -169,12 +169,12 @@ def test_a_fault_in_a_subgraph_is_found():
 
 def test_a_result_nearer_to_float64_than_eagers_passes():
     def total(x):
-        return (x.sum(0, keepdim=True),)
+        return (x.half().sum(0, keepdim=True),)
 
     def drifting(x):
-        return (x.new_zeros(1).index_put([x.long() - 1], x, accumulate=True),)
+        return (torch.zeros(1).half().index_put([x - 1], x.half(), accumulate=True),)
 
-    x = torch.ones(4096, dtype=torch.half)  # added one at a time, the sum sticks at 2048
+    x = torch.ones(4096, dtype=torch.long)  # added one at a time in float16, the sum sticks at 2048
     assert drifting(x)[0].item() == 2048
     assert compare.difference(drifting, total, [x], 1e-4) is None
     assert "differs" in compare.difference(drifting, lambda x: (total(x)[0] * 2,), [x], 1e-4)
