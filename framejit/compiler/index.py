@@ -13,10 +13,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
-
-if TYPE_CHECKING:
-    from framejit.compiler.ir import Scalar
+from typing import Any, TypeAlias, TypeVar
 
 Index: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"  # a product; the empty one is 1
@@ -134,7 +131,7 @@ class Indirect(Atom):
 
     __slots__ = ("size", "value")
 
-    def __init__(self, value: Scalar, size: Index) -> None:
+    def __init__(self, value: Any, size: Index) -> None:
         super().__init__()
         self.value, self.size = value, size
 
@@ -470,7 +467,7 @@ def _dot(indices: tuple[Index, ...], strides: tuple[Index, ...]) -> Index:
     return functools.reduce(operator.add, (i * step for i, step in zip(indices, strides, strict=True)), 0)
 
 
-def text(index: Index, name_of: Callable[[Scalar], str] = lambda value: "?") -> str:
+def text(index: Index, name_of: Callable[[Any], str] = lambda value: "?") -> str:
     """Python source, the same in every process."""
 
     def factor(atom: Atom) -> str:

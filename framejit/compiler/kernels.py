@@ -12,9 +12,10 @@ import torch
 from framejit.compiler import ops
 from framejit.compiler.fusion import Body, Group
 from framejit.compiler.index import Index, Size, Var, at_most, atoms, fixed_part, substitute, symbol, var
-from framejit.compiler.ir import Argument, Kernel, Scalar, ScalarArgument, Store, in_order, roots
+from framejit.compiler.ir import Argument, Kernel, Store, roots
 from framejit.compiler.layout import dense_strides, unravel
 from framejit.compiler.loops import Dim
+from framejit.compiler.ops import Scalar, ScalarArgument, in_order
 from framejit.compiler.program import CallNode, TemplateNode
 from framejit.compiler.schedule import Buffer, Launch, Pointer, Step, View
 from framejit.support.nested import map_leaves
@@ -168,7 +169,10 @@ def _with_any_length(kernel: Kernel) -> Kernel:
     length = symbol("n0", 2, _TYPICAL_LENGTH)
     counter = var("p0", length)
     rewriter = ops.Rewriter({kernel.parallel[0]: counter})
-    stores, checks = tuple(map(rewriter.store, kernel.stores)), tuple(map(rewriter.value, kernel.checks))
+    stores, checks = (
+        tuple(store.rewritten(rewriter) for store in kernel.stores),
+        tuple(map(rewriter.value, kernel.checks)),
+    )
     return replace(kernel, sizes=(length,), parallel=(counter,), stores=stores, checks=checks)
 
 

@@ -22,8 +22,10 @@ from framejit.compiler.index import (
     substitute,
     var,
 )
-from framejit.compiler.ir import FLOATS, Mode, Store, indirect_values
+from framejit.compiler.ir import Mode, Store
+from framejit.compiler.ops import indirect_values
 from framejit.compiler.program import Loop
+from framejit.support.dtypes import FLOATS
 
 # Wider sums down columns keep their accumulators in registers instead, a few columns at a time.
 _MAX_COLUMN_SUM_WIDTH = 16384
@@ -53,7 +55,7 @@ def split_dims(loop: Loop) -> Loop:
         parts = (var(f"{variable.name}h", outer_size), var(f"{variable.name}l", inner_size))
         rewriter = ops.Rewriter({variable: parts[0] * inner_size + parts[1]})
         rewriter.values(loop.values)
-        effect = rewriter.store(loop.effect) if isinstance(loop.effect, Store) else rewriter.value(loop.effect)
+        effect = loop.effect.rewritten(rewriter) if isinstance(loop.effect, Store) else rewriter.value(loop.effect)
         parallel, reduced = (
             tuple(part for old in dims for part in (parts if old is variable else (old,)))
             for dims in (loop.parallel, loop.reduced)

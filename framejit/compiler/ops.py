@@ -1,29 +1,121 @@
-"""Builds and rewrites values of the loop IR. Every builder checks its dtypes."""
+"""The values of the loop IR, and how to build and rewrite them. Every builder checks its dtypes."""
 
 from __future__ import annotations
 
 import math
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from framejit.compiler import index as indexing
-from framejit.compiler.index import Atom, Index, Indirect, Size, at_most, intern
-from framejit.compiler.ir import (
-    COMPARISONS,
-    HALVES,
-    OPERATIONS,
-    REDUCTIONS,
-    Scalar,
-    ScalarArgument,
-    Store,
-    in_order,
-    indirect_values,
-)
+from framejit.compiler.index import Atom, Index, Indirect, Size, at_most, intern, memoised, terms
+from framejit.support.dtypes import BOOLS, FLOATS, HALVES, INTEGERS, NUMBERS, dtype_name
 
 Number = bool | int | float
+
+# Functions of the C library, with its results for special values. `round` takes halves to even.
+MATH = frozenset(
+    "sqrt floor ceil trunc round exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan "  # noqa: SIM905
+    "sinh cosh tanh asinh acosh atanh erf erfc".split()
+)
+COMPARISONS = frozenset({"eq", "ne", "lt", "le"})  # they give bool; with a NaN, only `ne` is true
+
+# Operations whose arguments all have one dtype: how many they take, and which dtypes. None takes half precision,
+# which is only loaded, stored, cast and selected. Integers wrap around.
+OPERATIONS: dict[str, tuple[int, frozenset[torch.dtype]]] = {
+    **dict.fromkeys(MATH, (1, FLOATS)),
+    **dict.fromkeys(COMPARISONS, (2, NUMBERS)),
+    **dict.fromkeys(("neg", "abs"), (1, NUMBERS)),
+    **dict.fromkeys(("add", "sub", "mul"), (2, NUMBERS)),
+    **dict.fromkeys(("maximum", "minimum"), (2, NUMBERS)),  # NaN if either is
+    **dict.fromkeys(("div", "pow", "atan2", "fmod", "copysign"), (2, FLOATS)),
+    "fma": (3, FLOATS),  # a * b + c, rounded once
+    **dict.fromkeys(("quotient", "remainder"), (2, INTEGERS)),  # towards zero; the divisor is never 0 or -1
+    **dict.fromkeys(("shift_left", "shift_right"), (2, INTEGERS)),  # by less than the width; signed ones keep the sign
+    **dict.fromkeys(("and", "or", "xor"), (2, INTEGERS | BOOLS)),
+    "not": (1, INTEGERS | BOOLS),
+}
+REDUCTIONS = frozenset({"add", "mul", "maximum", "minimum", "and", "or"})
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[..., Scalar]:
+    def method(*operands: Any) -> Scalar:
+        return apply(op, *(operands[::-1] if swapped else operands))
+
+    return method
+
+
+class Scalar:
+    """One scalar in each iteration. Values are interned, so common subexpressions are the same object.
+
+    Python's operators build values, except `==` and `!=`, which compare identity.
+
+    Besides `OPERATIONS`, `op` is one of:
+
+        constant     `detail`, a Python number that the dtype holds exactly
+        scalar       `detail`, a `ScalarArgument`; float64
+        parameter    what a template passes to its epilogue or inlined function, at position `detail`
+        index        `index`, as int64
+        nonnegative  `index >= 0`
+        load         element `index` of `detail`, an `Argument`; 0, and no access, where a mask in `args` is false
+        where        `args[1] if args[0] else args[2]`
+        cast         as C casts; to bool is `!= 0`; only float32 is cast to or from half precision
+        bitcast      the same bits, in a dtype of the same width
+        reduce       `args[0]` combined over all the reduced dims by `detail`, one of `REDUCTIONS`, in any order.
+                     Float sums must stay accurate however long they are.
+        scan         `args[0]` combined by `detail` along the one reduced dim, up to and including this iteration
+    """
+
+    __slots__ = ("__weakref__", "args", "detail", "dtype", "index", "inputs", "op")
+
+    def __init__(self, op: str, dtype: torch.dtype, args: tuple[Scalar, ...], detail: Any, index: Index | None) -> None:
+        self.op, self.dtype, self.args, self.index = op, dtype, args, index
+        # Floats are interned by their text, since 0.0 == -0.0 and nan != nan.
+        self.detail: Any = float.fromhex(detail) if op == "constant" and isinstance(detail, str) else detail
+        self.inputs = args if index is None else args + indirect_values(index)  # all the values that it needs
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __neg__, __invert__ = _operator("neg"), _operator("not")
+
+    def __repr__(self) -> str:
+        return f"<{self.op}: {dtype_name(self.dtype)}>"
+
+
+class ScalarArgument(NamedTuple):
+    """A Python float or bool that is known only at run time. Kernels take it as a float64."""
+
+    name: str
+
+
+@memoised
+def indirect_values(index: Index) -> tuple[Scalar, ...]:
+    """In the order of their strides, which is the same in every process."""
+    by_stride = sorted(terms(index), key=lambda term: (len(term[0]), term[1]))
+    inside = (atom for monomial, _ in by_stride for factor in monomial for atom in factor.atoms)
+    return tuple(dict.fromkeys(atom.value for atom in inside if isinstance(atom, Indirect)))
+
+
+def in_order(wanted: Iterable[Scalar]) -> list[Scalar]:
+    """The given values and all that they need, each after its inputs."""
+    done: dict[Scalar, None] = {}
+    stack = list(wanted)[::-1]
+    while stack:
+        value = stack[-1]
+        for source in value.inputs:
+            if source not in done:
+                stack.append(source)
+                break
+        else:
+            done[stack.pop()] = None
+    return list(done)
 
 
 class IllTyped(TypeError):
@@ -109,7 +201,7 @@ def _as_values(operands: Sequence[Scalar | Number]) -> tuple[Scalar, ...]:
 
 
 def apply(op: str, *operands: Scalar | Number) -> Scalar:
-    """One of `ir.OPERATIONS`."""
+    """One of `OPERATIONS`."""
     args = _as_values(operands)
     dtype = args[0].dtype
     count, dtypes = OPERATIONS[op]
@@ -235,9 +327,6 @@ class Rewriter:
                     size = indexing.substitute(atom.size, self._replacements)
                     self._replacements[atom] = intern(Indirect, self.value(atom.value), size)
         return indexing.substitute(expression, self._replacements)
-
-    def store(self, store: Store) -> Store:
-        return store._replace(address=self.index(store.address), value=self.value(store.value))
 
     def _copy(self, value: Scalar) -> Scalar:
         op = value.op

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from framejit.compiler.index import Index, Size, Var
-from framejit.compiler.ir import Scalar, ScalarArgument, Store, in_order, roots
+from framejit.compiler.ir import Store, roots
+from framejit.compiler.ops import Scalar, ScalarArgument, in_order
 from framejit.compiler.schedule import Binding, Buffer, Call, TemplateLaunch, View
 from framejit.support.nested import leaves
 

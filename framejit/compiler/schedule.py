@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 
 from framejit.compiler.index import Index, Size
-from framejit.compiler.ir import Kernel, ScalarArgument
+from framejit.compiler.ir import Kernel
+from framejit.compiler.ops import ScalarArgument
 
 ALIGNMENT = 64  # of the arena and of each buffer in it, in bytes
 

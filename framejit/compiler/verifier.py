@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from framejit.compiler.index import Size, Var, atoms
-from framejit.compiler.ir import COMPARISONS, DTYPES, FLOATS, HALVES, OPERATIONS, Kernel, Mode, Scalar, Store
-from framejit.compiler.ops import IllTyped
+from framejit.compiler.ir import Kernel, Mode, Store
+from framejit.compiler.ops import COMPARISONS, OPERATIONS, IllTyped, Scalar
+from framejit.support.dtypes import DTYPES, FLOATS, HALVES
 
 
 def verify(kernel: Kernel) -> None:

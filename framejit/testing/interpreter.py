@@ -20,7 +20,7 @@ from triton.runtime import interpreter
 
 from framejit.compiler.gpu import toolchain
 from framejit.compiler.gpu.contract import MULTIPLE, Parameter, Source
-from framejit.compiler.ir import MATH
+from framejit.compiler.ops import MATH
 
 _BUILDER = interpreter.interpreter_builder
 _lock = threading.Lock()  # the interpreter patches `triton.language` while it runs

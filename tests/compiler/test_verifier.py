@@ -3,7 +3,8 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import var
-from framejit.compiler.ir import Argument, Kernel, Mode, Scalar, Store
+from framejit.compiler.ir import Argument, Kernel, Mode, Store
+from framejit.compiler.ops import Scalar
 from framejit.compiler.verifier import verify
 
 ROW, COLUMN = var("p0", 4), var("r0", 8)

@@ -69,7 +69,7 @@ def build(body, tensors, parallel, reduced=(), symbolic=False):
         tuple(variables[: len(parallel)]),
         tuple(variables[len(parallel) :]),
         tuple(effect for effect in effects if isinstance(effect, ir.Store)),
-        tuple(effect for effect in effects if isinstance(effect, ir.Scalar)),
+        tuple(effect for effect in effects if isinstance(effect, ops.Scalar)),
         name=body.__name__,
     )
     return kernel, list(symbols)

@@ -16,29 +16,29 @@ from framejit.compiler.cpu.nest import State
 from framejit.compiler.cpu.scope import Scope
 
 
-def total_dtype(running: ir.Scalar) -> torch.dtype:
+def total_dtype(running: ops.Scalar) -> torch.dtype:
     is_widened = running.detail == "add" or (running.op, running.detail) == ("scan", "mul")
     return torch.float64 if running.dtype == torch.float32 and is_widened else running.dtype
 
 
-def identity(k: Builder, running: ir.Scalar, lanes: int = 1, *, total: bool = False) -> LlvmValue:
+def identity(k: Builder, running: ops.Scalar, lanes: int = 1, *, total: bool = False) -> LlvmValue:
     dtype = total_dtype(running) if total else running.dtype
     return k.constant(ops.identity(running.detail, dtype).detail, held_type(dtype).of(lanes))
 
 
-def combine(running: ir.Scalar, so_far: LlvmValue, new: LlvmValue) -> LlvmValue:
+def combine(running: ops.Scalar, so_far: LlvmValue, new: LlvmValue) -> LlvmValue:
     """In the type of `so_far`, which may be a total."""
     return operations.apply(running.detail, running.dtype, so_far.builder.resize(new, so_far.type), so_far)
 
 
-def fold(running: ir.Scalar, vector: LlvmValue, lanes: int = 1) -> LlvmValue:
+def fold(running: ops.Scalar, vector: LlvmValue, lanes: int = 1) -> LlvmValue:
     """Combine the vector's halves until that many lanes are left."""
     while vector.type.lanes > lanes:
         vector = combine(running, *vector.builder.halves(vector))
     return vector
 
 
-def settle(running: ir.Scalar, total: LlvmValue) -> LlvmValue:
+def settle(running: ops.Scalar, total: LlvmValue) -> LlvmValue:
     """A total, in the reduction's own dtype."""
     return total.builder.resize(total, held_type(running.dtype))
 
@@ -50,7 +50,7 @@ def run_pass(step: Pass, scope: Scope, state: State) -> State:
     within_row = lanes.variable in scope.kernel.reduced
     mask = lanes.mask if within_row else None
 
-    def term(running: ir.Scalar) -> LlvmValue:
+    def term(running: ops.Scalar) -> LlvmValue:
         value = scope.vector(running.args[0])
         return value if mask is None else k.select(mask, value, identity(k, running))
 
@@ -71,7 +71,7 @@ def run_pass(step: Pass, scope: Scope, state: State) -> State:
     return partials + carries
 
 
-def _prefixes(scan: ir.Scalar, vector: LlvmValue) -> LlvmValue:
+def _prefixes(scan: ops.Scalar, vector: LlvmValue) -> LlvmValue:
     """Each lane combined with all lanes before it."""
     k, width = vector.builder, vector.type.lanes
     padding = identity(k, scan, width, total=True)

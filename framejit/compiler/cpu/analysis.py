@@ -26,19 +26,19 @@ _WORTH_KEEPING = 5  # instructions; anything cheaper is computed again in a late
 class Pass:
     """What happens in each iteration of one loop over the row, or once for the row after all of them."""
 
-    reductions: list[ir.Scalar] = field(default_factory=list)
+    reductions: list[ops.Scalar] = field(default_factory=list)
     stores: list[ir.Store] = field(default_factory=list)
-    checks: list[ir.Scalar] = field(default_factory=list)
-    saves: list[ir.Scalar] = field(default_factory=list)  # kept in a row buffer for a later pass
-    restores: list[ir.Scalar] = field(default_factory=list)
-    values: list[ir.Scalar] = field(default_factory=list)  # all that it computes for each element
+    checks: list[ops.Scalar] = field(default_factory=list)
+    saves: list[ops.Scalar] = field(default_factory=list)  # kept in a row buffer for a later pass
+    restores: list[ops.Scalar] = field(default_factory=list)
+    values: list[ops.Scalar] = field(default_factory=list)  # all that it computes for each element
 
     @property
-    def roots(self) -> list[ir.Scalar]:
+    def roots(self) -> list[ops.Scalar]:
         return [reduction.args[0] for reduction in self.reductions] + ir.roots(self.stores, self.checks)
 
     @property
-    def scans(self) -> list[ir.Scalar]:
+    def scans(self) -> list[ops.Scalar]:
         return [value for value in self.values if value.op == "scan"]
 
     @property
@@ -53,7 +53,7 @@ def split_into_passes(kernel: ir.Kernel, *, row_buffers: bool = False) -> tuple[
     passes = [Pass() for _ in range(1 + max(kernel.stages.values(), default=0))]
     last = Pass()
 
-    def earliest(values: list[ir.Scalar], in_loop: bool) -> Pass:
+    def earliest(values: list[ops.Scalar], in_loop: bool) -> Pass:
         if in_loop or not per_row.issuperset(values):
             return passes[max(kernel.stages[value] for value in values)]
         return last
@@ -75,7 +75,7 @@ def split_into_passes(kernel: ir.Kernel, *, row_buffers: bool = False) -> tuple[
     return passes, last
 
 
-def _restore_costly_values(step: Pass, earlier: list[Pass], per_row: set[ir.Scalar]) -> None:
+def _restore_costly_values(step: Pass, earlier: list[Pass], per_row: set[ops.Scalar]) -> None:
     makers = {value: maker for maker in reversed(earlier) for value in maker.values}
     seen, stack = set(per_row), step.roots
     while stack:
@@ -102,13 +102,13 @@ def typical(size: Index) -> int:
 
 def stride_of(kernel: ir.Kernel, index: Index, variable: Var) -> int | None:
     """The usual step from lane to lane if the variable filled the lanes; None for a gather."""
-    if any(variable in kernel.variables[value] for value in ir.indirect_values(index)):
+    if any(variable in kernel.variables[value] for value in ops.indirect_values(index)):
         return None
     step, divisions = stride_between_jumps(index, variable) or (None, [])
     return None if divisions and (step not in (0, 1) or any(typical(d.right) < 32 for d in divisions)) else step
 
 
-def loads(values: Iterable[ir.Scalar]) -> list[tuple[ir.Scalar, Index]]:
+def loads(values: Iterable[ops.Scalar]) -> list[tuple[ops.Scalar, Index]]:
     return [(value, value.index) for value in values if value.op == "load" and value.index is not None]
 
 
@@ -160,7 +160,7 @@ def unroll_short_dim(kernel: ir.Kernel) -> ir.Kernel | None:
     return dataclasses.replace(kernel, parallel=tuple(outer), stores=tuple(stores), checks=tuple(checks))
 
 
-def transposed_loads(kernel: ir.Kernel, along: Var) -> tuple[Var, list[ir.Scalar]] | None:
+def transposed_loads(kernel: ir.Kernel, along: Var) -> tuple[Var, list[ops.Scalar]] | None:
     """Another dim, and the loads that are contiguous in it but strided in the vector dim."""
     strided = [
         (value, index)

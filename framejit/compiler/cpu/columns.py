@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 
-from framejit.compiler import ir
+from framejit.compiler import ops
 from framejit.compiler.cpu import accumulate
 from framejit.compiler.cpu.analysis import Pass, has_fixed_order, others, split_into_passes
 from framejit.compiler.cpu.builder import I1, LlvmValue
@@ -60,7 +60,7 @@ class Columns:
 
     def _strip(self, strip: Stretch, state: State) -> State:
         k, team = self.k, Team.of(self.root, self.together)
-        finished: list[ir.Scalar] = []
+        finished: list[ops.Scalar] = []
 
         def last(scope: Scope, state: State) -> State:
             self._recall(finished, strip, scope).finish(self.last.stores, self.last.checks)
@@ -86,12 +86,12 @@ class Columns:
                 vectors(strip, self.along, Widths(self.widths.rest, self.widths.rest), last, [])
         return state
 
-    def _total(self, value: ir.Scalar, strip: Stretch, scope: Scope) -> LlvmValue:
+    def _total(self, value: ops.Scalar, strip: Stretch, scope: Scope) -> LlvmValue:
         assert scope.lanes is not None
         memory, column = self.totals[value].of(self.k.thread), scope.index(self.along) - strip.start
         return load_element(memory, accumulate.total_dtype(value), scope.lanes.width, column)
 
-    def _recall(self, finished: list[ir.Scalar], strip: Stretch, scope: Scope) -> Scope:
+    def _recall(self, finished: list[ops.Scalar], strip: Stretch, scope: Scope) -> Scope:
         for reduction in finished:
             scope.values[reduction] = accumulate.settle(reduction, self._total(reduction, strip, scope))
         return scope.hoist()
@@ -99,7 +99,7 @@ class Columns:
     def _lines(
         self,
         step: Pass,
-        finished: list[ir.Scalar],
+        finished: list[ops.Scalar],
         strip: Stretch,
         lines: tuple[LlvmValue, LlvmValue],
         scope: Scope,
@@ -120,7 +120,7 @@ class Columns:
             store_element(total, memory, accumulate.total_dtype(value), column)
         return []
 
-    def _join(self, reduction: ir.Scalar, columns: LlvmValue) -> None:
+    def _join(self, reduction: ops.Scalar, columns: LlvmValue) -> None:
         """Give every thread the totals of all, combined in thread order."""
         k, width, dtype = self.k, self.widths.rest, accumulate.total_dtype(reduction)
 

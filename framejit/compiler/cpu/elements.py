@@ -6,12 +6,13 @@ import torch
 
 from framejit.compiler.cpu.builder import F16, F32, F64, I1, I8, I16, I32, I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.vector_math import absolute, bits, is_nan
+from framejit.support.dtypes import HALVES
 
 _STORED = {
     **{torch.bool: I8, torch.uint8: I8, torch.int8: I8, torch.int16: I16, torch.int32: I32, torch.int64: I64},
     **{torch.float16: F16, torch.bfloat16: I16, torch.float32: F32, torch.float64: F64},
 }
-_HELD = {**_STORED, torch.bool: I1, torch.float16: F32, torch.bfloat16: F32}
+_HELD = {**_STORED, torch.bool: I1, **dict.fromkeys(HALVES, F32)}
 
 
 def stored_type(dtype: torch.dtype) -> Type:
@@ -50,7 +51,7 @@ def rounded(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:
     """The value as it would be after a store and a load."""
     if dtype == torch.bfloat16:
         return held.builder.cast("bitcast", _bfloat16_bits(held) & -0x10000, F32)
-    return widen(narrow(held, dtype), dtype) if dtype == torch.float16 else held
+    return widen(narrow(held, dtype), dtype) if dtype in HALVES else held
 
 
 def load_element(

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.index import Index
-from framejit.compiler.ir import ScalarArgument
+from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.schedule import Launch, Pointer
 
 Argument: TypeAlias = "Pointer | Index | ScalarArgument"  # read in the kernel as PTR, I64 and F64

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 from framejit.compiler import index as indexing
-from framejit.compiler import ir
+from framejit.compiler import ops
 from framejit.compiler.cpu.builder import Int, LlvmValue
 from framejit.compiler.cpu.scope import Scope
 from framejit.compiler.cpu.target import Target
@@ -107,7 +107,7 @@ class Widths(NamedTuple):
     rest: int
 
     @staticmethod
-    def choose(target: Target, variable: Var, registers: int, values: Iterable[ir.Scalar] = ()) -> Widths:
+    def choose(target: Target, variable: Var, registers: int, values: Iterable[ops.Scalar] = ()) -> Widths:
         """The main loop gives the widest load among the values about that many registers."""
         rest, size = target.lanes(), variable.size
         widest = max((value.dtype.itemsize for value in values if value.op == "load"), default=4)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from framejit.compiler import ir
+from framejit.compiler import ops
 from framejit.compiler.cpu import vector_math
 from framejit.compiler.cpu.builder import LlvmValue
 
@@ -31,7 +31,7 @@ def _extreme(pick: Callable[[LlvmValue, LlvmValue], LlvmValue], left: LlvmValue,
     return b.cast("bitcast", picked | b.cast("sext", vector_math.is_nan(left), picked.type), left.type)
 
 
-_ELEMENTARY = ir.MATH - {"sqrt", "floor", "ceil", "trunc", "round"} | {"atan2", "fmod"}
+_ELEMENTARY = ops.MATH - {"sqrt", "floor", "ceil", "trunc", "round"} | {"atan2", "fmod"}
 _COMMON: dict[str, Callable[..., LlvmValue]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "xor")},
     **{"eq": LlvmValue.eq, "ne": LlvmValue.ne, "and": operator.and_, "or": operator.or_, "not": operator.invert},
@@ -71,12 +71,12 @@ _UNSIGNED: dict[str, Callable[..., LlvmValue]] = {
 
 
 def apply(name: str, dtype: torch.dtype, *operands: LlvmValue) -> LlvmValue:
-    """One of `ir.OPERATIONS`, on operands of that dtype."""
+    """One of `ops.OPERATIONS`, on operands of that dtype."""
     table = _FLOAT if dtype.is_floating_point else _UNSIGNED if dtype == torch.uint8 else _SIGNED
     return table[name](*operands)
 
 
-def is_nonpositive(value: ir.Scalar) -> bool:
+def is_nonpositive(value: ops.Scalar) -> bool:
     """Whether it is an element less its row's maximum, as in softmax."""
     if value.op != "sub":
         return False
@@ -84,7 +84,7 @@ def is_nonpositive(value: ir.Scalar) -> bool:
     return (peak.op, peak.detail, peak.args) == ("reduce", "maximum", (element,))
 
 
-def cost(value: ir.Scalar) -> int:
+def cost(value: ops.Scalar) -> int:
     """Roughly how many instructions one vector of the value takes."""
     if value.op in ("constant", "scalar", "parameter"):
         return 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from framejit.compiler import ir
+from framejit.compiler import ops
 from framejit.compiler.cpu import accumulate
 from framejit.compiler.cpu.analysis import others, split_into_passes, transposed_loads
 from framejit.compiler.cpu.builder import LlvmValue
@@ -62,7 +62,7 @@ class Pointwise:
         scope.finish(self.last.stores, self.last.checks)
         return state
 
-    def _tiles(self, across: Var, loads: list[ir.Scalar]) -> None:
+    def _tiles(self, across: Var, loads: list[ops.Scalar]) -> None:
         """Transpose the loads into small tiles first, so that both sides use whole cache lines."""
         k, root, along = self.k, self.root, self.along
         outer = others(self.kernel.parallel, [along, across])
@@ -95,7 +95,7 @@ class Pointwise:
             pieces(Stretch(scope, band.index, k.constant(0), length), _TILE_LENGTH, tile, [])
 
     def _fill(
-        self, piece: Stretch, across: Var, top: LlvmValue, height: LlvmValue, tiles: dict[ir.Scalar, LlvmValue]
+        self, piece: Stretch, across: Var, top: LlvmValue, height: LlvmValue, tiles: dict[ops.Scalar, LlvmValue]
     ) -> None:
         k, side = self.k, min(self.k.target.lanes(), 8)
         ragged = {v: (piece.scope.index(v.size) % side).constant != 0 for v in (across, self.along)}

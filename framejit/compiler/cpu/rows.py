@@ -7,7 +7,7 @@ import functools
 import torch
 
 from framejit.compiler import index as indexing
-from framejit.compiler import ir
+from framejit.compiler import ir, ops
 from framejit.compiler.cpu import accumulate
 from framejit.compiler.cpu.analysis import Pass, has_fixed_order, loads, others, split_into_passes
 from framejit.compiler.cpu.builder import F64, I1, LlvmValue
@@ -30,14 +30,15 @@ from framejit.compiler.cpu.nest import (
 from framejit.compiler.cpu.scope import Scope
 from framejit.compiler.cpu.scratch import Scratch
 from framejit.compiler.index import Index, Var
+from framejit.support.dtypes import HALVES
 
 _RUN = 32  # how many terms a lane adds up before they go into the total
 _BARRIER_COST = 8192  # in elements
 _LONGEST_BUFFERED_ROW = 1 << 18
 
 
-def _buffer_dtype(value: ir.Scalar) -> torch.dtype:
-    return torch.float32 if value.dtype in ir.HALVES else value.dtype
+def _buffer_dtype(value: ops.Scalar) -> torch.dtype:
+    return torch.float32 if value.dtype in HALVES else value.dtype
 
 
 class Rows:
@@ -135,7 +136,7 @@ class Rows:
     def _position(self, line: LlvmValue, scope: Scope) -> LlvmValue:
         return line * self.line_length + scope.index(self.along)
 
-    def _buffer(self, value: ir.Scalar) -> LlvmValue:
+    def _buffer(self, value: ops.Scalar) -> LlvmValue:
         return self.buffers[value].of(self.row_team.member)
 
     def _plan_prefetches(self) -> list[tuple[Pass, ir.Argument, Index]]:
@@ -145,7 +146,7 @@ class Rows:
         if not kernel.parallel or len(self.passes) < 2 or not fits_cache:
             return []
         streams = [(load.detail, index) for load, index in loads(kernel.values) if not load.inputs]
-        streams += [(store.target, store.address) for store in kernel.stores if not ir.indirect_values(store.address)]
+        streams += [(store.target, store.address) for store in kernel.stores if not ops.indirect_values(store.address)]
         planned: list[tuple[Pass, ir.Argument, Index]] = []
         for argument, index in dict.fromkeys(streams):
             next_row = indexing.stride(index, kernel.parallel[-1])
@@ -161,7 +162,7 @@ class Rows:
             for offset in range(0, width * argument.dtype.itemsize, CACHE_LINE):
                 k.prefetch(k.offset(address, offset), level=2)
 
-    def _join(self, reduction: ir.Scalar, total: LlvmValue) -> LlvmValue:
+    def _join(self, reduction: ops.Scalar, total: LlvmValue) -> LlvmValue:
         """Give every thread the total of all, combined in thread order, if they share the row."""
         k = self.k
         if self.together.constant == 0:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from framejit.compiler import index as indexing
-from framejit.compiler import ir
+from framejit.compiler import ir, ops
 from framejit.compiler.cpu import operations, vector_math
 from framejit.compiler.cpu.builder import F64, I1, I32, I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.elements import convert, held_type, narrow, stored_type, widen
@@ -30,9 +30,9 @@ class Lanes(NamedTuple):
     mask: LlvmValue | None
 
 
-def needed(wanted: Iterable[ir.Scalar], known: Container[ir.Scalar]) -> list[ir.Scalar]:
+def needed(wanted: Iterable[ops.Scalar], known: Container[ops.Scalar]) -> list[ops.Scalar]:
     """What must be computed to get the wanted values from the known ones, each after its inputs."""
-    found: dict[ir.Scalar, None] = {}
+    found: dict[ops.Scalar, None] = {}
     stack = [value for value in wanted if value not in known]
     while stack:
         missing = [source for source in stack[-1].inputs if source not in known and source not in found]
@@ -58,7 +58,7 @@ class Scope:
     def __init__(self, k: KernelFunction, kernel: ir.Kernel, first_argument: int = 0) -> None:
         self.k, self.kernel = k, kernel
         self.lanes: Lanes | None = None
-        self.values: dict[ir.Scalar, LlvmValue] = {}
+        self.values: dict[ops.Scalar, LlvmValue] = {}
         self._first_argument = first_argument
         first_size = first_argument + len(kernel.arguments)
         self._first_scalar = first_size + len(kernel.sizes)
@@ -96,16 +96,16 @@ class Scope:
 
     # Values
 
-    def value(self, wanted: ir.Scalar) -> LlvmValue:
+    def value(self, wanted: ops.Scalar) -> LlvmValue:
         for value in needed([wanted], self.values):
             self.values[value] = self._compute(value)
         return self.values[wanted]
 
-    def vector(self, wanted: ir.Scalar) -> LlvmValue:
+    def vector(self, wanted: ops.Scalar) -> LlvmValue:
         """The value in every lane, even if it is the same in all."""
         return self.k.splat(self.value(wanted), self.lanes.width if self.lanes else 1)
 
-    def _compute(self, value: ir.Scalar) -> LlvmValue:
+    def _compute(self, value: ops.Scalar) -> LlvmValue:
         k, args = self.k, [self.values[arg] for arg in value.args]
         match value.op, value.index:
             case "constant", _:
@@ -174,7 +174,7 @@ class Scope:
         return None if step is None else (self.index(index), step)
 
     def _is_gathered(self, index: Index) -> bool:
-        return any(self.value(value).type.lanes > 1 for value in ir.indirect_values(index))
+        return any(self.value(value).type.lanes > 1 for value in ops.indirect_values(index))
 
     def _nonnegative(self, index: Index) -> LlvmValue:
         k = self.k
@@ -190,7 +190,7 @@ class Scope:
     def pointer(self, argument: ir.Argument) -> LlvmValue:
         return self.k.argument(self._first_argument + argument.position)
 
-    def stored(self, load: ir.Scalar) -> LlvmValue:
+    def stored(self, load: ops.Scalar) -> LlvmValue:
         """What a load reads, in its form in memory."""
         assert load.index is not None
         k, index, pointer, element = self.k, load.index, self.pointer(load.detail), stored_type(load.dtype)
@@ -262,7 +262,7 @@ class Scope:
             result = k.shuffle(result, window(start), lanes)
         return result
 
-    def finish(self, stores: Sequence[ir.Store], checks: Sequence[ir.Scalar] = ()) -> None:
+    def finish(self, stores: Sequence[ir.Store], checks: Sequence[ops.Scalar] = ()) -> None:
         """Do the stores and checks, after all loads, since a kernel may overwrite the element that it reads."""
         for value in ir.roots(stores, checks):
             self.value(value)

@@ -12,7 +12,8 @@ from framejit.compiler.gpu import spelling
 from framejit.compiler.gpu.space import Space
 from framejit.compiler.gpu.tiling import Tiling
 from framejit.compiler.index import Index, Var
-from framejit.compiler.ir import Mode, Scalar, Store, indirect_values
+from framejit.compiler.ir import Mode, Store
+from framejit.compiler.ops import Scalar, indirect_values
 
 Effect = Store | Scalar  # a value is a check
 

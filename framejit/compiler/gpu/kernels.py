@@ -19,7 +19,8 @@ from framejit.compiler.gpu.function import Effect, Function, masked, needs_of
 from framejit.compiler.gpu.space import Space
 from framejit.compiler.gpu.tiling import Tiling
 from framejit.compiler.index import symbol, var
-from framejit.compiler.ir import Argument, Kernel, Mode, Scalar, Store
+from framejit.compiler.ir import Argument, Kernel, Mode, Store
+from framejit.compiler.ops import Scalar
 
 
 class Phase(NamedTuple):

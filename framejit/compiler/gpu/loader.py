@@ -15,7 +15,8 @@ from framejit.compiler.gpu.launcher import Launcher
 from framejit.compiler.gpu.replay import Program, replayed
 from framejit.compiler.gpu.target import TARGET
 from framejit.compiler.index import hint
-from framejit.compiler.ir import Kernel, ScalarArgument
+from framejit.compiler.ir import Kernel
+from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.pipeline import schedule_graph
 from framejit.compiler.runtime.loader import write_blueprint
 from framejit.compiler.runtime.program import ProgramWriter

@@ -9,7 +9,8 @@ import torch
 
 from framejit.compiler import index as indexing
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Size, Var, at_most
-from framejit.compiler.ir import HALVES, MATH, Scalar, dtype_name
+from framejit.compiler.ops import MATH, Scalar
+from framejit.support.dtypes import HALVES, dtype_name
 
 _POINTEES = {
     torch.bool: "i1",

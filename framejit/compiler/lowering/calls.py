@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from framejit.compiler.index import Expr, Size
-from framejit.compiler.ir import ScalarArgument
 from framejit.compiler.layout import Layout, same_strides
 from framejit.compiler.lowering.context import Context
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.symbols import Symbols
+from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.program import CallNode, viewed
 from framejit.compiler.schedule import Binding, Buffer, Call, Kind, View
 from framejit.support.nested import leaves, map_leaves

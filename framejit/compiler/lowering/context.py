@@ -11,7 +11,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Expr, Index, Var, at_most, dot, hint, product, var
-from framejit.compiler.ir import Mode, Scalar, ScalarArgument, Store, in_order
+from framejit.compiler.ir import Mode, Store
 from framejit.compiler.layout import (
     Layout,
     Sizes,
@@ -25,6 +25,7 @@ from framejit.compiler.layout import (
 )
 from framejit.compiler.lowering.operand import Operand, Storage
 from framejit.compiler.lowering.registry import LOWERINGS
+from framejit.compiler.ops import Scalar, ScalarArgument, in_order
 from framejit.compiler.program import Function, Loop, Program, TemplateNode
 from framejit.compiler.schedule import Buffer, Kind, Template, TemplateLaunch, View
 from framejit.compiler.target import Target
@@ -299,7 +300,7 @@ class Context:
 def _fits(number: Scalar, dtype: torch.dtype) -> Scalar:
     """Whether eager converts a float64 or an int64 to a dtype without raising."""
     is_float = number.dtype.is_floating_point
-    holds_any_int = dtype in (torch.float32, torch.bfloat16)
+    holds_any_int = dtype.is_floating_point and torch.finfo(dtype).max > 1 << 63
     if dtype in (torch.bool, torch.float64, number.dtype) or (holds_any_int and not is_float):
         return ops.TRUE
     wide = ops.cast(number, torch.float64)

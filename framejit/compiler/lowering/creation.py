@@ -8,10 +8,11 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Expr, Index, at_most
-from framejit.compiler.ir import FLOATS, INTEGERS, Scalar
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
+from framejit.compiler.ops import Scalar
+from framejit.support.dtypes import FLOATS, INTEGERS
 
 
 def _filled(cx: Context, number: Number, options: dict[str, Any]) -> Operand:

@@ -9,11 +9,10 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Expr
-from framejit.compiler.ir import FLOATS, HALVES, Scalar
 from framejit.compiler.lowering.context import Number, require
 from framejit.compiler.lowering.operand import Operand
-
-REALS = FLOATS | HALVES
+from framejit.compiler.ops import Scalar
+from framejit.support.dtypes import HALVES
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -13,7 +13,6 @@ import torch
 from torch import fx
 
 from framejit.compiler.index import Expr, hint
-from framejit.compiler.ir import DTYPES, ScalarArgument
 from framejit.compiler.layout import Layout, dense_strides, is_nested, same_strides
 from framejit.compiler.lowering.calls import Calls, Flag, Opaque, fits_buffer
 from framejit.compiler.lowering.context import Context, Unsupported, require
@@ -22,9 +21,11 @@ from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import LOWERINGS
 from framejit.compiler.lowering.results import Results
 from framejit.compiler.lowering.views import REPEATING_VIEWS, RESHAPES, SIZE, STRIDE, VIEWS, count_readers
+from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.program import Program
 from framejit.compiler.target import Target
 from framejit.operators import traits
+from framejit.support.dtypes import DTYPES
 from framejit.support.nested import leaves, map_leaves
 
 _WRITE, _CAT = torch.ops.aten.copy_.default, torch.ops.aten.cat.default

@@ -13,13 +13,15 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, hint, product
-from framejit.compiler.ir import FLOATS, NUMBERS, Mode, Scalar
+from framejit.compiler.ir import Mode
 from framejit.compiler.layout import Layout, Sizes, positions
 from framejit.compiler.lowering.context import Context, Number, Position, require, variables
 from framejit.compiler.lowering.elements import equal, wrap_dim
 from framejit.compiler.lowering.movement import replaced
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
+from framejit.compiler.ops import Scalar
+from framejit.support.dtypes import FLOATS, NUMBERS
 
 Lookup = Callable[[Sequence[Index]], Index]
 

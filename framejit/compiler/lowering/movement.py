@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, maximum, minimum
-from framejit.compiler.ir import Scalar, indirect_values
 from framejit.compiler.layout import Sizes, extent, is_dense, is_nested, positions, unravel
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.elements import wrap_dim
 from framejit.compiler.lowering.operand import Operand, Patch
 from framejit.compiler.lowering.registry import lowering
+from framejit.compiler.ops import Scalar, indirect_values
 
 # An inlined `cat` evaluates every piece for every element.
 _MAX_INLINED_PIECES = 3

@@ -13,13 +13,14 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, exact_quotient
-from framejit.compiler.ir import FLOATS, HALVES, Scalar
 from framejit.compiler.layout import Layout, Sizes, positions
 from framejit.compiler.lowering.context import Context, Number, require
-from framejit.compiler.lowering.elements import REALS, arithmetic_dtype, differs, equal, exp, log, rsqrt, widen
+from framejit.compiler.lowering.elements import arithmetic_dtype, differs, equal, exp, log, rsqrt, widen
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.lowering.rows import Rows
+from framejit.compiler.ops import Scalar
+from framejit.support.dtypes import FLOATS, HALVES, REALS
 
 _NO_REDUCTION, _MEAN = 0, 1
 

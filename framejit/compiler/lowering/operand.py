@@ -11,8 +11,8 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, atoms, dot, fixed_part, hint, minimum, product, substitute
-from framejit.compiler.ir import Scalar, in_order, indirect_values
 from framejit.compiler.layout import Layout, Sizes, affine_strides, positions, unravel
+from framejit.compiler.ops import Scalar, in_order, indirect_values
 from framejit.compiler.schedule import Buffer, View
 
 # Operations that cost about as much as the load that would replace them.

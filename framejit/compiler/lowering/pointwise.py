@@ -11,11 +11,9 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Expr, hint, product
-from framejit.compiler.ir import BOOLS, DTYPES, FLOATS, HALVES, INTEGERS, MATH, Scalar, ScalarArgument
 from framejit.compiler.layout import positions
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.elements import (
-    REALS,
     arithmetic_dtype,
     common_dtype,
     differs,
@@ -31,7 +29,8 @@ from framejit.compiler.lowering.elements import (
 )
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
-from framejit.compiler.ops import apply, cast, where
+from framejit.compiler.ops import MATH, Scalar, ScalarArgument, apply, cast, where
+from framejit.support.dtypes import BOOLS, DTYPES, FLOATS, HALVES, INTEGERS, REALS
 
 _Formula = TypeVar("_Formula", bound=Callable[..., Scalar])
 NOT_BOOL = DTYPES - BOOLS

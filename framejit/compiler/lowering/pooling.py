@@ -13,14 +13,15 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, exact_quotient, hint, maximum, minimum, product
-from framejit.compiler.ir import Scalar
 from framejit.compiler.layout import Layout, Sizes, dense_strides, dim_order, unravel
 from framejit.compiler.lowering.context import Context, Position, require
-from framejit.compiler.lowering.elements import REALS, equal, is_nan, widen
+from framejit.compiler.lowering.elements import equal, is_nan, widen
 from framejit.compiler.lowering.indexing import lookup, scattered_sum
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.lowering.rows import Rows
+from framejit.compiler.ops import Scalar
+from framejit.support.dtypes import REALS
 
 _UNROLLED_WINDOW = 9
 

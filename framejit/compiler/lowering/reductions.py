@@ -10,12 +10,13 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import at_most, dot
-from framejit.compiler.ir import BOOLS, FLOATS, Scalar
 from framejit.compiler.lowering.context import Context, Number, require
-from framejit.compiler.lowering.elements import REALS, arithmetic_dtype, equal, exp, is_nan, log, widen, wrap_dim
+from framejit.compiler.lowering.elements import arithmetic_dtype, equal, exp, is_nan, log, widen, wrap_dim
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.lowering.rows import Rows
+from framejit.compiler.ops import Scalar
+from framejit.support.dtypes import BOOLS, FLOATS, REALS
 
 Dims = Sequence[int] | int | None
 

@@ -9,13 +9,14 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, exact_quotient, hint, maximum, minimum
-from framejit.compiler.ir import Scalar
 from framejit.compiler.layout import Layout, Sizes, dim_order
 from framejit.compiler.lowering import elements
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.movement import replaced
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
+from framejit.compiler.ops import Scalar
+from framejit.support.dtypes import REALS
 
 _MOST_SELECTED_COLUMNS = 8
 
@@ -23,7 +24,7 @@ _MOST_SELECTED_COLUMNS = 8
 @lowering("upsample_nearest2d")
 def enlarge(cx: Context, x: Operand, sizes: Sizes, *scales: object) -> Operand:
     """Only by powers of two: for other factors, eager finds the source pixel with a rounded float."""
-    require(x.rank == 4 and x.dtype in elements.REALS)
+    require(x.rank == 4 and x.dtype in REALS)
     factor, across = (exact_quotient(new, old) for new, old in zip(cx.result.sizes[2:], x.sizes[2:], strict=True))
     require(factor == across and factor in (2, 4, 8) and all(scale in (None, factor) for scale in scales))
     assert factor is not None
@@ -67,7 +68,7 @@ def _stretched(cx: Context, x: Operand, dim: int, aligns_corners: bool, scale: f
 
 def _pad_with_pixels(reflects: bool, cx: Context, x: Operand, pad: Sequence[Index]) -> Operand:
     first = x.rank - len(pad) // 2
-    require(first in (1, 2) and x.dtype in elements.REALS and all(isinstance(n, int) and n >= 0 for n in pad))
+    require(first in (1, 2) and x.dtype in REALS and all(isinstance(n, int) and n >= 0 for n in pad))
     require(all(at_most(1, size) for size in x.sizes))
     for size, before, after in zip(reversed(x.sizes), pad[::2], pad[1::2], strict=False):
         if reflects:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from framejit.compiler.index import hint
-from framejit.compiler.ir import DTYPES
 from framejit.compiler.layout import Layout, extent, is_nested, same_strides
 from framejit.compiler.lowering.calls import Calls
 from framejit.compiler.lowering.context import Context, fills
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.program import CallNode
 from framejit.compiler.schedule import Buffer, Call, Kind, View
+from framejit.support.dtypes import DTYPES
 
 aten = torch.ops.aten
 

@@ -9,11 +9,11 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, dot, hint, product
-from framejit.compiler.ir import Scalar
 from framejit.compiler.layout import Layout, Sizes, dim_order, positions
 from framejit.compiler.lowering.context import Context, Position, require, variables
 from framejit.compiler.lowering.elements import maximum, wrap_dim
 from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.ops import Scalar
 
 _UNROLLED = 3  # elements
 

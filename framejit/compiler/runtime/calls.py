@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from framejit.compiler import index as indexing
 from framejit.compiler.index import Expr, Index, Size
-from framejit.compiler.ir import ScalarArgument
+from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.runtime.blueprint import Snippet
 from framejit.compiler.runtime.program import Named
 from framejit.compiler.schedule import Buffer, Call, View

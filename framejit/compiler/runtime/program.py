@@ -13,7 +13,7 @@ import torch
 from framejit.compiler import index as indexing
 from framejit.compiler.cpu.engine import LoadedCode
 from framejit.compiler.index import Apply, Atom, Index, Size
-from framejit.compiler.ir import ScalarArgument
+from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.runtime import _launcher
 from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
 from framejit.compiler.schedule import Binding, Buffer, Kind, Pointer, Schedule

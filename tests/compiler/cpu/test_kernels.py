@@ -15,6 +15,7 @@ from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.kernels import write_kernel
 from framejit.compiler.cpu.target import INSTRUCTION_SETS, current_target
 from framejit.compiler.ops import apply
+from framejit.support.dtypes import DTYPES
 from tests.helpers.hand_kernels import build, prepare, run, threads
 
 
@@ -212,16 +213,16 @@ def test_empty_dims(sizes, symbolic):
     out.check(torch.zeros(sizes[0]))
 
 
-@pytest.mark.parametrize("source", sorted(ir.DTYPES, key=str), ids=str)
+@pytest.mark.parametrize("source", sorted(DTYPES, key=str), ids=str)
 def test_casts_round_and_wrap_as_eager_does(source):
     def body(x, *rest):
         *outs, i = rest
         return [out.store(i, ops.cast(x[i], out.argument.dtype)) for out in outs]
 
     x = torch.tensor([0, -0.0, 0.5, -1.5, 2.5, 100.7, -127, 257, 1001.3, 32767, 2049, 1e-40]).to(source)
-    outs = [torch.empty(len(x), dtype=dtype) for dtype in ir.DTYPES]
+    outs = [torch.empty(len(x), dtype=dtype) for dtype in DTYPES]
     run(body, [x, *outs], x.shape)
-    assert_close(outs, [x.to(dtype) for dtype in ir.DTYPES], atol=0, rtol=0)
+    assert_close(outs, [x.to(dtype) for dtype in DTYPES], atol=0, rtol=0)
 
 
 def test_results_are_the_same_from_run_to_run():

@@ -14,6 +14,7 @@ from framejit.compiler.gpu import tiling, toolchain
 from framejit.compiler.gpu.contract import Parameter, Source
 from framejit.compiler.gpu.launcher import Launcher
 from framejit.compiler.ops import apply
+from framejit.support.dtypes import DTYPES
 from tests.helpers.gpu import CompilingInterpreter, needs_cuda, real_gpu, run
 from tests.helpers.hand_kernels import build
 
@@ -195,14 +196,14 @@ def test_sums_along_either_dim_even_if_empty(gpu, sizes, symbolic):
         out.check(x.sum(dim))
 
 
-@pytest.mark.parametrize("source", sorted(ir.DTYPES, key=str), ids=str)
+@pytest.mark.parametrize("source", sorted(DTYPES, key=str), ids=str)
 def test_casts_round_and_wrap_as_eager_does(gpu, source):
     def body(x, *rest):
         *outs, i = rest
         return [out.store(i, ops.cast(x[i], out.argument.dtype)) for out in outs]
 
     x = torch.tensor([0, -0.0, 0.5, -1.5, 2.5, 100.7, -127, 257, 259, 1001.3, 32000, 2049, 1e-40]).to(source)
-    dtypes = sorted(ir.DTYPES, key=str)
+    dtypes = sorted(DTYPES, key=str)
     outs = [torch.empty(len(x), dtype=dtype) for dtype in dtypes]
     run(gpu, body, [x, *outs], x.shape)
     assert_close(outs, [x.to(dtype) for dtype in dtypes], atol=0, rtol=0)
@@ -218,10 +219,10 @@ _EAGER_NAMES |= {"fma": lambda a, b, c: a * b + c}
     "dtype", [torch.float32, torch.float64, torch.int64, torch.int8, torch.uint8, torch.bool], ids=str
 )
 def test_every_operation(gpu, dtype):
-    names = sorted(name for name, (_, dtypes) in ir.OPERATIONS.items() if dtype in dtypes)
+    names = sorted(name for name, (_, dtypes) in ops.OPERATIONS.items() if dtype in dtypes)
 
     def body(a, b, out, i):
-        values = [apply(name, *(a[i], b[i], a[i])[: ir.OPERATIONS[name][0]]) for name in names]
+        values = [apply(name, *(a[i], b[i], a[i])[: ops.OPERATIONS[name][0]]) for name in names]
         return [out.store((row, i), ops.cast(value, dtype)) for row, value in enumerate(values)]
 
     floats = [0, -0.0, 0.5, -2.5, 1e-40, 80, math.inf, -math.inf, math.nan]
@@ -230,7 +231,7 @@ def test_every_operation(gpu, dtype):
     out = torch.empty(len(names), len(a), dtype=dtype)
     run(gpu, body, [a, b, out], a.shape)
     for name, actual in zip(names, out, strict=True):
-        expected = (_EAGER_NAMES.get(name) or getattr(torch, name))(*(a, b, a)[: ir.OPERATIONS[name][0]]).to(dtype)
+        expected = (_EAGER_NAMES.get(name) or getattr(torch, name))(*(a, b, a)[: ops.OPERATIONS[name][0]]).to(dtype)
         assert_close(actual, expected, equal_nan=True, atol=1e-44 * dtype.is_floating_point, rtol=2e-6, msg=name)
         if name not in ("maximum", "minimum"):  # of two zeros, eager's devices give different ones
             assert torch.equal(actual[expected == 0].signbit(), expected[expected == 0].signbit()), name

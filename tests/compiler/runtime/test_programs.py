@@ -17,7 +17,7 @@ from framejit.compiler.schedule import Binding, Buffer, Call, Kind, Launch, Poin
 from tests.helpers.hand_kernels import CPU, load, threads
 
 aten = torch.ops.aten
-SIZE, FACTOR = index.symbol("n", 0, 8), ir.ScalarArgument("factor")
+SIZE, FACTOR = index.symbol("n", 0, 8), ops.ScalarArgument("factor")
 SOURCE, RESULT = (ir.Argument(position, torch.float32) for position in range(2))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._ops import OpOverload
 
 from framejit.aten.record.builder import Builder
@@ -14,12 +13,9 @@ from framejit.aten.record.values import TapeValue
 from framejit.operators import traits, written_arguments
 from framejit.shapes import CannotInfer
 from framejit.shapes.torch_messages import refusing
+from framejit.support.dtypes import DTYPES
 from framejit.support.nested import leaves, tensors_in
 
-_GENERATED_DTYPES = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-}
 _MISTAKES = (AttributeError, NameError, TypeError)  # in a decomposition, unlike torch's refusal of a symbolic size
 
 
@@ -29,7 +25,7 @@ def record_decomposed(recorder: Builder, op: OpOverload, args: Any, kwargs: Any)
     if generates_code is None or (decomposition := decomposition_of(op)) is None or generates_code(op):
         return NotImplemented
     must_call_aten = tape.origin.should_fallback or traits(op).name in recorder.consumer.fallbacks
-    if must_call_aten or not all(tensor.dtype in _GENERATED_DTYPES for tensor in tensors_in(args)):
+    if must_call_aten or not all(tensor.dtype in DTYPES for tensor in tensors_in(args)):
         return NotImplemented
     expected = recorder.shapes.run_operator(op, args, kwargs)
     written = [memory.alias(tensor).storage for tensor in written_arguments(op, args, kwargs)]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from framejit.support.dtypes import HALVES
 from framejit.support.nested import map_leaves
 from framejit.torch_internals.functions import borrowed_decomposition
 
@@ -32,7 +33,7 @@ def decomposition_of(op: OpOverload) -> Decomposition | None:
 
 
 def widened(item: Any) -> Any:
-    return item.float() if isinstance(item, torch.Tensor) and item.dtype in (torch.float16, torch.bfloat16) else item
+    return item.float() if isinstance(item, torch.Tensor) and item.dtype in HALVES else item
 
 
 def decomposes(*ops: OpOverload, widen: bool = True) -> Callable[[Decomposition], Decomposition]:

@@ -13,10 +13,10 @@ from framejit.compiler.cpu.attention.backward import AttentionBackward
 from framejit.compiler.cpu.attention.forward import Attention
 from framejit.compiler.cpu.matmul.lowering import require_broadcast, require_floats, require_no_faster_library, widened
 from framejit.compiler.index import hint, var
-from framejit.compiler.ir import Scalar
 from framejit.compiler.layout import dim_order
 from framejit.compiler.lowering.context import Context, Number, Position, Unsupported, require
 from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.ops import Scalar
 from framejit.compiler.program import Function
 from framejit.compiler.schedule import View
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from framejit.compiler import ir, ops
+from framejit.compiler import ops
 from framejit.compiler.cpu import vector_math
 from framejit.compiler.cpu.builder import I64, PTR, Int, LlvmValue, Type
 from framejit.compiler.cpu.function import KernelFunction
@@ -89,11 +89,11 @@ def _clear_unless_moderate(f: KernelFunction, matrix: Matrix, rows: Int, columns
         f.store(f.constant(0), flag)
 
 
-def _is_side_input(value: ir.Scalar) -> bool:
-    return all(source.op != "parameter" for source in ir.in_order([value]))
+def _is_side_input(value: ops.Scalar) -> bool:
+    return all(source.op != "parameter" for source in ops.in_order([value]))
 
 
-def _visibility(score: ir.Scalar) -> ir.Scalar:
+def _visibility(score: ops.Scalar) -> ops.Scalar:
     """A condition, known before the product is, without which the score is minus infinity."""
     hidden = ops.constant(-math.inf, score.dtype)
     if score.op == "where" and _is_side_input(score.args[0]):
@@ -111,7 +111,7 @@ def _head_scope(helper: KernelFunction, call: TemplateCall) -> Scope:
     return call.scope(helper).at(dict(zip(call.inlined.parallel[:2], helper.parameters[1:3], strict=True))).hoist()
 
 
-def _write_score(f: KernelFunction, call: TemplateCall, vector: Type, result: ir.Scalar) -> LlvmValue:
+def _write_score(f: KernelFunction, call: TemplateCall, vector: Type, result: ops.Scalar) -> LlvmValue:
     helper = f.helper(_BLOCK_PARAMETERS)
     block, _, _, first_query, queries, first_key, keys = helper.parameters
     outer, (query_variable, key_variable) = _head_scope(helper, call), call.inlined.parallel[2:]
@@ -128,7 +128,7 @@ def _write_score(f: KernelFunction, call: TemplateCall, vector: Type, result: ir
     return helper.address
 
 
-def _write_reach(f: KernelFunction, call: TemplateCall, lanes: int, visible: ir.Scalar) -> LlvmValue:
+def _write_reach(f: KernelFunction, call: TemplateCall, lanes: int, visible: ops.Scalar) -> LlvmValue:
     """It searches from the last key and the last query, so it ends at once if little is hidden."""
     helper = f.helper(_BLOCK_PARAMETERS)
     count, _, _, first_query, queries, first_key, keys = helper.parameters

@@ -16,12 +16,13 @@ from framejit.compiler import ops
 from framejit.compiler.cpu.attention.forward import Attention
 from framejit.compiler.cpu.attention.lowering import attend, side_input
 from framejit.compiler.index import product
-from framejit.compiler.ir import FLOATS, Scalar
 from framejit.compiler.layout import Layout, Sizes
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import LOWERINGS, overloads
+from framejit.compiler.ops import Scalar
 from framejit.operators import Cost, traits
+from framejit.support.dtypes import FLOATS
 
 aten = torch.ops.aten
 

@@ -26,11 +26,11 @@ from framejit.compiler.cpu.convolution.weight_gradient import WeightGradient
 from framejit.compiler.cpu.matmul.lowering import product, require_floats, require_no_faster_library, widened, with_dim
 from framejit.compiler.index import Index, at_most, dot, hint
 from framejit.compiler.index import product as product_of
-from framejit.compiler.ir import Scalar
 from framejit.compiler.layout import Layout, Sizes, dense_strides, is_dense, positions
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
+from framejit.compiler.ops import Scalar
 from framejit.compiler.schedule import Template, View
 
 _MOST_UNROLLED_TAPS, _MOST_SUMMED_TAPS, _MOST_SUMMED_FILTERS = 9, 49, 4

@@ -12,11 +12,11 @@ from framejit.compiler.cpu.convolution.patches import Window
 from framejit.compiler.cpu.matmul.lowering import product, widened, with_dim
 from framejit.compiler.index import Index, hint
 from framejit.compiler.index import product as product_of
-from framejit.compiler.ir import Scalar
 from framejit.compiler.layout import Layout, Sizes, is_dense
 from framejit.compiler.lowering.context import Context, Position
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
+from framejit.compiler.ops import Scalar
 
 FEWEST_PIXELS_ALONE = 128  # images with fewer are multiplied together
 

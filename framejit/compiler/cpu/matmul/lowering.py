@@ -12,10 +12,11 @@ from framejit.compiler import ops
 from framejit.compiler.cpu.matmul.template import Matmul
 from framejit.compiler.cpu.target import current_target
 from framejit.compiler.index import Index, hint
-from framejit.compiler.ir import FLOATS, HALVES, Scalar
 from framejit.compiler.layout import Layout, dim_order
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.ops import Scalar
+from framejit.support.dtypes import FLOATS, HALVES
 
 # A product this shallow is written out as a formula: always, and where its matrices are tiny.
 _ALWAYS_UNROLLED, _UNROLLED_IF_TINY = 2, 8

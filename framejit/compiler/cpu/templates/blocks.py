@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
-
-from framejit.compiler.cpu.builder import F16, F32, I16, I64, Int, LlvmValue, Type
-from framejit.compiler.cpu.elements import widen
+from framejit.compiler.cpu.builder import F32, I64, Int, LlvmValue, Type
+from framejit.compiler.cpu.elements import stored_type, widen
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.nest import CACHE_LINE, round_up
 from framejit.compiler.cpu.templates.routine import routine
+from framejit.support.dtypes import HALVES
 
 _ROWS_PREFETCHED = 8
-_HALVES = {F16: torch.float16, I16: torch.bfloat16}
+_HALVES = {stored_type(dtype): dtype for dtype in HALVES}
 
 
 def computed(element: Type) -> Type:

@@ -1,0 +1,21 @@
+"""The dtypes that kernels are generated for.
+
+A new storage format is a member of `HALVES`, its conversions in `compiler/cpu/elements.py`, and a name in
+`compiler/gpu/spelling.py`.
+"""
+
+from __future__ import annotations
+
+import torch
+
+HALVES = frozenset({torch.float16, torch.bfloat16})  # only stored: they are computed in float32
+FLOATS = frozenset({torch.float32, torch.float64})
+INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+BOOLS = frozenset({torch.bool})
+NUMBERS = FLOATS | INTEGERS
+DTYPES = HALVES | NUMBERS | BOOLS
+REALS = FLOATS | HALVES
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
