@@ -124,7 +124,7 @@ class _Pipeline:
         return Rerun(
             self._module,
             torch.is_grad_enabled(),
-            switches.read(switches.ALL),
+            switches.read(switches.WRITABLE),
             [at for at in self._aliases if self._real_inputs[at].requires_grad],
             unwritten,
             written,

@@ -499,18 +499,9 @@ static PyObject *set_settings(PyObject *module, PyObject *arguments)
     PyObject *getters, *readers;
     if (!PyArg_ParseTuple(arguments, "SO!", &getters, &PyTuple_Type, &readers))
         return NULL;
-    if (PyBytes_GET_SIZE(getters) / sizeof(Getter) + PyTuple_GET_SIZE(readers) > MAX_SETTINGS)
-        return PyErr_Format(PyExc_ValueError, "more than %d settings", MAX_SETTINGS);
     Py_XSETREF(state_getters, Py_NewRef(getters));
     Py_XSETREF(state_readers, Py_NewRef(readers));
     Py_RETURN_NONE;
-}
-
-static PyObject *current_settings(PyObject *module, PyObject *unused)
-{
-    uint8_t settings[MAX_SETTINGS];
-    Py_ssize_t count = read_settings(settings);
-    return count < 0 ? NULL : PyBytes_FromStringAndSize((const char *)settings, count);
 }
 
 static PyObject *tensors_meet(PyObject *module, PyObject *arguments)
@@ -529,7 +520,6 @@ static PyModuleDef module_definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"set_markers", set_markers, METH_VARARGS},
                                  {"set_settings", set_settings, METH_VARARGS},
-                                 {"current_settings", current_settings, METH_NOARGS},
                                  {"tensors_meet", tensors_meet, METH_VARARGS},
                                  {NULL}},
 };

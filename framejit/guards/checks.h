@@ -2,6 +2,7 @@
 #ifndef FRAMEJIT_CHECKS_H
 #define FRAMEJIT_CHECKS_H
 
+#include "torch_internals/switch_reader.h"
 #include "torch_internals/tensor_view.h"
 
 /* The class instructions.Weak: inside a constant, it stands for the very object that it refers to. */
@@ -203,42 +204,14 @@ static int any_meet(PyObject *const *values, const int64_t *chosen, Py_ssize_t c
     return status;
 }
 
-/* torch's settings, a byte each: first those that a C++ getter gives, then those that `function(argument)` gives. */
-typedef struct {
-    uint8_t (*get)(uintptr_t, uintptr_t, uintptr_t);
-    uintptr_t arguments[3];
-} Getter;
-
-static PyObject *state_getters; /* bytes that hold an array of Getter */
-static PyObject *state_readers; /* a tuple of (function, argument) */
-
-#define MAX_SETTINGS 64
-
-/* Returns how many bytes it wrote, or -1 with an exception set. */
-static Py_ssize_t read_settings(uint8_t *settings)
-{
-    const Getter *getters = (const Getter *)PyBytes_AS_STRING(state_getters);
-    Py_ssize_t count = PyBytes_GET_SIZE(state_getters) / sizeof(Getter);
-    for (Py_ssize_t i = 0; i < count; i++)
-        settings[i] = getters[i].get(getters[i].arguments[0], getters[i].arguments[1], getters[i].arguments[2]);
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(state_readers); i++) {
-        PyObject *reader = PyTuple_GET_ITEM(state_readers, i);
-        PyObject *number = PyObject_CallOneArg(PyTuple_GET_ITEM(reader, 0), PyTuple_GET_ITEM(reader, 1));
-        if (!number)
-            return -1;
-        settings[count++] = (uint8_t)PyLong_AsLong(number);
-        Py_DECREF(number);
-    }
-    return count;
-}
+/* The two halves of switches.all_codes. */
+static PyObject *state_getters, *state_readers;
 
 static int settings_are(PyObject *expected)
 {
-    uint8_t settings[MAX_SETTINGS];
-    Py_ssize_t count = read_settings(settings);
-    if (count < 0)
-        return -1;
-    return count == PyBytes_GET_SIZE(expected) && !memcmp(settings, PyBytes_AS_STRING(expected), count);
+    uint32_t codes[MAX_SWITCHES];
+    Py_ssize_t size = read_switches(state_getters, state_readers, codes);
+    return size < 0 ? -1 : size == PyBytes_GET_SIZE(expected) && !memcmp(codes, PyBytes_AS_STRING(expected), size);
 }
 
 #endif

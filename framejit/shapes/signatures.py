@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from framejit.operators import traits
 from framejit.shapes.contract import CannotInfer
 from framejit.shapes.examples import Example, Extent, Metadata, storage_key
+from framejit.torch_internals.switches import kernel_codes
 
 if TYPE_CHECKING:
     from framejit.shapes.context import ShapeContext
@@ -47,7 +48,7 @@ class Signature(NamedTuple):
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     places: tuple[Place, ...]  # of each tensor argument; empty where they make no difference
-    settings: tuple[object, ...]
+    switches: bytes
 
     def map(self, convert: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments as lists and a dict, with `convert` applied to each item in order."""
@@ -80,7 +81,7 @@ class Call:
         # Overlap decides whether a write is allowed.
         overlaps = known.written and len({storage_key(tensor) for tensor in self.tensors}) < len(self.tensors)
         places = self._places() if known.reads_offset or overlaps else ()
-        self.signature = Signature(op, frozen_args, frozen_kwargs, places, _settings())
+        self.signature = Signature(op, frozen_args, frozen_kwargs, places, kernel_codes())
 
     def _freeze(self, value: Any, is_scalar: bool) -> Any:
         kind = type(value)
@@ -123,18 +124,6 @@ def _with_index(device: torch.device) -> torch.device:
         if accelerator is not None and accelerator.type == device.type:
             return torch.device(device.type, torch.accelerator.current_device_index())
     return device
-
-
-def _settings() -> tuple[object, ...]:
-    """Global state that changes which kernel runs, and so the result's dtype or strides."""
-    return (
-        torch.get_default_dtype(),
-        torch.is_grad_enabled(),
-        torch.get_num_threads() > 1,
-        torch._C._get_mkldnn_enabled(),
-        torch._C._get_cudnn_enabled(),
-        torch._C._get_deterministic_algorithms(),
-    )
 
 
 def dump_result(result: Any) -> bytes:

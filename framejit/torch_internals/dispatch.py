@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 _COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 
 function_mode_count = torch._C._len_torch_function_stack
+function_modes_apply = torch._C._is_torch_function_mode_enabled  # there are some, and they are not switched off
 without_torch_function = torch._C.DisableTorchFunction
 
 
@@ -79,7 +80,7 @@ def has_exact_python_version(function: Any, args: Sequence[Any]) -> bool:
 
 def default_device() -> torch.device | None:
     """The device of `torch.set_default_device`, if that is the only function mode."""
-    mode = torch._C._get_function_stack_at(0) if function_mode_count() == 1 else None
+    mode = torch._C._get_function_stack_at(0) if function_mode_count() == 1 and function_modes_apply() else None
     return mode.device if mode is not None and type(mode).__module__ == "torch.utils._device" else None
 
 

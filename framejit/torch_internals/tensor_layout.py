@@ -135,7 +135,6 @@ def _search() -> Layout:
     # In borrowed memory the data pointer differs from the deleter's context, which lies next to it.
     borrowed = torch.frombuffer(bytearray(8), dtype=torch.uint8).untyped_storage()
     data = _only_offset(_STORAGE_BYTES, 8, [(borrowed._cdata, _words(borrowed.data_ptr()))])
-    data_check = data + 43  # after the DataPtr, the size and three flags
     dtype = in_impl(2, (_payload(tensor.dtype, 1) for tensor in tensors))
     layout = Layout(
         impl=_only_offset(_OBJECT_HEADER + 16, 8, ((id(tensor), _words(tensor._cdata)) for tensor in tensors)),
@@ -146,7 +145,7 @@ def _search() -> Layout:
         device=in_impl(1, (_payload(tensor.device, 2) for tensor in tensors)),
         keys=in_impl(8, (_words(_keys_of(tensor)) for tensor in tensors), dtype + 16),  # the last field
         data=data,
-        copy_on_write=data_check,
+        copy_on_write=_copy_on_write_flag(base, data),
         inline_dims=5,
         special_keys=_SPECIAL_KEYS,
         dense_key=_DENSE_KEY,
@@ -156,6 +155,15 @@ def _search() -> Layout:
     if not layout.requires_grad or not _passes_self_test(layout, base, leaf):
         raise ValueError("torch's tensors are not laid out as expected")
     return layout
+
+
+def _copy_on_write_flag(base: torch.Tensor, data: int) -> int:
+    """Among the flags that follow the DataPtr and the size, the one that a lazy clone sets."""
+    first = data + 40
+    storages = [tensor.untyped_storage() for tensor in (base.clone(), torch._lazy_clone(base.clone()))]
+    return first + _only_offset(
+        8, 1, ((storage._cdata + first, bytes([is_lazy])) for is_lazy, storage in enumerate(storages))
+    )
 
 
 def _passes_self_test(layout: Layout, base: torch.Tensor, leaf: torch.Tensor) -> bool:

@@ -4,11 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from framejit.guards import kinds, torch_state
+from framejit.guards import _evaluator, kinds, torch_state
 from framejit.guards.program import GuardProgram
+from framejit.torch_internals import switches
 
 
 @contextlib.contextmanager
@@ -30,12 +32,22 @@ class Passive(TorchDispatchMode):
 
 
 @pytest.fixture(params=["native", "public"])
-def program(request):
-    settings = torch_state._SETTINGS[:-1]
+def program(request, monkeypatch):
+    reader = switches.all_codes
     if request.param == "public":
-        torch_state._install([each._replace(getter="") for each in settings])
+        public = [each._replace(getter="", returns=switches.Returns.BYTE) for each in switches.ALL]
+        monkeypatch.setattr(switches, "all_codes", switches.Reader.of(public))
+        _evaluator.set_settings(*switches.all_codes)
     yield GuardProgram([kinds.TorchStateIs(torch_state.snapshot())], [])
-    torch_state._install(settings)
+    _evaluator.set_settings(*reader)
+
+
+def toggled(read, write):
+    return lambda: setting(write, not read(), read())
+
+
+def other_thread_count():
+    return setting(torch.set_num_threads, 1 if torch.get_num_threads() > 1 else 2, torch.get_num_threads())
 
 
 def precision(backend):
@@ -56,6 +68,14 @@ def precision(backend):
         (precision(torch.backends.mkldnn), "mkldnn matmul precision", True),
         (precision(torch.backends.cuda), "cuda matmul precision", True),
         (lambda: sdpa_kernel(SDPBackend.MATH), "flash attention", True),
+        (lambda: sdpa_kernel(list(SDPBackend.__members__.values())[1:], True), "order of attention", True),
+        (toggled(cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp), "math att", True),
+        (lambda: setting(torch.set_flush_denormal, True, False), "subnormal", True),
+        (lambda: setting(torch._C._set_deterministic_fill_uninitialized_memory, False, True), "uninitialized", True),
+        (lambda: torch.backends.nnpack.flags(False), "NNPACK", True),
+        (other_thread_count, "several threads", True),
+        (torch._C.DisableTorchFunction, "__torch_function__", True),
+        (torch._C.DisableTorchFunctionSubclass, "__torch_function__", True),
         (lambda: torch.device("meta"), "function mode is now active", True),
         (torch.overrides.BaseTorchFunctionMode, "function mode is now active", False),
         (Passive, "dispatch mode is now active", False),
@@ -86,18 +106,3 @@ def test_transforms_and_tracing_are_obstacles(program):
 def test_settings_belong_to_the_calling_thread(program):
     with torch.no_grad(), ThreadPoolExecutor(1) as pool:
         assert (program(), pool.submit(program).result()) == (None, ())
-
-
-def test_every_native_getter_works():
-    assert [each.name for each in torch_state._SETTINGS if each.getter and torch_state._getter(each) is None] == []
-
-
-def test_current_device_is_guarded_where_there_are_several(program, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    torch_state._install(list(torch_state._thread_settings()))
-    on_first_device = GuardProgram([kinds.TorchStateIs(torch_state.snapshot())], [])
-    assert on_first_device() == ()
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
-    assert on_first_device() is None

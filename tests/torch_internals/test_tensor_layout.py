@@ -11,7 +11,7 @@ def test_layout_is_found_for_this_torch():
 def test_guards_give_the_same_answers_by_the_public_route():
     program = """
 import sys, pytest
-from framejit.support import tensor_layout
+from framejit.torch_internals import tensor_layout
 tensor_layout.find_layout = lambda: None
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/guards/test_program.py"]))
 """

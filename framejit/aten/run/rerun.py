@@ -121,7 +121,7 @@ class Rerun:
         states = [_random_state(device) for device in self.random_devices]
         try:
             self._set_random_states(snapshot.random_states)
-            with switches.applied(switches.ALL, self.settings), torch.set_grad_enabled(self.grad_enabled):
+            with switches.applied(switches.WRITABLE, self.settings), torch.set_grad_enabled(self.grad_enabled):
                 yield
         finally:
             self._set_random_states(states)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from framejit.torch_internals.switches import flushes_subnormals
+
 
 class Machine(NamedTuple):
     """What LLVM needs to know to choose instructions."""
@@ -52,6 +54,7 @@ class Target:
     registers: int
     l2_bytes: int
     machine: Machine
+    flushes_subnormals: bool = False  # if so, tiny constants are rounded to zero while the code is written
 
     def lanes(self, element_bytes: int = 4) -> int:
         return self.vector_bytes // element_bytes
@@ -65,11 +68,11 @@ def current_target() -> Target:
 
     One that the host lacks still shapes the code, and LLVM maps its vectors onto the host's: slow, but it runs.
     """
-    return _target(os.environ.get("FRAMEJIT_CPU_ISA", "").strip().lower())
+    return _target(os.environ.get("FRAMEJIT_CPU_ISA", "").strip().lower(), flushes_subnormals())
 
 
 @functools.cache
-def _target(forced: str) -> Target:
+def _target(forced: str, flushes: bool) -> Target:
     if forced and forced not in INSTRUCTION_SETS:
         raise ValueError(f"FRAMEJIT_CPU_ISA is {forced!r}; it may be {', '.join(INSTRUCTION_SETS)}")
     machine, features = _host()
@@ -78,7 +81,7 @@ def _target(forced: str) -> Target:
     chosen = INSTRUCTION_SETS[isa]
     if isa in available[1:] and machine.triple.startswith("x86_64"):
         machine = chosen.machine._replace(triple=machine.triple)
-    return Target(isa, chosen.vector_bytes, chosen.registers, _cache_sizes().get(2, 1 << 20), machine)
+    return Target(isa, chosen.vector_bytes, chosen.registers, _cache_sizes().get(2, 1 << 20), machine, flushes)
 
 
 def _host() -> tuple[Machine, set[str]]:

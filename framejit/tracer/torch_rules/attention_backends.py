@@ -12,6 +12,8 @@ from framejit.tracer.handlers import handles
 from framejit.tracer.state import Tracer
 from framejit.variables import NONE, Value
 
+_SWITCHES = [(switch.read, switch.write) for switch in ATTENTION_BACKENDS]
+
 
 def _is_enabled(getter: Callable[[], bool], setter: Any, tx: Tracer, /) -> Value:
     pending = [args[0] for function, args in tx.effects if function is setter]
@@ -27,12 +29,12 @@ def _enable(getter: Callable[[], bool], setter: Any, tx: Tracer, flag: Value, /)
     return NONE
 
 
-for _getter, _setter in ATTENTION_BACKENDS:
+for _getter, _setter in _SWITCHES:
     handles(_getter)(functools.partial(_is_enabled, _getter, _setter))
     handles(_setter)(functools.partial(_enable, _getter, _setter))
 
 
 def chosen(tx: Tracer) -> tuple[bool, ...] | None:
     """The switches, if the trace has changed any."""
-    flags = tuple(constants.unwrap(tx, _is_enabled(getter, setter, tx)) for getter, setter in ATTENTION_BACKENDS)
-    return flags if any(flag != getter() for flag, (getter, _) in zip(flags, ATTENTION_BACKENDS, strict=True)) else None
+    flags = tuple(constants.unwrap(tx, _is_enabled(getter, setter, tx)) for getter, setter in _SWITCHES)
+    return flags if any(flag != getter() for flag, (getter, _) in zip(flags, _SWITCHES, strict=True)) else None
