@@ -111,13 +111,14 @@ class Number(SymNode):
         return self._solver.derive(_ROUND_TO_DIGITS, (self, self.wrap_int(ndigits)))
 
     def evaluate(self, size_oblivious: bool = False) -> bool | int | float:
+        """Older torch may ask to take sizes that depend on data to be above 1. Nothing is assumed of them."""
         if self._value is not None:
             return self._value  # type: ignore[no-any-return]
         if self.pytype is float and self.hint is not None:
             value = self._solver.require_float(self)
         else:
-            value = self.pytype(super().evaluate(size_oblivious))
-        if self.hint is not None and not size_oblivious and self._solver.records_guards():
+            value = self.pytype(super().evaluate())
+        if self.hint is not None and self._solver.records_guards():
             self._value = value
         return value
 

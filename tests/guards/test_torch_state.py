@@ -99,8 +99,10 @@ def test_transforms_and_tracing_are_obstacles(program):
         return x + 1
 
     torch.vmap(look)(torch.ones(2))
-    torch.jit.trace(look, torch.ones(2), check_trace=False)
-    assert seen == [(None, "a torch.func transform"), (None, "torch.jit.trace")]
+    assert seen.pop() == (None, "a torch.func transform")
+    if hasattr(torch.jit, "trace"):  # gone in torch 2.16
+        torch.jit.trace(look, torch.ones(2), check_trace=False)
+        assert seen.pop() == (None, "torch.jit.trace")
 
 
 def test_settings_belong_to_the_calling_thread(program):

@@ -2,12 +2,12 @@ import contextlib
 
 import pytest
 import torch
-from helpers.differential import Differential
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import framejit
 from framejit.torch_internals import switches
+from tests.helpers.differential import Differential
 
 # Settings of torch that no compiled code depends on: ATen reads them as it runs, or they only warn.
 READ_BY_ATEN = """
@@ -96,7 +96,7 @@ def test_strides_follow_the_thread_count():
 
 
 def test_default_device_does_not_apply_while_torch_function_is_off():
-    jitted = framejit.jit(lambda: torch.ones(2) + 1, fullgraph=True)
+    jitted = framejit.jit(lambda: torch.ones(2) + 1, backend="eager", fullgraph=True)
     with torch.device("meta"):
         assert jitted().is_meta
         with torch._C.DisableTorchFunction():
