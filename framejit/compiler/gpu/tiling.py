@@ -26,11 +26,7 @@ class Tiling(NamedTuple):
     loops: bool  # a program takes several steps along its rows, once for each stage of reduction
     is_split: bool  # several programs share a row
     is_wide: bool  # indices take 64 bits
-
-    @property
-    def warps(self) -> int:
-        area = self.rows * self.columns
-        return _clamp(area // 64, 1, 4) if area <= _AREA else min(area // 512, 16)
+    warps: int
 
     @property
     def most_parts(self) -> int:
@@ -48,7 +44,8 @@ class Grid(NamedTuple):
 def choose(space: Space, rows: int, columns: int, reach: int, processors: int) -> tuple[Tiling, Grid]:
     height, width = _tile(space, rows, columns, processors)
     groups, steps = _divide(rows, height), _divide(columns, width)
-    tiling = Tiling(height, width, space.needs_whole_rows and steps > 1, False, reach >= _NARROW_REACH)
+    loops = space.needs_whole_rows and steps > 1
+    tiling = Tiling(height, width, loops, False, reach >= _NARROW_REACH, _warps(height * width))
     wanted = processors * _WARPS_PER_PROCESSOR // tiling.warps
     parts = max(steps, 1)
     if tiling.loops:
@@ -82,6 +79,10 @@ def _tile(space: Space, rows: int, columns: int, processors: int) -> tuple[int, 
         # Each group of rows leaves a row of partial column sums, so a group should not be one row.
         return (min(tallest, 8), _AREA // 4) if space.column_sums else (1, 2 * _AREA)
     return _clamp((_AREA if space.column_sums else area) // width, 1, tallest), width
+
+
+def _warps(area: int) -> int:
+    return _clamp(area // 64, 1, 4) if area <= _AREA else min(area // 512, 16)
 
 
 def _rereads_rows(space: Space) -> bool:
