@@ -49,6 +49,15 @@ def _tensor_positions(operator: Any) -> tuple[int, ...]:
     return tuple(position for position, argument in enumerate(arguments) if str(argument.type) == "Tensor")
 
 
+def _results_read(node: fx.Node) -> Any:
+    """The node's example, without the results that nothing reads. A kernel may not compute those as predicted."""
+    example = node.meta.get("val")
+    if not isinstance(example, (list, tuple)) or {user.target for user in node.users} != {operator.getitem}:
+        return example
+    read = {user.args[1] for user in node.users}
+    return [item if position in read else None for position, item in enumerate(example)]
+
+
 class _GraphLowering:
     def __init__(self, graph: fx.Graph, targets: Mapping[str, Target], on_fallback: Callable[[str], None]) -> None:
         self.graph, self.targets = graph, targets
@@ -97,7 +106,7 @@ class _GraphLowering:
                 return self._view(node, args[0])
             return self._settle(node, self._lower(node, args, kwargs))
         except Unsupported:
-            return self.calls.call(target, args, kwargs, example, node.meta.get("fallible", True))
+            return self.calls.call(target, args, kwargs, _results_read(node), node.meta.get("fallible", True))
 
     def _settle(self, node: fx.Node, value: Any) -> Any:
         """Store a value with several readers. Fusion takes the store out again where it can."""

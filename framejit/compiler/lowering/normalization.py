@@ -54,11 +54,13 @@ def log_softmax(cx: Context, x: Operand, dim: int, half_to_float: bool) -> Opera
     return cx.pointwise(lambda _: value - peak - rows.shared(log(total)))
 
 
-def _require_parameters(cx: Context, x: Operand, sizes: Sequence[Index], *parameters: Operand | None) -> None:
-    """They share one dtype: the input's, or on the CPU float32 beside a half-precision input."""
+def _require_parameters(
+    cx: Context, x: Operand, sizes: Sequence[Index], *parameters: Operand | None, mixes_on_gpu: bool = False
+) -> None:
+    """They share one dtype: the input's, or float32 beside a half-precision input where eager takes that."""
     given = [parameter for parameter in parameters if parameter]
     dtypes = {parameter.dtype for parameter in given}
-    mixed = x.dtype in HALVES and dtypes == {torch.float32} and cx.device.type == "cpu"
+    mixed = x.dtype in HALVES and dtypes == {torch.float32} and (mixes_on_gpu or cx.device.type == "cpu")
     require(x.dtype in REALS and (dtypes <= {x.dtype} or mixed))
     require(all(cx.reused(parameter).sizes == tuple(sizes) for parameter in given))
 
@@ -154,7 +156,7 @@ def batch_norm(
     eps: Number,
 ) -> tuple[Operand, ...]:
     require(x.rank >= 2)
-    _require_parameters(cx, x, x.sizes[1:2], weight, bias, mean, variance)
+    _require_parameters(cx, x, x.sizes[1:2], weight, bias, mean, variance, mixes_on_gpu=True)
     per_channel = Layout.dense(mean.sizes, arithmetic_dtype(x.dtype))
     channel = positions(mean.sizes)
     inverse = rsqrt(widen(variance.load(channel)) + cx.number(eps, per_channel.dtype))

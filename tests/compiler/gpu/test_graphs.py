@@ -104,3 +104,12 @@ def test_writes_to_inputs_are_undone_when_a_later_operator_fails(device):
     assert torch.equal(cache.cpu(), torch.eye(4))
     graph(cache, at, cache[1:2] * 4)
     assert cache.diag().tolist() == [1, 4, 1, 1]
+
+
+def test_a_result_that_nothing_reads_may_differ_from_its_prediction(check):
+    """As cuDNN's attention gives no logsumexp unless it is asked for, although its meta rule predicts one."""
+    with torch.library._scoped_library("framejit_gpu_test", "FRAGMENT") as library:
+        library.define("attend(Tensor x) -> (Tensor, Tensor)")
+        library.impl("attend", lambda x: (x * 2, None), "CompositeExplicitAutograd")
+        library.impl("attend", lambda x: (torch.empty_like(x), x.new_empty(3)), "Meta")
+        assert check(lambda x: torch.ops.framejit_gpu_test.attend(x)[0] + 1, torch.randn(4)).kernels
