@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from framejit.support.backend_contract import Backend, CompiledGraph
+from framejit.support.backend_contract import Backend, CompiledGraph, record_of
 
 if TYPE_CHECKING:
     from torch.fx import Graph, GraphModule
-
-    from framejit.compiler.stored import StoredProgram
 
 
 def native(*, fallback: Iterable[str] = (), cuda_graphs: bool = False) -> Backend:
@@ -53,27 +51,27 @@ def _compile_aten(module: GraphModule, inputs: list[Any]) -> CompiledGraph:
 def _compile_native(
     fallbacks: frozenset[str], cuda_graphs: bool, module: GraphModule, inputs: list[Any]
 ) -> CompiledGraph:
-    from framejit.backends.shortcut import Shortcut
+    from framejit.compiler.program_cache import CachedProgram
 
-    shortcut = Shortcut(module, inputs, fallbacks)
-    if (known := shortcut.follow()) is not None:
-        return known
+    record = record_of(module)
+    with record.owner.phase("load"):
+        cached = CachedProgram.of_captured(module, inputs, fallbacks, record)
+        if (known := cached.read()) is not None:
+            return known.link()
 
     from framejit import compiler
     from framejit.aten.record.graphs import Consumer
-    from framejit.backends.functional import compile_functional, record_of
+    from framejit.backends.functional import compile_functional
 
-    record = record_of(module)
-    entries: dict[CompiledGraph, StoredProgram | None] = {}
+    blueprints = {}
 
     def compile_graph(graph: Graph) -> CompiledGraph:
-        program, stored = compiler.compile_graph(graph, record, cuda_graphs)
-        entries[program] = stored
+        program, blueprints[program] = compiler.compile_graph(graph, record, cuda_graphs)
         return program
 
     compiled = compile_functional(module, inputs, Consumer(compile_graph, compiler.is_lowered, fallbacks))
-    if (stored := entries.get(compiled)) is not None:
-        shortcut.lead_to(stored)
+    if (blueprint := blueprints.get(compiled)) is not None:
+        cached.write(blueprint)
     return compiled
 
 

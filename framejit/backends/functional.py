@@ -11,16 +11,8 @@ from torch import fx
 from framejit.aten.pipeline import plan_graph
 from framejit.aten.record.graphs import Consumer
 from framejit.shapes import CannotInfer, ShapeContext
-from framejit.support.backend_contract import CannotUndo, CompiledGraph
+from framejit.support.backend_contract import CannotUndo, CompiledGraph, record_of
 from framejit.support.log import log
-from framejit.support.records import GraphRecord, Location, Record
-
-
-def record_of(module: fx.GraphModule) -> GraphRecord:
-    """A graph that another tracer captured has no record yet."""
-    if "record" not in module.meta:
-        module.meta["record"] = GraphRecord(Record("graph"), Location("<graph>", 0, "forward"))
-    return module.meta["record"]  # type: ignore[no-any-return]
 
 
 def compile_functional(module: fx.GraphModule, inputs: Sequence[Any], consumer: Consumer) -> CompiledGraph:

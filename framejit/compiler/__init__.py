@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import fx
 
-    from framejit.compiler.stored import StoredProgram
+    from framejit.compiler.runtime.blueprint import Blueprint
     from framejit.compiler.target import Target
     from framejit.support.backend_contract import CompiledGraph
     from framejit.support.records import GraphRecord
@@ -27,20 +27,19 @@ def is_lowered(operator: Any) -> bool:
     return operator in LOWERINGS or operator in VIEWS or any(operator in t.lowerings for t in _targets().values())
 
 
-def compile_graph(
-    graph: fx.Graph, record: GraphRecord, cuda_graphs: bool
-) -> tuple[CompiledGraph, StoredProgram | None]:
+def compile_graph(graph: fx.Graph, record: GraphRecord, replay: bool) -> tuple[CompiledGraph, Blueprint | None]:
     """Compile a functional ATen graph, whose only writes are trailing `copy_` nodes. The graph may be edited.
 
-    Gives the program, and its entry in the disk cache if it can have one.
+    Gives the program, and for the CPU its blueprint. With `replay`, a GPU replays its launches as one recorded graph.
     """
-    from framejit.compiler.stored import StoredProgram
+    from framejit.compiler.program_cache import CachedProgram
 
     with record.owner.phase("load"):
-        stored = StoredProgram.of(graph, record)
-        if stored is not None and (blueprint := stored.read()) is not None:
-            return blueprint.link(), stored
+        cached = CachedProgram.of_functional(graph, record)
+        if (blueprint := cached.read()) is not None:
+            return blueprint.link(), blueprint
 
+    from framejit.compiler.cpu.loader import CPU
     from framejit.compiler.gpu.devices import devices_of, find_gpus
     from framejit.compiler.pipeline import schedule_graph
     from framejit.compiler.runtime.loader import write_blueprint
@@ -48,8 +47,7 @@ def compile_graph(
     if devices := devices_of(graph):
         from framejit.compiler.gpu.loader import compile_with_gpus
 
-        return compile_with_gpus(graph, record, _targets(), find_gpus(devices), cuda_graphs), None
-    blueprint = write_blueprint(schedule_graph(graph, record, _targets()), record)
-    if stored is not None:
-        stored.write(blueprint)
-    return blueprint.link(), stored
+        return compile_with_gpus(graph, record, _targets(), find_gpus(devices), replay), None
+    blueprint = write_blueprint(schedule_graph(graph, record, _targets()), record, CPU)
+    cached.write(blueprint)
+    return blueprint.link(), blueprint

@@ -25,8 +25,8 @@ from framejit.compiler.loops import (
     pattern_of,
     split_dims,
 )
-from framejit.compiler.program import CallNode, Loop, Node, Program, TemplateNode, reads, viewed, writes
-from framejit.compiler.schedule import Buffer
+from framejit.compiler.program import Loop, Node, Program, TemplateNode, reads, viewed, writes
+from framejit.compiler.schedule import Buffer, Call
 
 # Past these, registers spill and code generation slows down faster than memory traffic falls.
 _MAX_VALUES = 256
@@ -76,7 +76,7 @@ class Group:
 
     position: float
     body: Body | None = None
-    anchor: TemplateNode | CallNode | None = None  # with a template, the body is its epilogue
+    anchor: TemplateNode | Call | None = None  # with a template, the body is its epilogue
     needs: dict[Group, None] = field(default_factory=dict)  # ordered sets
     needed_by: dict[Group, None] = field(default_factory=dict)
     absorbed_by: Group | None = None
@@ -106,7 +106,7 @@ class Group:
 
 def single(node: Node, position: float = 0) -> Group:
     """A group of one node."""
-    if isinstance(node, CallNode):
+    if isinstance(node, Call):
         return Group(position, anchor=node)
     if isinstance(node, TemplateNode):
         if node.epilogue is None:
@@ -128,7 +128,7 @@ def _live_nodes(program: Program) -> list[Node]:
     live = []
     for node in reversed(program.nodes):
         written = writes(node)
-        if isinstance(node, CallNode) or not written or not needed.isdisjoint(written):
+        if isinstance(node, Call) or not written or not needed.isdisjoint(written):
             needed.update(reads(node))
             live.append(node)
     return live[::-1]
@@ -157,7 +157,7 @@ class _Fusion:
             for earlier in needs:
                 group.needs[earlier] = earlier.needed_by[group] = None
             self.writer.update(dict.fromkeys(results, group))
-            if isinstance(node, CallNode):
+            if isinstance(node, Call):
                 last_call = group
             elif isinstance(node, Loop) and _is_fusible(group):
                 for other in self._candidates(group, sources):

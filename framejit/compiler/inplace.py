@@ -16,8 +16,8 @@ from framejit.compiler.fusion import Group, single
 from framejit.compiler.index import dot, product, var
 from framejit.compiler.ir import Mode, Store
 from framejit.compiler.layout import Layout, extent
-from framejit.compiler.program import CallNode, Loop, Program, viewed
-from framejit.compiler.schedule import Buffer, Kind
+from framejit.compiler.program import Loop, Program, viewed
+from framejit.compiler.schedule import Buffer, Call, Kind
 
 
 @dataclass
@@ -44,7 +44,7 @@ def _copied(group: Group) -> Buffer | None:
 
 
 def _can_fail(group: Group) -> bool:
-    if isinstance(group.anchor, CallNode):
+    if isinstance(group.anchor, Call):
         return group.anchor.fallible
     return any(loop.store is None for loop in group.loops)
 

@@ -16,8 +16,8 @@ from framejit.compiler.ir import Argument, Kernel, Store, roots
 from framejit.compiler.layout import dense_strides, unravel
 from framejit.compiler.loops import Dim
 from framejit.compiler.ops import Scalar, ScalarArgument, in_order
-from framejit.compiler.program import CallNode, TemplateNode
-from framejit.compiler.schedule import Buffer, Launch, Pointer, Step, View
+from framejit.compiler.program import TemplateNode
+from framejit.compiler.schedule import Buffer, Call, Launch, Pointer, Step, View
 from framejit.support.nested import map_leaves
 
 _OPERATORS_IN_NAME = 6
@@ -33,8 +33,8 @@ class KernelBuilder:
 
     def step(self, group: Group) -> Step:
         anchor = group.anchor
-        if isinstance(anchor, CallNode):
-            return replace(anchor.call, args=self.rehomed(anchor.call.args), kwargs=self.rehomed(anchor.call.kwargs))
+        if isinstance(anchor, Call):
+            return replace(anchor, args=self.rehomed(anchor.args), kwargs=self.rehomed(anchor.kwargs))
         if isinstance(anchor, TemplateNode):
             return self._template(anchor, group.body)
         assert group.body

@@ -13,7 +13,7 @@ from framejit.compiler.kernels import KernelBuilder
 from framejit.compiler.lowering.graph import lower_graph
 from framejit.compiler.memory_plan import plan_memory
 from framejit.compiler.program import Program, viewed
-from framejit.compiler.schedule import Launch, Schedule, Step
+from framejit.compiler.schedule import Launch, Schedule
 from framejit.compiler.target import Target
 from framejit.compiler.verifier import verify
 from framejit.support.records import GraphRecord, KernelRecord
@@ -27,24 +27,23 @@ def schedule_graph(graph: fx.Graph, record: GraphRecord, targets: Mapping[str, T
                 rewrite(graph)
         program = lower_graph(graph, targets, record.add_fallback)
     with record.owner.phase("fuse"):
-        schedule, kernels = _schedule(program)
-        plan_memory(schedule, targets)
+        kernels = _write_steps(program)
+        plan_memory(program, targets)
         for kernel, operators in kernels.items():
             verify(kernel)
             record.add_kernel(KernelRecord(kernel.name, operators, kernel.text))
-    return schedule
+    return program
 
 
-def _schedule(program: Program) -> tuple[Schedule, dict[Kernel, tuple[str, ...]]]:
+def _write_steps(program: Program) -> dict[Kernel, tuple[str, ...]]:
     plan = share_memory(program, fuse(program))
     needed = {buffer for group in (*plan.steps, *plan.undo.values()) for buffer in group.reads}
     needed.update(viewed(program.outputs), program.written, plan.homes, plan.homes.values())
     builder = KernelBuilder(plan.home, needed)
-    steps: list[Step] = list(program.prologue)
     for group in plan.steps:
-        steps.append(step := builder.step(group))
+        program.steps.append(step := builder.step(group))
         if isinstance(step, Launch) and group in plan.undo and (body := plan.undo[group].body):
             step.undo = builder.launch(body)
-    builder.share_lengths(steps)
-    outputs = builder.rehomed(program.outputs)
-    return Schedule(program.inputs, program.bindings, steps, outputs, written=[*program.written]), builder.operators
+    builder.share_lengths(program.steps)
+    program.outputs = builder.rehomed(program.outputs)
+    return builder.operators

@@ -11,7 +11,7 @@ import torch
 from framejit.compiler.index import Index, Size, Var
 from framejit.compiler.ir import Store, roots
 from framejit.compiler.ops import Scalar, ScalarArgument, in_order
-from framejit.compiler.schedule import Binding, Buffer, Call, TemplateLaunch, View
+from framejit.compiler.schedule import Buffer, Call, Schedule, TemplateLaunch, View
 from framejit.support.nested import leaves
 
 
@@ -58,26 +58,18 @@ class TemplateNode:
     epilogue: Loop | None
 
 
-@dataclass(eq=False)
-class CallNode:
-    call: Call
-    fallible: bool
-
-
-Node: TypeAlias = Loop | TemplateNode | CallNode
+Node: TypeAlias = Loop | TemplateNode | Call
 
 
 @dataclass
-class Program:
-    """Each buffer gets all its writes before its first read. The inputs hold their old values throughout."""
+class Program(Schedule):
+    """A schedule in the making. Its only steps so far are arithmetic on the numbers that the inputs give.
 
-    inputs: list[Buffer | Size | ScalarArgument | None] = field(default_factory=list)
-    bindings: list[Binding] = field(default_factory=list)
-    prologue: list[Call] = field(default_factory=list)  # arithmetic on the numbers that the inputs give
+    Each buffer gets all its writes before its first read. The inputs hold their old values throughout.
+    """
+
     nodes: list[Node] = field(default_factory=list)
-    write_backs: list[Loop | CallNode] = field(default_factory=list)  # copies into inputs, after all the nodes
-    written: dict[Buffer, None] = field(default_factory=dict)  # those inputs
-    outputs: list[Any] = field(default_factory=list)
+    write_backs: list[Loop | Call] = field(default_factory=list)  # copies into inputs, after all the nodes
     late: set[Size | ScalarArgument] = field(default_factory=set)  # numbers that a call among the nodes binds
     pinned: set[Buffer] = field(default_factory=set)  # a call may have kept or aliased them: never overwritten early
 
@@ -87,8 +79,8 @@ def viewed(tree: Any) -> list[Buffer]:
 
 
 def reads(node: Node) -> list[Buffer]:
-    if isinstance(node, CallNode):
-        return viewed((node.call.args, node.call.kwargs))
+    if isinstance(node, Call):
+        return viewed((node.args, node.kwargs))
     if isinstance(node, TemplateNode):
         values = in_order(function.value for function in node.functions)
         return viewed(node.launch.inputs) + [value.detail for value in values if value.op == "load"]
@@ -96,8 +88,8 @@ def reads(node: Node) -> list[Buffer]:
 
 
 def writes(node: Node) -> list[Buffer]:
-    if isinstance(node, CallNode):
-        return [leaf for leaf in leaves(node.call.result) if isinstance(leaf, Buffer)]
+    if isinstance(node, Call):
+        return [leaf for leaf in leaves(node.result) if isinstance(leaf, Buffer)]
     if isinstance(node, TemplateNode):
         return viewed(node.launch.outputs)
     return [node.store.target] if node.store else []

@@ -118,6 +118,7 @@ class Call:
     kwargs: dict[str, Any]
     result: Any
     bindings: tuple[Binding, ...] = ()
+    fallible: bool = False
 
 
 Step: TypeAlias = Launch | TemplateLaunch | Call
@@ -125,13 +126,13 @@ Step: TypeAlias = Launch | TemplateLaunch | Call
 
 @dataclass
 class Schedule:
-    inputs: list[Buffer | Size | ScalarArgument | None]  # None is ignored
-    bindings: list[Binding]
-    steps: list[Step]
+    inputs: list[Buffer | Size | ScalarArgument | None] = field(default_factory=list)  # None is ignored
+    bindings: list[Binding] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     # As a call's arguments. The same `View` object twice is the same tensor twice.
-    outputs: list[Any]
+    outputs: list[Any] = field(default_factory=list)
     arena_bytes: Index = 0  # it depends only on symbols that the inputs bind
     # The owned and result buffers to let go of once the step at each position is done.
     releases: dict[int, list[Buffer]] = field(default_factory=dict)
     # The inputs whose data it overwrites. The runtime leaves their version counters alone.
-    written: list[Buffer] = field(default_factory=list)
+    written: dict[Buffer, None] = field(default_factory=dict)

@@ -17,6 +17,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from framejit.support.records import GraphRecord, Location, Record
+
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
@@ -44,3 +46,10 @@ class Backend:
     # When an operator fails on its data, it raises with every input as it was before the call.
     # After any other failure it does the same, or raises NotUndone.
     transactional: bool = False
+
+
+def record_of(module: GraphModule) -> GraphRecord:
+    """A graph that another tracer captured has no record yet."""
+    if "record" not in module.meta:
+        module.meta["record"] = GraphRecord(Record("graph"), Location("<graph>", 0, "forward"))
+    return module.meta["record"]  # type: ignore[no-any-return]

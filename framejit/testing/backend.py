@@ -8,11 +8,11 @@ from typing import Any
 from torch import fx
 
 from framejit.aten.record.graphs import Consumer
-from framejit.backends.functional import compile_functional, record_of
+from framejit.backends.functional import compile_functional
 from framejit.compiler import is_lowered
 from framejit.compiler.gpu.contract import Gpu
 from framejit.compiler.gpu.loader import compile_with_gpus
-from framejit.support.backend_contract import Backend, CompiledGraph
+from framejit.support.backend_contract import Backend, CompiledGraph, record_of
 from framejit.testing.interpreter import Interpreter
 
 

@@ -6,9 +6,9 @@ from unittest import mock
 import torch
 
 import framejit
+from framejit.compiler.program_cache import CachedProgram
 from framejit.compiler.runtime import loader
 from framejit.compiler.schedule import Call, Launch, TemplateLaunch
-from framejit.compiler.stored import StoredProgram
 
 
 def twin(x):
@@ -31,13 +31,13 @@ class Compiled:
     def watching(self):
         write_blueprint = loader.write_blueprint
 
-        def keep(schedule, record):
+        def keep(schedule, *args):
             self.schedules.append(schedule)
-            return write_blueprint(schedule, record)
+            return write_blueprint(schedule, *args)
 
         with (
             mock.patch.object(loader, "write_blueprint", keep),
-            mock.patch.object(StoredProgram, "read", lambda _: None),
+            mock.patch.object(CachedProgram, "read", lambda _: None),
         ):
             yield
 

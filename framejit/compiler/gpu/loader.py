@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from framejit.compiler.cpu.loader import CPU
 from framejit.compiler.gpu.contract import MULTIPLE, Gpu, Source
 from framejit.compiler.gpu.launcher import Launcher
 from framejit.compiler.gpu.replay import Program, replayed
@@ -44,13 +45,16 @@ def load(schedule: Schedule, record: GraphRecord, gpus: Mapping[torch.device, Gp
     def launcher(kernel: Kernel, device: torch.device) -> Launcher:
         return Launcher(kernel, gpus[device])
 
-    def write(writer: ProgramWriter, launch: Launch) -> None:
+    def write(writer: ProgramWriter, steps: Sequence[Any]) -> int:
+        launch: Launch = steps[0]
         writer.call(launcher(launch.kernel, launch.device), [*launch.pointers, *launch.sizes, *launch.scalars], ())
         if undo := launch.undo:
             buffers = [pointer.buffer for pointer in undo.pointers]
             note = functools.partial(_note_undo, launcher(undo.kernel, undo.device), len(buffers))
             writer.call(note, [_UNDO_LOG, *buffers, *undo.pointers, *undo.sizes, *undo.scalars], ())
+        return 1
 
+    devices = {**CPU, **{device.type: write for device in gpus}}
     launches = [step for step in schedule.steps if isinstance(step, Launch) and step.device in gpus]
     with record.owner.phase("generate code"):
         for device, gpu in gpus.items():
@@ -59,9 +63,9 @@ def load(schedule: Schedule, record: GraphRecord, gpus: Mapping[torch.device, Gp
                 [source for launch in own for source in _expected_sources(launcher(launch.kernel, device), launch)]
             )
     if not any(launch.undo for launch in launches):
-        return write_blueprint(schedule, record, dict.fromkeys(gpus, write)).link()
+        return write_blueprint(schedule, record, devices).link()
     logged = dataclasses.replace(schedule, inputs=[*schedule.inputs, _UNDO_LOG])
-    return functools.partial(_run_or_undo, write_blueprint(logged, record, dict.fromkeys(gpus, write)).link())
+    return functools.partial(_run_or_undo, write_blueprint(logged, record, devices).link())
 
 
 def _expected_sources(launcher: Launcher, launch: Launch) -> list[Source]:

@@ -14,7 +14,7 @@ from framejit.compiler.lowering.context import Context
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.symbols import Symbols
 from framejit.compiler.ops import ScalarArgument
-from framejit.compiler.program import CallNode, viewed
+from framejit.compiler.program import viewed
 from framejit.compiler.schedule import Binding, Buffer, Call, Kind, View
 from framejit.support.nested import leaves, map_leaves
 
@@ -73,7 +73,8 @@ class Calls:
         return self._contents(result, example)
 
     def add(self, call: Call, fallible: bool) -> None:
-        self._program.nodes.append(CallNode(call, fallible))
+        call.fallible = fallible
+        self._program.nodes.append(call)
         self._program.late.update(x for x in leaves(call.result) if isinstance(x, (Size, ScalarArgument)))
         self._program.late.update(binding.symbol for binding in call.bindings)
 
@@ -98,7 +99,7 @@ class Calls:
         if any(isinstance(x, (Size, ScalarArgument)) and x in self._program.late for x in needed):
             self.add(call, fallible=True)
         else:
-            self._program.prologue.append(call)
+            self._program.steps.append(call)
 
     def _slots(self, examples: Any, kind: Kind) -> tuple[Any, list[Binding]]:
         """Where run-time values like these examples go, and the size symbols that they bind."""

@@ -13,7 +13,6 @@ from framejit.compiler.layout import Layout, extent, is_nested, same_strides
 from framejit.compiler.lowering.calls import Calls
 from framejit.compiler.lowering.context import Context, fills
 from framejit.compiler.lowering.operand import Operand
-from framejit.compiler.program import CallNode
 from framejit.compiler.schedule import Buffer, Call, Kind, View
 from framejit.support.dtypes import DTYPES
 
@@ -56,7 +55,7 @@ class Results:
         copyable = self._kernels_can_copy(destination) and self._kernels_can_copy(x)
         if not copyable or x.storage.device != destination.storage.device:
             call = Call(aten.copy_.default, (self._calls.in_memory(destination), self._clone(x)), {}, None)
-            self._program.write_backs.append(CallNode(call, fallible=False))
+            self._program.write_backs.append(call)
         elif 0 not in destination.sizes:
             source = self._new_value(destination, x)
             whole = replace(self._context.stored(source), sizes=destination.sizes, strides=destination.strides)

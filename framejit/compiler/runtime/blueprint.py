@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from framejit.compiler.runtime import _launcher
 from framejit.torch_internals.autograd_state import below_autograd
 
-if TYPE_CHECKING:
-    from framejit.compiler.cpu.engine import LoadedCode
+
+class Code(Protocol):
+    """Machine code, which stays loaded while something refers to it."""
+
+    key: str  # in the disk cache
+    address: int
 
 
 class Allocator(NamedTuple):
@@ -33,7 +37,7 @@ class Blueprint(NamedTuple):
     arguments: Sequence[int]  # the slots that the launches read
     launches: Sequence[int]
     slots: Sequence[int]  # their first values
-    code: Mapping[int, LoadedCode]  # by the slot for its address
+    code: Mapping[int, Code]  # by the slot for its address
     constants: Sequence[Any]
     input_count: int
     object_count: int

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from framejit.compiler import index as indexing
 from framejit.compiler.index import Expr, Index, Size
 from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.runtime.blueprint import Snippet
-from framejit.compiler.runtime.program import Named
+from framejit.compiler.runtime.program import Named, ProgramWriter
 from framejit.compiler.schedule import Buffer, Call, View
-
-
-class PythonStep(NamedTuple):
-    snippet: Snippet
-    arguments: Sequence[Named]
-    results: Sequence[Named]
 
 
 class _Source:
@@ -79,7 +73,7 @@ class _Source:
             for position, item in enumerate(pattern):
                 self.unpack(item, f"{expression}[{position}]")
 
-    def step(self) -> PythonStep:
+    def write(self, writer: ProgramWriter) -> None:
         lines = [
             f"def make({', '.join(f'c{position}' for position in range(len(self._constants)))}):",
             f"  def step({', '.join(self._arguments.values())}):",
@@ -87,14 +81,14 @@ class _Source:
             f"    return {_tuple(self.results.values())}",
             "  return step",
         ]
-        return PythonStep(Snippet("\n".join(lines), tuple(self._constants)), list(self._arguments), list(self.results))
+        writer.call(Snippet("\n".join(lines), tuple(self._constants)), list(self._arguments), list(self.results))
 
 
 def _tuple(items: Iterable[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
 
 
-def call_step(call: Call, addressed: Container[Buffer]) -> PythonStep:
+def write_call(writer: ProgramWriter, call: Call, addressed: Container[Buffer]) -> None:
     """`addressed` holds the buffers whose strides something relies on."""
     source = _Source()
     arguments = [source.value(argument) for argument in call.args]
@@ -110,11 +104,11 @@ def call_step(call: Call, addressed: Container[Buffer]) -> PythonStep:
         source.lines.append(f"check({name}, {source.constant(buffer.dtype)}, {source.indices(buffer.sizes)})")
         if buffer in addressed:
             source.define(buffer, f"laid_out({name}, {source.indices(buffer.strides)})")
-    return source.step()
+    source.write(writer)
 
 
-def output_step(outputs: Sequence[Any]) -> tuple[PythonStep | None, list[Named]]:
-    """The step that builds those outputs that no register holds, if there are any, and a name for every output."""
+def write_outputs(writer: ProgramWriter, outputs: Sequence[Any]) -> list[Named]:
+    """Build those outputs that no register holds, and give a name for every output."""
     source, names = _Source(), list[Named]()
     for position, output in enumerate(outputs):
         if isinstance(output, View) and output == output.buffer.whole:
@@ -124,4 +118,6 @@ def output_step(outputs: Sequence[Any]) -> tuple[PythonStep | None, list[Named]]
         else:
             names.append(ScalarArgument(f"output {position}"))
             source.define(names[-1], source.value(output))
-    return source.step() if source.results else None, names
+    if source.results:
+        source.write(writer)
+    return names

@@ -2,53 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import torch
-
-from framejit.compiler.cpu import kernels
-from framejit.compiler.cpu.invocation import Invocation
-from framejit.compiler.cpu.library import load_kernel
-from framejit.compiler.cpu.target import current_target
-from framejit.compiler.cpu.template_kernels import invocations_by_step
 from framejit.compiler.runtime.blueprint import Blueprint
-from framejit.compiler.runtime.calls import call_step, output_step
-from framejit.compiler.runtime.program import NativeCall, ProgramWriter
-from framejit.compiler.schedule import Buffer, Call, Launch, Schedule, TemplateLaunch, View
+from framejit.compiler.runtime.calls import write_call, write_outputs
+from framejit.compiler.runtime.program import ProgramWriter
+from framejit.compiler.schedule import Buffer, Call, Launch, Schedule, Step, TemplateLaunch, View
 from framejit.support.records import GraphRecord
 
+# All that the runtime knows of a device. It writes the first of these steps, which is one of its kernels or templates,
+# and says how many it took: it may run the next few as part of the same launch.
+Device = Callable[[ProgramWriter, Sequence[Step]], int]
+_MOST_JOINED = 4
 
-def write_blueprint(
-    schedule: Schedule,
-    record: GraphRecord,
-    launchers: Mapping[torch.device, Callable[[ProgramWriter, Launch], None]] | None = None,
-) -> Blueprint:
-    """`launchers` write the launches on their devices. The others run as the CPU's machine code."""
+
+def write_blueprint(schedule: Schedule, record: GraphRecord, devices: Mapping[str, Device]) -> Blueprint:
+    """`devices` are by their type."""
     with record.owner.phase("generate code"):
-        writer = ProgramWriter(schedule)
-        addressed = {buffer for part in (*schedule.steps, schedule.outputs) for buffer in _addressed(part)}
-        template_kernels = invocations_by_step(schedule.steps)
-        for position, step in enumerate(schedule.steps):
+        writer, steps, written = ProgramWriter(schedule), schedule.steps, 0
+        addressed = {buffer for part in (*steps, schedule.outputs) for buffer in _addressed(part)}
+        for position, step in enumerate(steps):
             if isinstance(step, Call):
-                writer.call(*call_step(step, addressed))
-            elif isinstance(step, Launch):
-                (launchers or {}).get(step.device, _launch_on_cpu)(writer, step)
-            elif step in template_kernels:
-                writer.launch(_native(template_kernels[step]))
+                write_call(writer, step, addressed)
+            elif position >= written:
+                written = position + devices[step.device.type](writer, steps[position : position + _MOST_JOINED])
             writer.release(schedule.releases.get(position, ()))
-        last, outputs = output_step(schedule.outputs)
-        if last is not None:
-            writer.call(*last)
-        calls_torch = any(_addressed(schedule.outputs)) or any(isinstance(step, Call) for step in schedule.steps)
-        return writer.finish(outputs, calls_torch)
-
-
-def _native(invocation: Invocation) -> NativeCall:
-    return NativeCall(invocation.name, load_kernel(invocation, current_target()), invocation.arguments)
-
-
-def _launch_on_cpu(writer: ProgramWriter, step: Launch) -> None:
-    writer.launch(_native(kernels.invocation(step)), _native(kernels.invocation(step.undo)) if step.undo else None)
+        calls_torch = any(_addressed(schedule.outputs)) or any(isinstance(step, Call) for step in steps)
+        return writer.finish(write_outputs(writer, schedule.outputs), calls_torch)
 
 
 def _addressed(part: object) -> Iterator[Buffer]:

@@ -6,22 +6,22 @@ import enum
 import functools
 from array import array
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from framejit.compiler import index as indexing
-from framejit.compiler.cpu.engine import LoadedCode
 from framejit.compiler.index import Apply, Atom, Index, Size
 from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.runtime import _launcher
-from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
+from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Code, Snippet
 from framejit.compiler.schedule import Binding, Buffer, Kind, Pointer, Schedule
 from framejit.torch_internals.native import allocator_code
 
 Named: TypeAlias = (
     "Buffer | Index | ScalarArgument | Pointer"  # what a Python object can stand for; an address is an int
 )
+NativeCall: TypeAlias = "tuple[str, Code, Sequence[Pointer | Index | ScalarArgument]]"  # with a name and arguments
 
 
 class Op(enum.IntEnum):
@@ -60,12 +60,6 @@ def _direct_allocator(dtype: torch.dtype) -> int:
     return code if works else -1
 
 
-class NativeCall(NamedTuple):
-    name: str
-    code: LoadedCode
-    arguments: Sequence[Pointer | Index | ScalarArgument]
-
-
 class ProgramWriter:
     """Values are put into registers when they are first needed. Launches wait, to form one run, until a call comes."""
 
@@ -75,7 +69,7 @@ class ProgramWriter:
         self._instructions: list[int] = []
         self._arguments: list[int] = []
         self._initial_slots: list[int] = []
-        self._code_slots: dict[LoadedCode, int] = {}
+        self._code_slots: dict[Code, int] = {}
         self._launches: list[list[int]] = []
         self._undo_launches: list[list[int]] = []
         self._launched = 0
@@ -171,11 +165,12 @@ class ProgramWriter:
     # Steps
 
     def _record(self, call: NativeCall, undo: int) -> list[int]:
-        slots, start = [self._argument(argument) for argument in call.arguments], len(self._arguments)
+        name, code, arguments = call
+        slots, start = [self._argument(argument) for argument in arguments], len(self._arguments)
         self._arguments.extend(slots)
-        if call.code not in self._code_slots:
-            self._code_slots[call.code] = self._new_slot()
-        return [self._code_slots[call.code], start, self._keep(call.name), undo]
+        if code not in self._code_slots:
+            self._code_slots[code] = self._new_slot()
+        return [self._code_slots[code], start, self._keep(name), undo]
 
     def launch(self, call: NativeCall, undo: NativeCall | None = None) -> None:
         if undo is not None:

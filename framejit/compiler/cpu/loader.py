@@ -1,0 +1,56 @@
+"""The CPU as a device of the runtime: its kernels and templates become machine code that the launcher calls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from framejit.compiler.cpu import kernels
+from framejit.compiler.cpu.invocation import Argument, Invocation
+from framejit.compiler.cpu.library import load_kernel
+from framejit.compiler.cpu.matmul.template import Matmul
+from framejit.compiler.cpu.target import current_target
+from framejit.compiler.cpu.templates.call import TemplateCall
+from framejit.compiler.runtime.loader import Device
+from framejit.compiler.runtime.program import NativeCall, ProgramWriter
+from framejit.compiler.schedule import Launch, Step, TemplateLaunch
+
+
+def _write(writer: ProgramWriter, steps: Sequence[Step]) -> int:
+    first = steps[0]
+    if isinstance(first, Launch):
+        writer.launch(*(_loaded(kernels.invocation(launch)) for launch in (first, first.undo) if launch))
+        return 1
+    group: list[Any] = [first, *itertools.takewhile(lambda step: _can_join(first, step), steps[1:])]
+    writer.launch(_loaded(_invocation(group)))
+    return len(group)
+
+
+def _loaded(invocation: Invocation) -> NativeCall:
+    return invocation.name, load_kernel(invocation, current_target()), invocation.arguments
+
+
+def _can_join(first: Any, step: Step) -> bool:
+    """Whether both multiply one input by weights, as the projections of queries, keys and values do."""
+    return all(
+        isinstance(member, TemplateLaunch)
+        and isinstance(member.template, Matmul)
+        and member.inputs[0] == first.inputs[0]
+        and isinstance(member.inputs[1].sizes[2], int)
+        for member in (first, step)
+    )
+
+
+def _invocation(group: Sequence[TemplateLaunch]) -> Invocation:
+    calls: list[TemplateCall] = []
+    arguments: list[Argument] = []
+    for step in group:
+        calls.append(TemplateCall(step, len(arguments)))
+        arguments += calls[-1].arguments()
+    template: Any = group[0].template
+    key = "\n".join(call.key() for call in calls)
+    return Invocation(template.name, key, lambda f: template.write(f, *calls), arguments)
+
+
+CPU: Mapping[str, Device] = {"cpu": _write}

@@ -1,0 +1,178 @@
+"""Keeps finished programs in the disk cache, so that a warm start neither lowers nor fuses.
+
+A program is found by the text of its functional graph. If it is all that runs (no gradients, no writes to inputs, no
+views among the results), it is also found by the text of the captured graph, which then need not be recorded.
+Only graphs of static CPU tensors are kept: with symbolic sizes, compiling can add guards.
+"""
+
+from __future__ import annotations
+
+import json
+import operator
+import types
+from collections.abc import Callable, Sequence, Set
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload, OpOverloadPacket
+
+from framejit.compiler.cpu import library
+from framejit.compiler.cpu.target import current_target
+from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
+from framejit.support import cache
+from framejit.support.records import GraphRecord, KernelRecord
+from framejit.torch_internals.functions import HIDDEN_OPERATORS
+from framejit.torch_internals.tensors import has_symbolic_sizes
+
+_EXACT_IN_REPR = frozenset(
+    {fx.Node, bool, int, float, complex, str, types.NoneType, types.EllipsisType}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
+_HOMES = ("torch", "_operator", "math", "builtins")
+_FLAGS = ("should_fallback", "fallible", "effect")  # all that the compiler reads of a node's meta, besides "val"
+_NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
+_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Allocator, Snippet, KernelRecord)}
+
+
+class NotStorable(Exception):
+    pass
+
+
+class CachedProgram:
+    """The cache entry of one graph. Make it before compiling, which edits the graph and adds to its record."""
+
+    def __init__(self, describe: Callable[[], str], record: GraphRecord, functions: Sequence[Any] = ()) -> None:
+        """An entry names a function that is not ATen's by its place in `functions`, those of the graph at hand."""
+        self._functions, self._record = functions, record
+        self._earlier_kernels, self._earlier_fallbacks = len(record.kernels), record.fallbacks.copy()
+        self._places = {id(function): place for place, function in enumerate(functions)}
+        try:
+            self._key: str | None = describe()
+        except NotStorable:
+            self._key = None
+
+    @staticmethod
+    def of_functional(graph: fx.Graph, record: GraphRecord) -> CachedProgram:
+        functions = list(dict.fromkeys(node.target for node in graph.nodes if node.op == "call_function"))
+        return CachedProgram(lambda: _describe_functional(graph, functions), record, functions)
+
+    @staticmethod
+    def of_captured(
+        module: fx.GraphModule, inputs: Sequence[Any], fallbacks: Set[str], record: GraphRecord
+    ) -> CachedProgram:
+        return CachedProgram(lambda: f"{sorted(fallbacks)}\n{_describe_captured(module, inputs)}", record)
+
+    def read(self) -> Blueprint | None:
+        if self._key is None or (entry := cache.get("program", self._key)) is None:
+            return None
+        fields, code_keys, kernels, fallbacks = json.loads(entry, object_hook=self._decode)
+        code = {slot: found for slot, key in code_keys if (found := library.find_kernel(key, current_target()))}
+        if len(code) < len(code_keys):
+            return None
+        for kernel in kernels:
+            self._record.add_kernel(kernel)
+        for name in fallbacks:
+            self._record.add_fallback(name)
+        return Blueprint(*fields)._replace(code=code)
+
+    def write(self, blueprint: Blueprint) -> None:
+        if self._key is None:
+            return
+        code_keys = [[slot, code.key] for slot, code in blueprint.code.items()]
+        fallbacks = list((self._record.fallbacks - self._earlier_fallbacks).elements())
+        try:
+            constants, kernels = self._encode([blueprint.constants, self._record.kernels[self._earlier_kernels :]])
+        except NotStorable:
+            return
+        entry = [blueprint._replace(code={}, constants=constants), code_keys, kernels, fallbacks]
+        cache.put("program", self._key, json.dumps(entry).encode())
+
+    def _encode(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, float, str):
+            return value
+        if isinstance(value, list):
+            return [*map(self._encode, value)]
+        if kind is tuple or kind in _RECORDS.values():
+            return {kind.__name__: [*map(self._encode, value)]}
+        if kind in _NAMED_IN_TORCH or kind is torch.device:
+            return {"device" if kind is torch.device else "torch": str(value).removeprefix("torch.")}
+        if _is_aten(value):
+            return {"operator": str(value)}
+        if id(value) in self._places:
+            return {"function": self._places[id(value)]}
+        raise NotStorable
+
+    def _decode(self, tagged: dict[str, Any]) -> Any:
+        for tag, content in tagged.items():
+            if tag in _RECORDS:
+                return _RECORDS[tag](*content)
+            if tag == "function":
+                return self._functions[content]
+            if tag == "operator":
+                return operator.attrgetter(content)(torch.ops)
+            return getattr(torch, content) if tag == "torch" else {"tuple": tuple, "device": torch.device}[tag](content)
+        return tagged
+
+
+def _describe_functional(graph: fx.Graph, functions: Sequence[Any]) -> str:
+    places = {id(function): place for place, function in enumerate(functions)}
+    lines = [str(current_target()), str(torch.get_default_dtype()), *map(_describe_function, functions)]
+    for node in graph.nodes:
+        flags, place = [*map(node.meta.get, _FLAGS)], places.get(id(node.target))
+        lines.append(f"{node.name} {place} {node.args} {node.kwargs} {flags} {_describe_example(node.meta.get('val'))}")
+    return "\n".join(lines)
+
+
+def _describe_function(function: Any) -> str:
+    """The compiler only calls what is not an operator, so all that matters of it is the name that it reports."""
+    return str(function._schema) if isinstance(function, OpOverload) else getattr(function, "__name__", "call")
+
+
+def _describe_example(example: Any) -> str:
+    if isinstance(example, torch.Tensor):
+        if not example.is_cpu or has_symbolic_sizes(example) or example.layout is not torch.strided:
+            raise NotStorable
+        geometry = tuple(example.shape), example.stride(), example.storage_offset()
+        return f"{example.dtype} {geometry} {example.is_conj()} {example.is_neg()}"
+    if isinstance(example, Sequence):
+        return f"[{', '.join(map(_describe_example, example))}]"
+    if example is None or type(example) in (bool, int, float):
+        return repr(example)
+    raise NotStorable
+
+
+def _is_aten(function: Any) -> bool:
+    return isinstance(function, (OpOverload, OpOverloadPacket)) and str(function).startswith("aten.")
+
+
+def _describe_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
+    """All that recording depends on, which is what the guards of a segment check."""
+    if "settings" not in module.meta or not all(isinstance(real, torch.Tensor) for real in inputs):
+        raise NotStorable
+    machine = f"{current_target()} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads() > 1}"
+    lines = [machine, module.meta["settings"]]
+    for node, real in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        example = _describe_example(node.meta.get("example_value", real))
+        lines.append(f"{example} {real.requires_grad} {real.is_leaf} {real.is_inference()}")
+    for node in module.graph.nodes:
+        fx.node.map_aggregate((node.args, node.kwargs), _require_exact_repr)
+        lines.append(f"{node.name} {_target(node)} {node.args} {node.kwargs} {node.meta.get('should_fallback')}")
+    return "\n".join(lines)
+
+
+def _require_exact_repr(leaf: Any) -> None:
+    if type(leaf) not in _EXACT_IN_REPR:
+        raise NotStorable
+
+
+def _target(node: fx.Node) -> str:
+    """A function that a user can edit, such as a custom operator, has no name that stays true."""
+    target: Any = node.target
+    if node.op in ("placeholder", "call_method", "output") or _is_aten(target):
+        return f"{node.op} {target}"
+    home = str(getattr(target, "__module__", None))
+    if (type(target) is types.BuiltinFunctionType or home == HIDDEN_OPERATORS) and home.split(".")[0] in _HOMES:
+        return f"{home} {target.__qualname__} {target.__name__}"
+    raise NotStorable
