@@ -12,6 +12,8 @@ from torch._ops import OpOverload
 from framejit.operators.facts import Condition, Facts
 from framejit.operators.table import CUSTOM, NAMESPACES, RECORDS
 from framejit.support.nested import tensors_in
+from framejit.torch_internals.dispatch import is_composite
+from framejit.torch_internals.tensors import has_symbolic_sizes
 
 _UNKNOWN = Facts()
 # Autograd names a node after its operator: `NativeLayerNormBackward0`.
@@ -58,8 +60,6 @@ def traits(op: OpOverload) -> Traits:
     is_view = is_aten and (op.is_view or reshapes or facts.is_view)
     written = tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write)
     scalars = [at for at, item in enumerate(arguments) if "Tensor" in str(item.type) or "number" in str(item.type)]
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    is_dispatched = torch._C._dispatch_has_kernel(op.name())
     return Traits(
         name=name,
         facts=facts,
@@ -67,7 +67,7 @@ def traits(op: OpOverload) -> Traits:
         written=() if reshapes else written + facts.writes,
         scalars=frozenset(() if facts.numbers_give_size else scalars),
         is_aten=is_aten,
-        is_composite=is_dispatched and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
+        is_composite=is_composite(op),
         is_pointwise=torch.Tag.pointwise in op.tags,
         is_view=is_view,
         reshapes=reshapes and name != "detach_",
@@ -114,7 +114,7 @@ def is_fallible(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def _has_size_from_data(tensor: torch.Tensor) -> bool:
-    sizes: Any = tensor.shape if tensor._has_symbolic_sizes_strides else ()
+    sizes: Any = tensor.shape if has_symbolic_sizes(tensor) else ()
     return any(not isinstance(size, int) and size.node.hint is None for size in sizes)
 
 

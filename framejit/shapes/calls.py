@@ -11,7 +11,8 @@ import torch
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.float_options import STAND_INS
 from framejit.support.nested import tensors_in
-from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes
+from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
+from framejit.torch_internals.tensors import has_symbolic_sizes
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 # An example has no answer to these, or a wrong one.
@@ -51,14 +52,14 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     if not has_exact_python_version(function, args):
         return function(*args, **kwargs)
-    if not (function is torch.nn.functional.interpolate and args and args[0]._has_symbolic_sizes_strides):
+    if not (function is torch.nn.functional.interpolate and args and has_symbolic_sizes(args[0])):
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
             if not needs_static_sizes(error):
                 raise
     # torch has Python versions of some composite operators whose C++ refuses symbolic sizes, or fixes them.
-    with torch._C._EnablePythonDispatcher():
+    with python_dispatcher():
         return function(*args, **kwargs)
 
 

@@ -14,49 +14,27 @@ from framejit.shapes.calls import call_on_examples
 from framejit.shapes.contract import CannotInfer, Inferred, Symbolic, SymbolSource
 from framejit.shapes.examples import (
     Example,
-    Extent,
     Metadata,
     make_example,
-    require_strided,
     reshape_example,
     storage_key,
 )
 from framejit.shapes.helpers import NAMESPACE
 from framejit.shapes.inference import infer
-from framejit.shapes.signatures import Signature
+from framejit.shapes.scope import Scope
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import leaves, tensors_in
+from framejit.torch_internals import autograd_state
 from framejit.torch_internals.dispatch import active, decompose, needs_static_sizes
 
 if TYPE_CHECKING:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
     from framejit.shapes.numbers import Number
-    from framejit.shapes.solver import Solver
 
 
-class ShapeContext:
-    """One per trace. sympy is imported only once it needs a symbol.
-
-    `shape_env` is for graphs whose symbols another tracer has made; that tracer then collects the guards.
-    """
+class ShapeContext(Scope):
+    """One per trace."""
 
     namespace: dict[str, Any] = NAMESPACE  # the functions that `spell` and `guards` may call
-
-    def __init__(self, shape_env: ShapeEnv | None = None) -> None:
-        self.symbols: dict[str, SymbolSource] = {}
-        self.results: dict[Signature, Any] = {}  # of calls with symbolic sizes
-        self._shape_env = shape_env
-
-    @functools.cached_property
-    def solver(self) -> Solver:
-        from framejit.shapes.solver import Solver
-
-        return Solver(self.symbols, self._shape_env)
-
-    @property
-    def _has_solver(self) -> bool:
-        return "solver" in self.__dict__
 
     def tensor(
         self,
@@ -72,31 +50,23 @@ class ShapeContext:
             metadata = metadata._replace(sizes=sizes, strides=strides)
         if not real.requires_grad and real.is_inference() == torch.is_inference_mode_enabled():
             return make_example(self, metadata)
-        with torch._C._InferenceMode(real.is_inference()):  # which also sets grad mode
+        with autograd_state.inference_mode(real.is_inference()):  # which also sets grad mode
             example = make_example(self, metadata).requires_grad_(real.requires_grad)
             if real.is_leaf:
                 return example
             # What may be written in place depends on being a leaf, a view of one, or neither.
-            is_view_of_leaf = real._base is not None and real._base.is_leaf
-            derive = torch.ops.aten.alias.default if is_view_of_leaf else _with_history
+            is_view_of_leaf = autograd_state.view_base(real).is_leaf
+            derive = torch.ops.aten.alias.default if is_view_of_leaf else autograd_state.with_history
             return self.run(derive, (example,), {}).value  # type: ignore[no-any-return]
-
-    def fresh_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A new leaf with the sizes, strides, dtype and device of any tensor, on its own storage."""
-        return make_example(self, self.metadata(tensor))
 
     def empty_strided(
         self, sizes: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        return make_example(self, Metadata(dtype, device, self._extents(sizes), self._extents(strides)))
+        return make_example(self, Metadata(dtype, device, self.extents(sizes), self.extents(strides)))
 
     def number(self, value: int | float, key: Hashable) -> torch.SymInt | torch.SymFloat:
         """A number that is an input of the graph."""
         return self.solver.input_number(value, SymbolSource(key, "value"))
-
-    def unknown(self, kind: type) -> Symbolic:
-        """A new int, float or bool that depends on data."""
-        return self.solver.unknown(kind)
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
         """What a call does, under the thread's grad, inference and autocast state."""
@@ -111,18 +81,13 @@ class ShapeContext:
     def run_operator(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """One operator's result, as if called below autograd and autocast."""
         if traits(op).is_composite:
-            with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+            with autograd_state.bare_kernels():
                 return self.run(functools.partial(decompose, op), args, kwargs).value
         return infer(self, op, args, kwargs)
 
-    def decide(self, value: Symbolic) -> int | float | bool:
-        """This call's value, which a guard then requires."""
-        with refusing():
-            return self.solver.intern(value.node).evaluate()
-
     def free_numbers(self, arguments: Sequence[Any]) -> list[Number]:
         """The symbolic sizes and numbers among the arguments that no guard has fixed yet."""
-        if not self._has_solver:
+        if not self.has_solver:
             return []
         sizes = [size for tensor in tensors_in(arguments) for size in tensor.shape]
         numbers = [self.solver.intern(item.node) for item in (*sizes, *arguments) if isinstance(item, Symbolic)]
@@ -138,24 +103,7 @@ class ShapeContext:
 
     def guards(self) -> list[str]:
         """Python conditions over the names in `symbols`, to be checked in order. One that raises has failed."""
-        return self.solver.guards() if self._has_solver else []
-
-    def unknown_count(self) -> int:
-        return self.solver.unknown_count() if self._has_solver else 0
-
-    def check_count(self) -> int:
-        return self.solver.check_count() if self._has_solver else 0
-
-    def metadata(self, tensor: torch.Tensor) -> Metadata:
-        require_strided(tensor)
-        sizes, strides = self._extents(tensor.shape), self._extents(tensor.stride())
-        return Metadata(tensor.dtype, tensor.device, sizes, strides, tensor.is_conj(), tensor.is_neg())
-
-    def extent(self, size: int | torch.SymInt) -> Extent:
-        return size if isinstance(size, int) else self.solver.extent(size.node)
-
-    def _extents(self, sizes: Sequence[Any]) -> tuple[Extent, ...]:
-        return tuple([size if type(size) is int else self.extent(size) for size in sizes])
+        return self.solver.guards() if self.has_solver else []
 
     def _make_static(self, value: Any) -> None:
         """Give up the symbols in a call's arguments."""
@@ -165,10 +113,6 @@ class ShapeContext:
             elif isinstance(item, Example):
                 self._make_static([*item.shape, *item.stride(), item.storage_offset()])
                 reshape_example(item, self.metadata(item), self.extent(item.storage_offset()))
-
-
-def _with_history(example: torch.Tensor) -> Any:
-    return torch._C._functions.DelayedError("an example has no history", 1)(example)
 
 
 class _Observer:

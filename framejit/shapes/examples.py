@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch._ops import OpOverload
 
 from framejit.shapes.contract import CannotInfer
 from framejit.support.nested import tensors_in
+from framejit.torch_internals import tensors
+from framejit.torch_internals.autograd_state import inference_mode
 
 if TYPE_CHECKING:
-    from framejit.shapes.context import ShapeContext
     from framejit.shapes.numbers import Number
 
 # A size, stride or offset. Unlike a SymInt, a Number can be hashed and compared without adding a guard.
 Extent: TypeAlias = "int | Number"
 
-_META_KEY = torch._C.DispatchKey.Meta
+
+class Owner(Protocol):
+    def run_operator(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
 
 
 class Metadata(NamedTuple):
@@ -36,18 +39,16 @@ class Metadata(NamedTuple):
         return not all(type(extent) is int for extent in self.sizes + self.strides)
 
 
-class Example(torch.Tensor):
+class Example(tensors.Wrapper):
     """Stands for a tensor while tracing. An operator called on it gives an example of its result.
 
     Go through the ShapeContext where compile time matters: outside a dispatch mode, the first operator on any tensor
     subclass makes torch import DTensor and sympy.
     """
 
-    _shapes: ShapeContext
+    _shapes: Owner
     _metadata: Metadata
     _offset: Extent
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -59,37 +60,24 @@ class Example(torch.Tensor):
         return f"Example({self.dtype}, {self.device}, size={tuple(self.shape)}, stride={self.stride()})"
 
 
-def make_example(
-    shapes: ShapeContext, metadata: Metadata, offset: Extent = 0, base: torch.Tensor | None = None
-) -> Example:
+def make_example(shapes: Owner, metadata: Metadata, offset: Extent = 0, base: torch.Tensor | None = None) -> Example:
     """A new example, on the storage of `base` or on its own."""
     if base is not None and base.is_inference() != torch.is_inference_mode_enabled():
-        with torch._C._InferenceMode(base.is_inference()):  # a view is an inference tensor only if its base is
+        with inference_mode(base.is_inference()):  # a view is an inference tensor only if its base is
             return make_example(shapes, metadata, offset, base)
-    example: Example = torch.Tensor._make_wrapper_subclass(
-        Example,
-        as_ints(metadata.sizes),
-        as_ints(metadata.strides),
-        as_int(offset),
-        dtype=metadata.dtype,
-        device=metadata.device,
-        storage_size=0,
-    )
+    geometry = as_ints(metadata.sizes), as_ints(metadata.strides), as_int(offset)
+    example: Example = tensors.make_wrapper(Example, *geometry, metadata.dtype, metadata.device)
     if base is not None:
-        torch._functionalize_unsafe_set(example, base)
+        tensors.share_storage(example, base)
     if metadata.conjugate or metadata.negative:
-        torch._C._set_conj(example, metadata.conjugate)
-        torch._C._set_neg(example, metadata.negative)
+        tensors.set_lazy_bits(example, metadata.conjugate, metadata.negative)
     example._shapes, example._metadata, example._offset = shapes, metadata, offset
     return example
 
 
 def reshape_example(example: Example, metadata: Metadata, offset: Extent) -> None:
     """Change an example's sizes and strides in place."""
-    geometry = as_int(offset), as_ints(metadata.sizes), as_ints(metadata.strides)
-    with torch._C._DisableTorchDispatch():
-        set_storage = torch.ops.aten.set_.source_Storage_storage_offset
-        set_storage._op_dk(_META_KEY, example, example.untyped_storage(), *geometry)
+    tensors.set_geometry(example, as_ints(metadata.sizes), as_ints(metadata.strides), as_int(offset))
     example._metadata, example._offset = metadata, offset
 
 

@@ -6,11 +6,10 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx.experimental.sym_node import SymNode
 from torch.fx.node import map_aggregate
 
 from framejit.operators import is_fallible, is_sized_by_data, traits
@@ -25,13 +24,12 @@ from framejit.shapes.examples import (
     stride_sources,
 )
 from framejit.shapes.probes import FakeProbe, KernelProbe, span_bytes, tensor_arguments
+from framejit.shapes.scope import Scope
 from framejit.shapes.signatures import Call, Signature, TensorResult, dump_result, load_result
 from framejit.shapes.torch_messages import refusing
 from framejit.support import cache
 from framejit.support.nested import map_leaves
-
-if TYPE_CHECKING:
-    from framejit.shapes.context import ShapeContext
+from framejit.torch_internals.sym_nodes import SymNode
 
 # Past these, importing FakeTensor is likely to cost less than running the kernel.
 _MOST_PROBED_BYTES = 1 << 29
@@ -42,7 +40,7 @@ _MISSING = object()
 _static_results: dict[Signature, Any] = {}
 
 
-def infer(shapes: ShapeContext, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def infer(shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The result of an operator that is not composite, as examples."""
     known = traits(op)
     if known.reads_number:
@@ -71,7 +69,7 @@ def _number_type(dtype: torch.dtype) -> type:
     return float if dtype.is_floating_point else bool if dtype is torch.bool else int
 
 
-def _rebuild(shapes: ShapeContext, call: Call, item: Any) -> Any:
+def _rebuild(shapes: Scope, call: Call, item: Any) -> Any:
     if type(item) is not TensorResult:
         return item
     if item.base is None:
@@ -94,7 +92,7 @@ def _simplified(number: SymNode) -> object:
     return number.expr
 
 
-def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, fallible: bool) -> Any:
+def _find(shapes: Scope, signature: Signature, sized_by_data: bool, fallible: bool) -> Any:
     if not traits(signature.op).is_aten:  # not remembered, since a custom operator can be redefined
         return FakeProbe(shapes, signature).result()
     concrete = _at_hints(signature)
@@ -117,7 +115,7 @@ def _find(shapes: ShapeContext, signature: Signature, sized_by_data: bool, falli
     return result
 
 
-def _static_result(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
+def _static_result(shapes: Scope, signature: Signature, fallible: bool) -> Any:
     if signature in _static_results:
         return _static_results[signature]
     if traits(signature.op).is_view:  # quicker than the disk
@@ -135,12 +133,12 @@ def _static_result(shapes: ShapeContext, signature: Signature, fallible: bool) -
     return result
 
 
-def _probe(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
+def _probe(shapes: Scope, signature: Signature, fallible: bool) -> Any:
     result = _on_zeros(shapes, signature, fallible) if _suits_kernel(signature) else _MISSING
     return FakeProbe(shapes, signature).result() if result is _MISSING else result
 
 
-def _on_zeros(shapes: ShapeContext, signature: Signature, fallible: bool) -> Any:
+def _on_zeros(shapes: Scope, signature: Signature, fallible: bool) -> Any:
     try:
         return KernelProbe(shapes, signature).result()
     except NotImplementedError:  # for this dtype, whatever the data
@@ -194,7 +192,7 @@ def _map_numbers(value: Any, convert: Callable[[SymNode], object]) -> Any:
     return map_aggregate(value, lambda item: convert(item) if isinstance(item, SymNode) else item)
 
 
-def _corrected(shapes: ShapeContext, predicted: Any, exact: Any) -> Any:
+def _corrected(shapes: Scope, predicted: Any, exact: Any) -> Any:
     """FakeTensor's symbolic result, with the dtypes and the order of strides that eager's kernel gives."""
     if isinstance(predicted, list | tuple):
         return type(predicted)([_corrected(shapes, *pair) for pair in zip(predicted, exact, strict=True)])

@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import sympy
 import torch
-from torch.fx.experimental.sym_node import SymNode
 
 from framejit.shapes.helpers import divide
-
-if TYPE_CHECKING:
-    from framejit.shapes.solver import Solver
+from framejit.torch_internals.shape_env import Environment
+from framejit.torch_internals.sym_nodes import SymNode
 
 
 class Operation(NamedTuple):
@@ -64,6 +62,18 @@ _LAYOUT_TESTS = (
 _WRAPPERS: dict[type, Callable[[SymNode], Any]] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
 
+class Pool(Protocol):
+    """Where the numbers of one trace are made and kept."""
+
+    environment: Environment
+
+    def constant(self, value: bool | int | float) -> Number: ...
+    def intern(self, node: SymNode) -> Number: ...
+    def derive(self, operation: Operation, operands: tuple[Number, ...]) -> Number: ...
+    def require_float(self, number: Number) -> float: ...
+    def is_known(self, condition: Number) -> bool: ...
+
+
 class Number(SymNode):
     """A SymNode that is unique for its expression and remembers its arithmetic, so repeated layers skip sympy.
 
@@ -71,8 +81,9 @@ class Number(SymNode):
     symbol instead, whose formula the solver keeps.
     """
 
-    def __init__(self, solver: Solver, expr: Any, kind: type, hint: Any, constant: Any = None) -> None:
-        super().__init__(expr, solver.env, kind, hint, constant)
+    def __init__(self, solver: Pool, expr: Any, kind: type, hint: Any, constant: Any = None) -> None:
+        super().__init__(expr, solver.environment.env, kind, hint, constant)
+        self.written = expr  # `expr` changes as symbols are found to be equal
         self._solver = solver
         self._results: dict[object, Number] = {}
         self._value = constant
@@ -118,7 +129,7 @@ class Number(SymNode):
             value = self._solver.require_float(self)
         else:
             value = self.pytype(super().evaluate())
-        if self.hint is not None and self._solver.records_guards():
+        if self.hint is not None and self._solver.environment.records_guards():
             self._value = value
         return value
 

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import mmap
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch.fx.experimental.sym_node import SymNode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from framejit.operators import is_random, traits
 from framejit.shapes.contract import CannotInfer, Symbolic
 from framejit.shapes.examples import Metadata, as_int, as_ints, storage_key
+from framejit.shapes.scope import Scope
 from framejit.shapes.signatures import Constant, Place, Signature, TensorResult
 from framejit.support.nested import map_leaves
-
-if TYPE_CHECKING:
-    from framejit.shapes.context import ShapeContext
+from framejit.torch_internals.dispatch import only_kernels
+from framejit.torch_internals.sym_nodes import SymNode
+from framejit.torch_internals.tensors import set_lazy_bits
 
 _CPU = torch.device("cpu")
 _MAPPED_BYTES = 1 << 17
 
 
 class Probe(abc.ABC):
-    def __init__(self, shapes: ShapeContext, signature: Signature) -> None:
+    def __init__(self, shapes: Scope, signature: Signature) -> None:
         self.shapes = shapes
         self.signature = signature
         self.stand_ins: list[torch.Tensor] = []
@@ -42,15 +39,14 @@ class Probe(abc.ABC):
 
     def result(self) -> Any:
         """The call's result, with a TensorResult for each tensor. Raises what the operator raises."""
-        with _bare_kernels():
+        with only_kernels():
             return map_leaves(self._describe, self.call(*self.signature.map(self._thaw)))
 
     def _thaw(self, value: Any) -> Any:
         if type(value) is Metadata:
             index, places = len(self.stand_ins), self.signature.places
             tensor = self.stand_in(value, places[index] if places else Place(index, 0))
-            torch._C._set_conj(tensor, value.conjugate)
-            torch._C._set_neg(tensor, value.negative)
+            set_lazy_bits(tensor, value.conjugate, value.negative)
             self.stand_ins.append(tensor)
             return tensor
         if type(value) is Constant:
@@ -110,17 +106,11 @@ class FakeProbe(Probe):
     """Asks FakeTensor, which knows symbolic sizes, every device and custom operators, but is slow and less exact."""
 
     def stand_in(self, metadata: Metadata, place: Place) -> torch.Tensor:
-        symbols = self.shapes.solver
-        sizes, strides = as_ints(metadata.sizes), as_ints(metadata.strides)
-        with symbols.env.suppress_guards():
-            tensor = torch.empty_strided(sizes, strides, dtype=metadata.dtype, device="meta")
-            if place.offset != 0:
-                tensor.set_(tensor.untyped_storage(), as_int(place.offset), sizes, strides)
-        return torch._subclasses.FakeTensor(symbols.fake_mode, tensor, metadata.device)
+        geometry = as_ints(metadata.sizes), as_ints(metadata.strides), as_int(place.offset)
+        return self.shapes.solver.environment.fake_tensor(*geometry, metadata.dtype, metadata.device)
 
     def call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        with self.shapes.solver.fake_mode, torch._C._EnablePythonDispatcher():
-            return self.signature.op(*args, **kwargs)
+        return self.shapes.solver.environment.call_on_fakes(self.signature.op, args, kwargs)
 
 
 def tensor_arguments(signature: Signature) -> list[Metadata]:
@@ -141,16 +131,3 @@ def _zeros(size: int) -> torch.UntypedStorage:
         return torch.zeros(size, dtype=torch.uint8, device=_CPU).untyped_storage()
     # Fresh pages read as zeros, and take no memory until they are written.
     return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
-
-
-@contextlib.contextmanager
-def _bare_kernels() -> Iterator[None]:
-    """No mode, autocast or autograd comes between a probe and its kernel."""
-    with (
-        _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisablePythonDispatcher(),
-        torch._C._DisableAutocast(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-    ):
-        yield

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -13,10 +13,8 @@ from torch._ops import OpOverload
 from framejit.operators import traits
 from framejit.shapes.contract import CannotInfer
 from framejit.shapes.examples import Example, Extent, Metadata, storage_key
+from framejit.shapes.scope import Scope
 from framejit.torch_internals.switches import kernel_codes
-
-if TYPE_CHECKING:
-    from framejit.shapes.context import ShapeContext
 
 _PLAIN_TYPES = frozenset({int, str, type(None), torch.dtype, torch.layout, torch.memory_format})
 _ANY_NUMBER = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
@@ -70,7 +68,7 @@ class TensorResult:
 class Call:
     """One call's signature, and the tensors that it leaves out."""
 
-    def __init__(self, shapes: ShapeContext, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._shapes = shapes
         self.tensors: list[torch.Tensor] = []
         known = traits(op)

@@ -1,23 +1,19 @@
-"""The symbols of one trace, and the conditions on them. This is the adapter to torch's ShapeEnv and FakeTensorMode."""
+"""The symbols of one trace, and the conditions on them."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch._guards import SLoc, Source
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from framejit.shapes.contract import SMALL_INT, CannotInfer, Symbolic, SymbolSource
 from framejit.shapes.examples import Extent, stride_sources, without_floors
 from framejit.shapes.numbers import Number, Operation
 from framejit.shapes.spelling import spell_constant, spell_expression
+from framejit.torch_internals.shape_env import Environment
+from framejit.torch_internals.sym_nodes import SymNode
 
 # Formulas that use a result twice double in length at each step.
 _LONGEST_FORMULA = 4000
@@ -31,28 +27,9 @@ class Formula(NamedTuple):
     text: str | None  # None if it depends on data
 
 
-@dataclass(frozen=True)
-class _Source(Source):
-    index: int
-
-    @property
-    def name(self) -> str:
-        return f"symbol {self.index}"
-
-
-class _Env(ShapeEnv):
-    def _simplify_floor_div(self, expr: sympy.Expr) -> sympy.Expr:  # type: ignore[override]
-        """ShapeEnv would guard on whether each division is exact."""
-        return expr
-
-    def _get_stack_summary(self, is_debug: bool = False, framework_loc: str | None = None) -> tuple[SLoc, str]:
-        """ShapeEnv would take a stack trace for its log, which is slow."""
-        return SLoc("framejit", None), ""
-
-
 class Solver:
-    def __init__(self, origins: dict[str, SymbolSource], env: ShapeEnv | None) -> None:
-        self.env = env or _Env(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
+    def __init__(self, origins: dict[str, SymbolSource], shape_env: Any) -> None:
+        self.environment = Environment(shape_env)
         self.formulas: dict[sympy.Symbol, Formula] = {}
         self._origins = origins
         self._numbers: dict[object, Number] = {}
@@ -60,14 +37,6 @@ class Solver:
         self._shared_sizes: dict[object, Number] = {}
         self._input_guards: list[str] = []
         self._float_guards: list[str] = []
-        self._symbol_count = 0
-
-    @functools.cached_property
-    def fake_mode(self) -> FakeTensorMode:
-        # Its fallback would run real kernels, which draw from the program's generator.
-        mode = FakeTensorMode(shape_env=self.env, allow_fallback_kernels=False)
-        mode.cache_enabled = False
-        return mode
 
     def intern(self, node: SymNode) -> Number:
         if type(node) is Number:
@@ -95,15 +64,7 @@ class Solver:
         return number
 
     def _new_symbol(self, value: int | float, is_size: bool) -> Number:
-        self._symbol_count += 1
-        symbol = self.env.create_symbol(
-            value if type(value) is int else 0.5,  # sympy never sees a float's value, which may be NaN
-            _Source(self._symbol_count),
-            DimDynamic.DYNAMIC,
-            positive=True if is_size else None,
-            do_not_specialize_zero_one=not is_size,
-        )
-        return self.number(symbol, type(value), value)
+        return self.number(self.environment.new_symbol(value, is_size), type(value), value)
 
     def _input(self, value: int | float, origin: SymbolSource) -> Number:
         number = self._new_symbol(value, is_size=origin.part != "value")
@@ -124,7 +85,7 @@ class Solver:
         if not isinstance(expected, int):
             name = f"{origin.part}{len(self._origins)}"
             self._origins[name] = origin
-            self._input_guards.append(f"{name} == {self.spell(expected._expr)}")
+            self._input_guards.append(f"{name} == {self.spell(expected.written)}")
 
     def input_number(self, value: int | float, origin: SymbolSource) -> torch.SymInt | torch.SymFloat:
         if type(value) is int and abs(value) >= 2**63:
@@ -166,12 +127,7 @@ class Solver:
         return self.extent(left.mul(right))
 
     def unknown(self, kind: type) -> Symbolic:
-        create = {
-            int: self.env.create_unbacked_symint,
-            float: self.env.create_unbacked_symfloat,
-            bool: self.env.create_unbacked_symbool,
-        }[kind]
-        return self.intern(create().node).as_python()  # type: ignore[no-any-return,operator]
+        return self.intern(self.environment.new_unknown(kind)).as_python()  # type: ignore[no-any-return]
 
     def derive(self, operation: Operation, operands: tuple[Number, ...]) -> Number:
         """A new symbol for the result of float arithmetic."""
@@ -196,31 +152,21 @@ class Solver:
 
     def require_float(self, number: Number) -> float:
         assert isinstance(number.hint, float)
-        if self.records_guards():
+        if self.environment.records_guards():
             self._float_guards.append(f"same_float({self.spell(number.expr)}, {spell_constant(number.hint)})")
         return number.hint
-
-    def records_guards(self) -> bool:
-        return not self.env._suppress_guards_tls()
 
     def is_known(self, condition: Number) -> bool:
         """Whether a condition holds without a new guard."""
         if condition.hint is False:
             return False
         if condition.hint is None or condition not in self._known:
-            self._known[condition] = self.env._maybe_evaluate_static(condition.expr) is sympy.true
+            self._known[condition] = self.environment.proves(condition.expr)
         return self._known[condition]
-
-    def unknown_count(self) -> int:
-        return self.env.counter["create_unbacked_symbol"]
-
-    def check_count(self) -> int:
-        return self.env.num_deferred_runtime_asserts
 
     def checks(self) -> list[sympy.Basic]:
         """What has been assumed of numbers that depend on data. Compiled code must raise where one fails."""
-        checks = [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]
-        return [check for check in checks if not _is_about_storage(check)]
+        return [check for check in self.environment.assumptions() if not _is_about_storage(check)]
 
     def spell(self, expr: Any) -> str | None:
         names = {}
@@ -233,9 +179,9 @@ class Solver:
         return spell_expression(expr, names)
 
     def guards(self) -> list[str]:
-        decisions = [text for guard in self.env.guards if (text := self.spell(guard.expr)) is not None]
-        assert len(decisions) == len(self.env.guards), "a guard depends on data"
-        return list(dict.fromkeys([*self._input_guards, *decisions, *self._float_guards]))
+        decisions = [self.spell(condition) for condition in self.environment.decisions()]
+        assert None not in decisions, "a guard depends on data"
+        return list(dict.fromkeys([*self._input_guards, *map(str, decisions), *self._float_guards]))
 
 
 def _is_about_storage(check: Any) -> bool:

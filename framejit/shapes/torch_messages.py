@@ -10,15 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from framejit.shapes.contract import CannotInfer, NeedsData
-
-# They log a traceback before they raise.
-_LOGGERS = (
-    "torch._subclasses.fake_tensor",
-    "torch.fx.experimental.recording",
-    "torch.fx.experimental.sym_node",
-    "torch.fx.experimental.symbolic_shapes",
-)
-_NEED_DATA = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
+from framejit.torch_internals.sym_nodes import LOGGERS, needs_data
 
 
 class _Silence(threading.local):
@@ -35,7 +27,7 @@ class _Silence(threading.local):
 
 _silence = _Silence()
 _IGNORE: Any = ("ignore", _silence, Warning, None, 0)
-for _name in _LOGGERS:
+for _name in LOGGERS:
     logging.getLogger(_name).addFilter(_silence)
 
 
@@ -53,7 +45,7 @@ def refusing() -> Iterator[None]:
     except CannotInfer:
         raise
     except Exception as error:
-        refusal = NeedsData if type(error).__name__ in _NEED_DATA else CannotInfer
+        refusal = NeedsData if needs_data(error) else CannotInfer
         summary = str(error).strip().partition("\n")[0]
         raise refusal(f"{type(error).__name__}: {summary}") from error
     finally:

@@ -20,6 +20,7 @@ for _device in ("CUDA", "XPU", "MPS", "HPU", "PrivateUse1"):
     _AUTOCAST_KEYS = _AUTOCAST_KEYS.add(getattr(torch._C.DispatchKey, f"Autocast{_device}"))
 
 set_grad_enabled = torch._C._set_grad_enabled
+inference_mode = torch._C._InferenceMode  # quicker to enter than the public one
 
 
 @contextlib.contextmanager
@@ -59,6 +60,11 @@ def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[N
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that autograd takes this one to be a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def with_history(tensor: torch.Tensor) -> Any:
+    """The result of an autograd node that raises if it is ever run."""
+    return _C._functions.DelayedError("an example has no history", 1)(tensor)
 
 
 def view_restriction(tensor: torch.Tensor) -> Any:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
 
 _COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 
 function_mode_count = torch._C._len_torch_function_stack
 function_modes_apply = torch._C._is_torch_function_mode_enabled  # there are some, and they are not switched off
 without_torch_function = torch._C.DisableTorchFunction
+python_dispatcher = torch._C._EnablePythonDispatcher  # has torch use its Python versions of operators
 
 
 class active:
@@ -51,6 +54,27 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+@contextlib.contextmanager
+def only_kernels() -> Iterator[None]:
+    """No mode, autocast or autograd comes between a call and its kernel."""
+    with (
+        _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisablePythonDispatcher(),
+        torch._C._DisableAutocast(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether it is defined by other operators, and has no kernel of its own."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return (
+        torch._C._dispatch_has_kernel(op.name()) and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    )
 
 
 def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

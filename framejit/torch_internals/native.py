@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -41,3 +42,8 @@ def allocator_code(dtype: torch.dtype) -> int:
     code = _c_constant("aoti_torch_dtype_" + str(dtype).removeprefix("torch."))
     usable = all(addresses(ALLOCATION)) and _c_constant("aoti_torch_device_type_cpu") == 0
     return code if usable and code is not None else -1
+
+
+def raw_stream_getter(device: torch.device) -> Callable[[], int]:
+    """Gives the handle of the device's current CUDA stream, without making a `Stream` of it."""
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)

@@ -74,7 +74,7 @@ class Numbers:
         if not self._has_unknowns:
             return
         solver = self._shapes.solver
-        if (state := (solver.check_count(), len(self._values))) == self._last_assumptions:
+        if (state := (self._shapes.check_count(), len(self._values))) == self._last_assumptions:
             return
         self._last_assumptions = state
         for condition in solver.checks():

@@ -24,6 +24,7 @@ from framejit.shapes.contract import Symbolic
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import map_leaves, tensors_in
 from framejit.torch_internals.dispatch import active, decompose, paused
+from framejit.torch_internals.sym_nodes import is_decision_on_data
 
 aten = torch.ops.aten
 
@@ -55,7 +56,7 @@ class Recorder(Builder):
         except CannotInfer:
             raise
         except Exception as error:
-            if type(error).__name__ == "GuardOnDataDependentSymNode":
+            if is_decision_on_data(error):
                 raise Unrecordable("a decision depends on data") from error
             self._bug = error
             raise

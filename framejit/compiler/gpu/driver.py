@@ -14,6 +14,7 @@ import torch
 
 from framejit.compiler.gpu import toolchain
 from framejit.compiler.gpu.contract import Source
+from framejit.torch_internals.native import raw_stream_getter
 
 _LIBRARY = "libcuda.so.1"
 _MOST_PARAMETERS = 512  # CUDA allows a kernel 4 KB of them
@@ -78,7 +79,7 @@ class CudaGpu:
             self._call(cuda.cuFuncSetAttribute, function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
         codes = "".join("d" if parameter.type == "fp64" else "q" for parameter in source.parameters)
         pack, threads = struct.Struct(codes + _HIDDEN_PARAMETERS).pack_into, 32 * source.warps
-        stream = functools.partial(torch._C._cuda_getCurrentRawStream, self.device.index)
+        stream = raw_stream_getter(self.device)
         launch_kernel, shared_bytes = functools.partial(self._call, cuda.cuLaunchKernel, function), binary.shared_bytes
 
         def launch(programs: int, *arguments: float) -> None:

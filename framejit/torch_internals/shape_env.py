@@ -1,0 +1,102 @@
+"""The adapter to torch's ShapeEnv, which reasons about symbolic sizes, and to FakeTensor, which propagates them.
+
+Importing it imports sympy.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._guards import SLoc, Source
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from framejit.torch_internals.dispatch import python_dispatcher
+from framejit.torch_internals.sym_nodes import SymNode
+
+
+@dataclass(frozen=True)
+class _Source(Source):
+    index: int
+
+    @property
+    def name(self) -> str:
+        return f"symbol {self.index}"
+
+
+class _QuickEnv(ShapeEnv):
+    def _simplify_floor_div(self, expr: sympy.Expr) -> sympy.Expr:  # type: ignore[override]
+        """ShapeEnv would guard on whether each division is exact."""
+        return expr
+
+    def _get_stack_summary(self, *args: Any, **kwargs: Any) -> tuple[SLoc, str]:
+        """ShapeEnv would take a stack trace for its log, which is slow."""
+        return SLoc("framejit", None), ""
+
+
+class Environment:
+    """Symbols, what is known of them, and the decisions that have been taken on them."""
+
+    def __init__(self, env: ShapeEnv | None) -> None:
+        self.env = env or _QuickEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True, duck_shape=False)
+        self._symbol_count = 0
+
+    def new_symbol(self, value: int | float, is_size: bool) -> sympy.Expr:
+        self._symbol_count += 1
+        return self.env.create_symbol(
+            value if type(value) is int else 0.5,  # sympy never sees a float's value, which may be NaN
+            _Source(self._symbol_count),
+            DimDynamic.DYNAMIC,
+            positive=True if is_size else None,
+            do_not_specialize_zero_one=not is_size,
+        )
+
+    def new_unknown(self, kind: type) -> SymNode:
+        """An int, float or bool that depends on data."""
+        node: SymNode = getattr(self.env, f"create_unbacked_sym{kind.__name__}")().node
+        return node
+
+    def unknown_count(self) -> int:
+        return self.env.counter["create_unbacked_symbol"]
+
+    def records_guards(self) -> bool:
+        return not self.env._suppress_guards_tls()
+
+    def proves(self, condition: sympy.Basic) -> bool:
+        return self.env._maybe_evaluate_static(condition) is sympy.true
+
+    def decisions(self) -> list[sympy.Basic]:
+        return [guard.expr for guard in self.env.guards]
+
+    def assumption_count(self) -> int:
+        return self.env.num_deferred_runtime_asserts
+
+    def assumptions(self) -> list[sympy.Basic]:
+        """What has been assumed of numbers that depend on data."""
+        return [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]
+
+    @functools.cached_property
+    def _fake_mode(self) -> FakeTensorMode:
+        # Its fallback would run real kernels, which draw from the program's generator.
+        mode = FakeTensorMode(shape_env=self.env, allow_fallback_kernels=False)
+        mode.cache_enabled = False
+        return mode
+
+    def fake_tensor(
+        self, sizes: Sequence[Any], strides: Sequence[Any], offset: Any, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        with self.env.suppress_guards():
+            tensor = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+            if type(offset) is not int or offset:
+                tensor.set_(tensor.untyped_storage(), offset, sizes, strides)
+        return FakeTensor(self._fake_mode, tensor, device)
+
+    def call_on_fakes(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with self._fake_mode, python_dispatcher():
+            return op(*args, **kwargs)

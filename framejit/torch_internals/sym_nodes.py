@@ -1,0 +1,23 @@
+"""What lies behind torch's symbolic numbers, as far as it can be named without importing sympy."""
+
+from __future__ import annotations
+
+from torch.fx.experimental.sym_node import SymNode as SymNode
+
+# They log a traceback before they raise.
+LOGGERS = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.sym_node",
+    "torch.fx.experimental.symbolic_shapes",
+)
+
+
+def is_decision_on_data(error: BaseException) -> bool:
+    """Whether a branch was taken on a symbol that has no value yet."""
+    return type(error).__name__ == "GuardOnDataDependentSymNode"
+
+
+def needs_data(error: BaseException) -> bool:
+    by_operator = type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
+    return by_operator or is_decision_on_data(error)
