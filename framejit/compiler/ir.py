@@ -13,6 +13,7 @@ import torch
 from framejit.compiler.index import Index, Size, Var, atoms, text
 from framejit.compiler.ops import Rewriter, Scalar, ScalarArgument, in_order, indirect_values
 from framejit.support.dtypes import dtype_name
+from framejit.support.floats import exact_repr
 
 
 class Argument(NamedTuple):
@@ -124,7 +125,7 @@ def _lines(kernel: Kernel) -> Iterator[str]:
                 0, element(value.detail, value.index) if value.detail else text(value.index, names.__getitem__)
             )
         elif value.detail is not None:
-            parts.insert(0, value.detail.name if value.op == "scalar" else str(value.detail))
+            parts.insert(0, value.detail.name if value.op == "scalar" else exact_repr(value.detail))
         yield f"  {name}: {dtype_name(value.dtype)} = {value.op}({', '.join(parts)})"
     for store in kernel.stores:
         yield f"  {element(store.target, store.address)} {store.mode.value} {names[store.value]}"

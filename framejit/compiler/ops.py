@@ -72,8 +72,8 @@ class Scalar:
 
     def __init__(self, op: str, dtype: torch.dtype, args: tuple[Scalar, ...], detail: Any, index: Index | None) -> None:
         self.op, self.dtype, self.args, self.index = op, dtype, args, index
-        # Floats are interned by their text, since 0.0 == -0.0 and nan != nan.
-        self.detail: Any = float.fromhex(detail) if op == "constant" and isinstance(detail, str) else detail
+        # Floats are interned by their bits, since 0.0 == -0.0 and nan != nan.
+        self.detail: Any = struct.unpack("d", detail)[0] if isinstance(detail, bytes) else detail
         self.inputs = args if index is None else args + indirect_values(index)  # all the values that it needs
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
@@ -139,7 +139,7 @@ def _rounded(number: float, dtype: torch.dtype) -> float:
 def constant(number: Number, dtype: torch.dtype) -> Scalar:
     """The number as a C cast would give it."""
     if dtype.is_floating_point:
-        return _make("constant", dtype, (), _rounded(float(number), dtype).hex())
+        return _make("constant", dtype, (), struct.pack("d", _rounded(float(number), dtype)))
     if dtype == torch.bool:
         return _make("constant", dtype, (), bool(number))
     bits = 8 * dtype.itemsize

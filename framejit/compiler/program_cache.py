@@ -21,8 +21,11 @@ from framejit.compiler.cpu import library
 from framejit.compiler.cpu.target import current_target
 from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
 from framejit.support import cache
+from framejit.support.floats import is_negative_nan
+from framejit.support.nested import leaves
 from framejit.support.records import GraphRecord, KernelRecord
 from framejit.torch_internals.functions import HIDDEN_OPERATORS
+from framejit.torch_internals.switches import fills_empty_tensors
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
 _EXACT_IN_REPR = frozenset(
@@ -118,8 +121,11 @@ class CachedProgram:
 
 def _describe_functional(graph: fx.Graph, functions: Sequence[Any]) -> str:
     places = {id(function): place for place, function in enumerate(functions)}
-    lines = [str(current_target()), str(torch.get_default_dtype()), *map(_describe_function, functions)]
+    lines = [f"{current_target()} {torch.get_default_dtype()} {fills_empty_tensors()}"]
+    lines += map(_describe_function, functions)
     for node in graph.nodes:
+        if any(map(is_negative_nan, leaves((node.args, node.kwargs)))):
+            raise NotStorable
         flags, place = [*map(node.meta.get, _FLAGS)], places.get(id(node.target))
         lines.append(f"{node.name} {place} {node.args} {node.kwargs} {flags} {_describe_example(node.meta.get('val'))}")
     return "\n".join(lines)
@@ -163,7 +169,7 @@ def _describe_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
 
 
 def _require_exact_repr(leaf: Any) -> None:
-    if type(leaf) not in _EXACT_IN_REPR:
+    if type(leaf) not in _EXACT_IN_REPR or is_negative_nan(leaf):
         raise NotStorable
 
 

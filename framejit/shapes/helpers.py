@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from framejit.support.floats import exact_repr
 from framejit.support.strides import has_no_gaps
 
 
 def same_float(first: float, second: float) -> bool:
-    """Unlike `==`, this tells 0.0 from -0.0, and NaN is itself."""
-    return repr(first) == repr(second)
+    """Unlike `==`, this tells 0.0 from -0.0, and a NaN is any other of its sign."""
+    return exact_repr(first) == exact_repr(second)
 
 
 def divide(dividend: float, divisor: float) -> float:

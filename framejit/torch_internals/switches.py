@@ -92,6 +92,10 @@ def flushes_subnormals() -> bool:
     return sys.float_info.min / 2 == 0
 
 
+def fills_empty_tensors() -> bool:
+    return bool(_C._get_deterministic_algorithms() and _C._get_deterministic_fill_uninitialized_memory())
+
+
 def _dispatch_key(name: str, key: str, *, excluded: bool = False, is_obstacle: bool = True) -> Switch:
     query, parsed = f"tls_is_dispatch_key_{'ex' if excluded else 'in'}cluded", _C._parse_dispatch_key(key)
     read, getter = partial(getattr(_C, f"_dispatch_{query}"), parsed), f"_ZN3c104impl28{query}ENS_11DispatchKeyE"

@@ -11,6 +11,7 @@ from framejit.compiler import index as indexing
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Size, Var, at_most
 from framejit.compiler.ops import MATH, Scalar
 from framejit.support.dtypes import HALVES, dtype_name
+from framejit.support.floats import is_negative_nan
 
 _POINTEES = {
     torch.bool: "i1",
@@ -66,6 +67,9 @@ def constant(value: Scalar, shape: str = "()") -> str:
     wide = dtype(torch.float32 if value.dtype in HALVES else value.dtype)
     # Triton 3.6 drops the sign of a literal zero.
     source = f"(tl.full({shape}, 0.0, {wide}) * -1.0)" if literal == "-0.0" else f"tl.full({shape}, {literal}, {wide})"
+    if is_negative_nan(number):
+        integer, bits = ("int64", 51) if value.dtype == torch.float64 else ("int32", 22)
+        source = f"tl.full({shape}, {-1 << bits}, tl.{integer}).to({wide}, bitcast=True)"
     return f"{source}.to({dtype(value.dtype)})" if value.dtype in HALVES else source
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.ops import Scalar
 from framejit.support.dtypes import FLOATS, INTEGERS
+from framejit.torch_internals.switches import fills_empty_tensors
 
 
 def _filled(cx: Context, number: Number, options: dict[str, Any]) -> Operand:
@@ -21,9 +23,17 @@ def _filled(cx: Context, number: Number, options: dict[str, Any]) -> Operand:
     return cx.pointwise(lambda _: value)
 
 
-@lowering("zeros zeros_like new_zeros zero empty.memory_format empty_like empty_strided new_empty new_empty_strided")
+@lowering("zeros zeros_like new_zeros zero")
 def zeros(cx: Context, *shape: Any, **options: Any) -> Operand:
     return _filled(cx, 0, options)
+
+
+@lowering("empty.memory_format empty_like empty_strided new_empty new_empty_strided")
+def empty(cx: Context, *shape: Any, **options: Any) -> Operand:
+    dtype = cx.result.dtype
+    if not fills_empty_tensors():
+        return _filled(cx, 0, options)
+    return _filled(cx, math.nan if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max, options)
 
 
 @lowering("ones ones_like new_ones")

@@ -110,6 +110,19 @@ for _name, _combiner in (("max", "maximum"), ("min", "minimum")):
     lowering(f"arg{_name}")(functools.partial(_place, _combiner))
 
 
+def _wide_moments(rows: Rows, value: Scalar) -> tuple[Scalar, Scalar]:
+    """Eager on the CPU keeps a running mean in float64, so no sum may overflow here that would not there."""
+    wide = ops.cast(value, torch.float64)
+    share = 1 / ops.cast(ops.index(rows.count), torch.float64)
+    if value.dtype == torch.float64:
+        average = rows.reduce("add", wide * share)
+        average += rows.reduce("add", (wide - average) * share)
+    else:
+        average = rows.mean(wide)
+        average += average * 0  # an infinity gives NaN
+    return average, rows.mean((wide - average) * (wide - average))
+
+
 def _spread(
     root: bool, cx: Context, x: Operand, dims: Dims = None, *, correction: Number | None = None, keepdim: bool = False
 ) -> Operand | tuple[Operand, Operand]:
@@ -119,11 +132,8 @@ def _spread(
     require(
         x.dtype in REALS and isinstance(correction, (int, float)) and at_most(math.floor(correction) + 1, rows.count)
     )
-    # A deviation can fit in float32 when its square does not, and eager on the CPU computes in float64.
-    precise = root and cx.device.type == "cpu"
-    average, variance = rows.moments(
-        ops.cast(x.load(rows.index), torch.float64 if precise else arithmetic_dtype(x.dtype))
-    )
+    value = x.load(rows.index)
+    average, variance = _wide_moments(rows, value) if cx.device.type == "cpu" else rows.moments(widen(value))
     if correction != 0:
         count = ops.cast(ops.index(rows.count), variance.dtype)
         variance = variance * (count / (count - cx.number(correction, variance.dtype)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -119,7 +121,7 @@ class _Running(NamedTuple):
     """For each query of a block, over the keys so far."""
 
     weighted: Matrix  # the sum of the values, by weight
-    peak: LlvmValue  # the greatest score, to which the weights are relative
+    peak: LlvmValue  # the greatest score plus any headroom, to which the weights are relative
     total: LlvmValue  # the sum of the weights
 
 
@@ -156,9 +158,9 @@ def _attend(
             copy_block(f, all_values, packed_values, heads.keys, heads.value_width)
             checked = scoring.given(f, heads.keys, heads.key_width, all_keys)
             f.store(f.value(checked.given(f, heads.keys, heads.value_width, all_values).skips), may_skip)
-        _start(f, running, queries.size)
         skipping = scoring._replace(skips=f.load(may_skip, I64)).given(f, queries.size, heads.key_width, rows)
-        with skipping.key_blocks(f, batch, head, queries, heads.keys) as keys:
+
+        def add_keys(keys: Span, headroom: LlvmValue) -> None:
             with f.when(packs):
                 part = packed_keys._replace(pointer=packed_keys.from_column(f, keys.start).pointer)
                 multiply_block(f, rows, part, scores, queries.size, keys.size, heads.key_width, 0)
@@ -166,17 +168,40 @@ def _attend(
                 operands = all_keys.at(keys.start), rows.transposed(), scores.transposed()
                 dot_block(f, *operands, keys.size, queries.size, heads.key_width, 0)
             scoring.apply(f, scores, batch, head, queries, keys)
-            _to_weights(f, scores, running, queries.size, keys.size)
+            _to_weights(f, scores, running, queries.size, keys.size, headroom)
             sizes = queries.size, heads.value_width, keys.size
             with f.when(packs):
                 part = packed_values._replace(pointer=packed_values.from_column(f, 0).address(keys.start))
                 multiply_block(f, scores, part, running.weighted, *sizes, 1)
             with f.when(~packs):
                 combine_block(f, scores, all_values.at(keys.start), running.weighted, *sizes)
+
+        with _attempts(f, running.weighted, queries.size, heads) as headroom:
+            _start(f, running, queries.size)
+            with skipping.key_blocks(f, batch, head, queries, heads.keys) as keys:
+                add_keys(keys, headroom)
         target = head_matrix(result, batch, head, first)
         extents = queries.size, heads.value_width
         gives_zeros = f.select(f.value(heads.keys).eq(0), 1, safe)  # a sum over no keys
         _finish(f, running, target, head_matrix(logsumexp, batch, head, first), *extents, gives_zeros)
+
+
+@contextlib.contextmanager
+def _attempts(f: KernelFunction, weighted: Matrix, queries: Int, heads: Heads) -> Iterator[LlvmValue]:
+    """A sum of values can overflow before it is divided by its weights. It is then done again with smaller weights.
+
+    Gives the headroom: how far above the greatest score a weight would be 1.
+    """
+    vector, zero = Tile.of(f, weighted.element).vector, f.constant(0, weighted.element)
+    with f.loop(0, 2, carried=[zero]) as attempt:
+        with f.when(attempt.index.eq(0) | attempt.values[0].ne(0), attempt.values) as tried:
+            yield attempt.values[0]
+            with f.loop(0, queries * weighted.row_stride, vector.lanes, [f.constant(0, vector)]) as sums:
+                sums.values = [sums.values[0] + f.load(weighted.pointer, vector, sums.index) * 0]
+            with f.when(f.any(sums.values[0].ne(0)), [zero], rare=True) as again:
+                again.values = [vector_math.log(f.cast("sitofp", f.value(heads.keys) + 1, weighted.element))]
+            tried.values = again.values
+        attempt.values = tried.values
 
 
 def _start(f: KernelFunction, running: _Running, queries: Int) -> None:
@@ -187,14 +212,16 @@ def _start(f: KernelFunction, running: _Running, queries: Int) -> None:
         f.store(f.constant(0, vector), running.total, query.index)
 
 
-def _to_weights(f: KernelFunction, scores: Matrix, running: _Running, queries: Int, keys: Int) -> None:
+def _to_weights(
+    f: KernelFunction, scores: Matrix, running: _Running, queries: Int, keys: Int, headroom: LlvmValue
+) -> None:
     """Turn scores into weights, in place, and bring the running sums to the same scale."""
     element, vector = scores.element, Tile.of(f, scores.element).vector
     with f.loop(0, queries) as query:
         row, earlier = scores.address(query.index), f.load(running.peak, element, query.index)
-        with f.loop(0, keys, vector.lanes, [f.splat(earlier, vector.lanes)]) as key:
+        with f.loop(0, keys, vector.lanes, [f.constant(-math.inf, vector)]) as key:
             key.values = [f.maximum(f.load(row, vector, key.index), key.values[0])]
-        peak = f.reduce(key.values[0], f.maximum)
+        peak = f.maximum(f.reduce(key.values[0], f.maximum) + headroom, earlier)
         f.store(peak, running.peak, query.index)
         with f.when((peak > earlier) & (earlier > -math.inf)):
             shrink = weight(earlier - peak)

@@ -263,7 +263,7 @@ def _suits_winograd(weight: Operand, window: Window, pixels: Index) -> bool:
 
 
 def _suits_winograd_gradient(sizes: Sizes, window: Window, side: int, pixels: int) -> bool:
-    """In a tiny image some taps meet only padding, and their gradient should be exactly zero."""
+    """In a tiny image some taps meet only padding, so too many sums would have to be computed again."""
     is_wide = min(hint(sizes[0]) // window.groups, hint(sizes[1])) >= _FEWEST_WINOGRAD_GRADIENT_CHANNELS
     is_large = side >= 4 and pixels >= _FEWEST_WINOGRAD_GRADIENT_PIXELS
     return _is_plain_3x3(sizes, window) and is_wide and is_large

@@ -71,7 +71,7 @@ class WeightGradient:
         sums = Matrix(element, sums_start, width)
         flipped = Matrix(element, flipped_start, round_up(rows, tile.columns))
         filter_blocks, channel_blocks = ceil_div(filters, self.filters), ceil_div(patches.channels, self.channels)
-        is_done = f.stack(I64.bytes)
+        is_left = f.stack(I64.bytes)
         with claims(f, given.shared, Work(self.parts * groups * filter_blocks, channel_blocks)) as claim:
             batch, first_filter = claim.block // filter_blocks, claim.block % filter_blocks * self.filters
             part, group, first_channel = batch // groups, batch % groups, claim.start * self.channels
@@ -83,13 +83,13 @@ class WeightGradient:
                 upstream.sizes[2],
                 f.minimum(filters - first_filter, self.filters),
             )
-            f.store(f.constant(0), is_done)
+            f.store(f.constant(1), is_left)
             span = self._part_of(pixels, part)
             if plan is not None:
                 strips = self._part_of(plan.strips, part)
-                _by_winograd(f, own, gradients, plan, strips, sums, spare, is_done)
+                _by_winograd(f, own, gradients, plan, strips, sums, spare, is_left)
                 span = winograd.pixels_of(patches, plan, strips)
-            with f.when(f.load(is_done, I64).eq(0)):
+            with f.when(f.load(is_left, I64).ne(0)):
                 _directly(f, own, gradients, span, sums, spare)
             copy_matrix(f, sums.transposed(), flipped, gradients.filters, channels * taps)
             columns = Span(first_channel * taps, channels * taps)
@@ -159,9 +159,9 @@ def _by_winograd(
     strips: Span,
     sums: Matrix,
     spare: LlvmValue,
-    is_done: LlvmValue,
+    is_left: LlvmValue,
 ) -> None:
-    """The forward's steps in reverse, with its transform of the patches. Sums that are not finite leave it undone."""
+    """The forward's steps in reverse, with its transform of the patches. Too many doubtful sums leave it undone."""
     f.return_if(f.value(strips.size).eq(0))
     element, tile = sums.element, Tile.of(f, sums.element)
     *starts, pixel_start = carve(f, spare, element, *_winograd_arrays(tile, plan))
@@ -190,5 +190,7 @@ def _by_winograd(
             multiply_block(
                 f, *operands, plan.channels, gradients.filters, taken.size * plan.squares_in_strip, block.index
             )
-    f.store(f.constant(1), is_done)
-    winograd.transform_sums(f, totals, plan.channels, gradients.filters, sums, is_done)
+    f.store(f.constant(0), is_left)
+    span, width = winograd.pixels_of(patches, plan, strips), patches.axes[-1].outputs
+    pixel_rows = Span(span.start // width, span.size // width)
+    winograd.transform_sums(f, totals, patches, gradients.images, pixel_rows, gradients.filters, sums, is_left)

@@ -1,16 +1,20 @@
 """3×3 convolution by Winograd's F(2×2, 3×3): 16 multiplications for a square of 4 pixels, instead of 36.
 
-This smallest form only adds, subtracts and halves, and each pixel draws on its own patch alone, so it is as accurate
-as the direct sum. It would turn an infinity into NaN, though, so a result that is not finite is done again directly.
+This smallest form only adds, subtracts and halves, and each pixel draws on its own patch alone, so its error is that of
+a direct sum whose terms cancel. Results that are small beside that error, or not finite, are computed again directly.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import I64, Int, LlvmValue, Type
+from framejit.compiler.cpu.convolution.doubtful import Allowance, convolve_pixel, correlate_tap, is_doubtful, largest
 from framejit.compiler.cpu.convolution.patches import Patches, load_spaced
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.product import Columns, Matrices, Resources, Span, finish, thin_columns
@@ -18,6 +22,7 @@ from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, copy_matrix
 from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.cpu.templates.work_sharing import Work, claims, counter_bytes
+from framejit.compiler.cpu.vector_math import absolute
 
 CHANNEL_MULTIPLE = 16
 POINTS = 16
@@ -72,7 +77,7 @@ def shared_bytes(f: KernelFunction) -> LlvmValue:
 def try_convolve(
     f: KernelFunction, filters: Matrix, patches: Patches, plan: Plan, given: Resources, channels_last: bool
 ) -> LlvmValue:
-    """Whether all results were finite. All threads get the same answer."""
+    """Whether few enough results were doubtful. All threads get the same answer."""
     failed = f.offset(given.shared, counter_bytes(f))
     with f.when(f.thread.eq(0)):
         f.store(f.constant(0), failed)
@@ -102,6 +107,7 @@ def _convolve(
     claimed = _FILTERS_CLAIMED // _FILTER_UNIT
     work = Work(ceil_div(plan.strips, plan.strips_in_block), ceil_div(plan.filters, _FILTER_UNIT), claimed, claimed)
     with claims(f, given.shared, work) as claim:
+        f.return_if(f.emit(I64, f"load atomic i64, {failed} monotonic, align 8").ne(0))
         first, top = claim.block * plan.strips_in_block, claim.start * _FILTER_UNIT
         strips = Span(first, f.minimum(plan.strips - first, plan.strips_in_block))
         rows = Span(top, f.minimum(claim.stop * _FILTER_UNIT, plan.filters) - top)
@@ -123,7 +129,7 @@ def _convolve(
                     f, left, out, rows.size, depth, step.index
                 )
         pixels = Matrix(element, pixel_start, 4 * row)
-        _transform_results(f, results, patches, plan, strips, rows.size, pixels, failed)
+        _transform_results(f, results, weights.at(top), patches, plan, strips, rows.size, pixels, failed)
         finish(f, given, pixels, 0, rows, pixels_of(patches, plan, strips))
 
 
@@ -226,6 +232,7 @@ def _taps_by_channel(f: KernelFunction, start: LlvmValue, vector: Type) -> list[
 def _transform_results(
     f: KernelFunction,
     results: Matrices,
+    weights: Matrix,
     patches: Patches,
     plan: Plan,
     strips: Span,
@@ -238,6 +245,7 @@ def _transform_results(
     lanes = vector.lanes
     zipped = [lane // 2 + lanes * (lane & 1) for lane in range(2 * lanes)]
     origin = _first_pixel(patches, plan, strips.start)
+    allowance = Allowance.for_results(f, rows * pixels_of(patches, plan, strips).size, failed)
     with (
         f.loop(0, rows) as row,
         _strips(f, plan, strips) as (place, image, top),
@@ -252,10 +260,15 @@ def _transform_results(
             even, odd = a + b + c, b - c - d
             for half in (0, lanes):
                 f.store(f.shuffle(even, odd, zipped[half : half + lanes]), target.address(0, 2 * square.index + half))
-            with f.when(f.any(((even + odd) * 0).ne(0)), rare=True):
-                in_strip = f.first_lanes(plan.squares_in_strip - square.index, lanes)
-                with f.when(f.any(((even + odd) * 0).ne(0) & in_strip)):
-                    f.store(f.constant(1), failed)
+            peaks = [largest(points[n::4]) for n in range(4)]
+            inner = f.maximum(peaks[1], peaks[2])
+            doubts = is_doubtful(even, f.maximum(peaks[0], inner)), is_doubtful(odd, f.maximum(peaks[3], inner))
+            with (
+                f.when(f.any(doubts[0] | doubts[1]), rare=True),
+                allowance.each(f, f.shuffle(*doubts, zipped), across.outputs - 2 * square.index) as lane,
+            ):
+                x = 2 * square.index + lane
+                convolve_pixel(f, weights.at(row.index), patches, image, top + lower.index, x, target.address(0, x))
 
 
 @routine
@@ -277,20 +290,39 @@ def transform_gradients(
 
 @routine
 def transform_sums(
-    f: KernelFunction, sums: Matrices, channels: Int, filters: Int, out: Matrix, is_finite: LlvmValue
+    f: KernelFunction,
+    sums: Matrices,
+    patches: Patches,
+    gradients: Matrices,
+    pixel_rows: Span,
+    filters: Int,
+    out: Matrix,
+    failed: LlvmValue,
 ) -> None:
     """The transpose of `_transform_filters`. `out` gets a row for each channel and tap."""
     vector = Tile.of(f, out.element).vector
+    allowance = Allowance.for_results(f, patches.channels * filters * _TAPS, failed)
+    doubts = f.stack(_TAPS * vector.lanes * vector.bytes)
 
     def transform(a: LlvmValue, b: LlvmValue, c: LlvmValue, d: LlvmValue) -> list[LlvmValue]:
         middle = (b + c) * 0.5
         return [a + middle, (b - c) * 0.5, middle + d]
 
-    with f.loop(0, channels) as channel, f.loop(0, filters, vector.lanes) as column:
-        start = sums.first.address(channel.index, column.index)
+    def peaks(a: LlvmValue, b: LlvmValue, c: LlvmValue, d: LlvmValue) -> list[LlvmValue]:
+        middle = f.maximum(b, c) * 0.5
+        return [f.maximum(a, middle), middle, f.maximum(middle, d)]
+
+    with f.loop(0, patches.channels) as channel, f.loop(0, filters, vector.lanes) as column:
+        start, target = sums.first.address(channel.index, column.index), out.at(channel.index * _TAPS, column.index)
         points = [[f.load(start, vector, (4 * y + x) * sums.batch_stride) for x in range(4)] for y in range(4)]
-        taps = _both_ways(transform, points)
-        _store_points(f, taps, out.address(channel.index * _TAPS, column.index), out.row_stride)
-        corners = taps[0][0] + taps[0][2] + taps[2][0] + taps[2][2]  # between them they draw on every point
-        with f.when(f.any((corners * 0).ne(0)), rare=True):
-            f.store(f.constant(0), is_finite)
+        taps, bounds = _both_ways(transform, points), _both_ways(peaks, [list(map(absolute, row)) for row in points])
+        _store_points(f, taps, target.pointer, out.row_stride)
+        flags = list(map(is_doubtful, itertools.chain(*taps), itertools.chain(*bounds)))
+        with f.when(f.any(functools.reduce(operator.or_, flags)), rare=True):
+            _store_points(f, [[f.resize(flag, vector.as_integer) for flag in flags]], doubts, vector.lanes)
+            with f.loop(0, _TAPS) as tap:
+                doubtful = f.load(doubts, vector.as_integer, tap.index * vector.lanes).ne(0)
+                with f.when(f.any(doubtful)), allowance.each(f, doubtful, filters - column.index) as lane:
+                    upstream = gradients._replace(first=gradients.first.at(0, column.index + lane))
+                    plane = patches.of_channels(f, channel.index, 1)
+                    correlate_tap(f, upstream, plane, pixel_rows, tap.index, target.address(tap.index, lane))

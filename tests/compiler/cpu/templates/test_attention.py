@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import framejit
-from tests.helpers.templates import check, check_gradients
+from tests.helpers.templates import assert_matches, check, check_gradients
 
 
 def heads(batch, count, length, width, dtype=torch.float32):
@@ -57,10 +57,30 @@ def test_dtypes(dtype):
     check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), operands(11, 37, dtype=dtype))
 
 
-def test_nan_stays_in_its_query():
-    q, k, v = operands(9, 9)
-    q[0, 0, 3, 0] = math.nan
-    check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), (q, k, v))
+@pytest.mark.parametrize("keys", [3, 9, 40])
+def test_nan_stays_in_its_query(keys):
+    """Eager is no guide for that row: it gives zeros if the keys do not fill one of the processor's vectors."""
+    q, k, v = operands(9, keys)
+    expected = F.scaled_dot_product_attention(q, k, v)
+    q[0, 0, 3, 0] = expected[0, 0, 3] = math.nan
+    attention = framejit.jit(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), fullgraph=True)
+    assert_matches(attention(q, k, v), expected)
+    assert framejit.stats(attention).fallbacks == 0
+
+
+@pytest.mark.parametrize("queries", [1, 30])
+@pytest.mark.parametrize(("dtype", "large"), [(torch.float32, 3e38), (torch.float64, 1e308)])
+def test_an_average_of_large_values_is_finite(queries, dtype, large):
+    q, k, v = operands(queries, 411, dtype=dtype)
+    v[1, 2, :, 5] = large * (0.5 + torch.rand(411, dtype=dtype) / 2)
+
+    def attention(q, k, v):
+        return (q @ k.mT / 20).softmax(-1) @ v
+
+    framejit.reset()
+    jitted = framejit.jit(attention, fullgraph=True)
+    torch.testing.assert_close(jitted(q, k, v), attention(q, k, v))
+    assert any("attention" in kernel.name for kernel in framejit.report(jitted).graphs[0].kernels)
 
 
 def test_repeated_key_heads_are_not_copied():

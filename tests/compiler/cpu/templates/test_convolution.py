@@ -108,6 +108,36 @@ def test_winograd_keeps_infinities():
     check(weight_gradient, (images, torch.rand(3, 35, 7, 9)))
 
 
+def sparse(share, *sizes):
+    return torch.rand(sizes) * (torch.rand(sizes) < share)
+
+
+def assert_each_close(function, *arguments):
+    """Each element to its own size, so that zeros are exact."""
+    jitted = framejit.jit(function, fullgraph=True)
+    expected = function(*(x.double() for x in arguments)).float()
+    assert (expected == 0).any()
+    torch.testing.assert_close(jitted(*arguments), expected, rtol=1e-3, atol=0)
+    assert framejit.stats(jitted).fallbacks == 0
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("filters", [slice(None), 5], ids=["too many to mend", "mended"])
+def test_winograd_keeps_exact_zeros_and_small_results(filters, layout, isa):
+    images, weight = sparse(0.02, 3, 16, 11, 21) ** 8, torch.rand(35, 16, 3, 3) + 0.1
+    weight[filters] *= sparse(0.3, 35, 16, 3, 3)[filters]
+    if filters == 5:
+        images = (images > 0) * (torch.rand(images.shape) + 0.5)
+    assert_each_close(lambda x, w: F.conv2d(x, w, padding=(1, 2)), images, weight.contiguous(memory_format=layout))
+
+
+@pytest.mark.parametrize("channels", [slice(None), 5], ids=["too many to mend", "mended"])
+def test_taps_that_meet_only_zeros_have_no_gradient(channels, isa):
+    images = torch.rand(6, 24, 9, 21)
+    images[:, channels, 1:] = 0
+    assert_each_close(weight_gradient, images, torch.rand(6, 19, 9, 21))
+
+
 def test_winograds_weight_gradient_is_as_accurate_as_eagers():
     images, upstream = torch.randn(16, 32, 32, 32).relu(), torch.randn(16, 32, 32, 32)
     exact = weight_gradient(images.double(), upstream.double())
