@@ -68,7 +68,7 @@ def test_nan_stays_in_its_query(keys):
     assert framejit.stats(attention).fallbacks == 0
 
 
-@pytest.mark.parametrize("queries", [1, 30])
+@pytest.mark.parametrize("queries", [3, 30])
 @pytest.mark.parametrize(("dtype", "large"), [(torch.float32, 3e38), (torch.float64, 1e308)])
 def test_an_average_of_large_values_is_finite(queries, dtype, large):
     q, k, v = operands(queries, 411, dtype=dtype)
