@@ -25,7 +25,7 @@ from framejit.compiler.loops import (
     pattern_of,
     split_dims,
 )
-from framejit.compiler.program import Loop, Node, Program, TemplateNode, reads, viewed, writes
+from framejit.compiler.program import Loop, Node, Program, RegionNode, TemplateNode, reads, viewed, writes
 from framejit.compiler.schedule import Buffer, Call
 
 # Past these, registers spill and code generation slows down faster than memory traffic falls.
@@ -76,7 +76,7 @@ class Group:
 
     position: float
     body: Body | None = None
-    anchor: TemplateNode | Call | None = None  # with a template, the body is its epilogue
+    anchor: TemplateNode | Call | RegionNode | None = None  # with a template, the body is its epilogue
     needs: dict[Group, None] = field(default_factory=dict)  # ordered sets
     needed_by: dict[Group, None] = field(default_factory=dict)
     absorbed_by: Group | None = None
@@ -106,7 +106,7 @@ class Group:
 
 def single(node: Node, position: float = 0) -> Group:
     """A group of one node."""
-    if isinstance(node, Call):
+    if isinstance(node, (Call, RegionNode)):
         return Group(position, anchor=node)
     if isinstance(node, TemplateNode):
         if node.epilogue is None:
@@ -128,7 +128,7 @@ def _live_nodes(program: Program) -> list[Node]:
     live = []
     for node in reversed(program.nodes):
         written = writes(node)
-        if isinstance(node, Call) or not written or not needed.isdisjoint(written):
+        if isinstance(node, (Call, RegionNode)) or not written or not needed.isdisjoint(written):
             needed.update(reads(node))
             live.append(node)
     return live[::-1]

@@ -107,13 +107,16 @@ class Var(Atom):
 
 
 class Size(Atom):
-    """An int that is known only at run time. `hint` is a typical value, for heuristics. Make one with `symbol`."""
+    """An int that is known only at run time. `hint` is a typical value, for heuristics. Make one with `symbol`.
 
-    __slots__ = ("hint", "lower", "name")
+    The counter of a loop around kernels is one too. It stays below `trips`, if the loop has that limit.
+    """
 
-    def __init__(self, name: str, lower: int | None, hint: int) -> None:
+    __slots__ = ("hint", "lower", "name", "trips")
+
+    def __init__(self, name: str, lower: int | None, hint: int, trips: Index | None) -> None:
         super().__init__()
-        self.name, self.lower, self.hint = name, lower, hint
+        self.name, self.lower, self.hint, self.trips = name, lower, hint, trips
 
 
 class Apply(Atom):
@@ -140,8 +143,8 @@ def var(name: str, size: Index) -> Var:
     return intern(Var, name, size)
 
 
-def symbol(name: str, lower: int | None, hint: int) -> Size:
-    return intern(Size, name, lower, hint)
+def symbol(name: str, lower: int | None, hint: int, trips: Index | None = None) -> Size:
+    return intern(Size, name, lower, hint, trips)
 
 
 def terms(index: Index) -> Terms:
@@ -378,7 +381,19 @@ def _floor(index: Index) -> int | None:
 
 def _is_nonnegative(size: Index) -> bool:
     floor = size if isinstance(size, int) else _floor(size)
-    return floor is not None and floor >= 0
+    return (floor is not None and floor >= 0) or _is_nonnegative_on_all_trips(size)
+
+
+def _is_nonnegative_on_all_trips(size: Index) -> bool:
+    """What is linear in a loop's counter is least on the first trip or on the last."""
+    counters = [atom for atom in atoms(size) if isinstance(atom, Size) and atom.trips is not None]
+    if not counters:
+        return False
+    counter = max(counters, key=_by_serial)  # the innermost, whose trips may depend on the others
+    assert counter.trips is not None
+    ends = (substitute(size, {counter: trip}) for trip in (0, counter.trips - 1))
+    factors = ([atom for atom in monomial if counter in atom.atoms] for monomial, _ in terms(size))
+    return all(found in ([], [counter]) for found in factors) and all(map(_is_nonnegative, ends))
 
 
 @memoised

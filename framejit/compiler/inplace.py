@@ -16,7 +16,7 @@ from framejit.compiler.fusion import Group, single
 from framejit.compiler.index import dot, product, var
 from framejit.compiler.ir import Mode, Store
 from framejit.compiler.layout import Layout, extent
-from framejit.compiler.program import Loop, Program, viewed
+from framejit.compiler.program import Loop, Program, RegionNode, viewed
 from framejit.compiler.schedule import Buffer, Call, Kind
 
 
@@ -32,11 +32,12 @@ class Plan:
         return buffer
 
 
-def share_memory(program: Program, groups: list[Group]) -> Plan:
-    if program.write_backs:
+def share_memory(program: Program, groups: list[Group], must_undo: bool = True) -> Plan:
+    """The inputs of a region's program are its state, which nothing sees after a failure."""
+    if program.write_backs and must_undo:
         # Checks of the inputs themselves go first, so that fewer writes come before a step that can fail.
         groups = sorted(groups, key=lambda group: not (group.body and not group.needs and _can_fail(group)))
-    return _Sharing(program, groups).run()
+    return _Sharing(program, groups, must_undo).run()
 
 
 def _copied(group: Group) -> Buffer | None:
@@ -46,18 +47,20 @@ def _copied(group: Group) -> Buffer | None:
 def _can_fail(group: Group) -> bool:
     if isinstance(group.anchor, Call):
         return group.anchor.fallible
-    return any(loop.store is None for loop in group.loops)
+    return isinstance(group.anchor, RegionNode) or any(loop.store is None for loop in group.loops)
 
 
 class _Sharing:
-    def __init__(self, program: Program, groups: list[Group]) -> None:
+    def __init__(self, program: Program, groups: list[Group], must_undo: bool) -> None:
         self.steps = groups + [single(node) for node in program.write_backs]
         self.first_write_back = len(groups)
         self.plan = Plan()
         self.kept = program.pinned | set(viewed(program.outputs))
         self.dropped: set[int] = set()
         self.saves: defaultdict[int, list[Group]] = defaultdict(list)
-        self.last_failure = max((number for number, step in enumerate(groups) if _can_fail(step)), default=-1)
+        self.last_failure = max(
+            (number for number, step in enumerate(groups) if must_undo and _can_fail(step)), default=-1
+        )
         # By home, the numbers of the steps that touch it, in order.
         self.readers: defaultdict[Buffer, list[int]] = defaultdict(list)
         self.writers: defaultdict[Buffer, list[int]] = defaultdict(list)
@@ -99,7 +102,8 @@ class _Sharing:
             return
         first, *updates = self.writers[value]
         if _copied(self.steps[first]) is destination and updates:
-            if not self._may_overwrite(updates[0], destination, value):
+            can_be_saved = all(number > self.last_failure or self.steps[number].body for number in updates)
+            if not (can_be_saved and self._may_overwrite(updates[0], destination, value)):
                 return
             self.dropped.add(first)
             for number in updates:

@@ -25,11 +25,14 @@ _TYPICAL_LENGTH = 1 << 16
 
 
 class KernelBuilder:
-    def __init__(self, home: Callable[[Buffer], Buffer], needed: set[Buffer]) -> None:
-        self._home = home
+    def __init__(
+        self, home: Callable[[Buffer], Buffer], needed: set[Buffer], outer: KernelBuilder | None = None
+    ) -> None:
+        """The builder of a region shares its kernels with the `outer` one."""
+        self.home = home
         self._needed = needed  # stores to other buffers only pass values on within their kernel
-        self._kernels: dict[Kernel, Kernel] = {}
-        self.operators: dict[Kernel, tuple[str, ...]] = {}  # of each distinct kernel
+        self._kernels: dict[Kernel, Kernel] = outer._kernels if outer else {}
+        self.operators: dict[Kernel, tuple[str, ...]] = outer.operators if outer else {}  # of each distinct kernel
 
     def step(self, group: Group) -> Step:
         anchor = group.anchor
@@ -55,7 +58,7 @@ class KernelBuilder:
                 launch.kernel, launch.sizes = general[launch.kernel], (launch.kernel.parallel[0].size,)
 
     def rehomed(self, tree: Any) -> Any:
-        return map_leaves(lambda x: x._replace(buffer=self._home(x.buffer)) if isinstance(x, View) else x, tree)
+        return map_leaves(lambda x: x._replace(buffer=self.home(x.buffer)) if isinstance(x, View) else x, tree)
 
     def launch(self, body: Body) -> Launch:
         split = len(body.cuts)
@@ -126,9 +129,9 @@ class KernelBuilder:
         for buffer, address in accesses + [(store.target, store.address) for store in stores]:
             offset = fixed_part(address)
             offset = offset if at_most(0, offset) else 0
-            known = offsets.setdefault(self._home(buffer), offset)
+            known = offsets.setdefault(self.home(buffer), offset)
             if at_most(offset, known):
-                offsets[self._home(buffer)] = offset
+                offsets[self.home(buffer)] = offset
         arguments = {buffer: Argument(position, buffer.dtype) for position, buffer in enumerate(offsets)}
 
         indices = [variable.size for variable in (*parallel, *reduced)] + [store.address for store in stores]
@@ -139,7 +142,7 @@ class KernelBuilder:
         scalars = {old: ScalarArgument(f"x{n}") for n, old in enumerate(given)}
 
         def element(buffer: Buffer, address: Index) -> tuple[Argument, Index]:
-            return arguments[self._home(buffer)], address - substitute(offsets[self._home(buffer)], renamed)
+            return arguments[self.home(buffer)], address - substitute(offsets[self.home(buffer)], renamed)
 
         rewriter = ops.Rewriter(
             renamed,

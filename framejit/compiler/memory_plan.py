@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from framejit.compiler.index import Index, Size, at_most, atoms, hint
 from framejit.compiler.layout import extent
 from framejit.compiler.program import viewed
-from framejit.compiler.schedule import ALIGNMENT, Buffer, Call, Kind, Launch, Schedule, Step, View
+from framejit.compiler.schedule import ALIGNMENT, Buffer, Call, Enter, Kind, Launch, Leave, Schedule, Step, View
 from framejit.compiler.target import Target
 from framejit.support.nested import leaves
 
@@ -41,6 +41,8 @@ def _buffers(step: Step) -> Iterator[Buffer]:
     if isinstance(step, Call):
         yield from viewed((step.args, step.kwargs))
         yield from (leaf for leaf in leaves(step.result) if isinstance(leaf, Buffer))
+    elif isinstance(step, (Enter, Leave)):  # so what a region uses from outside lives all through it
+        yield from (step.region if isinstance(step, Leave) else step).buffers
     elif isinstance(step, Launch):
         yield from (pointer.buffer for pointer in step.pointers)
     else:

@@ -11,7 +11,7 @@ import torch
 from framejit.compiler.index import Index, Size, Var
 from framejit.compiler.ir import Store, roots
 from framejit.compiler.ops import Scalar, ScalarArgument, in_order
-from framejit.compiler.schedule import Buffer, Call, Schedule, TemplateLaunch, View
+from framejit.compiler.schedule import Buffer, Call, Enter, Schedule, TemplateLaunch, View
 from framejit.support.nested import leaves
 
 
@@ -58,7 +58,16 @@ class TemplateNode:
     epilogue: Loop | None
 
 
-Node: TypeAlias = Loop | TemplateNode | Call
+@dataclass(eq=False)
+class RegionNode:
+    """A loop or a branch. The inputs of each of its programs stand for the buffers in `state`."""
+
+    enter: Enter
+    state: list[Buffer]
+    ways: list[Program]
+
+
+Node: TypeAlias = Loop | TemplateNode | Call | RegionNode
 
 
 @dataclass
@@ -79,6 +88,8 @@ def viewed(tree: Any) -> list[Buffer]:
 
 
 def reads(node: Node) -> list[Buffer]:
+    if isinstance(node, RegionNode):
+        return list(node.enter.buffers)
     if isinstance(node, Call):
         return viewed((node.args, node.kwargs))
     if isinstance(node, TemplateNode):
@@ -88,6 +99,8 @@ def reads(node: Node) -> list[Buffer]:
 
 
 def writes(node: Node) -> list[Buffer]:
+    if isinstance(node, RegionNode):
+        return node.state
     if isinstance(node, Call):
         return [leaf for leaf in leaves(node.result) if isinstance(leaf, Buffer)]
     if isinstance(node, TemplateNode):

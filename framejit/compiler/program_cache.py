@@ -24,6 +24,7 @@ from framejit.support import cache
 from framejit.support.floats import is_negative_nan
 from framejit.support.nested import leaves
 from framejit.support.records import GraphRecord, KernelRecord
+from framejit.support.regions import Region
 from framejit.torch_internals.functions import HIDDEN_OPERATORS
 from framejit.torch_internals.switches import fills_empty_tensors
 from framejit.torch_internals.tensors import has_symbolic_sizes
@@ -133,6 +134,8 @@ def _describe_functional(graph: fx.Graph, functions: Sequence[Any]) -> str:
 
 def _describe_function(function: Any) -> str:
     """The compiler only calls what is not an operator, so all that matters of it is the name that it reports."""
+    if isinstance(function, Region):
+        raise NotStorable
     return str(function._schema) if isinstance(function, OpOverload) else getattr(function, "__name__", "call")
 
 

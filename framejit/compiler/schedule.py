@@ -121,7 +121,29 @@ class Call:
     fallible: bool = False
 
 
-Step: TypeAlias = Launch | TemplateLaunch | Call
+@dataclass(eq=False)
+class Enter:
+    """Starts a region, whose steps follow: a loop if it has a `counter`, else a branch.
+
+    A trip of a loop starts while the counter is below `trips` and `condition` holds; either may be None. The first way
+    of a branch runs if `condition` holds. A buffer holds one bool, and a number must be above zero.
+    """
+
+    buffers: tuple[Buffer, ...]  # all that the region uses from outside it
+    condition: Buffer | Index | ScalarArgument | None
+    counter: Size | None = None
+    trips: Index | None = None
+
+
+@dataclass(eq=False)
+class Leave:
+    """Ends the body of a loop, or one of the two ways of a branch."""
+
+    region: Enter
+    is_last: bool
+
+
+Step: TypeAlias = Launch | TemplateLaunch | Call | Enter | Leave
 
 
 @dataclass

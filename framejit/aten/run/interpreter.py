@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.fx.node import map_arg
 
 from framejit.aten.record import layouts
 from framejit.support.backend_contract import CompiledGraph
+from framejit.support.regions import Region
 from framejit.torch_internals import autograd_state
 
 aten = torch.ops.aten
@@ -22,6 +24,7 @@ def interpret(graph: fx.Graph) -> CompiledGraph:
     results: Any = graph.output_node().args[0]
     last_users = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
     spent = {node: [operand for operand in node.all_input_nodes if last_users[operand] is node] for node in calls}
+    functions = {node: _function(node.target) for node in calls}
     orders = {node: _order(node) for node in calls}
 
     def run(*inputs: Any) -> Sequence[Any]:
@@ -29,13 +32,17 @@ def interpret(graph: fx.Graph) -> CompiledGraph:
         with autograd_state.bare_kernels():
             for node in calls:
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                result = node.target(*args, **kwargs)
+                result = functions[node](*args, **kwargs)
                 values[node] = result if (order := orders[node]) is None else layouts.in_order(result, order)
                 for operand in spent[node]:
                     del values[operand]
         return [values[node] for node in results]
 
     return run
+
+
+def _function(target: Any) -> Any:
+    return functools.partial(target, [*map(interpret, target.graphs)]) if isinstance(target, Region) else target
 
 
 def _order(node: fx.Node) -> list[int] | None:

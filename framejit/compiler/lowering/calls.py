@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,10 +39,10 @@ def fits_buffer(example: Any) -> bool:
 
 
 class Calls:
-    def __init__(self, context: Context, on_fallback: Callable[[str], None]) -> None:
+    def __init__(self, context: Context, on_fallback: Callable[[str], None], outer: Calls | None = None) -> None:
         self._context, self._program, self._on_fallback = context, context.program, on_fallback
-        self._scalar_names = (f"x{number}" for number in itertools.count())
-        self.symbols = Symbols(self._add_arithmetic)
+        self._scalar_names: Iterator[str] = outer._scalar_names if outer else (f"x{n}" for n in itertools.count())
+        self.symbols: Symbols = Symbols(self._add_arithmetic, outer.symbols if outer else None)
 
     def inputs(self, examples: list[Any]) -> Any:
         """Declare the program's inputs. Returns what lowerings see of them."""

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from framejit.compiler.index import Expr, hint
+from framejit.compiler.index import Expr, Size, hint
 from framejit.compiler.layout import Layout, dense_strides, is_nested, same_strides
 from framejit.compiler.lowering.calls import Calls, Flag, Opaque, fits_buffer
 from framejit.compiler.lowering.context import Context, Unsupported, require
 from framejit.compiler.lowering.elements import common_dtype
 from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.regions import lower_region
 from framejit.compiler.lowering.registry import LOWERINGS
 from framejit.compiler.lowering.results import Results
 from framejit.compiler.lowering.views import REPEATING_VIEWS, RESHAPES, SIZE, STRIDE, VIEWS, count_readers
@@ -27,13 +28,14 @@ from framejit.compiler.target import Target
 from framejit.operators import traits
 from framejit.support.dtypes import DTYPES
 from framejit.support.nested import leaves, map_leaves
+from framejit.support.regions import Region
 
 _WRITE, _CAT = torch.ops.aten.copy_.default, torch.ops.aten.cat.default
 
 
 def lower_graph(graph: fx.Graph, targets: Mapping[str, Target], on_fallback: Callable[[str], None]) -> Program:
     """`targets` holds the device types to generate code for."""
-    return _GraphLowering(graph, targets, on_fallback).run()
+    return _GraphLowering(graph, targets, on_fallback, Program()).run()
 
 
 @functools.cache
@@ -58,11 +60,22 @@ def _results_read(node: fx.Node) -> Any:
     return [item if position in read else None for position, item in enumerate(example)]
 
 
+def _only_chooses(node: fx.Node) -> bool:
+    return all(isinstance(user.target, Region) and node not in user.args[1:] for user in node.users)
+
+
 class _GraphLowering:
-    def __init__(self, graph: fx.Graph, targets: Mapping[str, Target], on_fallback: Callable[[str], None]) -> None:
-        self.graph, self.targets = graph, targets
-        self.context = Context(Program())
-        self.calls = Calls(self.context, on_fallback)
+    def __init__(
+        self,
+        graph: fx.Graph,
+        targets: Mapping[str, Target],
+        on_fallback: Callable[[str], None],
+        program: Program,
+        outer: Calls | None = None,
+    ) -> None:
+        self.graph, self.targets, self.on_fallback = graph, targets, on_fallback
+        self.context = Context(program)
+        self.calls = Calls(self.context, on_fallback, outer)
         self.symbols = self.calls.symbols
         self.results = Results(self.context, self.calls, targets)
         self.readers = count_readers(graph)
@@ -75,14 +88,27 @@ class _GraphLowering:
         for node in self.graph.find_nodes(op="call_function", target=_WRITE):
             if isinstance(written := values[node.args[0]], Operand) and written.storage.buffer:
                 program.written[written.storage.buffer] = None
+        program.outputs = map_leaves(self.results.output, self._walk(values))
+        return program
+
+    def _walk(self, values: dict[fx.Node, Any]) -> list[Any]:
         for node in self.graph.nodes:
             if node.op == "call_function":
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = self._evaluate(node, args, kwargs)
-            elif node.op == "output":
-                outputs = list(fx.node.map_arg(node.args[0], values.__getitem__))
-                program.outputs = map_leaves(self.results.output, outputs)
-        return program
+        outputs: Any = fx.node.map_arg(self.graph.output_node().args[0], values.__getitem__)
+        return list(outputs)
+
+    def _lower_way(self, graph: fx.Graph, program: Program, counter: Size | None, inputs: Sequence[Any]) -> None:
+        inner = _GraphLowering(graph, self.targets, self.on_fallback, program, self.calls)
+        placeholders = graph.find_nodes(op="placeholder")
+        if counter is not None:
+            inner.symbols.define(placeholders[0].meta["val"], counter)
+        program.written = {x.storage.buffer: None for x in inputs[: len(program.inputs)]}
+        following = inner._walk(dict(zip(placeholders, [counter, *inputs] if counter else inputs, strict=True)))
+        for state, value in zip(inputs, following, strict=False):
+            if value is not state:
+                inner.results.write_back(state, value)
 
     def _evaluate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target, example = node.target, node.meta.get("val")
@@ -97,9 +123,13 @@ class _GraphLowering:
         if target is _WRITE:
             self.results.write_back(*args[:2])
             return args[0]
+        if isinstance(target, Region):
+            return lower_region(self.context, self.calls, self.results, node, args, self._lower_way)
         on_sizes = not hasattr(target, "_schema") and all(isinstance(arg, (int, Expr)) for arg in args)
         if on_sizes and (size := self.symbols.as_polynomial(example)) is not None:
             return size
+        if on_sizes and _only_chooses(node) and (condition := self.symbols.as_condition(example)) is not None:
+            return condition
         try:
             require(not node.meta.get("should_fallback"))
             if target in VIEWS and isinstance(args[0], Operand):

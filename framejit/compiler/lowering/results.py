@@ -63,6 +63,23 @@ class Results:
             loop.copies = source
             self._program.write_backs.append(loop)
 
+    def state(self, x: Operand, layout: Layout, is_set: bool) -> Buffer:
+        """A buffer that a region may overwrite, which starts as `x` if it `is_set`. It may take over `x`'s memory."""
+        buffer = self._context.buffer(layout, x.storage.device)
+        if is_set and not self._kernels_can_copy(x):
+            self._calls.add(Call(aten.copy_.default, (buffer.whole, self._calls.in_memory(x)), {}, None), False)
+            self._program.pinned.add(buffer)
+        elif is_set:
+            loop, view = self._context.copy_loop(x, buffer), x.as_view()
+            if (
+                view
+                and fills(view, buffer)
+                and (view.buffer.kind is Kind.ARENA or view.buffer in self._program.written)
+            ):
+                loop.copies = view.buffer
+            self._context.add(loop)
+        return buffer
+
     def _new_value(self, destination: Operand, x: Operand) -> Buffer:
         """A buffer that holds `x` with the destination's layout, and that no write to an input can change."""
         assert destination.storage.buffer

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,11 +20,40 @@ _UNKNOWN_HINT = 1024
 
 
 class Symbols:
-    def __init__(self, emit: Callable[[Call], None]) -> None:
+    def __init__(self, emit: Callable[[Call], None], outer: Symbols | None = None) -> None:
+        """Those of a region start as the `outer` ones."""
         self._emit = emit
-        self._known: dict[Any, Index] = {}  # by sympy expression
-        self._strides: dict[Any, Index] = {}
-        self._count = 0
+        self._known: dict[Any, Index] = dict(outer._known) if outer else {}  # by sympy expression
+        self._strides: dict[Any, Index] = dict(outer._strides) if outer else {}
+        self._names: Iterator[str] = outer._names if outer else (f"s{number}" for number in itertools.count(1))
+
+    def new_name(self) -> str:
+        return next(self._names)
+
+    def define(self, example: Any, size: Size) -> None:
+        if isinstance(example, torch.SymInt):
+            self._known[example.node.expr] = size
+
+    def as_condition(self, example: Any) -> Index | None:
+        """A comparison of ints as a number that is above zero just if it holds."""
+        if not isinstance(example, torch.SymBool) or not example.node.expr.is_Relational:
+            return None
+        expression = example.node.expr
+        if not all(free.is_integer and free in self._known for free in expression.free_symbols):
+            return None
+        if not all(side.is_integer for side in expression.args):
+            return None
+        excess = self._convert(expression.lhs - expression.rhs, example.node.shape_env)
+        distance = maximum(excess, -excess)
+        by_operator = {
+            ">": excess,
+            ">=": excess + 1,
+            "<": -excess,
+            "<=": 1 - excess,
+            "!=": distance,
+            "==": 1 - distance,
+        }
+        return by_operator[expression.rel_op]
 
     def fresh(self, example: Any) -> Size:
         """A new symbol. From now on it stands for the example, a SymInt, unless something already does."""
@@ -38,8 +68,7 @@ class Symbols:
         return size
 
     def _symbol(self, lower: int | None, typical: int) -> Size:
-        self._count += 1
-        return symbol(f"s{self._count}", lower, typical)
+        return symbol(self.new_name(), lower, typical)
 
     def is_new(self, example: Any) -> bool:
         """Whether it is a bare symbol that has no value yet."""

@@ -18,11 +18,7 @@ static struct {
 } torch;
 static PyObject *get_thread_count, *profiler_globals, *profiler_flag, *profiler_range;
 
-/* program.py has the operands of each. */
-enum {
-    RETURN, RUN, CALL, ALLOCATE, RELEASE, ARENA, POINTER, SIZE, STRIDE, INT, FLOAT, BOX,
-    ADD, MUL, DIV, MOD, MINIMUM, MAXIMUM
-};
+#define TRIPS_PER_TURN 4096 /* of a loop that holds the GIL, before other threads get it */
 
 typedef struct {
     PyObject_HEAD
@@ -80,10 +76,17 @@ static int thread_count(void)
     return threads;
 }
 
-static int run_launches(Frame *frame, int first, int count)
+static bool is_profiling(void)
+{
+    return PyDict_GetItem(profiler_globals, profiler_flag) == Py_True;
+}
+
+/* Runs launches once each, or as the code of a loop says. */
+static int run_launches(Frame *frame, int first, int count, const int32_t *code, int length)
 {
     Program *program = frame->program;
     Run run = {program->launches + first, count, frame->slots, program->arguments, frame->modes};
+    run.first = first, run.next = code, run.end = code ? code + length : NULL, run.slot_count = program->slot_count;
     if (plan(&run, 1) >= PARALLEL_WORK) {
         int threads = thread_count();
         if (threads < 0)
@@ -91,8 +94,7 @@ static int run_launches(Frame *frame, int first, int count)
         if (threads > 1)
             plan(&run, threads);
     }
-    bool profiling = PyDict_GetItem(profiler_globals, profiler_flag) == Py_True;
-    int status = profiling ? execute_profiled(frame, &run) : execute(&run);
+    int status = code ? execute_loop(&run) : is_profiling() ? execute_profiled(frame, &run) : execute(&run);
     frame->completed = first + run.completed;
     if (status < 0 || run.completed == count)
         return status;
@@ -108,7 +110,7 @@ static void undo(Frame *frame)
     PyErr_Fetch(&type, &value, &traceback);
     for (int i = frame->completed - 1; i >= 0; i--) {
         int position = frame->program->launches[i].undo;
-        if (position >= 0 && run_launches(frame, position, 1) < 0)
+        if (position >= 0 && run_launches(frame, position, 1, NULL, 0) < 0)
             PyErr_WriteUnraisable((PyObject *)frame->program);
     }
     PyErr_Restore(type, value, traceback);
@@ -171,7 +173,7 @@ static int call(Frame *frame, PyObject *function, int first_result, const int32_
     if (!results)
         return -1;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(results); i++)
-        frame->objects[first_result + i] = Py_NewRef(PyTuple_GET_ITEM(results, i));
+        Py_XSETREF(frame->objects[first_result + i], Py_NewRef(PyTuple_GET_ITEM(results, i)));
     Py_DECREF(results);
     return 0;
 }
@@ -197,44 +199,44 @@ static int read_tensor(int operation, PyObject *tensor, int detail, int64_t *slo
     return 0;
 }
 
-/* As Python's, except that it wraps around, and that dividing by an empty size gives 0. */
-static int64_t arithmetic(int operation, int64_t left, int64_t right)
-{
-    switch (operation) {
-    case ADD:
-        return (int64_t)((uint64_t)left + (uint64_t)right);
-    case MUL:
-        return (int64_t)((uint64_t)left * (uint64_t)right);
-    case DIV:
-        return right > 0 ? left / right - (left % right < 0) : 0;
-    case MOD:
-        return right > 0 ? left % right + (left % right < 0 ? right : 0) : 0;
-    case MINIMUM:
-        return Py_MIN(left, right);
-    default:
-        return Py_MAX(left, right);
-    }
-}
-
 /* Each instruction is its operation, its number of operands, and the operands. */
 static PyObject *interpret(Frame *frame)
 {
     int64_t *slots = frame->slots;
     PyObject **objects = frame->objects, *constants = frame->program->constants;
-    for (const int32_t *next = frame->program->code;; next += 2 + next[1]) {
+    for (const int32_t *next = frame->program->code;;) {
         const int32_t operation = next[0], count = next[1], *x = next + 2;
         bool failed = false;
+        int32_t distance = 0;
         switch (operation) {
         case RETURN:
             return object_tuple(frame, x, count);
         case RUN:
-            failed = run_launches(frame, x[0], x[1]) < 0;
+            failed = run_launches(frame, x[0], x[1], NULL, 0) < 0;
+            break;
+        case NATIVE:
+            if (!is_profiling()) { /* the profiler sees each launch if the loop runs here */
+                failed = run_launches(frame, x[0], x[1], x + 3, x[2]) < 0;
+                distance = x[2];
+            }
+            break;
+        case UNLESS:
+            distance = slots[x[0]] < slots[x[1]] ? 0 : x[2];
+            break;
+        case AGAIN:
+            if (++slots[x[0]] % TRIPS_PER_TURN == 0)
+                PyEval_RestoreThread(PyEval_SaveThread());
+            failed = PyErr_CheckSignals() < 0;
+            distance = x[1];
+            break;
+        case FLAG:
+            slots[x[0]] = *(const char *)(intptr_t)slots[x[1]] != 0;
             break;
         case CALL:
             failed = call(frame, PyTuple_GET_ITEM(constants, x[0]), x[1], x + 2, count - 2) < 0;
             break;
         case ALLOCATE:
-            objects[x[0]] = allocate(frame, PyTuple_GET_ITEM(constants, x[1]), x[2], (count - 3) / 2, x + 3);
+            Py_XSETREF(objects[x[0]], allocate(frame, PyTuple_GET_ITEM(constants, x[1]), x[2], (count - 3) / 2, x + 3));
             failed = !objects[x[0]];
             break;
         case RELEASE:
@@ -259,13 +261,15 @@ static PyObject *interpret(Frame *frame)
             break;
         }
         case BOX:
-            failed = !(objects[x[0]] = PyLong_FromLongLong(slots[x[1]]));
+            Py_XSETREF(objects[x[0]], PyLong_FromLongLong(slots[x[1]]));
+            failed = !objects[x[0]];
             break;
         default:
             slots[x[0]] = arithmetic(operation, slots[x[1]], slots[x[2]]);
         }
         if (failed)
             return NULL;
+        next = x + count + distance;
     }
 }
 

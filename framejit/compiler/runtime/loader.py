@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from framejit.compiler.index import Index, substitute
 from framejit.compiler.runtime.blueprint import Blueprint
 from framejit.compiler.runtime.calls import write_call, write_outputs
 from framejit.compiler.runtime.program import ProgramWriter
-from framejit.compiler.schedule import Buffer, Call, Launch, Schedule, Step, TemplateLaunch, View
+from framejit.compiler.schedule import Buffer, Call, Enter, Launch, Leave, Schedule, Step, TemplateLaunch, View
 from framejit.support.records import GraphRecord
 
 # All that the runtime knows of a device. It writes the first of these steps, which is one of its kernels or templates,
@@ -24,11 +25,25 @@ def write_blueprint(schedule: Schedule, record: GraphRecord, devices: Mapping[st
         for position, step in enumerate(steps):
             if isinstance(step, Call):
                 write_call(writer, step, addressed)
-            elif position >= written:
-                written = position + devices[step.device.type](writer, steps[position : position + _MOST_JOINED])
+            elif isinstance(step, Enter):
+                writer.enter(step)
+            elif isinstance(step, Leave):
+                writer.leave(step)
+            else:
+                writer.note_extents(_extents(step) if writer.is_in_region else ())
+                if position >= written:
+                    written = position + devices[step.device.type](writer, steps[position : position + _MOST_JOINED])
             writer.release(schedule.releases.get(position, ()))
         calls_torch = any(_addressed(schedule.outputs)) or any(isinstance(step, Call) for step in steps)
         return writer.finish(write_outputs(writer, schedule.outputs), calls_torch)
+
+
+def _extents(step: Launch | TemplateLaunch) -> list[Index]:
+    """The numbers on which the work and the scratch memory of a kernel depend."""
+    if isinstance(step, TemplateLaunch):
+        return [number for view in (*step.inputs, *step.outputs) for number in (*view.sizes, *view.strides)]
+    given = dict(zip(step.kernel.sizes, step.sizes, strict=True))
+    return [substitute(variable.size, given) for variable in (*step.kernel.parallel, *step.kernel.reduced)]
 
 
 def _addressed(part: object) -> Iterator[Buffer]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 import functools
 from array import array
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -15,7 +16,7 @@ from framejit.compiler.index import Apply, Atom, Index, Size
 from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.runtime import _launcher
 from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Code, Snippet
-from framejit.compiler.schedule import Binding, Buffer, Kind, Pointer, Schedule
+from framejit.compiler.schedule import Binding, Buffer, Enter, Kind, Leave, Pointer, Schedule
 from framejit.torch_internals.native import allocator_code
 
 Named: TypeAlias = (
@@ -39,6 +40,10 @@ class Op(enum.IntEnum):
     INT = enum.auto()  # slot, object
     FLOAT = enum.auto()
     BOX = enum.auto()  # object, slot
+    NATIVE = enum.auto()  # first launch, count, length: the code that follows needs no Python, and runs as one
+    UNLESS = enum.auto()  # slot, slot, distance: jump unless the first is below the second
+    AGAIN = enum.auto()  # slot of a counter, distance: count a trip and jump back
+    FLAG = enum.auto()  # slot, slot with the address of a bool
     ADD = enum.auto()  # slot, slot, slot
     MUL = enum.auto()
     DIV = enum.auto()
@@ -48,6 +53,20 @@ class Op(enum.IntEnum):
 
 
 _APPLIED = {"//": Op.DIV, "%": Op.MOD, "min": Op.MINIMUM, "max": Op.MAXIMUM}
+_READ_OBJECTS = (Op.POINTER, Op.SIZE, Op.STRIDE, Op.INT, Op.FLOAT)
+_NEEDS_PYTHON = frozenset(op for op in Op if op < Op.NATIVE and op is not Op.RUN)
+
+
+@dataclass
+class _Block:
+    """The code of the whole program, of a loop's body, or of a branch's way. Distances count from a jump's end."""
+
+    first_launch: int = 0
+    code: list[int] = field(default_factory=list)
+    is_native: bool = True  # it needs no Python, and its kernels need the same on every trip
+    exits: list[int] = field(default_factory=list)  # where in the code a distance to its end goes
+    slots: list[Hashable] = field(default_factory=list)  # what is known only inside it
+    objects: list[Named] = field(default_factory=list)
 
 
 @functools.cache
@@ -60,13 +79,22 @@ def _direct_allocator(dtype: torch.dtype) -> int:
     return code if works else -1
 
 
+def _read_flag(flag: torch.Tensor) -> tuple[bool]:
+    return (bool(flag),)
+
+
 class ProgramWriter:
-    """Values are put into registers when they are first needed. Launches wait, to form one run, until a call comes."""
+    """Values are put into registers when they are first needed. Launches wait, to form one run, until a call comes.
+
+    Inside a region, what depends only on values from outside it is computed before it.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self._written = set(schedule.written)
-        self._instructions: list[int] = []
+        self._blocks = [_Block()]
+        self._slot_depths: dict[int, int] = {}  # the block that computes each slot or object, unless the outermost
+        self._object_depths: dict[int, int] = {}
         self._arguments: list[int] = []
         self._initial_slots: list[int] = []
         self._code_slots: dict[Code, int] = {}
@@ -80,8 +108,10 @@ class ProgramWriter:
         self._slots: dict[Hashable, int] = {}
         self._bindings: dict[Size, Binding] = {binding.symbol: binding for binding in schedule.bindings}
 
-    def _emit(self, op: Op, *operands: int) -> None:
-        self._instructions += (op, len(operands), *operands)
+    def _emit(self, op: Op, *operands: int, depth: int = -1) -> None:
+        block = self._blocks[depth]
+        block.code += (op, len(operands), *operands)
+        block.is_native &= op not in _NEEDS_PYTHON
 
     def _keep(self, constant: object) -> int:
         self._constants.append(constant)
@@ -97,9 +127,20 @@ class ProgramWriter:
         """The slot with this instruction's result."""
         slot = self._slots.get((op, *operands))
         if slot is None:
-            slot = self._slots[op, *operands] = self._new_slot()
-            self._emit(op, slot, *operands)
+            if op in _READ_OBJECTS:
+                depth = self._object_depths.get(operands[0], 0)
+            else:
+                depth = max(self._slot_depths.get(operand, 0) for operand in operands)
+            slot = self._new_slot()
+            self._remember_slot((op, *operands), slot, depth)
+            self._emit(op, slot, *operands, depth=depth)
         return slot
+
+    def _remember_slot(self, key: Hashable, slot: int, depth: int) -> None:
+        self._slots[key] = slot
+        if depth:
+            self._slot_depths[slot] = depth
+            self._blocks[depth].slots.append(key)
 
     def _number(self, index: Index) -> int:
         slot = self._slots.get(index)
@@ -108,7 +149,7 @@ class ProgramWriter:
                 slot = self._new_slot(index)
             else:
                 slot = self._combine(Op.ADD, [self._term(*term) for term in index.terms])
-            self._slots[index] = slot
+            self._remember_slot(index, slot, self._slot_depths.get(slot, 0))
         return slot
 
     def _combine(self, op: Op, slots: Sequence[int]) -> int:
@@ -122,6 +163,8 @@ class ProgramWriter:
         if isinstance(atom, Apply):
             return self._slot(_APPLIED[atom.op], self._number(atom.left), self._number(atom.right))
         assert isinstance(atom, Size)
+        if atom in self._slots:
+            return self._slots[atom]
         if (binding := self._bindings.get(atom)) is None:
             return self._slot(Op.INT, self._objects[atom])
         return self._slot(Op.SIZE if binding.part == "size" else Op.STRIDE, self._objects[binding.buffer], binding.dim)
@@ -148,13 +191,18 @@ class ProgramWriter:
 
     def _object(self, name: Named) -> int:
         if name not in self._objects:
-            register = self._new_objects(1)
+            register, depth = self._new_objects(1), len(self._blocks) - 1
             if isinstance(name, Buffer):
                 self._allocate(name, register)
             else:
-                self._emit(Op.BOX, register, self._argument(name))
-            self._objects[name] = register
+                depth = self._slot_depths.get(slot := self._argument(name), 0)
+                self._emit(Op.BOX, register, slot, depth=depth)
+            self._remember_object(name, register, depth)
         return self._objects[name]
+
+    def _remember_object(self, name: Named, register: int, depth: int) -> None:
+        self._objects[name], self._object_depths[register] = register, depth
+        self._blocks[depth].objects.append(name)
 
     def _allocate(self, buffer: Buffer, register: int) -> None:
         assert buffer.kind is Kind.OWNED, f"{buffer} is used before it is made"
@@ -196,7 +244,69 @@ class ProgramWriter:
         self._flush()
         registers, first = [self._object(name) for name in arguments], self._new_objects(len(results))
         self._emit(Op.CALL, self._keep(function), first, *registers)
-        self._objects.update((name, first + position) for position, name in enumerate(results))
+        for register, name in enumerate(results, first):
+            self._remember_object(name, register, len(self._blocks) - 1)
+
+    # Regions
+
+    @property
+    def is_in_region(self) -> bool:
+        return len(self._blocks) > 1
+
+    def note_extents(self, extents: Iterable[Index]) -> None:
+        """The launcher asks the kernels of a native loop for their needs only once."""
+        for extent in extents:
+            self._blocks[self._slot_depths.get(self._number(extent), 0)].is_native = False
+
+    def enter(self, region: Enter) -> None:
+        self._flush()
+        for buffer in region.buffers:
+            if buffer.kind is not Kind.ARENA:
+                self._object(buffer)
+        self._blocks.append(_Block(len(self._launches)))
+        if region.counter is not None:
+            counter = self._new_slot()
+            self._remember_slot(region.counter, counter, len(self._blocks) - 1)
+            if region.trips is not None:
+                self._leave_unless(counter, self._number(region.trips))
+        if region.condition is not None:
+            self._leave_unless(self._number(0), self._truth(region.condition))
+
+    def _truth(self, condition: Buffer | Index | ScalarArgument) -> int:
+        if isinstance(condition, Buffer) and condition.device.type == "cpu":
+            self._emit(Op.FLAG, slot := self._new_slot(), self._argument(Pointer(condition, 0)))
+            return slot
+        if isinstance(condition, Buffer):
+            self.call(_read_flag, [condition], [condition := ScalarArgument(f"flag {self._object_count}")])
+        if isinstance(condition, ScalarArgument):
+            return self._slot(Op.INT, self._objects[condition])
+        return self._number(condition)
+
+    def _leave_unless(self, lesser: int, greater: int) -> None:
+        self._emit(Op.UNLESS, lesser, greater, 0)
+        self._blocks[-1].exits.append(len(self._blocks[-1].code) - 1)
+
+    def leave(self, step: Leave) -> None:
+        self._flush()
+        block, zero, counter = self._blocks[-1], self._number(0), step.region.counter
+        if counter is not None:
+            self._emit(Op.AGAIN, self._slots[counter], -len(block.code) - 4)
+            self._emit(Op.ADD, self._slots[counter], zero, zero, depth=-2)
+        elif not step.is_last:
+            self._emit(Op.UNLESS, zero, zero, 0)
+        for place in block.exits:
+            block.code[place] = len(block.code) - place - 1
+        for key in block.slots:
+            del self._slots[key]
+        for name in block.objects:
+            self._objects.pop(name, None)
+        block.slots, block.objects, block.exits = [], [], [len(block.code) - 1]
+        if step.is_last:
+            self._blocks.pop()
+            if counter is not None and block.is_native:
+                self._emit(Op.NATIVE, block.first_launch, len(self._launches) - block.first_launch, len(block.code))
+            self._blocks[-1].code += block.code
+            self._blocks[-1].is_native &= block.is_native
 
     def finish(self, outputs: Sequence[Named], calls_torch: bool) -> Blueprint:
         self._flush()
@@ -204,6 +314,6 @@ class ProgramWriter:
         launches: list[int] = []
         for *fields, undo in self._launches + self._undo_launches:
             launches += (*fields, undo if undo < 0 else len(self._launches) + undo)
-        tables = self._instructions, self._arguments, launches, self._initial_slots
+        tables = self._blocks[0].code, self._arguments, launches, self._initial_slots
         code = {slot: loaded for loaded, slot in self._code_slots.items()}
         return Blueprint(*tables, code, self._constants, len(self._schedule.inputs), self._object_count, calls_torch)

@@ -4,11 +4,15 @@
 
 #include <Python.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 
 #include "blocks.h"
+#include "instructions.h"
 
 #define PARALLEL_WORK 32768 /* eager's threshold, so that a forked child starts threads only where eager would */
 #define SHARED_WORK 4096    /* enough to divide once the threads are running anyway */
+#define WORK_PER_LAUNCH 64  /* what starting a kernel costs */
+#define WORK_PER_STRETCH ((int64_t)1 << 23) /* of a loop, between two looks for signals: some milliseconds */
 
 /* All NULL if torch was built without OpenMP. */
 static struct {
@@ -42,7 +46,7 @@ typedef enum { SKIPPED, ALONE, TOGETHER } Mode;
 typedef struct {
     const Launch *launches;
     int count;
-    const int64_t *slots;
+    int64_t *slots;
     const int32_t *arguments;
     char *modes;
     int threads;
@@ -50,13 +54,18 @@ typedef struct {
     char *scratch;
     int granted;          /* how many threads OpenMP gave */
     atomic_int completed; /* lowered to the position of a launch that fails */
+    atomic_int failed_turn;
+    /* For a loop: its code, the place of its first launch in the program, and how many trips to make at a stretch. */
+    const int32_t *next, *stop, *end;
+    int first;
+    int64_t trips, slot_count, slot_bytes;
+    char *slot_copies;
 } Run;
 
 static inline void call_kernel(const Run *run, int position, Worker *worker)
 {
-    worker->slots = run->slots;
     worker->arguments = run->arguments + run->launches[position].arguments;
-    ((void (*)(Worker *))(intptr_t)run->slots[run->launches[position].function])(worker);
+    ((void (*)(Worker *))(intptr_t)worker->slots[run->launches[position].function])(worker);
 }
 
 static int64_t whole_lines(int64_t bytes)
@@ -71,7 +80,7 @@ static int64_t plan(Run *run, int threads)
     run->threads = threads;
     run->work = run->private_bytes = run->shared_bytes = 0;
     for (int i = 0; i < run->count; i++) {
-        Worker needs = {.thread = -1, .threads = threads};
+        Worker needs = {.thread = -1, .threads = threads, .slots = run->slots};
         call_kernel(run, i, &needs);
         run->modes[i] = needs.work <= 0 ? SKIPPED : threads > 1 && needs.work >= SHARED_WORK ? TOGETHER : ALONE;
         if (run->modes[i] == ALONE && threads > 1) {
@@ -86,28 +95,80 @@ static int64_t plan(Run *run, int threads)
     return most_work;
 }
 
+/* One thread's way through a run. */
+typedef struct {
+    Worker worker;
+    int thread;
+    int turn; /* how many launches it has come to. All threads count alike. */
+    Mode previous;
+} Walk;
+
+static inline void keep_in_step(Walk *walk, Mode mode)
+{
+    if (walk->previous != SKIPPED && (walk->previous == TOGETHER || mode == TOGETHER))
+        openmp.barrier();
+    walk->previous = mode;
+}
+
+static inline void launch(Run *run, Walk *walk, int position)
+{
+    Mode mode = run->modes[position];
+    if (mode == SKIPPED)
+        return;
+    keep_in_step(walk, mode);
+    int turn = walk->turn++;
+    /* After a barrier all threads agree on earlier failures, so all or none enter a kernel with barriers. */
+    if ((mode == ALONE && walk->thread > 0) || atomic_load_explicit(&run->failed_turn, memory_order_relaxed) < turn)
+        return;
+    walk->worker.threads = mode == TOGETHER ? run->threads : 1;
+    call_kernel(run, position, &walk->worker);
+    if (walk->worker.error) {
+        atomic_store_explicit(&run->completed, position, memory_order_relaxed);
+        atomic_store_explicit(&run->failed_turn, turn, memory_order_relaxed);
+    }
+}
+
+/* Every thread follows the code on slots of its own, until its end or until `trips` are made. Gives where it stopped. */
+static const int32_t *follow(Run *run, Walk *walk, int64_t *slots)
+{
+    const int32_t *next = run->next;
+    for (int64_t trips = run->trips; next != run->end && trips;) {
+        const int32_t operation = next[0], *x = next + 2;
+        next = x + next[1];
+        if (operation == ADD) {
+            slots[x[0]] = arithmetic(ADD, slots[x[1]], slots[x[2]]);
+        } else if (operation > ADD) {
+            slots[x[0]] = arithmetic(operation, slots[x[1]], slots[x[2]]);
+        } else if (operation == RUN) {
+            for (int i = 0; i < x[1]; i++)
+                launch(run, walk, x[0] - run->first + i);
+        } else if (operation == UNLESS) {
+            next += slots[x[0]] < slots[x[1]] ? 0 : x[2];
+        } else if (operation == AGAIN) {
+            slots[x[0]]++, trips--, next += x[1];
+        } else if (operation == FLAG) {
+            if (run->threads > 1)
+                keep_in_step(walk, TOGETHER);
+            slots[x[0]] = *(const char *)(intptr_t)slots[x[1]] != 0;
+        }
+    }
+    return next;
+}
+
 static void work_through(Run *run, int thread)
 {
-    Worker worker = {.barrier = openmp.barrier, .shared_scratch = run->scratch};
+    int64_t *slots = thread && run->end ? (int64_t *)(run->slot_copies + (thread - 1) * run->slot_bytes) : run->slots;
+    Walk walk = {{.thread = thread, .barrier = openmp.barrier, .shared_scratch = run->scratch, .slots = slots}, thread};
     if (run->scratch)
-        worker.private_scratch = run->scratch + run->shared_bytes + thread * run->private_bytes;
-    Mode previous = SKIPPED;
-    for (int i = 0; i < run->count; i++) {
-        Mode mode = run->modes[i];
-        if (mode == SKIPPED)
-            continue;
-        if (previous != SKIPPED && (previous == TOGETHER || mode == TOGETHER))
-            openmp.barrier();
-        previous = mode;
-        /* After a barrier all threads agree on earlier failures, so all or none enter a kernel with barriers. */
-        if ((mode == ALONE && thread > 0) || atomic_load_explicit(&run->completed, memory_order_relaxed) < i)
-            continue;
-        worker.thread = thread;
-        worker.threads = mode == TOGETHER ? run->threads : 1;
-        call_kernel(run, i, &worker);
-        if (worker.error)
-            atomic_store_explicit(&run->completed, i, memory_order_relaxed);
+        walk.worker.private_scratch = run->scratch + run->shared_bytes + thread * run->private_bytes;
+    if (!run->end) {
+        for (int i = 0; i < run->count; i++)
+            launch(run, &walk, i);
+        return;
     }
+    const int32_t *stop = follow(run, &walk, slots);
+    if (thread == 0)
+        run->stop = stop;
 }
 
 static void team_member(void *data)
@@ -126,12 +187,20 @@ static int execute(Run *run)
     for (;;) {
         Block scratch = {0};
         size_t bytes = run->shared_bytes + run->threads * run->private_bytes;
-        if (bytes && take_block(&scratch, bytes) < 0)
+        run->slot_bytes = run->end ? whole_lines(run->slot_count * sizeof(int64_t)) : 0;
+        size_t all_bytes = bytes + (run->threads - 1) * run->slot_bytes;
+        if (all_bytes && take_block(&scratch, all_bytes) < 0)
             return -1;
+        for (int thread = 1; run->end && thread < run->threads; thread++) {
+            run->slot_copies = scratch.memory + bytes;
+            memcpy(run->slot_copies + (thread - 1) * run->slot_bytes, run->slots, run->slot_count * sizeof(int64_t));
+        }
         run->scratch = scratch.memory;
         run->granted = 1;
         atomic_init(&run->completed, run->count);
-        PyThreadState *state = run->threads > 1 || run->work >= PARALLEL_WORK ? PyEval_SaveThread() : NULL;
+        atomic_init(&run->failed_turn, INT_MAX);
+        bool is_long = run->threads > 1 || run->work >= PARALLEL_WORK || run->stop;
+        PyThreadState *state = is_long ? PyEval_SaveThread() : NULL;
         if (run->threads > 1)
             openmp.parallel(team_member, run, run->threads, 0);
         else
@@ -142,6 +211,23 @@ static int execute(Run *run)
         if (run->granted == run->threads)
             return 0;
         plan(run, run->granted); /* OpenMP may grant fewer threads than were asked for; then nothing has run */
+    }
+}
+
+/* Runs a planned loop in stretches, and looks for signals between them. A short loop keeps the GIL. */
+static int execute_loop(Run *run)
+{
+    int64_t trip_work = run->work + WORK_PER_LAUNCH * (run->count + 1);
+    run->trips = 1 + (run->threads > 1 ? WORK_PER_STRETCH : WORK_PER_STRETCH / 16) / trip_work;
+    for (;;) {
+        if (execute(run) < 0)
+            return -1;
+        if (run->stop == run->end || run->completed < run->count)
+            return 0;
+        if (PyErr_CheckSignals() < 0)
+            return -1;
+        run->next = run->stop;
+        run->trips = 1 + WORK_PER_STRETCH / trip_work;
     }
 }
 
