@@ -1,13 +1,14 @@
 """PyTorch's OpInfo operators, jitted against eager on each CPU dtype: values, dtypes, strides and errors.
 
-Run as `python -m conformance.operators [--only NAME ...] [--every N] [--samples N] [--dtypes NAME ...]`.
+A sample that ran in CPython agrees with eager by construction, so it is counted apart and proves nothing.
+Run as `python -m conformance.operators [--only NAME ...] [--every N] [--samples N] [--dtypes NAME ...] [--list]`.
 """
 
 import argparse
 import os
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 from torch.testing._internal import common_methods_invocations
@@ -15,19 +16,26 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import framejit
 from framejit.support.errors import InternalError
+from tests.helpers import tolerances
 
 DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
 )
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-TOLERANCES |= {torch.complex128: TOLERANCES[torch.float64], torch.complex64: TOLERANCES[torch.float32]}
+TOLERANCES = tolerances.TOLERANCES | dict.fromkeys(
+    (torch.float64, torch.complex128), 1e-9
+)  # for ill-conditioned samples
 HALVES = (torch.float16, torch.bfloat16)
 # Their results are whatever the memory held.
 UNDEFINED = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("resize_", "resize_as_"),
 }
+
+GENERATED, SOMETIMES, CALLS_ATEN = "generated code alone", "generated on some samples only", "ATen calls in one graph"
+NO_KERNEL, NO_GRAPH = "one graph with nothing to compute", "traced whole with no graph, as it runs no operator"
+PARTLY, BROKEN, REFUSED, WRONG = "a break on some samples", "a break", "refused by eager too", "WRONG"
+ONE_GRAPH = (GENERATED, SOMETIMES, CALLS_ATEN, NO_KERNEL)
 
 
 def outcome(function, sample):
@@ -69,7 +77,7 @@ def is_more_exact(actual, expected, exact):
 
 
 def check(op, sample, dtype, dynamic):
-    """Raises on a difference. Returns whether the operator became generated code alone."""
+    """Raises on a difference. Returns how the sample ran, and the reasons why it was not generated code."""
 
     def call(*args, **kwargs):
         return op.op(*args, **kwargs)
@@ -79,7 +87,7 @@ def check(op, sample, dtype, dynamic):
     actual, expected = outcome(jitted, sample), outcome(call, sample)
     if isinstance(actual, type) or isinstance(expected, type):
         assert actual is expected, f"{actual} instead of {expected}"
-        return False
+        return REFUSED, []
     for place, pair in enumerate(zip(actual, expected, strict=True)):
         try:
             assert_same(*pair, op.name, TOLERANCES.get(dtype, 0))
@@ -87,8 +95,21 @@ def check(op, sample, dtype, dynamic):
             if dtype not in HALVES or not is_more_exact(*pair, outcome(call, sample.transform(in_float64))[place]):
                 raise
             print(f"nearer to float64 than eager: {op.full_name} {dtype}")
-    stats = framejit.stats(jitted)
-    return stats.kernels > 0 and not stats.fallbacks
+    stats, report = framejit.stats(jitted), framejit.report(jitted)
+    if stats.breaks or stats.graphs > 1:
+        return BROKEN, sorted({cause.kind for cause in report.breaks})
+    if stats.fallbacks:
+        return CALLS_ATEN, sorted({name for graph in report.graphs for name in graph.fallbacks})
+    return GENERATED if stats.kernels else NO_KERNEL if stats.graphs else NO_GRAPH, []
+
+
+def verdict(ways):
+    """What can be said of an operator, from the ways in which its samples ran."""
+    if BROKEN in ways:
+        return PARTLY if ways & {GENERATED, CALLS_ATEN, NO_KERNEL} else BROKEN
+    if CALLS_ATEN in ways:
+        return SOMETIMES if GENERATED in ways else CALLS_ATEN
+    return next((way for way in (GENERATED, NO_KERNEL, NO_GRAPH) if way in ways), REFUSED)
 
 
 def spread(samples, count, turn):
@@ -136,22 +157,30 @@ def main():
     parser.add_argument("--samples", type=int, default=4, help="for each operator and dtype")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
     parser.add_argument("--reference", action="store_true", help="draw from OpInfo's longer lists of samples")
+    parser.add_argument("--list", action="store_true", help="name each operator that breaks or calls ATen, and why")
     options, chosen = start(parser)
     dtypes = [getattr(torch, name) for name in options.dtypes]
-    totals, generated, wrong = Counter(), set(), set()
+    samples, operators = Counter(), Counter()
     for op in chosen:
         torch.manual_seed(0)
+        ways, reasons = Counter(), defaultdict(set)
         for dtype, sample in cases(op, dtypes, options.samples, options.reference):
-            totals["samples" if dtype else "error inputs"] += 1
             try:
-                if check(op, sample, dtype, options.dynamic):
-                    generated.add(op.full_name)
+                way, why = check(op, sample, dtype, options.dynamic)
             except Exception as error:
-                wrong.add(op.full_name)
+                way, why = WRONG, []
                 print(f"wrong: {op.full_name} {dtype}: {error!r:.300} for {sample.summary():.300}", flush=True)
-    print(f"{len(chosen) - len(wrong)} of {len(chosen)} operators match eager on {dict(totals)}")
-    print(f"{len(generated)} operators become generated code; wrong: {sorted(wrong) or 'none'}")
-    return bool(wrong)
+            ways[way] += 1
+            reasons[way].update(why)
+        samples += ways
+        operators[found := WRONG if ways[WRONG] else verdict(set(ways))] += 1
+        if options.list and (why := reasons[BROKEN] or reasons[CALLS_ATEN]):
+            print(f"{op.full_name}: {found}: {' '.join(sorted(why))}", flush=True)
+    print(f"{samples.total()} samples: {dict(samples.most_common())}")
+    print(f"{len(chosen)} operators: {dict(operators.most_common())}")
+    whole = sum(operators[way] for way in ONE_GRAPH)
+    print(f"{whole} ({whole / len(chosen):.1%}) are one graph that matches eager on all their samples")
+    return bool(operators[WRONG])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from framejit.compiler import ops
 from framejit.compiler.index import Index, dot, hint, product
 from framejit.compiler.layout import Layout, Sizes, dim_order, positions
 from framejit.compiler.lowering.context import Context, Position, require, variables
-from framejit.compiler.lowering.elements import maximum, wrap_dim
+from framejit.compiler.lowering.elements import maximum, minimum, wrap_dim
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.ops import Scalar
 
@@ -72,7 +72,8 @@ class Rows:
         estimate = self.mean(value)
         deviation = value - estimate
         error = self.mean(deviation)
-        return estimate + error, maximum(self.mean(deviation * deviation) - error * error, 0)
+        excess = minimum(error * error, torch.finfo(value.dtype).max)  # a variance that overflows stays infinite
+        return estimate + error, maximum(self.mean(deviation * deviation) - excess, 0)
 
     def keep(self, value: Scalar) -> Operand:
         """One value per row, as a tensor whose reduced dims have size 1."""
