@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from framejit.compiler.cpu import vector_math
+from framejit.compiler.cpu import powers, vector_math
 from framejit.compiler.cpu.builder import I64
 from framejit.compiler.cpu.elements import held_type
 from framejit.compiler.cpu.function import KernelFunction
@@ -67,14 +67,15 @@ def samples(dtype, count, operands):
     return columns
 
 
-def generated(name, dtype, operands):
+def generated(name, dtype, operands, *constants):
     k = KernelFunction(current_target())
     type, size = held_type(dtype).of(k.target.lanes()), k.argument(0, I64)
     k.reserve(size)
 
     def body(index, mask, _):
         inputs = [k.load(k.argument(2 + position), type, index, mask) for position in range(operands)]
-        k.store(getattr(vector_math, name)(*inputs), k.argument(1), index, mask)
+        inputs += [k.constant(number, type) for number in constants]
+        k.store((getattr(vector_math, name, None) or getattr(powers, name))(*inputs), k.argument(1), index, mask)
         return []
 
     k.vector_loop(0, size, type.lanes, body)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.cpu import vector_math
+from framejit.compiler.cpu import powers, vector_math
 from framejit.compiler.cpu.builder import LlvmValue
 
 
@@ -38,12 +38,13 @@ _COMMON: dict[str, Callable[..., LlvmValue]] = {
 }
 _FLOAT: dict[str, Callable[..., LlvmValue]] = {
     **_COMMON,
-    **{name: getattr(vector_math, name) for name in _ELEMENTARY},
+    **{name: getattr(vector_math, name) for name in _ELEMENTARY - {"log10"}},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign", "fma")},
     "round": _intrinsic("roundeven"),
     "abs": vector_math.absolute,
     "div": operator.truediv,
-    "pow": vector_math.power,
+    "pow": powers.power,
+    "log10": powers.log10,
     "maximum": lambda left, right: _extreme(left.builder.maximum, left, right),
     "minimum": lambda left, right: _extreme(left.builder.minimum, left, right),
 }
@@ -94,4 +95,6 @@ def cost(value: ops.Scalar) -> int:
         return 4
     if value.op in _ELEMENTARY or value.op in ("quotient", "remainder"):
         return 60 if value.dtype.itemsize == 8 else 20
-    return 120 if value.op == "pow" else 1
+    if value.op == "pow":
+        return 20 if value.args[1].op == "constant" and powers.is_multiplied(value.args[1].detail) else 120
+    return 1

@@ -88,11 +88,11 @@ _SHORT_EXP = (1.0, 0.9999997, 0.4999915, 0.16667637, 0.041897975, 0.008290307)
 _LN2 = math.log(2)
 
 
-def _format(x: LlvmValue) -> _Format:
+def format_of(x: LlvmValue) -> _Format:
     return _FORMATS[x.type.element]
 
 
-def _polynomial(x: LlvmValue, coefficients: Sequence[float]) -> LlvmValue:
+def polynomial(x: LlvmValue, coefficients: Sequence[float]) -> LlvmValue:
     total = x.builder.constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         total = x.builder.fma(total, x, coefficient)
@@ -150,14 +150,9 @@ def _mend(result: LlvmValue, hard: LlvmValue, name: str, *operands: LlvmValue) -
     return mended.values[0]
 
 
-def _in_double(function: Callable[..., LlvmValue], *operands: LlvmValue) -> LlvmValue:
-    b = operands[0].builder
-    return b.resize(function(*(b.resize(operand, F64) for operand in operands)), F32)
-
-
-def _nearest(x: LlvmValue, scale: float, offset: int = 0) -> tuple[LlvmValue, LlvmValue]:
+def nearest(x: LlvmValue, scale: float, offset: int = 0) -> tuple[LlvmValue, LlvmValue]:
     """`x * scale` rounded to a whole number: as a float, and plus `offset` in the low bits of an integer."""
-    shifter = 1.5 * 2 ** _format(x).fraction_bits + offset
+    shifter = 1.5 * 2 ** format_of(x).fraction_bits + offset
     shifted = x.builder.fma(x, scale, shifter)
     return shifted - shifter, bits(shifted)
 
@@ -167,23 +162,27 @@ def _nearest(x: LlvmValue, scale: float, offset: int = 0) -> tuple[LlvmValue, Ll
 
 def _reduce_by_ln2(x: LlvmValue, offset: int) -> tuple[LlvmValue, LlvmValue]:
     """Split x into `r + n ln 2`. Gives r, and `n + offset` in the low bits of an integer."""
-    n, pattern = _nearest(x, 1 / _LN2, offset)
-    for term in _format(x).ln2:
+    n, pattern = nearest(x, 1 / _LN2, offset)
+    for term in format_of(x).ln2:
         x = x.builder.fma(n, -term, x)
     return x, pattern
 
 
-def _exp_scaled(r: LlvmValue, pattern: LlvmValue) -> LlvmValue:
-    """`exp(r) * 2**n`, given n plus twice the bias. Two factors reach the subnormals and infinity."""
-    form = _format(r)
+def times_power_of_two(x: LlvmValue, pattern: LlvmValue) -> LlvmValue:
+    """`x * 2**n`, given n plus twice the bias. Two factors reach the subnormals and infinity."""
+    form = format_of(x)
     first = (pattern << (form.fraction_bits - 1)) & ((2 * form.bias + 1) << form.fraction_bits)
     second = (pattern << form.fraction_bits) - first
-    return _polynomial(r, (1, 1, *form.exp)) * _from_bits(first) * _from_bits(second)
+    return x * _from_bits(first) * _from_bits(second)
+
+
+def _exp_scaled(r: LlvmValue, pattern: LlvmValue) -> LlvmValue:
+    return times_power_of_two(polynomial(r, (1, 1, *format_of(r).exp)), pattern)
 
 
 def exp(x: LlvmValue) -> LlvmValue:
     # At the lower limit a factor is exactly zero: -inf, common in masks, causes no slow underflow.
-    bias = _format(x).bias
+    bias = format_of(x).bias
     return _exp_scaled(*_reduce_by_ln2(_clamp(x, -2 * bias * _LN2, 1.25 * bias * _LN2), 2 * bias))
 
 
@@ -192,28 +191,28 @@ def exp_of_nonpositive(x: LlvmValue) -> LlvmValue:
 
     Its error grows with |x|, but more slowly than the one that rounding that difference has already caused.
     """
-    b, form = x.builder, _format(x)
+    b, form = x.builder, format_of(x)
     lift = form.fraction_bits + 4  # keeps 2**n normal; the polynomial takes it out again
     x = b.maximum(-(form.bias + lift) * _LN2, x)
-    n, pattern = _nearest(x, 1 / _LN2, form.bias + lift)
+    n, pattern = nearest(x, 1 / _LN2, form.bias + lift)
     coefficients = _SHORT_EXP if x.type.element == "float" else (1, 1, *form.exp)
-    lowered = _polynomial(b.fma(n, -_LN2, x), [coefficient * 2.0**-lift for coefficient in coefficients])
+    lowered = polynomial(b.fma(n, -_LN2, x), [coefficient * 2.0**-lift for coefficient in coefficients])
     return lowered * _from_bits(pattern << form.fraction_bits)
 
 
 def exp2(x: LlvmValue) -> LlvmValue:
-    bias = _format(x).bias
+    bias = format_of(x).bias
     x = _clamp(x, -1.25 * bias, 1.25 * bias)
-    n, pattern = _nearest(x, 1, 2 * bias)
+    n, pattern = nearest(x, 1, 2 * bias)
     return _exp_scaled((x - n) * _LN2, pattern)
 
 
 def _expm1_moderate(x: LlvmValue) -> LlvmValue:
     """For |x| < 80."""
-    b, form = x.builder, _format(x)
+    b, form = x.builder, format_of(x)
     r, pattern = _reduce_by_ln2(x, form.bias)
     scale = _from_bits(pattern << form.fraction_bits)
-    return b.fma(scale, b.fma(r * r, _polynomial(r, form.exp), r), scale - 1)
+    return b.fma(scale, b.fma(r * r, polynomial(r, form.exp), r), scale - 1)
 
 
 def expm1(x: LlvmValue) -> LlvmValue:
@@ -249,9 +248,9 @@ def cosh(x: LlvmValue) -> LlvmValue:
 
 
 def _erfc_of_size(x: LlvmValue) -> LlvmValue:
-    b, form = x.builder, _format(x)
+    b, form = x.builder, format_of(x)
     size = b.minimum(form.erfc_limit, absolute(x))
-    scaled, square = _polynomial((size - 3) / (size + 3), form.erfc) / b.fma(size, 2, 1), size * size
+    scaled, square = polynomial((size - 3) / (size + 3), form.erfc) / b.fma(size, 2, 1), size * size
     lost = b.intrinsic("fma", size, size, -square)
     return b.fma(-lost, scaled, scaled) * exp(-square)
 
@@ -263,33 +262,42 @@ def erfc(x: LlvmValue) -> LlvmValue:
 
 def erf(x: LlvmValue) -> LlvmValue:
     if x.type.element == "double":
-        near_zero = x * _polynomial(x * x, _ERF_NEAR_ZERO)
+        near_zero = x * polynomial(x * x, _ERF_NEAR_ZERO)
         return x.builder.select(absolute(x) < 1, near_zero, copysign(1 - _erfc_of_size(x), x))
     square = x.builder.minimum(_ERF_LIMIT**2, x * x)
-    return _clamp(x * _polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR), -1, 1)
+    return _clamp(x * polynomial(square, _ERF_NUMERATOR) / polynomial(square, _ERF_DENOMINATOR), -1, 1)
 
 
 # Logarithms
 
 
-def _logarithm(x: LlvmValue, combine: Callable[[LlvmValue, LlvmValue], LlvmValue]) -> LlvmValue:
-    """`combine(e, log(m))`, where `x = m * 2**e` and m is near 1."""
-    b, form = x.builder, _format(x)
+def split_exponent(x: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
+    """e and f, where `x = (1 + f) * 2**e` and f is near 0."""
+    b, form = x.builder, format_of(x)
     subnormal = x < 2.0 ** (1 - form.bias)
     pattern = bits(b.select(subnormal, x * 2.0**form.fraction_bits, x))
     root_half = int((form.bias - 2 + math.sqrt(2)) * 2**form.fraction_bits)
     exponent = (pattern - root_half) >> form.fraction_bits
     f = _from_bits(pattern - (exponent << form.fraction_bits)) - 1
-    s = f / (f + 2)
-    near_one = b.fma(s, b.fma(s * s, _polynomial(s * s, form.log), -f), f)
     e = b.cast("sitofp", b.resize(exponent, I32), x.type)
-    result = combine(b.select(subnormal, e - form.fraction_bits, e), near_one)
+    return b.select(subnormal, e - form.fraction_bits, e), f
+
+
+def or_special_logarithm(result: LlvmValue, x: LlvmValue) -> LlvmValue:
+    b = x.builder
     special = b.select(x.eq(0), -math.inf, b.select(x < 0, math.nan, x))
     return b.select((x > 0) & (x < math.inf), result, special)
 
 
+def _logarithm(x: LlvmValue, combine: Callable[[LlvmValue, LlvmValue], LlvmValue]) -> LlvmValue:
+    """`combine(e, log(1 + f))`."""
+    b, (e, f) = x.builder, split_exponent(x)
+    s = f / (f + 2)
+    return or_special_logarithm(combine(e, b.fma(s, b.fma(s * s, polynomial(s * s, format_of(x).log), -f), f)), x)
+
+
 def log(x: LlvmValue) -> LlvmValue:
-    high, low = _format(x).ln2
+    high, low = format_of(x).ln2
     return _logarithm(x, lambda e, rest: x.builder.fma(e, high, x.builder.fma(e, low, rest)))
 
 
@@ -297,31 +305,10 @@ def log2(x: LlvmValue) -> LlvmValue:
     return _logarithm(x, lambda e, rest: x.builder.fma(rest, 1 / _LN2, e))
 
 
-def log10(x: LlvmValue) -> LlvmValue:
-    """Exact at the powers of ten, which takes more precision than x has."""
-    if x.type.element == "double":
-        return _library_call("log10", x)
-    return _in_double(lambda wide: log(wide) * (1 / math.log(10)), x)
-
-
 def log1p(x: LlvmValue) -> LlvmValue:
     rounded = x + 1
     lost = x.builder.select((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
     return x.builder.select(x.eq(0), x, log(rounded) + lost)
-
-
-def power(base: LlvmValue, exponent: LlvmValue) -> LlvmValue:
-    b = base.builder
-    base, exponent = b.unify(base, exponent)
-    if base.type.element == "double":
-        return _library_call("pow", base, exponent)
-    size = absolute(base)
-    result = _in_double(lambda x, y: exp(log(x) * y), size, exponent)
-    result = b.select(exponent.eq(0) | size.eq(1) & (base.eq(1) | absolute(exponent).eq(math.inf)), 1, result)
-    whole = b.intrinsic("trunc", exponent).eq(exponent)
-    odd = whole & b.intrinsic("trunc", exponent * 0.5).ne(exponent * 0.5)
-    result = b.select(odd, copysign(result, base), result)
-    return b.select((base < 0) & (size < math.inf) & ~whole, math.nan, result)
 
 
 def _log_of_double(x: LlvmValue, small: LlvmValue, large: LlvmValue) -> LlvmValue:
@@ -350,21 +337,21 @@ def atanh(x: LlvmValue) -> LlvmValue:
 
 def _quarter_turns(x: LlvmValue) -> tuple[LlvmValue, LlvmValue, LlvmValue]:
     """Split x into `r + n pi/2`. Gives sin r, cos r, and n in the low bits of an integer."""
-    b, form = x.builder, _format(x)
-    n, pattern = _nearest(x, 2 / math.pi)
+    b, form = x.builder, format_of(x)
+    n, pattern = nearest(x, 2 / math.pi)
     r = x
     for term in form.half_pi:
         r = b.intrinsic("fma", n, -term, r)
     square = r * r
-    sine = b.select(x.eq(0), x, b.fma(r * square, _polynomial(square, form.sin), r))
-    return sine, _polynomial(square, (1, *form.cos)), pattern
+    sine = b.select(x.eq(0), x, b.fma(r * square, polynomial(square, form.sin), r))
+    return sine, polynomial(square, (1, *form.cos)), pattern
 
 
 def _sine_ahead(x: LlvmValue, name: str, quarters: int) -> LlvmValue:
     sine, cosine, turns = _quarter_turns(x)
     turns += quarters
     result = bits(x.builder.select((turns & 1).eq(0), sine, cosine)) ^ ((turns & 2) << (x.type.bits - 2))
-    return _mend(_from_bits(result), absolute(x) > _format(x).trig_limit, name, x)
+    return _mend(_from_bits(result), absolute(x) > format_of(x).trig_limit, name, x)
 
 
 def sin(x: LlvmValue) -> LlvmValue:
@@ -379,7 +366,7 @@ def tan(x: LlvmValue) -> LlvmValue:
     sine, cosine, turns = _quarter_turns(x)
     even = (turns & 1).eq(0)
     result = x.builder.select(even, sine, -cosine) / x.builder.select(even, cosine, sine)
-    return _mend(result, absolute(x) > _format(x).trig_limit, "tan", x)
+    return _mend(result, absolute(x) > format_of(x).trig_limit, "tan", x)
 
 
 def atan2(y: LlvmValue, x: Operand) -> LlvmValue:
@@ -389,7 +376,7 @@ def atan2(y: LlvmValue, x: Operand) -> LlvmValue:
     steep = up > across
     t = b.select(steep, across, up) / b.select(steep, up, across)
     t = b.select(up.eq(across), b.select(up.eq(0), up, 1), t)  # 0/0 and inf/inf
-    angle = b.fma(t * t * t, _polynomial(t * t, _format(x).atan), t)
+    angle = b.fma(t * t * t, polynomial(t * t, format_of(x).atan), t)
     angle = b.select(steep, math.pi / 2 - angle, angle)
     return copysign(b.select(bits(x) < 0, math.pi - angle, angle), y)
 
@@ -417,5 +404,5 @@ def fmod(x: LlvmValue, y: LlvmValue) -> LlvmValue:
     quotient = b.intrinsic("trunc", size / step)  # the true one, or one more
     rest = b.intrinsic("fma", -quotient, step, size)
     result = copysign(b.select(rest < 0, rest + step, rest), x)
-    easy = (quotient < 2.0 ** _format(x).fraction_bits) & (step < math.inf)
+    easy = (quotient < 2.0 ** format_of(x).fraction_bits) & (step < math.inf)
     return _mend(result, ~easy, "fmod", x, y)
