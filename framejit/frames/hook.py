@@ -7,16 +7,13 @@ Suspension, which `runner.finish` turns into the result.
 
 from __future__ import annotations
 
-from typing import Any
-
 from framejit.frames import _hook
 from framejit.frames._hook import Entry, call_intercepting, forget_caches
 from framejit.support import marks
+from framejit.support.marks import RUN_ORIGINAL
 from framejit.torch_internals import dynamo
 
 __all__ = ["RUN_ORIGINAL", "Entry", "Suspension", "call_intercepting", "forget_caches"]
-
-RUN_ORIGINAL: Any = object()
 
 
 class Suspension:

@@ -12,7 +12,7 @@ from bytecode.instr import FreeVar
 from framejit.polyfills import protocols as polyfills
 from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.breaks import Raised
-from framejit.tracer.builtin import imports, mappings, storage, text
+from framejit.tracer.builtin import imports, mappings, sets, storage, text
 from framejit.tracer.decoder import Instruction
 from framejit.tracer.frame import PENDING, Frame, GeneratorValue
 from framejit.tracer.interpreter import Leave, opcode
@@ -20,7 +20,7 @@ from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, late_reads, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
-from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, SetValue, TupleValue, Value
+from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, TupleValue, Value
 
 _BINARY_NAMES = {
     "SUBTRACT": "sub",
@@ -32,6 +32,7 @@ _BINARY_NAMES = {
     "POWER": "pow",
 }
 _UNARY_NAMES = {"UNARY_NEGATIVE": "neg", "UNARY_POSITIVE": "pos", "UNARY_INVERT": "invert"}
+_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _SEQUENCE_FLAG, _MAPPING_FLAG = 1 << 5, 1 << 6
 
 
@@ -138,6 +139,7 @@ def _load_deref(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
     value = attributes.field(tx, cell, "cell_contents", label=name)
     if value is ABSENT:
         raise _unbound(tx, instruction.arg)
+    attributes.note_field_read(tx, cell, _CELL_CONTENTS)
     return late_reads.checked(tx, cell, name, value)
 
 
@@ -148,7 +150,7 @@ def _write_deref(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     if instruction.op == "DELETE_DEREF":
         _load_deref(tx, frame, instruction)
     value = frame.stack.pop() if instruction.op == "STORE_DEREF" else ABSENT
-    assignment.set_field(tx, cell, vars(types.CellType)["cell_contents"], value)
+    assignment.set_field(tx, cell, _CELL_CONTENTS, value)
 
 
 def _scope(tx: Tracer, frame: Frame, name: str) -> DictValue:
@@ -317,7 +319,7 @@ def _build_list(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
 
 @opcode("BUILD_SET")
 def _build_set(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    return tx.new(SetValue(set, {storage.to_key(tx, item) for item in frame.pop(instruction.arg)}))
+    return sets.from_items(tx, set, frame.pop(instruction.arg))
 
 
 @opcode("BUILD_MAP")

@@ -20,6 +20,7 @@ class Policy:
     transactional: bool
     long_loops: set[tuple[Listing, int]] = field(default_factory=set)  # loop heads not to unroll again
     eager_frames: set[Listing] = field(default_factory=set)  # code that is told `is_compiling()` is False
+    contended: set[tuple[str, int]] = field(default_factory=set)  # lines that update what other threads do too
 
 
 class History:

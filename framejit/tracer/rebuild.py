@@ -1,4 +1,4 @@
-"""Writes the Python code that ends a segment: it builds the values that live on, and replays the side effects.
+"""Writes the Python code that builds the values which outlive a segment.
 
 Everything from outside arrives as a parameter, read before the code starts, and constants arrive through its
 namespace. So no replayed write can disturb a read, and no text of the user's becomes code.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable
@@ -28,6 +29,7 @@ from framejit.variables import (
     ListValue,
     Object,
     Scalar,
+    SetStep,
     SetValue,
     TensorValue,
     TupleValue,
@@ -47,7 +49,8 @@ _CONSTRUCTOR_FIELDS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_MADE_EMPTY = (object, list, dict, OrderedDict, defaultdict, set, types.SimpleNamespace)
+_MADE_EMPTY = (object, list, dict, OrderedDict, defaultdict, types.SimpleNamespace)
+_MOST_SET_STEPS = 100_000
 
 
 class Escapes(Exception):
@@ -55,6 +58,13 @@ class Escapes(Exception):
 
     def __init__(self, value: Object) -> None:
         self.value = value
+
+
+def _handle(exception: BaseException | None) -> None:
+    """Make it the exception being handled. One that a generator's consumer handles must not become the generator's."""
+    _set_handled(None)
+    if sys.exception() is not exception:
+        _set_handled(exception)
 
 
 def _bind_native(method: Any, receiver: Any) -> Any:
@@ -70,9 +80,10 @@ def _make_partial(kind: Any, function: Any, args: tuple[Any, ...]) -> Any:
     return functools.partial.__new__(kind, function, *args)
 
 
-def _delete_field(descriptor: Any, owner: object) -> None:
-    descriptor.__set__(owner, None)  # it may or may not be empty already
-    descriptor.__delete__(owner)
+def _apply_to_set(method: str, receiver: Any, *operands: Any) -> Any:
+    """The new set that the method gives, or else the one that it changed."""
+    result = getattr(set if isinstance(receiver, set) else frozenset, method)(receiver, *operands)
+    return receiver if result is None or method == "pop" else result
 
 
 class Rebuilder:
@@ -86,22 +97,28 @@ class Rebuilder:
         self._unfilled: deque[Object] = deque()
         self._escaping: list[Object] = []
 
-    def finish(self, roots: Iterable[Value]) -> list[str]:
-        """Write the code, and give an expression for each of `roots`."""
+    def effects(self) -> list[str]:
+        """The lines that make the calls which the trace put off, and leave the thread's state as the trace did."""
         tx = self._tx
-        expressions = [self.expression(root) for root in roots]
-        self._unfilled += tx.changed
-        for function, args in tx.effects:
-            self._call(function, *map(self.expression, args))
-        for function, args in tx.graph.entry_modes.calls_to_reach(tx.graph.modes):
-            self._call(function, *map(self.constant, args))
+        lines = [self.spell_call(function, *map(self.expression, args)) for function, args in tx.effects]
+        for function, reals in tx.graph.entry_modes.calls_to_reach(tx.graph.modes):
+            lines.append(self.spell_call(function, *map(self.constant, reals)))
         if tx.handled is not None and tx.handled.source != tx.outer_exception.source:
-            self._call(_set_handled, self.expression(tx.handled))
+            lines.append(self.spell_call(_handle, self.expression(tx.handled)))
+        return lines
+
+    def fill(self) -> None:
+        """Give their contents to the objects that have been made."""
         while self._unfilled:
             self._fill(self._unfilled.popleft())
         if self._escaping:
             raise Escapes(min(self._escaping, key=lambda value: value.born))
-        return expressions
+
+    def argument(self, argument: Any) -> str:
+        """A tracker, a list of them or a constant."""
+        if isinstance(argument, list):
+            return self._listing(argument)
+        return self.expression(argument) if isinstance(argument, Value) else self.constant(argument)
 
     def constant(self, value: Any) -> str:
         name = f"constant{len(self.namespace)}"
@@ -135,11 +152,11 @@ class Rebuilder:
     def _output(self, value: TensorValue | Scalar) -> str:
         return self.outputs.setdefault(value, f"output{len(self.outputs)}")
 
-    def _spell_call(self, function: Any, *args: str) -> str:
+    def spell_call(self, function: Any, *args: str) -> str:
         return f"{self.constant(function)}({', '.join(args)})"
 
     def _call(self, function: Any, *args: str) -> None:
-        self.lines.append(self._spell_call(function, *args))
+        self.lines.append(self.spell_call(function, *args))
 
     def _listing(self, values: Iterable[Value]) -> str:
         return "(" + "".join(f"{self.expression(value)}, " for value in values) + ")"
@@ -153,24 +170,26 @@ class Rebuilder:
         keys = value.entries if isinstance(value, DictValue) else value.keys if isinstance(value, SetValue) else None
         if any(type(key) is not str and storage.runs_users_code(self._tx, key) for key in keys or ()):
             return self._escape(value)
+        if isinstance(value, SetValue):
+            return self._create_set(value)
         if isinstance(value, TensorValue):
             return self._output(value)
         if isinstance(value, DictValue) and value.owner is not None:
-            return self._spell_call(storage.real_instance_dict, self.expression(value.owner))
+            return self.spell_call(storage.real_instance_dict, self.expression(value.owner))
         if kind is types.MethodType and fields["__func__"].type in C_CALLABLES - {types.BuiltinFunctionType}:
-            return self._spell_call(_bind_native, *map(self.expression, (fields["__func__"], fields["__self__"])))
+            return self.spell_call(_bind_native, *map(self.expression, (fields["__func__"], fields["__self__"])))
         if kind is types.FunctionType and _is_polyfill(fields["__code__"]):
             return self._escape(value)  # it stands for an object of another type
         if kind in _CONSTRUCTOR_FIELDS and fields:
-            return self._spell_call(kind, *(self.expression(fields[name]) for name in _CONSTRUCTOR_FIELDS[kind]))
+            return self.spell_call(kind, *(self.expression(fields[name]) for name in _CONSTRUCTOR_FIELDS[kind]))
         if native_base(kind) is functools.partial:
             parts = (self._tx.class_value(kind), fields["func"], fields["args"])
-            return self._spell_call(_make_partial, *map(self.expression, parts))
+            return self.spell_call(_make_partial, *map(self.expression, parts))
         if kind is types.CellType:
-            return self._spell_call(kind)
+            return self.spell_call(kind)
         if "viewed" in fields:
             mapping = OrderedDict if kind.__name__.startswith("odict") else dict
-            return self._spell_call(getattr(mapping, kind.__name__.split("_")[1]), self.expression(fields["viewed"]))
+            return self.spell_call(getattr(mapping, kind.__name__.split("_")[1]), self.expression(fields["viewed"]))
         return self._create_instance(value)
 
     def _create_instance(self, value: Object) -> str:
@@ -181,8 +200,6 @@ class Rebuilder:
                 return contents[0]
         elif "payload" in value.fields:
             contents = [self.expression(value.fields["payload"])]
-        elif isinstance(value, SetValue) and base is frozenset:
-            contents = [self._keys(value.keys or ())]
         elif isinstance(value, ClassValue) or "entered" in value.fields:
             return self._escape(value.fields.get("entered", value))
         elif base in _MADE_EMPTY or base is deque or (issubclass(base, BaseException) and "args" in value.fields):
@@ -191,7 +208,68 @@ class Rebuilder:
             return self._escape(value)
         if value.type in (list, dict):
             return "[]" if value.type is list else "{}"
-        return self._spell_call(base.__new__, self.expression(self._tx.class_value(value.type)), *contents)
+        return self.spell_call(base.__new__, self.expression(self._tx.class_value(value.type)), *contents)
+
+    def _create_set(self, value: SetValue) -> str:
+        history, keys = value.history, value.keys or set()
+        assert history is not None
+        has_shown_order = value.was_walked and len(keys) > 1  # which a real set must then be sure to have
+        if history.size > _MOST_SET_STEPS or (has_shown_order and not history.is_exact):
+            return self._escape(value)
+        return self._repeat_steps(history, value, value.type)
+
+    def _repeat_steps(self, history: SetStep, result: SetValue, kind: type = set) -> str:
+        """The same calls as in CPython give the same order."""
+        (start, [first]), *calls = self.set_operations(history, result)
+        if start in ("set", "frozenset"):
+            base: Any = set if start == "set" else frozenset
+            made = self.expression(self._tx.class_value(base if native_base(kind) is kind else kind))
+            calls = [("update", [first]), *calls] if base is set else calls
+            first = self.spell_call(base.__new__, made, *[first] * (base is frozenset))
+        name = f"set{len(self.lines)}"
+        self.lines.append(f"{name} = {first}")
+        for method, arguments in calls:
+            self.lines.append(f"{name} = {self.spell_call(_apply_to_set, self.constant(method), name, *arguments)}")
+        return name
+
+    def set_operations(self, history: SetStep | None, result: SetValue) -> list[tuple[str, list[str]]]:
+        """Each method's name and arguments, in order."""
+        steps = []
+        while history is not None:
+            steps.append(history)
+            history = history.earlier
+        calls: list[tuple[str, list[Any]]] = []
+        for step in reversed(steps):
+            operands = [self._without_passing_keys(operand, result) for operand in step.operands]
+            is_addition = step.method == "update" and [*map(type, operands)] == [list]
+            if is_addition and calls and calls[-1][0] in ("set", "update") and [*map(type, calls[-1][1])] == [list]:
+                calls[-1][1][0] += operands[0]
+            elif step.method not in ("update", "discard") or any(operand != [] for operand in operands):
+                calls.append((step.method, operands))
+        return [(method, [self._set_operand(method, part, result) for part in parts]) for method, parts in calls]
+
+    def _without_passing_keys(self, operand: Any, result: SetValue) -> Any:
+        """New objects that are no longer members need not be built."""
+        if type(operand) not in (list, dict):
+            return operand
+        kept = [key for key in operand if not storage.holds_new_object(key) or key in (result.keys or ())]
+        return kept if type(operand) is list else dict.fromkeys(kept)
+
+    def _set_operand(self, method: str, operand: Any, result: SetValue) -> str:
+        if isinstance(operand, SetStep):
+            return self._repeat_steps(operand, result)
+        if isinstance(operand, SetValue):
+            return self.expression(operand)
+        if method == "discard":
+            return self.expression(storage.from_key(self._tx, operand[0]))
+        if type(operand) is frozenset and all(map(storage.is_constant_key, operand)):
+            return self.constant(operand)
+        keys = self._keys(operand)
+        return (
+            keys
+            if type(operand) is list
+            else self.spell_call(dict.fromkeys if type(operand) is dict else frozenset, keys)
+        )
 
     def _escape(self, value: Value) -> str:
         assert isinstance(value, Object)
@@ -199,28 +277,17 @@ class Rebuilder:
         return "None"
 
     def _fill(self, value: Object) -> None:
-        """Give a new object its contents, or an outside object its changes."""
-        name, is_new = self.expression(value), value.source is None
+        name = self.expression(value)
         if isinstance(value, ListValue):
             self._fill_list(name, value)
         elif isinstance(value, DictValue) and value.owner is None:
             self._fill_dict(name, value)
-        elif isinstance(value, SetValue) and issubclass(value.type, set) and (is_new or value.edits):
-            keys = value.keys or set()
-            if removed := [key for key in value.original if key not in keys]:
-                self._call(set.difference_update, name, self._keys(removed))
-            self._call(set.update, name, self._keys(keys.difference(value.original) if value.original else keys))
-        elif isinstance(value, ClassValue) and not is_new:
-            for key, member in value.members.items():
-                self._call(type.__setattr__, name, self.constant(key), self.expression(member))
         for field, descriptor in self._fields_to_set(value).items():
             if value.fields[field] is not ABSENT:
                 self._call(descriptor.__set__, name, self.expression(value.fields[field]))
-            elif not is_new:
-                self._call(_delete_field, self.constant(descriptor), name)
-        if is_new and native_base(value.type) is functools.partial:
+        if native_base(value.type) is functools.partial:
             self.lines.append(f"{name}.keywords.update({self._spell_dict(value.fields['keywords'])})")
-        if is_new and value.attributes is not None:
+        if value.attributes is not None:
             self._fill_attributes(name, value, value.attributes)
 
     def _fill_attributes(self, name: str, owner: Object, attributes: DictValue) -> None:
@@ -236,7 +303,7 @@ class Rebuilder:
                 self.lines.append(f"{self.expression(attributes)}[{spelled}] = {self.expression(item)}")
 
     def _fields_to_set(self, value: Object) -> dict[str, Any]:
-        if value.source is None and (value.type is types.CellType or issubclass(value.type, BaseException)):
+        if value.type is types.CellType or issubclass(value.type, BaseException):
             # Setting the cause also sets `__suppress_context__`, so that comes last.
             names = sorted(value.fields, key=lambda name: name == "__suppress_context__")
             return {name: find_in_mro(value.type.__mro__, name, None) for name in names} | value.written_fields
@@ -244,15 +311,10 @@ class Rebuilder:
 
     def _fill_list(self, name: str, value: ListValue) -> None:
         base = deque if issubclass(value.type, deque) else list
-        is_new = value.source is None
-        if is_new and base is deque and value.fields["maxlen"] is not NONE:
+        if base is deque and value.fields["maxlen"] is not NONE:
             self._call(deque.__init__, name, "()", self.expression(value.fields["maxlen"]))
-        if items := (value.items if is_new or value.rewritten else value.appended):
-            contents = self._listing(items)
-        if value.rewritten and not is_new:
-            self._call(base.clear, name)
-        if items:
-            self._call(base.extend, name, contents)
+        if value.items:
+            self._call(base.extend, name, self._listing(value.items))
 
     def _spell_dict(self, value: Value) -> str:
         assert isinstance(value, DictValue)
@@ -261,15 +323,9 @@ class Rebuilder:
 
     def _fill_dict(self, name: str, value: DictValue) -> None:
         base = OrderedDict if issubclass(value.type, OrderedDict) else dict
-        whole = value.source is None or value.rewritten
-        if value.rewritten and value.source is not None:
-            self._call(base.clear, name)
-        for key, deleted in (dict.fromkeys(value.entries, False) if whole else value.changes).items():
-            spelled, item = self.expression(storage.from_key(self._tx, key)), value.entries.get(key, ABSENT)
-            if deleted:
-                self.lines.append(f"if {self._spell_call(dict.__contains__, name, spelled)}:")
-                self.lines.append("    " + self._spell_call(base.__delitem__, name, spelled))
-            if item is not ABSENT and value.type is dict:
+        for key, item in value.entries.items():
+            spelled = self.expression(storage.from_key(self._tx, key))
+            if value.type is dict:
                 self.lines.append(f"{name}[{spelled}] = {self.expression(item)}")
-            elif item is not ABSENT:
+            else:
                 self._call(base.__setitem__, name, spelled, self.expression(item))

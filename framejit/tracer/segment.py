@@ -18,7 +18,7 @@ from framejit.guards.sources import Slot
 from framejit.support.errors import GraphBreakError
 from framejit.support.records import Break, Location
 from framejit.torch_internals.dispatch import default_device, function_mode_count
-from framejit.tracer import breaks, constants, interpreter, rules  # noqa: F401  (`rules` fills the tables of handlers)
+from framejit.tracer import breaks, commit, constants, interpreter, rules  # noqa: F401  (`rules` fills the handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
 from framejit.tracer.frame import PENDING, Frame, FramePosition, Position
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
@@ -148,8 +148,9 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
                     tx.entered.pop().__exit__(None, None, None)
         if result is None and _hides_compile_time_writes(tx):
             return None
-        code = Rebuilder(tx)
-        results = code.finish([result] if result is not None else [v for f in tx.frames for v in f.values()])
+        code, results = commit.finish(
+            tx, [result] if result is not None else [v for f in tx.frames for v in f.values()]
+        )
     except GraphBreak as graph_break:
         return _ending_for_break(tx, graph_break)
     except breaks.Retrace:

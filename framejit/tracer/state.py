@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from framejit.guards.kinds import Equals, Guard, Is, IsPresent, SameObject, TypeIs, Unaliased
-from framejit.guards.sources import MISSING, Computed, Member, Pinned, Source
+from framejit.guards.sources import MISSING, Computed, Item, Member, Pinned, Source
 from framejit.support.type_facts import (
     C_CALLABLES,
     IDENTITY_CONSTANTS,
@@ -24,15 +24,19 @@ from framejit.support.type_facts import (
 from framejit.torch_internals.tensor_layout import is_plain_tensor
 from framejit.tracer import breaks
 from framejit.tracer.frame import Frame, GeneratorValue
+from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.policy import History, Policy
 from framejit.tracer.torch_rules.graph import GraphBuilder
 from framejit.variables import (
     ABSENT,
+    CONTENTS,
     NONE,
+    Access,
     Address,
     ClassValue,
     Constant,
     DictValue,
+    IteratorValue,
     ListValue,
     Object,
     ObjectKey,
@@ -74,6 +78,7 @@ class Tracer:
         self.guards: dict[Any, Guard] = {}
         self.graph = GraphBuilder(self)
         self.changed: dict[Object, None] = {}  # outside objects that the trace wrote to
+        self.updates: list[Access] = []  # to outside objects: a read and a write with no operator between them
         self.compared: dict[Object, None] = {}  # outside objects whose identity it relied on
         self.effects: list[tuple[Callable[..., Any], tuple[Value, ...]]] = []  # calls to make after the graph
         self.generators: list[GeneratorValue] = []
@@ -128,8 +133,54 @@ class Tracer:
     def write_to(self, target: Object) -> None:
         self.writes += 1
         if target.source is not None:
+            if target not in self.changed or target.reached_through is not None:
+                target.reached_through = self._link_to(target.source)
             self.changed[target] = None
         self.graph.check_write(target)
+
+    def note_read(self, target: Object, key: Any = CONTENTS) -> Access | None:
+        if target.source is None:
+            return None
+        access = self._access(target, key)
+        if not access.reads:
+            access.reads = True
+            if access.writes:
+                self._note_update(access)
+        return access
+
+    def note_write(
+        self, target: Object, key: Any = CONTENTS, replaced: Value | None = None, takes: bool = False
+    ) -> None:
+        """A write to an outside object, which `races` must know of. Any write also needs `write_to`."""
+        if target.source is None:
+            return
+        access = self._access(target, key)
+        access.takes |= takes
+        if not access.writes:
+            access.writes, access.replaced = True, replaced
+            if access.reads:
+                self._note_update(access)
+
+    def _access(self, target: Object, key: Any) -> Access:
+        access, operators = target.accesses.get(key), self.graph.operator_count
+        if access is None or access.operators != operators:
+            access = target.accesses[key] = Access(target, key, operators, self.step, access)
+        access.last_step = self.step
+        return access
+
+    def _link_to(self, source: Source) -> Access | None:
+        owner = self._by_source.get(source.base) if isinstance(source, (Item, Member)) else None
+        key = source.index if isinstance(source, Item) else getattr(source, "descriptor", None)
+        link = owner.accesses.get(key) if isinstance(owner, Object) else None
+        return link if link is not None and link.operators == self.graph.operator_count else None
+
+    def _note_update(self, access: Access) -> None:
+        self.updates.append(access)
+        outer, nested = self.frames[: self.resumable_depth], self.frames[self.resumable_depth :]
+        author = next((f for f in reversed(outer) if origin_of(f.location.filename) is not CodeOwner.RUNTIME), outer[0])
+        access.place = author.location[:2]
+        access.is_users = any(origin_of(frame.location.filename) is CodeOwner.USER for frame in (author, *nested))
+        access.is_in_loop = any(isinstance(v, (IteratorValue, GeneratorValue)) for frame in outer for v in frame.stack)
 
     def guard(self, guard: Any) -> None:
         """Add a guard on one source. Is and Equals imply the type, so they take the place of its guard."""

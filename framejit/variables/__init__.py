@@ -2,11 +2,13 @@
 
 from framejit.variables.values import (
     ABSENT,
+    CONTENTS,
     FALSE,
     NONE,
     NOT_IMPLEMENTED,
     NULL,
     TRUE,
+    Access,
     Address,
     ClassValue,
     Constant,
@@ -16,6 +18,7 @@ from framejit.variables.values import (
     Object,
     ObjectKey,
     Scalar,
+    SetStep,
     SetValue,
     TensorValue,
     TupleValue,
@@ -25,11 +28,13 @@ from framejit.variables.values import (
 
 __all__ = [
     "ABSENT",
+    "CONTENTS",
     "FALSE",
     "NONE",
     "NOT_IMPLEMENTED",
     "NULL",
     "TRUE",
+    "Access",
     "Address",
     "ClassValue",
     "Constant",
@@ -39,6 +44,7 @@ __all__ = [
     "Object",
     "ObjectKey",
     "Scalar",
+    "SetStep",
     "SetValue",
     "TensorValue",
     "TupleValue",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -79,6 +79,8 @@ class Object(Value):
     born = 0
     birthplace: tuple[Any, int]  # the code and the instruction
     serial = 0  # its place in the order of creation
+    peeks: tuple[tuple[Callable[..., Any], Any], ...] = ()  # each `method(self, key)` that read a part of a list or set
+    reached_through: Access | None = None  # the entry or cell from which it was taken just before each write to it
 
     def __init__(self, kind: type, source: Source | None = None, real: Any = MISSING) -> None:
         self.type = kind
@@ -86,6 +88,37 @@ class Object(Value):
         self.real = real
         self.fields: dict[str, Value] = {}  # what C descriptors expose: slots, `__code__`, `cell_contents`
         self.written_fields: dict[str, Any] = {}  # the descriptor of each field that was assigned or deleted
+        self.accesses: dict[Any, Access] = {}  # of an outside object: the latest for each key, descriptor or CONTENTS
+
+
+CONTENTS: Any = object()  # the key of an access to a container as a whole
+
+
+class Access:
+    """The reads and writes of one part of an outside object, between two operators. With both it is an update."""
+
+    reads = writes = False
+    is_field = False  # the key is a descriptor
+    takes = False  # it removes something that other threads may have put there
+    replaced: Value | None = None
+    # Of an update:
+    place: tuple[str, int]  # the file and line
+    is_users = is_in_loop = False
+
+    def __init__(self, target: Object, key: Any, operators: int, step: int, earlier: Access | None) -> None:
+        self.target, self.key = target, key
+        self.operators = operators  # in the graph by then
+        self.first_step = self.last_step = step
+        self.is_first = earlier is None or not earlier.was_read
+        self._follows_write = earlier is not None and earlier.was_written
+
+    @property
+    def was_read(self) -> bool:
+        return self.reads or not self.is_first
+
+    @property
+    def was_written(self) -> bool:
+        return self.writes or self._follows_write
 
 
 class ClassValue(Object):
@@ -127,19 +160,21 @@ class TupleValue(Object):
 class ListValue(Object):
     """A list or a deque."""
 
-    rewritten = False  # changed other than by appending
     edits = 0
+    popped = (0, 0)  # how many items have gone from each end, while `items` is None
 
     def __init__(self, kind: type, items: list[Value] | None, source: Source | None = None, real: Any = MISSING):
         super().__init__(kind, source, real)
         self.items = items  # None until the length is read
-        self.appended: list[Value] = []
+        self.appended: list[Value] = []  # while `items` is None
+        self.operations: list[tuple[str, tuple[Any, ...]]] = []  # the calls of methods that changed an outside one
 
 
 class DictValue(Object):
     """A dict. `entries` is the whole of it, in order, once `complete`; until then, the keys touched so far."""
 
     rewritten = False  # changed in a way that `changes` cannot describe
+    edits = 0  # how often a key has come or gone
     owner: Object | None = None  # the object made while tracing whose `__dict__` this is
 
     def __init__(self, kind: type, source: Source | None = None, real: Any = MISSING) -> None:
@@ -149,15 +184,30 @@ class DictValue(Object):
         self.changes: dict[Hashable, bool] = {}  # each written key, in order, and whether it was ever deleted
 
 
+class SetStep(NamedTuple):
+    """The latest of the calls that made a set. Its order of iteration depends on them all."""
+
+    earlier: SetStep | None
+    method: (
+        str  # at the start "set" or "frozenset" for a constructor, or "constant" or "outside" for the operand itself
+    )
+    operands: tuple[Any, ...]  # each a list or dict of keys, a frozenset of constants, an outside set or a SetStep
+    size: int  # of all the steps and their operands
+    is_exact: bool  # repeating the calls is sure to give the same order
+
+
 class SetValue(Object):
     """A set or a frozenset."""
 
     original: tuple[Hashable, ...] = ()  # the keys at its source, in order
+    history: SetStep | None = None
+    was_walked = False
     edits = 0
 
     def __init__(self, kind: type, keys: set[Hashable] | None, source: Source | None = None, real: Any = MISSING):
         super().__init__(kind, source, real)
         self.keys = keys  # None until read
+        self.changes: dict[Hashable, bool] = {}  # while `keys` is None: whether each key was added or removed
 
 
 class ObjectKey:

@@ -173,10 +173,13 @@ def _iterator_maker(direction: Callable[[Any], Iterator[Any]]) -> Callable[..., 
         entries = storage.entries(tx, mapping)
         walk = direction(entries.items())
         base = OrderedDict if issubclass(mapping.type, OrderedDict) else dict
-        original = list(entries) if base is OrderedDict else None
+        edits, size = mapping.edits, len(entries)
 
         def advance() -> Value | None:
-            if mapping.entries is not entries or (original is not None and original != list(entries)):
+            # What the loop then sees depends on the real dict's history. A new size is always an error.
+            if mapping.entries is not entries or (
+                mapping.edits != edits and (base is OrderedDict or len(entries) == size)
+            ):
                 raise attributes.unknown_object(mapping, "a dict that changes while it is iterated")
             key, value = constants.attempt(tx, next, walk, (None, None))
             if value is None or part == "values":

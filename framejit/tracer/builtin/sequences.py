@@ -37,14 +37,12 @@ Sequence = TupleValue | ListValue
 
 _ITERATOR_TYPES: dict[Any, type] = {base: type(iter(base())) for base in (list, tuple, deque)}
 
+# Calls that take an item off one end, and whether that is the start.
+_UNREAD_POPS = {(list, "pop"): False, (deque, "pop"): False, (list, "pop", 0): True, (deque, "popleft"): True}
+
 
 def _family(value: Value) -> Any:
     return next(base for base in (list, torch.Size, tuple, deque) if issubclass(value.type, base))
-
-
-def _is_outside_deque(sequence: ListValue) -> bool:
-    """Replaying a rewrite spoils its live iterators, which assigning to an item or reversing does not."""
-    return sequence.source is not None and _family(sequence) is deque
 
 
 def _like(tx: Tracer, model: Value, items: list[Value]) -> Value:
@@ -74,6 +72,12 @@ def _on_real(tx: Tracer, sequence: Value, items: list[Value], method: str, *args
     return result
 
 
+def _edit(tx: Tracer, sequence: ListValue, method: str, *args: Any) -> Any:
+    result = _on_real(tx, sequence, storage.items(tx, sequence), method, *args)
+    storage.log(tx, sequence, method, *args)
+    return result
+
+
 @handles(list.__new__, deque.__new__)
 def _new_mutable(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value | None:
     if not isinstance(kind, ClassValue) or native_base(kind.real) not in (list, deque):
@@ -100,7 +104,7 @@ def _new_tuple(tx: Tracer, kind: ClassValue, iterable: Value = ABSENT, /) -> Val
 
 @handles(list.__init__)
 def _list_init(tx: Tracer, self: ListValue, iterable: Value = ABSENT, /) -> Value:
-    storage.rewrite(tx, self).clear()
+    _clear(tx, self)
     return NONE if iterable is ABSENT else _extend(tx, self, iterable)
 
 
@@ -134,19 +138,16 @@ def _delete_item(tx: Tracer, self: ListValue, key: Value, /) -> Value | None:
 
 
 @handles(*methods("__setitem__", list, deque))
-def _set_item(tx: Tracer, self: ListValue, key: Value, value: Value, /) -> Value | None:
-    if _is_outside_deque(self):
-        return None
+def _set_item(tx: Tracer, self: ListValue, key: Value, value: Value, /) -> Value:
     subscript = _subscript(tx, key)
     if subscript is None:
         constants.fail_as(tx, operator.setitem, self, key, NONE)
     if value is ABSENT:
-        _on_real(tx, self, storage.rewrite(tx, self), "__delitem__", subscript)
+        _edit(tx, self, "__delitem__", subscript)
     elif not isinstance(subscript, slice):
-        _on_real(tx, self, storage.rewrite(tx, self), "__setitem__", subscript, value)
+        _edit(tx, self, "__setitem__", subscript, value)
     elif iteration.is_iterable(tx, value):
-        replacement = iteration.unpack(tx, value)
-        _on_real(tx, self, storage.rewrite(tx, self), "__setitem__", subscript, replacement)
+        _edit(tx, self, "__setitem__", subscript, iteration.unpack(tx, value))
     else:
         constants.fail_as(tx, operator.setitem, self, key, value)
     return NONE
@@ -188,15 +189,22 @@ def _walk(tx: Tracer, sequence: Sequence, kind: type, positions: Any) -> Value:
 @handles(list.append, deque.append)
 def _append(tx: Tracer, self: ListValue, item: Value, /) -> Value:
     storage.append(tx, self, item)
-    if self.items is not None and (limit := storage.limit(tx, self)) is not None and len(self.items) > limit:
-        del storage.rewrite(tx, self)[0]
     return NONE
 
 
 @handles(deque.appendleft)
 def _append_left(tx: Tracer, self: ListValue, item: Value, /) -> Value:
-    items = storage.rewrite(tx, self)
+    items = storage.items(tx, self)
     items[:] = [item, *items][: storage.limit(tx, self)]
+    storage.log(tx, self, "appendleft", item)
+    return NONE
+
+
+@handles(list.clear, deque.clear)
+def _clear(tx: Tracer, self: ListValue, /) -> Value:
+    self.items = [] if self.items is None else self.items
+    self.items.clear()
+    storage.log(tx, self, "clear")
     return NONE
 
 
@@ -222,16 +230,17 @@ def _editor(method: str, integers: int) -> Callable[..., Value | None]:
     def edit(tx: Tracer, self: ListValue, /, *args: Value) -> Value | None:
         if method == "insert" and storage.limit(tx, self) is not None:
             return None
-        if method == "reverse" and _is_outside_deque(self):
-            return None
         reals = [operators.as_int(tx, arg) if place < integers else arg for place, arg in enumerate(args)]
-        result = _on_real(tx, self, storage.rewrite(tx, self), method, *reals)
+        from_start = _UNREAD_POPS.get((_family(self), method, *reals)) if "pop" in method else None
+        if from_start is not None and (item := storage.pop_unread(tx, self, from_start=from_start)) is not None:
+            return item
+        result = _edit(tx, self, method, *reals)
         return NONE if result is None else tx.realize(result)
 
     return edit
 
 
-for _name, _integers in {"pop": 1, "popleft": 0, "insert": 1, "clear": 0, "reverse": 0, "rotate": 1}.items():
+for _name, _integers in {"pop": 1, "popleft": 0, "insert": 1, "reverse": 0, "rotate": 1}.items():
     handles(*methods(_name, list, deque))(_editor(_name, _integers))
 
 
@@ -266,7 +275,7 @@ def _repeat(tx: Tracer, self: Sequence, count: Value, /) -> Value:
 @handles(list.__imul__)
 def _repeat_in_place(tx: Tracer, self: ListValue, count: Value, /) -> Value:
     repeated = iteration.unpack(tx, _repeat(tx, self, count))
-    storage.rewrite(tx, self)[:] = repeated
+    _edit(tx, self, "__setitem__", slice(len(storage.items(tx, self))), repeated)
     return self
 
 
@@ -296,7 +305,7 @@ def _sort(tx: Tracer, self: ListValue, /, *, key: Value = NONE, reverse: Value =
     """The real sort drives the comparisons, so they come in CPython's order."""
     if reverse.type not in (bool, int):
         return None
-    stored = storage.rewrite(tx, self)
+    stored = storage.items(tx, self)
     items, stored[:] = list(stored), []
 
     def compare(left: Value, right: Value) -> int:
@@ -309,6 +318,7 @@ def _sort(tx: Tracer, self: ListValue, /, *, key: Value = NONE, reverse: Value =
         items.sort(key=sort_key, reverse=operators.truth(tx, reverse))
     finally:
         modified, stored[:] = bool(stored), items
+        storage.log(tx, self, "__setitem__", slice(None if modified else len(items)), items)
     if modified:
         raise constants.raised(tx, ValueError, "list modified during sort")
     return NONE

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+import functools
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from framejit.support.type_facts import native_base
@@ -11,7 +12,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, iteration
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, NOT_IMPLEMENTED, ClassValue, IteratorValue, SetValue, Value
+from framejit.variables import ABSENT, NONE, NOT_IMPLEMENTED, ClassValue, DictValue, IteratorValue, SetValue, Value
 
 _QUERIES = (
     "union",
@@ -23,21 +24,56 @@ _QUERIES = (
     "isdisjoint",
     "copy",
 )
-_UPDATES = ("update", "intersection_update", "difference_update", "symmetric_difference_update", "clear")
+_UPDATES: tuple[str, ...] = (
+    "update",
+    "intersection_update",
+    "difference_update",
+    "symmetric_difference_update",
+    "clear",
+)
 _OPERATORS = ("and", "or", "sub", "xor")
+_UPDATES += tuple(f"__i{op}__" for op in _OPERATORS)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def _keys(tx: Tracer, iterable: Value) -> Iterable[Hashable]:
-    if isinstance(iterable, SetValue):
-        return storage.members(tx, iterable)
-    iterator = iteration.get_iterator(tx, iterable)
-    return (storage.to_key(tx, item) for item in iteration.iterate(tx, iterator))
+class _Operand:
+    """An argument of a set's method: `real` for the real method, and `logged` to repeat the call.
+
+    CPython makes room in other ways for a set, a dict and other iterables, which changes the order of the result.
+    """
+
+    def __init__(self, tx: Tracer, value: Value) -> None:
+        self.real: Iterable[Hashable]
+        self.logged: Any
+        if isinstance(value, SetValue):
+            self.real, self.logged = storage.members(tx, value), value.history
+            if value.source is not None:
+                is_itself = not value.edits and value.type in (set, frozenset) and self.real == value.real
+                self.real = value.real if is_itself else self.real
+                self.logged = (
+                    storage.set_step(None, "set", list(self.real))
+                    if value.edits
+                    else storage.set_step(None, "outside", value)
+                )
+        elif isinstance(value, DictValue) and value.type is dict:
+            self.real = self.logged = dict.fromkeys(storage.entries(tx, value))
+        else:
+            self.real, self.logged = self._keys(tx, iteration.get_iterator(tx, value)), []
+
+    def _keys(self, tx: Tracer, iterator: Value) -> Iterator[Hashable]:
+        for item in iteration.iterate(tx, iterator):
+            self.logged.append(storage.to_key(tx, item))
+            yield self.logged[-1]
+
+
+def from_items(tx: Tracer, kind: type, items: list[Value]) -> SetValue:
+    keys = [storage.to_key(tx, item) for item in items]
+    return storage.new_set(tx, kind, set(keys), storage.set_step(None, "set", keys))
 
 
 @handles(set.__new__)
 def _new_set(tx: Tracer, kind: Value, /, *args: Value, **kwargs: Value) -> Value | None:
-    return tx.new(SetValue(kind.real, set())) if isinstance(kind, ClassValue) and issubclass(kind.real, set) else None
+    return from_items(tx, kind.real, []) if isinstance(kind, ClassValue) and issubclass(kind.real, set) else None
 
 
 @handles(frozenset.__new__)
@@ -46,15 +82,16 @@ def _new_frozenset(tx: Tracer, kind: Value, iterable: Value = ABSENT, /) -> Valu
         return None
     if iterable.type is kind.real is frozenset:
         return iterable
-    return tx.new(SetValue(kind.real, set() if iterable is ABSENT else set(_keys(tx, iterable))))
+    operand = _Operand(tx, tx.new_tuple([]) if iterable is ABSENT else iterable)
+    keys = frozenset(operand.real)
+    return storage.new_set(tx, kind.real, keys, storage.set_step(None, "frozenset", operand.logged))
 
 
 @handles(set.__init__)
 def _init(tx: Tracer, self: SetValue, iterable: Value = ABSENT, /) -> Value:
-    keys = storage.edit(tx, self)
-    keys.clear()
-    keys.update(() if iterable is ABSENT else _keys(tx, iterable))
-    return NONE
+    if self.source is not None or self.edits:
+        _call("clear", tx, self)
+    return NONE if iterable is ABSENT else _call("update", tx, self, iterable)
 
 
 def _member_key(tx: Tracer, item: Value) -> Hashable:
@@ -74,19 +111,19 @@ def _add(tx: Tracer, self: SetValue, item: Value, /) -> Value | None:
     key = storage.to_key(tx, item)
     if self.source is not None and storage.runs_users_code(tx, key):
         return None
-    storage.edit(tx, self).add(key)
+    storage.set_member(tx, self, key, is_present=True)
     return NONE
 
 
 @handles(set.discard)
 def _discard(tx: Tracer, self: SetValue, item: Value, /) -> Value:
-    storage.edit(tx, self).discard(_member_key(tx, item))
+    storage.set_member(tx, self, _member_key(tx, item), is_present=False)
     return NONE
 
 
 @handles(set.remove)
 def _remove(tx: Tracer, self: SetValue, item: Value, /) -> Value:
-    if _member_key(tx, item) not in storage.members(tx, self):
+    if not storage.has_member(tx, self, _member_key(tx, item)):
         raise constants.raised(tx, KeyError, item)
     return _discard(tx, self, item)
 
@@ -95,12 +132,18 @@ def _remove(tx: Tracer, self: SetValue, item: Value, /) -> Value:
 def _pop(tx: Tracer, self: SetValue, /) -> Value | None:
     if self.source is not None:
         return None  # which member comes out depends on the real set's history
-    return storage.from_key(tx, constants.attempt(tx, storage.edit(tx, self).pop))
+    key = constants.attempt(tx, storage.members(tx, self).pop)
+    is_exact = self.history is not None and self.history.is_exact
+    storage.log_set(tx, self, *(("pop",) if is_exact else ("discard", [key])))
+    return storage.from_key(tx, key)
 
 
 @handles(*methods("__iter__", set, frozenset))
 def _iterate(tx: Tracer, self: SetValue, /) -> Value:
-    order = storage.ordered_members(tx, self)
+    keys, self.was_walked = storage.members(tx, self), True
+    if self.source is not None and self.edits and len(keys) > 1:
+        raise breaks.OPAQUE_OBJECT("the order of a set that the traced code has changed")
+    order = list(keys if self.source is None or self.edits else self.original)
     members, walk, edits = set(order), iter(order), self.edits
 
     def advance() -> Value | None:
@@ -118,31 +161,38 @@ def _hash(tx: Tracer, self: SetValue, /) -> Value:
     return constants.wrap(tx, storage.hash_of_key(frozenset(storage.members(tx, self))))
 
 
-def _delegate(name: str, *, updates: bool) -> Callable[..., Value]:
-    def handler(tx: Tracer, self: SetValue, /, *others: Value) -> Value:
-        if name == "copy" and self.type is frozenset and not others:
-            return self
-        if name.startswith("__") and not all(isinstance(other, SetValue) for other in others):
-            return NOT_IMPLEMENTED
-        keys = storage.edit(tx, self) if updates else storage.members(tx, self)
-        result: Any = constants.attempt(tx, getattr(keys, name), *(_keys(tx, other) for other in others))
-        if updates and self.source is not None and any(storage.runs_users_code(tx, key) for key in keys):
-            raise breaks.OPAQUE_OBJECT(f"new members of `{self.source}` that have their own `__hash__`")
-        if result is keys:
-            return self
-        if type(result) is not set:
-            return constants.wrap(tx, result)
-        model = others[0] if name.startswith("__r") else self
-        return tx.new(SetValue(native_base(model.type), result))
+def _call(name: str, tx: Tracer, self: SetValue, /, *others: Value) -> Value:
+    if name == "copy" and self.type is frozenset and not others:
+        return self
+    if name.startswith("__") and not all(isinstance(other, SetValue) for other in others):
+        return NOT_IMPLEMENTED
+    if name in _UPDATES:
+        return _update(tx, self, name, [_Operand(tx, other) for other in others])
+    own, *operands = (_Operand(tx, value) for value in (self, *others))
+    receiver = native_base(self.type)(own.real) if type(own.real) is not native_base(self.type) else own.real
+    result = constants.attempt(tx, getattr(receiver, name), *(operand.real for operand in operands))
+    if not isinstance(result, (set, frozenset)):
+        return constants.wrap(tx, result)
+    history = storage.set_step(own.logged, name, *(operand.logged for operand in operands))
+    return storage.new_set(tx, native_base((others[0] if name.startswith("__r") else self).type), result, history)
 
-    return handler
+
+def _update(tx: Tracer, self: SetValue, name: str, operands: list[_Operand]) -> Value:
+    try:
+        result = constants.attempt(tx, getattr(storage.members(tx, self), name), *(o.real for o in operands))
+    except breaks.Raised:
+        if name != "update" or len(operands) > 1:
+            raise breaks.OPAQUE_OBJECT("a change to a set that fails halfway") from None
+        storage.log_set(tx, self, name, operands[0].logged)
+        raise
+    storage.log_set(tx, self, name, *(operand.logged for operand in operands))
+    return NONE if result is None else self
 
 
 for _name in (
     *_QUERIES,
+    *_UPDATES,
     *(f"__{r}{op}__" for op in _OPERATORS for r in ("", "r")),
     *(f"__{c}__" for c in _COMPARISONS),
 ):
-    handles(*methods(_name, set, frozenset))(_delegate(_name, updates=False))
-for _name in (*_UPDATES, *(f"__i{op}__" for op in _OPERATORS)):
-    handles(*methods(_name, set))(_delegate(_name, updates=True))
+    handles(*methods(_name, set, frozenset))(functools.partial(_call, _name))

@@ -27,6 +27,7 @@ from framejit.variables import (
     Object,
     ObjectKey,
     Scalar,
+    SetStep,
     SetValue,
     TensorValue,
     TupleValue,
@@ -35,6 +36,7 @@ from framejit.variables import (
 )
 
 PLAIN_CONTAINERS = frozenset({tuple, torch.Size, list, dict, OrderedDict, defaultdict})
+MUTABLE_CONTAINERS = (list, deque, set, dict)
 MAX_LENGTH = 100_000  # of an outside container that is read whole
 
 _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
@@ -46,14 +48,14 @@ def real_instance_dict(real: object) -> Any:
     return _generic_dict(ctypes.py_object(real), None)  # bare, ctypes would ask for its `__class__`
 
 
-def _base(container: Object) -> Any:
+def base_of(container: Object) -> Any:
     return next(
         base for base in (list, tuple, OrderedDict, dict, deque, set, frozenset) if issubclass(container.type, base)
     )
 
 
 def _real_length(container: Object) -> int:
-    length: int = _base(container).__len__(container.real)
+    length: int = base_of(container).__len__(container.real)
     return length
 
 
@@ -79,11 +81,26 @@ def _is_native_hasher(hasher: Any) -> bool:
 def _snapshot(container: Object, method: str = "__iter__") -> tuple[Source, tuple[Any, ...]]:
     """The items of an outside container that cannot be indexed, as a tuple."""
     _require_short(container)
-    if _base(container) is OrderedDict and not _is_safe_to_walk(container.real):
+    if base_of(container) is OrderedDict and not _is_safe_to_walk(container.real):
         raise breaks.OPAQUE_OBJECT(f"the keys of `{container.source}`")
-    iterate = getattr(_base(container), method)
-    source = Computed(tuple, Computed(iterate, container.source, template="{}"), template="tuple({})")
-    return source, tuple(iterate(container.real))
+    return snapshot_source(container, method), tuple(getattr(base_of(container), method)(container.real))
+
+
+def snapshot_source(container: Object, method: str) -> Source:
+    iterator = Computed(getattr(base_of(container), method), container.source, template="{}")
+    return Computed(tuple, iterator, template="tuple({})")
+
+
+def length_source(container: Object) -> Source:
+    base = base_of(container)
+    return Computed(len if container.type is base else base.__len__, container.source, template="len({})")
+
+
+def is_read_whole(container: Object) -> bool:
+    if isinstance(container, DictValue):
+        return container.complete
+    assert isinstance(container, (TupleValue, ListValue, SetValue))
+    return (container.keys if isinstance(container, SetValue) else container.items) is not None
 
 
 def _unread_items(tx: Tracer, source: Source, reals: tuple[Any, ...]) -> list[Value]:
@@ -93,26 +110,24 @@ def _unread_items(tx: Tracer, source: Source, reals: tuple[Any, ...]) -> list[Va
 
 def length(tx: Tracer, container: Object) -> Value:
     """The number of items. That of an outside container stays open."""
-    if isinstance(container, DictValue):
-        untouched = not container.complete and not container.changes
-    else:
-        assert isinstance(container, (TupleValue, ListValue, SetValue))
-        untouched = (container.keys if isinstance(container, SetValue) else container.items) is None
-    if not untouched:
-        if isinstance(container, (TupleValue, ListValue)):
-            return Constant(len(items(tx, container)))
-        return Constant(len(entries(tx, container) if isinstance(container, DictValue) else members(tx, container)))
-    counted = tx.query(
-        len if container.type is _base(container) else _base(container).__len__, container, template="len({})"
-    )
-    if isinstance(container, ListValue) and container.appended:
-        counted, most = operators.binary(tx, "add", counted, Constant(len(container.appended))), limit(tx, container)
-        return counted if most is None else scalars.compute(tx, min, counted, Constant(most))
+    tx.note_read(container)
+    if isinstance(container, DictValue) and (container.complete or container.changes):
+        return Constant(len(entries(tx, container)))
+    if isinstance(container, SetValue) and (container.keys is not None or container.changes):
+        return Constant(len(members(tx, container)))
+    if isinstance(container, (TupleValue, ListValue)) and container.items is not None:
+        return Constant(len(container.items))
+    counted = tx.read(length_source(container), _real_length(container))
+    if isinstance(container, ListValue) and (container.appended or any(container.popped)):
+        counted = operators.binary(tx, "add", counted, Constant(len(container.appended) - sum(container.popped)))
+        if (most := limit(tx, container)) is not None:
+            return scalars.compute(tx, min, counted, Constant(most))
     return counted
 
 
 def is_empty(tx: Tracer, container: Object) -> bool:
     if container.source is not None and container not in tx.changed and not _real_length(container):
+        tx.note_read(container)
         tx.guard(LengthIs(container.source, 0))
         return True
     return not scalars.truth(tx, length(tx, container))
@@ -122,31 +137,33 @@ def is_empty(tx: Tracer, container: Object) -> bool:
 
 
 def items(tx: Tracer, sequence: TupleValue | ListValue) -> list[Value]:
-    """All the items, some perhaps unread. To change the list, call `rewrite` instead."""
+    """All the items, some perhaps unread. Any change to the list needs a call of `log`."""
+    tx.note_read(sequence)
     if sequence.items is None:
         assert sequence.source is not None
         source, reals = _snapshot(sequence)
         if isinstance(sequence, ListValue):
             tx.require_steady(sequence.source, len(reals), f"the length of `{sequence.source}`")
-        sequence.items = _unread_items(tx, source if _base(sequence) is deque else sequence.source, reals)
+        sequence.items = _unread_items(tx, source if base_of(sequence) is deque else sequence.source, reals)
         if isinstance(sequence, ListValue):
-            sequence.items = list(deque(sequence.items + sequence.appended, limit(tx, sequence)))
+            kept = sequence.items[sequence.popped[0] : len(reals) - sequence.popped[1]]
+            sequence.items = list(deque(kept + sequence.appended, limit(tx, sequence)))
     return sequence.items
 
 
 def limit(tx: Tracer, sequence: ListValue) -> int | None:
     """A deque's `maxlen`."""
-    return constants.unwrap(tx, attributes.field(tx, sequence, "maxlen")) if _base(sequence) is deque else None
+    return constants.unwrap(tx, attributes.field(tx, sequence, "maxlen")) if base_of(sequence) is deque else None
 
 
 def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value | None:
     """One item of an outside list or tuple, with no guard on its length or the position. None if that can't be."""
-    if sequence.source is None or sequence in tx.changed or _base(sequence) is deque:
+    if sequence.source is None or sequence in tx.changed or base_of(sequence) is deque:
         return None
     if isinstance(position, Scalar) and scalars.is_open(position) and not position.depends_on_data:
         at = position.hint
         source: Source = Computed(
-            _base(sequence).__getitem__, sequence.source, scalars.source_of(tx, position), template="{}[{}]"
+            base_of(sequence).__getitem__, sequence.source, scalars.source_of(tx, position), template="{}[{}]"
         )
     else:
         at = constants.unwrap(tx, position)
@@ -156,26 +173,64 @@ def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value
     ):
         return None
     if at < 0 and isinstance(source, Item):
-        source = Computed(_base(sequence).__getitem__, sequence.source, at, template="{}[{}]")
-    return tx.read(source, _base(sequence).__getitem__(sequence.real, at))
+        source = Computed(base_of(sequence).__getitem__, sequence.source, at, template="{}[{}]")
+    _note_peek(tx, sequence, base_of(sequence).__getitem__, source.arguments[1] if isinstance(source, Computed) else at)
+    return tx.read(source, base_of(sequence).__getitem__(sequence.real, at))
+
+
+def _note_peek(tx: Tracer, container: Object, method: Any, key: Any) -> None:
+    if isinstance(container, (ListValue, SetValue)):
+        tx.note_read(container)
+        container.peeks += () if (method, key) in container.peeks else ((method, key),)
+
+
+def pop_unread(tx: Tracer, sequence: ListValue, *, from_start: bool) -> Value | None:
+    """Take an item off one end of an outside queue, with no guard on its exact length. None if that can't be."""
+    if sequence.items is not None or (sequence.appended and limit(tx, sequence) is not None):
+        return None
+    if sequence.appended and not from_start:
+        log(tx, sequence, "pop")
+        return tx.realize(sequence.appended.pop())
+    (first, last), get = sequence.popped, base_of(sequence).__getitem__
+    count = tx.read(length_source(sequence), _real_length(sequence))
+    if not scalars.truth(tx, operators.compare(tx, "gt", count, Constant(first + last))):
+        return None
+    at, sequence.popped = (first, (first + 1, last)) if from_start else (-1 - last, (first, last + 1))
+    _note_peek(tx, sequence, get, at)
+    item = tx.read(Computed(get, sequence.source, at, template="{}[{}]"), get(sequence.real, at))
+    log(tx, sequence, *(("pop",) if not from_start else ("popleft",) if get is deque.__getitem__ else ("pop", 0)))
+    return item
 
 
 def append(tx: Tracer, sequence: ListValue, item: Value) -> None:
-    tx.write_to(sequence)
-    sequence.edits += 1
-    if sequence.source is not None:
-        sequence.appended.append(item)
-    if sequence.items is not None:
-        sequence.items.append(item)
+    log(tx, sequence, "append", item)
+    (sequence.appended if sequence.items is None else sequence.items).append(item)
+    if sequence.items is not None and (most := limit(tx, sequence)) is not None:
+        del sequence.items[: max(0, len(sequence.items) - most)]
 
 
-def rewrite(tx: Tracer, sequence: ListValue) -> list[Value]:
-    """The items, for the caller to change in any way."""
-    contents = items(tx, sequence)
+def log(tx: Tracer, sequence: ListValue, method: str, *args: Any) -> None:
+    """Note a call that changes the items. On an outside sequence the segment will make the same call."""
     tx.write_to(sequence)
-    sequence.rewritten = True
     sequence.edits += 1
-    return contents
+    if sequence.source is None:
+        return
+    calls = sequence.operations
+    # What the trace puts in and takes out again need not be built.
+    if (method, args) == ("pop", ()) and calls and calls[-1][0] == "append" and limit(tx, sequence) is None:
+        calls.pop()
+        return
+    if method == "clear":
+        calls.clear()
+    elif (
+        method == "__setitem__"
+        and calls
+        and type(args[0]) is int
+        and (calls[-1][0], *calls[-1][1][:1]) == (method, args[0])
+    ):
+        calls.pop()
+    calls.append((method, args))
+    tx.note_write(sequence, takes=method in ("pop", "popleft", "clear", "__delitem__") or slice in map(type, args))
 
 
 def new_slice(tx: Tracer, start: Value, stop: Value, step: Value = NONE) -> Object:
@@ -190,9 +245,9 @@ def bounds(tx: Tracer, value: Value) -> list[Value]:
 # Keys
 
 
-def _is_constant_key(real: Any) -> bool:
+def is_constant_key(real: Any) -> bool:
     if type(real) is tuple:
-        return all(map(_is_constant_key, real))
+        return all(map(is_constant_key, real))
     return (is_value_constant(real) and real == real) or type(real) in IDENTITY_CONSTANTS or type(real) is type
 
 
@@ -226,8 +281,13 @@ def to_key(tx: Tracer, value: Value) -> Hashable:
             return ObjectKey(value, hashed, lambda other: operators.equal(tx, value, from_key(tx, other)))
         if value.source is not None:
             tx.compared[value] = None
-        tx.object_keys[value] = ObjectKey(value, len(tx.object_keys))
+        tx.object_keys[value] = ObjectKey(value, _likely_hash(tx, value))
     return tx.object_keys[value]
+
+
+def _likely_hash(tx: Tracer, value: Object) -> int:
+    """Of an object that compares by identity. With its real hash, sets have the order that they have in CPython."""
+    return hash(value.real) if value.source is not None and _has_native_hash(tx, value) else len(tx.object_keys)
 
 
 def _call_hash(tx: Tracer, function: Value, args: list[Value]) -> Value:
@@ -245,6 +305,12 @@ def runs_users_code(tx: Tracer, key: Hashable) -> bool:
         equals = attributes.lookup(tx, key.value.type, "__eq__")
         return isinstance(equals, Object) or not _has_native_hash(tx, key.value)
     return isinstance(key, (tuple, frozenset)) and any(runs_users_code(tx, part) for part in key)
+
+
+def holds_new_object(key: Hashable) -> bool:
+    if isinstance(key, ObjectKey):
+        return key.equals is None and key.value.source is None
+    return isinstance(key, (tuple, frozenset)) and any(map(holds_new_object, key))
 
 
 def hash_of_key(key: Hashable) -> int:
@@ -270,7 +336,7 @@ def from_key(tx: Tracer, key: Any) -> Value:
 
 def _read_keys(tx: Tracer, container: Object) -> tuple[Hashable, ...]:
     source, reals = _snapshot(container)
-    if not all(map(_is_constant_key, reals)):
+    if not all(map(is_constant_key, reals)):
         return tuple(to_key(tx, item) for item in _unread_items(tx, source, reals))
     assert container.source is not None
     tx.guard(KeysAre(container.source, reals) if isinstance(container, DictValue) else Equals(source, reals))
@@ -280,29 +346,35 @@ def _read_keys(tx: Tracer, container: Object) -> tuple[Hashable, ...]:
 # Dicts
 
 
-def _stored(mapping: dict[Any, Any], key: Any) -> Any:
-    return dict.get(mapping, key, MISSING)
+def entry_source(mapping: DictValue, key: Hashable, label: str | None = None) -> Source | None:
+    """Where guards find the entry of an outside dict, if they can look this key up."""
+    assert mapping.source is not None
+    if type(key) is str or is_constant_key(key):
+        return Item(mapping.source, key, label)
+    is_outside = isinstance(key, ObjectKey) and key.equals is None and key.value.source is not None
+    if not is_outside or not _is_native_hasher(key.value.type.__hash__):  # type: ignore[attr-defined]
+        return None
+    return Computed(dict.get, mapping.source, key.value.source, MISSING, template="{}[{}]")  # type: ignore[attr-defined]
 
 
 def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = False, label: str | None = None) -> Value:
     """The value for a key, or ABSENT. Unless `read`, it may be left unread."""
+    if mapping.source is not None and key not in mapping.changes:
+        tx.note_read(mapping, key)
     value = mapping.entries.get(key)
     if value is None:
         if mapping.complete:
             return ABSENT
-        assert mapping.source is not None
-        if type(key) is str or _is_constant_key(key):
-            source: Source = Item(mapping.source, key, label)
-            real = _stored(mapping.real, key)
-        elif isinstance(key, ObjectKey) and key.equals is None and _has_native_hash(tx, key.value):
+        real_key = key
+        if isinstance(key, ObjectKey) and key.equals is None and _has_native_hash(tx, key.value):
             assert isinstance(key.value, Object)
             if key.value.source is None:
                 return ABSENT
-            source = Computed(_stored, mapping.source, key.value.source, template="{}[{}]")
-            real = _stored(mapping.real, key.value.real)
-        else:
+            real_key = key.value.real
+        if (source := entry_source(mapping, key, label)) is None:
             entries(tx, mapping)
             return get_entry(tx, mapping, key, read=read)
+        real = dict.get(mapping.real, real_key, MISSING)
         value = mapping.entries[key] = tx.read(source, real) if read else tx.guard_presence(source, real)
     return tx.realize(value) if read else value
 
@@ -315,13 +387,14 @@ def _has_native_hash(tx: Tracer, value: Value) -> bool:
 
 def entries(tx: Tracer, mapping: DictValue) -> dict[Hashable, Value]:
     """All the entries in order, some values perhaps unread. Change them only through `set_entry`."""
+    tx.note_read(mapping)
     if not mapping.complete:
         assert mapping.source is not None
         whole: dict[Hashable, Value] = {}
         keys = _read_keys(tx, mapping)
         values_source, reals = _snapshot(mapping, "values")
         for position, (key, real) in enumerate(zip(keys, reals, strict=True)):
-            source = Item(mapping.source, key) if _is_constant_key(key) else Item(values_source, position)
+            source = Item(mapping.source, key) if is_constant_key(key) else Item(values_source, position)
             whole[key] = Unread(source, real)
         for key, deleted in mapping.changes.items():
             if deleted:
@@ -340,14 +413,18 @@ def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> No
             raise breaks.OPAQUE_OBJECT(
                 f"a change to `{mapping.source}` under a key with its own `__hash__` or `__eq__`"
             )
-        if not mapping.complete and not _is_constant_key(key):
+        if not mapping.complete and entry_source(mapping, key) is None:
             get_entry(tx, mapping, key)  # completes the dict if the key may equal one of another type
+        replaced = mapping.entries.get(key, ABSENT)
+        tx.note_write(mapping, key, replaced, takes=issubclass(replaced.type, MUTABLE_CONTAINERS))
+        tx.note_write(mapping)
         removed_now = value is ABSENT
         if removed_now or (mapping.changes.get(key) and mapping.entries.get(key, ABSENT) is ABSENT):
             mapping.changes.pop(key, None)  # a key that comes back goes to the end
             mapping.changes[key] = True
         else:
             mapping.changes.setdefault(key, False)
+    mapping.edits += value is ABSENT or key not in mapping.entries
     if value is ABSENT and mapping.complete:
         mapping.entries.pop(key, None)
     else:
@@ -356,6 +433,7 @@ def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> No
 
 def replace_entries(tx: Tracer, mapping: DictValue, replacement: dict[Hashable, Value]) -> None:
     tx.write_to(mapping)
+    tx.note_write(mapping, takes=True)
     mapping.entries, mapping.complete, mapping.rewritten = replacement, True, True
 
 
@@ -363,35 +441,64 @@ def replace_entries(tx: Tracer, mapping: DictValue, replacement: dict[Hashable, 
 
 
 def members(tx: Tracer, container: SetValue) -> set[Hashable]:
-    """The keys. To change them, call `edit` instead."""
+    """The keys. Any change to them needs a call of `log_set`."""
+    tx.note_read(container)
     if container.keys is None:
         container.original = _read_keys(tx, container)
-        container.keys = set(container.original)
+        removed = {key for key, is_added in container.changes.items() if not is_added}
+        container.keys = {*container.original, *container.changes} - removed
     return container.keys
 
 
-def ordered_members(tx: Tracer, container: SetValue) -> list[Hashable]:
-    keys = members(tx, container)
-    if container.source is None:
-        return list(keys)
-    if container.edits and len(keys) > 1:
-        raise breaks.OPAQUE_OBJECT("the order of a set that the traced code has changed")
-    return list(keys if container.edits else container.original)
-
-
 def has_member(tx: Tracer, container: SetValue, key: Hashable) -> bool:
-    if container.keys is None and _is_constant_key(key):
-        contains = _base(container).__contains__
-        found: bool = contains(container.real, key)
-        tx.guard(Is(Computed(contains, container.source, key, template="({1} in {0})"), found))
-        return found
-    return key in members(tx, container)
+    if container.keys is not None or not is_constant_key(key):
+        return key in members(tx, container)
+    if key in container.changes:
+        return container.changes[key]
+    contains = base_of(container).__contains__
+    found: bool = contains(container.real, key)
+    _note_peek(tx, container, contains, key)
+    tx.guard(Is(Computed(contains, container.source, key, template="({1} in {0})"), found))
+    return found
 
 
-def edit(tx: Tracer, container: SetValue) -> set[Hashable]:
-    keys = members(tx, container)
-    if any(runs_users_code(tx, key) for key in container.original):
+def set_member(tx: Tracer, container: SetValue, key: Hashable, *, is_present: bool) -> None:
+    if container.keys is None and is_constant_key(key):
+        container.changes[key] = is_present
+    else:
+        (set.add if is_present else set.discard)(members(tx, container), key)
+    log_set(tx, container, "update" if is_present else "discard", [key])
+
+
+def set_step(earlier: SetStep | None, method: str, *operands: Any) -> SetStep:
+    size, is_exact = (1, True) if earlier is None else (earlier.size + 1, earlier.is_exact)
+    for operand in operands:
+        if isinstance(operand, SetStep):
+            size, is_exact = size + operand.size, is_exact and operand.is_exact
+        else:
+            is_exact = is_exact and not isinstance(operand, SetValue) and all(map(_has_steady_hash, operand))
+    return SetStep(earlier, method, operands, size, is_exact)
+
+
+def _has_steady_hash(key: Hashable) -> bool:
+    if isinstance(key, ObjectKey):
+        return key.equals is not None
+    return not isinstance(key, (tuple, frozenset)) or all(map(_has_steady_hash, key))
+
+
+def new_set(tx: Tracer, kind: type, keys: Any, history: SetStep) -> SetValue:
+    created = tx.new(SetValue(kind, keys))
+    created.history = history
+    return created
+
+
+def log_set(tx: Tracer, container: SetValue, method: str, *operands: Any) -> None:
+    """Note a call that has changed the members. The segment will make the same call."""
+    if container.source is not None and any(
+        runs_users_code(tx, k) for k in (*container.original, *(container.keys or ()))
+    ):
         raise breaks.OPAQUE_OBJECT(f"a change to `{container.source}`, whose members have their own `__hash__`")
     tx.write_to(container)
+    tx.note_write(container, takes=method not in ("update", "__ior__"))
     container.edits += 1
-    return keys
+    container.history = set_step(container.history, method, *operands)

@@ -78,6 +78,9 @@ def _class_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
     if is_immutable_class(owner.real) or not (can_delete if value is ABSENT else can_set):
         raise breaks.OPAQUE_OBJECT(f"this change to the class `{owner.real.__name__}`")
     tx.write_to(owner)
+    if (owner.real, name) in tx.class_attributes and name not in owner.members:
+        tx.note_read(owner, name)
+    tx.note_write(owner, name)
     if is_field and name in ("__name__", "__qualname__", "__module__", "__abstractmethods__"):
         constants.attempt(tx, vars(type)[name].__set__, owner.real, constants.unwrap(tx, value))
     if value is ABSENT:
@@ -114,6 +117,8 @@ def call_native_slot(tx: Tracer, slot: Any, args: list[Value]) -> Value | None:
 
 def set_field(tx: Tracer, owner: Object, descriptor: Any, value: Value) -> None:
     tx.write_to(owner)
+    replaced = owner.fields.get(descriptor.__name__, ABSENT)
+    tx.note_write(owner, descriptor, replaced, takes=issubclass(replaced.type, storage.MUTABLE_CONTAINERS))
     owner.fields[descriptor.__name__] = value
     owner.written_fields[descriptor.__name__] = descriptor
 

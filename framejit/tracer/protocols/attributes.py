@@ -168,6 +168,11 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
         raise breaks.OPAQUE_OBJECT(f"the descriptor `{name}` on an object of another class")
     if name == "__dict__":
         return _class_namespace(tx, owner) if isinstance(owner, ClassValue) else instance_dict(tx, owner) or ABSENT
+    if type(descriptor) is types.MemberDescriptorType and owner.source is not None and is_python_class(defined_in):
+        found = tx.realize(owner.fields.get(name) or read_field(tx, owner, descriptor))
+        if found is not ABSENT:
+            note_field_read(tx, owner, descriptor)
+        return found
     if name in owner.fields:
         return tx.realize(owner.fields[name])
     if isinstance(owner, TensorValue):
@@ -195,6 +200,13 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     elif type(descriptor) is types.MemberDescriptorType or (defined_in in _READABLE and name not in _COMPUTED):
         return read_field(tx, owner, descriptor)
     raise unknown_object(owner, f"`{defined_in.__name__}.{name}`")
+
+
+def note_field_read(tx: Tracer, owner: Value, descriptor: Any) -> None:
+    """Of a slot or cell that has a value."""
+    assert isinstance(owner, Object)
+    if descriptor.__name__ not in owner.written_fields and (access := tx.note_read(owner, descriptor)):
+        access.is_field = True
 
 
 def read_field(tx: Tracer, owner: Object, descriptor: Any, label: str | None = None) -> Value:

@@ -1,0 +1,133 @@
+"""Keeps a segment from losing the updates of other threads.
+
+CPython runs `job = jobs.popleft()` or `if key not in seen: seen[key] = 0` without a switch of threads. A segment reads
+in its guards and writes after its graph, and other threads run in between. So each such update is made safe:
+
+- A counter is read again as it is written.
+- Otherwise, if the graph has no effects, the segment checks that what it read is unchanged. If not, it starts again.
+- Otherwise, and after such a conflict, the update gets a segment of its own, which has no graph.
+"""
+
+from __future__ import annotations
+
+import _thread
+import threading
+from collections.abc import Iterable, Iterator
+
+from framejit.guards.kinds import Equals, Is, IsPresent, TypeIs
+from framejit.guards.sources import ClassAttribute, Computed, Member, Pinned, Source
+from framejit.torch_internals.functions import registered_operator
+from framejit.tracer import breaks
+from framejit.tracer.builtin import storage
+from framejit.tracer.state import Tracer
+from framejit.variables import CONTENTS, Access, ClassValue, DictValue, Scalar, Value
+
+_MOST_OPERATIONS = 32  # in the arithmetic on a counter
+
+
+def source_of(update: Access) -> Source | None:
+    """Where the trace read the entry, field or class attribute."""
+    target, key = update.target, update.key
+    assert target.source is not None
+    if key is CONTENTS:
+        return None
+    if update.is_field:
+        return Member(target.source, key)
+    return (
+        storage.entry_source(target, key) if isinstance(target, DictValue) else ClassAttribute(target.source, str(key))
+    )
+
+
+def _final_value(update: Access) -> Value | None:
+    target, key = update.target, update.key
+    if update.is_field:
+        return target.fields[key.__name__]
+    if isinstance(target, ClassValue):
+        return target.members.get(key)
+    return target.entries.get(key) if isinstance(target, DictValue) and not target.rewritten else None
+
+
+def parts_of(sources: Iterable[Source]) -> Iterator[Source]:
+    """The sources, and all from which they are computed."""
+    pending, seen = list(sources), set()
+    while pending:
+        if (source := pending.pop()) not in seen:
+            seen.add(source)
+            yield source
+            if isinstance(source, Computed):
+                pending += [part for part in source.arguments if isinstance(part, Source)]
+
+
+def is_counter(update: Access) -> bool:
+    """Whether the new value is arithmetic on the old one."""
+    value = _final_value(update)
+    if not isinstance(value, Scalar) or value.settled or value.source is None:
+        return False
+    parts = list(parts_of([value.source]))
+    return len(parts) <= _MOST_OPERATIONS and source_of(update) in parts
+
+
+def to_check(tx: Tracer, passed_on: Iterable[Source]) -> list[Access]:
+    """The updates that the segment must check before it writes. Raises Cut if one needs a segment of its own."""
+    if not tx.updates:
+        return []
+    used = _used_sources(tx, passed_on)
+    updates = [update for update in tx.updates if not is_counter(update) or source_of(update) in used]
+    if not updates or not tx.graph.operator_count:
+        return updates
+    has_effects = _has_effects(tx)
+    for update in updates if has_effects else ():
+        if update.place not in tx.policy.contended and _may_be_shared(tx, update):
+            tx.policy.contended.add(update.place)
+    if contended := [update for update in updates if update.place in tx.policy.contended]:
+        raise _set_apart(tx, contended)
+    places = frozenset(update.place for update in updates)
+    uncontended = Computed(set.isdisjoint, Pinned(tx.policy.contended, ""), places, template="no thread has interfered")
+    tx.guard(Is(uncontended, True))
+    return [] if has_effects else updates
+
+
+def _has_effects(tx: Tracer) -> bool:
+    """Whether it would show if the graph's results were thrown away. Custom operators and collectives might show it."""
+    graphs = [tx.graph.scope.graph]
+    graphs += [inner.graph for module in tx.graph.scope.subgraphs.values() for inner in module.modules()]
+    operators = filter(None, (registered_operator(node.target) for graph in graphs for node in graph.nodes))
+    return bool(tx.graph.written_inputs) or any(not str(op).startswith("aten.") for op in operators)
+
+
+def _used_sources(tx: Tracer, passed_on: Iterable[Source]) -> set[Source]:
+    """Those whose values, and not just their types, matter to the guards, the graph or the results."""
+    sources = [*passed_on, *(key for key, _, _ in tx.graph.shapes.symbols.values() if isinstance(key, Source))]
+    for guard in tx.guards.values():
+        for source in (getattr(guard, "source", None), getattr(guard, "other", None)):
+            if source is not None and (isinstance(source, Computed) or not isinstance(guard, (TypeIs, IsPresent))):
+                sources.append(source)
+    return set(parts_of(sources))
+
+
+def _may_be_shared(tx: Tracer, update: Access) -> bool:
+    """For a graph that cannot run twice. A yes is final, and a no is guarded."""
+    if update.takes or (update.is_users and not update.is_in_loop):
+        question, usual = Computed(_thread._count, template="the number of other threads"), 0
+    elif update.is_users and update.is_first:
+        # This would split the graph, for each parameter of an optimiser say, so it takes a second caller.
+        question = Computed(threading.get_ident, template="the calling thread")
+        usual = threading.get_ident() if tx.history.variety(question, "thread", threading.get_ident()) == 1 else -1
+    else:
+        return False
+    if question.function() != usual:
+        return True
+    tx.guard(Equals(question, usual))
+    return False
+
+
+def _set_apart(tx: Tracer, updates: list[Access]) -> breaks.Cut:
+    """End the segment before the first update, or after it if no operator has come yet."""
+    operators = min(update.operators for update in updates)
+    together = [update for update in updates if update.operators == operators]
+    if operators:
+        return breaks.Cut(min(update.first_step for update in together), runs_instruction=False, enters=True)
+    last = max(update.last_step for update in together)
+    if last + 1 == tx.stop or (not tx.frames and last == tx.step):  # that very instruction also runs an operator
+        return breaks.Cut(last, runs_instruction=True, enters=True)
+    return breaks.Cut(last + 1, runs_instruction=False)
