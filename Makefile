@@ -10,7 +10,7 @@ VENV ?= $(if $(filter python3,$(PYTHON)),.venv,.venv-$(VERSION))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(if $(filter pinned,$(TORCH)),-c constraints.txt)
 NATIVE := $(shell find framejit -name '*.c' -o -name '*.h')
-SWEEPS := architectures cpython_tests python_programs operators gradients tensor_programs shapes templates ulps \
+SWEEPS := architectures cpython_tests python_programs threads operators gradients tensor_programs shapes templates ulps \
 	aliasing sanitizer adoption
 
 .PHONY: demo test lint conformance bench gpu-check

@@ -95,6 +95,8 @@ class _Writer:
         if target.rewritten:
             yield _Write(base.clear, target, [])
         for key, deleted in (dict.fromkeys(target.entries, False) if target.rewritten else target.changes).items():
+            if races.is_restored(self._tx, target, key):
+                continue
             spelled = self._code.expression(storage.from_key(self._tx, key))
             if deleted:
                 yield _Write(base.pop, target, [spelled, "None"])

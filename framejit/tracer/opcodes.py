@@ -9,6 +9,7 @@ from typing import Any
 
 from bytecode.instr import FreeVar
 
+from framejit.guards.sources import Slot
 from framejit.polyfills import protocols as polyfills
 from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.breaks import Raised
@@ -20,7 +21,7 @@ from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, late_reads, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
-from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, TupleValue, Value
+from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, TupleValue, Unread, Value
 
 _BINARY_NAMES = {
     "SUBTRACT": "sub",
@@ -104,10 +105,16 @@ def _load_fast_and_clear(tx: Tracer, frame: Frame, instruction: Instruction) -> 
     return NULL if value is ABSENT else value
 
 
+def _release(tx: Tracer, value: Value) -> None:
+    interpreter.release(tx, value)
+    if isinstance(value.source, Slot) and isinstance(value, (Object, Unread)) and not tx.nesting:
+        tx.drop(value.real)
+
+
 @opcode("STORE_FAST")
 def _store_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     value = frame.stack.pop()
-    interpreter.release(tx, frame.variables.get(instruction.arg, ABSENT))
+    _release(tx, frame.variables.get(instruction.arg, ABSENT))
     if value.source is not None and value.source.label == PENDING and not tx.nesting:
         value.source.label = instruction.arg
     frame.variables[instruction.arg] = ABSENT if value is NULL else value
@@ -115,7 +122,7 @@ def _store_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
 
 @opcode("DELETE_FAST")
 def _delete_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    interpreter.release(tx, _load_fast(tx, frame, instruction))
+    _release(tx, _load_fast(tx, frame, instruction))
     del frame.variables[instruction.arg]
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from framejit.guards.sources import Source
+from framejit.guards.sources import Computed, Source
 from framejit.tracer.decoder import Listing
 
 
@@ -27,6 +27,7 @@ class History:
     """The sizes and numbers that traces from one position have seen. What has changed becomes symbolic."""
 
     def __init__(self) -> None:
+        self.awaited: list[Computed] = []  # whether each first import or cache miss that ended a segment has happened
         self._seen: defaultdict[tuple[int, Hashable], set[str]] = defaultdict(set)
         # Whether an earlier trace has read tensors, and whether an object passed in has since gained some, as a KV
         # cache does. State that is carried from call to call is about to grow, so no size is then worth fixing.

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import _thread
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from framejit.guards.kinds import Equals, Is, IsPresent, TypeIs
 from framejit.guards.sources import ClassAttribute, Computed, Member, Pinned, Source
@@ -20,7 +20,7 @@ from framejit.torch_internals.functions import registered_operator
 from framejit.tracer import breaks
 from framejit.tracer.builtin import storage
 from framejit.tracer.state import Tracer
-from framejit.variables import CONTENTS, Access, ClassValue, DictValue, Scalar, Value
+from framejit.variables import CONTENTS, Access, ClassValue, Constant, DictValue, Scalar, Unread, Value
 
 _MOST_OPERATIONS = 32  # in the arithmetic on a counter
 
@@ -47,6 +47,15 @@ def _final_value(update: Access) -> Value | None:
     return target.entries.get(key) if isinstance(target, DictValue) and not target.rewritten else None
 
 
+def is_restored(tx: Tracer, mapping: DictValue, key: Hashable) -> bool:
+    """Whether the trace has put back what it found in an outside dict."""
+    source = None if mapping.rewritten or mapping.changes.get(key, True) else storage.entry_source(mapping, key)
+    found, final = source and tx.already_read(source), mapping.entries.get(key)
+    if isinstance(found, Scalar) and found.settled and found.type is bool and isinstance(final, Constant):
+        return final.value is found.hint
+    return found is not None and found is (final.read_as if isinstance(final, Unread) else final)
+
+
 def parts_of(sources: Iterable[Source]) -> Iterator[Source]:
     """The sources, and all from which they are computed."""
     pending, seen = list(sources), set()
@@ -69,10 +78,10 @@ def is_counter(update: Access) -> bool:
 
 def to_check(tx: Tracer, passed_on: Iterable[Source]) -> list[Access]:
     """The updates that the segment must check before it writes. Raises Cut if one needs a segment of its own."""
-    if not tx.updates:
-        return []
-    used = _used_sources(tx, passed_on)
-    updates = [update for update in tx.updates if not is_counter(update) or source_of(update) in used]
+    updates = [u for u in tx.updates if not (isinstance(u.target, DictValue) and is_restored(tx, u.target, u.key))]
+    if any(map(is_counter, updates)):
+        used = _used_sources(tx, passed_on)
+        updates = [update for update in updates if not is_counter(update) or source_of(update) in used]
     if not updates or not tx.graph.operator_count:
         return updates
     has_effects = _has_effects(tx)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import types
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from framejit.guards.instructions import Weak
 from framejit.guards.kinds import Equals, Guard, Is, IsPresent, SameObject, TypeIs, Unaliased
 from framejit.guards.sources import MISSING, Computed, Item, Member, Pinned, Source
 from framejit.support.type_facts import (
@@ -52,6 +54,15 @@ ObjectT = TypeVar("ObjectT", bound=Object)
 
 _MOST_FIXED_VALUES = 4
 _BOUND_C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
+_MOST_DROPPED = 100  # items of a container that are looked at
+
+
+def _is_watched(real: Any) -> bool:
+    kind = type(real)
+    if kind in SCALARS or issubclass(kind, (type, torch.Tensor, torch.nn.Module, types.FunctionType)):
+        return False
+    has_finalizer = find_in_mro(kind.__mro__, "__del__", None) is not None
+    return has_finalizer or any(type(reference) is not Weak for reference in weakref.getweakrefs(real))
 
 
 class Tracer:
@@ -76,6 +87,9 @@ class Tracer:
         self.compile_time_writes: dict[DictValue, Frame] = {}  # made by code that knew it was being traced
 
         self.guards: dict[Any, Guard] = {}
+        history.awaited[:] = [source for source in history.awaited if not source.function()]
+        for source in history.awaited:
+            self.guard(Is(source, False))
         self.graph = GraphBuilder(self)
         self.changed: dict[Object, None] = {}  # outside objects that the trace wrote to
         self.updates: list[Access] = []  # to outside objects: a read and a write with no operator between them
@@ -137,6 +151,21 @@ class Tracer:
                 target.reached_through = self._link_to(target.source)
             self.changed[target] = None
         self.graph.check_write(target)
+
+    def run_once(self, is_done: Callable[[], bool], what: str) -> breaks.Cut:
+        """Have CPython run this instruction, after the effects so far. After that the segment is traced anew."""
+        self.history.awaited.append(Computed(is_done, template=what))
+        return breaks.Cut(self.step, runs_instruction=True)
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.changed or self.effects or self.graph.written_inputs or self.graph.random)
+
+    def drop(self, real: Any) -> None:
+        """An outside object has lost a reference. If its end could be noticed, no later code may run ahead of it."""
+        parts = real[:_MOST_DROPPED] if type(real) in (list, tuple) else ()
+        if self.stop != self.step + 1 and any(map(_is_watched, (real, *parts))):
+            raise breaks.Cut(self.step + 1, runs_instruction=False)
 
     def note_read(self, target: Object, key: Any = CONTENTS) -> Access | None:
         if target.source is None:
@@ -250,6 +279,9 @@ class Tracer:
         if value is None:
             value = self._by_source[source] = self._track(source, real)
         return value
+
+    def already_read(self, source: Source) -> Value | None:
+        return self._by_source.get(source)
 
     def class_value(self, kind: type) -> ClassValue:
         value = self._by_identity.get(id(kind))

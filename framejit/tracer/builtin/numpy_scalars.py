@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from framejit.guards.sources import Computed
-from framejit.tracer import constants, scalars
+from framejit.tracer import breaks, constants, scalars
+from framejit.tracer.builtin import storage
 from framejit.tracer.state import Tracer
-from framejit.variables import Constant, Object, Scalar, Value
+from framejit.variables import Constant, ListValue, Object, Scalar, TupleValue, Value
 
 _CONVERSIONS = frozenset({"__bool__", "__int__", "__float__", "__index__", "__round__", "__neg__", "__abs__", "item"})
 
@@ -25,6 +26,15 @@ def is_outside_scalar(value: Value) -> bool:
 def is_numpy_number(value: Value) -> bool:
     numpy = sys.modules["numpy"] if value.type.__module__ == "numpy" else None
     return numpy is not None and issubclass(value.type, (numpy.integer, numpy.floating))
+
+
+def refuse_mask(tx: Tracer, index: Value) -> None:
+    """As an index, a list of `uint8` is a mask, which a list of Python's ints is not."""
+    if isinstance(index, (TupleValue, ListValue)) and "numpy" in sys.modules:
+        for part in map(tx.realize, storage.items(tx, index)):
+            if part.type is sys.modules["numpy"].uint8:
+                raise breaks.OPAQUE_OBJECT("an index that holds a `numpy.uint8`")
+            refuse_mask(tx, part)
 
 
 def _is_number(value: Value) -> bool:

@@ -10,7 +10,6 @@ import re
 import sys
 import threading
 import types
-import typing
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -19,14 +18,12 @@ from typing import Any
 from framejit.guards.kinds import Is
 from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import breaks, constants
-from framejit.tracer.builtin import imports, mappings, storage
+from framejit.tracer.builtin import mappings, storage
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, Value
-
-_LruCache: Any = type(functools.lru_cache(len))
 
 
 def _is_callable(tx: Tracer, value: Value) -> bool:
@@ -174,31 +171,6 @@ def _log(tx: Tracer, /, *args: Value, **kwargs: Value) -> None:
 @handles(re._compile)  # type: ignore[attr-defined]
 def _compile_pattern(tx: Tracer, pattern: Value, flags: Value, /) -> Value:
     return constants.fold(tx, re.compile, [pattern, flags])
-
-
-@handles(vars(_LruCache)["__get__"])
-def _bind_cached(tx: Tracer, function: Value, instance: Value, owner: Value = NONE, /) -> Value:
-    return function if instance is NONE else tx.new_method(function, instance)
-
-
-def _call_with_keywords(function: Callable[..., Any], names: tuple[str, ...], *args: Any) -> Any:
-    split = len(args) - len(names)
-    return function(*args[:split], **dict(zip(names, args[split:], strict=True)))
-
-
-@handles(vars(_LruCache)["__call__"])
-def _call_cached(tx: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Value | None:
-    """The guards make the call, which from then on is a lookup in the function's cache."""
-    code = getattr(getattr(function.real, "__wrapped__", None), "__code__", None)
-    known = constants.as_query_arguments(tx, function, Constant(tuple(kwargs)), *args, *kwargs.values())
-    if known is None and code is not None and code.co_filename == typing.__file__:
-        # An annotation that names a class made while tracing cannot be in the cache.
-        return calls.call(tx, attributes.get_attribute(tx, function, "__wrapped__"), args, kwargs)
-    if known is None or code is None or not imports.may_run_early(tx, code.co_filename):
-        raise breaks.SIDE_EFFECT(f"{constants.name_of(function.real)}, through its cache,")
-    template = "{0}(" + ", ".join(f"{{{place}}}" for place in range(2, len(known))) + ")"
-    result: Value = constants.attempt(tx, tx.query, _call_with_keywords, *known, template=template)
-    return result
 
 
 def _annotation(tx: Tracer, value: Value) -> Any:

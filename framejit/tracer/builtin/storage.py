@@ -220,6 +220,8 @@ def log(tx: Tracer, sequence: ListValue, method: str, *args: Any) -> None:
     if (method, args) == ("pop", ()) and calls and calls[-1][0] == "append" and limit(tx, sequence) is None:
         calls.pop()
         return
+    if method in ("clear", "__delitem__", "__setitem__"):
+        tx.drop([*base_of(sequence).__iter__(sequence.real)])
     if method == "clear":
         calls.clear()
     elif (
@@ -416,6 +418,8 @@ def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> No
         if not mapping.complete and entry_source(mapping, key) is None:
             get_entry(tx, mapping, key)  # completes the dict if the key may equal one of another type
         replaced = mapping.entries.get(key, ABSENT)
+        if key not in mapping.changes and is_constant_key(key):
+            tx.drop(dict.get(mapping.real, key))
         tx.note_write(mapping, key, replaced, takes=issubclass(replaced.type, MUTABLE_CONTAINERS))
         tx.note_write(mapping)
         removed_now = value is ABSENT
@@ -434,6 +438,8 @@ def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> No
 def replace_entries(tx: Tracer, mapping: DictValue, replacement: dict[Hashable, Value]) -> None:
     tx.write_to(mapping)
     tx.note_write(mapping, takes=True)
+    if mapping.source is not None and not replacement:
+        tx.drop([*dict.values(mapping.real)])
     mapping.entries, mapping.complete, mapping.rewritten = replacement, True, True
 
 

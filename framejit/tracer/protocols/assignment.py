@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import types
 from typing import Any
@@ -118,6 +119,9 @@ def call_native_slot(tx: Tracer, slot: Any, args: list[Value]) -> Value | None:
 def set_field(tx: Tracer, owner: Object, descriptor: Any, value: Value) -> None:
     tx.write_to(owner)
     replaced = owner.fields.get(descriptor.__name__, ABSENT)
+    if owner.source is not None and descriptor.__name__ not in owner.written_fields:
+        with contextlib.suppress(AttributeError, ValueError):  # it is empty
+            tx.drop(descriptor.__get__(owner.real))
     tx.note_write(owner, descriptor, replaced, takes=issubclass(replaced.type, storage.MUTABLE_CONTAINERS))
     owner.fields[descriptor.__name__] = value
     owner.written_fields[descriptor.__name__] = descriptor

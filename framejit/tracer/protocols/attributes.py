@@ -247,15 +247,19 @@ def _class_namespace(tx: Tracer, owner: ClassValue) -> Value:
     if owner.source is None:
         members: dict[Any, Value] = owner.members
         return tx.new_object(types.MappingProxyType, mapping=tx.new_dict(members))
-    if owner.members:
-        raise breaks.OPAQUE_OBJECT("the `__dict__` of a class that the traced code has changed")
     return tx.new_object(types.MappingProxyType, mapping=tx.query(_real_class_dict, owner, template="{}.__dict__"))
 
 
 def proxied_mapping(tx: Tracer, proxy: Object) -> Value:
     if "mapping" not in proxy.fields:
         proxy.fields["mapping"] = tx.query(_mapping_behind, proxy, template="{}")
-    return proxy.fields["mapping"]
+    mapping = proxy.fields["mapping"]
+    if isinstance(mapping, DictValue) and mapping.source is not None:
+        for owner in [changed for changed in tx.changed if isinstance(changed, ClassValue)]:
+            tx.compared[mapping] = None
+            if tx.query(_real_class_dict, owner, template="{}.__dict__") is mapping:  # it is a live view
+                storage.entries(tx, mapping).update(owner.members)
+    return mapping
 
 
 def unknown_object(value: Value, what: str) -> breaks.GraphBreak:

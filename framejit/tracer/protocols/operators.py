@@ -272,6 +272,7 @@ def search(tx: Tracer, iterable: Value, wanted: Value) -> bool:
 def get_item(tx: Tracer, container: Value, key: Value) -> Value:
     """PyObject_GetItem."""
     if _is_torchs_own(tx, container, "getitem"):
+        numpy_scalars.refuse_mask(tx, key)
         return TORCH_RULES.get_item(tx, container, key)
     method = attributes.special(tx, container, "__getitem__")
     if method is ABSENT and isinstance(container, ClassValue):
@@ -285,6 +286,7 @@ def get_item(tx: Tracer, container: Value, key: Value) -> Value:
 
 def set_item(tx: Tracer, container: Value, key: Value, value: Value) -> None:
     if _is_torchs_own(tx, container, "setitem"):
+        numpy_scalars.refuse_mask(tx, key)
         TORCH_RULES.call_operator(tx, operator.setitem, [container, key, value], {})
         return
     method = attributes.special(tx, container, "__setitem__")
