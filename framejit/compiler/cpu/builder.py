@@ -15,7 +15,18 @@ from typing import NamedTuple, TypeAlias
 
 from framejit.compiler.cpu.target import Target
 
-_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64, "ptr": 64}
+_BITS = {
+    "i1": 1,
+    "i8": 8,
+    "i16": 16,
+    "i32": 32,
+    "i64": 64,
+    "half": 16,
+    "bfloat": 16,
+    "float": 32,
+    "double": 64,
+    "ptr": 64,
+}
 
 
 class Type(NamedTuple):
@@ -234,6 +245,11 @@ class Builder:
         """Convert each lane with an LLVM cast such as `bitcast`, `sext`, `fpext` or `sitofp`."""
         type = element.of(value.type.lanes)
         return value if type == value.type else self.pure(type, f"{instruction} {value} to {type}")
+
+    def reinterpret(self, vector: LlvmValue, element: Type) -> LlvmValue:
+        """The same bits, as lanes of another width."""
+        type = element.of(vector.type.lanes * vector.type.bits // element.bits)
+        return vector if type == vector.type else self.pure(type, f"bitcast {vector} to {type}")
 
     def resize(self, value: LlvmValue, element: Type, *, signed: bool = True) -> LlvmValue:
         """Widen or narrow an integer, or a float."""

@@ -41,6 +41,11 @@ def narrow(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:
     return b.resize(held, _STORED[dtype], signed=False)
 
 
+def narrow_exact(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:
+    """`narrow` for a value that needs no rounding, as every value of the loop IR in its own dtype."""
+    return held.builder.resize(bits(held) >> 16, I16) if dtype == torch.bfloat16 else narrow(held, dtype)
+
+
 def _bfloat16_bits(x: LlvmValue) -> LlvmValue:
     """The rounded value in the upper half of 32 bits."""
     pattern = bits(x)

@@ -9,6 +9,7 @@ from typing import Any
 from framejit.compiler.cpu import kernels
 from framejit.compiler.cpu.invocation import Argument, Invocation
 from framejit.compiler.cpu.library import load_kernel
+from framejit.compiler.cpu.matmul.narrow import NarrowMatmul
 from framejit.compiler.cpu.matmul.template import Matmul
 from framejit.compiler.cpu.target import current_target
 from framejit.compiler.cpu.templates.call import TemplateCall
@@ -35,9 +36,10 @@ def _can_join(first: Any, step: Step) -> bool:
     """Whether both multiply one input by weights, as the projections of queries, keys and values do."""
     return all(
         isinstance(member, TemplateLaunch)
-        and isinstance(member.template, Matmul)
+        and isinstance(member.template, Matmul | NarrowMatmul)
+        and member.template == first.template
         and member.inputs[0] == first.inputs[0]
-        and isinstance(member.inputs[1].sizes[2], int)
+        and isinstance(member.outputs[0].sizes[2], int)
         for member in (first, step)
     )
 

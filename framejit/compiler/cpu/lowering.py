@@ -10,12 +10,15 @@ from framejit.compiler.cpu.attention import written_out
 from framejit.compiler.cpu.convolution import lowering as convolution
 from framejit.compiler.cpu.convolution import padding
 from framejit.compiler.cpu.matmul import lowering as matmul
+from framejit.compiler.cpu.matmul import narrow_lowering
 from framejit.compiler.lowering.registry import overloads
 from framejit.compiler.target import Target
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "mm bmm mv dot": matmul.multiply,
     "addmm baddbmm addmv": matmul.multiply_add,
+    "_int_mm": narrow_lowering.multiply_int8,
+    "_weight_int8pack_mm": matmul.multiply_by_int8,
     "convolution": convolution.convolution,
     "convolution_backward": convolution.convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": attention.flash_attention,

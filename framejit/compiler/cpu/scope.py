@@ -12,9 +12,10 @@ from framejit.compiler import index as indexing
 from framejit.compiler import ir, ops
 from framejit.compiler.cpu import operations, vector_math
 from framejit.compiler.cpu.builder import F64, I1, I32, I64, Int, LlvmValue, Type
-from framejit.compiler.cpu.elements import convert, held_type, narrow, stored_type, widen
+from framejit.compiler.cpu.elements import convert, held_type, narrow, narrow_exact, stored_type, widen
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Var, atoms
+from framejit.support.dtypes import HALVES
 
 CHECK_FAILED = 1
 DENSE_STEPS = (-1, 1, 2, 3, 4)  # from lane to lane: whole vectors and shuffles beat a gather
@@ -47,6 +48,11 @@ def _is_small(index: Index) -> bool:
     """Whether it and all its parts fit 32 bits, which halves the size of a vector of them."""
     parts = [side for atom in atoms(index) if isinstance(atom, Apply) for side in (atom.left, atom.right)]
     return all(isinstance(end, int) and abs(end) < _SMALL for part in (index, *parts) for end in indexing.bounds(part))
+
+
+def _is_from_a_byte(value: ops.Scalar) -> bool:
+    """Half precision holds such a number exactly, so it needs no rounding."""
+    return value.op == "cast" and value.args[0].dtype.itemsize == 1
 
 
 class Scope:
@@ -114,6 +120,8 @@ class Scope:
                 return k.argument(self._first_scalar + self.kernel.scalars.index(value.detail), F64)
             case "where", _:
                 return k.select(*args)
+            case "cast", _ if value.dtype in HALVES and _is_from_a_byte(value.args[0]):
+                return args[0]
             case "cast", _:
                 return convert(args[0], value.args[0].dtype, value.dtype)
             case "bitcast", _:
@@ -285,7 +293,7 @@ class Scope:
                 continue
             places = [(store.target, store.address + offset) for offset in range(step)]
             if all(place in left for place in places):
-                parts = [narrow(self.vector(left.pop(place).value), store.target.dtype) for place in places]
+                parts = [narrow_exact(self.vector(left.pop(place).value), store.target.dtype) for place in places]
                 mask = None if lanes.mask is None else k.interleave([lanes.mask] * step)
                 k.store(k.interleave(parts), self.pointer(store.target), first, mask)
         return list(left.values())
@@ -307,8 +315,10 @@ class Scope:
         pointer, dtype = self.pointer(store.target), store.target.dtype
         if store.mode is ir.Mode.SCATTER_ADD:
             old = widen(self.k.load(pointer, stored_type(dtype).of(value.type.lanes), index, mask), dtype)
-            value = old | value if dtype == torch.bool else old + value
-        self.k.store(narrow(value, dtype), pointer, index, mask)
+            stored = narrow(old | value if dtype == torch.bool else old + value, dtype)
+        else:
+            stored = narrow_exact(value, dtype)
+        self.k.store(stored, pointer, index, mask)
 
 
 def stride_between_jumps(index: Index, variable: Var) -> tuple[int, list[Apply]] | None:

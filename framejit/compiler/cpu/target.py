@@ -21,10 +21,13 @@ class Machine(NamedTuple):
     cpu: str
     features: str = ""
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
     @property
     def masks_are_vectors(self) -> bool:
         """Whether it has AVX's masked loads, and not AVX-512's."""
-        return {"+avx", "+avx512f"}.intersection(self.features.split(",")) == {"+avx"}
+        return self.has("avx") and not self.has("avx512f")
 
 
 class InstructionSet(NamedTuple):
@@ -39,7 +42,7 @@ _X86 = "x86_64-unknown-linux-gnu"
 # Best first. The last needs nothing, so every host has one.
 INSTRUCTION_SETS = {
     "avx512": InstructionSet(64, 32, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), Machine(_X86, "x86-64-v4")),
-    "avx2": InstructionSet(32, 16, ("avx2", "fma", "f16c"), Machine(_X86, "x86-64-v3", "+avx")),
+    "avx2": InstructionSet(32, 16, ("avx2", "fma", "f16c"), Machine(_X86, "x86-64-v3", "+avx,+avx2")),
     "neon": InstructionSet(16, 32, ("aarch64",), Machine("aarch64-unknown-linux-gnu", "generic", "+neon")),
     "baseline": InstructionSet(16, 16, (), Machine(_X86, "x86-64-v2")),
 }

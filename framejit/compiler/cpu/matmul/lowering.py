@@ -9,10 +9,12 @@ from dataclasses import replace
 import torch
 
 from framejit.compiler import ops
+from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, INSTRUCTIONS
+from framejit.compiler.cpu.matmul.narrow_lowering import narrow_product
 from framejit.compiler.cpu.matmul.template import Matmul
 from framejit.compiler.cpu.target import current_target
 from framejit.compiler.index import Index, hint
-from framejit.compiler.layout import Layout, dim_order
+from framejit.compiler.layout import Layout, dense_strides, dim_order
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.ops import Scalar
@@ -21,10 +23,8 @@ from framejit.support.dtypes import FLOATS, HALVES
 # A product this shallow is written out as a formula: always, and where its matrices are tiny.
 _ALWAYS_UNROLLED, _UNROLLED_IF_TINY = 2, 8
 _TINY = 64
-_HALF_INSTRUCTIONS = {
-    torch.bfloat16: {"+avx512bf16", "+amx-bf16", "+bf16"},
-    torch.float16: {"+avx512fp16", "+amx-fp16"},
-}
+# Instructions for half precision that ATen uses and no template does.
+_BEYOND_TEMPLATES = {torch.bfloat16: ["amx-bf16"], torch.float16: ["avx512fp16", "amx-fp16"]}
 _MOST_HALF_REUSE = 16
 
 
@@ -35,10 +35,15 @@ def require_floats(*operands: Operand | None) -> torch.dtype:
     return torch.promote_types(dtypes.pop(), torch.float32)
 
 
-def require_no_faster_library(dtype: torch.dtype, reuse: Index) -> None:
-    """ATen has kernels for processors that multiply half precision, which win if each element is used often enough."""
-    features = current_target().machine.features.split(",")
-    require(hint(reuse) <= _MOST_HALF_REUSE or _HALF_INSTRUCTIONS.get(dtype, set()).isdisjoint(features))
+def require_no_faster_library(dtype: torch.dtype, reuse: Index, *, or_pairs: bool = False) -> None:
+    """ATen's kernels for such instructions win if each element is used often enough.
+
+    `or_pairs` is for a template that would lose to ATen's dot products of bfloat16 pairs too.
+    """
+    features = _BEYOND_TEMPLATES.get(dtype, [])
+    if or_pairs and dtype == torch.bfloat16:
+        features = [*features, *(instruction.feature for instruction in INSTRUCTIONS[BFLOAT16_PAIRS])]
+    require(hint(reuse) <= _MOST_HALF_REUSE or not any(map(current_target().machine.has, features)))
 
 
 def widened(cx: Context, x: Operand) -> Operand:
@@ -73,6 +78,9 @@ def product(cx: Context, left: Operand, right: Operand) -> Operand:
 
         return cx.pointwise(element, Layout.dense(sizes, dtype))
     require_no_faster_library(left.dtype, min(hint(rows), hint(columns)))
+    if (narrow := narrow_product(cx, left, right)) is not None:
+        return narrow
+    require_no_faster_library(left.dtype, min(hint(rows), hint(columns)), or_pairs=True)
     return cx.template(Matmul(), [cx.view(left), cx.view(right)], [(sizes, dtype)])[0]
 
 
@@ -82,6 +90,15 @@ def multiply(cx: Context, left: Operand, right: Operand) -> Operand:
     while left.rank < 3:
         left = with_dim(left, 0)
     return cx.reshape(product(cx, left, right if right.rank == 3 else with_dim(right, 0)), cx.result.sizes)
+
+
+def multiply_by_int8(cx: Context, x: Operand, weights: Operand, scales: Operand) -> Operand:
+    """`torch._weight_int8pack_mm`: `x @ weights.T * scales`."""
+    dtype = require_floats(x, scales)
+    require(weights.dtype == torch.int8 and x.rank == weights.rank == 2 and scales.sizes == weights.sizes[:1])
+    require(x.sizes[1] == weights.sizes[1] and x.strides[1] == 1 and weights.strides == dense_strides(weights.sizes))
+    result = multiply(cx, x, cx.relaid(weights, Layout.dense(weights.sizes, x.dtype)).permute((1, 0)))
+    return cx.pointwise(lambda index: result.load(index) * ops.cast(scales.load(index), dtype))
 
 
 def multiply_add(

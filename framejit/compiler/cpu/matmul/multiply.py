@@ -7,10 +7,12 @@ apart in it, and the next tile takes the row after each: memory sees a few long 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 from framejit.compiler.cpu.builder import Int, LlvmValue
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.matmul.microkernels import FLOAT, Microkernel
 from framejit.compiler.cpu.nest import CACHE_LINE, ceil_div
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, load
 from framejit.compiler.cpu.templates.routine import routine
@@ -18,7 +20,7 @@ from framejit.compiler.cpu.templates.routine import routine
 _SHORT_TILE_ROWS = 4
 _UNROLLED_PRODUCTS = 48
 _ROWS_COMBINED = 8
-_BYTES_PREFETCHED = 1024
+_COLUMNS_TOGETHER = 4
 
 
 @contextlib.contextmanager
@@ -47,7 +49,16 @@ def _store(f: KernelFunction, sums: Sequence[LlvmValue], addresses: Sequence[Llv
 
 @routine
 def multiply_block(
-    f: KernelFunction, left: Matrix, right: Panels, out: Matrix, rows: Int, columns: Int, depth: Int, accumulate: Int
+    f: KernelFunction,
+    left: Matrix,
+    right: Panels,
+    out: Matrix,
+    rows: Int,
+    columns: Int,
+    depth: Int,
+    accumulate: Int,
+    *,
+    kernel: Microkernel = FLOAT,
 ) -> None:
     """`out = left @ right`, or `+=`. The rows of `left` and `out` are contiguous, and `out` is padded to vectors."""
     tile = Tile.of(f, left.element)
@@ -67,9 +78,8 @@ def multiply_block(
         for height, fits in ((tile.rows, count > _SHORT_TILE_ROWS), (_SHORT_TILE_ROWS, count <= _SHORT_TILE_ROWS)):
             for candidate in range(1, tile.vectors + 1):
                 with f.when(fits & width.eq(candidate)):
-                    _multiply_tile(
-                        f, *operands, count, depth, accumulate, ahead, prefetch_step, height=height, vectors=candidate
-                    )
+                    numbers = count, depth, accumulate, ahead, prefetch_step
+                    _multiply_tile(f, *operands, *numbers, height=height, vectors=candidate, kernel=kernel)
 
 
 @routine
@@ -86,6 +96,7 @@ def _multiply_tile(
     *,
     height: int,
     vectors: int,
+    kernel: Microkernel,
 ) -> None:
     tile, element = Tile.of(f, left.element), left.element
     starts = _row_addresses(f, left, rows, height)
@@ -97,12 +108,12 @@ def _multiply_tile(
             for number, start in enumerate(starts):
                 factor = f.load(f.offset(start, position, element), element, step)
                 span = slice(number * vectors, (number + 1) * vectors)
-                sums[span] = [f.fma(factor, part, total) for part, total in zip(loaded, sums[span], strict=True)]
+                sums[span] = [kernel.multiply_add(f, factor, *pair) for pair in zip(loaded, sums[span], strict=True)]
             row = f.offset(row, right.row_stride, element)
         return [row, *sums]
 
     unrolled = depth - depth % unroll
-    zeros = [f.constant(0, tile.vector)] * (height * vectors)
+    zeros = [kernel.zeros(f, tile.vector)] * (height * vectors)
     with f.loop(0, unrolled, unroll, [right.pointer, *zeros]) as main:
         line = CACHE_LINE // element.bytes
         with f.when((main.index % line).eq(0)):
@@ -116,27 +127,101 @@ def _multiply_tile(
     _store(f, rest.values[1:], addresses, accumulate)
 
 
+class Rows(Protocol):
+    """The rows of a left operand, as vectors along the depth."""
+
+    @property
+    def vectors_at_once(self) -> int: ...
+
+    def reader(self, f: KernelFunction, row: LlvmValue) -> Callable[[LlvmValue, LlvmValue | None], Iterable[LlvmValue]]:
+        """A function of a position in the row, and of a mask if the row ends within the vector."""
+
+    def prefetch(self, f: KernelFunction, row: LlvmValue, position: LlvmValue) -> None: ...
+
+
+class _StoredRows(NamedTuple):
+    matrix: Matrix
+    vectors_at_once: int = 1
+
+    def reader(self, f: KernelFunction, row: LlvmValue) -> Callable[[LlvmValue, LlvmValue | None], Iterable[LlvmValue]]:
+        start, element = self.matrix.address(row), self.matrix.element
+        return lambda position, mask: [load(start, element, Tile.of(f, element).lanes, position, mask)]
+
+    def prefetch(self, f: KernelFunction, row: LlvmValue, position: LlvmValue) -> None:
+        f.prefetch(f.offset(self.matrix.address(row), position, self.matrix.element), level=2)
+
+
 @routine
 def dot_block(
-    f: KernelFunction, left: Matrix, right: Matrix, out: Matrix, rows: Int, columns: Int, depth: Int, accumulate: Int
+    f: KernelFunction,
+    left: Matrix,
+    right: Matrix,
+    out: Matrix,
+    rows: Int,
+    columns: Int,
+    depth: Int,
+    accumulate: Int,
+    *,
+    kernel: Microkernel = FLOAT,
 ) -> None:
-    """`out = left @ right`, or `+=`, for too few columns to fill a vector. Both operands are contiguous in depth."""
-    tile = Tile.of(f, left.element)
-    with _row_groups(f, left, out, rows) as (group, group_out, count), f.loop(0, columns) as column:
-        starts, factors = _row_addresses(f, group, count, tile.rows), right.address(0, column.index)
+    """`out = left @ right`, or `+=`, for few columns. Both operands are contiguous in depth."""
+    write_dots(f, _StoredRows(left), right, out, (rows, columns, depth), accumulate, kernel)
+
+
+def write_dots(
+    f: KernelFunction,
+    left: Rows,
+    right: Matrix,
+    out: Matrix,
+    sizes: tuple[Int, Int, Int],
+    accumulate: Int,
+    kernel: Microkernel,
+) -> None:
+    """Several columns at once share the work of reading a row. Rows and columns past the last repeat it."""
+    tile, (rows, columns, depth) = Tile.of(f, out.element), sizes
+
+    def write_tile(chosen_rows: Sequence[LlvmValue], chosen_columns: Sequence[LlvmValue], halved: Int = 0) -> None:
+        readers = [left.reader(f, row) for row in chosen_rows]
+        starts = [right.address(0, column) for column in chosen_columns]
 
         def add_products(position: LlvmValue, mask: LlvmValue | None, sums: list[LlvmValue]) -> list[LlvmValue]:
-            if mask is None:
-                with f.when((position * left.element.bytes % CACHE_LINE).eq(0)):
-                    for start in starts:
-                        f.prefetch(f.offset(f.offset(start, position, left.element), _BYTES_PREFETCHED), level=2)
-            factor = f.load(factors, tile.vector, position, mask)
-            parts = [load(start, left.element, tile.lanes, position, mask) for start in starts]
-            return [f.fma(part, factor, total) for part, total in zip(parts, sums, strict=True)]
+            # If there are two passes over these rows, each fetches half of the rows that come next.
+            ahead = (position + f.select(chosen_columns[0] > 0, depth * halved, 0)) >> halved
+            for row in chosen_rows:
+                left.prefetch(f, row + 1, ahead)
+            for number, parts in enumerate(zip(*(read(position, mask) for read in readers), strict=True)):
+                factors = (
+                    f.load(f.offset(at, position, right.element), tile.vector, number * tile.lanes, mask)
+                    for at in starts
+                )
+                pairs = ((part, factor) for factor in factors for part in parts)
+                sums = [kernel.multiply_add(f, *pair, total) for pair, total in zip(pairs, sums, strict=True)]
+            return sums
 
-        sums = f.vector_loop(0, depth, tile.lanes, add_products, [f.constant(0, tile.vector)] * tile.rows)
-        addresses = _row_addresses(f, group_out.at(0, column.index), count, tile.rows)
+        addresses = [out.address(row, column) for column in chosen_columns for row in chosen_rows]
+        zeros, step = [kernel.zeros(f, tile.vector)] * len(addresses), left.vectors_at_once * tile.lanes
+        if left.vectors_at_once == 1:
+            sums = f.vector_loop(0, depth, step, add_products, zeros)
+        else:
+            with f.loop(0, depth, step, zeros) as whole:
+                whole.values = add_products(whole.index, None, whole.values)
+            sums = whole.values
         _store(f, [f.reduce(total) for total in sums], addresses, accumulate)
+
+    apart, half = ceil_div(rows, tile.rows), tile.rows // 2
+    together = f.minimum((columns + 1) // _COLUMNS_TOGETHER * _COLUMNS_TOGETHER, columns)
+    halved = f.select(together > _COLUMNS_TOGETHER, 1, 0)
+    with f.loop(0, apart) as group:
+        count = ceil_div(rows - group.index, apart)
+
+        def row(number: Int) -> LlvmValue:
+            return group.index + f.minimum(number, count - 1) * apart
+
+        with f.loop(0, together, _COLUMNS_TOGETHER) as first, f.loop(0, count, half) as top:
+            chosen = [f.minimum(first.index + number, together - 1) for number in range(_COLUMNS_TOGETHER)]
+            write_tile([row(top.index + number) for number in range(half)], chosen, halved)
+        with f.loop(together, columns) as single:
+            write_tile([row(number) for number in range(tile.rows)], [single.index])
 
 
 @routine

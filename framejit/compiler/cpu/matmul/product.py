@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from framejit.compiler.cpu.builder import Int, LlvmValue, Type
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.matmul.microkernels import FLOAT, Microkernel
 from framejit.compiler.cpu.matmul.multiply import dot_block, multiply_block
 from framejit.compiler.cpu.nest import ceil_div, round_up
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, computed, copy_block, copy_matrix
@@ -13,6 +14,7 @@ from framejit.compiler.cpu.templates.work_sharing import Claim, Work, claims
 
 _NARROWEST_BLOCK, _WIDEST_BLOCK = 128, 512
 _DEEPEST_STEP = 4096
+_FEW_COLUMNS, _DEEP = 8, 256
 _LEAST_PRODUCTS = 1 << 20  # in a claim: shorter streams of weights come from memory more slowly
 _RESULT_BYTES = 64 << 10
 _KEPT_BYTES = 4 << 20  # of packed columns; a deeper block is packed again for each claim
@@ -31,6 +33,16 @@ class Shape(NamedTuple):
     @property
     def work(self) -> Int:
         return self.batches * self.rows * self.columns * (self.depth // _PRODUCTS_PER_ELEMENT + 1)
+
+
+class Left(Protocol):
+    @property
+    def element(self) -> Type: ...
+
+    def multiply(
+        self, f: KernelFunction, block: Columns, spare: Matrix, out: Matrix, batch: Int, rows: Span, depth: Span
+    ) -> None:
+        """Multiply a part of it by the block. `spare` has room for a copy of the part."""
 
 
 class Right(Protocol):
@@ -68,6 +80,18 @@ class Matrices(NamedTuple):
         start = self.first.pointer
         return self.first._replace(pointer=start.builder.offset(start, batch * self.batch_stride, self.element))
 
+    def multiply(
+        self, f: KernelFunction, block: Columns, spare: Matrix, out: Matrix, batch: Int, rows: Span, depth: Span
+    ) -> None:
+        part = self.matrix(batch).at(rows.start, depth.start)
+        # Half precision is widened once for all the panels; a few dot products read it where it lies.
+        is_copied = f.value(part.column_stride).ne(1) | (block.wide > 0) & (part.element != out.element)
+        with f.when(is_copied):
+            copy_matrix(f, part, spare, rows.size, depth.size)
+            block.multiply(f, spare, out, rows.size, depth)
+        with f.when(~is_copied):
+            block.multiply(f, part._replace(column_stride=1), out, rows.size, depth)
+
     def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
         copy_block(f, self.matrix(batch).at(rows.start, columns.start), target, rows.size, columns.size)
 
@@ -87,7 +111,9 @@ class Blocking(NamedTuple):
     copies_left: Int  # 1 if the left operand may have to be copied
 
     @staticmethod
-    def choose(f: KernelFunction, element: Type, shape: Shape, copies_left: Int = 0) -> Blocking:
+    def choose(
+        f: KernelFunction, element: Type, shape: Shape, copies_left: Int = 0, step_multiple: int = 1
+    ) -> Blocking:
         tile, cached = Tile.of(f, element), f.target.l2_bytes // element.bytes
         depth, columns = f.maximum(shape.depth, 1), f.maximum(shape.columns, 1)
         panels = ceil_div(columns, tile.columns)
@@ -95,7 +121,7 @@ class Blocking(NamedTuple):
         blocks = ceil_div(panels, ceil_div(widest, tile.columns))
         width = f.minimum(ceil_div(panels, blocks) * tile.columns, round_up(columns, tile.lanes))
         steps = ceil_div(depth, f.minimum(cached // 2 // width, _DEEPEST_STEP))
-        step = round_up(ceil_div(depth, steps), tile.lanes)
+        step = round_up(ceil_div(depth, steps), max(tile.lanes, step_multiple))
         kept_steps = f.select(depth * width * element.bytes <= _KEPT_BYTES, steps, 1)
         tallest = f.select(f.value(copies_left) > 0, cached // 4 // step, _WIDEST_BLOCK)
         height = round_up(f.minimum(_RESULT_BYTES // element.bytes // width, tallest + 1), _row_multiple(tile))
@@ -132,7 +158,14 @@ def _row_multiple(tile: Tile) -> int:
 def thin_columns(f: KernelFunction, tile: Tile, columns: Int, depth: Int) -> LlvmValue:
     """How many of the last columns are cheaper as dot products than padded to a vector."""
     odd = f.value(columns % tile.lanes)
-    return f.select((odd <= min(tile.lanes * 3 // 8, 4)) & (odd * 3 * tile.lanes <= depth), odd, 0)
+    last = f.select((odd <= min(tile.lanes * 3 // 8, 4)) & (odd * 3 * tile.lanes <= depth), odd, 0)
+    # One vector of columns gives too few sums to keep the processor busy.
+    return f.select((f.value(columns) <= min(tile.lanes, _FEW_COLUMNS)) & (f.value(depth) >= _DEEP), columns, last)
+
+
+def has_panels(f: KernelFunction, element: Type, shape: Shape) -> LlvmValue:
+    """1 unless all columns are thin. Only panels need a narrow left operand to be widened in memory."""
+    return f.select(thin_columns(f, Tile.of(f, element), shape.columns, shape.depth) < shape.columns, 1, 0)
 
 
 class Columns(NamedTuple):
@@ -142,6 +175,7 @@ class Columns(NamedTuple):
     wide: LlvmValue
     thin_rows: Matrix
     thin: LlvmValue
+    kernel: Microkernel
 
     def pack(self, f: KernelFunction, right: Right, batch: Int, depth: Span, first: Int) -> None:
         with f.when(self.thin > 0):
@@ -149,13 +183,14 @@ class Columns(NamedTuple):
         with f.when(self.wide > 0):
             right.pack(f, self.panels, batch, depth, Span(first, self.wide))
 
-    def multiply(self, f: KernelFunction, left: Matrix, out: Matrix, rows: Int, depth: Int, step: Int) -> None:
-        """Steps after the first add to `out`."""
+    def multiply(self, f: KernelFunction, left: Matrix, out: Matrix, rows: Int, depth: Span) -> None:
+        """Parts of the depth after the first add to `out`."""
         if left.element == out.element:
             with f.when(self.wide > 0):
-                multiply_block(f, left, self.panels, out, rows, self.wide, depth, step)
+                multiply_block(f, left, self.panels, out, rows, self.wide, depth.size, depth.start, kernel=self.kernel)
         with f.when(self.thin > 0):
-            dot_block(f, left, self.thin_rows.transposed(), out.at(0, self.wide), rows, self.thin, depth, step)
+            operands = left, self.thin_rows.transposed(), out.at(0, self.wide)
+            dot_block(f, *operands, rows, self.thin, depth.size, depth.start, kernel=self.kernel)
 
 
 class Resources(NamedTuple):
@@ -166,13 +201,14 @@ class Resources(NamedTuple):
 
 def write_product(
     f: KernelFunction,
-    left: Matrices,
+    left: Left,
     right: Right,
     shape: Shape,
     blocking: Blocking,
     given: Resources,
     transposed: Int = 0,
     packed_block: LlvmValue | None = None,
+    kernel: Microkernel = FLOAT,
 ) -> None:
     """Give the epilogue `left @ right`, or its transpose."""
     element, tile = computed(left.element), Tile.of(f, left.element)
@@ -189,17 +225,10 @@ def write_product(
             start = step.index * blocking.step
             depth = Span(start, f.minimum(shape.depth - start, blocking.step))
             panels, thin_rows = blocking.packed(f, element, packed, f.select(is_kept, step.index, 0))
-            block = Columns(panels, columns.size - thin, thin_rows, thin)
+            block = Columns(panels, columns.size - thin, thin_rows, thin, kernel)
             with f.when(claim.is_new_block | ~is_kept):
                 block.pack(f, right, batch, depth, columns.start)
-            part = left.matrix(batch).at(rows.start, start)
-            # Half precision is widened once for all the panels; a few dot products read it where it lies.
-            is_copied = f.value(part.column_stride).ne(1) | (block.wide > 0) & (part.element != element)
-            with f.when(is_copied):
-                copy_matrix(f, part, copy, rows.size, depth.size)
-                block.multiply(f, copy, result, rows.size, depth.size, step.index)
-            with f.when(~is_copied):
-                block.multiply(f, part._replace(column_stride=1), result, rows.size, depth.size, step.index)
+            left.multiply(f, block, copy, result, batch, rows, depth)
         with f.when(f.value(transposed) > 0):
             copy_matrix(f, result.transposed(), flipped, columns.size, rows.size)
             finish(f, given, flipped, batch, columns, rows)

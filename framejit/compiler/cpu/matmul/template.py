@@ -17,6 +17,7 @@ from framejit.compiler.cpu.matmul.product import (
     Shape,
     Span,
     finish,
+    has_panels,
     thin_columns,
     write_product,
 )
@@ -95,7 +96,8 @@ class Strategy(NamedTuple):
         is_cheaper = f.value(flipped.cost(f) + shape.rows * shape.columns) < direct.cost(f)
         transposed = ~direct.can_stream(f) & (is_cheaper | flipped.can_stream(f) & is_vector)
         problem = _choose(f, transposed, flipped, direct)
-        blocking = Blocking.choose(f, element, problem.shape, problem.copies_left(f) | (left.element != element))
+        widens_left = has_panels(f, element, problem.shape) if left.element != element else 0
+        blocking = Blocking.choose(f, element, problem.shape, problem.copies_left(f) | widens_left)
         return Strategy(problem, transposed, problem.can_stream(f) & (~transposed | is_vector), blocking)
 
     def private_bytes(self, f: KernelFunction, element: Type) -> LlvmValue:

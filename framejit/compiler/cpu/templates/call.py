@@ -33,7 +33,7 @@ class Tensor(NamedTuple):
 
 
 class TemplateCall:
-    """Its arguments are the views' pointers, their symbolic sizes, and then those of the inlined kernel."""
+    """Its arguments are the views' pointers, their symbolic sizes, and then those of the inlined kernels."""
 
     def __init__(self, step: TemplateLaunch, first_argument: int) -> None:
         self._step, self._first = step, first_argument
@@ -41,12 +41,12 @@ class TemplateCall:
         numbers = (number for view in (*step.inputs, *step.outputs) for number in (*view.sizes, *view.strides))
         symbolic = dict.fromkeys(number for number in numbers if not isinstance(number, int))
         self._positions = {number: position for position, number in enumerate(symbolic, len(self._views))}
-        (self._launch,) = (*step.functions, *filter(None, [step.epilogue]))
-        self.inlined = self._launch.kernel  # the epilogue, or attention's score function
+        self._launches = (*step.functions, *filter(None, [step.epilogue]))
+        self.inlined = self._launches[0].kernel  # attention's score function or a weight's decoder, if there is one
 
     def arguments(self) -> list[Argument]:
         pointers = [Pointer(view.buffer, view.offset) for view in self._views]
-        return [*pointers, *self._positions, *launch_arguments(self._launch)]
+        return [*pointers, *self._positions, *(each for launch in self._launches for each in launch_arguments(launch))]
 
     def key(self) -> str:
         def spell(numbers: Iterable[Index]) -> list[int | str]:
@@ -54,7 +54,7 @@ class TemplateCall:
 
         views = (*self._step.inputs, *self._step.outputs)
         layouts = [(view.buffer.dtype, spell(view.sizes), spell(view.strides)) for view in views]
-        return f"{self._step.template!r}\n{layouts}\n{self.inlined.text}"
+        return "\n".join([repr(self._step.template), str(layouts), *(launch.kernel.text for launch in self._launches)])
 
     def _numbers(self, f: KernelFunction, numbers: Iterable[Index]) -> tuple[Int, ...]:
         return tuple(n if isinstance(n, int) else f.argument(self._first + self._positions[n], I64) for n in numbers)
@@ -76,9 +76,10 @@ class TemplateCall:
         batches, rows, columns = self._numbers(f, self._step.outputs[0].sizes)
         return batches, rows, columns
 
-    def scope(self, f: KernelFunction) -> Scope:
-        """The outermost scope of the inlined kernel."""
-        return Scope(f, self.inlined, self._first + len(self._views) + len(self._positions))
+    def scope(self, f: KernelFunction, number: int = 0) -> Scope:
+        """The outermost scope of an inlined kernel. The epilogue is the last."""
+        earlier = sum(len(launch_arguments(launch)) for launch in self._launches[:number])
+        return Scope(f, self._launches[number].kernel, self._first + len(self._views) + len(self._positions) + earlier)
 
     def epilogue(self, f: KernelFunction, element: Type) -> LlvmValue:
         """The address of a helper with `EPILOGUE_PARAMETERS`."""
@@ -91,7 +92,7 @@ class TemplateCall:
         self, f: KernelFunction, block: Matrix, batch: Int, first_row: Int, row_stop: Int, first: Int, stop: Int
     ) -> None:
         """The block is scratch memory, so a whole vector may be read at the end of a row."""
-        outer, vector = self.scope(f), block.element.of(f.target.lanes(block.element.bytes))
+        outer, vector = self.scope(f, -1), block.element.of(f.target.lanes(block.element.bytes))
         batch_variable, row_variable, column_variable = outer.kernel.parallel
         outer = outer.at({batch_variable: batch}).hoist()
         with f.loop(first_row, row_stop) as row:

@@ -1,0 +1,146 @@
+"""Products whose weights stay narrow. Where the host lacks a dot-product instruction, arithmetic stands in for it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import framejit
+from framejit.compiler.cpu import engine
+from framejit.compiler.cpu.matmul import microkernels
+from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, INSTRUCTIONS, INT8_FOURS, INT16_PAIRS
+from framejit.compiler.cpu.target import INSTRUCTION_SETS, Target, current_target
+from tests.helpers.templates import assert_matches, check_gradients
+
+EMULATED = {
+    "none": {INT16_PAIRS: INT16_PAIRS},
+    "signed": {BFLOAT16_PAIRS: BFLOAT16_PAIRS, INT8_FOURS: INT8_FOURS},
+    "unsigned": {BFLOAT16_PAIRS: BFLOAT16_PAIRS, INT8_FOURS: replace(INT8_FOURS, weight_offset=128)},
+}
+ROWS = (1, 2, 3, 7, 9, 16)  # AMX takes over from 17
+
+
+@pytest.fixture
+def instructions(request, monkeypatch, tmp_path):
+    """The host's own, or those of an entry of EMULATED."""
+    if request.param != "host":
+        monkeypatch.setenv("FRAMEJIT_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(microkernels, "available", lambda wanted, _: EMULATED[request.param].get(wanted))
+
+
+def with_instructions(*names):
+    return pytest.mark.parametrize("instructions", names, indirect=True)
+
+
+def compiled(function, *calls, dynamic=None, exact=False):
+    """The names of its kernels."""
+    framejit.reset()
+    jitted = framejit.jit(function, fullgraph=True, dynamic=dynamic)
+    for arguments in calls:
+        (torch.testing.assert_close if exact else assert_matches)(jitted(*arguments), function(*arguments))
+    assert framejit.stats(jitted).fallbacks == 0
+    return [kernel.name for kernel in framejit.report(jitted).kernels]
+
+
+def int8(*sizes):
+    return torch.randint(-128, 128, sizes, dtype=torch.int8)
+
+
+@with_instructions("host", "signed")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cast_of_the_weights_is_never_stored(instructions, dtype):
+    def layer(x, weight, scale):
+        return F.linear(x, weight.to(x.dtype)) * scale
+
+    weight, scale = int8(203, 288), torch.rand(203).to(dtype)
+    names = compiled(layer, *((torch.randn(rows, 288).to(dtype), weight, scale) for rows in ROWS))
+    assert all(name.startswith(("function", "mm")) for name in names)
+
+
+@with_instructions("host")
+@pytest.mark.parametrize("group", [16, 64])
+def test_weights_with_a_scale_and_a_zero_for_each_group(instructions, isa, group):
+    def layer(x, weight, scale, zero):
+        groups = weight.view(len(weight), -1, group).to(x.dtype)
+        return F.linear(x, ((groups - zero) * scale).flatten(1))
+
+    quantised = int8(50, 256), torch.rand(50, 256 // group, 1), torch.randn(50, 256 // group, 1)
+    names = compiled(layer, *((torch.randn(rows, 256), *quantised) for rows in (1, 7)))
+    assert set(names) == {"function", "mm"}
+
+
+@with_instructions("host")
+def test_weights_deeper_than_one_step(instructions):
+    weight = int8(17, 8256)
+    compiled(lambda x, w: x @ w.float().T, *((torch.randn(rows, 8256), weight) for rows in (1, 140)))
+
+
+@with_instructions("host", "signed")
+def test_autocast_rounds_the_weights_as_they_are_read(instructions):
+    def layer(x, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.linear(x, weight)
+
+    weight = torch.full((32, 64), 1 + 2**-9)  # it rounds to 1
+    weight[:, ::2] = -1
+    assert len(compiled(layer, (torch.ones(3, 64).bfloat16(), weight), exact=True)) == 2  # the decoder and the product
+
+
+@with_instructions("host", "none", "signed", "unsigned")
+def test_int8_products_are_exact(instructions):
+    if not any(microkernels.available(kernel, current_target()) for kernel in (INT8_FOURS, INT16_PAIRS)):
+        pytest.skip("this processor leaves them to ATen")
+    weight, extreme = int8(43, 160), torch.full((43, 160), -128, dtype=torch.int8)
+    calls = [(int8(rows, 160), weight) for rows in (*ROWS, 70)] + [(extreme[:9], extreme), (~extreme[:9], extreme)]
+    jitted = framejit.jit(lambda x, w: torch._int_mm(x, w.T), fullgraph=True)
+    for x, w in calls:
+        assert torch.equal(jitted(x, w), (x.long() @ w.long().T).int())
+    assert framejit.stats(jitted).fallbacks == 0
+
+
+@with_instructions("none", "unsigned")
+def test_int8_products_of_other_layouts(instructions):
+    compiled(torch._int_mm, (int8(20, 36), int8(36, 24)), (int8(36, 20).T, int8(24, 37)[:, 1:].T), exact=True)
+
+
+@with_instructions("signed")
+def test_bfloat16_pairs_forward_and_backward(instructions, monkeypatch):
+    monkeypatch.setattr("framejit.compiler.cpu.matmul.lowering._BEYOND_TEMPLATES", {})
+    check_gradients(F.linear, [torch.randn(sizes).bfloat16() for sizes in [(34, 70), (50, 70), (50,)]])
+    names = compiled(torch.bmm, (torch.randn(3, 20, 18).bfloat16(), torch.randn(3, 18, 21).bfloat16()))
+    assert names[0] == "copy"  # it makes the right operand contiguous along the depth
+
+
+@with_instructions("host")
+def test_projections_of_one_input(instructions):
+    def project(x, *weights):
+        return [F.linear(x, weight.float()) for weight in weights]
+
+    compiled(project, *((torch.randn(rows, 64), int8(96, 64), int8(32, 64), int8(16, 64)) for rows in (1, 40)))
+
+
+def test_atens_int8_weight_operator():
+    arguments = torch.randn(5, 64).bfloat16(), int8(32, 64), torch.rand(32).bfloat16()
+    assert len(compiled(torch._weight_int8pack_mm, arguments)) == 2  # the decoder and the product
+
+
+@pytest.mark.parametrize(
+    ("kernel", "instruction"), [(kernel, each) for kernel, listed in INSTRUCTIONS.items() for each in listed], ids=str
+)
+def test_each_instruction_assembles(kernel, instruction):
+    chosen = INSTRUCTION_SETS[instruction.isa]
+    machine = chosen.machine._replace(features=f"{chosen.machine.features},+{instruction.feature}".lstrip(","))
+    target = Target(instruction.isa, chosen.vector_bytes, chosen.registers, 1 << 20, machine)
+    source = microkernels.probe_source(replace(kernel, instruction=instruction), target)
+    assembly = engine.compile_assembly(source, machine)
+    assert any(name in assembly for name in ("vdpbf16ps", "bfdot", "vpdpbusd", "sdot", "vpmaddwd"))
+
+
+def test_an_instruction_that_differs_from_aten_is_noticed():
+    class Wrong(microkernels.Microkernel):
+        def multiply_add(self, f, weights, inputs, total):
+            return super().multiply_add(f, weights, weights, total)
+
+    assert microkernels.agrees_with_aten(INT8_FOURS, current_target())
+    assert not microkernels.agrees_with_aten(Wrong(torch.int8, torch.int32), current_target())
