@@ -19,6 +19,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "addmm baddbmm addmv": matmul.multiply_add,
     "_int_mm": narrow_lowering.multiply_int8,
     "_weight_int8pack_mm": matmul.multiply_by_int8,
+    "_weight_int4pack_mm_for_cpu": matmul.multiply_by_int4,
     "convolution": convolution.convolution,
     "convolution_backward": convolution.convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": attention.flash_attention,

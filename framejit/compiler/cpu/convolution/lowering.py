@@ -116,7 +116,7 @@ def convolution_backward(
 def _weight_gradient(cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes) -> Operand:
     if window.groups > 1 and sizes[1] == 1:
         return depthwise_weight_gradient(cx, upstream, images, window, sizes)
-    require_no_faster_library(images.dtype, upstream.numel)
+    require_no_faster_library(images.dtype, upstream.numel, or_pairs=True)
     require(0 not in sizes)
     upstream, images = widened(cx, upstream), widened(cx, images)
     (count, filters, *pixel), planar = upstream.sizes, range(images.rank)
@@ -215,7 +215,7 @@ def _convolve(cx: Context, images: Operand, weight: Operand, window: Window, siz
     if is_narrow and set(window.stride) == {1} and _suits_shares(images, by_channel, window):
         places = itertools.product(*(range(hint(size)) for size in weight.sizes[2:]))
         return sum_of_shares(cx, shares_of_taps(cx, images, by_channel), {at: at for at in places}, window, sizes)
-    require_no_faster_library(images.dtype, count * pixels if window.groups == 1 else 1)
+    require_no_faster_library(images.dtype, count * pixels if window.groups == 1 else 1, or_pairs=True)
     images, weight = widened(cx, images), widened(cx, weight)
     choose = _stencil if _suits_stencil(images, weight, window, pixels) else _patch_product
     template, inputs = choose(cx, images, weight, window, count * pixels)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from framejit.compiler import ops
+from framejit.compiler.cpu.matmul import int4
 from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, INSTRUCTIONS
 from framejit.compiler.cpu.matmul.narrow_lowering import narrow_product
 from framejit.compiler.cpu.matmul.template import Matmul
@@ -99,6 +100,19 @@ def multiply_by_int8(cx: Context, x: Operand, weights: Operand, scales: Operand)
     require(x.sizes[1] == weights.sizes[1] and x.strides[1] == 1 and weights.strides == dense_strides(weights.sizes))
     result = multiply(cx, x, cx.relaid(weights, Layout.dense(weights.sizes, x.dtype)).permute((1, 0)))
     return cx.pointwise(lambda index: result.load(index) * ops.cast(scales.load(index), dtype))
+
+
+def multiply_by_int4(cx: Context, x: Operand, packed: Operand, group: int, scales: Operand) -> Operand:
+    """`torch._weight_int4pack_mm_for_cpu`."""
+    require(require_floats(x, scales) == torch.float32 and packed.dtype == torch.uint8 and group in (32, 64, 128, 256))
+    require(x.rank == packed.rank == 2 and all(t.strides == dense_strides(t.sizes) for t in (x, packed, scales)))
+    (rows, depth), columns, block = x.sizes, packed.sizes[0], int4.block_columns()
+    require(block and columns % block == 0 and depth % group == 0 and depth == 2 * packed.sizes[1])
+    require(scales.sizes == (depth // group, columns, 2))
+    assert block
+    views = [cx.view(t, order=range(t.rank)) for t in (with_dim(widened(cx, x), 0), packed, scales)]
+    (result,) = cx.template(int4.Int4Matmul(block, group), views, [((1, rows, columns), torch.float32)])
+    return cx.reshape(result, cx.result.sizes)
 
 
 def multiply_add(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import framejit
 from framejit.compiler.cpu import engine
-from framejit.compiler.cpu.matmul import microkernels
+from framejit.compiler.cpu.matmul import int4, microkernels
 from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, INSTRUCTIONS, INT8_FOURS, INT16_PAIRS
 from framejit.compiler.cpu.target import INSTRUCTION_SETS, Target, current_target
 from tests.helpers.templates import assert_matches, check_gradients
@@ -123,6 +123,16 @@ def test_projections_of_one_input(instructions):
 def test_atens_int8_weight_operator():
     arguments = torch.randn(5, 64).bfloat16(), int8(32, 64), torch.rand(32).bfloat16()
     assert len(compiled(torch._weight_int8pack_mm, arguments)) == 2  # the decoder and the product
+
+
+@pytest.mark.parametrize(("dtype", "group"), [(torch.float32, 32), (torch.bfloat16, 128)])
+def test_atens_packed_int4_weights(isa, dtype, group):
+    if int4.block_columns() is None:
+        pytest.skip("ATen packs them in another way on this processor")
+    packed = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (320, 1280), dtype=torch.int32), 1)
+    scales = torch.randn(1280 // group, 320, 2).to(dtype)
+    calls = [(torch.randn(rows, 1280).to(dtype), packed, group, scales) for rows in (1, 2, 7, 70)]
+    compiled(torch._weight_int4pack_mm_for_cpu, *calls)
 
 
 @pytest.mark.parametrize(
