@@ -120,9 +120,14 @@ class CachedProgram:
         return tagged
 
 
+def _machine() -> str:
+    """ATen's instruction set decides some of its choices and packed layouts."""
+    return f"{current_target()} {torch.backends.cpu.get_cpu_capability()}"
+
+
 def _describe_functional(graph: fx.Graph, functions: Sequence[Any]) -> str:
     places = {id(function): place for place, function in enumerate(functions)}
-    lines = [f"{current_target()} {torch.get_default_dtype()} {fills_empty_tensors()}"]
+    lines = [f"{_machine()} {torch.get_default_dtype()} {fills_empty_tensors()}"]
     lines += map(_describe_function, functions)
     for node in graph.nodes:
         if any(map(is_negative_nan, leaves((node.args, node.kwargs)))):
@@ -160,8 +165,7 @@ def _describe_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
     """All that recording depends on, which is what the guards of a segment check."""
     if "settings" not in module.meta or not all(isinstance(real, torch.Tensor) for real in inputs):
         raise NotStorable
-    machine = f"{current_target()} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads() > 1}"
-    lines = [machine, module.meta["settings"]]
+    lines = [f"{_machine()} {torch.get_num_threads() > 1}", module.meta["settings"]]
     for node, real in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         example = _describe_example(node.meta.get("example_value", real))
         lines.append(f"{example} {real.requires_grad} {real.is_leaf} {real.is_inference()}")

@@ -125,9 +125,8 @@ def _convolve(
                 right = right.at(step.index)
                 with f.when(thin > 0):
                     copy_matrix(f, right.at(0, wide).transposed(), thin_rows, thin, depth)
-                Columns(Panels.over(f, right), wide, thin_rows, thin).multiply(
-                    f, left, out, rows.size, depth, step.index
-                )
+                block = Columns(Panels.over(f, right), wide, thin_rows, thin)
+                block.multiply(f, left, out, rows.size, Span(step.index, depth))
         pixels = Matrix(element, pixel_start, 4 * row)
         _transform_results(f, results, weights.at(top), patches, plan, strips, rows.size, pixels, failed)
         finish(f, given, pixels, 0, rows, pixels_of(patches, plan, strips))

@@ -175,7 +175,7 @@ class Columns(NamedTuple):
     wide: LlvmValue
     thin_rows: Matrix
     thin: LlvmValue
-    kernel: Microkernel
+    kernel: Microkernel = FLOAT
 
     def pack(self, f: KernelFunction, right: Right, batch: Int, depth: Span, first: Int) -> None:
         with f.when(self.thin > 0):
