@@ -25,7 +25,7 @@ from framejit.aten.wrapper import Planner
 from framejit.shapes import ShapeContext
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.nested import leaves
-from framejit.torch_internals import autograd_state, switches
+from framejit.torch_internals import autograd_state, switches, transforms
 
 
 def plan_graph(
@@ -51,7 +51,7 @@ class _Pipeline:
         with self._runner.modes():
             values = [self._add_input(node) for node in self._module.graph.find_nodes(op="placeholder")]
             with recorder.recording():
-                outputs = self._runner.run(self._module, *self._inputs)
+                outputs = transforms.unwinding_after(self._runner.run)(self._module, *self._inputs)
             results, writes = self._results(outputs), self._writes()
             visible = Visible(recorder, self._inputs, self._histories, outputs)
             made = {visible.bases.get(alias, alias): None for alias in results}

@@ -19,6 +19,7 @@ from framejit.support import settings
 from framejit.support.backend_contract import Backend, CannotUndo
 from framejit.support.errors import FramejitWarning, InternalError, VerificationError
 from framejit.support.records import GraphRecord, Location, Record
+from framejit.torch_internals import transforms
 from framejit.torch_internals.autograd_state import stops_recomputation
 from framejit.tracer import scalars
 from framejit.tracer.segment import Segment
@@ -81,6 +82,8 @@ def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guar
     with modes.applied(under), _remaining_time(record.owner, "backend"):
         module.meta["settings"] = repr(torch_state.snapshot().values)
         compiled = backend.compile_fn(module, reals)
+    if graph.derivatives.transforms:
+        compiled = transforms.unwinding_after(compiled)
     run = modes.running_under(graph.entry_modes, under, compiled, graph.changes_modes)
     if graph.random and graph.fallible:
         run = _rewinding_generators(run, {real.device for real in reals if isinstance(real, torch.Tensor)})

@@ -1,23 +1,28 @@
-"""What stands in for the `ctx` of a custom autograd.Function while it is traced."""
+"""Stand-ins for parts of autograd: the `ctx` of a custom Function, and helpers that import torch's own compiler."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from framejit.polyfills.registry import give_up
+from framejit.torch_internals.transforms import make_differentiable, map_tree
 
 
 class FunctionContext:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self.saved_tensors: tuple[Any, ...] = ()
+        self.saved_for_forward: tuple[Any, ...] = ()
         self.non_differentiable: tuple[Any, ...] = ()
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
 
     def save_for_forward(self, *tensors: Any) -> None:
-        """Nothing is traced under forward-mode differentiation."""
+        self.saved_for_forward = tensors
 
     def mark_non_differentiable(self, *tensors: Any) -> None:
         self.non_differentiable = tensors
@@ -28,3 +33,54 @@ class FunctionContext:
     def set_materialize_grads(self, value: bool) -> None:
         if not value:
             give_up("an autograd.Function that takes None for a gradient")
+
+
+def context_with(context: FunctionContext, saved_tensors: tuple[Any, ...]) -> FunctionContext:
+    twin = FunctionContext(())
+    vars(twin).update(vars(context), saved_tensors=saved_tensors)
+    return twin
+
+
+def make_tangents(outputs: Sequence[Any], given: Sequence[Any], is_grads_batched: bool) -> tuple[Any, ...]:
+    """The gradient of each output with which `torch.autograd.grad` starts."""
+    if len(outputs) != len(given):
+        give_up("`autograd.grad` with more or fewer gradients than outputs")
+    return tuple([_tangent(outputs[at], given[at], is_grads_batched) for at in range(len(outputs))])
+
+
+def _tangent(output: Any, given: Any, is_batched: bool) -> Any:
+    if isinstance(output, torch.Tensor) and given is None:
+        if output.numel() == 1 and output.is_floating_point():
+            return torch.ones_like(output)
+    elif isinstance(output, torch.Tensor) and isinstance(given, torch.Tensor):
+        shape = given[0].shape if is_batched else given.shape
+        if shape == output.shape and given.is_complex() == output.is_complex():
+            return given
+    give_up("`autograd.grad` of something other than a real scalar, without a gradient of its shape")
+
+
+def gradients_or_zeros(
+    outputs: Sequence[Any],
+    inputs: Sequence[Any],
+    grad_outputs: Sequence[Any] | None = None,
+    retain_graph: bool = False,
+    create_graph: bool = True,
+) -> tuple[Any, ...]:
+    """`autograd.grad` as `torch.func` wants it: what does not depend on an input has a gradient of zero."""
+    kept = [at for at in range(len(outputs)) if outputs[at].requires_grad]
+    found: Sequence[Any] = [None] * len(inputs)
+    if kept:
+        tangents = None if grad_outputs is None else [grad_outputs[at] for at in kept]
+        roots = [outputs[at] for at in kept]
+        found = torch.autograd.grad(roots, inputs, tangents, retain_graph, create_graph, allow_unused=True)
+    return tuple([torch.zeros_like(inputs[at]) if found[at] is None else found[at] for at in range(len(inputs))])
+
+
+def make_all_differentiable(tree: Any, level: int | None = None) -> Any:
+    return map_tree(_differentiable, tree)
+
+
+def _differentiable(leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        give_up("a derivative with respect to something other than a tensor")
+    return make_differentiable(leaf)

@@ -11,6 +11,7 @@ import torch
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.float_options import STAND_INS
 from framejit.support.nested import tensors_in
+from framejit.torch_internals import transforms
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
@@ -56,7 +57,7 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
-            if not needs_static_sizes(error):
+            if not needs_static_sizes(error) or transforms.ARE_ACTIVE():  # its Python rules fail under that dispatcher
                 raise
     # torch has Python versions of some composite operators whose C++ refuses symbolic sizes, or fixes them.
     with python_dispatcher():

@@ -26,6 +26,7 @@ from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import leaves, tensors_in
 from framejit.torch_internals import autograd_state
 from framejit.torch_internals.dispatch import active, decompose, needs_static_sizes
+from framejit.torch_internals.transforms import unwrapped
 
 if TYPE_CHECKING:
     from framejit.shapes.numbers import Number
@@ -123,11 +124,12 @@ class _Observer:
     def __init__(self, shapes: ShapeContext) -> None:
         self._shapes = shapes
         self._written: list[torch.Tensor] = []
+        self._made: set[Hashable] = set()  # storages
         self._fallible = self._random = self._irreversible = False
         self._bug: Exception | None = None
 
     def observe(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
-        examples = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Example]
+        examples = [tensor for tensor in map(unwrapped, tensors_in((args, kwargs))) if type(tensor) is Example]
         before = [example._metadata for example in examples]
         unknowns, checks = self._shapes.unknown_count(), self._shapes.check_count()
         try:
@@ -136,10 +138,9 @@ class _Observer:
         finally:
             if self._bug is not None:
                 raise self._bug
-        storages = {storage_key(example) for example in examples} if self._written else ()
         return Inferred(
             value,
-            written=tuple(tensor for tensor in self._written if storage_key(tensor) in storages),
+            written=tuple(tensor for tensor in self._written if storage_key(tensor) not in self._made),
             reshaped=tuple(tensor for tensor, old in zip(examples, before, strict=True) if tensor._metadata is not old),
             fallible=self._fallible or self._shapes.check_count() > checks,
             random=self._random,
@@ -159,7 +160,10 @@ class _Observer:
             self._random |= is_random(op, args, kwargs)
             has_own_generator = known.is_seeded and argument(op, args, kwargs, "generator") is not None
             self._irreversible |= known.facts.irreversible or has_own_generator
-            return infer(self._shapes, op, args, kwargs)
+            result = infer(self._shapes, op, args, kwargs)
+            if not (known.is_view or known.written):
+                self._made.update(map(storage_key, tensors_in(result)))
+            return result
         except CannotInfer:
             raise
         except Exception as bug:  # on its way out through torch, it would be taken for eager's own error

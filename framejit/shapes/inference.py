@@ -30,6 +30,7 @@ from framejit.shapes.torch_messages import refusing
 from framejit.support import cache
 from framejit.support.nested import map_leaves
 from framejit.torch_internals.sym_nodes import SymNode
+from framejit.torch_internals.transforms import mark_zero_tangent
 
 # Past these, importing FakeTensor is likely to cost less than running the kernel.
 _MOST_PROBED_BYTES = 1 << 29
@@ -47,6 +48,8 @@ def infer(shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[st
         if known.name != "_local_scalar_dense":
             raise NeedsData(f"{known.name} gives a Python bool that depends on data")
         return shapes.unknown(_number_type(args[0].dtype))
+    if known.name == "_has_same_storage_numel":
+        return True  # else forward mode would copy a tangent, to the same effect
     if known.facts.about_memory:
         raise CannotInfer(f"{op} concerns a tensor's real memory")
     if known.name in ("lift_fresh", "lift_fresh_copy") and type(args[0]) is not Example:
@@ -60,7 +63,10 @@ def infer(shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[st
             if known.facts.precondition and _at_hints(call.signature) != call.signature:
                 known.facts.precondition(shapes.run_operator, *args, **kwargs)
             result = _find(shapes, call.signature, is_sized_by_data(op, args, kwargs), is_fallible(op, args, kwargs))
-    return map_leaves(lambda item: _rebuild(shapes, call, item), result)
+    examples = map_leaves(lambda item: _rebuild(shapes, call, item), result)
+    if known.name == "_efficientzerotensor":
+        mark_zero_tangent(examples)
+    return examples
 
 
 def _number_type(dtype: torch.dtype) -> type:

@@ -5,6 +5,7 @@ A subgraph takes all that it uses as positional inputs, and returns a flat tuple
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,6 +84,44 @@ def _laid_out(gradient: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 
 _backward_once = torch.autograd.function.once_differentiable(_backward)
+
+
+def transformable_function(
+    forward: Subgraph,
+    backward: Subgraph | None,
+    jvp: Subgraph | None,
+    arguments: Sequence[torch.Tensor],
+    numbers: Sequence[Any],
+    saved: Sequence[int],
+    saved_for_forward: Sequence[int],
+    non_differentiable: Sequence[int],
+) -> tuple[Any, ...]:
+    """A custom `autograd.Function` inside a transform. The last three are positions among the arguments and outputs.
+
+    `forward(*arguments, *numbers)` returns the outputs. `backward(*output_gradients, *saved, *numbers)` returns a
+    gradient or None for each argument, and `jvp(*tangents, *saved_for_forward, *numbers)` a tangent for each output.
+    """
+
+    def follow(rule: Subgraph | None, ctx: Any, *derivatives: torch.Tensor) -> tuple[Any, ...]:
+        if rule is None:
+            raise NotImplementedError("the custom autograd.Function has no rule for this derivative")
+        return tuple(rule(*(derivative.contiguous() for derivative in derivatives), *ctx.saved_tensors, *numbers))
+
+    def set_up(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+        tensors = (*inputs, *outputs)
+        ctx.save_for_backward(*(tensors[at] for at in saved))
+        ctx.save_for_forward(*(tensors[at] for at in saved_for_forward))
+        ctx.mark_non_differentiable(*(tensors[at] for at in non_differentiable))
+
+    methods: dict[str, Callable[..., Any]] = {
+        "forward": lambda *inputs: tuple(forward(*inputs, *numbers)),
+        "setup_context": set_up,
+        "backward": functools.partial(follow, backward),
+        "jvp": functools.partial(follow, jvp),
+    }
+    members = {name: staticmethod(method) for name, method in methods.items()} | {"generate_vmap_rule": True}
+    function: Any = type("TracedFunction", (torch.autograd.Function,), members)
+    return tuple(function.apply(*arguments))
 
 
 def attention_by(enabled: Sequence[bool], /, *args: Any, **kwargs: Any) -> torch.Tensor:

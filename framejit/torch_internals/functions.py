@@ -20,7 +20,7 @@ PRIVATE_METHODS = ("_is_view", "_make_subclass", "_make_wrapper_subclass", "_vie
 # Questions about the thread's modes and torch's switches.
 STATE_QUESTIONS = (
     *(_C._is_any_autocast_enabled, _C._get_tracing_state, _C._is_tracing, _C._is_torch_function_mode_enabled),
-    *(_C._len_torch_function_stack, _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active),
+    *(_C._len_torch_function_stack, _C._len_torch_dispatch_stack),
     _C._get_deterministic_algorithms,
 )
 # Their answers hold for the life of the process.

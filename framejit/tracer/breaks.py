@@ -107,6 +107,11 @@ AUTOGRAD = _kind(
     "`{}` runs the autograd engine, which works between graphs, not inside one",
     "nothing, if speed is the concern: the backward pass is compiled all the same",
 )
+DERIVATIVE = _kind(
+    "derivative",
+    "this derivative or transform is left to eager, because {}",
+    "compute all that is differentiated inside the jitted function, with no graph break on the way",
+)
 SIDE_EFFECT = _kind("side-effect", "`{}` has an effect that cannot be undone or delayed", _MOVE_OUT)
 NATIVE_CALL = _kind(
     "native-call",

@@ -32,6 +32,8 @@ class History:
         # Whether an earlier trace has read tensors, and whether an object passed in has since gained some, as a KV
         # cache does. State that is carried from call to call is about to grow, so no size is then worth fixing.
         self.has_tensors = self.carries_state = False
+        self.needs_fixed_sizes = False  # a derivative's formula, or a rule of `vmap`, has refused symbolic ones
+        self.runs_subgraphs = False  # on examples, because a derivative goes through a custom Function
 
     def knows(self, source: Source, part: Hashable) -> bool:
         return (hash(source), part) in self._seen

@@ -12,6 +12,7 @@ from framejit.tracer.torch_rules import (
     operators,
     settings,
     tensors,
+    transforms,
 )
 
 TORCH_RULES.call_operator, TORCH_RULES.is_operator = operators.call_operator, operators.is_operator
@@ -35,4 +36,5 @@ __all__ = [
     "sequences",
     "sets",
     "text",
+    "transforms",
 ]

@@ -27,6 +27,7 @@ from framejit.tracer.protocols import iteration
 from framejit.tracer.rebuild import Escapes, Rebuilder
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import modes
+from framejit.tracer.torch_rules.levels import Call
 from framejit.variables import NULL, Constant, Object, Unread, Value
 
 _RECURSION_LEVELS = 2  # a break under more levels than this leaves the recursive call to CPython
@@ -141,9 +142,12 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
         with modes.applied(tx.graph.entry_modes):
             try:
                 result = interpreter.run(tx)
+                if (call := tx.graph.derivatives.unfinished(())) is not None:
+                    return _ending_for_transform(tx, call, ending)
                 if unfinished := iteration.unfinished(tx):
                     raise Escapes(unfinished)
             finally:
+                tx.graph.derivatives.close()
                 while tx.entered:
                     tx.entered.pop().__exit__(None, None, None)
         if result is None and _hides_compile_time_writes(tx):
@@ -167,6 +171,10 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
         return Ending(traceback.born, Action.STEP, guards=_guards(tx))
     except Escapes as escapes:
         return _ending_for_escape(tx, escapes.value, ending)
+    if (call := tx.graph.derivatives.unfinished(code.outputs)) is not None:
+        return _ending_for_transform(tx, call, ending)
+    if (call := tx.graph.derivatives.visible_leaf(code.outputs)) is not None:
+        return Ending(call.step, Action.STEP_INTO)
     position = tuple(frame.position() for frame in tx.frames)
     return Segment(tx, code, results, ending if result is None else None, position)
 
@@ -200,6 +208,18 @@ def _ending_for_escape(tx: Tracer, value: Object, ending: Ending | None) -> Endi
     return Ending(value.born, Action.STEP, cause)
 
 
+def _ending_for_transform(tx: Tracer, call: Call, ending: Ending | None) -> Ending:
+    """No segment ends inside a transform, so CPython runs all of it."""
+    if ending is not None and tx.step == tx.stop and (ending.cause is not None or ending.guards):
+        return Ending(call.step, Action.STEP, ending.cause, ending.guards, is_early=True)
+    if tx.step != tx.stop:
+        return Ending(call.step, Action.STEP, describe(breaks.DERIVATIVE("it outlives the traced code"), call.stack))
+    if call.step and ending is not None and ending.action is Action.TRACE:
+        return Ending(call.step, Action.TRACE)  # what came before it may have been the reason to pause
+    reason = "it needs more than one graph, as a very long loop does"
+    return Ending(call.step, Action.STEP, describe(breaks.DERIVATIVE(reason), call.stack))
+
+
 def _ending_for_break(tx: Tracer, graph_break: GraphBreak) -> Ending:
     kind, frames = graph_break.kind, tx.frames[: tx.resumable_depth]
     cause = describe(graph_break, [frame.location for frame in tx.frames])
@@ -214,6 +234,8 @@ def _ending_for_break(tx: Tracer, graph_break: GraphBreak) -> Ending:
     # DICT_MERGE cannot run alone: it looks far down the stack to word its errors.
     if kind.abandons_frame or (step == tx.step and instruction.op == "DICT_MERGE"):
         return Ending(step, Action.FINISH_FRAME, cause, _guards(tx))
+    if kind is breaks.DERIVATIVE and tx.entered_users_code_at < step:
+        return Ending(step, Action.STEP, cause, _guards(tx))
     worth_entering = kind is breaks.LIVE_ITERATOR or max(tx.entered_users_code_at, tx.graph.last_operator_step) >= step
     # What a library did on its way to an effect, as `random.sample` does with a list's length, is no reason to compile.
     is_incidental = kind is breaks.KEEPS_CHANGING or (step < tx.step and kind is breaks.SIDE_EFFECT)

@@ -50,6 +50,7 @@ EXAMPLES = {
     "unusual-tensor": (lambda x: x * 2, X.to_sparse()),
     "torch-state": (under_a_mode, X),
     "subgraph": (appends_in_a_branch, X),
+    "derivative": (lambda x: torch.func.vjp(torch.sin, x), X),
     "autograd": (lambda x: x.sum().backward(), X.clone().requires_grad_()),
     "side-effect": (lambda x: print(end=""), X),
     "native-call": (lambda x: x + zlib.crc32(b""), X),

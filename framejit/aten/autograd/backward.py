@@ -63,6 +63,8 @@ def record_backward(
     with contextlib.ExitStack() as stack:
         for node, stage in stage_of.items():
             stack.enter_context(node.register_prehook(functools.partial(enter, stage, node)))
+            if node in recorder.spent:
+                stack.enter_context(node.register_hook(_zeroed))
             edges = [(position, edge) for position, edge in enumerate(node.next_functions) if edge[0] is not None]
             exits = {position: edge for position, edge in edges if edge in views or stage_of.get(edge[0]) is not stage}
             if exits:
@@ -75,6 +77,11 @@ def record_backward(
     for stage in stages:
         for reads in stage.reads.values():
             reads -= {storage for storage in reads if storage.born >= memory.frozen_before}
+
+
+def _zeroed(gradients: Any, _: Any) -> tuple[Any, ...]:
+    """A backward that reaches a spent node raises, so nothing need be saved for what the node would give."""
+    return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
 
 
 def _gradient_edges(edges: Collection[Edge]) -> list[GradientEdge]:

@@ -105,6 +105,7 @@ class Routes:
             for bit, node in enumerate(stage.nodes)
             if stage.reads_of([node]) or autograd_state.saves_tensors(node)
         )
+        self.spent = union(1 << bit for bit, node in enumerate(stage.nodes) if node in recorder.spent)
         self.spends = [paths.above(stage, edge) & self._saving for edge in self._sources]
         self._exits = tuple(edge for edge in self._sources if edge in stage.gradients)
         self._partial: dict[tuple[Edge, ...], Route] = {}

@@ -117,6 +117,7 @@ class Training:
             eager_backward=functools.partial(self._eager_backward, stage, roots, sources),
             bits=[self._paths.bits.get(edge, 0) for edge in sources],
             spends=routes.spends,
+            spent=routes.spent,
             orders=[layouts.dimension_order(tangent) for tangent in tangents],
             devices=[tangent.device for tangent in tangents],
             visible_count=len(roots),

@@ -23,6 +23,7 @@ class Builder:
         self.consumer = consumer
         self.tape = Tape(shapes)
         self.memory = Memory(self.tape)
+        self.absent: set[TapeValue] = set()  # zeros that stand for a derivative that does not exist
 
     def input(self, example: torch.Tensor) -> torch.Tensor:
         """Make a new example an input of the program."""

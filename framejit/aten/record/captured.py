@@ -19,7 +19,7 @@ from framejit.shapes import call_on_examples
 from framejit.shapes.contract import Symbolic
 from framejit.support import higher_order
 from framejit.support.nested import map_leaves, tensors_in
-from framejit.torch_internals import autograd_state, switches
+from framejit.torch_internals import autograd_state, gradients, switches
 from framejit.torch_internals.autograd_state import set_grad_enabled
 
 
@@ -31,6 +31,8 @@ class CapturedRunner:
         self._origins: list[NodeContext] = []
         self._replacements: dict[Any, Callable[..., Any]] = {
             getattr: self._getattr,
+            gradients.gradients: self._gradients,
+            gradients.require_gradient: _require_gradient,
             higher_order.checkpoint: self._checkpoint,
             higher_order.cond: functools.partial(control_flow.record_cond, recorder),
             higher_order.while_loop: functools.partial(control_flow.record_while_loop, recorder),
@@ -94,6 +96,14 @@ class CapturedRunner:
             self.recorder.memory.alias(result).is_data = True
         return result
 
+    def _gradients(self, outputs: Any, tangents: Any, inputs: Any, retain_graph: bool, *options: bool) -> Any:
+        """The examples keep their saved tensors, so that the graph's own backward can still be recorded."""
+        if not retain_graph:
+            self.recorder.spent.update(
+                filter(autograd_state.saves_tensors, gradients.ancestry(outputs, inputs).running)
+            )
+        return gradients.gradients(outputs, tangents, inputs, True, *options)
+
     def _checkpoint(self, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Sequence[Any]:
         """Mark the block's values, so that the backward computes them again from its operands."""
         tape, memory = self.recorder.tape, self.recorder.memory
@@ -106,6 +116,25 @@ class CapturedRunner:
             value.origin = value.origin._replace(checkpoint=outer.checkpoint)
         self._enter(outer)
         return results
+
+
+class _HiddenLeaf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, hidden: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return hidden[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def _require_gradient(tensor: torch.Tensor, flag: bool, anchor: torch.Tensor) -> Any:
+    """The gradient that would go into the leaf's `.grad` is dropped, and so is never computed."""
+    if not flag:
+        return tensor.detach()
+    with torch.enable_grad():
+        return autograd_state.bare_apply(_HiddenLeaf)(anchor, [tensor.detach()])
 
 
 def _makes_unknown(node: fx.Node) -> bool:

@@ -18,6 +18,7 @@ from framejit.aten.record.tape import Tape, options_of
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.shapes import Example
 from framejit.support.nested import map_leaves
+from framejit.torch_internals.transforms import is_wrapper
 
 aten = torch.ops.aten
 
@@ -90,7 +91,7 @@ class Memory:
     def alias(self, tensor: torch.Tensor) -> Alias:
         if (alias := self._aliases.get(id(tensor))) is not None:
             return alias
-        if isinstance(tensor, Example):
+        if isinstance(tensor, Example) or is_wrapper(tensor):
             raise Unrecordable("a tensor was made without an operator")
         return self._constant(tensor)
 

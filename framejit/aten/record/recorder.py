@@ -36,6 +36,7 @@ class Recorder(Builder):
 
     def __init__(self, shapes: ShapeContext, consumer: Consumer) -> None:
         super().__init__(shapes, consumer)
+        self.spent: set[Any] = set()  # autograd's nodes that a derivative inside the graph has run without retaining
         self._bug: Exception | None = None
 
     @contextlib.contextmanager

@@ -45,6 +45,7 @@ class CompiledStage:
     eager_backward: Callable[[int, Any, Gradients], Gradients]
     bits: Sequence[int]  # of each source: zero for an intermediate of another stage
     spends: Sequence[int]  # of the route to each source
+    spent: int  # the nodes that a derivative inside the graph has already run
     orders: Sequence[list[int]]  # the layout that a route expects of each tangent
     devices: Sequence[torch.device]
     visible_count: int  # those outputs come first
@@ -64,7 +65,7 @@ class _Saved:
     def __init__(self, ctx: Any, stage: CompiledStage, values: Sequence[Any]) -> None:
         tensors = values[: stage.saved_count]
         self.stage, self.numbers, self.snapshot = stage, values[stage.saved_count : -1], values[-1]
-        self.spent, self.wanted = 0, EVERYTHING
+        self.spent, self.wanted = stage.spent, EVERYTHING
         self.tensors: Sequence[torch.Tensor] | None = None
         self.versions: dict[int, int] = {}
         if autograd_state.has_saved_tensor_hooks():

@@ -10,7 +10,7 @@ from typing import Any
 
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.run.interpreter import interpret
-from framejit.support import collector, settings
+from framejit.support import collector, marks, settings
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.errors import FramejitWarning
 
@@ -21,6 +21,7 @@ class Deferred:
     def __init__(self, compile_for: Compile, consumer: Consumer, lock: AbstractContextManager[Any]) -> None:
         """Graphs that are cut from one tape share a lock."""
         self._pending: tuple[Compile, Consumer] | None = compile_for, consumer
+        self._compiled: CompiledGraph
         self._lock = lock
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -31,6 +32,7 @@ class Deferred:
         return self._compiled(*inputs)
 
 
+@marks.disabled  # the frame hook is on if the backward runs inside a call that breaks the graph
 def _compile_or_interpret(compile_for: Compile, consumer: Consumer) -> CompiledGraph:
     try:
         return compile_for(consumer)
@@ -38,6 +40,6 @@ def _compile_or_interpret(compile_for: Compile, consumer: Consumer) -> CompiledG
         if settings.is_strict():
             raise
         warnings.warn(
-            f"framejit could not compile a backward graph, which runs through ATen: {bug!r}", FramejitWarning, 2
+            f"framejit could not compile a backward graph, which runs through ATen: {bug!r}", FramejitWarning, 3
         )
         return compile_for(dataclasses.replace(consumer, compile=interpret))

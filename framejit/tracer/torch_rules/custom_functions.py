@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,28 +13,14 @@ from framejit.support import higher_order
 from framejit.support.type_facts import find_in_mro
 from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles
-from framejit.tracer.protocols import attributes, calls, iteration
+from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import modes, subgraphs
+from framejit.tracer.torch_rules import subgraphs, transformed_functions
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.variables import NONE, Object, TensorValue, TupleValue, Value
 
 _PURPOSE = "`autograd.Function.apply`"
 _ONCE = torch.autograd.function.once_differentiable(len).__code__
-
-
-@contextlib.contextmanager
-def _under(tx: Tracer, wanted: modes.Modes) -> Iterator[None]:
-    before, tx.graph.modes = tx.graph.modes, wanted
-    try:
-        with modes.applied(wanted):
-            yield
-    finally:
-        tx.graph.modes = before
-
-
-def _as_list(tx: Tracer, result: Value) -> list[Value]:
-    return [*map(tx.realize, iteration.unpack(tx, result))] if isinstance(result, TupleValue) else [result]
 
 
 def _forward(tx: Tracer, kind: Value, args: Sequence[Value], needs: list[bool], call: Any) -> tuple[Value, Value]:
@@ -57,12 +42,16 @@ _APPLY = find_in_mro(torch.autograd.Function.__mro__, "apply", None)  # written 
 @handles(getattr(_APPLY, "__func__", _APPLY))
 def _apply(tx: Tracer, kind: Value, /, *args: Value) -> Value:
     graph = tx.graph
+    if graph.derivatives.levels.kinds:
+        return transformed_functions.apply(tx, kind, args)
+    if graph.derivatives.is_in_rule or (graph.scope.private_from is not None and tx.history.runs_subgraphs):
+        raise breaks.DERIVATIVE("it goes through an `autograd.Function` that applies another")
     needs = [isinstance(arg, TensorValue) and graph.example(arg).requires_grad for arg in args]
     if graph.modes.grad and any(needs):
         return _apply_with_backward(tx, kind, args, needs)
-    with _under(tx, graph.modes._replace(grad=False)):
+    with subgraphs.under(tx, graph.modes._replace(grad=False)):
         result, _ = _forward(tx, kind, args, needs, calls.call)
-        outputs = [_passed_on(tx, out) if out in args else out for out in _as_list(tx, result)]
+        outputs = [_passed_on(tx, out) if out in args else out for out in subgraphs.as_list(tx, result)]
     return tx.new_tuple(outputs) if isinstance(result, TupleValue) else outputs[0]
 
 
@@ -79,14 +68,14 @@ def _apply_with_backward(tx: Tracer, kind: Value, args: Sequence[Value], needs: 
     graph = tx.graph
     tensors = [arg for arg in args if isinstance(arg, TensorValue)]
     arguments = [*map(graph.argument, tensors)]
-    with _under(tx, graph.modes._replace(grad=False)), graph.subgraph(_PURPOSE) as forward:
+    with subgraphs.under(tx, graph.modes._replace(grad=False)), graph.subgraph(_PURPOSE) as forward:
         for node in arguments:
             forward.captured.setdefault(node, forward.placeholder("operand", node.meta["example_value"]))
         result, context = _forward(tx, kind, args, needs, subgraphs.call_inside)
         outputs = subgraphs.tensors_of(tx, result)
-        if outputs != _as_list(tx, result):
+        if outputs != subgraphs.as_list(tx, result):
             raise breaks.SUBGRAPH(f"{_PURPOSE} returns something other than tensors")
-        excluded = _as_list(tx, attributes.get_attribute(tx, context, "non_differentiable"))
+        excluded = subgraphs.as_list(tx, attributes.get_attribute(tx, context, "non_differentiable"))
         examples = {out: graph.example(out) for out in outputs}
         differentiable = [out not in excluded and examples[out].dtype.is_floating_point for out in outputs]
         saved = subgraphs.tensors_of(tx, attributes.get_attribute(tx, context, "saved_tensors"))
@@ -100,10 +89,12 @@ def _apply_with_backward(tx: Tracer, kind: Value, args: Sequence[Value], needs: 
     captured = [node for node in forward.captured if node not in arguments]
     parts = subgraphs.close(tx, forward, output_nodes, captured), subgraphs.close(tx, backward, gradients, passed_on)
     node_args = (*parts, arguments, captured, differentiable, len(saved_nodes), is_once)
-    results = [
-        subgraphs.fresh_example(tx, examples[out], flag) for out, flag in zip(outputs, differentiable, strict=True)
-    ]
-    successors = subgraphs.add_call(tx, higher_order.autograd_function, node_args, results)
+    if tx.history.runs_subgraphs:
+        successors = subgraphs.run_call(tx, higher_order.autograd_function, node_args)
+    else:
+        flagged = zip(outputs, differentiable, strict=True)
+        results = [subgraphs.fresh_example(tx, examples[out], flag) for out, flag in flagged]
+        successors = subgraphs.add_call(tx, higher_order.autograd_function, node_args, results)
     for position, output in enumerate(outputs):
         if output.serial >= forward.first_serial and outputs.count(output) == 1:
             successors[position] = graph.replace(output, successors[position])
@@ -127,11 +118,11 @@ def _trace_backward(
     """Traced inside the forward's subgraph, so that what it captures is what the forward must pass on."""
     graph, forward = tx.graph, tx.graph.scope
     no_autocast = tuple((False, dtype) for _, dtype in graph.modes.autocast)
-    with _under(tx, graph.modes._replace(autocast=no_autocast)), graph.subgraph(_PURPOSE) as scope:
+    with subgraphs.under(tx, graph.modes._replace(autocast=no_autocast)), graph.subgraph(_PURPOSE) as scope:
         scope.private_from = forward.first_serial
         incoming = [subgraphs.new_input(tx, subgraphs.fresh_example(tx, output, False)) for output in outputs]
         result = subgraphs.call_inside(tx, function, [context, *incoming])
-        gradients = _as_list(tx, result)
+        gradients = subgraphs.as_list(tx, result)
         wanted = [isinstance(arg, TensorValue) for arg in args] + [False] * (len(gradients) - len(args))
         if len(wanted) != len(gradients) or not all(
             gradient is NONE or (is_wanted and isinstance(gradient, TensorValue))

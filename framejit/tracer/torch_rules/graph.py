@@ -18,7 +18,7 @@ from framejit.guards.sources import Computed, InstanceDict, Item, Slot, Source
 from framejit.shapes import CannotInfer, Inferred, ShapeContext, storage_key
 from framejit.support.nodes import add_call
 from framejit.support.records import Location
-from framejit.torch_internals import dynamo
+from framejit.torch_internals import autograd_state, dynamo
 from framejit.torch_internals.modules import MEMBER_TABLES
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks
@@ -27,6 +27,7 @@ from framejit.tracer.origins import is_users
 from framejit.tracer.policy import History, Policy
 from framejit.tracer.torch_rules.graph_modules import CapturedModule, nameable
 from framejit.tracer.torch_rules.integers import Integers, are_modest_ints
+from framejit.tracer.torch_rules.levels import Derivatives
 from framejit.tracer.torch_rules.modes import Modes
 from framejit.variables import Constant, Object, Scalar, TensorValue, Value
 
@@ -120,6 +121,7 @@ class GraphBuilder:
         self._tx = tx
         self.shapes = ShapeContext()
         self.integers = Integers(self.shapes)
+        self.derivatives = Derivatives()
         self.entry_modes = self.modes = Modes.current()
         self.changes_modes = self.has_left_autocast = False
         self.caches_casts = True
@@ -139,7 +141,7 @@ class GraphBuilder:
 
     def _varies(self, source: Source, part: Any, value: float, patience: int = 1) -> bool:
         policy = self._tx.policy
-        if policy.dynamic is False or not policy.symbolic_sizes:
+        if policy.dynamic is False or not policy.symbolic_sizes or self._tx.history.needs_fixed_sizes:
             return False
         return self._tx.history.variety(source, part, value) > patience or bool(policy.dynamic and _is_argument(source))
 
@@ -165,6 +167,8 @@ class GraphBuilder:
         rank = real.dim()
         if self._follows_state(source, real):
             marked = range(rank)
+        if self._tx.history.needs_fixed_sizes:
+            return [], []
         sizes = [d for d, n in enumerate(real.shape) if self._varies(source, (rank, d), n, patience) or d in marked]
         if real.is_contiguous():
             return sizes, []
@@ -199,6 +203,14 @@ class GraphBuilder:
     def known_tensor(self, example: torch.Tensor) -> TensorValue | None:
         known = self._by_example.get(id(example))
         return known if known is not None and known.example is example else None
+
+    def has_views(self, example: torch.Tensor) -> bool:
+        others = [value.example for value in self._by_example.values() if value.example is not example]
+        return any(other is not None and autograd_state.view_base(other) is example for other in others)
+
+    def input_behind(self, leaf: torch.Tensor) -> TensorValue | None:
+        """The example of an input with a history is made from a leaf on the same storage, which stands for that."""
+        return self._inputs_by_storage.get(storage_key(leaf))
 
     # Numbers
 
@@ -357,6 +369,8 @@ class GraphBuilder:
         self.scope.written += inferred.written
         for example in inferred.written:
             if (written := self._inputs_by_storage.get(storage_key(example))) is not None:
+                if "dual" in self.derivatives.levels.kinds:  # eager may or may not have copied a tangent
+                    raise breaks.DERIVATIVE(f"it writes to `{written.source}` in forward mode")
                 self.written_inputs[written] = None
 
     def _is_in_try(self) -> bool:
@@ -382,6 +396,8 @@ class GraphBuilder:
 
     @contextlib.contextmanager
     def subgraph(self, purpose: str) -> Iterator[Scope]:
+        if self.derivatives.levels.kinds:
+            raise breaks.DERIVATIVE(f"it calls {purpose}")
         self.scope = Scope(self.modes, self._tx.created + 1, purpose)
         self.scopes.append(self.scope)
         try:

@@ -18,8 +18,8 @@ from framejit.shapes import CannotInfer, Inferred, NeedsData
 from framejit.support import higher_order
 from framejit.support.nested import leaves
 from framejit.support.type_facts import C_METHODS, native_base
-from framejit.torch_internals import functions
-from framejit.torch_internals.dispatch import takes_default_device
+from framejit.torch_internals import functions, gradients, transforms
+from framejit.torch_internals.dispatch import needs_static_sizes, takes_default_device
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
@@ -29,7 +29,9 @@ from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import attention_backends
 from framejit.tracer.torch_rules.graph import SYMBOLIC
+from framejit.tracer.torch_rules.levels import call_into_torch, is_wrapped
 from framejit.variables import (
+    FALSE,
     NONE,
     ClassValue,
     Constant,
@@ -144,13 +146,22 @@ def infer(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, V
     def example(value: Value) -> Any:
         return graph.example(value) if isinstance(value, TensorValue) else graph.number_example(value)
 
-    examples = _convert_all(tx, args, kwargs, example)
-    free = graph.shapes.free_numbers([*examples[0], *examples[1].values()])
+    return infer_on_examples(tx, target, *_convert_all(tx, args, kwargs, example))
+
+
+def infer_on_examples(tx: Tracer, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
+    graph = tx.graph
+    free = graph.shapes.free_numbers([*args, *kwargs.values()])
     try:
-        inferred = graph.shapes.run(target, *examples)
+        with graph.derivatives.levels:
+            inferred = graph.shapes.run(target, args, kwargs)
     except NeedsData:
         raise breaks.TENSOR_DATA(f"`{constants.name_of(target)}`") from None
     except CannotInfer as refusal:
+        is_derivative = graph.derivatives.levels.kinds or target is gradients.gradients
+        if is_derivative and needs_static_sizes(refusal.__cause__) and not tx.history.needs_fixed_sizes:
+            tx.history.needs_fixed_sizes = True  # the sizes in question need not be among this call's arguments
+            raise breaks.Retrace from None
         detail = str(refusal.__cause__ or refusal).strip().partition("\n")[0]
         raise breaks.TENSOR_OPERATOR(f"`{constants.name_of(target)}` ({detail[:200]})") from None
     if fixed := [number.hint for number in free if number.is_fixed]:
@@ -193,6 +204,25 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     if (device := tx.graph.default_device) is not None and kwargs.get("device", NONE).type is types.NoneType:
         kwargs = {**kwargs, "device": Constant(device)} if takes_default_device(target) else kwargs
     inferred = infer(tx, target, args, kwargs)
+    if "requires_grad" not in kwargs or not constants.unwrap(tx, kwargs["requires_grad"]):
+        return add_call(tx, target, args, kwargs, inferred)
+    leaf = call_operator(tx, target, args, {**kwargs, "requires_grad": FALSE})
+    assert isinstance(leaf, TensorValue)
+    set_leaf_flag(tx, leaf, True)
+    return leaf
+
+
+def set_leaf_flag(tx: Tracer, tensor: TensorValue, flag: bool) -> None:
+    """`requires_grad_`, of a tensor that the graph has made."""
+    tx.write_to(tensor)
+    args = [tensor, Constant(flag), tx.pin(gradients.ANCHOR)]
+    inferred = infer(tx, gradients.require_gradient, args, {})
+    tensor.node = tx.graph.add_operator(gradients.require_gradient, [*map(tx.graph.argument, args)], {}, inferred)
+    tx.graph.derivatives.leaves.setdefault(tensor, call_into_torch(tx.frames, tx.resumable_depth, tx.step))
+
+
+def add_call(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value], inferred: Inferred) -> Value:
+    """The result of a call that has been inferred, with a node if it needs one."""
     if any(map(_is_free_number, (*args, *kwargs.values()))):
         inferred = inferred._replace(fallible=True)
     results = leaves(inferred.value)
@@ -203,7 +233,7 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
         or (isinstance(result, torch.Tensor) and not tx.graph.known_tensor(result))
         for result in results
     ]
-    if not has_effect and not any(is_new):
+    if not has_effect and not any(is_new) and target is not gradients.gradients:
         return track(tx, inferred.value, None)  # metadata, or a conversion that changes nothing
     fx_args, fx_kwargs = _convert_all(tx, args, kwargs, tx.graph.argument)
     if has_effect or any(result is None or isinstance(result, torch.Tensor) for result in results):
@@ -221,6 +251,7 @@ def get_item(tx: Tracer, tensor: Value, key: Value) -> Value:
 
 def _refuse_internals(tx: Tracer, target: Any, name: str, args: Sequence[Value], kwargs: Mapping[str, Value]) -> None:
     makes_leaf = "requires_grad" in kwargs and constants.unwrap(tx, kwargs["requires_grad"])
+    makes_leaf = makes_leaf and (name == "asarray" or "out" in kwargs or tx.graph.modes.inference)  # of an old tensor
     has_offset = name.startswith("as_strided") and (len(args) > 3 + ("scatter" in name) or "storage_offset" in kwargs)
     if type(target) in C_METHODS and _is_replaced(target):  # the graph would call it by name
         raise breaks.NATIVE_CALL(constants.name_of(target))
@@ -235,7 +266,10 @@ def _is_replaced(method: Any) -> bool:
 
 def _reshape_in_place(tx: Tracer, name: str, tensor: TensorValue, args: Sequence[Value], kwargs: Any) -> Value:
     """Nothing outside the graph has seen this tensor yet, so it can simply become the view."""
-    if tx.graph.example(tensor).requires_grad and not tx.graph.modes.grad:  # a view would lose the history
+    example = tx.graph.example(tensor)
+    shows_another = is_wrapped(tensor) and tx.graph.known_tensor(transforms.unwrapped(example))
+    # A view would lose the history, and would not be a leaf.
+    if shows_another or (example.requires_grad and (example.is_leaf or not tx.graph.modes.grad)):
         raise breaks.TENSOR_INTERNALS(f"Tensor.{name}")
     tx.write_to(tensor)
     view = call_operator(tx, getattr(torch.Tensor, name.removesuffix("_")), [tensor, *args], kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,10 +12,26 @@ import torch
 from framejit.shapes import Inferred, storage_key
 from framejit.tracer import breaks
 from framejit.tracer.builtin import storage
-from framejit.tracer.protocols import calls
+from framejit.tracer.protocols import calls, iteration
 from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules import modes
 from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.operators import infer_on_examples
 from framejit.variables import DictValue, ListValue, Object, Scalar, TensorValue, TupleValue, Value
+
+
+@contextlib.contextmanager
+def under(tx: Tracer, wanted: modes.Modes) -> Iterator[None]:
+    before, tx.graph.modes = tx.graph.modes, wanted
+    try:
+        with modes.applied(wanted):
+            yield
+    finally:
+        tx.graph.modes = before
+
+
+def as_list(tx: Tracer, result: Value) -> list[Value]:
+    return [*map(tx.realize, iteration.unpack(tx, result))] if isinstance(result, TupleValue) else [result]
 
 
 def map_tensors(tx: Tracer, tree: Value, function: Callable[[TensorValue], Value]) -> Value:
@@ -53,11 +70,22 @@ def fresh_example(tx: Tracer, like: torch.Tensor, requires_grad: bool) -> torch.
     example = tx.graph.shapes.fresh_like(like)
     if not requires_grad:
         return example
+    tx.graph.derivatives.stand_ins[id(example)] = example
     with torch.enable_grad():
         derived: torch.Tensor = tx.graph.shapes.run(torch.clone, (example.requires_grad_(),), {}).value
     if layout(derived) != layout(like):
         raise breaks.SUBGRAPH("an operator returns a tensor with gaps or overlaps in its memory")
     return derived
+
+
+def require_real_history(tx: Tracer, leaves: Sequence[torch.Tensor]) -> None:
+    """The history from `fresh_example` leads nowhere, so no derivative can be taken through it."""
+    if tx.graph.derivatives.stand_ins.keys().isdisjoint(map(id, leaves)):
+        return
+    if not tx.history.runs_subgraphs:
+        tx.history.runs_subgraphs = True
+        raise breaks.Retrace
+    raise breaks.DERIVATIVE("it goes through control flow or `flex_attention`")
 
 
 def layout(example: torch.Tensor) -> tuple[Any, ...]:
@@ -112,3 +140,16 @@ def add_call(tx: Tracer, target: Any, args: Sequence[Any], examples: Sequence[to
         tx.graph.tensor(example, tx.graph.add_node(operator.getitem, (node, position), {}, example))
         for position, example in enumerate(examples)
     ]
+
+
+def run_call(tx: Tracer, target: Any, args: Sequence[Any]) -> list[TensorValue]:
+    """Like `add_call`, but the node is run on examples, subgraphs and all, so its results have their real history."""
+
+    def example(node: torch.fx.Node) -> Any:
+        is_subgraph = node.op == "get_attr"
+        return tx.graph.scope.subgraphs[str(node.target)].forward if is_subgraph else node.meta["example_value"]
+
+    inferred = infer_on_examples(tx, target, torch.fx.map_arg(tuple(args), example), {})
+    if any(map(tx.graph.known_tensor, inferred.value)):
+        raise breaks.SUBGRAPH("`autograd.Function.apply` returns one of its arguments")
+    return add_call(tx, target, args, inferred.value)

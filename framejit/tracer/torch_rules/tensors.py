@@ -13,8 +13,9 @@ from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import assignment, attributes
 from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules.derivatives import is_leaf, set_requires_grad
 from framejit.tracer.torch_rules.operators import call_operator
-from framejit.variables import ABSENT, NONE, TRUE, Constant, Scalar, TensorValue, Value
+from framejit.variables import ABSENT, FALSE, NONE, Constant, Scalar, TensorValue, Value
 
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag", "data")
 _METADATA = ("dtype", "device", "layout", "ndim", "requires_grad", "itemsize")
@@ -39,7 +40,7 @@ def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
     if name == "nbytes":
         count = call_operator(tx, TensorBase.numel, [tensor], {})
         return scalars.compute(tx, operator.mul, count, Constant(tx.graph.example(tensor).itemsize))
-    if name in _VIEWS:
+    if name in _VIEWS and not (name == "data" and tx.graph.derivatives.levels.kinds):
         return call_operator(tx, getattr, [tensor, Constant(name)], {})
     if name == "requires_grad" and tensor.source is not None and _may_have_gained_history(tx, tensor):
         raise breaks.Cut(tx.step, runs_instruction=False)
@@ -47,8 +48,10 @@ def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
         return Constant(getattr(tx.graph.example(tensor), name))
     if name in _HISTORY and tensor.source is not None and (name == "grad" or not tx.graph.written_inputs):
         return attributes.read_field(tx, tensor, descriptor)
-    if name in _HISTORY and tensor.source is None and not tx.graph.example(tensor).requires_grad:
+    if name in _HISTORY and tensor.source is None and is_leaf(tx, tensor):
         return constants.wrap(tx, getattr(torch.empty(()), name))
+    if name == "is_leaf" and tensor.source is None:
+        return FALSE
     raise breaks.TENSOR_INTERNALS(f"Tensor.{name}")
 
 
@@ -62,7 +65,7 @@ def _may_have_gained_history(tx: Tracer, tensor: TensorValue) -> bool:
 
 def set_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any, value: Value) -> None:
     name, graph = descriptor.__name__, tx.graph
-    if name == "requires_grad" and value.type is bool and _keeps_flag(tx, tensor, value):
+    if name == "requires_grad" and is_leaf(tx, tensor) and set_requires_grad(tx, tensor, value):
         return
     if name == "grad" and tensor.source is not None and (value is NONE or isinstance(value, TensorValue)):
         pair = [graph.example(t) for t in (tensor, value) if isinstance(t, TensorValue)]
@@ -70,18 +73,6 @@ def set_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any, value: Value
             assignment.set_field(tx, tensor, descriptor, value)
             return
     raise breaks.TENSOR_INTERNALS(f"Tensor.{name} = ...")
-
-
-def _keeps_flag(tx: Tracer, tensor: TensorValue, flag: Value) -> bool:
-    return not tx.graph.example(tensor).requires_grad and not constants.unwrap(tx, flag)
-
-
-@handles(TensorBase.requires_grad_)
-def _requires_grad(tx: Tracer, tensor: Value, /, requires_grad: Value = TRUE) -> Value | None:
-    if not isinstance(tensor, TensorValue):
-        return None
-    is_set = tx.graph.example(tensor).requires_grad and constants.unwrap(tx, requires_grad) is True
-    return tensor if is_set or _keeps_flag(tx, tensor, requires_grad) else None
 
 
 @handles(TensorBase.size)
@@ -156,7 +147,7 @@ for _name in ("__repr__", "__format__", "__array__"):
     handles(vars(torch.Tensor)[_name])(_refusal(breaks.TENSOR_DATA, f"`Tensor.{_name}`"))
 for _function in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
     handles(_function)(_refusal(breaks.TENSOR_INTERNALS, _function.__qualname__))
-for _function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+for _function in (torch.Tensor.backward, torch.autograd.backward):
     handles(_function)(_refusal(breaks.AUTOGRAD, _function.__qualname__))
 
 
