@@ -69,6 +69,13 @@ class OptimizedModule(torch.nn.Module):
         self._framejit_original.__class__ = kind
         vars(object)["__class__"].__set__(self, _wrapper_type(kind))
 
+    def __eq__(self, other: object) -> Any:
+        """A table that is keyed by `named_modules()` must also know the original, which hooks get."""
+        return self._framejit_original == (other._framejit_original if isinstance(other, OptimizedModule) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._framejit_original)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._framejit_original, name)
 
@@ -123,7 +130,17 @@ def _wrapper_metaclass(metaclass: Any) -> Any:
         """The original's type, once the wrapper's is complete."""
         return kind.__bases__[-1] if _wrapper_types.get(id(kind.__bases__[-1])) is kind else kind
 
+    def create(meta: type, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
+        """A class that is derived from a wrapper's type is derived from the original's."""
+        if OptimizedModule in bases:
+            return metaclass.__new__(meta, name, bases, namespace)
+        originals = tuple(base.__bases__[-1] if issubclass(base, OptimizedModule) else base for base in bases)
+        return metaclass(name, originals, namespace, **keywords)
+
     members = {
+        "__new__": create,
+        "__instancecheck__": lambda kind, instance: isinstance(instance, kind.__bases__[-1]),
+        "__subclasscheck__": lambda kind, subclass: issubclass(subclass, kind.__bases__[-1]),
         "__setattr__": lambda kind, name, value: metaclass.__setattr__(shown(kind), name, value),
         "__delattr__": lambda kind, name: metaclass.__delattr__(shown(kind), name),
         "__dict__": property(lambda kind: vars(type)["__dict__"].__get__(shown(kind))),  # for `mock.patch` to restore

@@ -214,3 +214,24 @@ def test_initialisers_and_parametrisations_reach_a_jitted_layer(wrap):
     nn.utils.parametrizations.weight_norm(layer)
     model[0].weight = torch.ones(3, 3)
     return model(X)
+
+
+def test_a_class_derived_from_the_wrappers_type_keeps_its_methods():
+    kind = type(jit(nn.Linear(2, 2)))
+
+    class Doubled(kind):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, x = Doubled(2, 2), torch.ones(2)
+    assert type(model) is Doubled and isinstance(model, kind) and issubclass(Doubled, kind)
+    torch.testing.assert_close(jit(model)(x), 2 * nn.Linear.forward(model, x))
+
+
+def test_a_hook_finds_its_module_in_a_table_made_from_the_wrapper():
+    fast, seen = jit(nn.Sequential(nn.Linear(2, 2))), []
+    names = {module: name for name, module in fast.named_modules()}
+    for module in names:
+        module.register_forward_hook(lambda module, *_: seen.append(names[module]))
+    fast(torch.ones(2))
+    assert seen == ["0", ""]

@@ -157,10 +157,6 @@ class Tracer:
         self.history.awaited.append(Computed(is_done, template=what))
         return breaks.Cut(self.step, runs_instruction=True)
 
-    @property
-    def has_effects(self) -> bool:
-        return bool(self.changed or self.effects or self.graph.written_inputs or self.graph.random)
-
     def drop(self, real: Any) -> None:
         """An outside object has lost a reference. If its end could be noticed, no later code may run ahead of it."""
         parts = real[:_MOST_DROPPED] if type(real) in (list, tuple) else ()

@@ -30,6 +30,10 @@ def _is_unreported(tx: Tracer, filename: str) -> bool:
     return tx.policy.fullgraph or origin_of(filename) is not CodeOwner.USER
 
 
+def _follows_effects(tx: Tracer) -> bool:
+    return bool(tx.changed or tx.effects or tx.graph.written_inputs or tx.graph.random)
+
+
 def _is_imported(name: str) -> bool:
     """Another thread may be in the middle of it."""
     spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
@@ -45,7 +49,7 @@ def import_name(tx: Tracer, name: str, level: int, names: tuple[str, ...] | None
             name = importlib.util.resolve_name("." * level + name, package)
         is_wanted = name in sys.modules or _is_unreported(tx, tx.frame.listing.code.co_filename)
         if is_wanted and not _is_imported(name):
-            if tx.has_effects or name in sys.modules:
+            if _follows_effects(tx) or name in sys.modules:
                 raise tx.run_once(functools.partial(_is_imported, name), f"`{name}` has been imported")
             __import__(name, fromlist=names or ())
     except (ImportError, TypeError):
@@ -92,7 +96,7 @@ def _call_cached(tx: Tracer, function: Object, /, *args: Value, **kwargs: Value)
         return calls.call(tx, attributes.get_attribute(tx, function, "__wrapped__"), args, kwargs)
     if known is None or code is None or not _is_unreported(tx, code.co_filename):
         raise breaks.SIDE_EFFECT(f"{constants.name_of(function.real)}, through its cache,")
-    if tx.has_effects and origin_of(code.co_filename) is not CodeOwner.RUNTIME:
+    if _follows_effects(tx) and origin_of(code.co_filename) is not CodeOwner.RUNTIME:
         is_cached, name = _membership_test(function.real, tuple(kwargs)), constants.name_of(function.real)
         tx.guard(Is(function.source, function.real))  # type: ignore[arg-type]
         if not constants.unwrap(tx, constants.attempt(tx, tx.query, is_cached, *known[2:], template=f"{name} has run")):
