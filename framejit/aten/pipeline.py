@@ -11,7 +11,9 @@ from torch import fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from framejit.aten.autograd.exposed_tensors import Visible
-from framejit.aten.autograd.training import Training
+from framejit.aten.autograd.late import Late
+from framejit.aten.autograd.second_order import Derivatives
+from framejit.aten.autograd.training import Context, Training
 from framejit.aten.record import layouts
 from framejit.aten.record.captured import CapturedRunner
 from framejit.aten.record.collectives import is_under_way
@@ -56,12 +58,12 @@ class _Pipeline:
             visible = Visible(recorder, self._inputs, self._histories, outputs)
             made = {visible.bases.get(alias, alias): None for alias in results}
             seen = [*self._aliases.values(), *made]
-            training = Training(recorder, visible, seen, self._runner.origin_of) if visible.roots else None
+            training = self._training(visible, seen) if visible.roots else None
 
         planner = Planner(memory, values, [alias.storage for alias in self._aliases.values()])
-        planner.take_lone_views(made, training.watched if training else ())
+        planner.take_lone_views(made, training.shared if training else ())
         if training:
-            training.prepare(planner, self._rerun(training))
+            training.prepare(planner, self._rerun(training), range(len(values)))
         planner.run_graph_here()
         if bumps := [at for at, alias in self._aliases.items() for _ in range(autograd_state.version(alias.tensor))]:
             planner.step(_bump_versions, bumps, 0)
@@ -89,7 +91,7 @@ class _Pipeline:
             return recorder.tape.input(example)
         tensor = recorder.input(recorder.shapes.fresh_like(example))
         if real.requires_grad and real.is_leaf:
-            tensor.requires_grad_()
+            tensor.requires_grad_().grad_dtype = real.grad_dtype
         elif real.requires_grad:
             with recorder.recording(), torch.enable_grad():
                 autograd_nodes.graft(recorder.shapes.fresh_like(example).requires_grad_(), tensor)
@@ -112,6 +114,14 @@ class _Pipeline:
         self._module.meta["written_inputs"] = list(written)
         return {storage.initial: storage.value for storage in written.values()}
 
+    def _training(self, visible: Visible, seen: Sequence[Alias]) -> Training:
+        context = Context(self._recorder, Late(self._recorder.tape), self._runner.origin_of, Derivatives)
+        training = Training(context, visible, seen)
+        saved = [self._real_inputs[at] for at, alias in self._aliases.items() if alias in training.checked]
+        if any(tensor.is_inference() for tensor in saved):
+            raise Unrecordable("autograd refuses to save an inference tensor")
+        return training
+
     def _rerun(self, training: Training) -> Rerun:
         tape = self._recorder.tape
         storages = {position: alias.storage for position, alias in self._aliases.items()}
@@ -119,10 +129,12 @@ class _Pipeline:
         unwritten = [position for position, storage in storages.items() if not storage.is_written]
         needed = training.behind_gradients()
         checked = set(ancestry(tape.effects)) if written else set()  # other data could make these fail
-        unsaved = [at for at in unwritten if storages[at].initial in needed and storages[at] not in training.watched]
+        unchecked = [at for at in unwritten if self._aliases[at] not in training.checked]
+        unsaved = [at for at in unchecked if storages[at].initial in needed]
         drawn = [item for value in tape.effects if value.effect for item in leaves(value.example)]
+        module = self._module
         return Rerun(
-            self._module,
+            lambda *inputs: (module.forward(*inputs), {}),
             torch.is_grad_enabled(),
             switches.read(switches.WRITABLE),
             [at for at in self._aliases if self._real_inputs[at].requires_grad],

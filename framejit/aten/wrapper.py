@@ -46,10 +46,11 @@ def _program(
 class Planner:
     """Builds a program of steps over numbered slots, the inputs first. Asking for a slot adds what fills it."""
 
-    def __init__(self, memory: Memory, inputs: Sequence[TapeValue], storages: Iterable[Storage]) -> None:
-        """`storages` are those of the inputs that outputs may share."""
+    def __init__(self, memory: Memory, inputs: Sequence[TapeValue | None], storages: Iterable[Storage]) -> None:
+        """The graph does not take the inputs that are None. `storages` are those of inputs that outputs may share."""
         self.memory = memory
-        self.inputs = {value: slot for slot, value in enumerate(inputs)}
+        self.inputs = {value: slot for slot, value in enumerate(inputs) if value is not None}
+        self.input_count = len(inputs)
         self._input_storages = set(storages)
         self._new_slots = itertools.count(len(inputs))
         self._constants: dict[int, Any] = {}
@@ -67,6 +68,13 @@ class Planner:
         writes = [next(self._new_slots) for _ in range(count)]
         self._steps.append(Step(function, reads, writes))
         return writes
+
+    def give(self, alias: Alias, slot: int) -> None:
+        self._tensors[alias] = slot
+
+    @property
+    def results(self) -> list[TapeValue]:
+        return [value for value, _ in self._results]
 
     def run_graph_here(self) -> None:
         """The compiled graph runs after the steps so far, rather than first."""
@@ -117,13 +125,13 @@ class Planner:
         effects: Collection[TapeValue],
         writes: dict[TapeValue, TapeValue],
     ) -> CompiledGraph:
-        values, slots = [value for value, _ in self._results], list(self._results.values())
-        compiled = compile_values(self.memory.tape, consumer, list(self.inputs), values, effects, writes)
-        if not self._steps and slots == list(outputs):
+        slots = list(self._results.values())
+        compiled = compile_values(self.memory.tape, consumer, list(self.inputs), self.results, effects, writes)
+        if not self._steps and slots == list(outputs) and len(self.inputs) == self.input_count:
             return compiled
         steps = list(self._steps)
-        steps.insert(self._graph_step, Step(compiled, range(len(self.inputs)), slots))
-        return _program(len(self.inputs), self._constants, steps, outputs)
+        steps.insert(self._graph_step, Step(compiled, list(self.inputs.values()), slots))
+        return _program(self.input_count, self._constants, steps, outputs)
 
     def _storage(self, root: Alias) -> int:
         storage = root.storage

@@ -199,7 +199,7 @@ def _has_mask(arguments: Arguments) -> bool:
 
 
 _record("cat cumprod cumsum sort topk", _ON_DEVICE)
-_record("std_mean var_mean", _TOTAL, takes_zeros=True)
+_record("std_mean var_mean", _TOTAL)
 _record("searchsorted", _TOTAL, fails=_is_tensor("sorter"))
 _record("index", _CHECKED, sized_by_data=_has_mask)
 _record("_pack_padded_sequence _padded_dense_to_jagged_forward", _CHECKED, sized_by_data=True)

@@ -10,6 +10,7 @@ import torch
 
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.float_options import STAND_INS
+from framejit.shapes.subclass_paths import require_eagers_path
 from framejit.support.nested import tensors_in
 from framejit.torch_internals import transforms
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
@@ -51,6 +52,7 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         raise NeedsData(f"{function.__name__} reads the lengths of a packed sequence")
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
+    require_eagers_path(function, args, kwargs)
     if not has_exact_python_version(function, args):
         return function(*args, **kwargs)
     if not (function is torch.nn.functional.interpolate and args and has_symbolic_sizes(args[0])):

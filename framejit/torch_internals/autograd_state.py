@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ for _device in ("CUDA", "XPU", "MPS", "HPU", "PrivateUse1"):
     _AUTOCAST_KEYS = _AUTOCAST_KEYS.add(getattr(torch._C.DispatchKey, f"Autocast{_device}"))
 
 set_grad_enabled = torch._C._set_grad_enabled
+without_autocast = torch._C._DisableAutocast
 inference_mode = torch._C._InferenceMode  # quicker to enter than the public one
 
 
@@ -43,10 +43,6 @@ def below_autograd(function: Callable[..., tuple[Any, ...]]) -> Callable[..., tu
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
-
-
-# Like autograd when it saves a tensor, it refuses one that was made in inference mode.
-saved_version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def bump_versions(tensors: Iterable[torch.Tensor]) -> None:
@@ -75,6 +71,15 @@ def view_restriction(tensor: torch.Tensor) -> Any:
     return kind if kind.name in ("MULTI_OUTPUT_NODE", "IN_CUSTOM_FUNCTION") else None
 
 
+def refuses_write(tensor: torch.Tensor) -> bool:
+    """Whether autograd raises for a write that gives this tensor a new history."""
+    if not tensor._is_view():
+        return tensor.requires_grad and tensor.is_leaf
+    base = view_base(tensor)
+    is_special = _C._autograd._get_creation_meta(tensor).name != "DEFAULT"
+    return is_special or (tensor.requires_grad and (base.is_leaf or tensor.is_leaf))
+
+
 def restrict_view(view: torch.Tensor, restriction: Any) -> torch.Tensor:
     if view._is_view():  # in inference mode it may not be
         _C._autograd._set_creation_meta(view, restriction)
@@ -84,6 +89,10 @@ def restrict_view(view: torch.Tensor, restriction: Any) -> torch.Tensor:
 def backward_is_transformed() -> bool:
     """Whether the backward pass now running is itself differentiated, in either mode, or is inside functorch."""
     return torch.is_grad_enabled() or forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
+
+
+def backward_only_creates_graph() -> bool:
+    return torch.is_grad_enabled() and forward_ad._current_level < 0 and not _C._are_functorch_transforms_active()
 
 
 @contextlib.contextmanager
@@ -108,21 +117,39 @@ def gradient_shapes(node: Any) -> list[tuple[Sequence[Any], torch.dtype]]:
     return [(metadata.shape, metadata.dtype) for metadata in node._input_metadata]
 
 
+def is_custom(node: Any) -> bool:
+    """Whether an autograd node's backward is written in Python."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def saved_tensors(node: Any) -> list[torch.Tensor] | None:
+    """Those whose versions an autograd node checks. None for a write through a view, whose node does not tell."""
+    kind: type = type(node)
+    if kind.__name__ == "CopySlices":
+        return None
+    names = ("_raw_saved_tensors",) if is_custom(node) else _saved_names(kind)
+    found = [getattr(node, name) for name in names]
+    saved = [item.data for part in found for item in (part if isinstance(part, list | tuple) else [part])]
+    return [tensor for tensor in saved if tensor is not None]
+
+
 def saves_tensors(node: Any) -> bool:
     """Whether an autograd node runs only once, unless the graph is retained."""
-    if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return bool(node._raw_saved_tensors)
-    kind: type = type(node)
-    return _has_saved_tensors(kind)
+    return (saved := saved_tensors(node)) is None or len(saved) > 0
 
 
 @functools.cache
-def _has_saved_tensors(kind: type) -> bool:
-    return kind.__name__ == "CopySlices" or any(name.startswith("_raw_saved_") for name in vars(kind))
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in vars(kind) if name.startswith("_raw_saved_")]
 
 
-def has_saved_tensor_hooks() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+def saved_argument(node: Any, name: str) -> Any:
+    """What an autograd node keeps of its operator's call, by the name in the schema, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+# The pair of hooks that packs and unpacks saved tensors now, or None.
+saved_tensor_hooks: Callable[[], Any] = functools.partial(_C._autograd._top_saved_tensors_default_hooks, False)
 
 
 def has_saved_tensor_hooks_installed() -> bool:

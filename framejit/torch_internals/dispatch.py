@@ -48,6 +48,16 @@ def paused(mode: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Takes off the user's dispatch and function modes."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(without_torch_function())
+        while torch._C._len_torch_dispatch_stack():
+            stack.callback(torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack(None))
+        yield
+
+
+@contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
     try:

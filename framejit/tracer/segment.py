@@ -70,7 +70,7 @@ class Segment:
 
 
 def _guards(tx: Tracer) -> list[Guard]:
-    return [*tx.all_guards(), *tx.graph.shape_guards()]
+    return [*tx.all_guards(), *tx.graph.shape_guards(), *tx.graph.gradient_guards()]
 
 
 def describe(graph_break: GraphBreak, stack: Sequence[Location]) -> Break:

@@ -92,7 +92,7 @@ def test_tensors_that_no_other_gradient_can_use_are_freed():
     x, weight = (torch.randn(3, 3, requires_grad=True) for _ in range(2))
     (loss,) = compiled(lambda x, weight: (x @ weight).sin().sum(), x, weight)(x, weight)
     grad(loss, x)
-    assert (loss.grad_fn.saved.tensors, loss.grad_fn.saved.snapshot) == ((), None)
+    assert (loss.grad_fn.saved.tensors, loss.grad_fn.saved.history) == ([], ())
 
 
 def test_many_routes():
@@ -126,12 +126,12 @@ def test_second_derivative_sees_the_strides_that_the_forward_saw():
     assert_close(grad(y.sum(), x, create_graph=True)[0], 2 * x.cos())
 
 
-def test_second_derivative_never_uses_a_new_value_of_a_large_input():
+def test_second_derivative_uses_the_old_value_of_a_large_input():
     x, bias = torch.randn(5000, requires_grad=True), torch.randn(5000)
     (y,) = compiled(lambda x, bias: (x + bias).sin(), x, bias)(x, bias)
+    expected = (x + bias).cos()
     bias.add_(1)
-    with pytest.raises(RuntimeError, match="runs again from its inputs"):
-        grad(y.sum(), x, create_graph=True)
+    assert_close(grad(y.sum(), x, create_graph=True)[0], expected)
 
 
 def test_what_is_kept_for_later_routes_holds_no_input():

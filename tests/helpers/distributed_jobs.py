@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import framejit
-from framejit.aten.run import autograd_nodes
+from framejit.aten.run import stage_node
 
 
 def network():
@@ -50,7 +50,7 @@ def jit_outside_ddp():
 
 
 def buckets_overlap_the_backward():
-    original = autograd_nodes.Compiled.backward
+    original = stage_node.Compiled.backward
 
     def noting_backward(ctx, *tangents):
         events.append("stage")
@@ -60,7 +60,7 @@ def buckets_overlap_the_backward():
         events.append("bucket")
         return allreduce_hook(group, bucket)
 
-    autograd_nodes.Compiled.backward = noting_backward
+    stage_node.Compiled.backward = noting_backward
     for inner, outer in ((framejit.jit, lambda module: module), (lambda module: module, framejit.jit)):
         framejit.reset()
         model = DistributedDataParallel(inner(network()), bucket_cap_mb=4096 / 2**20)
@@ -70,7 +70,7 @@ def buckets_overlap_the_backward():
             events = []
             train(model, steps=1)
         assert "stage" in events[events.index("bucket") :], events
-    autograd_nodes.Compiled.backward = staticmethod(original)
+    stage_node.Compiled.backward = staticmethod(original)
 
 
 def sharded(model):

@@ -65,9 +65,9 @@ def test_saved_tensors():
         False,
         True,
     ]
-    assert not autograd_state.has_saved_tensor_hooks()
+    assert not autograd_state.saved_tensor_hooks()
     with torch.autograd.graph.save_on_cpu():
-        assert autograd_state.has_saved_tensor_hooks()
+        assert autograd_state.saved_tensor_hooks()
 
 
 def test_what_a_backward_pass_wants():

@@ -21,7 +21,11 @@ class Visible:
     """Outputs that share memory are made as real views of their base, so that writing to one is seen by the others."""
 
     def __init__(
-        self, recorder: Recorder, inputs: Sequence[Any], histories: Mapping[int, GradientEdge], outputs: Sequence[Any]
+        self,
+        recorder: Recorder,
+        inputs: Sequence[Any],
+        histories: Mapping[int, GradientEdge],
+        outputs: Sequence[Any],
     ) -> None:
         """`histories` holds the edges that the inputs which are not leaves had before the graph ran."""
         self._recorder = recorder
@@ -38,6 +42,13 @@ class Visible:
         self._add_outputs(outputs)
         if self.roots:
             self._add_inputs(tensors, histories)
+
+    def add_earlier(self, edge: Edge, example: torch.Tensor, slot: int) -> None:
+        """Gradients also end at this tensor of the graph that this one is a derivative of."""
+        self.inputs[edge], self.places[edge] = example, Place("earlier", slot)
+
+    def example(self, edge: Edge) -> torch.Tensor:
+        return self.inputs[edge] if edge in self.inputs else (self.roots.get(edge) or self.views[edge]).tensor
 
     def gradient_parent(self, view: Alias) -> Alias:
         """The nearest visible tensor that a view's gradient goes to. After a write, that is its base."""

@@ -1,32 +1,33 @@
-"""What a stage's backward does when only some gradients are wanted: like eager's, it leaves the other paths alone."""
+"""What a stage's backward does when only some gradients are wanted or given. Like eager's, it skips the other paths."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from framejit.aten.autograd.backward import Backward
+from framejit.aten.autograd.late import Guarded, Late
 from framejit.aten.autograd.stages import Edge, Node, Stage
+from framejit.aten.record import layouts
 from framejit.aten.record.functionalization import Alias, Storage
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, ancestry
-from framejit.aten.run.autograd_nodes import EVERYTHING, Route
 from framejit.aten.run.deferred import Deferred
 from framejit.aten.run.interpreter import interpret
+from framejit.aten.run.stage_node import Forms, Route
 from framejit.aten.wrapper import Planner
+from framejit.operators import facts_of_node
 from framejit.support.backend_contract import CompiledGraph
 from framejit.torch_internals import autograd_state
 
 # A loop over `autograd.grad(loss, parameter)` asks for a new route each time, and runs each just once.
-_MOST_COMPILED_ROUTES = 3
+_MOST_COMPILED_ROUTES = {"partial": 3, "variant": 6}
 _MOST_KEPT_ROUTES = 64
 
 
@@ -83,79 +84,135 @@ class Saved:
     """What a stage takes from the forward."""
 
     tensors: Mapping[TapeValue, int]  # their positions
-    watched: Mapping[Storage, int]  # the positions of those that the user could write to
+    shared: Mapping[Alias, int]  # the positions of those that the user could write to
+    count: int
     numbers: Sequence[TapeValue]
 
 
 class Routes:
+    """A stage's whole route, and the others that backward passes turn out to need.
+
+    A partial route is a slice of the whole one. A variant is recorded anew, for tangents that are missing or are laid
+    out in another way: zeros for a missing one could turn into NaN, or give a gradient where eager gives None.
+    """
+
     def __init__(
         self,
         recorder: Recorder,
+        backward: Backward,
         paths: Paths,
         stage: Stage,
-        ends: tuple[Sequence[torch.Tensor], Sequence[Edge]],
+        ends: tuple[Sequence[Edge], Sequence[Edge]],
         saved: Saved,
-        lock: AbstractContextManager[Any],
+        late: Late,
     ) -> None:
-        """`ends` are the stage's tangents and sources. Stages that are cut from one tape share a lock."""
-        self._recorder, self._paths, self._stage, self._saved, self._lock = recorder, paths, stage, saved, lock
-        self._tangents, self._sources = ends
-        self._saving = union(
-            1 << bit
-            for bit, node in enumerate(stage.nodes)
-            if stage.reads_of([node]) or autograd_state.saves_tensors(node)
-        )
-        self.spent = union(1 << bit for bit, node in enumerate(stage.nodes) if node in recorder.spent)
-        self.spends = [paths.above(stage, edge) & self._saving for edge in self._sources]
-        self._exits = tuple(edge for edge in self._sources if edge in stage.gradients)
-        self._partial: dict[tuple[Edge, ...], Route] = {}
-        # With symbolic sizes the compiler may add guards, and those are collected when the forward is compiled.
-        self._has_symbols = recorder.tape.numbers.has_symbols
-        self.whole = self._route(self._exits, recorder.consumer, is_deferred=not self._has_symbols)
+        """`ends` are the stage's entries and sources."""
+        self._recorder, self._backward, self._paths, self._late = recorder, backward, paths, late
+        self._stage, self.saved = stage, saved
+        self.entries, self.sources = ends
+        self._exits = tuple(edge for edge in self.sources if edge in stage.gradients)
+        self._saving = self._bits(autograd_state.saves_tensors)
+        self.spent = self._bits(recorder.spent.__contains__)
+        using = self._saving | self._bits(lambda node: bool(stage.reads[node]))
+        self.spends = {path & self._saving for edge in self._exits if (path := paths.above(stage, edge)) & using}
+        self.forms = tuple(layouts.form_of(stage.tangents[edge]) for edge in self.entries)
+        self._routes: dict[tuple[tuple[Edge, ...], Forms | None], Guarded[Route]] = {}
+        self._counts: Counter[str] = Counter()
+        self.whole = self._route(stage, self._exits, self.forms, recorder.consumer)
 
-    def towards(self, wanted: int) -> Route:
-        """The route to some visible edges."""
+    def towards(self, wanted: int, forms: Forms | None, numbers: Sequence[Any]) -> Route:
+        """The route to some visible edges, for tangents of these forms, or else of the usual ones."""
         exits = tuple(edge for edge in self._exits if self._paths.reach(edge) & wanted)
+        if forms is not None:
+            usual = self.towards(wanted, None, numbers)
+            forms = self._with_harmless_zeros(forms)
+            return usual if forms == usual.forms else self._find(exits, forms).given(numbers) or usual
         if len(exits) == len(self._exits):
             return self.whole
-        with self._lock:
-            if (route := self._partial.get(exits)) is None:
-                consumer = self._recorder.consumer
-                if self._has_symbols or len(self._partial) >= _MOST_COMPILED_ROUTES:
-                    consumer = dataclasses.replace(consumer, compile=interpret)
-                route = self._route(exits, consumer, is_deferred=True)
-                if len(self._partial) < _MOST_KEPT_ROUTES:
-                    self._partial[exits] = route
-            return route
+        return self._find(exits, None).given(numbers) or self._with_checks(self.whole, exits)
 
-    def _route(self, exits: Collection[Edge], consumer: Consumer, is_deferred: bool) -> Route:
-        stage, saved, memory = self._stage, self._saved, self._recorder.memory
-        is_whole = len(exits) == len(self._exits)
-        nodes = stage.nodes if is_whole else self._paths.nodes(stage, exits)
-        aliases = {edge: memory.alias(tensor) for edge in exits if (tensor := stage.gradients[edge]) is not None}
-        effects = stage.effects_of(nodes)
-        used = ancestry([*map(memory.read, aliases.values()), *effects], {*saved.tensors, *saved.numbers})
-        tensors = [value for value in used if value in saved.tensors]
-        finish = self._plan(aliases, [*tensors, *saved.numbers], effects)
-        return Route(
-            Deferred(finish, consumer, self._lock) if is_deferred else finish(consumer),
-            [saved.tensors[value] for value in tensors],
-            [saved.watched[storage] for storage in stage.reads_of(nodes) if storage in saved.watched],
-            self._saving & (EVERYTHING if is_whole else union(self._paths.above(stage, edge) for edge in exits)),
+    def _bits(self, condition: Callable[[Node], bool]) -> int:
+        return union(1 << bit for bit, node in enumerate(self._stage.nodes) if condition(node))
+
+    def _with_harmless_zeros(self, forms: Forms) -> Forms:
+        """Eager itself takes zeros for the unused results of `split`, say."""
+        present = {node for (node, _), form in zip(self.entries, forms, strict=True) if form is not None}
+        takes_zeros = {node for node in present if facts_of_node(node).takes_zeros}
+        return tuple(
+            usual if form is None and node in takes_zeros else form
+            for (node, _), form, usual in zip(self.entries, forms, self.forms, strict=True)
         )
 
+    def _find(self, exits: tuple[Edge, ...], forms: Forms | None) -> Guarded[Route]:
+        with self._late.lock:
+            if (route := self._routes.get((exits, forms))) is None:
+                kind, consumer = "partial" if forms is None else "variant", self._recorder.consumer
+                self._counts[kind] += 1
+                if self._counts[kind] > _MOST_COMPILED_ROUTES[kind]:
+                    consumer = dataclasses.replace(consumer, compile=interpret)
+                route = self._late.make(lambda: self._new_route(exits, forms, consumer), self.saved.numbers)
+                if forms is not None or self._counts[kind] <= _MOST_KEPT_ROUTES:
+                    self._routes[exits, forms] = route
+            return route
+
+    def _new_route(self, exits: Collection[Edge], forms: Forms | None, consumer: Consumer) -> Route:
+        stage = self._stage
+        if forms is None:
+            nodes = set(self._paths.nodes(stage, exits))
+            forms = tuple(form if at[0] in nodes else None for at, form in zip(self.entries, self.forms, strict=True))
+            return self._route(stage, exits, forms, consumer)
+        first_new = len(self._recorder.tape.values)
+        tangents = {
+            edge: self._backward.tangent(stage.tangents[edge], form)
+            for edge, form in zip(self.entries, forms, strict=True)
+            if form is not None
+        }
+        variant = self._backward.record_part(stage.nodes, tangents)
+        results = [*map(self._recorder.memory.read, self._gradients(variant, exits).values())]
+        given = {*self.saved.tensors, *self.saved.numbers}
+        self._late.require_computable([*results, *variant.effects_of(stage.nodes)], given, first_new)
+        return self._route(variant, exits, forms, consumer)
+
+    def _gradients(self, stage: Stage, exits: Collection[Edge]) -> dict[Edge, Alias]:
+        alias = self._recorder.memory.alias
+        return {edge: alias(tensor) for edge in exits if (tensor := stage.gradients.get(edge)) is not None}
+
+    def _nodes(self, exits: Collection[Edge]) -> list[Node]:
+        return self._stage.nodes if len(exits) == len(self._exits) else self._paths.nodes(self._stage, exits)
+
+    def _route(self, stage: Stage, exits: Collection[Edge], forms: Forms, consumer: Consumer) -> Route:
+        saved, memory = self.saved, self._recorder.memory
+        gradients, effects = self._gradients(stage, exits), stage.effects_of(self._nodes(exits))
+        used = ancestry([*map(memory.read, gradients.values()), *effects], {*saved.tensors, *saved.numbers})
+        tensors = [value for value in used if value in saved.tensors]
+        taken = [edge for edge, form in zip(self.entries, forms, strict=True) if form is not None]
+        tangents = [memory.alias(stage.tangents[edge]).storage for edge in taken]
+        finish = self._plan(tangents, gradients, [*tensors, *saved.numbers], effects)
+        # With symbolic sizes the compiler may add guards, and those have to be known now.
+        has_symbols = self._recorder.tape.numbers.has_symbols
+        backward = finish(consumer) if has_symbols else Deferred(finish, consumer, self._late.lock)
+        return self._with_checks(Route(backward, forms, [saved.tensors[value] for value in tensors], (), 0), exits)
+
+    def _with_checks(self, route: Route, exits: Collection[Edge]) -> Route:
+        nodes, shared = self._nodes(exits), self.saved.shared
+        watches = [shared[counter] for counter in self._stage.checks_of(nodes) if counter in shared]
+        return route._replace(watches=watches, spends=self._saving & self._bits(set(nodes).__contains__))
+
     def _plan(
-        self, gradients: Mapping[Edge, Alias], saved: Sequence[TapeValue], effects: Collection[TapeValue]
+        self,
+        tangents: Sequence[Storage],
+        gradients: Mapping[Edge, Alias],
+        saved: Sequence[TapeValue],
+        effects: Collection[TapeValue],
     ) -> Callable[[Consumer], CompiledGraph]:
         memory = self._recorder.memory
-        storages = [memory.alias(tangent).storage for tangent in self._tangents]
-        inputs = [*(storage.initial for storage in storages), *saved]
-        planner = Planner(memory, inputs, [storage for storage in storages if not storage.is_written])
+        inputs = [*(storage.initial for storage in tangents), *saved]
+        planner = Planner(memory, inputs, [storage for storage in tangents if not storage.is_written])
         planner.take_lone_views(dict.fromkeys(gradients.values()))
         nothing = planner.constant(None)
 
         def slot(alias: Alias) -> int:
             return planner.tensor(alias) if alias.root.has_own_layout else planner.result(memory.read(alias))
 
-        outputs = [slot(gradients[edge]) if edge in gradients else nothing for edge in self._sources]
+        outputs = [slot(gradients[edge]) if edge in gradients else nothing for edge in self.sources]
         return functools.partial(planner.finish, outputs=outputs, effects=effects, writes={})

@@ -29,8 +29,13 @@ def choose_saved(
     free: Collection[TapeValue],
     copied: Collection[TapeValue],
     is_fused: Callable[[OpOverload], bool],
+    given: Collection[TapeValue] = (),
 ) -> set[TapeValue]:
-    """`free` values stay in memory anyway. `copied` ones do too, but may be overwritten before the backward runs."""
+    """`copied` values stay in memory anyway, but may be overwritten before the backward runs.
+
+    `free` ones are read as they are by then, as in eager, so nothing is computed from them again. The forward has no
+    way to compute the `given` ones.
+    """
     needed = {operand for value in backward for operand in value.operands if operand in in_forward}
     needed.update(value for value in backward if value in in_forward)
     unfused = [
@@ -40,16 +45,20 @@ def choose_saved(
 
     network = _Network()
     depth: dict[TapeValue, int] = {}  # of the values that may be computed again
-    forward = ancestry(needed)
+    forward = ancestry(needed, given)
     for value in forward:
         length = max((depth.get(operand, 0) for operand in value.operands), default=0)
-        if value.is_view or _is_checkpointed(value, depth):
+        if value in given:
+            recompute_cost = math.inf
+        elif value.is_view or _is_checkpointed(value, depth):
             depth[value], recompute_cost = length, 0.0
+        elif any(operand.base in free for operand in value.operands):
+            recompute_cost = math.inf
         elif _is_cheap(value, is_fused) and value not in in_memory and length < _LONGEST_RECOMPUTED_CHAIN:
             depth[value], recompute_cost = length + 1, _bytes(value) // _RECOMPUTE_SHARE
         else:
             recompute_cost = math.inf
-        if value in free:
+        if value in free or value.constant is not None or (value in given and value not in copied):
             save_cost = 0.0
         elif value in depth and (value.is_view or value.origin.checkpoint is not None):
             save_cost = math.inf

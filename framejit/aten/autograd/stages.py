@@ -8,15 +8,16 @@ tensors are freed, and gradients are delivered, as the backward pass goes.
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from framejit.aten.record import layouts
-from framejit.aten.record.functionalization import Storage
+from framejit.aten.record.functionalization import Alias, Storage
 from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable
 from framejit.operators import Cost, facts_of_node
 from framejit.torch_internals import autograd_state
@@ -35,13 +36,17 @@ class Stage:
     tangents: dict[Edge, torch.Tensor] = field(default_factory=dict)  # the gradients that it takes
     gradients: dict[Edge, torch.Tensor | None] = field(default_factory=dict)  # those that it passes on
     effects: dict[Node, list[TapeValue]] = field(default_factory=dict)
-    reads: dict[Node, set[Storage]] = field(default_factory=dict)  # of the forward's storages
+    reads: dict[Node, set[Alias]] = field(default_factory=dict)  # of the forward's tensors
+    checks: dict[Node, set[Alias]] = field(default_factory=dict)  # the version counters of those that it saved
 
     def effects_of(self, nodes: Iterable[Node]) -> list[TapeValue]:
         return [effect for node in nodes for effect in self.effects.get(node, ())]
 
     def reads_of(self, nodes: Iterable[Node]) -> set[Storage]:
-        return {storage for node in nodes for storage in self.reads.get(node, ())}
+        return {alias.storage for node in nodes for alias in self.reads.get(node, ())}
+
+    def checks_of(self, nodes: Iterable[Node]) -> set[Alias]:
+        return {counter for node in nodes for counter in self.checks.get(node, ())}
 
 
 def split_into_stages(
@@ -49,28 +54,31 @@ def split_into_stages(
     inputs: Mapping[Edge, torch.Tensor],
     views: Mapping[Edge, Edge],
     origin_of: Callable[[Node], NodeContext],
+    keeps_order: bool = False,
 ) -> list[Stage]:
     """The stages, each after those that it passes gradients to.
 
-    `views` are edges whose gradient goes, by nodes that are not compiled, to a root or an input.
+    `views` are edges whose gradient goes, by nodes that are not compiled, to a root or an input. With `keeps_order` the
+    nodes run in eager's order, which takes more stages.
     """
     upstream = _discover(roots, inputs, views)
     leads_to = defaultdict(int, {node: 1 << bit for bit, (node, _) in enumerate(roots)})  # sets of roots, as bits
-    regions = defaultdict(list)
-    for node in _in_running_order(upstream):
-        regions[leads_to[node]].append(node)
+    nodes = _in_running_order(upstream)
+    for node in nodes:
         for other in upstream[node]:
             leads_to[other] |= leads_to[node]
+    if not keeps_order:
+        nodes.sort(key=lambda node: (leads_to[node].bit_count(), leads_to[node]))
     delivered = {node: _delivered_bytes(node, inputs) for node in upstream}
     weights = {node: delivered[node] + _taken_bytes(node) for node in upstream}
     most_weight = max(_LEAST_STAGE_BYTES, sum(weights.values()) // _MOST_STAGES)
     most_delivered = autograd_state.gradient_bucket_bytes() or most_weight
 
     stages: list[Stage] = []
-    for key in sorted(regions, key=int.bit_count):
+    for _, region in itertools.groupby(nodes, leads_to.__getitem__):
         stages.append(Stage())
         weight = delivery = 0
-        for node in regions[key]:
+        for node in region:
             # Before a heavy node every gradient is in memory anyway, so a cut there costs no fusion.
             if (weight >= most_weight or delivery >= most_delivered) and facts_of_node(node).cost is Cost.HEAVY:
                 block = origin_of(node).checkpoint
@@ -82,12 +90,15 @@ def split_into_stages(
     return stages[::-1]
 
 
-def require_zeros_for_none(stage: Stage) -> None:
-    """A stage takes zeros for a gradient that is missing. Eager's `svd` leaves out its term, which may be NaN."""
-    for node, count in Counter(node for node, _ in stage.tangents).items():
-        is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)  # autograd gives it zeros too
-        if count > 1 and not (is_custom or facts_of_node(node).takes_zeros):
-            raise Unrecordable(f"the results of {node.name()} may be differentiated separately")
+def reorders_effects(stages: Sequence[Stage]) -> bool:
+    """Whether custom backwards that draw random numbers, or the like, would run in another order than in eager."""
+    numbers = [
+        autograd_state.sequence_number(node)
+        for stage in reversed(stages)
+        for node in stage.nodes
+        if autograd_state.is_custom(node) and any(value.effect for value in stage.effects_of([node]))
+    ]
+    return numbers != sorted(numbers, reverse=True)
 
 
 def _discover(roots: Collection[Edge], inputs: Collection[Edge], views: Mapping[Edge, Edge]) -> dict[Node, list[Node]]:

@@ -3,51 +3,67 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from framejit.aten.autograd.backward import record_backward
+from framejit.aten.autograd.backward import Backward
 from framejit.aten.autograd.exposed_tensors import Visible
+from framejit.aten.autograd.late import Late
 from framejit.aten.autograd.partial_backward import Paths, Routes, Saved
 from framejit.aten.autograd.partition import choose_saved
-from framejit.aten.autograd.stages import Edge, Node, Stage, require_zeros_for_none, split_into_stages
+from framejit.aten.autograd.stages import Edge, Node, Stage, reorders_effects, split_into_stages
 from framejit.aten.record import layouts
 from framejit.aten.record.functionalization import Alias, Storage
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable, ancestry
 from framejit.aten.run import autograd_nodes
-from framejit.aten.run.rerun import Rerun, Snapshot
+from framejit.aten.run.rerun import Gradients, Place, Rerun, Snapshot
+from framejit.aten.run.stage_node import CompiledStage
 from framejit.aten.wrapper import Planner
 from framejit.torch_internals import autograd_state
 
 
+class Context(NamedTuple):
+    """What a graph is planned in. The last two are for a derivative of another graph."""
+
+    recorder: Recorder
+    late: Late
+    origin_of: Callable[[Node], NodeContext]
+    derivatives: Callable[[Training, Stage], Any]  # gives `CompiledStage.derivative`
+    given: Collection[TapeValue] = ()  # the values that the other graph has saved
+    custom_nodes: Collection[Node] = ()
+
+
+class Attached(NamedTuple):
+    compiled: CompiledStage
+    routes: Routes
+    stand_ins: Sequence[Edge]  # the visible tensors, other than inputs, whose history its node can pass on
+
+
 class Training:
-    def __init__(
-        self, recorder: Recorder, visible: Visible, seen: Collection[Alias], origin_of: Callable[[Node], NodeContext]
-    ) -> None:
+    def __init__(self, context: Context, visible: Visible, seen: Collection[Alias]) -> None:
         """Record the backward and partition it. `seen` are the inputs and outputs."""
-        self._recorder, self._visible = recorder, visible
-        self._lock = threading.Lock()
+        self.context, self.visible = context, visible
+        self._recorder = recorder = context.recorder
         self._forward = set(recorder.tape.values)
-        views = {edge: visible.edges[visible.bases[alias]] for edge, alias in visible.views.items()}
-        stages = split_into_stages(visible.roots, visible.inputs, views, origin_of)
-        roots = {edge: alias.tensor for edge, alias in visible.roots.items()}
-        record_backward(recorder, stages, roots, visible.inputs, views, origin_of)
-        for stage in stages:
-            require_zeros_for_none(stage)
-        self._stages = [stage for stage in stages if stage.tangents]
-        self._paths = Paths(self._stages, visible.places)
-        self._reads = {storage for stage in self._stages for storage in stage.reads_of(stage.nodes)}
+        self.backward = Backward(recorder, visible, context.origin_of, context.custom_nodes)
+        self.stages = [stage for stage in self._recorded_stages() if stage.tangents]
+        self.paths = Paths(self.stages, visible.places)
+        self._reads = {storage for stage in self.stages for storage in stage.reads_of(stage.nodes)}
         self._effects = [value for value in recorder.tape.effects if value.effect]
 
-        # Eager refuses a backward once a tensor that it saved has been written to. So each stage saves those of the
-        # user's tensors that eager's nodes would, and no others: of the others it saves copies.
+        # Eager's backward reads the user's tensors as they are by then, and refuses if one that it saved has been
+        # written to. So each stage keeps those of them that eager's nodes would, and of the others it saves copies.
         self._roots = {alias.storage: alias.root for alias in seen}
-        self.watched = self._reads & self._roots.keys()
+        self._counters = {alias.counter for alias in seen}
+        self.checked = self._counters & {counter for stage in self.stages for counter in stage.checks_of(stage.nodes)}
+        self.shared = (self._reads & self._roots.keys()) | {counter.storage for counter in self.checked}
         self._saved = self._partition()
+        self.attached: dict[Stage, Attached] = {}
         self._slots: dict[Edge, int] = {}  # of the real tensors that have these edges
+        self._stand_ins: dict[Edge, int] = {}
         self._tensors: dict[Alias, int] = {}  # that have their history
         self._reach: dict[Node, dict[Edge, None]] = {}  # the visible edges that a node's gradients first come to
 
@@ -56,33 +72,54 @@ class Training:
         values = [storage.value for storage in (self._reads if reads is None else reads)]
         return set(ancestry([*values, *self._effects]))
 
-    def prepare(self, planner: Planner, rerun: Rerun) -> None:
-        """Add the steps that come before the compiled forward."""
-        self._rerun, self._inputs = rerun, planner.inputs
-        for edge, tensor in self._visible.inputs.items():
-            alias, slot = self._recorder.memory.alias(tensor), self._visible.places[edge].position
-            if self._visible.edges[alias] == edge:
+    def needed_inputs(self, reads: Collection[Storage] | None = None) -> set[int]:
+        behind = self.behind_gradients(reads)
+        return {position for value, position in self._inputs.items() if value in behind}
+
+    def prepare(self, planner: Planner, rerun: Rerun, held: Sequence[int]) -> None:
+        """Add the steps that come before the compiled forward. A snapshot is taken of the `held` slots."""
+        self.rerun, self._inputs, self.input_count = rerun, planner.inputs, len(held)
+        places = self.visible.places
+        if written := [place.position for place in places.values() if place.kind == "written input"]:
+            planner.step(autograd_nodes.require_writable, written, 0)
+        for edge, tensor in self.visible.inputs.items():
+            alias, (kind, slot) = self._recorder.memory.alias(tensor), places[edge]
+            if kind == "earlier":
+                self._slots[edge] = slot
+            elif self.visible.edges[alias] == edge:
                 self._slots[edge] = self._tensors[alias] = slot
-            else:
-                (self._slots[edge],) = planner.step(autograd_nodes.before_overwriting, [slot])
-        (self._snapshot,) = planner.step(rerun.snapshot, range(len(planner.inputs)))
+            else:  # `rebase` is going to replace its history
+                (self._slots[edge],) = planner.step(autograd_nodes.stand_in, [slot])
+        (self._snapshot,) = planner.step(rerun.snapshot, held)
 
     def attach(self, planner: Planner) -> None:
         """Add the steps that give the results their history."""
-        for stage in self._stages:
+        for stage in self.stages:
             self._attach_stage(planner, stage)
 
+    def places(self, edges: Sequence[Edge], wanted: int) -> list[Place | None]:
+        return [self.visible.places[edge] if self.paths.bits.get(edge, 0) & wanted else None for edge in edges]
+
     def tensor(self, planner: Planner, alias: Alias) -> int:
-        if alias in self._visible.bases:
+        if alias in self.visible.bases:
             return self._view(planner, alias)
         return self._tensors[alias] if alias in self._tensors else planner.tensor(alias)
 
     def _view(self, planner: Planner, alias: Alias) -> int:
         """A view that is returned, taken from the nearest tensor that its gradient passes through in eager."""
         if alias not in self._tensors:
-            parent = self._visible.gradient_parent(alias)
+            parent = self.visible.gradient_parent(alias)
             self._tensors[alias] = planner.view(alias, {parent: self.tensor(planner, parent)})
         return self._tensors[alias]
+
+    def _recorded_stages(self) -> list[Stage]:
+        visible = self.visible
+        views = {edge: visible.edges[visible.bases[alias]] for edge, alias in visible.views.items()}
+        split = functools.partial(split_into_stages, visible.roots, visible.inputs, views, self.context.origin_of)
+        self.backward.record(stages := split())
+        if reorders_effects(stages):
+            self.backward.record(stages := split(keeps_order=True))
+        return stages
 
     def _is_early(self, number: TapeValue) -> bool:
         """Whether the forward can compute it."""
@@ -94,43 +131,30 @@ class Training:
         return [*map(self._recorder.value_of, gradients), *stage.effects_of(stage.nodes)]
 
     def _partition(self) -> set[TapeValue]:
-        results = [value for stage in self._stages for value in self._results(stage)]
+        results = [value for stage in self.stages for value in self._results(stage)]
         forward = self._forward
         backward = [value for value in ancestry(results, forward) if value not in forward]
-        free = {storage.value for storage in self.watched if self._roots[storage].has_own_layout}
-        free.update(value for value in forward if value.constant is not None)
+        free = {storage.value for storage in self._reads & self.shared if self._roots[storage].has_own_layout}
         copied = {value for storage in self._roots for value in (storage.initial, storage.value)}
         is_fused = self._recorder.consumer.generates_code or (lambda op: True)
-        return choose_saved([*backward, *forward.intersection(results)], forward, free, copied, is_fused)
+        needed = [*backward, *forward.intersection(results)]
+        return choose_saved(needed, forward, free, copied, is_fused, self.context.given)
 
     def _attach_stage(self, planner: Planner, stage: Stage) -> None:
-        visible = self._visible
+        visible = self.visible
         entries = sorted(stage.tangents, key=lambda edge: edge not in visible.roots)
         roots = [edge for edge in entries if edge in visible.roots]
         sources = self._sources(stage, is_visible=bool(roots))
         slots, saved = self._saved_slots(planner, stage)
-        tangents = [stage.tangents[edge] for edge in entries]
-        routes = Routes(self._recorder, self._paths, stage, (tangents, sources), saved, self._lock)
-        compiled = autograd_nodes.CompiledStage(
-            whole=routes.whole,
-            route_towards=routes.towards,
-            eager_backward=functools.partial(self._eager_backward, stage, roots, sources),
-            bits=[self._paths.bits.get(edge, 0) for edge in sources],
-            spends=routes.spends,
-            spent=routes.spent,
-            orders=[layouts.dimension_order(tangent) for tangent in tangents],
-            devices=[tangent.device for tangent in tangents],
-            visible_count=len(roots),
-            saved_count=len(slots),
-        )
+        routes = Routes(self._recorder, self.backward, self.paths, stage, (entries, sources), saved, self.context.late)
+        compiled = self._compiled_stage(stage, routes, roots)
         reads = [self._source(planner, edge) for edge in sources]
-        reads += [
-            *(self._output(planner, edge, stage) for edge in entries),
-            *slots,
-            *map(planner.number, saved.numbers),
-        ]
-        outputs = planner.step(compiled, [*reads, self._snapshot if roots else planner.constant(None)], len(entries))
-        self._slots.update(zip(entries, outputs, strict=True))
+        reads += [*(self._output(planner, edge, stage) for edge in entries), *slots]
+        reads += map(planner.number, saved.numbers)
+        stand_ins = [edge for edge in sources if roots and edge in visible.places and edge not in visible.inputs]
+        reads += [self._snapshot, *(self._stand_in(planner, edge) for edge in stand_ins)] if roots else []
+        self.attached[stage] = Attached(compiled, routes, [*stand_ins, *(roots[at] for at in compiled.saved_outputs)])
+        self._slots.update(zip(entries, planner.step(compiled, reads, len(entries)), strict=True))
         for edge in roots:
             alias = visible.roots[edge]
             if alias.is_input:
@@ -140,6 +164,25 @@ class Training:
                 (self._slots[edge],) = planner.step(restrict, [self._slots[edge]])
             self._tensors[alias] = self._slots[edge]
 
+    def _compiled_stage(self, stage: Stage, routes: Routes, roots: Sequence[Edge]) -> CompiledStage:
+        is_read = [self.visible.roots[edge].storage in stage.reads_of([edge[0]]) for edge in roots]
+        return CompiledStage(
+            whole=routes.whole,
+            route_towards=routes.towards,
+            derivative=self.context.derivatives(self, stage),
+            eager_backward=functools.partial(self._eager_backward, stage, roots, routes.sources),
+            bits=[self.paths.bits.get(edge, 0) for edge in routes.sources],
+            spends=routes.spends,
+            spent=routes.spent,
+            forms=routes.forms,
+            devices=[stage.tangents[edge].device for edge in routes.entries],
+            visible_count=len(roots),
+            saved_outputs=[position for position, flag in enumerate(is_read) if flag],
+            shared=sorted({*routes.saved.shared.values()}),
+            counts=(routes.saved.count, len(routes.saved.numbers)),
+            has_custom_function=any(map(autograd_state.is_custom, stage.nodes)),
+        )
+
     def _eager_backward(
         self,
         stage: Stage,
@@ -147,20 +190,17 @@ class Training:
         sources: Sequence[Edge],
         wanted: int,
         snapshot: Snapshot | None,
-        tangents: autograd_nodes.Gradients,
-    ) -> autograd_nodes.Gradients:
-        places, bits = self._visible.places, self._paths.bits
-        targets = [places[edge] if bits.get(edge, 0) & wanted else None for edge in sources]
-
+        tangents: Gradients,
+    ) -> Gradients:
         def needed() -> set[int]:
-            behind = self.behind_gradients(self._paths.reads(stage, wanted))
-            return {position for value, position in self._inputs.items() if value in behind}
+            return self.needed_inputs(self.paths.reads(stage, wanted))
 
-        return self._rerun.backward([places[edge] for edge in roots], targets, needed, snapshot, tangents)
+        places = [self.visible.places[edge] for edge in roots]
+        return self.rerun.backward(places, self.places(sources, wanted), needed, snapshot, tangents)
 
     def _sources(self, stage: Stage, is_visible: bool) -> list[Edge]:
         """Where the stage's node sends gradients."""
-        places = self._visible.places
+        places = self.visible.places
         exits = [edge for edge in stage.gradients if edge in places or edge in self._slots]
         reach: dict[Edge, None] = {}
         for edge in exits:
@@ -174,26 +214,33 @@ class Training:
     def _saved_slots(self, planner: Planner, stage: Stage) -> tuple[list[int], Saved]:
         """The tensors that a stage saves, some only to have their versions checked, and what they stand for."""
         values, numbers = self._stage_inputs(stage)
-        watched = sorted(stage.reads_of(stage.nodes) & self.watched, key=lambda storage: storage.born)
-        kept = {storage: self._kept(planner, storage) for storage in watched}
-        shared = {storage.value: slot for storage, slot in kept.items() if self._roots[storage].has_own_layout}
-        if any(
-            value.target is None and value not in shared and not layouts.is_dense(value.example) for value in values
-        ):
-            raise Unrecordable("the backward needs a copy of an input that has gaps between its elements")
-        taken = {value: shared[value] if value in shared else planner.result(value) for value in values}
+        roots = {self._roots[storage] for storage in stage.reads_of(stage.nodes) & self.shared}
+        aliases = sorted(roots | (stage.checks_of(stage.nodes) & self.checked), key=_age)
+        kept = {alias: self._kept(planner, alias) for alias in aliases}
+        slots = {root.storage.value: kept[root] for root in aliases if root in roots and root.has_own_layout}
+        taken = {value: slots[value] if value in slots else self._copy(planner, value) for value in values}
         positions = {slot: at for at, slot in enumerate(dict.fromkeys([*kept.values(), *taken.values()]))}
         return list(positions), Saved(
             {value: positions[slot] for value, slot in taken.items()},
-            {storage: positions[slot] for storage, slot in kept.items()},
+            {alias: positions[slot] for alias, slot in kept.items()},
+            len(positions),
             numbers,
         )
+
+    def _copy(self, planner: Planner, value: TapeValue) -> int:
+        """The value, in memory that the user cannot reach."""
+        if value in self.context.given and not any(value is storage.value for storage in self._roots):
+            return planner.inputs[value]
+        if value.target is None and not layouts.is_dense(value.example):
+            raise Unrecordable("the backward needs a copy of an input that has gaps between its elements")
+        return planner.result(value)
 
     def _stage_inputs(self, stage: Stage) -> tuple[list[TapeValue], list[TapeValue]]:
         """The tensors and the numbers that a stage's backward takes from the forward."""
         used = ancestry([*self._results(stage), *map(self._tangent_value, stage.tangents.values())], self._saved)
         saved = [value for value in used if value in self._saved and value.constant is None]
-        symbols = self._recorder.tape.numbers.symbols_in(used)
+        # A route that is recorded later may add guards on any symbol.
+        symbols = [*self._recorder.tape.numbers.symbols_in(used), *self._recorder.tape.numbers.input_symbols().values()]
         numbers = [value for value in saved if not isinstance(value.example, torch.Tensor)]
         numbers += [
             symbol for symbol in symbols if symbol in self._forward or (symbol not in used and self._is_early(symbol))
@@ -203,19 +250,27 @@ class Training:
     def _tangent_value(self, tangent: torch.Tensor) -> TapeValue:
         return self._recorder.memory.alias(tangent).storage.initial
 
-    def _kept(self, planner: Planner, storage: Storage) -> int:
-        root = self._roots[storage]
-        if root.is_input and self._visible.edges.get(root) in self._visible.roots:
+    def _stand_in(self, planner: Planner, edge: Edge) -> int:
+        if edge not in self._stand_ins:
+            (self._stand_ins[edge],) = planner.step(autograd_nodes.stand_in, [self._source(planner, edge)])
+        return self._stand_ins[edge]
+
+    def _kept(self, planner: Planner, root: Alias) -> int:
+        if root.is_input and self.visible.edges.get(root) in self.visible.roots:
             return planner.step(lambda tensor: (tensor.detach(),), [planner.tensor(root)])[0]
         return planner.tensor(root)
 
     def _source(self, planner: Planner, edge: Edge) -> int:
-        views = self._visible.views
+        views = self.visible.views
         return self._view(planner, views[edge]) if edge in views else self._slots[edge]
 
     def _output(self, planner: Planner, edge: Edge, stage: Stage) -> int:
-        alias, tangent = self._visible.roots.get(edge), stage.tangents[edge]
+        alias, tangent = self.visible.roots.get(edge), stage.tangents[edge]
         if alias is not None and not alias.is_input:
             return planner.tensor(alias)
         make = functools.partial(autograd_nodes.carrier, tangent.dtype, tangent.device)
         return planner.step(make, [planner.number(size) for size in tangent.shape])[0]
+
+
+def _age(alias: Alias) -> tuple[int, int]:
+    return alias.storage.born, len(alias.lineage())

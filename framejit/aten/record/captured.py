@@ -108,8 +108,8 @@ class CapturedRunner:
         """Mark the block's values, so that the backward computes them again from its operands."""
         tape, memory = self.recorder.tape, self.recorder.memory
         outer = tape.origin
-        storages = frozenset(memory.alias(tensor).storage for tensor in tensors_in(operands))
-        tape.origin = outer._replace(checkpoint=storages | (outer.checkpoint or frozenset()))
+        aliases = frozenset(map(memory.alias, tensors_in(operands)))
+        tape.origin = outer._replace(checkpoint=aliases | (outer.checkpoint or frozenset()))
         results = body(*operands)
         for tensor in tensors_in(results):  # or the next block's backward would run this one too
             value = memory.alias(tensor).storage.value.base

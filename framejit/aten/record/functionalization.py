@@ -6,7 +6,7 @@ and other views are taken again when they are next read.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,11 +80,16 @@ class Alias:
     def root(self) -> Alias:
         return self.lineage()[0]
 
+    @property
+    def counter(self) -> Alias:
+        """The tensor whose version counter it shares."""
+        return self.lineage(lambda alias: alias.is_data or alias.op is aten._unsafe_view.default)[0]
+
 
 class Memory:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.reads: set[Storage] = set()  # where storages that are read are listed
+        self.reads: set[Alias] = set()  # where tensors that are read are listed
         self.frozen_before = 0  # storages born before this position on the tape may not be written
         self._aliases: dict[int, Alias] = {}
 
@@ -94,6 +99,9 @@ class Memory:
         if isinstance(tensor, Example) or is_wrapper(tensor):
             raise Unrecordable("a tensor was made without an operator")
         return self._constant(tensor)
+
+    def known(self, tensors: Iterable[torch.Tensor]) -> list[Alias]:
+        return [self._aliases[id(tensor)] for tensor in tensors if id(tensor) in self._aliases]
 
     def allocate(self, tensor: torch.Tensor, value: TapeValue, is_input: bool = False) -> torch.Tensor:
         """Make a tensor the root of a new storage."""
@@ -123,13 +131,16 @@ class Memory:
         return alias
 
     def read(self, alias: Alias) -> TapeValue:
+        self.reads.add(alias)
+        return self._value(alias)
+
+    def _value(self, alias: Alias) -> TapeValue:
         storage = alias.storage
-        self.reads.add(storage)
         if alias.parent is None:
             return storage.value
         if alias.value_from is not storage.value:
             first, *views = alias.lineage(lambda ancestor: ancestor.value_from is storage.value)
-            value = self.read(first)
+            value = self._value(first)
             for view in views:
                 value = self._refresh(view, value)
         assert alias.value is not None

@@ -15,6 +15,8 @@ from framejit.torch_internals.tensor_layout import is_plain_tensor
 
 _TYPICAL_UNKNOWN = 64
 
+Form = tuple[int, ...]  # the order of a dense tensor's dimensions in memory, or () if it is contiguous
+
 
 def estimate(size: int | torch.SymInt) -> int:
     """A size's value on this call, or a guess if it depends on data."""
@@ -91,6 +93,19 @@ def dense(shapes: ShapeContext, tensor: torch.Tensor, order: Sequence[int]) -> t
     for dim in reversed(order):
         strides[dim], span = span, span * torch.sym_max(tensor.shape[dim], 1)
     return shapes.empty_strided(tensor.shape, strides, tensor.dtype, tensor.device)
+
+
+def form_of(tensor: torch.Tensor) -> Form:
+    order = dimension_order(tensor)
+    return () if order == sorted(order) else tuple(order)
+
+
+def has_form(real: torch.Tensor, form: Form) -> bool:
+    return (real.permute(form) if form else real).is_contiguous()
+
+
+def form_if_dense(real: torch.Tensor, otherwise: Form) -> Form:
+    return otherwise if has_form(real, otherwise) or not is_dense(real) else form_of(real)
 
 
 def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:

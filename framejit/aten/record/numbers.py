@@ -82,6 +82,11 @@ class Numbers:
                 self._checked.add(condition)
                 self._add(_require, (self._evaluate(condition, self._example(condition, bool)),), {}, None, True)
 
+    def input_symbols(self) -> dict[str, TapeValue]:
+        """The values of the symbols that guards can name."""
+        names = self._shapes.symbols
+        return {expr.name: value for expr, value in self._values.items() if expr.is_Symbol and expr.name in names}
+
     def symbols_in(self, values: Iterable[TapeValue]) -> list[TapeValue]:
         """The values of the symbols in these values' sizes, strides and offsets."""
         tensors = [item for value in values for item in leaves(value.example) if isinstance(item, torch.Tensor)]

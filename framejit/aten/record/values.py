@@ -23,7 +23,7 @@ class NodeContext(NamedTuple):
 
     location: Location | None = None
     should_fallback: bool = False
-    checkpoint: frozenset[Any] | None = None  # inside a checkpointed block: the storages of its operands
+    checkpoint: frozenset[Any] | None = None  # inside a checkpointed block: the aliases of its operands
 
 
 @dataclass(eq=False, slots=True)

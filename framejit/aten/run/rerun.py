@@ -1,4 +1,4 @@
-"""Run time: gradients that the compiled backward cannot give, such as those with a history of their own.
+"""Run time: gradients that the compiled backward cannot give, such as batched and dual ones.
 
 The captured graph runs again, eagerly, from the inputs and the random state of the call in question.
 """
@@ -6,25 +6,32 @@ The captured graph runs again, eagerly, from the inputs and the random state of 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from framejit.aten.run.autograd_nodes import OVERWRITTEN, SPENT, Gradients, graft
+from framejit.aten.run.autograd_nodes import graft
 from framejit.torch_internals import autograd_state, switches
 
 _MOST_COPIED_BYTES = 16 << 10
-_REASON = "With create_graph=True, a compiled graph runs again from its inputs."
+_REASON = "For these gradients, a compiled graph runs again from its inputs."
+SPENT = (
+    "Trying to backward through the graph a second time, but its saved tensors have been freed. "
+    "Give retain_graph=True to the first backward() or autograd.grad()."
+)
+OVERWRITTEN = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+Gradients = Sequence[torch.Tensor | None]
 
 
 class Place(NamedTuple):
     """A tensor that the user can see, or the base of views that they can."""
 
-    kind: Literal["input", "written input", "output", "base of output"]
-    position: int
+    kind: Literal["input", "written input", "output", "base of output", "earlier"]
+    position: int  # for an "earlier" tensor, which belongs to the graph that this one is a derivative of, its slot
 
 
 @dataclass(slots=True)
@@ -37,9 +44,10 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Rerun:
-    module: torch.fx.GraphModule
+    # From the inputs to the outputs, and the edges of the earlier tensors.
+    forward: Callable[..., tuple[Sequence[Any], Mapping[int, GradientEdge]]]
     grad_enabled: bool
-    settings: Sequence[Any]  # the values of `torch_settings.ALL`
+    settings: Sequence[Any]  # the values of `switches.WRITABLE`
     differentiable: list[int]  # positions of tensor inputs
     unwritten: list[int]
     written: list[int]
@@ -76,28 +84,44 @@ class Rerun:
         """The gradient of each target, by the paths that pass through no other. They depend on the `needed` inputs."""
         if snapshot is None:
             raise RuntimeError(f"{SPENT} {_REASON}")
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), autograd_state.outside_transforms():
+            edge_at = self._run(snapshot, needed)
+            edges = {place: edge_at(place) for place in (*roots, *targets) if place is not None}
+        return _gradients(edges.__getitem__, roots, targets, tangents, create_graph)
+
+    def of_gradients(
+        self,
+        roots: Sequence[Place],
+        targets: Sequence[Place | None],
+        needed: Callable[[], Collection[int]],
+        earlier: Mapping[int, Place],
+        *inputs: Any,
+    ) -> tuple[Gradients, dict[int, GradientEdge]]:
+        """The `forward` of a derivative of this graph. Its inputs start with the tangents and end with a snapshot."""
+        edge_at = self._run(inputs[-1], needed)
+        gradients = _gradients(edge_at, roots, targets, inputs[: len(roots)], create_graph=True)
+        return gradients, {slot: edge_at(place) for slot, place in earlier.items()}
+
+    def _run(self, snapshot: Snapshot, needed: Callable[[], Collection[int]]) -> Callable[[Place], GradientEdge]:
         versions = zip(self.unwritten, snapshot.versions, strict=False)
         changed = {position for position, old in versions if autograd_state.version(snapshot.inputs[position]) != old}
         if (lost := changed - snapshot.copies.keys()) and not lost.isdisjoint(needed()):
             raise RuntimeError(f"{OVERWRITTEN}. {_REASON}")
-        create_graph = torch.is_grad_enabled()
-        wanted = [target for target in targets if target is not None]
-        given = [(root, tangent) for root, tangent in zip(roots, tangents, strict=True) if tangent is not None]
-        with torch.enable_grad(), autograd_state.outside_transforms(), contextlib.ExitStack() as refreeze:
-            for position in self.differentiable:
-                if not (frozen := snapshot.inputs[position]).requires_grad:
-                    refreeze.callback(frozen.requires_grad_().requires_grad_, False)
-            edges = self._run(snapshot, [*wanted, *(root for root, _ in given)])
-        with contextlib.ExitStack() as hooks:
-            for edge in edges[: len(wanted)]:
-                hooks.enter_context(edge.node.register_prehook(_blocker(edge.output_nr)))
-            tangents = [tangent for _, tangent in given]
-            found = iter(
-                autograd_state.run_backward(edges[len(wanted) :], tangents, edges[: len(wanted)], create_graph)
-            )
-        return [None if target is None else next(found) for target in targets]
+        inputs = self._restored_inputs(snapshot)
+        before = {position: get_gradient_edge(inputs[position]) for position in self.differentiable}
+        with self._modes(snapshot):
+            outputs, earlier = self.forward(*inputs)
 
-    def _run(self, snapshot: Snapshot, places: Sequence[Place]) -> list[GradientEdge]:
+        def edge_at(place: Place) -> GradientEdge:
+            if place.kind in ("input", "earlier"):
+                return (before if place.kind == "input" else earlier)[place.position]
+            tensor = (inputs if place.kind == "written input" else outputs)[place.position]
+            return get_gradient_edge(autograd_state.view_base(tensor) if place.kind == "base of output" else tensor)
+
+        return edge_at
+
+    def _restored_inputs(self, snapshot: Snapshot) -> list[Any]:
         inputs = list(snapshot.inputs)
         for position in self.unwritten + self.written:
             tensor = inputs[position]
@@ -105,16 +129,10 @@ class Rerun:
             if position in snapshot.copies or position in self.written:
                 # Whether `reshape` or `contiguous` makes a copy depends on the strides.
                 data = data.new_empty_strided(data.shape, data.stride()).copy_(snapshot.copies.get(position, data))
+            if not tensor.requires_grad and position in self.differentiable:  # it has been frozen since
+                tensor = tensor.detach().requires_grad_()
             inputs[position] = graft(tensor, data) if tensor.requires_grad else data
-        edges = {place: get_gradient_edge(inputs[place.position]) for place in places if place.kind == "input"}
-        with self._modes(snapshot):
-            outputs = self.module.forward(*inputs)
-        for place in {*places} - edges.keys():
-            tensor = (inputs if place.kind == "written input" else outputs)[place.position]
-            edges[place] = get_gradient_edge(
-                autograd_state.view_base(tensor) if place.kind == "base of output" else tensor
-            )
-        return [edges[place] for place in places]
+        return inputs
 
     @contextlib.contextmanager
     def _modes(self, snapshot: Snapshot) -> Iterator[None]:
@@ -136,6 +154,22 @@ class Rerun:
 
 def _random_state(device: torch.device) -> torch.Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _gradients(
+    edge_at: Callable[[Place], GradientEdge],
+    roots: Sequence[Place],
+    targets: Sequence[Place | None],
+    tangents: Gradients,
+    create_graph: bool,
+) -> Gradients:
+    wanted = [edge_at(target) for target in targets if target is not None]
+    given = {root: tangent for root, tangent in zip(roots, tangents, strict=True) if tangent is not None}
+    with contextlib.ExitStack() as hooks:
+        for edge in wanted:
+            hooks.enter_context(edge.node.register_prehook(_blocker(edge.output_nr)))
+        found = iter(autograd_state.run_backward([*map(edge_at, given)], [*given.values()], wanted, create_graph))
+    return [None if target is None else next(found) for target in targets]
 
 
 def _blocker(position: int) -> Callable[[Gradients], Gradients]:

@@ -116,6 +116,10 @@ class _Trace(Protocol):
     def settle(self, scalar: Scalar) -> Any: ...
 
 
+def _gradient_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    return tensor.grad_dtype if tensor.is_leaf else tensor.dtype
+
+
 class GraphBuilder:
     def __init__(self, tx: _Trace) -> None:
         self._tx = tx
@@ -292,6 +296,17 @@ class GraphBuilder:
 
     def shape_guards(self) -> list[Guard]:
         return [Is(self._computed(condition), True) for condition in self.shapes.guards()]
+
+    def gradient_guards(self) -> list[Guard]:
+        """A leaf's `grad_dtype` decides in which dtype the gradients of its several uses are added."""
+        if not (self.changes_modes or (self.scope.first_modes is not None and self.scope.first_modes.grad)):
+            return []
+        tensors = [value for value in self.inputs.values() if isinstance(value, TensorValue)]
+        return [
+            Is(Computed(_gradient_dtype, tensor.source, template="{}.grad_dtype"), _gradient_dtype(tensor.real))
+            for tensor in tensors
+            if tensor.real.requires_grad
+        ]
 
     # Nodes
 

@@ -1,0 +1,255 @@
+"""Run time: the autograd node that runs one stage of a compiled backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from framejit.aten.record import layouts
+from framejit.aten.record.layouts import Form
+from framejit.aten.run.rerun import OVERWRITTEN, SPENT, Gradients, Snapshot
+from framejit.torch_internals import autograd_state, dispatch
+from framejit.torch_internals.tensor_layout import is_plain_tensor
+
+EVERYTHING = -1  # as a set of bits
+Forms = tuple[Form | None, ...]  # of a stage's tangents; None for one that is missing or of no use
+
+
+class Route(NamedTuple):
+    """The part of a stage's backward that leads from some tangents to the gradients that are wanted."""
+
+    backward: Callable[..., Gradients]  # from tangents, saved tensors and numbers to a gradient for each source
+    forms: Forms
+    takes: Sequence[int]  # positions among the saved tensors
+    watches: Sequence[int]  # of those that must not have been written to
+    spends: int  # as bits, eager's nodes on it that free their saved tensors
+
+
+class Derivative(NamedTuple):
+    """The backward from a stage's outputs to the visible tensors, compiled as a forward that has its own backward."""
+
+    run: Callable[..., Gradients]  # from tangents, what each stage saved, stand-ins and the snapshot
+    stages: Sequence[CompiledStage]  # the stage itself, and those that it passes hidden gradients to
+
+
+@dataclass(eq=False, slots=True)
+class CompiledStage:
+    """Called as a step of the forward, it attaches one stage's backward to tensors that are already computed.
+
+    The graph's tensors that the user can see have a bit each, and `wanted` is a set of these.
+    """
+
+    whole: Route
+    # These two take `wanted`, the tangents' forms and the saved numbers. The second also takes which need gradients.
+    route_towards: Callable[[int, Forms | None, Sequence[Any]], Route]
+    derivative: Callable[[int, Forms, tuple[bool, ...], Sequence[Any]], Derivative | None]
+    # Runs eagerly instead, from `wanted`, a snapshot and the tangents of the outputs that the user can see.
+    eager_backward: Callable[[int, Snapshot | None, Gradients], Gradients]
+    bits: Sequence[int]  # of each source: zero for an intermediate of another stage
+    spends: Collection[int]  # of the route to each source, if that uses saved tensors
+    spent: int  # the nodes that a derivative inside the graph has already run
+    forms: Sequence[Form]  # of the outputs
+    devices: Sequence[torch.device]
+    visible_count: int  # those outputs come first
+    saved_outputs: Sequence[int]  # the visible ones that the backward reads
+    shared: Sequence[int]  # the positions of the saved tensors that the user has too
+    counts: tuple[int, int]  # of the saved tensors and numbers
+    has_custom_function: bool  # which makes zeros of the gradients that it does not get
+
+    def __call__(self, *values: Any) -> tuple[torch.Tensor, ...]:
+        """Takes the sources of gradients, the outputs, and tensors, numbers, a snapshot and stand-ins to save."""
+        outputs_at = len(self.bits)
+        saved_at = outputs_at + len(self.forms)
+        hooks = autograd_state.saved_tensor_hooks()
+        hidden = _Saved(self, values[saved_at:], hooks), values[outputs_at:saved_at]
+        if hooks is None:
+            return _apply_compiled(hidden, *values[:outputs_at])  # type: ignore[no-any-return]
+        with dispatch.without_saved_tensor_hooks():
+            return _apply_compiled(hidden, *values[:outputs_at])  # type: ignore[no-any-return]
+
+
+class _Saved:
+    """What one call keeps for one stage. Autograd would check and free every tensor, where a route needs a few."""
+
+    __slots__ = ("history", "numbers", "spent", "stage", "tensors", "unpack", "versions", "wanted")
+
+    def __init__(self, stage: CompiledStage, values: Sequence[Any], hooks: Any) -> None:
+        tensor_count, number_count = stage.counts
+        self.tensors = tensors = list(values[:tensor_count])
+        self.numbers = values[tensor_count : tensor_count + number_count]
+        self.history = values[tensor_count + number_count :]  # the snapshot and the stand-ins
+        self.stage, self.spent, self.wanted = stage, stage.spent, EVERYTHING
+        self.versions: dict[int, int] = {}
+        self.unpack = None
+        if hooks is None:
+            for position in stage.shared:
+                self.versions[position] = autograd_state.version(tensors[position])
+                tensors[position] = tensors[position].detach()  # or assigning to `.data` could change its shape
+        else:
+            pack, self.unpack = hooks
+            with torch.no_grad():
+                self.tensors = [(pack(t), t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+
+    def check(self, route: Route) -> None:
+        """Raises where eager's nodes on a route would."""
+        if route.spends & self.spent:
+            raise RuntimeError(SPENT)
+        if self.tensors and self.versions:
+            for position in route.watches:
+                if autograd_state.version(tensor := self.tensors[position]) != self.versions[position]:
+                    raise RuntimeError(f"{OVERWRITTEN}: a tensor of shape {list(tensor.shape)}")
+
+    def take(self, route: Route, positions: Sequence[int]) -> list[torch.Tensor]:
+        """Some of the tensors, for a route that runs now. Frees them all if no other route can use them."""
+        self.check(route)
+        tensors = list(map(self.tensors.__getitem__ if self.unpack is None else self._unpacked, positions))
+        if not autograd_state.backward_keeps_graph():
+            self.spent = spent = self.spent | route.spends
+            stage = self.stage
+            if (route is stage.whole and 0 not in stage.spends) or all(path & spent for path in stage.spends):
+                self.tensors = []
+                if spent or self.wanted == EVERYTHING or all(bit & self.wanted for bit in stage.bits if bit):
+                    self.history = ()
+        return tensors
+
+    def peek(self) -> list[torch.Tensor]:
+        """All the tensors. A checkpoint gives each back only once in a backward pass, so they stay unpacked."""
+        if self.unpack is not None:
+            self.tensors, self.unpack = list(map(self._unpacked, range(len(self.tensors)))), None
+        return self.tensors
+
+    def _unpacked(self, position: int) -> torch.Tensor:
+        """Hooks may give a tensor back in another layout or dtype, which eager's operators would accept."""
+        assert self.unpack is not None
+        packed, *layout = self.tensors[position]
+        return layouts.conformed(self.unpack(packed).detach(), *layout)
+
+    def find_wanted(self, ctx: Any) -> int:
+        """A stage with outputs has edges to all the visible tensors behind it, so it asks for the stages between."""
+        sources = [(bit, node) for bit, (node, _) in zip(self.stage.bits, ctx.next_functions, strict=True) if node]
+        if self.stage.visible_count:
+            self.wanted = sum(bit for bit, node in sources if bit and autograd_state.backward_wants(node))
+        for bit, node in sources:
+            if not bit:
+                node.saved.wanted = self.wanted
+        return self.wanted
+
+
+class Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: tuple[_Saved, Sequence[torch.Tensor]], *sources: torch.Tensor) -> tuple[Any, ...]:
+        ctx.saved, values = hidden
+        ctx.set_materialize_grads(False)
+        # An output may also be saved, by this stage or an earlier one, which must not come to own its history.
+        outputs = tuple(map(torch.Tensor.detach, values))
+        if positions := hidden[0].stage.saved_outputs:  # only so can the backward get them with their history
+            ctx.save_for_backward(*map(outputs.__getitem__, positions))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
+        saved: _Saved = ctx.saved
+        stage = saved.stage
+        if autograd_state.backward_wants_everything():
+            saved.wanted, route = EVERYTHING, stage.whole
+        else:
+            route = stage.route_towards(saved.find_wanted(ctx), None, saved.numbers)
+        for tangent in tangents[: stage.visible_count]:
+            if tangent is not None and (
+                autograd_state.backward_is_transformed() or not is_plain_tensor(tangent, subclasses=False)
+            ):
+                return (None, *_transformed_gradients(ctx, route, tangents))
+        return (None, *_plain_gradients(ctx, route, tangents, stage.has_custom_function and stage.visible_count > 0))
+
+
+_apply_compiled = autograd_state.bare_apply(Compiled)
+
+
+def _plain_gradients(ctx: Any, route: Route, tangents: Gradients, always_runs: bool) -> Gradients:
+    saved: _Saved = ctx.saved
+    taken = []
+    for tangent, form in zip(tangents, route.forms, strict=True):
+        if form is not None:
+            if tangent is None or not layouts.has_form(tangent, form):
+                return _unexpected_gradients(ctx, route, tangents, always_runs)
+            taken.append(tangent)
+    return route.backward(*taken, *saved.take(route, route.takes), *saved.numbers)
+
+
+def _unexpected_gradients(ctx: Any, route: Route, tangents: Gradients, always_runs: bool) -> Gradients:
+    """Tangents are missing, or are laid out otherwise than the route expects."""
+    saved: _Saved = ctx.saved
+    forms = _forms(tangents, route.forms)
+    if not always_runs and all(form is None for form in forms):
+        saved.take(route, ())
+        return [None] * len(saved.stage.bits)
+    if forms != route.forms:
+        route = saved.stage.route_towards(saved.wanted, forms, saved.numbers)
+    tensors = saved.take(route, route.takes)
+    return route.backward(*_laid_out(ctx, tangents, route.forms), *tensors, *saved.numbers)
+
+
+def _transformed_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradients:
+    """The visible outputs' gradients are to have a history, or are batched or dual. They skip the hidden stages."""
+    saved: _Saved = ctx.saved
+    count, history = saved.stage.visible_count, saved.history
+    saved.check(route)
+    visible = _with_history(ctx, route, tangents[:count])
+    hidden = _plain_gradients(ctx, route, [*[None] * count, *tangents[count:]], always_runs=False)
+    if visible is None:
+        visible = saved.stage.eager_backward(saved.wanted, history[0] if history else None, tangents[:count])
+    return [
+        first if second is None else second if first is None else first + second
+        for first, second in zip(visible, hidden, strict=True)
+    ]
+
+
+def _with_history(ctx: Any, route: Route, tangents: Gradients) -> Gradients | None:
+    """The gradients under `create_graph=True`, if compiled code can give them."""
+    saved: _Saved = ctx.saved
+    are_plain = all(tangent is None or is_plain_tensor(tangent, subclasses=False) for tangent in tangents)
+    if not (are_plain and saved.history and autograd_state.backward_only_creates_graph()):
+        return None
+    forms = _forms(tangents, saved.stage.forms)
+    needs = tuple(tangent is not None and tangent.requires_grad for tangent in tangents)
+    if (derivative := saved.stage.derivative(saved.wanted, forms, needs, saved.numbers)) is None:
+        return None
+    behind, values = _saved_behind(ctx), []
+    for stage in derivative.stages:
+        if len(behind[stage].tensors) < stage.counts[0]:
+            return None  # an earlier backward has freed them
+        values += [*behind[stage].peek(), *behind[stage].numbers]
+    snapshot, *stand_ins = saved.history
+    stand_ins = [*snapshot.inputs, *stand_ins, *(ctx.saved_tensors if saved.stage.saved_outputs else ())]
+    with autograd_state.without_autocast():
+        return derivative.run(*_laid_out(ctx, tangents, forms), *values, *stand_ins, snapshot)
+
+
+def _saved_behind(ctx: Any) -> dict[CompiledStage, _Saved]:
+    found, pending = {}, [ctx]
+    while pending:
+        if (stage := (node := pending.pop()).saved.stage) not in found:
+            found[stage] = node.saved
+            pending += [other for bit, (other, _) in zip(stage.bits, node.next_functions, strict=True) if not bit]
+    return found
+
+
+def _forms(tangents: Gradients, expected: Sequence[Form | None]) -> Forms:
+    return tuple(
+        None if tangent is None or form is None else layouts.form_if_dense(tangent, form)
+        for tangent, form in zip(tangents, expected, strict=False)
+    )
+
+
+def _laid_out(ctx: Any, tangents: Gradients, forms: Forms) -> list[torch.Tensor]:
+    laid_out = []
+    for index, (tangent, form) in enumerate(zip(tangents, forms, strict=True)):
+        if form is not None:
+            if tangent is None:
+                sizes, dtype = autograd_state.gradient_shapes(ctx)[index]
+                tangent = torch.zeros(sizes, dtype=dtype, device=ctx.saved.stage.devices[index])
+            laid_out.append(layouts.in_order(tangent, list(form)))
+    return laid_out
