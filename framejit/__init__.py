@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from framejit.api import stats as stats
     from framejit.backends import list_backends as list_backends
     from framejit.backends import register_backend as register_backend
+    from framejit.cache_archive import load_cache as load_cache
+    from framejit.cache_archive import save_cache as save_cache
     from framejit.inspection import bench as bench
     from framejit.inspection import explain as explain
     from framejit.inspection import report as report
     from framejit.module import OptimizedModule as OptimizedModule
-    from framejit.support.cache_archive import load_cache as load_cache
-    from framejit.support.cache_archive import save_cache as save_cache
     from framejit.support.errors import FramejitError as FramejitError
     from framejit.support.errors import FramejitWarning as FramejitWarning
     from framejit.support.errors import GraphBreakError as GraphBreakError
@@ -37,7 +37,7 @@ _NAMES_BY_MODULE = {
     "backends": ("list_backends", "register_backend"),
     "inspection": ("bench", "explain", "report"),
     "module": ("OptimizedModule",),
-    "support.cache_archive": ("load_cache", "save_cache"),
+    "cache_archive": ("load_cache", "save_cache"),
     "support.errors": ("FramejitError", "FramejitWarning", "GraphBreakError", "InternalError", "VerificationError"),
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

@@ -7,7 +7,18 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "framejit"
 
-TOP = ["__init__", "__main__", "testing", "inspection", "api", "module", "jitted", "sessions", "diagnostics"]
+TOP = [
+    "__init__",
+    "__main__",
+    "testing",
+    "cache_archive",
+    "inspection",
+    "api",
+    "module",
+    "jitted",
+    "sessions",
+    "diagnostics",
+]
 FRONT_END = ["frames", "tracer", "variables", "guards", "polyfills"]
 BACK_END = ["backends", "aten", "compiler"]
 GROUND = ["support.higher_order", "shapes", "operators", "torch_internals", "support"]

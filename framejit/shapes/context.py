@@ -24,8 +24,8 @@ from framejit.shapes.inference import infer
 from framejit.shapes.scope import Scope
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import leaves, tensors_in
-from framejit.torch_internals import autograd_state
-from framejit.torch_internals.dispatch import active, decompose, needs_static_sizes
+from framejit.torch_internals import autograd_state, release
+from framejit.torch_internals.dispatch import active, decompose, needs_static_sizes, only_kernels
 from framejit.torch_internals.transforms import unwrapped
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class ShapeContext(Scope):
     ) -> torch.Tensor:
         """An example of an input. A size or stride that comes out as an int is for the caller to guard."""
         metadata = self.metadata(real)
-        if dynamic_dims or dynamic_strides:
+        if (dynamic_dims or dynamic_strides) and self._has_symbols():
             sizes, strides = self.solver.input_geometry(real, key, dynamic_dims, dynamic_strides)
             metadata = metadata._replace(sizes=sizes, strides=strides)
         if not real.requires_grad and real.is_inference() == torch.is_inference_mode_enabled():
@@ -67,7 +67,19 @@ class ShapeContext(Scope):
 
     def number(self, value: int | float, key: Hashable) -> torch.SymInt | torch.SymFloat:
         """A number that is an input of the graph."""
+        self._require_symbols()
         return self.solver.input_number(value, SymbolSource(key, "value"))
+
+    def unknown(self, kind: type) -> Symbolic:
+        self._require_symbols()
+        return super().unknown(kind)
+
+    def _has_symbols(self) -> bool:
+        return not release.is_newer_than_tested() or _symbols_work()
+
+    def _require_symbols(self) -> None:
+        if not self._has_symbols():
+            raise CannotInfer("symbolic numbers do not work with this release of torch")
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
         """What a call does, under the thread's grad, inference and autocast state."""
@@ -104,6 +116,7 @@ class ShapeContext(Scope):
 
     def guards(self) -> list[str]:
         """Python conditions over the names in `symbols`, to be checked in order. One that raises has failed."""
+        release.warn_of_losses()  # here, at the end of a trace, warnings are no longer dropped
         return self.solver.guards() if self.has_solver else []
 
     def _make_static(self, value: Any) -> None:
@@ -114,6 +127,35 @@ class ShapeContext(Scope):
             elif isinstance(item, Example):
                 self._make_static([*item.shape, *item.stride(), item.storage_offset()])
                 reshape_example(item, self.metadata(item), self.extent(item.storage_offset()))
+
+
+class _Trial(ShapeContext):
+    """Tries what symbolic sizes assume of torch."""
+
+    def _has_symbols(self) -> bool:
+        return True
+
+    def succeeds(self) -> bool:
+        x = self.tensor(torch.empty(6, 4, device="cpu"), "x", [0])
+        joined = self.run(torch.ops.aten.cat.default, ([x, x],), {}).value
+        length = self.run(torch.ops.aten.view.default, (joined, [-1]), {}).value.shape[0]
+        count = self.run(torch.ops.aten.nonzero.default, (x,), {}).value.shape[0]
+        if not (self.decide(length > 40) and self.spell(count) is None):
+            return False
+        guards, (name,) = " and ".join(self.guards()), self.symbols
+        return [eval(guards, self.namespace | {name: rows}) for rows in (5, 6, 7)] == [False, True, True]
+
+
+@functools.cache
+def _symbols_work() -> bool:
+    try:
+        with only_kernels():
+            problem = None if _Trial().succeeds() else "its guards are not as expected"
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+    if problem is not None:
+        release.note_loss(f"sizes cannot be symbolic ({problem}), so each new size is compiled anew")
+    return problem is None
 
 
 class _Observer:

@@ -26,7 +26,7 @@ from framejit.shapes.examples import (
 from framejit.shapes.probes import FakeProbe, KernelProbe, span_bytes, tensor_arguments
 from framejit.shapes.scope import Scope
 from framejit.shapes.signatures import Call, Signature, TensorResult, dump_result, load_result
-from framejit.shapes.torch_messages import refusing
+from framejit.shapes.torch_messages import is_our_fault, refusing
 from framejit.support import cache
 from framejit.support.nested import map_leaves
 from framejit.torch_internals.sym_nodes import SymNode
@@ -110,8 +110,8 @@ def _find(shapes: Scope, signature: Signature, sized_by_data: bool, fallible: bo
         if concrete is not None and _suits_kernel(concrete):
             exact = (_on_zeros if sized_by_data else _static_result)(shapes, concrete, fallible)
             result = result if exact is _MISSING else _corrected(shapes, result, exact)
-    except Exception:
-        if concrete is None or sized_by_data:
+    except Exception as error:
+        if concrete is None or sized_by_data or is_our_fault(error):
             raise
         # Not every operator has a rule for symbolic sizes, or a right one.
         result = _static_result(shapes, concrete, fallible)
@@ -149,10 +149,10 @@ def _on_zeros(shapes: Scope, signature: Signature, fallible: bool) -> Any:
         return KernelProbe(shapes, signature).result()
     except NotImplementedError:  # for this dtype, whatever the data
         raise
-    except Exception:
+    except Exception as error:
         # Zeros are bad data for some operators, and some random ones take no private generator.
         known = traits(signature.op)
-        if fallible or (known.is_seeded and "generator" not in known.positions):
+        if (fallible or (known.is_seeded and "generator" not in known.positions)) and not is_our_fault(error):
             return _MISSING
         raise
 

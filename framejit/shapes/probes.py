@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import mmap
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from framejit.shapes.contract import CannotInfer, Symbolic
 from framejit.shapes.examples import Metadata, as_int, as_ints, storage_key
 from framejit.shapes.scope import Scope
 from framejit.shapes.signatures import Constant, Place, Signature, TensorResult
+from framejit.support import system
 from framejit.support.nested import map_leaves
 from framejit.torch_internals.dispatch import only_kernels
 from framejit.torch_internals.sym_nodes import SymNode
@@ -129,5 +129,4 @@ def span_bytes(metadata: Metadata, offset: Any) -> int:
 def _zeros(size: int) -> torch.UntypedStorage:
     if size < _MAPPED_BYTES:
         return torch.zeros(size, dtype=torch.uint8, device=_CPU).untyped_storage()
-    # Fresh pages read as zeros, and take no memory until they are written.
-    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
+    return torch.frombuffer(system.fresh_pages(size), dtype=torch.uint8).untyped_storage()

@@ -135,7 +135,9 @@ class Solver:
         if any(operand.hint is None for operand in operands):
             result: Number = self.unknown(operation.kind).node
         else:
-            value = operation.kind(operation.function(*(operand.hint for operand in operands)))
+            if isinstance(value := operation.function(*(operand.hint for operand in operands)), complex):
+                raise CannotInfer("a complex number cannot be symbolic")
+            value = operation.kind(value)
             result = self._new_symbol(int(value) if operation.kind is bool else value, is_size=False)
             if operation.kind is bool:
                 result = self.number(sympy.Eq(result.expr, 1), bool, value)

@@ -9,9 +9,7 @@ import contextlib
 import functools
 import hashlib
 import os
-import platform
 import re
-import stat
 import sys
 import warnings
 from collections import Counter
@@ -20,6 +18,7 @@ from pathlib import Path
 
 import torch
 
+from framejit.support import system
 from framejit.support.errors import FramejitWarning
 
 DEFAULT_LIMIT_MB = 1024
@@ -77,10 +76,16 @@ def folder() -> Path:
     if chosen := os.environ.get("FRAMEJIT_CACHE_DIR"):
         if (expanded := os.path.expanduser(chosen)).startswith("~"):
             raise ValueError(f"FRAMEJIT_CACHE_DIR is {chosen!r}, but there is no such home folder")
-        return Path(expanded)
+        return _anchored(expanded)
     import platformdirs
 
     return platformdirs.user_cache_path("framejit")
+
+
+@functools.cache
+def _anchored(path: str) -> Path:
+    """A relative folder stays where it was at first, also when the process changes its directory."""
+    return Path(path).absolute()
 
 
 def limit() -> int:
@@ -99,7 +104,7 @@ def build() -> str:
         source.update(path.read_bytes())
     return (
         f"framejit {source.hexdigest()[:16]}, torch {torch.__version__} ({torch.version.git_version[:8]}), "
-        f"Python {sys.version_info.major}.{sys.version_info.minor}, {sys.platform} {platform.machine()}"
+        f"Python {sys.version_info.major}.{sys.version_info.minor}, {system.name()}"
     )
 
 
@@ -141,28 +146,32 @@ def _entry_name(kind: str, key: str | bytes) -> str:
     return f"{kind}-{digest.hexdigest()[:40]}"
 
 
-def _checksum(name: str, data: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + data).digest()
+def sealed(name: str, data: bytes) -> bytes:
+    """An entry as it is stored: a checksum, then the data."""
+    return hashlib.sha256(name.encode() + data).digest() + data
+
+
+def unsealed(name: str, content: bytes) -> bytes | None:
+    data = content[_CHECKSUM_BYTES:]
+    return data if content == sealed(name, data) else None
 
 
 def _read(path: Path) -> bytes | None:
     try:
-        content = path.read_bytes()
+        return unsealed(path.name, path.read_bytes())
     except OSError:
         return None
-    data = content[_CHECKSUM_BYTES:]
-    return data if content[:_CHECKSUM_BYTES] == _checksum(path.name, data) else None
 
 
 def _write(path: Path, data: bytes) -> None:
     if not path.parent.is_dir():
-        path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(0o700, exist_ok=True)
-    content = _checksum(path.name, data) + data
+        path.parent.parent.mkdir(_mode(), parents=True, exist_ok=True)
+        path.parent.mkdir(_mode(), exist_ok=True)
+    content = sealed(path.name, data)
     _make_room(path.parent, _blocks(len(content)))
     temporary = path.with_suffix(f".{os.urandom(8).hex()}")
     try:
-        with open(temporary, "xb", opener=_open_privately) as file:
+        with open(temporary, "xb", opener=_create) as file:
             file.write(content)
         temporary.replace(path)
     except BaseException:
@@ -170,8 +179,13 @@ def _write(path: Path, data: bytes) -> None:
         raise
 
 
-def _open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+def _create(path: str, flags: int) -> int:
+    return os.open(path, flags, _mode() & 0o666)
+
+
+def _mode() -> int:
+    """A cache is private, unless root builds it in a folder of its choice, as in an image that other users run."""
+    return 0o755 if system.is_root() and os.environ.get("FRAMEJIT_CACHE_DIR") else 0o700
 
 
 def _make_room(entries: Path, blocks: int) -> None:
@@ -180,7 +194,7 @@ def _make_room(entries: Path, blocks: int) -> None:
     The file `tally` grows by a byte for each block written, so its length gives the size without listing the folder.
     """
     allowed = limit() // _BLOCK
-    with open(entries / "tally", "ab", buffering=0, opener=_open_privately) as tally:
+    with open(entries / "tally", "ab", buffering=0, opener=_create) as tally:
         tally.write(bytes(blocks))
         if tally.tell() <= allowed:
             return
@@ -223,7 +237,7 @@ def _is_trusted(root: Path) -> bool:
             status = path.stat()
         except OSError:
             continue
-        if status.st_uid not in (os.geteuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if system.others_can_write(status):
             return False
     return True
 

@@ -14,7 +14,7 @@ DIRECTORY = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
 
 # By module and qualified name, because they exist only once the user has imported Dynamo.
 GRAPH_BREAK = ("torch._dynamo.decorators", "graph_break")
-TAG_NEW_MODULE = ("torch._dynamo.mutation_guard", "GenerationTracker.tag")
+TAG_NEW_MODULE = ("torch._dynamo.mutation_guard", "GenerationTracker.tag", "_GenerationTracker.tag")  # old, new
 
 frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 

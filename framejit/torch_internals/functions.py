@@ -24,7 +24,10 @@ STATE_QUESTIONS = (
     _C._get_deterministic_algorithms,
 )
 # Their answers hold for the life of the process.
-FIXED_QUESTIONS = (_C._is_autocast_available, _C._get_privateuse1_backend_name, _C._log_api_usage_once)
+FIXED_QUESTIONS = (
+    *(_C._is_autocast_available, _C._get_privateuse1_backend_name, _C._log_api_usage_once),
+    torch._jit_internal.is_scripting,
+)
 
 # By module and name, because importing them is slow.
 ASSOCIATIVE_SCAN = ("torch._higher_order_ops.associative_scan", "associative_scan")

@@ -10,8 +10,8 @@ import torch
 
 # In the order of the launcher's structs. Without the first group kernels run on one thread; without the second,
 # tensors come from `torch.empty_strided`.
-THREADING = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
-ALLOCATION = ("aoti_torch_empty_strided", "_Z16THPVariable_WrapRKN2at10TensorBaseE", "aoti_torch_delete_tensor_object")
+_THREADING = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_ALLOCATION = ("aoti_torch_empty_strided", "_Z16THPVariable_WrapRKN2at10TensorBaseE", "aoti_torch_delete_tensor_object")
 
 
 @functools.cache
@@ -21,14 +21,42 @@ def _torch_library() -> ctypes.CDLL:
 
 def torch_function_address(mangled_name: str) -> int | None:
     """The address of a C++ function that torch's libraries export, if they do."""
-    function = getattr(_torch_library(), mangled_name, None)
+    return _address(_torch_library(), mangled_name)
+
+
+def _address(library: ctypes.CDLL | None, name: str) -> int | None:
+    function = getattr(library, name, None)
     return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 
-def addresses(names: tuple[str, ...]) -> list[int]:
-    """All of them, or zeros."""
-    found = [torch_function_address(name) or 0 for name in names]
-    return found if all(found) else [0] * len(names)
+def openmp_function_address(name: str) -> int | None:
+    return _address(_openmp_library(), name)
+
+
+def threading_addresses() -> list[int]:
+    return _all_or_zeros([*map(openmp_function_address, _THREADING)])
+
+
+def allocation_addresses() -> list[int]:
+    return _all_or_zeros([*map(torch_function_address, _ALLOCATION)])
+
+
+def _all_or_zeros(addresses: list[int | None]) -> list[int]:
+    return [address if address and all(addresses) else 0 for address in addresses]
+
+
+@functools.cache
+def _openmp_library() -> ctypes.CDLL | None:
+    """The runtime whose thread count is torch's. A preloaded one takes the place of the one that torch comes with."""
+    threads = torch.get_num_threads()
+    for library in (ctypes.CDLL(None), _torch_library()):
+        if hasattr(library, "omp_set_num_threads") and library.omp_get_max_threads() == threads:
+            library.omp_set_num_threads(threads + 1)  # for this thread only
+            is_torchs = torch.get_num_threads() != threads
+            library.omp_set_num_threads(threads)
+            if is_torchs:
+                return library
+    return None
 
 
 def _c_constant(name: str) -> int | None:
@@ -40,7 +68,7 @@ def _c_constant(name: str) -> int | None:
 def allocator_code(dtype: torch.dtype) -> int:
     """The number by which the launcher allocates a CPU tensor of this dtype directly, or -1 if it cannot."""
     code = _c_constant("aoti_torch_dtype_" + str(dtype).removeprefix("torch."))
-    usable = all(addresses(ALLOCATION)) and _c_constant("aoti_torch_device_type_cpu") == 0
+    usable = all(allocation_addresses()) and _c_constant("aoti_torch_device_type_cpu") == 0
     return code if usable and code is not None else -1
 
 

@@ -49,7 +49,7 @@ class Switch(NamedTuple):
 
     def native_getter(self) -> bytes | None:
         """A `Getter` of switch_reader.h, if one works."""
-        address = torch_function_address(self.getter) if self.getter else None
+        address = torch_function_address(self.getter) if self.getter and _CONTEXT else None
         if address is None and self.returns is not Returns.FLUSHING:
             return None
         getter = struct.pack("5P", self.returns, address or 0, *(*self.arguments, 0, 0, 0)[:3])
@@ -103,12 +103,12 @@ def _dispatch_key(name: str, key: str, *, excluded: bool = False, is_obstacle: b
 
 
 def _of_context(name: str, read: Callable[[], Any], method: str, write: Any = None) -> Switch:
-    return Switch(name, read, f"_ZNK2at7Context{len(method)}{method}Ev" if _CONTEXT else "", (_CONTEXT,), write=write)
+    return Switch(name, read, f"_ZNK2at7Context{len(method)}{method}Ev", (_CONTEXT,), write=write)
 
 
 def _precision(backend: str, operator: str) -> Switch:
     """`set_float32_matmul_precision` and `allow_tf32` set these, but their own getters raise once one is set alone."""
-    getter = "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE" if _CONTEXT else ""
+    getter = "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE"
     arguments = (
         _CONTEXT,
         ("generic", "cuda", "mkldnn").index(backend),
@@ -222,7 +222,7 @@ _KERNELS = [
     Switch(
         "the order of attention backends",
         _C._get_sdp_priority_order,
-        "_ZN2at7Context16sDPPriorityOrderEv" if _CONTEXT else "",
+        "_ZN2at7Context16sDPPriorityOrderEv",
         (_CONTEXT,),
         Returns.ORDER,
         _C._set_sdp_priority_order,
@@ -236,6 +236,10 @@ WRITABLE = [switch for switch in ALL if switch.write is not None]
 
 all_codes = Reader.of(ALL)
 kernel_codes = Reader.of(_KERNELS)
+
+
+def all_are_native() -> bool:
+    return all(switch.native_getter() for switch in ALL if switch.getter)
 
 
 def read(switches: Sequence[Switch]) -> list[Any]:

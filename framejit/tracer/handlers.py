@@ -46,11 +46,11 @@ def handles(*targets: Any) -> Callable[[HandlerT], HandlerT]:
     return register
 
 
-def handles_named(module: str, name: str) -> Callable[[HandlerT], HandlerT]:
+def handles_named(module: str, *names: str) -> Callable[[HandlerT], HandlerT]:
     """The same for a function in a module that is slow to import, and so is left for the user to import."""
 
     def register(handler: HandlerT) -> HandlerT:
-        _BY_NAME[module, name] = handler
+        _BY_NAME.update(((module, name), handler) for name in names)
         return handler
 
     return register

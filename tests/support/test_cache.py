@@ -2,13 +2,16 @@ import errno
 import multiprocessing
 import os
 import stat
+import tempfile
 import time
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from framejit.support import cache
-from framejit.support.cache_archive import load_cache, save_cache
+from framejit.cache_archive import load_cache, save_cache
+from framejit.compiler.cpu import target
+from framejit.support import cache, system
 from framejit.support.errors import FramejitWarning
 
 # The workers touch only files, so the threads that earlier tests have started don't matter.
@@ -19,13 +22,15 @@ processes = multiprocessing.get_context("fork")
 @pytest.fixture
 def new_process(monkeypatch):
     """Forget what this process has used, and move to a cache folder."""
+    monkeypatch.setattr(target, "_tuning", lambda machine, host: (host.cpu, 1 << 20))  # which would be one more entry
 
     def start(folder):
         monkeypatch.setenv("FRAMEJIT_CACHE_DIR", str(folder))
         monkeypatch.setattr(cache, "_used", {})
         return folder
 
-    return start
+    yield start
+    target.follow_cache()
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +42,8 @@ def entry_files(folder):
     return sorted((folder / "entries").glob("*-*"))
 
 
-def test_round_trip_in_a_private_folder(folder):
+def test_round_trip_in_a_private_folder(folder, monkeypatch):
+    monkeypatch.setattr(system, "is_root", lambda: False)
     assert cache.get("code", "key") is None
     cache.put("code", "key", b"data")
     assert cache.get("code", b"key") == b"data"
@@ -100,6 +106,42 @@ def test_a_full_or_read_only_disk_costs_only_speed(folder, monkeypatch, tmp_path
         assert (cache.get("code", "old"), cache.get("code", "new")) == (b"old", b"new")
     assert len(entry_files(folder)) == 1
     assert save_cache(tmp_path / "archive") == 2
+
+
+def test_roots_default_folder_is_private(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "is_root", lambda: True)
+    monkeypatch.delenv("FRAMEJIT_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache.put("code", "key", b"data")
+    assert stat.S_IMODE((tmp_path / "framejit").stat().st_mode) == 0o700
+
+
+def read_as_nobody():
+    os.setuid(65534)
+    cache.put("code", "new", b"new")
+    assert (cache.get("code", "key"), cache.get("code", "new")) == (b"data", b"new")
+
+
+@pytest.mark.skipif(not system.is_root(), reason="only root can become another user")
+def test_other_users_read_a_cache_that_root_built(new_process):
+    with tempfile.TemporaryDirectory() as image:
+        os.chmod(image, 0o755)
+        folder, mask = new_process(Path(image) / "cache"), os.umask(0o022)
+        cache.put("code", "key", b"data")
+        os.umask(mask)
+        user = processes.Process(target=read_as_nobody)
+        user.start()
+        user.join()
+        assert user.exitcode == 0 and len(entry_files(folder)) == 1
+
+
+def test_a_relative_folder_stays_put_when_the_directory_changes(tmp_path, monkeypatch, new_process):
+    monkeypatch.chdir(tmp_path)
+    new_process("relative")
+    cache.put("code", "key", b"data")
+    (tmp_path / "further").mkdir()
+    monkeypatch.chdir("further")
+    assert save_cache("archive") == 1 and cache.get("code", "key") == b"data"
 
 
 def test_a_file_in_place_of_the_folder(folder):
@@ -186,6 +228,25 @@ def test_a_damaged_archive_is_refused_whole(tmp_path, new_process):
         with pytest.raises(ValueError, match="is damaged"):
             load_cache(archive)
     assert cache.info().entries == {}
+
+
+def test_an_archive_with_a_truncated_entry_spoils_nothing(tmp_path):
+    cache.put("code", "key", b"data")
+    save_cache(tmp_path / "whole")
+    with zipfile.ZipFile(tmp_path / "whole") as whole, zipfile.ZipFile(tmp_path / "cut", "w") as cut:
+        for name in whole.namelist():
+            cut.writestr(name, whole.read(name)[: -1 if name.startswith("code") else None])
+    with pytest.raises(ValueError, match="is damaged"):
+        load_cache(tmp_path / "cut")
+    assert cache.get("code", "key") == b"data"
+
+
+def test_an_archive_for_another_instruction_set_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("FRAMEJIT_CPU_ISA", "avx512")
+    save_cache(tmp_path / "archive")
+    monkeypatch.setenv("FRAMEJIT_CPU_ISA", "avx2")
+    with pytest.warns(FramejitWarning, match="made with the instruction set avx512.* has the instruction set avx2"):
+        load_cache(tmp_path / "archive")
 
 
 def test_an_archive_writes_only_entries(folder, tmp_path):

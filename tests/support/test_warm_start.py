@@ -14,6 +14,13 @@ def scaled(factor):
 
 action, archive = sys.argv[1:]
 if action == "load":
+    from llvmlite import binding
+    from framejit.support import system
+    features = binding.get_host_cpu_features()
+    if features.get("avx2"):  # another make of processor, with the same instruction set
+        features["sha"] = not features["sha"]
+        binding.get_host_cpu_features, binding.get_host_cpu_name = lambda: features, lambda: "broadwell"
+    system.l2_cache_bytes = lambda: 3 << 20
     framejit.load_cache(archive)
     from llvmlite.binding import TargetMachine
     from framejit.shapes.probes import KernelProbe

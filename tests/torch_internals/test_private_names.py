@@ -109,9 +109,9 @@ def test_every_private_name_exists_in_this_torch():
 def test_functions_that_are_known_by_name_exist():
     from framejit.torch_internals import dynamo, functions
 
-    for module, name in (dynamo.GRAPH_BREAK, dynamo.TAG_NEW_MODULE, functions.ASSOCIATIVE_SCAN):
+    for module, name, *others in (dynamo.GRAPH_BREAK, dynamo.TAG_NEW_MODULE, functions.ASSOCIATIVE_SCAN):
         function = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-        assert (function.__module__, function.__qualname__) == (module, name)
+        assert function.__module__ == module and function.__qualname__ in (name, *others)
 
 
 def test_modules_keep_their_members_and_hooks_where_expected():

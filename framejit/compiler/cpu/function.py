@@ -121,6 +121,7 @@ class KernelFunction(Builder):
         """The finished LLVM module."""
         width = 8 * self.target.vector_bytes
         attributes = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+        attributes += f' "tune-cpu"="{self.target.tuned_for}"'
         lines, declarations = [], {}
         for function in self._family():
             linkage = "" if function is self else "internal "

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import linecache
-import os
 import struct
 import threading
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ from triton.compiler.compiler import ASTSource, make_backend
 from triton.language.extra.cuda import libdevice
 
 from framejit.compiler.gpu.contract import MULTIPLE, Source
-from framejit.support import cache
+from framejit.support import cache, system
 from framejit.support.log import log
 
 _OPTIONS = {
@@ -54,7 +53,7 @@ def binaries(sources: Sequence[Source], capability: int) -> list[Binary]:
     keys = [f"Triton {triton.__version__}\nsm_{capability}\n{source!r}" for source in sources]
     entries = [cache.get("gpu", key) for key in keys]
     missing = [position for position, entry in enumerate(entries) if entry is None]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(system.usable_cores()) as pool:
         compiled = pool.map(lambda position: compile_stages(sources[position], capability), missing)
         for position, stages in zip(missing, compiled, strict=True):
             entries[position] = entry = _HEADER.pack(stages["shared"]) + stages["cubin"]

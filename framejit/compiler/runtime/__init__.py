@@ -8,8 +8,8 @@ from framejit.compiler.runtime import _launcher
 from framejit.torch_internals import native, profiler
 
 _launcher.connect(
-    struct.pack("4P", *native.addresses(native.THREADING)),
-    struct.pack("3P", *native.addresses(native.ALLOCATION)),
+    struct.pack("4P", *native.threading_addresses()),
+    struct.pack("3P", *native.allocation_addresses()),
     torch.get_num_threads,
     vars(torch.autograd.profiler),
     profiler.ENABLED_FLAG,

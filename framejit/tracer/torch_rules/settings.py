@@ -39,7 +39,7 @@ _GUARDED = (
 _FIXED = (
     *(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.xpu.is_available),
     *(torch.mtia.is_available, torch.accelerator.is_available, torch.accelerator.current_accelerator),
-    *(torch.jit.is_scripting, torch.promote_types, torch.can_cast, torch.compiler.is_exporting),
+    *(torch.promote_types, torch.can_cast, torch.compiler.is_exporting),
     *functions.FIXED_QUESTIONS,
 )
 _ABOUT_MODES = re.compile("grad|autocast|inference|dispatch|multithreading")

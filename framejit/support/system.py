@@ -1,0 +1,43 @@
+"""All that framejit asks of the operating system."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import platform
+import stat
+import sys
+from pathlib import Path
+
+around_fork = os.register_at_fork
+
+
+def name() -> str:
+    return f"{sys.platform} {platform.machine()}"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def l2_cache_bytes() -> int | None:
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            if int((folder / "level").read_text()) == 2:
+                return int((folder / "size").read_text().rstrip("K\n")) << 10
+    return None
+
+
+def fresh_pages(size: int) -> mmap.mmap:
+    """They read as zeros, and take no memory until they are written."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
+def is_root() -> bool:
+    return os.geteuid() == 0
+
+
+def others_can_write(status: os.stat_result) -> bool:
+    """Whether anyone but this user and root can."""
+    return status.st_uid not in (os.geteuid(), 0) or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
