@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
 from pathlib import Path
@@ -27,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=list(catalog.CONTENDERS), default="cpu")
     parser.add_argument("--from-configs", action="store_true", help="random weights, no download; implied by cuda")
     parser.add_argument("--no-cold", action="store_true", help="skip the compile times, and keep the compilers' caches")
+    parser.add_argument("--llama-bench", type=os.path.abspath, help="the path of llama.cpp's program, to time it too")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--csv", type=Path, default=RESULTS / "latest.csv", help="default: %(default)s")
     parser.add_argument("--min-speedup", type=float, help="fail if framejit is below this in any group")
@@ -51,7 +53,8 @@ def measure(group: str, workload: str, options: argparse.Namespace) -> list[Row]
         return list(measure_startup(workload))
     from_configs = options.from_configs or options.device == "cuda"
     contenders = [name for name in options.contenders if catalog.takes_part(name, group, workload)]
-    job = Job(group, workload, contenders, options.rounds, options.device, from_configs)
+    llama_bench = options.llama_bench if catalog.takes_part(catalog.LLAMA, group, workload) else None
+    job = Job(group, workload, contenders, options.rounds, options.device, from_configs, llama_bench)
     return measure_workload(job, with_cold_runs=not options.no_cold)
 
 

@@ -69,20 +69,39 @@ def jax_step(workload: str, starting: Callable[[], None]) -> Step:
     return lambda _: jax.block_until_ready(compiled(*args))
 
 
-def onnx_step(case: Case, path: Path) -> Step:
-    """Exports the model to `path`, unless an earlier run has."""
-    import onnxruntime
-
+def _exported(case: Case, path: Path) -> Path:
+    """Exports the float32 model to `path`, unless an earlier run has."""
     assert case.export is not None
-    model, args = case.export
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".unfinished")
         with contextlib.redirect_stdout(io.StringIO()):
-            torch.onnx.export(model, args, unfinished, external_data=False)
+            torch.onnx.export(*case.export, unfinished, external_data=False)
         unfinished.replace(path)
+    return path
+
+
+def onnx_step(case: Case, path: Path) -> Step:
+    import onnxruntime
+
+    path = _exported(case, path)
+    if case.number_format == "dynamic8":
+        from onnxruntime.quantization import quantize_dynamic
+
+        quantize_dynamic(path, path := path.with_suffix(".int8.onnx"), op_types_to_quantize=["MatMul"])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    feeds = {slot.name: tensor.numpy() for slot, tensor in zip(session.get_inputs(), args, strict=True)}
+    feeds = {slot.name: tensor.numpy() for slot, tensor in zip(session.get_inputs(), case.export[1], strict=True)}
     return lambda _: torch.from_numpy(session.run(None, feeds)[0])
+
+
+def openvino_step(case: Case, path: Path) -> Step:
+    """On a processor without bfloat16 instructions, OpenVINO computes in float32 whatever it is asked."""
+    import openvino
+
+    precision = "bf16" if case.number_format == "bf16" else "f32"
+    options = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = openvino.Core().compile_model(_exported(case, path), "CPU", options).create_infer_request()
+    feeds = [tensor.numpy() for tensor in case.export[1]]
+    return lambda _: torch.from_numpy(request.infer(feeds, share_inputs=True, share_outputs=True)[0])

@@ -36,6 +36,7 @@ class Job:
     rounds: int  # with none, only that call is made
     device: str
     from_configs: bool
+    llama_bench: str | None = None
 
 
 def compile_bytecode() -> None:
@@ -52,6 +53,7 @@ def _run(module: str, request: object, caches: Path) -> Any:
         "FRAMEJIT_STRICT": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "TRITON_CACHE_DIR": str(caches / "triton"),
+        "CI": "true",  # OpenVINO then sends no usage statistics
         "TMPDIR": str(caches),  # torch.compile keeps its precompiled headers there
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -78,7 +80,7 @@ def measure_workload(job: Job, with_cold_runs: bool) -> list[Row]:
     for row in figures.values():
         if "latency_s" not in row:
             continue
-        del row["first_result_s"]
+        row.pop("first_result_s", None)
         row["speedup"] = eager["latency_s"] / row["latency_s"]
         if row.get("peak_bytes") is not None and (eager["peak_bytes"] or 0) > 1 << 20:  # less is lost in noise
             row["memory_ratio"] = row["peak_bytes"] / eager["peak_bytes"]

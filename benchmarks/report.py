@@ -27,6 +27,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
     "cold_s": ("cold, s", lambda row: f"{row['cold_s']:.2f}"),
     "warm_s": ("warm, s", lambda row: f"{row['warm_s']:.2f}"),
     "memory_ratio": ("memory", lambda row: f"{row['memory_ratio']:.2f}"),
+    "error": ("error", lambda row: f"{row['error']:.2g}"),
     "graphs": ("graphs", lambda row: str(row["graphs"])),
     "note": ("", lambda row: row["note"]),
 }
@@ -73,7 +74,7 @@ def _workload_table(rows: list[Row]) -> Table:
 
 
 def _summary_table(rows: list[Row]) -> Table:
-    rivals = dict.fromkeys(row["contender"] for row in rows if not row["contender"].startswith(catalog.FRAMEJIT))
+    rivals = dict.fromkeys(row["contender"] for row in rows if row["contender"] != catalog.FRAMEJIT)
     columns = {f"× {rival}": (rival, "latency_s") for rival in rivals}
     if any("cold_s" in row for row in rows if row["contender"] == catalog.PEER):
         columns |= {"cold, × shorter": (catalog.PEER, "cold_s"), "warm, × shorter": (catalog.PEER, "warm_s")}

@@ -25,6 +25,7 @@ _SPIN_SECONDS = 0.3  # idle threads of each pool spin for a while, and would slo
 _TOLERANCE = 2e-3  # of the largest magnitude in a tensor
 # Of the length of the whole change to the weights. Adam scales up gradients that are mere rounding, so it is wide.
 _TRAINING_TOLERANCE = 0.03
+_MOST_ERROR = 1.25  # times eager's, which itself changes by about as much with the order of a sum
 
 
 class Entrant:
@@ -52,9 +53,10 @@ class Entrant:
     def _bind(self) -> Step:
         if self.name in self.case.variants:
             return self.case.variants[self.name]()
-        if self.name == catalog.ONNX_RUNTIME:
-            weights = "random" if self.job.from_configs else "pretrained"
-            return contenders.onnx_step(self.case, RESULTS / "onnx" / f"{self.job.workload}-{weights}.onnx")
+        if self.name in (catalog.ONNX_RUNTIME, catalog.OPENVINO):
+            model, weights = self.job.workload.split("-")[0], "random" if self.job.from_configs else "pretrained"
+            bind = contenders.onnx_step if self.name == catalog.ONNX_RUNTIME else contenders.openvino_step
+            return bind(self.case, RESULTS / "onnx" / f"{model}-{weights}.onnx")
         if self.name == catalog.JAX:
             return contenders.jax_step(self.job.workload, self._start_clock)
         return self.case.bind(self._wrap)
@@ -128,12 +130,24 @@ def check(name: str, actual: list[list[torch.Tensor]], expected: list[list[torch
             torch.testing.assert_close(result, reference, rtol=0, atol=allowed, msg=describe)
 
 
+def _check_against_float32(entrants: list[Entrant], results: dict[str, Any], reference: torch.Tensor) -> None:
+    """Rivals quantise in their own ways, so their error is only reported."""
+    errors = {name: ((steps[0][0] - reference).norm() / reference.norm()).item() for name, steps in results.items()}
+    for entrant in entrants:
+        entrant.figures["error"] = errors[entrant.name]
+    if not errors.get(catalog.FRAMEJIT, 0) <= _MOST_ERROR * errors[catalog.EAGER]:
+        raise AssertionError(f"framejit is further from float32's results than eager is: {errors}")
+
+
 def _warm_up(entrants: list[Entrant], case: Case) -> list[str]:
     """Returns the rivals that differ from eager. JAX has data of its own, so it is not compared."""
     # torch.compile's first call patches torch, which would make framejit compile again while it is being timed.
     order = sorted(entrants, key=lambda entrant: bool(case.distinct_steps) and entrant.name != catalog.PEER)
     results = {entrant.name: entrant.counting_graphs(entrant.warm_up) for entrant in order}
     eager = next(entrant for entrant in entrants if entrant.name == catalog.EAGER)
+    if case.reference:
+        _check_against_float32(entrants, results, case.reference(0))
+        return []
     wrong = []
     for entrant in (entrant for entrant in entrants if entrant.name != catalog.JAX):
         try:
@@ -187,7 +201,13 @@ def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
         if entrant.name not in catalog.OWN_THREADS:  # they keep their arenas for good, so a call shows nothing
             peak = peak_bytes(functools.partial(entrant.step, numbers[-1]), job.device)
             entrant.figures["peak_bytes"] = None if peak is None else peak + contenders.kept_bytes(entrant.name)
-    return {entrant.name: entrant.figures for entrant in entrants} | wrong
+    figures = {entrant.name: entrant.figures for entrant in entrants} | wrong
+    if job.llama_bench:
+        from benchmarks import llama
+
+        seconds = llama.seconds(job.llama_bench, RESULTS / "gguf", job.workload, case.tokens, torch.get_num_threads())
+        figures[catalog.LLAMA] = {"latency_s": seconds, "tokens_per_s": case.tokens / seconds}
+    return figures
 
 
 def measure(job: Job) -> dict[str, dict[str, Any]]:
