@@ -6,18 +6,22 @@ python -m conformance.aliasing [--count N] [--first SEED] [--backend NAME]
 from __future__ import annotations
 
 import argparse
+import os
 import random
 import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
 import framejit
 from framejit.aten.autograd import stages
+from framejit.support.errors import InternalError
 
+SAME = "same, with a graph"
 VIEWS = [
     *("{a}.t()", "{a}[:]", "{a}.view(-1).view(4, 4)", "{a}.reshape(2, 8).reshape(4, 4)", "{a}[None][0]"),
     *("{a}.detach()", "{a}.data", "{a}.contiguous()", "{a}[:1].expand(4, 4)", "{a}.unbind(0)[1].expand(4, 4)"),
@@ -68,8 +72,7 @@ def differentiate(choices: random.Random, leaves: list[torch.Tensor], tensors: l
     gradients = torch.autograd.grad(total, sources, allow_unused=True, create_graph=kind > 0.8)
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     if penalties := [gradient.square().sum() for gradient in gradients if gradient is not None and gradient.grad_fn]:
-        second = torch.autograd.grad(penalties, leaves, retain_graph=True, allow_unused=True)
-        return gradients, [torch.zeros(4, 4) if gradient is None else gradient for gradient in second]
+        return gradients, torch.autograd.grad(penalties, [*leaves, *sources], retain_graph=True, allow_unused=True)
     return gradients
 
 
@@ -90,6 +93,8 @@ def observe(program: Callable[..., Any], seed: int) -> list[Any]:
                 with torch.set_grad_enabled(kind < 0.15):
                     choices.choice(tensors).add_(0.5)
             seen.append(differentiate(choices, leaves, tensors))
+    except InternalError:
+        raise
     except RuntimeError as error:
         seen.append(error)
     return seen
@@ -101,27 +106,30 @@ def compare(seed: int, backend: str) -> str:
     expected = observe(namespace["program"], seed)
     if isinstance(expected[0], RuntimeError):
         return "refused by eager"
-    stages._LEAST_STAGE_BYTES = seed % 2 << 20  # half of the programs are cut wherever they can be
-    actual = observe(framejit.jit(namespace["program"], backend=backend), seed)
+    framejit.reset()
+    with mock.patch.object(stages, "_LEAST_STAGE_BYTES", seed % 2 << 20):  # half are cut wherever they can be
+        actual = observe(framejit.jit(namespace["program"], backend=backend), seed)
     for step, (ours, eagers) in enumerate(zip(actual, expected, strict=False)):
         if isinstance(eagers, RuntimeError):
-            return "same" if isinstance(ours, RuntimeError) else "allowed what eager refuses"
-        if isinstance(ours, RuntimeError) and step and (".data" in source or "create_graph=True" in str(ours)):
-            return "refused as docs/training.md says"
+            if isinstance(ours, RuntimeError):
+                break
+            print(f"seed {seed}, step {step}: eager raises {eagers}\n{source}\n")
+            return "different"
         try:
             torch.testing.assert_close(ours, eagers, atol=1e-3, rtol=1e-3)
         except (AssertionError, TypeError) as difference:
             print(f"seed {seed}, step {step}: {ours if isinstance(ours, RuntimeError) else difference}\n{source}\n")
             return "different"
-    return "same"
+    return SAME if framejit.stats().graphs else "with no operator"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--backend", default="aten")
+    parser.add_argument("--backend", default="native")
     options = parser.parse_args()
+    os.environ["FRAMEJIT_STRICT"] = "1"
     warnings.simplefilter("ignore", UserWarning)
     outcomes = Counter(compare(seed, options.backend) for seed in range(options.first, options.first + options.count))
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))

@@ -1,30 +1,78 @@
 """Gradients of PyTorch's OpInfo samples, jitted against eager, for each operator and its in-place form.
 
-Run as `python -m conformance.gradients [--only NAME ...] [--every N] [--samples N] [--backend NAME]`.
+Each sample is differentiated as it is, with zeros, infinities and NaNs among its inputs or its tangents, from each of
+its results alone, and twice over.
+Run as `python -m conformance.gradients [--only NAME ...] [--every N] [--samples N] [--trials NAME ...]`.
 """
 
 import argparse
 import sys
 from collections import Counter
+from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import framejit
 from conformance.operators import TOLERANCES, assert_same, spread, start
 
 
-def differentiate(function, sample):
+class Trial(NamedTuple):
+    inputs: tuple[float, ...] = ()  # values that are strewn among the inputs
+    tangents: tuple[float, ...] = ()
+    alone: bool = False  # only one result is used at a time
+    twice: bool = False
+
+
+TRIALS = {
+    "plain": Trial(),
+    "zeros": Trial(inputs=(0.0,), tangents=(0.0,)),
+    "infinite inputs": Trial(inputs=(torch.inf, -torch.inf), tangents=(0.0,)),
+    "NaN inputs": Trial(inputs=(torch.nan,), tangents=(0.0,)),
+    "infinite tangents": Trial(tangents=(torch.inf,)),
+    "NaN tangents": Trial(tangents=(torch.nan,)),
+    "unused results": Trial(inputs=(0.0,), alone=True),
+    "second derivatives": Trial(twice=True),
+}
+# LAPACK and these samplers read out of bounds or never end, in eager too, when they are given infinities or NaNs.
+NEED_FINITE_INPUTS = ("linalg.", "svd", "pca", "pinverse", "grid_sampl", "fractional_max", "matrix_exp", "ctc_loss")
+
+
+def strewn(tensor, values):
+    """A copy with the same strides, in which about one element in six is one of the values."""
+    if not (values and tensor.layout is torch.strided and tensor.numel() and 0 not in tensor.stride()):
+        return tensor
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor.detach())
+    for value in values:
+        copy.masked_fill_(torch.rand(tensor.shape) < 1 / 6 / len(values), value)
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def gradients_of(roots, sources, trial, **options):
+    tangents = [strewn(torch.randn(root.shape, dtype=root.dtype), trial.tangents) for root in roots]
+    return (
+        torch.autograd.grad(roots, sources, tangents, retain_graph=True, allow_unused=True, **options) if roots else ()
+    )
+
+
+def differentiate(function, sample, trial):
     """The call's results and the gradients of its inputs, or the type of what it raised."""
-    arguments = (sample.input, sample.args, sample.kwargs)
-    sources = [leaf for leaf in tree_leaves(arguments) if getattr(leaf, "requires_grad", False)]
     torch.manual_seed(0)
+    arguments = tree_map_only(
+        torch.Tensor,
+        lambda tensor: strewn(tensor, trial.inputs) if tensor.requires_grad else tensor,
+        (sample.input, sample.args, sample.kwargs),
+    )
+    sources = [leaf for leaf in tree_leaves(arguments) if getattr(leaf, "requires_grad", False)]
     try:
-        results = tree_leaves(function(sample.input, *sample.args, **sample.kwargs))
+        results = tree_leaves(function(arguments[0], *arguments[1], **arguments[2]))
         results = [sample.output_process_fn_grad(results[0])] if len(results) == 1 else results
         roots = [result for result in results if getattr(result, "requires_grad", False)]
-        tangents = [torch.randn(root.shape, dtype=root.dtype) for root in roots]
-        gradients = torch.autograd.grad(roots, sources, tangents, allow_unused=True) if roots else ()
+        groups = [[root] for root in roots[:3]] if trial.alone else [roots]
+        gradients = [gradients_of(group, sources, trial, create_graph=trial.twice) for group in groups]
+        if trial.twice:
+            slopes = [slope for slope in gradients[0] if slope is not None and slope.requires_grad]
+            gradients.append(gradients_of(slopes, sources, trial))
     except framejit.support.errors.InternalError:
         raise
     except Exception as error:
@@ -32,21 +80,47 @@ def differentiate(function, sample):
     return roots, gradients
 
 
-def check(call, sample, options):
+def check(call, jitted, sample, trial, precision):
     """Raises on a difference. Returns whether the backward was compiled."""
-    framejit.reset()
-    actual = differentiate(framejit.jit(call, backend=options.backend, dynamic=options.dynamic), sample)
-    expected = differentiate(call, sample)
+    actual, expected = differentiate(jitted, sample, trial), differentiate(call, sample, trial)
     if isinstance(actual, type) or isinstance(expected, type):
         assert actual is expected, f"{actual} instead of {expected}"
         return False
-    precision = TOLERANCES[getattr(torch, options.dtype)] * 4
-    for pair in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        if pair[1] is None:
-            assert pair[0] is None, "a gradient instead of None"
-        else:
-            assert_same(*(tensor.detach().to_dense().contiguous() for tensor in pair), "", precision)
+    for place, pair in enumerate(zip(tree_leaves(actual), tree_leaves(expected), strict=True)):
+        if pair[0] is None or pair[1] is None:
+            assert pair[0] is pair[1], "None on one side only"
+            continue
+        ours, eagers = (tensor.detach().to_dense().contiguous() for tensor in pair)
+        try:
+            assert_same(ours, eagers, "", precision * (4 if trial.twice else 1))
+        except AssertionError as difference:
+            raise AssertionError(f"{'result' if place < len(actual[0]) else 'gradient'}: {difference}") from None
     return any("Compiled" in type(root.grad_fn).__name__ for root in actual[0])
+
+
+def sweep(operators, dtype, sample_count, trials, **options):
+    """Gives the number of samples of each operator, the operators with a compiled backward, and the differences."""
+    samples, compiled, wrong = Counter(), set(), {}
+    for op in operators:
+        if not (op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")):
+            continue
+        torch.manual_seed(0)
+        needs_finite = any(word in op.name for word in NEED_FINITE_INPUTS)
+        kinds = [kind for kind in trials if not (needs_finite and kind.endswith("inputs"))]
+        for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=True), sample_count, 1):
+            for name, call in forms(op):
+                samples[name] += 1
+                framejit.reset()
+                jitted = framejit.jit(call, **options)
+                for kind in kinds:
+                    try:
+                        if check(call, jitted, sample, TRIALS[kind], TOLERANCES[dtype] * 4):
+                            compiled.add(name)
+                    except Exception as error:
+                        if (name, kind) not in wrong:
+                            wrong[name, kind] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+                            print(f"FAIL {name}, {kind}: {wrong[name, kind]}", flush=True)
+    return samples, compiled, wrong
 
 
 def forms(op):
@@ -66,23 +140,12 @@ def main():
     parser.add_argument("--samples", type=int, default=6, help="for each operator")
     parser.add_argument("--dtype", default="float32", choices=("float32", "float64", "bfloat16"))
     parser.add_argument("--backend", default="native")
+    parser.add_argument("--trials", nargs="+", default=list(TRIALS), choices=TRIALS)
     options, chosen = start(parser)
-    dtype = getattr(torch, options.dtype)
-    chosen = [op for op in chosen if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")]
-    samples, compiled, wrong = Counter(), set(), set()
-    for op in chosen:
-        torch.manual_seed(0)
-        for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=True), options.samples, 1):
-            for name, call in forms(op):
-                samples[name] += 1
-                try:
-                    if check(call, sample, options):
-                        compiled.add(name)
-                except Exception as error:
-                    if name not in wrong:
-                        print(f"FAIL {name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}", flush=True)
-                    wrong.add(name)
-    print(f"{len(samples)} operators, {samples.total()} samples: {len(wrong)} operators differ from eager")
+    dtype, jit_options = getattr(torch, options.dtype), {"backend": options.backend, "dynamic": options.dynamic}
+    samples, compiled, wrong = sweep(chosen, dtype, options.samples, options.trials, **jit_options)
+    differing = {name for name, _ in wrong}
+    print(f"{len(samples)} operators, {samples.total()} samples: {len(differing)} operators differ from eager")
     print(f"{len(compiled)} get a compiled backward")
     return int(bool(wrong))
 

@@ -104,6 +104,10 @@ class _Pipeline:
         results = [self._recorder.memory.alias(output) for output in outputs if isinstance(output, torch.Tensor)]
         if any(is_under_way(alias.storage.value) for alias in results):
             raise Unrecordable("a collective is still under way when the graph ends")
+        for copy in self._recorder.uncertain_copies:
+            copy.require_unobservable(
+                self._recorder.tape, {alias.storage for alias in (*results, *self._aliases.values())}
+            )
         return results
 
     def _writes(self) -> dict[TapeValue, TapeValue]:

@@ -110,10 +110,10 @@ def is_fallible(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return True
     if known.is_view or known.is_pointwise:
         return False
-    return any(map(_has_size_from_data, tensors_in(args)))  # `max` refuses an empty tensor
+    return any(map(has_size_from_data, tensors_in(args)))  # `max` refuses an empty tensor
 
 
-def _has_size_from_data(tensor: torch.Tensor) -> bool:
+def has_size_from_data(tensor: torch.Tensor) -> bool:
     sizes: Any = tensor.shape if has_symbolic_sizes(tensor) else ()
     return any(not isinstance(size, int) and size.node.hint is None for size in sizes)
 

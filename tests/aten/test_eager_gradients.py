@@ -180,3 +180,33 @@ def test_every_tensor_that_eager_saves_is_checked(function, written):
         outputs[written].detach().add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             grad(outputs[0].sum(), inputs[0])
+
+
+@scenario
+def test_reshaping_a_saved_tensor_in_place_is_a_write(wrap):
+    def step(x, function):
+        y = function(x)
+        return y.unsqueeze_(0).sum()
+
+    x = leaf(1, 2)
+    return [outcome(grad, wrap(step)(x, function), x)[0] for function in (torch.exp, torch.sin)]
+
+
+@scenario
+def test_a_backward_raises_eagers_kind_of_error(wrap):
+    class Pick(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, index: ctx.save_for_backward(index) or x * 2)
+        backward = staticmethod(lambda ctx, gradient: (gradient[ctx.saved_tensors[0]] * 2, None))
+
+    x, step = leaf(1, 2), wrap(lambda x, index: Pick.apply(x, index).sum())
+    return raises(grad, step(x, torch.tensor([0, 7])), x), grad(step(x, torch.tensor([1, 0])), x)
+
+
+@scenario
+def test_a_write_shows_through_a_reshape_that_data_makes_a_view(wrap):
+    def step(x):
+        rows = x[x[:, 0] > 0]
+        rows[:, :2].reshape(-1).zero_()
+        return rows
+
+    return [wrap(step)(torch.tensor([[1.0, 2, 3], [first, 5, 6]])) for first in (4, -4)]

@@ -12,7 +12,7 @@ import torch
 from framejit.aten.record.tape import Tape
 from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
 from framejit.shapes import CannotInfer
-from framejit.support import collector, settings
+from framejit.support import collector, marks, settings
 from framejit.support.errors import FramejitWarning
 from framejit.support.log import log
 from framejit.torch_internals import dispatch
@@ -64,6 +64,7 @@ class Late:
                 raise Unrecordable("a tensor that it needs was not saved")
 
 
+@marks.disabled  # the frame hook is on if the backward runs inside a call that breaks the graph
 def _attempt(maker: Callable[[], T]) -> T | None:
     try:
         with collector.paused(), dispatch.without_modes(), torch.inference_mode(False), outside_transforms():
@@ -74,7 +75,7 @@ def _attempt(maker: Callable[[], T]) -> T | None:
     except Exception as bug:  # no frame is left to run in CPython instead
         if settings.is_strict():
             raise
-        warnings.warn(f"framejit could not compile a variant of a backward graph: {bug!r}", FramejitWarning, 2)
+        warnings.warn(f"framejit could not compile a variant of a backward graph: {bug!r}", FramejitWarning, 3)
     return None
 
 

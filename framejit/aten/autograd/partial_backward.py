@@ -18,7 +18,7 @@ from framejit.aten.record.functionalization import Alias, Storage
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, ancestry
-from framejit.aten.run.deferred import Deferred
+from framejit.aten.run.deferred import Deferred, WithEagersErrors
 from framejit.aten.run.interpreter import interpret
 from framejit.aten.run.stage_node import Forms, Route
 from framejit.aten.wrapper import Planner
@@ -191,10 +191,15 @@ class Routes:
         # With symbolic sizes the compiler may add guards, and those have to be known now.
         has_symbols = self._recorder.tape.numbers.has_symbols
         backward = finish(consumer) if has_symbols else Deferred(finish, consumer, self._late.lock)
+        if effects and not any(value.effect for value in effects):  # it can fail, and can run twice
+            interpreter = dataclasses.replace(consumer, compile=interpret)
+            backward = WithEagersErrors(backward, Deferred(finish, interpreter, self._late.lock))
         return self._with_checks(Route(backward, forms, [saved.tensors[value] for value in tensors], (), 0), exits)
 
     def _with_checks(self, route: Route, exits: Collection[Edge]) -> Route:
-        nodes, shared = self._nodes(exits), self.saved.shared
+        """An output's own node also runs if only that output's `.grad` is asked for."""
+        nodes = [*self._nodes(exits), *(edge[0] for edge in self.entries if edge in self._paths.bits)]
+        shared = self.saved.shared
         watches = [shared[counter] for counter in self._stage.checks_of(nodes) if counter in shared]
         return route._replace(watches=watches, spends=self._saving & self._bits(set(nodes).__contains__))
 

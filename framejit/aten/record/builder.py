@@ -10,6 +10,7 @@ import torch
 from framejit.aten.record.functionalization import Memory
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.record.tape import Tape
+from framejit.aten.record.uncertain_copies import UncertainCopy
 from framejit.aten.record.values import TapeValue
 from framejit.shapes import ShapeContext
 from framejit.torch_internals.dispatch import active
@@ -23,6 +24,7 @@ class Builder:
         self.consumer = consumer
         self.tape = Tape(shapes)
         self.memory = Memory(self.tape)
+        self.uncertain_copies: list[UncertainCopy] = []
         self.absent: set[TapeValue] = set()  # zeros that stand for a derivative that does not exist
 
     def input(self, example: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from framejit.aten.record import control_flow
+from framejit.aten.record.eager_gradients import following_eager
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext
 from framejit.shapes import call_on_examples
@@ -21,6 +22,7 @@ from framejit.support import higher_order
 from framejit.support.nested import map_leaves, tensors_in
 from framejit.torch_internals import autograd_state, gradients, switches
 from framejit.torch_internals.autograd_state import set_grad_enabled
+from framejit.torch_internals.transforms import is_wrapper
 
 
 class CapturedRunner:
@@ -98,11 +100,12 @@ class CapturedRunner:
 
     def _gradients(self, outputs: Any, tangents: Any, inputs: Any, retain_graph: bool, *options: bool) -> Any:
         """The examples keep their saved tensors, so that the graph's own backward can still be recorded."""
+        running = gradients.ancestry(outputs, inputs).running
         if not retain_graph:
-            self.recorder.spent.update(
-                filter(autograd_state.saves_tensors, gradients.ancestry(outputs, inputs).running)
-            )
-        return gradients.gradients(outputs, tangents, inputs, True, *options)
+            self.recorder.spent.update(filter(autograd_state.saves_tensors, running))
+        # Under `torch.func`, eager takes the paths for subclasses too.
+        with following_eager(self.recorder, () if any(map(is_wrapper, outputs)) else running):
+            return gradients.gradients(outputs, tangents, inputs, True, *options)
 
     def _checkpoint(self, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Sequence[Any]:
         """Mark the block's values, so that the backward computes them again from its operands."""

@@ -17,6 +17,7 @@ from framejit.aten.record.builder import Builder
 from framejit.aten.record.collectives import Start, is_under_way, wait
 from framejit.aten.record.mutations import out_names, reallocate, require_apart
 from framejit.aten.record.tape import options_of
+from framejit.aten.record.uncertain_copies import UncertainCopy, may_be_a_view
 from framejit.aten.record.values import Unrecordable
 from framejit.aten.run.random_fills import RandomFill
 from framejit.operators import argument, traits
@@ -126,6 +127,17 @@ def _random_fill(recorder: Builder, op: OpOverload, tensor: torch.Tensor, *args:
     arguments = (list(tensor.shape), list(tensor.stride()), *map(recorder.value_of, args))
     recorder.memory.write(recorder.memory.alias(tensor), recorder.tape.add(fill, arguments, kwargs, example, True))
     return tensor
+
+
+@_rewrite("clone")
+def _clone(recorder: Builder, op: OpOverload, tensor: torch.Tensor, **options: Any) -> Any:
+    source = recorder.memory.alias(tensor)
+    if not may_be_a_view(source, options.get("memory_format")):
+        return NotImplemented
+    copy = recorder.allocate_results(recorder.tape.call(op, recorder.value_of(tensor), **options))
+    storages = source.storage, recorder.memory.alias(copy).storage
+    recorder.uncertain_copies.append(UncertainCopy(storages[0], storages[0].value, storages[1]))
+    return copy
 
 
 @_rewrite("copy_")

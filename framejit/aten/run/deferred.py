@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
@@ -30,6 +31,18 @@ class Deferred:
                 if self._pending is not None:
                     self._compiled, self._pending = _compile_or_interpret(*self._pending), None
         return self._compiled(*inputs)
+
+
+class WithEagersErrors:
+    """A kernel only says that it refused its data. ATen then runs the graph, and raises what eager would."""
+
+    def __init__(self, compiled: CompiledGraph, interpreted: CompiledGraph) -> None:
+        self._compiled, self._interpreted = compiled, interpreted
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        with contextlib.suppress(RuntimeError):
+            return self._compiled(*inputs)
+        return self._interpreted(*inputs)
 
 
 @marks.disabled  # the frame hook is on if the backward runs inside a call that breaks the graph

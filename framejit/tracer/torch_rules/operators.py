@@ -19,6 +19,7 @@ from framejit.support import higher_order
 from framejit.support.nested import leaves
 from framejit.support.type_facts import C_METHODS, native_base
 from framejit.torch_internals import functions, gradients, transforms
+from framejit.torch_internals.autograd_state import view_restriction
 from framejit.torch_internals.dispatch import needs_static_sizes, takes_default_device
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants
@@ -272,6 +273,14 @@ def _reshape_in_place(tx: Tracer, name: str, tensor: TensorValue, args: Sequence
     if shows_another or (example.requires_grad and (example.is_leaf or not tx.graph.modes.grad)):
         raise breaks.TENSOR_INTERNALS(f"Tensor.{name}")
     tx.write_to(tensor)
+    graph = tx.graph
+    inputs = [value.real for value in graph.inputs.values() if isinstance(value, TensorValue)]
+    if (graph.modes.grad or graph.changes_modes) and any(real.requires_grad for real in inputs):
+        # Autograd may have saved the tensor. This changes only its version, so that the backward raises as in eager.
+        may_refuse = view_restriction(example) is not None
+        graph.add_operator(
+            torch.Tensor.transpose_, [graph.argument(tensor), 0, 0], {}, Inferred(None, fallible=may_refuse)
+        )
     view = call_operator(tx, getattr(torch.Tensor, name.removesuffix("_")), [tensor, *args], kwargs)
     assert isinstance(view, TensorValue)
     return tx.graph.replace(tensor, view)
