@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from framejit.support import executable_memory
 from framejit.support.backend_contract import Backend, CompiledGraph, record_of
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ def _compile_native(
 ) -> CompiledGraph:
     from framejit.compiler.program_cache import CachedProgram
 
+    if not executable_memory.is_allowed():
+        return _compile_aten(module, inputs)
     record = record_of(module)
     with record.owner.phase("load"):
         cached = CachedProgram.of_captured(module, inputs, fallbacks, record)
@@ -61,11 +64,14 @@ def _compile_native(
 
     from framejit import compiler
     from framejit.aten.record.graphs import Consumer
+    from framejit.aten.run.interpreter import interpret
     from framejit.backends.functional import compile_functional
 
     blueprints = {}
 
     def compile_graph(graph: Graph) -> CompiledGraph:
+        if not executable_memory.is_allowed():  # a backward graph is compiled later
+            return interpret(graph)
         program, blueprints[program] = compiler.compile_graph(graph, record, cuda_graphs)
         return program
 

@@ -36,6 +36,10 @@ def list_backends() -> list[str]:
     return sorted({*_backends, *_installed().names})
 
 
+def is_bundled(backend: Backend) -> bool:
+    return any(backend.name == bundled.name for bundled in BUNDLED)
+
+
 def resolve_backend(backend: str | CompileFn | Backend) -> Backend:
     if isinstance(backend, str):
         if backend not in _backends:

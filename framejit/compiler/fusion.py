@@ -145,6 +145,7 @@ class _Fusion:
     def run(self) -> list[Group]:
         groups = []
         last_call = None
+        checks: list[Group] = []  # since the last call that can fail, draw or have another effect
         for position, node in enumerate(self.nodes):
             group = single(node, position)
             groups.append(group)
@@ -154,6 +155,10 @@ class _Fusion:
             # The calls so far have both computed and checked the numbers that it uses.
             if last_call and self.program.late and self._uses_late_numbers(node):
                 needs.append(last_call)
+            if isinstance(node, Call) and node.fallible:
+                needs += [checks.pop().current for _ in range(len(checks))]
+            elif isinstance(node, Loop) and node.store is None:
+                checks.append(group)
             for earlier in needs:
                 group.needs[earlier] = earlier.needed_by[group] = None
             self.writer.update(dict.fromkeys(results, group))

@@ -46,7 +46,7 @@ def _copied(group: Group) -> Buffer | None:
 
 def _can_fail(group: Group) -> bool:
     if isinstance(group.anchor, Call):
-        return group.anchor.fallible
+        return True  # if only for want of memory
     return isinstance(group.anchor, RegionNode) or any(loop.store is None for loop in group.loops)
 
 

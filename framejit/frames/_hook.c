@@ -13,6 +13,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "support/signals.h"
+
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #define FRAME_FUNCTION(frame) PyStackRef_AsPyObjectBorrow((frame)->f_funcobj)
@@ -37,11 +39,21 @@
 #define MAX_WATCHED_DEPTH 64
 #define INLINE_SLOTS 16
 
+/* The runner gets levels of recursion beyond the user's limit, and those that it takes do not count against that. */
+#define SPARE_LEVELS 100
+#if PY_VERSION_HEX >= 0x030C0000
+#define LEVELS_LEFT(thread) ((thread)->py_recursion_remaining)
+#define RUNNER_LEVELS 3
+#else
+#define LEVELS_LEFT(thread) ((thread)->recursion_remaining)
+#define RUNNER_LEVELS 4 /* a built-in function takes one too */
+#endif
+
 /* Given by hook.py. */
 static PyObject *run_original, *opaque_files, *dynamo_callback;
-static PyTypeObject *suspension_type;
+static PyTypeObject *suspension_type, *failure_type;
 
-static PyObject *name_entry, *name_finish, *name_after_first_call;
+static PyObject *name_entry, *name_finish, *name_after_first_call, *name_at;
 
 /* ---- The C stack */
 
@@ -89,16 +101,45 @@ typedef struct {
     PyObject *cache;    /* if set, the next frame of `function` goes to it, and no other frame is wanted */
     PyObject *function; /* without a cache, its next frame is the only one that is not wanted */
     int depth;
+    const void *greenlet; /* whose frames are wanted, if there is no cache */
 } Watch;
 
 static _Thread_local Watch watch;
 static Py_ssize_t watching_threads;
-static _PyFrameEvalFunction previous_hook;
+static _PyFrameEvalFunction previous_hook = _PyEval_EvalFrameDefault;
 
 static PyObject *hook(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing);
 
-/* Returns the thread's earlier watch. */
-static Watch swap_watch(Watch next)
+/* Greenlets share a thread and its state, but each has a stack of frames of its own, whose first chunk stays put. */
+static const void *current_greenlet(void)
+{
+    _PyStackChunk *chunk = PyThreadState_Get()->datastack_chunk;
+    while (chunk && chunk->previous)
+        chunk = chunk->previous;
+    return chunk;
+}
+
+/* Whether another greenlet has left its watch on, by waiting inside a generator or a function written in C. */
+static inline bool is_foreign(const Watch *candidate)
+{
+    return candidate->runner && !candidate->cache && candidate->greenlet != current_greenlet();
+}
+
+/* The hook that was there before may be gone by the time that someone who has kept ours puts it back. */
+static void uninstall(PyInterpreterState *interpreter)
+{
+    _PyInterpreterState_SetEvalFrameFunc(interpreter, previous_hook);
+    previous_hook = _PyEval_EvalFrameDefault;
+}
+
+static void end_watch(Watch ended)
+{
+    Py_XDECREF(ended.runner);
+    Py_XDECREF(ended.cache);
+    Py_XDECREF(ended.function);
+}
+
+static Watch exchange_watch(Watch next)
 {
     Watch earlier = watch;
     watch = next;
@@ -111,17 +152,22 @@ static Watch swap_watch(Watch next)
         previous_hook = installed;
         _PyInterpreterState_SetEvalFrameFunc(interpreter, hook);
     } else if (!watching_threads && installed == hook) {
-        _PyInterpreterState_SetEvalFrameFunc(interpreter, previous_hook);
+        uninstall(interpreter);
     }
     return earlier;
 }
 
 static void restore_watch(Watch earlier)
 {
-    Watch ended = swap_watch(earlier);
-    Py_XDECREF(ended.runner);
-    Py_XDECREF(ended.cache);
-    Py_XDECREF(ended.function);
+    end_watch(exchange_watch(earlier));
+}
+
+/* Returns the watch to restore later. Another greenlet's is ended: restored after its owner's end, it would last. */
+static Watch swap_watch(Watch next)
+{
+    if (is_foreign(&watch))
+        restore_watch((Watch){0});
+    return exchange_watch(next);
 }
 
 static void forget_other_threads(void)
@@ -158,10 +204,20 @@ static inline Py_ssize_t parameter_count(PyCodeObject *code)
 /* The frame's result, or RUN_ORIGINAL. `slots` are the function and its parameters. */
 static PyObject *run_segments(PyObject *runner, PyObject *cache, PyObject *const *slots, Py_ssize_t count)
 {
+    PyThreadState *thread = PyThreadState_Get();
+    LEVELS_LEFT(thread) += SPARE_LEVELS;
+    hold_signals();
     PyObject *result = PyObject_Vectorcall(cache, slots, count, NULL);
-    if (result && PyObject_TypeCheck(result, suspension_type))
+    if (result && Py_IS_TYPE(result, failure_type)) {
+        Py_SETREF(result, PyObject_GetAttr(result, name_at));
+        if (result)
+            Py_SETREF(result, PyObject_Vectorcall(result, slots, count, NULL));
+    }
+    while (result && PyObject_TypeCheck(result, suspension_type))
         Py_SETREF(result, PyObject_CallMethodOneArg(runner, name_finish, result));
-    return result;
+    LEVELS_LEFT(thread) -= SPARE_LEVELS;
+    /* Also if they were held before: that may have been by another greenlet, which has ended since. */
+    return release_signals() ? deliver_signals(result) : result;
 }
 
 static PyObject *run_segments_of_frame(PyObject *runner, PyObject *cache, _PyInterpreterFrame *frame)
@@ -258,7 +314,9 @@ static PyObject *hook(PyThreadState *thread, _PyInterpreterFrame *frame, int thr
     /* Another hook may have been installed over this one, and have passed the frame on. */
     bool is_installed = _PyInterpreterState_GetEvalFrameFunc(thread->interp) == hook;
     if (is_installed && !watching_threads)
-        _PyInterpreterState_SetEvalFrameFunc(thread->interp, previous_hook);
+        uninstall(thread->interp);
+    if (is_foreign(&watch))
+        restore_watch((Watch){0});
     if (!throwing && stack_is_exhausted())
         return _PyEval_EvalFrameDefault(thread, frame, 1);
     if (is_installed && watch.cache && FRAME_FUNCTION(frame) == watch.function && !throwing)
@@ -454,9 +512,24 @@ static PyObject *call_intercepting(PyObject *module, PyObject *const *arguments,
 {
     if (count < 2)
         return PyErr_Format(PyExc_TypeError, "call_intercepting takes a runner and a function");
-    Watch earlier = swap_watch((Watch){Py_NewRef(arguments[0]), NULL, Py_NewRef(arguments[1])});
+    Watch wanted = {Py_NewRef(arguments[0]), NULL, Py_NewRef(arguments[1]), .greenlet = current_greenlet()};
+    Watch earlier = swap_watch(wanted);
     PyObject *result = PyObject_Vectorcall(arguments[1], arguments + 2, count - 2, NULL);
     restore_watch(earlier);
+    return result;
+}
+
+static PyObject *call_users(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
+{
+    if (count < 1)
+        return PyErr_Format(PyExc_TypeError, "call_users takes a function");
+    PyThreadState *thread = PyThreadState_Get();
+    LEVELS_LEFT(thread) -= SPARE_LEVELS - RUNNER_LEVELS;
+    bool was_held = release_signals();
+    PyObject *result = PyObject_Vectorcall(arguments[0], arguments + 1, count - 1, NULL);
+    if (was_held)
+        hold_signals();
+    LEVELS_LEFT(thread) += SPARE_LEVELS - RUNNER_LEVELS;
     return result;
 }
 
@@ -473,8 +546,8 @@ static PyObject *is_installed(PyObject *module, PyObject *unused)
 
 static PyObject *configure(PyObject *module, PyObject *arguments)
 {
-    if (!PyArg_ParseTuple(arguments, "OO!O!O", &run_original, &PyType_Type, &suspension_type, &PyTuple_Type,
-                          &opaque_files, &dynamo_callback))
+    if (!PyArg_ParseTuple(arguments, "OO!O!O!O", &run_original, &PyType_Type, &suspension_type, &PyType_Type,
+                          &failure_type, &PyTuple_Type, &opaque_files, &dynamo_callback))
         return NULL;
     Py_INCREF(arguments); /* kept for good */
     Py_RETURN_NONE;
@@ -485,6 +558,7 @@ static PyModuleDef module_definition = {
     .m_name = "framejit.frames._hook",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"call_intercepting", (void *)call_intercepting, METH_FASTCALL},
+                                 {"call_users", (void *)call_users, METH_FASTCALL},
                                  {"forget_caches", forget_caches, METH_NOARGS},
                                  {"is_installed", is_installed, METH_NOARGS},
                                  {"configure", configure, METH_VARARGS},
@@ -494,7 +568,8 @@ static PyModuleDef module_definition = {
 PyMODINIT_FUNC PyInit__hook(void)
 {
     if (!(name_entry = PyUnicode_InternFromString("entry")) || !(name_finish = PyUnicode_InternFromString("finish")) ||
-        !(name_after_first_call = PyUnicode_InternFromString("after_first_call")))
+        !(name_after_first_call = PyUnicode_InternFromString("after_first_call")) ||
+        !(name_at = PyUnicode_InternFromString("at")))
         return NULL;
     pthread_atfork(NULL, NULL, forget_other_threads);
     PyObject *module = PyModule_Create(&module_definition);

@@ -16,10 +16,18 @@ class Entry:
 def call_intercepting(runner: Any, function: Callable[..., Any], /, *args: Any) -> Any:
     """Call `function`, and offer the frames that start meanwhile in this thread, but for its own, to the runner."""
 
+def call_users(function: Callable[..., Any], /, *args: Any) -> Any:
+    """From the runner, call a piece of the user's code: signals get in, and the recursion limit is the user's again."""
+
 def forget_caches() -> None:
     """Make every `Entry` ask its runner for a cache again."""
 
 def is_installed() -> bool: ...
 def configure(
-    run_original: object, suspension: type, opaque_files: tuple[str, ...], dynamo_callback: Callable[[], Any], /
+    run_original: object,
+    suspension: type,
+    failure: type,
+    opaque_files: tuple[str, ...],
+    dynamo_callback: Callable[[], Any],
+    /,
 ) -> None: ...

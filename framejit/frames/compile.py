@@ -3,44 +3,43 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
-import warnings
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
-from framejit.backends import resolve_backend
-from framejit.frames.hook import RUN_ORIGINAL
+from framejit.backends.registry import is_bundled, resolve_backend
+from framejit.frames.hook import Failure
+from framejit.frames.recovery import Draws, Recovery, noticing_writes
 from framejit.guards import torch_state
 from framejit.guards.kinds import Guard, MemoryOverlapIs
 from framejit.guards.program import GuardProgram, memory_overlaps
-from framejit.support import settings
-from framejit.support.backend_contract import Backend, CannotUndo
-from framejit.support.errors import FramejitWarning, InternalError, VerificationError
+from framejit.support import interrupts
+from framejit.support.backend_contract import Backend, CannotUndo, CompiledGraph
 from framejit.support.records import GraphRecord, Location, Record
 from framejit.torch_internals import transforms
-from framejit.torch_internals.autograd_state import stops_recomputation
 from framejit.tracer import scalars
 from framejit.tracer.segment import Segment
 from framejit.tracer.torch_rules import graph_modules, modes
 from framejit.variables import Scalar, TensorValue
 
-_NEVER_REPLAYED = (MemoryError, torch.OutOfMemoryError, VerificationError)
+_LEAST_WORK_TO_LACK_MEMORY = 100_000  # elements
 
-
-def report_bug(record: Record, error: Exception) -> None:
-    """A fault of ours or of a backend. The caller goes on to run the code in CPython."""
-    text = f"{type(error).__name__}: {error}"
-    if settings.is_strict():
-        raise InternalError(f"framejit failed on {record.name}: {text}") from error
-    if not record.internal_errors:
-        warnings.warn(f"framejit failed on {record.name}, which runs uncompiled instead. {text}", FramejitWarning, 2)
-    record.internal_errors.append(text)
+Pause = Callable[[list[Any]], Any]
+OnFailure = Callable[[Recovery, BaseException, list[Any]], Any]
 
 
 def compile_segment(
-    segment: Segment, backend: Backend, record: Record, location: Location, pause: Callable[[list[Any]], Any] | None
+    segment: Segment,
+    backend: Backend,
+    record: Record,
+    location: Location,
+    pause: Pause | None,
+    on_failure: OnFailure,
 ) -> tuple[GuardProgram, Callable[..., Any]]:
     """`pause` makes the function's result from the frames' values, unless the segment returns."""
     code, graph = segment.code, segment.tx.graph
@@ -49,7 +48,7 @@ def compile_segment(
     graph_record = None
     if graph.operator_count:
         graph_record = GraphRecord(record, location, operators=graph.operators)
-        lines = _compile_graph(segment, backend, graph_record, guards)
+        recovery, lines = _compile_graph(segment, backend, graph_record, guards, on_failure)
     result = segment.results[0] if pause is None else f"{code.constant(pause)}([{', '.join(segment.results)}])"
     with record.phase("guards"):
         program = GuardProgram([*segment.guards(), *guards], list(code.parameters))
@@ -57,13 +56,16 @@ def compile_segment(
         text = f"def segment({', '.join(code.parameters.values())}):{body}"
         exec(compile(text, "<framejit segment>", "exec"), code.namespace)
     if graph_record is not None:
+        recovery.program = program
         graph_record.guards = program.describe
         record.add_graph(graph_record)
     return program, code.namespace.pop("segment")
 
 
-def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guards: list[Guard]) -> list[str]:
-    """The lines that run the graph, or give up and leave the whole segment to CPython."""
+def _compile_graph(
+    segment: Segment, backend: Backend, record: GraphRecord, guards: list[Guard], on_failure: OnFailure
+) -> tuple[Recovery, list[str]]:
+    """The lines that run the graph, or else end the segment with a `Failure`."""
     code, graph = segment.code, segment.tx.graph
     with record.owner.phase("trace"):
         module = graph.scope.finish([graph.argument(output) for output in code.outputs])
@@ -81,23 +83,50 @@ def _compile_graph(segment: Segment, backend: Backend, record: GraphRecord, guar
     under = graph.scope.first_modes or graph.entry_modes
     with modes.applied(under), _remaining_time(record.owner, "backend"):
         module.meta["settings"] = repr(torch_state.snapshot().values)
-        compiled = backend.compile_fn(module, reals)
+        compiled = _call_backend(backend, module, reals)
+    recovery = _recovery(segment, backend, record.owner)
+    if graph.is_interruptible:
+        compiled = types.MethodType(interrupts.interruptible, compiled)
+    elif graph.written_inputs and (graph.exits.has_gradients or not backend.transactional):
+        compiled = noticing_writes(compiled, [at for at, value in enumerate(inputs) if value in graph.written_inputs])
     if graph.derivatives.transforms:
         compiled = transforms.unwinding_after(compiled)
     run = modes.running_under(graph.entry_modes, under, compiled, graph.changes_modes)
-    if graph.random and graph.fallible:
-        run = _rewinding_generators(run, {real.device for real in reals if isinstance(real, torch.Tensor)})
+    may_fail = graph.exits.is_fallible or graph.shapes.symbols or graph.exits.work > _LEAST_WORK_TO_LACK_MEMORY
+    if graph.random and may_fail:
+        recovery.draws = Draws({real.device for real in reals if isinstance(real, torch.Tensor)})
+        run = recovery.draws.around(run)
     sources = [scalars.source_of(segment.tx, v) if isinstance(v, Scalar) else v.source for v in inputs]
     call = f"{code.constant(run)}({', '.join(code.parameter(source) for source in sources if source)})"
-    recover = _recovery(
-        record.owner, is_expected=bool(graph.fallible or graph.random or graph.written_inputs or graph.shapes.symbols)
-    )
-    return [
+    return recovery, [
         "try:",
         f"    [{', '.join(code.outputs.values())}] = {call}",
-        "except Exception as error:",
-        f"    return {code.constant(recover)}(error)",
+        "except BaseException as error:",
+        f"    return {code.constant(Failure)}({code.constant(functools.partial(on_failure, recovery))}, error)",
     ]
+
+
+def _call_backend(backend: Backend, module: GraphModule, inputs: list[Any]) -> CompiledGraph:
+    if is_bundled(backend):
+        return backend.compile_fn(module, inputs)
+    with interrupts.with_forks():
+        return interrupts.call_foreign(backend.compile_fn, module, inputs)
+
+
+def _recovery(segment: Segment, backend: Backend, record: Record) -> Recovery:
+    tx, graph = segment.tx, segment.tx.graph
+    return Recovery(
+        record,
+        operator_lines=frozenset(location[:2] for location in graph.operators),
+        work=tx.work,
+        is_fallible=graph.exits.is_fallible,
+        writes=bool(graph.written_inputs),
+        has_gradients=graph.exits.has_gradients,
+        is_users_code=backend is resolve_backend("eager"),
+        once=graph.exits.once,
+        landing=None if graph.exits.once or graph.random else graph.exits.landing(),
+        told_compiling=frozenset(frame.listing for frame in tx.asked_if_compiling),
+    )
 
 
 @contextlib.contextmanager
@@ -117,34 +146,3 @@ def _overlap_guard(written: list[TensorValue], inputs: list[TensorValue | Scalar
     overlaps = memory_overlaps([value.real for value in written], [value.real for value in others])
     sources = [tuple(value.source for value in group if value.source) for group in (written, others)]
     return MemoryOverlapIs(sources[0], sources[1], overlaps)
-
-
-def _recovery(record: Record, is_expected: bool) -> Callable[[Exception], Any]:
-    """An operator that fails on its data is replayed in CPython, which raises eager's own exception at its line."""
-
-    def recover(error: Exception) -> Any:
-        if isinstance(error, _NEVER_REPLAYED) or stops_recomputation(error):
-            raise error
-        if not is_expected:
-            report_bug(record, error)
-        return RUN_ORIGINAL
-
-    return recover
-
-
-def _rewinding_generators(run: Callable[..., Any], devices: set[torch.device]) -> Callable[..., Any]:
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        indices = {device.index for device in devices if device.type == "cuda"} or {torch.cuda.current_device()}
-        generators += [torch.cuda.default_generators[index] for index in indices]
-
-    def rewinding(*inputs: Any) -> Any:
-        states = [generator.get_state() for generator in generators]
-        try:
-            return run(*inputs)
-        except Exception:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-            raise
-
-    return rewinding

@@ -73,6 +73,10 @@ def remainder_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeT
     return _assemble(listing, index, nulls, body, takes_over=True)
 
 
+def is_remainder(code: CodeType) -> bool:
+    return _VALUES in code.co_varnames
+
+
 def _landing(instruction: Instruction) -> list[Instr]:
     return loop_exit() if instruction.op == "FOR_ITER" else []
 

@@ -14,18 +14,23 @@ from types import CodeType
 from typing import Any
 
 from framejit.frames import trampoline
-from framejit.frames.compile import compile_segment, report_bug
-from framejit.frames.hook import RUN_ORIGINAL, Suspension, call_intercepting
+from framejit.frames.compile import compile_segment
+from framejit.frames.hook import RUN_ORIGINAL, Failure, Suspension, call_intercepting
 from framejit.frames.options import Options
+from framejit.frames.recovery import Recovery, report_bug
+from framejit.frames.replay import Landing, Replay
 from framejit.frames.sites import Site
 from framejit.guards.program import GuardProgram, SegmentCache
-from framejit.support import cache, collector, original_builtins, progress, settings
+from framejit.support import cache, collector, interrupts, original_builtins, progress, settings
 from framejit.support.backend_contract import CannotUndo
 from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError
+from framejit.support.interrupts import deliver as deliver_signals
 from framejit.support.records import Break, Location, Recompile, Record
 from framejit.torch_internals.autograd_state import has_saved_tensor_hooks_installed
+from framejit.torch_internals.native import is_out_of_memory
 from framejit.tracer import breaks
 from framejit.tracer.decoder import decode
+from framejit.tracer.exits import lines_in_blocks_ahead
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import Policy
@@ -55,6 +60,7 @@ if hasattr(os, "register_at_fork"):
 @dataclass(frozen=True)
 class _Stop:
     site: Site
+    for_signals: Site  # where an exception that a signal handler raises at this point is thrown
     action: Action
     idle: bool  # the segment that stops here has no graph
     complaint: Break | None  # raised if the frame finishes without an error of its own
@@ -112,12 +118,20 @@ class Runner:
     def _site(self, position: Position) -> Site:
         return self._sites.get(position) or self._sites.setdefault(position, Site(position, self._site, self._on_miss))
 
-    def finish(self, paused: _Paused) -> Any:
+    def finish(self, paused: _Paused | Failure) -> Any:
         """Run a frame on from a pause. However many breaks follow, the stack gets no deeper."""
+        if isinstance(paused, Failure):
+            return paused.resolve(paused.take_error(), paused.values)
         stop, values = paused.stop, paused.values
         site: Site | None = stop.site
         action, idle = stop.action, 0
         while site is not None:
+            try:
+                deliver_signals()
+            except BaseException as error:
+                if (site := _throw(stop.for_signals if site is stop.site else site, values, error)) is None:
+                    raise
+                action = Action.TRACE
             try:
                 if action is Action.TRACE:
                     result = site.cache(*values) if idle < IDLE_LIMIT else RUN_ORIGINAL
@@ -126,6 +140,10 @@ class Runner:
                         site, action, idle = stop.site, stop.action, (idle + 1) * stop.idle
                     elif result is RUN_ORIGINAL:
                         action = Action.FINISH_FRAME
+                    elif type(result) is Failure:
+                        result.at(*values)
+                        values.clear()
+                        return result
                     else:
                         return result
                     del result
@@ -138,19 +156,46 @@ class Runner:
                     action = Action.TRACE
             except BaseException as error:
                 assert site is not None
-                site, action = site.throw(values, error, action is Action.FINISH_FRAME), Action.TRACE
+                site, action = _throw(site, values, error, action is Action.FINISH_FRAME), Action.TRACE
                 if site is None:
-                    values.clear()  # the traceback keeps this frame alive
                     raise
         if stop.complaint is not None:
             raise GraphBreakError(stop.complaint)
         return values[-1]
 
+    def _on_failure(self, site: Site, recovery: Recovery, error: BaseException, values: list[Any]) -> Any:
+        try:
+            return _go_on(site, values, recovery.plan(error, functools.partial(self._retire, site)))
+        finally:
+            del error
+
+    def _retire(self, site: Site, recovery: Recovery, retraces: bool) -> None:
+        if retraces and self.options.fullgraph:
+            return  # the other path may have a break
+        kept = [entry for entry in site.cache.entries if entry[0] is not recovery.program]
+        site.cache.clear()
+        for entry in kept:
+            site.cache.add(*entry)
+        if retraces:
+            self._policy.eager_frames.update(recovery.told_compiling)
+        else:
+            site.compiles = -1
+
     def _on_miss(self, site: Site, *slots: Any) -> Any:
-        with _compile_lock:
+        lock = _compile_lock
+        interrupts.unheld(lock.acquire)
+        try:
             found = site.cache.find(*slots)  # another thread may just have compiled it
             if found is None and self._may_compile(site, slots):
                 found = self._compile(site, slots)
+                interrupts.safe_point()
+        except Exception:
+            raise
+        except BaseException as error:
+            carried = error.error if isinstance(error, interrupts.Interrupted) else error
+            return Failure(functools.partial(_after_interrupted_compile, site), carried)
+        finally:
+            lock.release()
         return RUN_ORIGINAL if found is None else found[0](*found[1])
 
     def _may_compile(self, site: Site, slots: Sequence[Any]) -> bool:
@@ -194,7 +239,7 @@ class Runner:
         settings.log_topics()
         cache.check()
         try:
-            with progress.compiling(self.record), collector.paused():
+            with progress.compiling(self.record), interrupts.without_forks(), collector.paused():
                 built = None
                 with contextlib.suppress(CannotUndo):
                     built = self._build(site, slots, self._policy)
@@ -207,8 +252,11 @@ class Runner:
                 self._give_up(breaks.LIMIT("its code or data nests too deeply"), site, slots)
             return None
         except Exception as error:
-            report_bug(self.record, error)
-            site.compiles = -1
+            if interrupts.is_from_signal(error):
+                raise interrupts.Interrupted(error) from None
+            if not is_out_of_memory(error):  # else there may be more next time
+                report_bug(self.record, error)
+                site.compiles = -1
             return None
         if cause := next((cause for cause in self.record.breaks if cause.kind == breaks.KEEPS_CHANGING.name), None):
             last = "".join(f" ({recompile.reason})" for recompile in self.record.recompiles[-1:])
@@ -227,13 +275,17 @@ class Runner:
         pause: Callable[[list[Any]], Any] | None = None
         if ending is not None:
             complaint = ending.cause if ending.unless_it_raises else None
-            stop = _Stop(self._site(segment.position), ending.action, not segment.tx.graph.operator_count, complaint)
+            *outer, last = segment.position
+            interrupted = last._replace(offset=ending.after) if ending.after == last.offset - 1 else last
+            sites = self._site(segment.position), self._site((*outer, interrupted))
+            stop = _Stop(*sites, ending.action, not segment.tx.graph.operator_count, complaint)
             pause = functools.partial(_Paused, stop)
             if ending.step == 0 and ending.action is Action.FINISH_FRAME and complaint is None:
                 pause = _run_original
             if ending.cause is not None and complaint is None:
                 self._report(ending.cause, _place(site, slots), ending.is_early)
-        return compile_segment(segment, self.options.backend, self.record, _place(site, slots), pause)
+        on_failure = functools.partial(self._on_failure, site)
+        return compile_segment(segment, self.options.backend, self.record, _place(site, slots), pause, on_failure)
 
     def _report(self, cause: Break, place: Location, is_early: bool) -> None:
         """A break in a loop first moves the end of a segment to before the loop, then is met again. It counts once."""
@@ -245,6 +297,53 @@ class Runner:
             self.record.add_break(cause)
             if is_early:
                 self._foreseen.add(cause)
+
+
+def _throw(site: Site, values: list[Any], error: BaseException, skip_innermost: bool = False) -> Site | None:
+    if (landing := site.throw(values, error, skip_innermost)) is None:
+        values.clear()  # the traceback keeps the frames that hold them alive
+    return landing
+
+
+def _go_on(site: Site | None, values: list[Any], plan: Replay | BaseException) -> Any:
+    """After a segment that has done nothing: raise an exception at its start, or let CPython run its code."""
+    assert site is not None
+    site.complete(values)
+    try:
+        if isinstance(plan, Replay):
+            site = _replay(site, values, plan)
+        elif (site := _throw(site, values, plan)) is None:
+            raise plan
+    finally:
+        del plan
+    return values[-1] if site is None else _Paused(_Stop(site, site, Action.TRACE, False, None), values)
+
+
+def _replay(site: Site | None, values: list[Any], replay: Replay) -> Site | None:
+    try:
+        with replay.under_way():
+            while site is not None and not replay.is_over:
+                has_started = False
+                try:
+                    deliver_signals()
+                    replay.resume_at(site.position)
+                    has_started = True
+                    site = site.finish_frame(values, replay.call)
+                except BaseException as error:
+                    assert site is not None
+                    replay.note_escaped(error)
+                    if (site := _throw(site, values, error, has_started)) is None:
+                        raise
+    finally:
+        replay.conclude()
+    return site
+
+
+def _after_interrupted_compile(site: Site, error: BaseException, values: list[Any]) -> Any:
+    """Eager would by now have entered a `try` block that is just ahead."""
+    listing, offset, _ = site.position[-1]
+    ahead = lines_in_blocks_ahead(listing, offset)
+    return _go_on(site, values, Landing(ahead, 0, error) if ahead else error)
 
 
 def _run_original(values: list[Any]) -> Any:

@@ -11,7 +11,9 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from framejit.frames import resume
+from framejit.frames.hook import call_users
 from framejit.guards.program import SegmentCache
+from framejit.guards.sources import MISSING
 from framejit.support import original_builtins
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.policy import History
@@ -19,6 +21,7 @@ from framejit.tracer.policy import History
 globals()["__builtins__"] = original_builtins.BUILTINS
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
+Caller = Callable[..., Any]  # calls its first argument on the others, and lets signals in meanwhile
 
 
 class Site:
@@ -47,14 +50,21 @@ class Site:
     def _remainder(self) -> CodeType:
         return resume.remainder_code(*self._frame)
 
-    def _run(self, function: Callable[..., Any], args: tuple[Any, ...], values: list[Any], wrap: Call | None) -> Any:
+    def _run(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        values: list[Any],
+        wrap: Call | None,
+        call: Caller = call_users,
+    ) -> Any:
         """Run a piece of the innermost frame, under frames that stand for the outer ones."""
         if wrap is not None:
             function, args = wrap[0], (*wrap[1], function, *args)
         for caller, start, end in self._callers:
             function, args = _like(values[start], caller), (*values[start + 1 : end], args, function)
         try:
-            return function(*args)
+            return call(function, *args)
         finally:
             del args  # a traceback would keep the stack alive, which CPython frees as it unwinds
 
@@ -75,12 +85,16 @@ class Site:
             site = self._after_step[jumped] = self._find((*self.position[:-1], FramePosition(listing, offset, nulls)))
         return site
 
-    def finish_frame(self, values: list[Any]) -> Site | None:
+    def complete(self, values: list[Any]) -> None:
+        """The hook gives only a new frame's parameters. Add its other variables."""
+        values += [MISSING] * (self._starts[-1] + self._frame.size - len(values))
+
+    def finish_frame(self, values: list[Any], call: Caller = call_users) -> Site | None:
         """Run the innermost frame to its end. Its result is left as the last value."""
         start = self._starts[-1]
         function, own = _like(values[start], self._remainder), values[start + 1 :]
         del values[start:]
-        values.append(self._run(function, (*[None] * len(own), own), values, None))
+        values.append(self._run(function, (*[None] * len(own), own), values, None, call))
         if len(self.position) == 1:
             return None
         *outer, (listing, offset, nulls), _ = self.position

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._ops import OpOverload
 
-from framejit.operators import argument, is_fallible, is_random, traits, written_arguments
+from framejit.operators import Cost, argument, is_fallible, is_random, traits, written_arguments
 from framejit.shapes.calls import call_on_examples
 from framejit.shapes.contract import CannotInfer, Inferred, Symbolic, SymbolSource
 from framejit.shapes.examples import (
@@ -167,7 +167,7 @@ class _Observer:
         self._shapes = shapes
         self._written: list[torch.Tensor] = []
         self._made: set[Hashable] = set()  # storages
-        self._fallible = self._random = self._irreversible = False
+        self._fallible = self._random = self._irreversible = self._heavy = False
         self._bug: Exception | None = None
 
     def observe(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
@@ -187,6 +187,7 @@ class _Observer:
             fallible=self._fallible or self._shapes.check_count() > checks,
             random=self._random,
             data_dependent=self._shapes.unknown_count() > unknowns,
+            heavy=self._heavy,
             irreversible=self._irreversible,
         )
 
@@ -200,6 +201,7 @@ class _Observer:
             self._written += written_arguments(op, args, kwargs)
             self._fallible |= is_fallible(op, args, kwargs)
             self._random |= is_random(op, args, kwargs)
+            self._heavy |= known.facts.cost is Cost.HEAVY
             has_own_generator = known.is_seeded and argument(op, args, kwargs, "generator") is not None
             self._irreversible |= known.facts.irreversible or has_own_generator
             result = infer(self._shapes, op, args, kwargs)

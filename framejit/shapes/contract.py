@@ -30,6 +30,7 @@ class Inferred(NamedTuple):
     fallible: bool = False  # it can raise, depending on the data
     random: bool = False  # it draws from a global generator
     data_dependent: bool = False  # a size or number in `value` is known only once it runs
+    heavy: bool = False  # it has a matrix product or the like
     irreversible: bool = False  # it has an effect outside its arguments and results, as an in-place collective does
 
 

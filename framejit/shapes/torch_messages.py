@@ -62,7 +62,7 @@ def refusing() -> Iterator[None]:
     filters.insert(0, _IGNORE)
     try:
         yield
-    except CannotInfer:
+    except (CannotInfer, MemoryError):
         raise
     except Exception as error:
         if is_our_fault(error):

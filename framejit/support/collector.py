@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
+import threading
 from collections.abc import Iterator
+
+_paused_by: set[int] = set()  # threads
 
 
 @contextlib.contextmanager
@@ -15,10 +19,22 @@ def paused() -> Iterator[None]:
     generation at the end, where they are quick to free.
     """
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:
+            _paused_by.add(threading.get_ident())
+            gc.disable()
         yield
     finally:
         if was_enabled:
             gc.enable()
+            _paused_by.discard(threading.get_ident())
         gc.collect(0)
+
+
+def _resume_in_child() -> None:
+    if _paused_by - {threading.get_ident()}:
+        _paused_by.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume_in_child)

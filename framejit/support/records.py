@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from framejit.support import interrupts
 from framejit.support.log import log
 
 
@@ -110,6 +111,7 @@ class Record:
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Time one phase of compiling. Phases do not nest."""
+        interrupts.safe_point()
         start, self.current_phase = time.perf_counter(), name
         try:
             yield
@@ -132,6 +134,7 @@ class GraphRecord:
     fallbacks: Counter[str] = field(default_factory=Counter)
 
     def add_kernel(self, kernel: KernelRecord) -> None:
+        interrupts.safe_point()
         self.kernels.append(kernel)
         self.owner.count("kernels")
         log("kernels", lambda: f"{kernel.name}\n{kernel.source}")

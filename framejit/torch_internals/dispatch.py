@@ -122,3 +122,17 @@ def takes_default_device(function: Any) -> bool:
     from torch.utils._device import _device_constructors  # which `set_default_device` has imported
 
     return function in _device_constructors()
+
+
+@contextlib.contextmanager
+def intercepting(mode: Any) -> Iterator[None]:
+    """Like `active`, for real tensors. Modes that were entered in the block may outlast it."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        later = []
+        while (top := torch._C._pop_torch_dispatch_stack(None)) is not mode:
+            later.append(top)
+        for top in reversed(later):
+            torch._C._push_on_torch_dispatch_stack(top)

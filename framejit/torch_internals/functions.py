@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
@@ -13,6 +14,7 @@ from torch.fx.node import _get_qualified_name
 
 _C: Any = torch._C
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+_PYTHON_REGISTRATION = re.compile(r"^(?!Meta|Auto)(\w+)\S*: registered at (.*):\d+ :: \(none\)", re.MULTILINE)
 
 HIDDEN_OPERATORS = "torch._VF"  # the module that has every operator, also one whose name in `torch` is a wrapper's
 # Tensor methods whose answers or effects concern a tensor's identity or memory.
@@ -36,6 +38,7 @@ GROUP_QUESTIONS = {
     *((_COLLECTIVES, name) for name in ("_resolve_group", "_resolve_group_name", "_group_or_group_name")),
     *((_GROUPS, name) for name in ("_get_group_size_by_name", "get_rank", "get_world_size", "is_initialized")),
 }
+COLLECTIVES = "_c10d_functional"  # the start of their namespaces
 COLLECTIVES_FILE = "_functional_collectives.py"
 
 group_tensors = _C._group_tensors_by_device_and_dtype
@@ -58,10 +61,32 @@ def registered_operator(value: Any) -> OpOverload | OpOverloadPacket[..., Any] |
     return value if issubclass(type(value), (OpOverload, OpOverloadPacket)) else None
 
 
-def custom_operator_code(op: Any) -> types.CodeType | None:
-    """The body of an operator that was defined with `torch.library.custom_op`."""
-    definition = OPDEFS.get(getattr(op, "overloadpacket", op)._qualified_op_name)
-    return getattr(getattr(definition, "_init_fn", None), "__code__", None)
+def operator_name(op: Any) -> str:
+    """As in `mylib::scale`, for any of its overloads."""
+    return str(getattr(op, "overloadpacket", op)._qualified_op_name)
+
+
+class PythonKernel(NamedTuple):
+    filename: str  # of its body or its registration, which may be a file of torch's that registers for others
+    is_composite: bool  # its body runs on examples too
+
+
+def python_kernel(op: Any) -> PythonKernel | None:
+    """The operator's implementation, if that is written in Python."""
+    name, packet = operator_name(op), getattr(op, "overloadpacket", op)
+    if name.startswith(("aten::", "prims::")):
+        return None
+    if code := getattr(getattr(OPDEFS.get(name), "_init_fn", None), "__code__", None):
+        return PythonKernel(code.co_filename, is_composite=False)
+    table = "".join(_C._dispatch_dump(getattr(packet, overload).name()) for overload in packet.overloads())
+    found = _PYTHON_REGISTRATION.search(table)
+    return found and PythonKernel(found[2], found[1] == "CompositeImplicitAutograd")
+
+
+def operator_called_in(frame: types.FrameType) -> str | None:
+    """The operator's name, if this is the frame of a call through `torch.ops`."""
+    is_call = frame.f_code in (OpOverload.__call__.__code__, OpOverloadPacket.__call__.__code__)
+    return operator_name(frame.f_locals["self"]) if is_call else None
 
 
 def borrowed_decomposition(op: OpOverload) -> Callable[..., Any] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,8 @@ import torch
 # tensors come from `torch.empty_strided`.
 _THREADING = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _ALLOCATION = ("aoti_torch_empty_strided", "_Z16THPVariable_WrapRKN2at10TensorBaseE", "aoti_torch_delete_tensor_object")
+_ALLOCATOR_MESSAGES = ("DefaultCPUAllocator", "std::bad_alloc", "could not allocate memory")
+_SOFT_PAUSE = 1
 
 
 @functools.cache
@@ -75,3 +78,21 @@ def allocator_code(dtype: torch.dtype) -> int:
 def raw_stream_getter(device: torch.device) -> Callable[[], int]:
     """Gives the handle of the device's current CUDA stream, without making a `Stream` of it."""
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU torch raises a plain RuntimeError."""
+    is_allocators = type(error) is RuntimeError and any(text in str(error) for text in _ALLOCATOR_MESSAGES)
+    return is_allocators or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _end_thread_pool() -> None:
+    """GNU OpenMP hangs in a child whose parent has used threads, and kernels use them for more than ATen does.
+
+    The next parallel region starts them again.
+    """
+    if torch.get_num_threads() > 1 and (address := torch_function_address("omp_pause_resource_all")):
+        ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(address)(_SOFT_PAUSE)
+
+
+os.register_at_fork(before=_end_thread_pool)

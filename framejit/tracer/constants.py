@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from framejit.guards.sources import Computed
+from framejit.support import interrupts
 from framejit.support.type_facts import (
     C_CALLABLES,
     IDENTITY_CONSTANTS,
@@ -188,7 +189,7 @@ def fold(tx: Tracer, function: Callable[..., Any], args: Sequence[Value], kwargs
 def attempt(tx: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a real function, and raise its exception in the traced program."""
     try:
-        return function(*args, **kwargs)
+        return interrupts.call_foreign(function, *args, **kwargs)
     except (breaks.GraphBreak, breaks.Cut, Raised, RecursionError, MemoryError):
         raise
     except Exception as error:

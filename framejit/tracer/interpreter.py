@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from framejit.guards.sources import Slot
+from framejit.support import interrupts
 from framejit.tracer import breaks
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
@@ -152,6 +153,7 @@ def count_work(tx: Tracer) -> None:
 
 
 def _check_budgets(tx: Tracer) -> None:
+    interrupts.safe_point()
     scale = 10 if tx.policy.fullgraph else 1
     idle = tx.work - tx.graph.work_at_last_operator
     if min(idle, tx.work - tx.work_before_step) > MAX_IDLE_WORK_PER_STEP * scale:

@@ -6,15 +6,14 @@ namespace. So no replayed write can disturb a read, and no text of the user's be
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 from framejit.guards.sources import Computed, Source
+from framejit.support import handled_exception
 from framejit.support.type_facts import C_CALLABLES, find_in_mro, is_immutable_class, native_base
 from framejit.tracer import scalars
 from framejit.tracer.builtin import storage
@@ -36,8 +35,6 @@ from framejit.variables import (
     Value,
 )
 
-_set_handled = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyErr_SetHandledException", ctypes.pythonapi))
-
 # Objects that are made by calling their class on these fields.
 _CONSTRUCTOR_FIELDS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
@@ -58,13 +55,6 @@ class Escapes(Exception):
 
     def __init__(self, value: Object) -> None:
         self.value = value
-
-
-def _handle(exception: BaseException | None) -> None:
-    """Make it the exception being handled. One that a generator's consumer handles must not become the generator's."""
-    _set_handled(None)
-    if sys.exception() is not exception:
-        _set_handled(exception)
 
 
 def _bind_native(method: Any, receiver: Any) -> Any:
@@ -104,7 +94,7 @@ class Rebuilder:
         for function, reals in tx.graph.entry_modes.calls_to_reach(tx.graph.modes):
             lines.append(self.spell_call(function, *map(self.constant, reals)))
         if tx.handled is not None and tx.handled.source != tx.outer_exception.source:
-            lines.append(self.spell_call(_handle, self.expression(tx.handled)))
+            lines.append(self.spell_call(handled_exception.set_own, self.expression(tx.handled)))
         return lines
 
     def fill(self) -> None:

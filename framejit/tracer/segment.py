@@ -9,7 +9,7 @@ import enum
 import inspect
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framejit.guards import torch_state
@@ -20,6 +20,8 @@ from framejit.support.records import Break, Location
 from framejit.torch_internals.dispatch import default_device, function_mode_count
 from framejit.tracer import breaks, commit, constants, interpreter, rules  # noqa: F401  (`rules` fills the handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
+from framejit.tracer.decoder import Listing
+from framejit.tracer.exits import Spot
 from framejit.tracer.frame import PENDING, Frame, FramePosition, Position
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.policy import History, Policy
@@ -53,6 +55,8 @@ class Ending:
     cause: Break | None = None
     guards: list[Guard] = field(default_factory=list)  # of the attempt that found the reason to pause
     is_early: bool = False  # the cause lies further on, where a later segment may meet it too
+    after: int | None = None  # the offset of an operator's instruction: a signal's exception counts as raised by that
+    raises: bool = False  # the instruction there raises, or may well
     unless_it_raises: bool = False  # under `fullgraph`, the cause is an error only if eager has none of its own
 
 
@@ -81,15 +85,14 @@ def describe(graph_break: GraphBreak, stack: Sequence[Location]) -> Break:
 
 
 def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, history: History) -> Segment:
-    state, outer_exception = torch_state.snapshot(), sys.exception()
-    headroom = stack_headroom()
+    state, headroom = torch_state.snapshot(), stack_headroom()
     ending: Ending | None = None
     if state.obstacle is not None:
         cause = describe(breaks.TORCH_STATE(state.obstacle), [frame.location for frame in position])
         ending = _checked(policy, Ending(0, Action.FINISH_FRAME, cause))
     idle_work = 0
     while True:
-        tx = Tracer(policy, history, outer_exception, headroom)
+        tx = Tracer(policy, history, headroom)
         tx.guards[TorchStateIs] = TorchStateIs(state)
         if function_mode_count():
             tx.graph.default_device = constants.unwrap(tx, tx.query(default_device))
@@ -101,7 +104,22 @@ def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, hist
             history.has_tensors = True
             outcome.idle_work = idle_work
             return outcome
+        if outcome is not None and (misled := _misled_frames(tx, outcome)):
+            policy, outcome = replace(policy, eager_frames=policy.eager_frames | misled), None
         ending = outcome and _checked(policy, outcome)
+
+
+def _misled_frames(tx: Tracer, ending: Ending) -> set[Listing]:
+    """The code to trace again with `is_compiling()` false, since the path that it took may end in an error.
+
+    Libraries skip checks of their data on that path. Past a break, CPython could no longer go back to take the other.
+    """
+    if tx.policy.fullgraph:
+        return set()
+    if ending.raises:
+        return {frame.listing for frame in tx.asked_if_compiling}
+    running = [frame for frame in tx.frames if ending.cause is not None and frame in tx.asked_if_compiling]
+    return {frame.listing for frame in running if origin_of(frame.listing.code.co_filename) is CodeOwner.PACKAGE}
 
 
 def stack_headroom() -> int:
@@ -152,11 +170,13 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
                     tx.entered.pop().__exit__(None, None, None)
         if result is None and _hides_compile_time_writes(tx):
             return None
+        if (spot := _spot_for_signals(tx)) is not None and (ending is None or ending.after is None):
+            return Ending(spot.step, Action.TRACE, after=spot.offset)
         code, results = commit.finish(
             tx, [result] if result is not None else [v for f in tx.frames for v in f.values()]
         )
     except GraphBreak as graph_break:
-        return _ending_for_break(tx, graph_break)
+        return replace(_ending_for_break(tx, graph_break), raises=graph_break.kind.may_be_an_error)
     except breaks.Retrace:
         return None
     except Cut as cut:
@@ -168,7 +188,7 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
         assert isinstance(traceback, Object)
         if tx.policy.fullgraph:
             return Ending(0, Action.FINISH_FRAME, guards=_guards(tx))
-        return Ending(traceback.born, Action.STEP, guards=_guards(tx))
+        return Ending(traceback.born, Action.STEP, guards=_guards(tx), raises=True)
     except Escapes as escapes:
         return _ending_for_escape(tx, escapes.value, ending)
     if (call := tx.graph.derivatives.unfinished(code.outputs)) is not None:
@@ -177,6 +197,10 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
         return Ending(call.step, Action.STEP_INTO)
     position = tuple(frame.position() for frame in tx.frames)
     return Segment(tx, code, results, ending if result is None else None, position)
+
+
+def _spot_for_signals(tx: Tracer) -> Spot | None:
+    return None if tx.graph.is_interruptible else tx.graph.exits.spot_to_pause(tx.graph.operator_count)
 
 
 def _hides_compile_time_writes(tx: Tracer) -> bool:

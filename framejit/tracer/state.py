@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import types
 import weakref
 from collections import Counter, deque
@@ -15,6 +14,7 @@ import torch
 from framejit.guards.instructions import Weak
 from framejit.guards.kinds import Equals, Guard, Is, IsPresent, SameObject, TypeIs, Unaliased
 from framejit.guards.sources import MISSING, Computed, Item, Member, Pinned, Source
+from framejit.support import handled_exception
 from framejit.support.type_facts import (
     C_CALLABLES,
     IDENTITY_CONSTANTS,
@@ -66,11 +66,13 @@ def _is_watched(real: Any) -> bool:
 
 
 class Tracer:
-    def __init__(self, policy: Policy, history: History, outer_exception: BaseException | None, headroom: int) -> None:
+    def __init__(self, policy: Policy, history: History, headroom: int) -> None:
         self.policy = policy
         self.history = history
         self.headroom = headroom  # how many more frames CPython would allow
-        self.outer_exception = Unread(Computed(sys.exception, template="sys.exception()"), outer_exception)
+        self.outer_exception = Unread(
+            Computed(handled_exception.own, template="sys.exception()"), handled_exception.own()
+        )
         self.entered: list[AbstractContextManager[None]] = []  # real contexts to leave when the trace ends
         self.frames: list[Frame] = []
         self.resumable_depth = 0  # frames past this many run inside a protocol, where CPython cannot take over
@@ -115,6 +117,11 @@ class Tracer:
     @property
     def is_nested(self) -> bool:
         return len(self.frames) > self.resumable_depth
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether anything outside is to change once the graph has run."""
+        return bool(self.changed or self.effects)
 
     def new(self, value: ObjectT) -> ObjectT:
         """Register an object that the traced program creates."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,9 +10,10 @@ from typing import Any
 
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.run.interpreter import interpret
-from framejit.support import collector, marks, settings
+from framejit.support import collector, interrupts, marks, settings
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.errors import FramejitWarning
+from framejit.torch_internals.native import is_out_of_memory
 
 Compile = Callable[[Consumer], CompiledGraph]
 
@@ -27,10 +27,14 @@ class Deferred:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if self._pending is not None:
-            with self._lock, collector.paused():
-                if self._pending is not None:
-                    self._compiled, self._pending = _compile_or_interpret(*self._pending), None
+            interrupts.uninterrupted(self._compile)
         return self._compiled(*inputs)
+
+    @marks.disabled  # the frame hook is on if the backward runs inside a call that breaks the graph
+    def _compile(self) -> None:
+        with self._lock, collector.paused():
+            if self._pending is not None:
+                self._compiled, self._pending = _compile_or_interpret(*self._pending), None
 
 
 class WithEagersErrors:
@@ -40,16 +44,20 @@ class WithEagersErrors:
         self._compiled, self._interpreted = compiled, interpreted
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        with contextlib.suppress(RuntimeError):
+        try:
             return self._compiled(*inputs)
+        except RuntimeError as error:
+            if interrupts.is_from_signal(error):
+                raise
         return self._interpreted(*inputs)
 
 
-@marks.disabled  # the frame hook is on if the backward runs inside a call that breaks the graph
 def _compile_or_interpret(compile_for: Compile, consumer: Consumer) -> CompiledGraph:
     try:
         return compile_for(consumer)
     except Exception as bug:  # no frame is left to run in CPython instead
+        if is_out_of_memory(bug):
+            return compile_for(dataclasses.replace(consumer, compile=interpret))
         if settings.is_strict():
             raise
         warnings.warn(

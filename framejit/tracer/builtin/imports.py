@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from framejit.guards.kinds import Is
+from framejit.support import interrupts
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
@@ -51,7 +52,7 @@ def import_name(tx: Tracer, name: str, level: int, names: tuple[str, ...] | None
         if is_wanted and not _is_imported(name):
             if _follows_effects(tx) or name in sys.modules:
                 raise tx.run_once(functools.partial(_is_imported, name), f"`{name}` has been imported")
-            __import__(name, fromlist=names or ())
+            interrupts.call_foreign(__import__, name, fromlist=names or ())
     except (ImportError, TypeError):
         raise breaks.SIDE_EFFECT(f"import {name}") from None
     module = storage.get_entry(tx, modules, name, read=True)

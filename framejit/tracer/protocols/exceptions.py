@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from framejit.guards.sources import MISSING
+from framejit.support import handled_exception
 from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
@@ -68,7 +69,8 @@ def current(tx: Tracer) -> Value:
     for frame in reversed(tx.frames):
         if frame.generator is not None and frame.generator.handled is not NONE:
             return frame.generator.handled
-    return tx.realize(tx.handled or tx.outer_exception)
+    own = tx.realize(tx.handled or tx.outer_exception)
+    return tx.query(handled_exception.consumers, template="sys.exception()") if own is NONE else own
 
 
 def swap_handled(tx: Tracer, exception: Value) -> Value:

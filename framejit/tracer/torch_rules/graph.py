@@ -22,9 +22,9 @@ from framejit.torch_internals import autograd_state, dynamo
 from framejit.torch_internals.modules import MEMBER_TABLES
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks
-from framejit.tracer.frame import Frame
+from framejit.tracer.exits import Exits, Trace
 from framejit.tracer.origins import is_users
-from framejit.tracer.policy import History, Policy
+from framejit.tracer.policy import History
 from framejit.tracer.torch_rules.graph_modules import CapturedModule, nameable
 from framejit.tracer.torch_rules.integers import Integers, are_modest_ints
 from framejit.tracer.torch_rules.levels import Derivatives
@@ -100,14 +100,10 @@ def _is_passed_in(source: Source) -> bool:
     return isinstance(source, Slot)
 
 
-class _Trace(Protocol):
+class _Trace(Trace, Protocol):
     """What a graph needs of the tracer that owns it."""
 
-    policy: Policy
     history: History
-    frames: list[Frame]
-    resumable_depth: int
-    step: int
     work: int
     created: int
 
@@ -138,10 +134,16 @@ class GraphBuilder:
         self.last_operator_step = -1
         self.work_at_last_operator = 0
         self.written_inputs: dict[TensorValue, None] = {}
-        self.fallible = self.random = self.needs_transaction = self._communicates = False
+        self.fallible = self.random = self.needs_transaction = False
+        self.exits = Exits(tx)
         self._stack_traces: dict[Location, str] = {}
         self._by_example: dict[int, TensorValue] = {}
         self._inputs_by_storage: dict[Any, TensorValue] = {}
+
+    @property
+    def is_interruptible(self) -> bool:
+        """Whether a signal may end the graph halfway. Otherwise it waits for the whole segment."""
+        return not self.written_inputs and (not self.random or self.exits.runs_python or self.exits.may_not_end)
 
     def _varies(self, source: Source, part: Any, value: float, patience: int = 1) -> bool:
         policy = self._tx.policy
@@ -354,11 +356,12 @@ class GraphBuilder:
         return node
 
     def add_operator(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], inferred: Inferred) -> Node:
-        self.note_effects(inferred, is_collective="_c10d_functional" in str(getattr(target, "__module__", "")))
+        self.note_effects(inferred, target)
         self._catch_up_with_modes()
         node = self.add_node(target, args, kwargs, inferred.value)
         self.operators[node.meta["location"]] += 1
         self.operator_count += 1
+        self.exits.note_operator(node, inferred.heavy, self.operator_count)
         self.last_operator_step, self.work_at_last_operator = self._tx.step, self._tx.work
         return node
 
@@ -368,13 +371,12 @@ class GraphBuilder:
             return next(reversed(self._stack_traces))
         return next((f for f in reversed(frames) if is_users(f.listing.code.co_filename)), frames[-1]).location
 
-    def note_effects(self, inferred: Inferred, is_collective: bool = False) -> None:
-        """A failed graph is run again in CPython, so it must not yet have written to an input, or to other ranks."""
+    def note_effects(self, inferred: Inferred, target: Any = None) -> None:
+        """A failed graph is run again in CPython, so it must not yet have done what cannot be undone."""
         if inferred.fallible and self.scope.private_from is not None and self._is_in_try():
             raise breaks.SUBGRAPH(f"{self.scope.purpose} has a backward that handles an operator's error")
-        if inferred.fallible and self._communicates and not is_collective:
-            raise breaks.Cut(self._tx.step, runs_instruction=False)
-        self._communicates |= is_collective
+        writes_input = any(storage_key(example) in self._inputs_by_storage for example in inferred.written)
+        self.exits.admit(target, inferred, writes_input, has_written=bool(self.written_inputs))
         if inferred.fallible and self.written_inputs:
             if not self._tx.policy.transactional:
                 raise breaks.Cut(self._tx.step, runs_instruction=False)

@@ -71,10 +71,18 @@ def rule_for_object(real: Any) -> Callable[..., Value] | None:
 
 
 def _call_registered(op: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    """Side effects follow the graph, so those that the user's own operator might read get a segment of their own."""
-    code = functions.custom_operator_code(op)
-    if code is not None and origin_of(code.co_filename) is CodeOwner.USER and (tx.changed or tx.effects):
-        raise breaks.Cut(tx.step, runs_instruction=False)
+    """An operator that is written in Python may have effects of its own, and must run once.
+
+    CPython runs the user's own, unless `fullgraph` is asked for. `Exits` sees to those that stay in the graph.
+    """
+    if (kernel := functions.python_kernel(op)) is None:
+        return call_operator(tx, op, args, kwargs)
+    owner = origin_of(kernel.filename)
+    owner = origin_of(tx.frame.listing.code.co_filename) if owner is CodeOwner.RUNTIME else owner
+    if owner is CodeOwner.USER and not tx.policy.fullgraph:
+        raise breaks.Cut(tx.step, runs_instruction=True)
+    if not kernel.is_composite and owner is not CodeOwner.RUNTIME:
+        tx.graph.exits.python_operators.add(op)
     return call_operator(tx, op, args, kwargs)
 
 

@@ -1,0 +1,66 @@
+/* signals.h for Python code. Each function changes the hold for one call, so no exception can leave it changed. */
+#define PY_SSIZE_T_CLEAN
+#define Py_BUILD_CORE_MODULE 1
+#include "support/signals.h"
+
+static PyObject *call_first(PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
+{
+    if (count < 1)
+        return PyErr_Format(PyExc_TypeError, "a function to call is missing");
+    return PyObject_Vectorcall(arguments[0], arguments + 1, count - 1, keywords);
+}
+
+static PyObject *held(PyObject *module, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
+{
+    bool was_free = hold_signals();
+    PyObject *result = call_first(arguments, count, keywords);
+    return was_free && release_signals() ? deliver_signals(result) : result;
+}
+
+static PyObject *unheld(PyObject *module, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
+{
+    bool was_held = release_signals();
+    PyObject *result = call_first(arguments, count, keywords);
+    if (was_held)
+        hold_signals();
+    return result;
+}
+
+static PyObject *interruptible(PyObject *module, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
+{
+    if (!release_signals())
+        return call_first(arguments, count, keywords);
+    PyObject *result = PyErr_CheckSignals() < 0 ? NULL : deliver_signals(call_first(arguments, count, keywords));
+    hold_signals();
+    return result;
+}
+
+static PyObject *deliver(PyObject *module, PyObject *unused)
+{
+    if (!release_signals())
+        Py_RETURN_NONE;
+    int status = PyErr_CheckSignals();
+    hold_signals();
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyModuleDef module_definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "framejit.support._signals",
+    .m_size = -1,
+    .m_methods = (PyMethodDef[]){{"held", (void *)held, METH_FASTCALL | METH_KEYWORDS},
+                                 {"unheld", (void *)unheld, METH_FASTCALL | METH_KEYWORDS},
+                                 {"interruptible", (void *)interruptible, METH_FASTCALL | METH_KEYWORDS},
+                                 {"deliver", deliver, METH_NOARGS},
+                                 {NULL}},
+};
+
+PyMODINIT_FUNC PyInit__signals(void)
+{
+    PyObject *module = PyModule_Create(&module_definition);
+#ifdef Py_GIL_DISABLED
+    if (module)
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

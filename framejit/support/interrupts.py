@@ -1,0 +1,153 @@
+"""Signals and forks wait for a safe point, so that neither meets half-done work of ours.
+
+Python's signal handlers are held back from the moment that jitted code is entered. They run at `safe_point()`, and
+inside code that is not ours: the user's own, a backend, a graph that can be abandoned at any moment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+from framejit.support._signals import deliver, held, interruptible, unheld
+
+__all__ = ["Interrupted", "deliver", "interruptible", "unheld"]
+
+Result = TypeVar("Result")
+
+_LONGEST_WAIT_TO_FORK = 60  # seconds: the compile may need a lock that the forking thread holds
+
+_without_safe_points: list[int] = []  # threads
+
+
+class Interrupted(BaseException):
+    """Carries a signal handler's exception out of a compile, past every `except Exception` on the way."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def safe_point() -> None:
+    """Let signals and forks in. Call it often during a compile, where no dispatch mode of ours is active."""
+    if threading.get_ident() in _without_safe_points:
+        return
+    if _gate.forks:
+        with _gate.opened():
+            pass
+    try:
+        deliver()
+    except Exception as error:
+        raise Interrupted(error) from None
+
+
+def uninterrupted(function: Callable[[], None]) -> None:
+    """Run a short compile that could not start again after a signal, nor in a forked child. Both wait for its end."""
+
+    def run() -> None:
+        _without_safe_points.append(threading.get_ident())
+        try:
+            with _gate.closed():
+                function()
+        finally:
+            _without_safe_points.remove(threading.get_ident())
+
+    held(run)
+
+
+def call_foreign(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """During a compile, call code that is not ours. It may take any time, and may set signal handlers."""
+    try:
+        return unheld(function, *args, **kwargs)
+    except Exception as error:
+        if is_from_signal(error):
+            raise Interrupted(error) from None
+        raise
+
+
+def is_from_signal(error: BaseException) -> bool:
+    """Whether a signal handler raised it. What is no `Exception`, such as KeyboardInterrupt, is never ours either."""
+    if not isinstance(error, Exception):
+        return True
+    handlers = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(frame.f_code in handlers or _was_given(frame, caller) for caller, frame in itertools.pairwise(frames))
+
+
+def _code_of(handler: Any) -> object:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+
+
+def _was_given(frame: FrameType, caller: FrameType) -> bool:
+    """A handler may have uninstalled itself. It is then known by its argument: the frame that it interrupted."""
+    variables = list(frame.f_locals.values())
+    return any(value is caller or (type(value) is tuple and value and value[-1] is caller) for value in variables)
+
+
+class _ForkGate:
+    """A child must not inherit another thread's half-imported module, or a lock that it holds."""
+
+    def __init__(self) -> None:
+        self.forks = 0  # waiting or under way
+        self._changed = threading.Condition()
+        self._inside: set[int] = set()  # threads
+
+    @contextlib.contextmanager
+    def closed(self) -> Iterator[None]:
+        """Other threads' forks wait for the end of this block, or for a safe point in it."""
+        was_inside = self._move(inside=True)
+        try:
+            yield
+        finally:
+            self._move(was_inside)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        was_inside = self._move(inside=False)
+        try:
+            yield
+        finally:
+            self._move(was_inside)
+
+    def _move(self, inside: bool) -> bool:
+        thread = threading.get_ident()
+        with self._changed:
+            was_inside = thread in self._inside
+            if not inside:
+                self._inside.discard(thread)
+                self._changed.notify_all()
+            elif not was_inside:
+                self._changed.wait_for(lambda: not self.forks)
+                self._inside.add(thread)
+        return was_inside
+
+    def before_fork(self) -> None:
+        with self._changed:
+            self.forks += 1
+            self._changed.wait_for(lambda: self._inside <= {threading.get_ident()}, _LONGEST_WAIT_TO_FORK)
+
+    def after_fork_in_parent(self) -> None:
+        with self._changed:
+            self.forks -= 1
+            self._changed.notify_all()
+
+    def after_fork_in_child(self) -> None:
+        self.forks, self._changed = 0, threading.Condition()
+        self._inside &= {threading.get_ident()}
+
+
+_gate = _ForkGate()
+without_forks, with_forks = _gate.closed, _gate.opened
+
+os.register_at_fork(
+    before=_gate.before_fork, after_in_parent=_gate.after_fork_in_parent, after_in_child=_gate.after_fork_in_child
+)
