@@ -1,6 +1,9 @@
+import traceback
+
 import pytest
 import torch
 
+import framejit
 from framejit.aten.record.graphs import Consumer
 from framejit.backends.functional import compile_functional
 from framejit.support.backend_contract import CannotUndo
@@ -54,3 +57,19 @@ def test_no_collective_starts_before_an_earlier_operator_that_can_fail():
         return all_reduce(x) + factor
 
     assert order_of(step)[:2] == ["cholesky_inverse", "all_reduce"]
+
+
+def test_a_collective_that_fails_is_raised_once_in_the_users_handler():
+    def step(x, log):
+        log.append("before")
+        try:
+            return all_reduce(x + 1)
+        except RuntimeError as error:
+            log.append([frame.name for frame in traceback.extract_tb(error.__traceback__)][:3])
+
+    def backend(module, inputs):
+        return lambda *inputs: (log.append("graph"), module.forward(*inputs))[1]
+
+    log = []
+    framejit.jit(step, backend=backend)(torch.ones(2), log)  # there is no such group
+    assert log[-3:] == ["before", "graph", ["step", "all_reduce", "start"]]
