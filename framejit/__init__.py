@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from framejit.cache_archive import save_cache as save_cache
     from framejit.inspection import bench as bench
     from framejit.inspection import explain as explain
+    from framejit.inspection import profile as profile
     from framejit.inspection import report as report
     from framejit.module import OptimizedModule as OptimizedModule
     from framejit.support.errors import FramejitError as FramejitError
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "api": ("disable", "jit", "mark_dynamic", "reset", "stats"),
     "backends": ("list_backends", "register_backend"),
-    "inspection": ("bench", "explain", "report"),
+    "inspection": ("bench", "explain", "profile", "report"),
     "module": ("OptimizedModule",),
     "cache_archive": ("load_cache", "save_cache"),
     "support.errors": ("FramejitError", "FramejitWarning", "GraphBreakError", "InternalError", "VerificationError"),

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from framejit import api, jitted
 from framejit.backends import resolve_backend
 from framejit.diagnostics.census import Census
+from framejit.diagnostics.profile import Profile, take_profile
 from framejit.diagnostics.report import Report
 from framejit.diagnostics.timing import Timing, compare_speed
 from framejit.sessions import Request, Session, name_of, suspended
+from framejit.support.records import Record
+from framejit.torch_internals import profiler
 
 
 def _request_of(target: Callable[..., Any]) -> Request:
@@ -35,7 +39,8 @@ def explain(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     session = Session(plain, dataclasses.replace(request, backend=backend, fullgraph=False), census)
     with census.taking():
         _compile_afresh(plain, session)(*args, **kwargs)
-    return Report.of(census, session.counters(), census.compiled_operators, census.eager_operators)
+    counted = Report.of(census, session.counters(), census.compiled_operators, census.eager_operators)
+    return dataclasses.replace(counted, aten_shares=census.aten_shares(), expects_gain=census.expects_gain())
 
 
 def report(target: Callable[..., Any]) -> Report:
@@ -51,3 +56,14 @@ def bench(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Timing:
         session = Session(plain, Request())
         target = _compile_afresh(plain, session)
     return compare_speed(lambda: plain(*args, **kwargs), lambda: target(*args, **kwargs), session.record, suspended)
+
+
+def profile(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
+    """Compile `target` afresh, call it many times, and list its time by source line and by kernel, beside eager's."""
+    plain = api.unwrap(target, "profile")
+    if profiler.is_running():
+        raise RuntimeError("framejit.profile needs torch's profiler, which is running already")
+    record = Record(name_of(plain), labelled_lines=[])
+    compiled = _compile_afresh(plain, Session(plain, _request_of(target), record))
+    eager, fast = (functools.partial(function, *args, **kwargs) for function in (plain, compiled))
+    return take_profile(suspended()(eager), fast, record, compare_speed(eager, fast, record, suspended))

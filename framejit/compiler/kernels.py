@@ -19,6 +19,7 @@ from framejit.compiler.ops import Scalar, ScalarArgument, in_order
 from framejit.compiler.program import TemplateNode
 from framejit.compiler.schedule import Buffer, Call, Launch, Pointer, Step, View
 from framejit.support.nested import map_leaves
+from framejit.support.records import lines_in_label
 
 _OPERATORS_IN_NAME = 6
 _TYPICAL_LENGTH = 1 << 16
@@ -150,6 +151,7 @@ class KernelBuilder:
             lambda scalar: ops.scalar(scalars[scalar]),
         )
         rewriter.values(values)
+        names = tuple(lines_in_label(label := " ".join(operators))[0].split())
         kernel = Kernel(
             tuple(arguments.values()),
             tuple(renamed[size] for size in sizes),
@@ -161,11 +163,12 @@ class KernelBuilder:
             ),
             tuple(map(rewriter.value, checks)),
             result and rewriter.value(result),
-            "_".join(operators[-_OPERATORS_IN_NAME:]),
+            "_".join(names[-_OPERATORS_IN_NAME:]),
         )
         kernel = self._kernels.setdefault(kernel, kernel)
-        self.operators.setdefault(kernel, operators)
-        return Launch(kernel, device, tuple(map(Pointer, offsets, offsets.values())), tuple(sizes), tuple(scalars))
+        self.operators.setdefault(kernel, names)
+        pointers = tuple(map(Pointer, offsets, offsets.values()))
+        return Launch(kernel, device, pointers, tuple(sizes), tuple(scalars), label=label if "@" in label else "")
 
 
 def _with_any_length(kernel: Kernel) -> Kernel:

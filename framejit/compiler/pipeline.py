@@ -28,6 +28,8 @@ def schedule_graph(graph: fx.Graph, record: GraphRecord, targets: Mapping[str, T
         for target in targets.values():
             for rewrite, part in itertools.product(target.passes, graphs_in(graph)):
                 rewrite(part)
+        for node in (node for part in graphs_in(graph) for node in part.nodes):
+            node.meta["line_label"] = record.owner.line_label(node.meta.get("location"))
         program = lower_graph(graph, targets, record.add_fallback)
     with record.owner.phase("fuse"):
         builder = _write_steps(program)

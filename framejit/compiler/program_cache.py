@@ -52,7 +52,7 @@ class CachedProgram:
         self._earlier_kernels, self._earlier_fallbacks = len(record.kernels), record.fallbacks.copy()
         self._places = {id(function): place for place, function in enumerate(functions)}
         try:
-            self._key: str | None = describe()
+            self._key: str | None = describe() if record.owner.labelled_lines is None else None
         except NotStorable:
             self._key = None
 

@@ -77,6 +77,7 @@ class Launch:
     scalars: tuple[ScalarArgument, ...]
     # If this step is complete and a later one fails, these run before the graph raises, the latest step's first.
     undo: Launch | None = None
+    label: str = ""  # for a profile: its operators, with their lines
 
 
 class Template(Hashable, Protocol):
@@ -102,6 +103,7 @@ class TemplateLaunch:
     scalars: tuple[ScalarArgument, ...] = ()
     functions: tuple[Launch, ...] = ()  # kernels with a `result`, such as attention's score and mask functions
     epilogue: Launch | None = None
+    label: str = ""
 
 
 @dataclass(eq=False)
@@ -119,6 +121,7 @@ class Call:
     result: Any
     bindings: tuple[Binding, ...] = ()
     fallible: bool = False
+    label: str = ""
 
 
 @dataclass(eq=False)

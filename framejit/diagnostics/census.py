@@ -1,17 +1,23 @@
-"""Counts the tensor operators of one call: those that ran in graphs, and those that ran eagerly."""
+"""Counts and times the tensor operators of one call: those that ran in graphs, and those that ran eagerly."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
+from framejit.diagnostics import spans
 from framejit.support.backend_contract import Backend, CompiledGraph
 from framejit.support.records import Record
 from framejit.torch_internals import profiler
+
+_GRAPH = "framejit::graph"
+_MOSTLY, _LONG_CALL_SECONDS = 0.9, 30e-6
 
 
 class Census(Record):
@@ -19,20 +25,46 @@ class Census(Record):
 
     compiled_operators = 0
     eager_operators: int | None = None  # unknown if the user is profiling already
+    aten_seconds: Mapping[str, float] = MappingProxyType({})  # by operator, inside graphs or not
+    aten_calls, kernel_seconds = 0, 0.0
     _is_profiling = False
+
+    def aten_shares(self) -> dict[str, float]:
+        """Each ATen operator's share of the time in operators and kernels, the largest first."""
+        total = self.kernel_seconds + sum(self.aten_seconds.values())
+        return {
+            name: seconds / total
+            for name, seconds in sorted(self.aten_seconds.items(), key=lambda pair: -pair[1])
+            if total
+        }
+
+    def expects_gain(self) -> bool | None:
+        """ATen's own time stays as it is. If its calls are short, compiling still saves the Python around them."""
+        if self.eager_operators is None:
+            return None
+        are_long = sum(self.aten_seconds.values()) > _LONG_CALL_SECONDS * self.aten_calls
+        return bool(self.compiled_operators) and not (are_long and sum(self.aten_shares().values()) > _MOSTLY)
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
         if profiler.is_running():
             yield
             return
-        profiler.start()
-        self._is_profiling = True
-        try:
-            yield
-        finally:
-            self._is_profiling = False
-            self.eager_operators = sum(map(_outermost_operators, profiler.stop()))
+        with spans.recording() as recorded:
+            self._is_profiling = True
+            try:
+                yield
+            finally:
+                self._is_profiling = False
+        self.eager_operators, aten_seconds = 0, defaultdict[str, float](float)
+        self.aten_seconds = aten_seconds
+        for span, within in spans.work_in(recorded):
+            if span.is_kernel:
+                self.kernel_seconds += span.seconds
+                continue
+            aten_seconds[span.name] += span.seconds
+            self.aten_calls += 1
+            self.eager_operators += not any(outer.is_backward or outer.name == _GRAPH for outer in within)
 
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
@@ -58,23 +90,10 @@ class Census(Record):
                 compiled = backend.compile_fn(graph_module, example_inputs)
 
             def run(*inputs: Any) -> Sequence[Any]:
-                with self._unseen():
-                    outputs = compiled(*inputs)
+                outputs = profiler.in_range(_GRAPH, compiled, *inputs)
                 self.compiled_operators += record.operators.total()
                 return outputs
 
             return run
 
         return dataclasses.replace(backend, compile_fn=compile_fn)
-
-
-def _outermost_operators(events: Iterable[Any]) -> int:
-    """Those not called by another operator, nor by the autograd engine."""
-    count, open_scopes = 0, set()
-    for event in events:
-        if event.kind() == "pop":
-            open_scopes.discard(event.handle())
-        elif event.kind() == "push" and "::" in event.name():
-            count += not open_scopes and not event.name().startswith(("autograd::", "profiler::"))
-            open_scopes.add(event.handle())
-    return count

@@ -43,6 +43,9 @@ class Findings:
     # In `explain`'s call, those that ran. Otherwise those in the graphs, and None: nothing was watching.
     compiled_operators: int
     eager_operators: int | None
+    # Only from `explain`: each ATen operator's share of the time in operators and kernels, and what follows from that.
+    aten_shares: dict[str, float] = dataclasses.field(default_factory=dict)
+    expects_gain: bool | None = None
 
     @classmethod
     def of(cls, record: Record, counters: Counters, compiled: int | None = None, eager: int | None = None) -> Self:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import linecache
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from framejit.diagnostics import phrases
 from framejit.diagnostics.findings import Cause, Findings, Graph
@@ -26,6 +26,7 @@ summary { cursor: pointer; overflow-wrap: anywhere; }
 .source { overflow-x: auto; border: 1px solid var(--faint); margin: .4rem 0; }
 table { border-collapse: collapse; width: 100%; } td { padding: 0 .6rem; white-space: pre; }
 td:nth-child(1) { text-align: right; color: var(--dim); width: 1%; } td:nth-child(2) { width: 1%; }
+.times td:nth-child(-n+2) { text-align: right; color: inherit; } th { padding: 0 .6rem; text-align: left; }
 .compiled { background: #1a9c4b1c; } .compiled td:nth-child(2) { color: var(--good); }
 .eager { background: #d9730d28; } .eager td:nth-child(2) { color: var(--bad); font-weight: bold; }
 """
@@ -42,13 +43,27 @@ def tag(name: str, *children: str, style: str = "", is_open: bool = False) -> Ma
 
 
 def page(reports: Sequence[Findings]) -> str:
+    body = [part for report in reports for part in _report(report)] or [tag("p", "No jitted callable was called.")]
+    return _document(phrases.some([report.name for report in reports]), body)
+
+
+def tables(title: str, summary: str, by_heading: Mapping[str, Sequence[Sequence[str]]]) -> str:
+    """A page of tables, in each of which the first row names the columns."""
+    body = [tag("h1", title), tag("p", summary)]
+    for heading, (names, *rows) in by_heading.items():
+        cells = [tag("tr", *(tag("td", text) for text in row)) for row in rows]
+        table = tag("table", tag("tr", *(tag("th", name) for name in names)), *cells)
+        body += [tag("h2", heading), tag("div", table, style="source times")]
+    return _document(title, body)
+
+
+def _document(title: str, body: Sequence[Markup]) -> str:
     head = tag(
         "head",
         Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
-        tag("title", f"framejit: {phrases.some([report.name for report in reports])}"),
+        tag("title", f"framejit: {title}"),
         tag("style", Markup(_STYLE)),
     )
-    body = [part for report in reports for part in _report(report)] or [tag("p", "No jitted callable was called.")]
     return f'<!doctype html>\n<html lang="en">{head}{tag("body", *body)}</html>\n'
 
 

@@ -12,6 +12,7 @@ from framejit.diagnostics.timing import duration
 from framejit.support.records import Location
 
 _MOST_ITEMS = 5
+_LEAST_SHARE = 0.05
 
 
 def counted(count: int, noun: str) -> str:
@@ -47,6 +48,16 @@ def recompiles(report: Findings) -> list[str]:
     return [text + f" (×{count})" * (count > 1) for text, count in counts.items()]
 
 
+def _aten_time(shares: dict[str, float]) -> str:
+    largest = [f"{name} {share:.0%}" for name, share in shares.items() if share >= _LEAST_SHARE]
+    return f"{sum(shares.values()):.0%} of the time in operators: {some(largest)}" if largest else ""
+
+
+def _no_gain(report: Findings) -> str:
+    why = "ATen's own kernels take nearly all the time" if report.compiled_operators else "nothing was compiled"
+    return f"expect no gain over eager, since {why}"
+
+
 def summary(report: Findings) -> dict[str, str]:
     """Facts by their captions; those with nothing to say are left out."""
     compiled, share = report.compiled_operators, report.compiled_share
@@ -62,6 +73,8 @@ def summary(report: Findings) -> dict[str, str]:
         "compiled": operators + f", {counted(len(report.kernels), 'kernel')}" * bool(report.kernels),
         "eager lines": some([f"{short_path(at.filename)}:{at.lineno}" for at in report.eager_lines]),
         "left to ATen": some([name + f" ×{count}" * (count > 1) for name, count in report.fallbacks.most_common()]),
+        "time in ATen": _aten_time(report.aten_shares),
+        "speed": _no_gain(report) if report.expects_gain is False else "",
         "guards": f"{len(report.guards):,}" * bool(report.graphs),
         "cache hits": f"{report.cache_hits:,}" * bool(report.cache_hits),
         "compile time": f"{duration(sum(report.seconds_by_phase.values()))}: {phases}" * bool(phases),

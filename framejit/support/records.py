@@ -57,6 +57,12 @@ class KernelRecord(NamedTuple):
     source: str
 
 
+def lines_in_label(label: str) -> tuple[str, list[int]]:
+    """The operators and the numbers of their lines, from labels that are joined by spaces."""
+    names, numbers = zip(*(word.partition("@")[::2] for word in label.split()), strict=True)
+    return " ".join(dict.fromkeys(names)), [int(number) for number in dict.fromkeys(numbers) if number]
+
+
 @dataclass
 class Counters:
     """Totals of one jitted callable, or of the process."""
@@ -85,6 +91,15 @@ class Record:
     internal_errors: list[str] = field(default_factory=list)
     seconds_by_phase: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     current_phase: str = "starting"
+    labelled_lines: list[Location] | None = None  # for a profile: the lines that `line_label` has numbered
+
+    def line_label(self, location: Location | None) -> str:
+        """What a profile adds to an operator's name, as in `mm@3`, so that the profiler's events name its line."""
+        if self.labelled_lines is None or location is None:
+            return ""
+        if location not in self.labelled_lines:
+            self.labelled_lines.append(location)
+        return f"@{self.labelled_lines.index(location)}"
 
     def count(self, counter: str, amount: float = 1) -> None:
         for counters in (self.counters, process_counters):

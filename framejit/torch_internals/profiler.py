@@ -19,11 +19,23 @@ def start() -> None:
     no_extras = (False,) * 5
     config = _profiler.ProfilerConfig(_profiler.ProfilerState.CPU, *no_extras, _profiler._ExperimentalConfig())
     _autograd._enable_profiler_legacy(config)
+    setattr(torch.autograd.profiler, ENABLED_FLAG, True)
 
 
 def stop() -> list[list[Any]]:
     """The events of each thread."""
+    setattr(torch.autograd.profiler, ENABLED_FLAG, False)
     return _autograd._disable_profiler_legacy()
+
+
+def is_builtin(event: Any) -> bool:
+    """Whether the dispatcher or a `FastRange` opened it."""
+    return bool(event.scope() == _profiler.RecordScope.FUNCTION.value)
+
+
+def in_range(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with FastRange(name):
+        return function(*args, **kwargs)
 
 
 @functools.cache

@@ -22,7 +22,9 @@ _LARGEST_WINDOW = 256  # as of a pool
 
 def invocation(launch: Launch) -> Invocation:
     kernel = launch.kernel
-    return Invocation(kernel.name, kernel.text, functools.partial(write_kernel, kernel), launch_arguments(launch))
+    return Invocation(
+        launch.label or kernel.name, kernel.text, functools.partial(write_kernel, kernel), launch_arguments(launch)
+    )
 
 
 def write_kernel(kernel: ir.Kernel, k: KernelFunction) -> None:

@@ -52,7 +52,8 @@ def _invocation(group: Sequence[TemplateLaunch]) -> Invocation:
         arguments += calls[-1].arguments()
     template: Any = group[0].template
     key = "\n".join(call.key() for call in calls)
-    return Invocation(template.name, key, lambda f: template.write(f, *calls), arguments)
+    name = " ".join(step.label for step in group) if "@" in group[0].label else template.name
+    return Invocation(name, key, lambda f: template.write(f, *calls), arguments)
 
 
 CPU: Mapping[str, Device] = {"cpu": _write}

@@ -56,7 +56,7 @@ class Calls:
         sees_memory = may_share or "as_strided" in str(function)
         args, kwargs = map_leaves(self._in_own_memory if sees_memory else self.in_memory, (tuple(args), dict(kwargs)))
         result, bindings = self._slots(example, Kind.RESULT)
-        call = Call(function, args, kwargs, result, tuple(bindings))
+        call = Call(function, args, kwargs, result, tuple(bindings), label=self._context.name)
         inputs = leaves((args, kwargs))
         on_numbers = inputs and all(
             isinstance(x, (int, float, Expr, ScalarArgument)) and type(x) is not Opaque for x in inputs

@@ -286,7 +286,7 @@ class Context:
         """Run a template. Each of `outputs` holds the arguments of `Layout.dense`."""
         buffers = [self.buffer(Layout.dense(*output)) for output in outputs]
         views = tuple(buffer.whole for buffer in buffers)
-        launch = TemplateLaunch(template, self.device, tuple(inputs), views, tuple(scalars))
+        launch = TemplateLaunch(template, self.device, tuple(inputs), views, tuple(scalars), label=self.name)
         first = buffers[0]
         index = tuple(var(f"t{dim}", size) for dim, size in enumerate(first.sizes))
         store = Store(first, dot(index, first.strides), ops.parameter(0, first.dtype))

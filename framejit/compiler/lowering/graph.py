@@ -136,6 +136,9 @@ class _GraphLowering:
                 return self._view(node, args[0])
             return self._settle(node, self._lower(node, args, kwargs))
         except Unsupported:
+            self.context.name = (str(target) if hasattr(target, "_schema") else "call") + node.meta.get(
+                "line_label", ""
+            )
             return self.calls.call(target, args, kwargs, _results_read(node), node.meta.get("fallible", True))
 
     def _settle(self, node: fx.Node, value: Any) -> Any:
@@ -174,7 +177,7 @@ class _GraphLowering:
         context = self.context
         context.results = [self.symbols.layout(example) for example in examples]
         context.device, context.target = device, self.targets[device.type]
-        context.name, context.operands = _short_name(node.target), operands
+        context.name, context.operands = _short_name(node.target) + node.meta.get("line_label", ""), operands
         context.is_inlined = self.readers[node].number <= 1 and self.readers[node].all_inline
 
     def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
