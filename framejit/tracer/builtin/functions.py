@@ -27,6 +27,12 @@ def _graph_break(tx: Tracer, /) -> None:
     raise breaks.EXPLICIT()
 
 
+@handles(marks.disabled)
+def _disabled(tx: Tracer, function: Value, /) -> None:
+    """The mark is a real function's code, so CPython has to make that function."""
+    raise breaks.DISABLED(constants.name_of(function.value) if isinstance(function, Constant) else "the function")
+
+
 @handles(registry.fail_as)
 def _fail_as(tx: Tracer, function: Constant | ClassValue, /, *args: Value, **kwargs: Value) -> None:
     constants.fail_as(tx, function.value if isinstance(function, Constant) else function.real, *args, **kwargs)
