@@ -180,7 +180,7 @@ class _Writer:
         if source == stored:
             kind = self._tx.read(source, None).type
             return self._same_kind(kind, self._live(counter, owner), code.parameter(source))
-        if not isinstance(source, Computed) or stored not in races.parts_of([source]):
+        if not isinstance(source, Computed) or stored not in [*races.parts_of([source])]:
             return _tuple([code.parameter(source)])
         return self._map(source.function, *(self._recomputed(counter, part, owner) for part in source.arguments))
 

@@ -101,6 +101,23 @@ def unwrap(tx: Tracer, value: Value) -> Any:
     return _copy(tx, value, _refuse, 0)
 
 
+def copy(tx: Tracer, value: Value, other: Callable[[Tracer, Value], Any]) -> Any:
+    """A real copy, with `other` of each part that is not plain data."""
+    return _copy(tx, value, other, 0)
+
+
+def leaves_of(tx: Tracer, value: Value, depth: int = 0) -> list[Value]:
+    """What is inside nested built-in containers, slices and ranges."""
+    value = tx.realize(value)
+    if (
+        isinstance(value, Object)
+        and depth < _MAX_DEPTH
+        and value.type in (*_IMMUTABLE_CONTAINERS, *_MUTABLE_CONTAINERS)
+    ):
+        return [leaf for part in _parts(tx, value) for leaf in leaves_of(tx, part, depth + 1)]
+    return [value]
+
+
 def _refuse(tx: Tracer, value: Value) -> Any:
     if isinstance(value, ClassValue) and is_immutable_class(value.real):
         return value.real

@@ -51,6 +51,11 @@ def origin_of(filename: str) -> CodeOwner:
     return CodeOwner.USER
 
 
+def is_ours(filename: str) -> bool:
+    """Whether a frame of this file exists only under the JIT."""
+    return filename.startswith((str(_OURS) + os.sep, "<framejit"))
+
+
 def is_users(filename: str) -> bool:
     """Whether a report should point at this file, and not at its caller."""
     return origin_of(filename) in (CodeOwner.USER, CodeOwner.PACKAGE)

@@ -27,6 +27,7 @@ class History:
     """The sizes and numbers that traces from one position have seen. What has changed becomes symbolic."""
 
     def __init__(self) -> None:
+        self.needs_module_frames = False  # a warning's `stacklevel` counts those of `nn.Module.__call__`
         self.awaited: list[Computed] = []  # whether each first import or cache miss that ended a segment has happened
         self._seen: defaultdict[tuple[int, Hashable], set[str]] = defaultdict(set)
         # Whether an earlier trace has read tensors, and whether an object passed in has since gained some, as a KV

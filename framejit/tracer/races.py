@@ -13,6 +13,7 @@ from __future__ import annotations
 import _thread
 import threading
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 from framejit.guards.kinds import Equals, Is, IsPresent, TypeIs
 from framejit.guards.sources import ClassAttribute, Computed, Member, Pinned, Source
@@ -98,7 +99,7 @@ def to_check(tx: Tracer, passed_on: Iterable[Source]) -> list[Access]:
 
 def _has_effects(tx: Tracer) -> bool:
     """Whether it would show if the graph's results were thrown away. Custom operators and collectives might show it."""
-    graphs = [tx.graph.scope.graph]
+    graphs: list[Any] = [tx.graph.scope.graph]
     graphs += [inner.graph for module in tx.graph.scope.subgraphs.values() for inner in module.modules()]
     operators = filter(None, (registered_operator(node.target) for graph in graphs for node in graph.nodes))
     return bool(tx.graph.written_inputs) or any(not str(op).startswith("aten.") for op in operators)

@@ -1,10 +1,22 @@
 """Importing this module fills the tables of opcodes and handlers."""
 
 from framejit.tracer import opcodes
-from framejit.tracer.builtin import context_variables, evaluation, functions, mappings, objects, sequences, sets, text
+from framejit.tracer.builtin import (
+    context_variables,
+    evaluation,
+    functions,
+    mappings,
+    objects,
+    references,
+    sequences,
+    sets,
+    text,
+    warning,
+)
 from framejit.tracer.handlers import TORCH_RULES
 from framejit.tracer.protocols import classes, descriptors
 from framejit.tracer.torch_rules import (
+    constructors,
     control_flow,
     custom_functions,
     distributed,
@@ -23,6 +35,7 @@ TORCH_RULES.finders = (operators.rule_for_object, distributed.rule_for)
 
 __all__ = [
     "classes",
+    "constructors",
     "context_variables",
     "control_flow",
     "custom_functions",
@@ -33,8 +46,10 @@ __all__ = [
     "modules",
     "objects",
     "opcodes",
+    "references",
     "sequences",
     "sets",
     "text",
     "transforms",
+    "warning",
 ]

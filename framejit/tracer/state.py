@@ -42,6 +42,7 @@ from framejit.variables import (
     ListValue,
     Object,
     ObjectKey,
+    OpenKey,
     Scalar,
     SetValue,
     TensorValue,
@@ -97,6 +98,8 @@ class Tracer:
         self.updates: list[Access] = []  # to outside objects: a read and a write with no operator between them
         self.compared: dict[Object, None] = {}  # outside objects whose identity it relied on
         self.effects: list[tuple[Callable[..., Any], tuple[Value, ...]]] = []  # calls to make after the graph
+        self.used_by_effects: set[int] = set()  # ids of real objects that those read, or for lists also change
+        self.lent_arrays: list[Any] = []  # NumPy's, whose memory a tensor would share
         self.generators: list[GeneratorValue] = []
         self.handled: Value | None = None  # the exception being handled, once the trace has set it
 
@@ -105,6 +108,7 @@ class Tracer:
         self.object_keys: dict[Value, ObjectKey] = {}
         self.tuple_keys: dict[int, tuple[Hashable, Value]] = {}  # so that a tuple comes out as the one that went in
         self.addresses: dict[Hashable, Address] = {}
+        self.identified: dict[int, Source] = {}  # outside objects whose `id` is a key, by that id
         self.code_constants: dict[int, Value] = {}
         self._by_source: dict[Source, Value] = {}
         self._by_identity: dict[int, Object] = {}
@@ -146,6 +150,7 @@ class Tracer:
     def new_dict(self, entries: dict[Any, Value], kind: type = dict) -> DictValue:
         created = self.new(DictValue(kind))
         created.entries = entries
+        created.has_open_keys = OpenKey in map(type, entries)
         return created
 
     def new_method(self, function: Value, receiver: Value) -> Object:
@@ -153,6 +158,8 @@ class Tracer:
 
     def write_to(self, target: Object) -> None:
         self.writes += 1
+        if id(target.real) in self.used_by_effects:
+            raise breaks.Cut(self.step, runs_instruction=False)
         if target.source is not None:
             if target not in self.changed or target.reached_through is not None:
                 target.reached_through = self._link_to(target.source)
@@ -173,6 +180,8 @@ class Tracer:
     def note_read(self, target: Object, key: Any = CONTENTS) -> Access | None:
         if target.source is None:
             return None
+        if key is CONTENTS and id(target.real) in self.used_by_effects:
+            raise breaks.Cut(self.step, runs_instruction=False)
         access = self._access(target, key)
         if not access.reads:
             access.reads = True
@@ -240,6 +249,7 @@ class Tracer:
             if value.source is not None and not isinstance(value.source, Pinned):
                 by_type.setdefault(value.type, ([], []))[value not in sensitive].append(value.source)
         aliasing = [Unaliased(tuple(a), tuple(b)) for a, b in by_type.values() if a and len(a) + len(b) > 1]
+        aliasing += [Unaliased(tuple(self.identified.values()), ())] * (len(self.identified) > 1)
         return [*self.guards.values(), *aliasing]
 
     def intern(self, source: Source) -> Source:

@@ -60,6 +60,7 @@ class Scalar(Value):
     node: torch.fx.Node | None = None
     recipe: tuple[Callable[..., Any], tuple[Value, ...]] | None = None  # the call that gave it
     varies = False  # it comes from a symbolic size
+    is_key = False  # it has been an OpenKey
     settled = False  # a guard has fixed it at its hint
 
     def __init__(self, kind: type, hint: Any, source: Source | None = None) -> None:
@@ -134,6 +135,7 @@ class TensorValue(Object):
 
     node: torch.fx.Node | None = None
     example: torch.Tensor | None = None
+    new_data: TensorValue | None = None  # of an input: what its `data` becomes once the graph has run
 
 
 class Address(Object):
@@ -175,6 +177,7 @@ class DictValue(Object):
 
     rewritten = False  # changed in a way that `changes` cannot describe
     edits = 0  # how often a key has come or gone
+    has_open_keys = False
     owner: Object | None = None  # the object made while tracing whose `__dict__` this is
 
     def __init__(self, kind: type, source: Source | None = None, real: Any = MISSING) -> None:
@@ -208,6 +211,12 @@ class SetValue(Object):
         super().__init__(kind, source, real)
         self.keys = keys  # None until read
         self.changes: dict[Hashable, bool] = {}  # while `keys` is None: whether each key was added or removed
+
+
+class OpenKey(int):
+    """An int among a dict's keys that may differ from call to call. Only which other keys it equals is guarded."""
+
+    scalar: Scalar
 
 
 class ObjectKey:

@@ -61,7 +61,7 @@ def _update(tx: Tracer, self: DictValue, other: Value = ABSENT, /, **kwargs: Val
 
 @handles(*methods("__getitem__", dict))
 def _get_item(tx: Tracer, self: DictValue, key: Value, /) -> Value:
-    value = storage.get_entry(tx, self, storage.to_key(tx, key), read=True)
+    value = storage.get_entry(tx, self, storage.to_dict_key(tx, key), read=True)
     if value is not ABSENT:
         return value
     if (missing := attributes.special(tx, self, "__missing__")) is not ABSENT:
@@ -71,24 +71,24 @@ def _get_item(tx: Tracer, self: DictValue, key: Value, /) -> Value:
 
 @handles(dict.get)
 def _get(tx: Tracer, self: DictValue, key: Value, default: Value = NONE, /) -> Value:
-    value = storage.get_entry(tx, self, storage.to_key(tx, key), read=True)
+    value = storage.get_entry(tx, self, storage.to_dict_key(tx, key), read=True)
     return default if value is ABSENT else value
 
 
 @handles(dict.__contains__)
 def _contains(tx: Tracer, self: DictValue, key: Value, /) -> Value:
-    return constants.boolean(storage.get_entry(tx, self, storage.to_key(tx, key)) is not ABSENT)
+    return constants.boolean(storage.get_entry(tx, self, storage.to_dict_key(tx, key)) is not ABSENT)
 
 
 @handles(*methods("__setitem__", dict, OrderedDict))
 def _set_item(tx: Tracer, self: DictValue, key: Value, value: Value, /) -> Value:
-    storage.set_entry(tx, self, storage.to_key(tx, key), value)
+    storage.set_entry(tx, self, storage.to_dict_key(tx, key), value)
     return NONE
 
 
 @handles(dict.pop, OrderedDict.pop)
 def _pop(tx: Tracer, self: DictValue, key: Value, default: Value = ABSENT, /) -> Value:
-    stored = storage.to_key(tx, key)
+    stored = storage.to_dict_key(tx, key)
     value = storage.get_entry(tx, self, stored)
     if value is not ABSENT:
         storage.set_entry(tx, self, stored, ABSENT)
@@ -106,7 +106,7 @@ def _delete_item(tx: Tracer, self: DictValue, key: Value, /) -> Value:
 
 @handles(dict.setdefault)
 def _set_default(tx: Tracer, self: DictValue, key: Value, default: Value = NONE, /) -> Value:
-    stored = storage.to_key(tx, key)
+    stored = storage.to_dict_key(tx, key)
     if storage.get_entry(tx, self, stored) is ABSENT:
         storage.set_entry(tx, self, stored, default)
     return storage.get_entry(tx, self, stored, read=True)

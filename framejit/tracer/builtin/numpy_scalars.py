@@ -7,9 +7,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from framejit.guards.sources import Computed
 from framejit.tracer import breaks, constants, scalars
-from framejit.tracer.builtin import storage
+from framejit.tracer.builtin import numpy_arrays, storage
+from framejit.tracer.protocols import calls
 from framejit.tracer.state import Tracer
 from framejit.variables import Constant, ListValue, Object, Scalar, TupleValue, Value
 
@@ -28,13 +31,17 @@ def is_numpy_number(value: Value) -> bool:
     return numpy is not None and issubclass(value.type, (numpy.integer, numpy.floating))
 
 
-def refuse_mask(tx: Tracer, index: Value) -> None:
-    """As an index, a list of `uint8` is a mask, which a list of Python's ints is not."""
-    if isinstance(index, (TupleValue, ListValue)) and "numpy" in sys.modules:
-        for part in map(tx.realize, storage.items(tx, index)):
-            if part.type is sys.modules["numpy"].uint8:
-                raise breaks.OPAQUE_OBJECT("an index that holds a `numpy.uint8`")
-            refuse_mask(tx, part)
+def as_index(tx: Tracer, index: Value) -> Value:
+    """A tensor's index, with tensors for constant arrays. A list of `uint8` is a mask, which one of ints is not."""
+    if "numpy" not in sys.modules:
+        return index
+    if isinstance(index, (TupleValue, ListValue)):
+        if any(leaf.type is sys.modules["numpy"].uint8 for leaf in constants.leaves_of(tx, index)):
+            raise breaks.OPAQUE_OBJECT("an index that holds a `numpy.uint8`")
+        if index.type is tuple and any(map(numpy_arrays.is_array, parts := storage.items(tx, index))):
+            return tx.new_tuple([as_index(tx, tx.realize(part)) for part in parts])
+    is_array = numpy_arrays.is_array(index) and numpy_arrays.array_of(tx, index).ndim
+    return calls.call(tx, Constant(torch.tensor), [index]) if is_array else index
 
 
 def _is_number(value: Value) -> bool:
@@ -79,17 +86,12 @@ def _keeps_changing(tx: Tracer, value: Value) -> bool:
     return value.source is None or value.varies or tx.history.variety(value.source, "value", value.hint) > 1
 
 
-def _call(function: Any, tx: Tracer, /, *args: Value) -> Value | None:
-    if any([_keeps_changing(tx, arg) for arg in args]):  # noqa: C419  (each is to be noted)
-        return compute(tx, function, *args)
-    if not all(constants.is_plain(tx, arg) for arg in args):
-        return None
-    result = _quietly(function, [constants.unwrap(tx, arg) for arg in args])
-    return constants.wrap(tx, result) if isinstance(result, sys.modules["numpy"].generic) else None
+def _call(function: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
+    is_open = any([_keeps_changing(tx, arg) for arg in args]) and not kwargs  # noqa: C419  (each is to be noted)
+    is_elementwise = type(function) is sys.modules["numpy"].ufunc or function is sys.modules["numpy"].prod
+    result = compute(tx, function, *args) if is_open and is_elementwise else None
+    return result or numpy_arrays.fold(tx, function, args, kwargs)
 
 
 def rule_for(real: Any) -> Callable[..., Value | None] | None:
-    """For NumPy's elementwise functions and its product."""
-    numpy = sys.modules.get("numpy")
-    is_known = numpy is not None and (type(real) is numpy.ufunc or real is numpy.prod)
-    return functools.partial(_call, real) if is_known else None
+    return functools.partial(_call, real) if numpy_arrays.is_pure(real) else None

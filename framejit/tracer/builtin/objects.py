@@ -138,6 +138,7 @@ for _function in (
     weakref.WeakKeyDictionary.get,
     weakref.WeakKeyDictionary.__getitem__,
     weakref.WeakKeyDictionary.__contains__,
+    weakref.WeakSet.__contains__,
     logging.Logger.isEnabledFor,
     logging.getLogger,
 ):

@@ -38,7 +38,12 @@ Sequence = TupleValue | ListValue
 _ITERATOR_TYPES: dict[Any, type] = {base: type(iter(base())) for base in (list, tuple, deque)}
 
 # Calls that take an item off one end, and whether that is the start.
-_UNREAD_POPS = {(list, "pop"): False, (deque, "pop"): False, (list, "pop", 0): True, (deque, "popleft"): True}
+_UNREAD_POPS: dict[Any, bool] = {
+    (list, "pop"): False,
+    (deque, "pop"): False,
+    (list, "pop", 0): True,
+    (deque, "popleft"): True,
+}
 
 
 def _family(value: Value) -> Any:

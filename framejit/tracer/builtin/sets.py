@@ -12,7 +12,17 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, iteration
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, NOT_IMPLEMENTED, ClassValue, DictValue, IteratorValue, SetValue, Value
+from framejit.variables import (
+    ABSENT,
+    NONE,
+    NOT_IMPLEMENTED,
+    ClassValue,
+    DictValue,
+    IteratorValue,
+    OpenKey,
+    SetValue,
+    Value,
+)
 
 _QUERIES = (
     "union",
@@ -56,7 +66,9 @@ class _Operand:
                     else storage.set_step(None, "outside", value)
                 )
         elif isinstance(value, DictValue) and value.type is dict:
-            self.real = self.logged = dict.fromkeys(storage.entries(tx, value))
+            self.real = self.logged = dict.fromkeys(
+                tx.settle(key.scalar) if type(key) is OpenKey else key for key in storage.entries(tx, value)
+            )
         else:
             self.real, self.logged = self._keys(tx, iteration.get_iterator(tx, value)), []
 

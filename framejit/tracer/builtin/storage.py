@@ -14,6 +14,7 @@ from framejit.guards.kinds import Equals, Is, KeysAre, LengthIs
 from framejit.guards.sources import MISSING, Computed, Item, Source
 from framejit.support.type_facts import C_METHODS, IDENTITY_CONSTANTS, is_value_constant
 from framejit.tracer import breaks, constants, scalars
+from framejit.tracer.builtin import open_keys
 from framejit.tracer.protocols import attributes, calls, operators
 from framejit.tracer.state import Tracer
 from framejit.variables import (
@@ -26,6 +27,7 @@ from framejit.variables import (
     ListValue,
     Object,
     ObjectKey,
+    OpenKey,
     Scalar,
     SetStep,
     SetValue,
@@ -287,6 +289,12 @@ def to_key(tx: Tracer, value: Value) -> Hashable:
     return tx.object_keys[value]
 
 
+def to_dict_key(tx: Tracer, value: Value) -> Hashable:
+    """The same for `get_entry` and `set_entry`, which also take a number that stays open."""
+    key = open_keys.if_changing(tx, tx.realize(value))
+    return to_key(tx, value) if key is None else key
+
+
 def _likely_hash(tx: Tracer, value: Object) -> int:
     """Of an object that compares by identity. With its real hash, sets have the order that they have in CPython."""
     return hash(value.real) if value.source is not None and _has_native_hash(tx, value) else len(tx.object_keys)
@@ -329,6 +337,8 @@ def hash_of_key(key: Hashable) -> int:
 def from_key(tx: Tracer, key: Any) -> Value:
     if isinstance(key, ObjectKey):
         return key.value
+    if type(key) is OpenKey:
+        return key.scalar
     if type(key) is tuple:
         if id(key) not in tx.tuple_keys:
             tx.tuple_keys[id(key)] = key, tx.new_tuple([from_key(tx, part) for part in key])
@@ -341,6 +351,9 @@ def _read_keys(tx: Tracer, container: Object) -> tuple[Hashable, ...]:
     if not all(map(is_constant_key, reals)):
         return tuple(to_key(tx, item) for item in _unread_items(tx, source, reals))
     assert container.source is not None
+    is_numbered = isinstance(container, DictValue) and len(reals) <= open_keys.MOST and {*map(type, reals)} == {int}
+    if is_numbered and tx.history.variety(container.source, "keys", reals) > 1:
+        return tuple(open_keys.of(tx.realize(item)) for item in _unread_items(tx, source, reals))  # type: ignore[arg-type]
     tx.guard(KeysAre(container.source, reals) if isinstance(container, DictValue) else Equals(source, reals))
     return reals
 
@@ -353,14 +366,23 @@ def entry_source(mapping: DictValue, key: Hashable, label: str | None = None) ->
     assert mapping.source is not None
     if type(key) is str or is_constant_key(key):
         return Item(mapping.source, key, label)
+    if type(key) is OpenKey:
+        return Computed(dict.get, mapping.source, key.scalar.source, MISSING, template="{}[{}]")
     is_outside = isinstance(key, ObjectKey) and key.equals is None and key.value.source is not None
     if not is_outside or not _is_native_hasher(key.value.type.__hash__):  # type: ignore[attr-defined]
         return None
     return Computed(dict.get, mapping.source, key.value.source, MISSING, template="{}[{}]")  # type: ignore[attr-defined]
 
 
+def _tell_apart(tx: Tracer, mapping: DictValue, key: Hashable) -> None:
+    mapping.has_open_keys = True
+    open_keys.tell_apart(tx, key, [*mapping.entries, *mapping.changes])
+
+
 def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = False, label: str | None = None) -> Value:
     """The value for a key, or ABSENT. Unless `read`, it may be left unread."""
+    if mapping.has_open_keys or type(key) is OpenKey:
+        _tell_apart(tx, mapping, key)
     if mapping.source is not None and key not in mapping.changes:
         tx.note_read(mapping, key)
     value = mapping.entries.get(key)
@@ -398,7 +420,9 @@ def entries(tx: Tracer, mapping: DictValue) -> dict[Hashable, Value]:
         for position, (key, real) in enumerate(zip(keys, reals, strict=True)):
             source = Item(mapping.source, key) if is_constant_key(key) else Item(values_source, position)
             whole[key] = Unread(source, real)
+        mapping.has_open_keys |= OpenKey in map(type, keys)
         for key, deleted in mapping.changes.items():
+            open_keys.tell_apart(tx, key, keys if mapping.has_open_keys else ())
             if deleted:
                 whole.pop(key, None)
             if mapping.entries[key] is not ABSENT:
@@ -410,6 +434,8 @@ def entries(tx: Tracer, mapping: DictValue) -> dict[Hashable, Value]:
 def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> None:
     """Store a value. ABSENT deletes."""
     tx.write_to(mapping)
+    if mapping.has_open_keys or type(key) is OpenKey:
+        _tell_apart(tx, mapping, key)
     if mapping.source is not None:
         if type(key) is not str and runs_users_code(tx, key):
             raise breaks.OPAQUE_OBJECT(

@@ -7,6 +7,7 @@ import functools
 import gc
 import threading
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from framejit.support.type_facts import (
 )
 from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
-from framejit.tracer.builtin import storage
+from framejit.tracer.builtin import numpy_arrays, storage
 from framejit.tracer.frame import GeneratorValue
 from framejit.tracer.handlers import TORCH_RULES
 from framejit.tracer.protocols import calls, exceptions, late_reads
@@ -177,6 +178,8 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
         return tx.realize(owner.fields[name])
     if isinstance(owner, TensorValue):
         return TORCH_RULES.get_attribute(tx, owner, descriptor)
+    if numpy_arrays.is_array(owner):
+        return numpy_arrays.get_field(tx, owner, descriptor)
     if isinstance(owner, TupleValue) and name in (names := getattr(owner.type, "__match_args__", ())):
         return tx.realize(storage.items(tx, owner)[names.index(name)])
     if isinstance(owner, ClassValue) and (owner.source is None or is_immutable_class(owner.real)):
@@ -350,7 +353,23 @@ def _super_get(tx: Tracer, proxy: Value, name: str) -> Value:
     return _generic_get(tx, proxy, name)
 
 
+def _real_referent(proxy: Any) -> Any:
+    """A proxy has no attributes of its own, but the methods that it passes on are bound to the object."""
+    try:
+        return proxy.__sizeof__.__self__
+    except (ReferenceError, AttributeError):
+        return None
+
+
+def referent(tx: Tracer, proxy: Value) -> Value:
+    assert isinstance(proxy, Object)
+    if (found := tx.query(_real_referent, proxy, template="{}")) is NONE:
+        raise breaks.OPAQUE_OBJECT("this weak proxy")
+    return found
+
+
 _NATIVE_GETTERS = {
+    **dict.fromkeys(weakref.ProxyTypes, lambda tx, proxy, name: get_attribute(tx, referent(tx, proxy), name)),
     object: _generic_get,
     threading.local: _generic_get,
     type: _class_get,

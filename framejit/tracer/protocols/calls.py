@@ -14,7 +14,7 @@ from framejit.support import marks
 from framejit.support.type_facts import C_CALLABLES, C_METHODS
 from framejit.torch_internals import dynamo
 from framejit.tracer import breaks, constants, interpreter, scalars
-from framejit.tracer.builtin import numpy_scalars, pure, storage
+from framejit.tracer.builtin import numpy_arrays, numpy_scalars, pure, storage
 from framejit.tracer.decoder import Listing, decode
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import TORCH_RULES, handler_for
@@ -137,6 +137,8 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
     if type(real) in C_METHODS and real.__name__ in ("__iter__", "__next__") and _is_traced_iterator(args):
         return iteration.call_next(tx, args[0]) if real.__name__ == "__next__" else args[0]
     if type(real) in C_METHODS and not kwargs and (result := numpy_scalars.convert(tx, real, args)) is not None:
+        return result
+    if numpy_arrays.is_pure(real) and (result := numpy_arrays.fold(tx, real, args, kwargs)) is not None:
         return result
     handler = handler_for(real)
     if handler is not None and (handled := _apply(tx, handler, args, kwargs)) is not None:

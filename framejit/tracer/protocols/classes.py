@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import types
+import weakref
 from typing import Any, NoReturn
 
 from framejit.guards.kinds import Equals
@@ -163,6 +164,8 @@ def _is_subclass(tx: Tracer, kind: Value, classes: Value, /) -> Value:
 
 def _apparent_classes(tx: Tracer, value: Value) -> list[type]:
     """A value's type, and the class that a proxy claims through `__class__`."""
+    if value.type in weakref.ProxyTypes:
+        return [value.type, attributes.referent(tx, value).type]
     if (
         is_immutable_class(value.type)
         or attributes.lookup(tx, value.type, "__class__").type is types.GetSetDescriptorType

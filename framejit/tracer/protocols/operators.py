@@ -272,8 +272,7 @@ def search(tx: Tracer, iterable: Value, wanted: Value) -> bool:
 def get_item(tx: Tracer, container: Value, key: Value) -> Value:
     """PyObject_GetItem."""
     if _is_torchs_own(tx, container, "getitem"):
-        numpy_scalars.refuse_mask(tx, key)
-        return TORCH_RULES.get_item(tx, container, key)
+        return TORCH_RULES.get_item(tx, container, numpy_scalars.as_index(tx, key))
     method = attributes.special(tx, container, "__getitem__")
     if method is ABSENT and isinstance(container, ClassValue):
         method = attributes.find_attribute(tx, container, "__class_getitem__")
@@ -286,7 +285,7 @@ def get_item(tx: Tracer, container: Value, key: Value) -> Value:
 
 def set_item(tx: Tracer, container: Value, key: Value, value: Value) -> None:
     if _is_torchs_own(tx, container, "setitem"):
-        numpy_scalars.refuse_mask(tx, key)
+        key = numpy_scalars.as_index(tx, key)
         TORCH_RULES.call_operator(tx, operator.setitem, [container, key, value], {})
         return
     method = attributes.special(tx, container, "__setitem__")

@@ -36,6 +36,12 @@ def _forward(tx: Tracer, kind: Value, args: Sequence[Value], needs: list[bool], 
     return result, context
 
 
+@handles(type(torch.autograd.Function).__init__)
+def _define(tx: Tracer, kind: Value, /, *args: Value) -> Value | None:
+    """This makes and numbers the class of its backward nodes. One that never leaves the trace has no use for that."""
+    return NONE if kind.source is None else None
+
+
 _APPLY = find_in_mro(torch.autograd.Function.__mro__, "apply", None)  # written in C from torch 2.14
 
 

@@ -206,6 +206,9 @@ class GraphBuilder:
         later = itertools.islice(reversed(self.inputs.values()), len(self.inputs) - position)
         return any(issubclass(value.type, torch.nn.Parameter) for value in later)
 
+    def input_holding(self, example: torch.Tensor) -> TensorValue | None:
+        return self._inputs_by_storage.get(storage_key(example))
+
     def known_tensor(self, example: torch.Tensor) -> TensorValue | None:
         known = self._by_example.get(id(example))
         return known if known is not None and known.example is example else None
@@ -314,6 +317,8 @@ class GraphBuilder:
 
     def argument(self, value: Value) -> Any:
         """A tensor or number as the current scope's nodes take it."""
+        if isinstance(value, TensorValue) and value.new_data is not None:
+            raise breaks.Cut(self._tx.step, runs_instruction=False)
         example = self.example(value) if isinstance(value, TensorValue) else self.number_example(value)
         if not isinstance(example, (torch.Tensor, *SYMBOLIC)):
             return example

@@ -26,6 +26,8 @@ def _is_empty_table(tx: Tracer, namespace: DictValue, name: str) -> bool:
 @handles(torch.nn.Module.__call__)
 def _call(tx: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Value | Frame | None:
     own, shared = attributes.instance_dict(tx, module), attributes.instance_dict(tx, tx.pin(torch.nn.modules.module))
+    if tx.history.needs_module_frames:
+        return None
     if own is None or shared is None or attributes.find_attribute(tx, module, COMPILED_CALL) is not NONE:
         return None
     if not all(
@@ -35,7 +37,10 @@ def _call(tx: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Value 
     implementation = attributes.lookup(tx, module.type, CALL)
     if not isinstance(implementation, Object) or implementation.real is not STANDARD_CALL:
         return None
-    return calls.begin_call(tx, attributes.get_attribute(tx, module, "forward"), args, kwargs)
+    begun = calls.begin_call(tx, attributes.get_attribute(tx, module, "forward"), args, kwargs)
+    if isinstance(begun, Frame):
+        begun.skips_module_frames = True
+    return begun
 
 
 @handles(torch.nn.Module.__getattr__)

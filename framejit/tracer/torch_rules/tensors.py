@@ -15,6 +15,7 @@ from framejit.tracer.protocols import assignment, attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.derivatives import is_leaf, set_requires_grad
 from framejit.tracer.torch_rules.operators import call_operator
+from framejit.tracer.torch_rules.tensor_data import set_data
 from framejit.variables import ABSENT, FALSE, NONE, Constant, Scalar, TensorValue, Value
 
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag", "data")
@@ -41,7 +42,7 @@ def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
         count = call_operator(tx, TensorBase.numel, [tensor], {})
         return scalars.compute(tx, operator.mul, count, Constant(tx.graph.example(tensor).itemsize))
     if name in _VIEWS and not (name == "data" and tx.graph.derivatives.levels.kinds):
-        return call_operator(tx, getattr, [tensor, Constant(name)], {})
+        return call_operator(tx, getattr, [(name == "data" and tensor.new_data) or tensor, Constant(name)], {})
     if name == "requires_grad" and tensor.source is not None and _may_have_gained_history(tx, tensor):
         raise breaks.Cut(tx.step, runs_instruction=False)
     if name in _METADATA or (name.startswith("is_") and name != "is_leaf"):
@@ -66,6 +67,8 @@ def _may_have_gained_history(tx: Tracer, tensor: TensorValue) -> bool:
 def set_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any, value: Value) -> None:
     name, graph = descriptor.__name__, tx.graph
     if name == "requires_grad" and is_leaf(tx, tensor) and set_requires_grad(tx, tensor, value):
+        return
+    if name == "data" and set_data(tx, tensor, value):
         return
     if name == "grad" and tensor.source is not None and (value is NONE or isinstance(value, TensorValue)):
         pair = [graph.example(t) for t in (tensor, value) if isinstance(t, TensorValue)]
@@ -149,18 +152,3 @@ for _function in (torch.Tensor.register_hook, torch.Tensor.register_post_accumul
     handles(_function)(_refusal(breaks.TENSOR_INTERNALS, _function.__qualname__))
 for _function in (torch.Tensor.backward, torch.autograd.backward):
     handles(_function)(_refusal(breaks.AUTOGRAD, _function.__qualname__))
-
-
-def _legacy_constructor(dtype: torch.dtype | None) -> Callable[..., Value | None]:
-    def construct(tx: Tracer, data: Value, /) -> Value | None:
-        """Anything but a list of numbers is a size, a storage, or data that these convert in their own way."""
-        if data.type is not list or tx.graph.default_device is not None or not constants.is_plain(tx, data):
-            return None
-        return call_operator(tx, torch.tensor, [data], {"dtype": Constant(dtype or torch.get_default_dtype())})
-
-    return construct
-
-
-handles(torch.Tensor)(_legacy_constructor(None))
-for _kind in (torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.IntTensor, torch.BoolTensor):
-    handles(_kind)(_legacy_constructor(_kind.dtype))

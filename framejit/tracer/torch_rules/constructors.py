@@ -1,0 +1,81 @@
+"""The old ways to make a tensor, and tensors of NumPy's constant arrays."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from framejit.tracer import constants
+from framejit.tracer.builtin import numpy_arrays
+from framejit.tracer.handlers import handles
+from framejit.tracer.protocols import calls, iteration
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules.operators import call_operator
+from framejit.variables import FALSE, Constant, TensorValue, Value
+
+_CPU = torch.device("cpu")
+_TYPED = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()  # noqa: SIM905
+
+
+@handles(torch.autograd.Variable)
+def _variable(tx: Tracer, /, data: Value, requires_grad: Value = FALSE) -> Value | None:
+    if not isinstance(data, TensorValue) or requires_grad.type is not bool:
+        return None
+    leaf = call_operator(tx, torch.Tensor.detach, [data], {})
+    return calls.call_method(tx, leaf, "requires_grad_") if constants.unwrap(tx, requires_grad) else leaf
+
+
+def _typed_tensor(dtype: torch.dtype | None, tx: Tracer, /, *args: Value) -> Value | None:
+    """`torch.FloatTensor` and the like take sizes, data or a tensor. They ignore the default device."""
+    if dtype is None and torch.Tensor().device != _CPU:
+        return None
+    options = {"dtype": Constant(dtype or torch.get_default_dtype()), "device": Constant(_CPU)}
+    if all(arg.type is int for arg in args) or (len(args) == 1 and args[0].type is torch.Size):
+        sizes = args[0] if args and args[0].type is torch.Size else tx.new_tuple(list(args) or [Constant(0)])
+        return call_operator(tx, torch.empty, [sizes], options)
+    if len(args) > 1:
+        return None
+    if isinstance(data := args[0], TensorValue):
+        example = tx.graph.example(data)
+        fits = example.device == _CPU and (dtype is None or example.dtype == dtype)
+        return call_operator(tx, torch.ops.aten.alias.default, [data], {}) if fits else None
+    if numpy_arrays.is_array(data):
+        return _convert(torch.as_tensor, tx, data, **options)
+    data = tx.new_list(iteration.unpack(tx, data)) if data.type is range else data
+    is_numbers = all(leaf.type in (bool, int, float) for leaf in constants.leaves_of(tx, data))
+    return call_operator(tx, torch.tensor, [data], options) if data.type in (list, tuple) and is_numbers else None
+
+
+handles(torch.Tensor)(functools.partial(_typed_tensor, None))
+for _kind in (getattr(torch, f"{name}Tensor") for name in _TYPED):
+    handles(_kind)(functools.partial(_typed_tensor, _kind.dtype))
+
+
+def _from_array(tx: Tracer, value: Value, *, shares: bool) -> Value | None:
+    array = numpy_arrays.array_of(tx, value)
+    if not (array.flags.writeable and array.dtype.isnative and array.size and min(array.strides, default=1) > 0):
+        return None
+    model: Any = constants.attempt(tx, torch.from_numpy, array)
+    if model.stride() != torch.empty(model.shape).stride():
+        return None
+    tx.lent_arrays += [array] * shares
+    options = {"dtype": Constant(model.dtype), "device": Constant(_CPU)}
+    return call_operator(tx, torch.tensor, [Constant(array.tolist())], options)
+
+
+@handles(torch.from_numpy)
+def _from_numpy(tx: Tracer, array: Value, /) -> Value | None:
+    return _from_array(tx, array, shares=True) if numpy_arrays.is_array(array) else None
+
+
+def _convert(function: Any, tx: Tracer, data: Value, /, **options: Value) -> Value | None:
+    if not numpy_arrays.is_array(data) or not options.keys() <= {"dtype", "device"}:
+        return None
+    tensor = _from_array(tx, data, shares=function is not torch.tensor)
+    return tensor and call_operator(tx, torch.as_tensor, [tensor], options)
+
+
+for _function in (torch.tensor, torch.as_tensor):
+    handles(_function)(functools.partial(_convert, _function))

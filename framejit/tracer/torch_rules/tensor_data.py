@@ -1,0 +1,63 @@
+"""Assignments to `Tensor.data`, and comparisons of `data_ptr()`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+from framejit.shapes import storage_key
+from framejit.torch_internals.tensors import TensorBase
+from framejit.tracer import scalars
+from framejit.tracer.handlers import handles
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules.operators import call_operator
+from framejit.tracer.torch_rules.subgraphs import layout
+from framejit.variables import Address, Constant, TensorValue, Value
+
+_SET_DATA = vars(TensorBase)["data"].__set__
+
+
+def _place(example: torch.Tensor) -> tuple[Any, ...]:
+    return storage_key(example), str(example.storage_offset())
+
+
+def set_data(tx: Tracer, tensor: TensorValue, value: Value) -> bool:
+    """`tensor.data = value`, if that leaves its metadata as it is."""
+    graph = tx.graph
+    if not isinstance(value, TensorValue) or graph.derivatives.levels.kinds:
+        return False
+    old, new = graph.example(tensor.new_data or tensor), graph.example(value.new_data or value)
+    if layout(old) != layout(new) or old.is_inference() != new.is_inference():
+        return False
+    if _place(old) == _place(new):  # as after `tensor.data *= mask`
+        return True
+    if tensor.source is None:  # a backward would see the new data of a tensor that it has saved
+        return False
+    data = call_operator(tx, getattr, [value.new_data or value, Constant("data")], {})
+    assert isinstance(data, TensorValue)
+    tx.write_to(tensor)
+    tx.effects.append((_SET_DATA, (tensor, data)))
+    tensor.new_data = data
+    return True
+
+
+@handles(TensorBase.data_ptr)
+def _address(tx: Tracer, tensor: Value, /) -> Value | None:
+    """The guards read an input's. Of a tensor that the graph makes, it is only known which others share it."""
+    graph = tx.graph
+    if not isinstance(tensor, TensorValue) or tensor.new_data is not None or graph.derivatives.levels.kinds:
+        return None
+    if tensor.source is not None:
+        return tx.query(TensorBase.data_ptr, tensor, template="{}.data_ptr()")
+    example = graph.example(tensor)
+    owner = graph.input_holding(example)
+    start = 0 if owner is None else graph.example(owner).storage_offset() * graph.example(owner).itemsize
+    offset = example.storage_offset() * example.itemsize - start
+    if type(offset) is not int or not scalars.truth(tx, call_operator(tx, TensorBase.numel, [tensor], {})):
+        return None
+    if owner is None:
+        return tx.addresses.setdefault((storage_key(example), offset), tx.new(Address()))
+    address = _address(tx, owner)
+    return address and scalars.compute(tx, operator.add, address, Constant(offset))
