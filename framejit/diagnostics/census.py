@@ -90,7 +90,7 @@ class Census(Record):
                 compiled = backend.compile_fn(graph_module, example_inputs)
 
             def run(*inputs: Any) -> Sequence[Any]:
-                outputs = profiler.in_range(_GRAPH, compiled, *inputs)
+                outputs: Sequence[Any] = profiler.in_range(_GRAPH, compiled, *inputs)
                 self.compiled_operators += record.operators.total()
                 return outputs
 
