@@ -1,6 +1,7 @@
 """Imports point down the layers of docs/architecture.md, and the two sides meet only at the backend contract."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,14 @@ def test_imports_point_down():
     ours = [(module, name.removeprefix("framejit.")) for module, name in imports() if name.startswith("framejit.")]
     assert len(ours) > 100
     assert [pair for pair in ours if pair[1] != "__version__" and not may_import(*map(layer_of, pair))] == []
+
+
+def test_cuda_is_named_only_where_it_is_known():
+    """Comments may name it, and so may the public option `cuda_graphs`."""
+    named = re.compile(r"""\.(is_)?cuda\b|["']cuda["']""")
+    files = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
+    homes = ("compiler/gpu/", "torch_internals/", "testing/")
+    assert [name for name, text in files.items() if named.search(text) and not name.startswith(homes)] == []
 
 
 def test_the_package_never_imports_torchs_compiler():

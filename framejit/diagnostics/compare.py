@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from framejit.torch_internals import dispatch, switches
+from framejit.torch_internals import accelerators, dispatch, switches
 
 Runnable = Callable[..., Sequence[Any]]
 
@@ -46,7 +46,7 @@ def leaving_no_trace(inputs: Sequence[Any]) -> Iterator[None]:
     """Restore the random state, and the modes that a graph may leave changed when it is cut short."""
     devices = {leaf.device for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)}
     with (
-        torch.random.fork_rng([d for d in devices if d.type == "cuda"]),
+        torch.random.fork_rng([d for d in devices if d.type == accelerators.GPU]),
         torch.set_grad_enabled(torch.is_grad_enabled()),
         switches.keeping_autocast(),
         dispatch.without_saved_tensor_hooks(),

@@ -17,6 +17,7 @@ from framejit.backends import list_backends, resolve_backend
 from framejit.diagnostics import compare
 from framejit.diagnostics.shrink import Case, find_fault
 from framejit.support.backend_contract import Backend
+from framejit.torch_internals import accelerators
 
 _MOST_LISTED_ELEMENTS = 256
 
@@ -78,7 +79,7 @@ def _state() -> str:
         lines.append(f"torch.set_default_dtype({torch.get_default_dtype()})")
     if not torch.is_grad_enabled():
         lines.append("torch.set_grad_enabled(False)")
-    for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+    for kind in filter(torch.is_autocast_enabled, ("cpu", accelerators.GPU)):
         lines.append(f"torch.autocast({kind!r}, {torch.get_autocast_dtype(kind)}).__enter__()")
     return "\n".join(lines) + "\n"
 

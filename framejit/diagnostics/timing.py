@@ -9,9 +9,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-import torch
-
 from framejit.support.records import Record
+from framejit.torch_internals import accelerators
 
 ROUNDS = 9
 _SECONDS_A_TURN = 0.02
@@ -54,8 +53,7 @@ def _seconds_a_call(call: Callable[[], object], count: int) -> float:
     start = time.perf_counter()
     for _ in range(count):
         call()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    accelerators.wait_for_work()
     return (time.perf_counter() - start) / count
 
 

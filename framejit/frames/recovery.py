@@ -20,7 +20,7 @@ from framejit.support import interrupts, settings
 from framejit.support.backend_contract import NotUndone
 from framejit.support.errors import FramejitError, FramejitWarning, InternalError
 from framejit.support.records import Location, Record
-from framejit.torch_internals import autograd_state, functions
+from framejit.torch_internals import accelerators, autograd_state, functions
 from framejit.torch_internals.native import is_out_of_memory
 from framejit.tracer.decoder import Listing
 from framejit.tracer.exits import Lines
@@ -140,10 +140,7 @@ class Draws(threading.local):
     """Keeps the generators' states from before a graph that has failed, so that its replay draws the same numbers."""
 
     def __init__(self, devices: set[torch.device]) -> None:
-        self._generators = [torch.default_generator]
-        if torch.cuda.is_initialized():
-            indices = {device.index for device in devices if device.type == "cuda"} or {torch.cuda.current_device()}
-            self._generators += [torch.cuda.default_generators[index] for index in indices]
+        self._generators = accelerators.generators(devices)
         self._states: dict[torch.Generator, torch.Tensor] = {}
 
     def around(self, run: Callable[..., Any]) -> Callable[..., Any]:

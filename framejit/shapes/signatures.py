@@ -116,7 +116,7 @@ class Call:
 
 
 def _with_index(device: torch.device) -> torch.device:
-    """A bare "cuda" means the current GPU, which is another one in each process of a job."""
+    """A device with no index means the current GPU, which is another one in each process of a job."""
     if device.index is None and device.type != "cpu":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is not None and accelerator.type == device.type:

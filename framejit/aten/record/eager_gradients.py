@@ -53,7 +53,7 @@ def _attains(x: Tensor, value: Tensor) -> Tensor:
 @_corrects("MaxBackward1 MinBackward1 MedianBackward0 NanmedianBackward0")
 def _selected(recorder: Builder, saved: Any, given: Tensor, gradient: Tensor) -> Tensor:
     """On the CPU, eager fills in the selected elements. A product with a mask would spread an infinity as NaN."""
-    return given if given.is_cuda else torch.where(_attains(saved("self"), saved("result")), given, 0)
+    return torch.where(_attains(saved("self"), saved("result")), given, 0) if given.is_cpu else given
 
 
 @_corrects("ProdBackward0 ProdBackward1")

@@ -36,7 +36,7 @@ def _softmax_parts(cx: Context, x: Operand, dim: int) -> tuple[Rows, Scalar, Sca
 
 @lowering("_softmax")
 def softmax(cx: Context, x: Operand, dim: int, half_to_float: bool) -> Operand:
-    require(not half_to_float or (cx.device.type == "cuda" and x.dtype == torch.float16))
+    require(not half_to_float or (cx.device.type != "cpu" and x.dtype == torch.float16))
     rows, value, peak, total = _softmax_parts(cx, x, dim)
     return cx.pointwise(lambda _: exp(value - peak) * rows.shared(1 / total))
 
@@ -49,7 +49,7 @@ def safe_softmax(cx: Context, x: Operand, dim: int, dtype: object = None) -> Ope
 
 @lowering("_log_softmax")
 def log_softmax(cx: Context, x: Operand, dim: int, half_to_float: bool) -> Operand:
-    require(not half_to_float or (cx.device.type == "cuda" and x.dtype == torch.float16))
+    require(not half_to_float or (cx.device.type != "cpu" and x.dtype == torch.float16))
     rows, value, peak, total = _softmax_parts(cx, x, dim)
     return cx.pointwise(lambda _: value - peak - rows.shared(log(total)))
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from framejit.torch_internals import accelerators
 from framejit.torch_internals.autograd_state import set_grad_enabled
 from framejit.torch_internals.dispatch import function_mode_count, without_torch_function
 
-AUTOCAST_DEVICES = ("cpu", "cuda")
+AUTOCAST_DEVICES = ("cpu", accelerators.GPU)
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 

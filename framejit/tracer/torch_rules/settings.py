@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from framejit.torch_internals import dynamo, functions, profiler
+from framejit.torch_internals import accelerators, dynamo, functions, profiler
 from framejit.torch_internals.autograd_state import set_grad_enabled
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
@@ -37,8 +37,7 @@ _GUARDED = (
 )
 # Their answers hold for the life of the process.
 _FIXED = (
-    *(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.xpu.is_available),
-    *(torch.mtia.is_available, torch.accelerator.is_available, torch.accelerator.current_accelerator),
+    *accelerators.FIXED_QUESTIONS,
     *(torch.promote_types, torch.can_cast, torch.compiler.is_exporting),
     *functions.FIXED_QUESTIONS,
 )

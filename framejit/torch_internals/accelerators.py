@@ -1,0 +1,26 @@
+"""What the device-neutral parts of framejit need to know of torch's GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+GPU = "cuda"  # the device type that framejit generates code for, beside the CPU
+FIXED_QUESTIONS = (
+    *(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.xpu.is_available),
+    *(torch.mtia.is_available, torch.accelerator.is_available, torch.accelerator.current_accelerator),
+)
+
+
+def wait_for_work() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """The default generators that a graph with inputs on these devices may draw from. It starts no GPU."""
+    if not torch.cuda.is_initialized():
+        return [torch.default_generator]
+    indices = {device.index for device in devices if device.type == GPU} or {torch.cuda.current_device()}
+    return [torch.default_generator, *(torch.cuda.default_generators[index] for index in indices)]
