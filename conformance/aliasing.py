@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 
 import framejit
+from framejit.aten import pipeline
 from framejit.aten.autograd import stages
 from framejit.support.errors import InternalError
 
@@ -130,6 +131,7 @@ def main() -> int:
     parser.add_argument("--backend", default="native")
     options = parser.parse_args()
     os.environ["FRAMEJIT_STRICT"] = "1"
+    pipeline.MOST_EAGER_OPERATORS = 0  # or the shortest programs would be left to eager
     warnings.simplefilter("ignore", UserWarning)
     outcomes = Counter(compare(seed, options.backend) for seed in range(options.first, options.first + options.count))
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))

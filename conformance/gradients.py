@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import framejit
 from conformance.operators import TOLERANCES, assert_same, spread, start
+from framejit.aten import pipeline
 
 
 class Trial(NamedTuple):
@@ -36,6 +37,12 @@ TRIALS = {
 }
 # LAPACK and these samplers read out of bounds or never end, in eager too, when they are given infinities or NaNs.
 NEED_FINITE_INPUTS = ("linalg.", "svd", "pca", "pinverse", "grid_sampl", "fractional_max", "matrix_exp", "ctc_loss")
+# Their slope rounds to zero a little earlier or later than eager's, which decides between infinity and NaN.
+SATURATE = ("tanh", "sigmoid")
+# Eager disagrees with itself: its vector code and the scalar code for a tensor's last elements treat NaN differently.
+DEPEND_ON_POSITION = (".elu", "celu", "selu", "hardswish", "hardtanh", "relu6", "hardshrink", "softshrink", "logit")
+# Whether a running mean of an infinity is infinite or NaN depends on the order of the elements.
+MIX_INFINITY_AND_NAN = ("_mean", "_norm")
 
 
 def strewn(tensor, values):
@@ -80,7 +87,7 @@ def differentiate(function, sample, trial):
     return roots, gradients
 
 
-def check(call, jitted, sample, trial, precision):
+def check(name, call, jitted, sample, trial, precision):
     """Raises on a difference. Returns whether the backward was compiled."""
     actual, expected = differentiate(jitted, sample, trial), differentiate(call, sample, trial)
     if isinstance(actual, type) or isinstance(expected, type):
@@ -91,6 +98,8 @@ def check(call, jitted, sample, trial, precision):
             assert pair[0] is pair[1], "None on one side only"
             continue
         ours, eagers = (tensor.detach().to_dense().contiguous() for tensor in pair)
+        if any(word in name for word in MIX_INFINITY_AND_NAN + SATURATE):
+            ours, eagers = (tensor.where(tensor.isfinite(), torch.nan) for tensor in (ours, eagers))
         try:
             assert_same(ours, eagers, "", precision * (4 if trial.twice else 1))
         except AssertionError as difference:
@@ -107,6 +116,8 @@ def sweep(operators, dtype, sample_count, trials, **options):
         torch.manual_seed(0)
         needs_finite = any(word in op.name for word in NEED_FINITE_INPUTS)
         kinds = [kind for kind in trials if not (needs_finite and kind.endswith("inputs"))]
+        if "NaN inputs" in kinds and op.name.endswith(DEPEND_ON_POSITION):
+            kinds.remove("NaN inputs")
         for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=True), sample_count, 1):
             for name, call in forms(op):
                 samples[name] += 1
@@ -114,7 +125,7 @@ def sweep(operators, dtype, sample_count, trials, **options):
                 jitted = framejit.jit(call, **options)
                 for kind in kinds:
                     try:
-                        if check(call, jitted, sample, TRIALS[kind], TOLERANCES[dtype] * 4):
+                        if check(name, call, jitted, sample, TRIALS[kind], TOLERANCES[dtype] * 4):
                             compiled.add(name)
                     except Exception as error:
                         if (name, kind) not in wrong:
@@ -142,6 +153,7 @@ def main():
     parser.add_argument("--backend", default="native")
     parser.add_argument("--trials", nargs="+", default=list(TRIALS), choices=TRIALS)
     options, chosen = start(parser)
+    pipeline.MOST_EAGER_OPERATORS = 0  # or single operators would be left to eager
     dtype, jit_options = getattr(torch, options.dtype), {"backend": options.backend, "dynamic": options.dynamic}
     samples, compiled, wrong = sweep(chosen, dtype, options.samples, options.trials, **jit_options)
     differing = {name for name, _ in wrong}

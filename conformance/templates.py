@@ -17,6 +17,7 @@ import torch.nn.functional as F
 os.environ["FRAMEJIT_STRICT"] = "1"
 
 import framejit
+from framejit.aten import pipeline
 from tests.helpers.tolerances import TOLERANCES
 
 _protect = ctypes.CDLL(None).mprotect
@@ -142,6 +143,7 @@ def main():
     parser.add_argument("--cases", type=int, default=1200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    pipeline.MOST_EAGER_OPERATORS = 0  # or small cases with gradients would be left to eager
     failed = generated = 0
     for seed in range(options.seed, options.seed + options.cases):
         rng, kind = random.Random(seed), (product, convolution, attention, window)[seed % 4]

@@ -20,3 +20,9 @@ def _own_backends(monkeypatch):
     from framejit.backends import registry
 
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
+
+
+@pytest.fixture(autouse=True)
+def _small_graphs_are_compiled(monkeypatch):
+    """Most tests of gradients are of a few small operators, which would otherwise be left to eager."""
+    monkeypatch.setattr("framejit.aten.pipeline.MOST_EAGER_OPERATORS", 0)

@@ -26,8 +26,16 @@ from framejit.aten.run.rerun import Rerun
 from framejit.aten.wrapper import Planner
 from framejit.shapes import ShapeContext
 from framejit.support.backend_contract import CompiledGraph
-from framejit.support.nested import leaves
+from framejit.support.nested import leaves, tensors_in
 from framejit.torch_internals import autograd_state, switches, transforms
+
+# One autograd node in Python costs as much as this many of eager's, with their operators, on small tensors.
+MOST_EAGER_OPERATORS = 5
+_MOST_EAGER_BYTES = 8 << 10
+
+
+class TooSmall(Unrecordable):
+    """The graph needs gradients, and eager's operators and nodes are the fastest way to run it."""
 
 
 def plan_graph(
@@ -124,7 +132,20 @@ class _Pipeline:
         saved = [self._real_inputs[at] for at, alias in self._aliases.items() if alias in training.checked]
         if any(tensor.is_inference() for tensor in saved):
             raise Unrecordable("autograd refuses to save an inference tensor")
+        if self._is_too_small(training):
+            raise TooSmall("eager is faster for so few small operators with gradients")
         return training
+
+    def _is_too_small(self, training: Training) -> bool:
+        tape = self._recorder.tape
+        if self._recorder.consumer.generates_code is None or self._module.meta.get("needs_transaction"):
+            return False
+        calls = [node for node in self._module.graph.nodes if node.op not in ("placeholder", "output")]
+        count = max(len(calls), sum(len(stage.nodes) for stage in training.stages))
+        if count > MOST_EAGER_OPERATORS or tape.numbers.has_symbols or self._recorder.spent:
+            return False
+        tensors = tensors_in([value.example for value in tape.values])
+        return all(layouts.estimate_bytes(tensor.shape, tensor.dtype) <= _MOST_EAGER_BYTES for tensor in tensors)
 
     def _rerun(self, training: Training) -> Rerun:
         tape = self._recorder.tape

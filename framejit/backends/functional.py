@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from framejit.aten.pipeline import plan_graph
+from framejit.aten.pipeline import TooSmall, plan_graph
 from framejit.aten.record.graphs import Consumer
+from framejit.aten.run.as_captured import with_ready_constants
 from framejit.shapes import CannotInfer, ShapeContext
 from framejit.support.backend_contract import CannotUndo, CompiledGraph, record_of
 from framejit.support.log import log
@@ -21,7 +22,7 @@ def compile_functional(module: fx.GraphModule, inputs: Sequence[Any], consumer: 
         with record.owner.phase("record"):
             finish = plan_graph(module, inputs, shapes, consumer)
     except CannotInfer as refusal:
-        reason = str(refusal)
+        reason, is_small = str(refusal), isinstance(refusal, TooSmall)
     else:
         return finish()
     if module.meta.get("needs_transaction"):
@@ -30,4 +31,4 @@ def compile_functional(module: fx.GraphModule, inputs: Sequence[Any], consumer: 
     for node in module.graph.nodes:
         if node.op in ("call_function", "call_method") and isinstance(node.meta.get("example_value"), torch.Tensor):
             record.add_fallback(getattr(node.target, "__name__", str(node.target)))
-    return module.forward
+    return with_ready_constants(module) if is_small else module.forward

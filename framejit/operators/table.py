@@ -288,7 +288,6 @@ _record(
     _weight_norm_interface_backward
     """,
     _TOTAL,
-    takes_zeros=True,
 )
 _record(
     """

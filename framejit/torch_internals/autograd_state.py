@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -43,6 +44,10 @@ def below_autograd(function: Callable[..., tuple[Any, ...]]) -> Callable[..., tu
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+# Faster, and like autograd when it saves a tensor, it refuses one that was made in inference mode.
+saved_version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def bump_versions(tensors: Iterable[torch.Tensor]) -> None:
@@ -179,14 +184,10 @@ def run_backward(
     )
 
 
-def backward_keeps_graph() -> bool:
-    """Whether the backward pass now running was asked to retain the graph."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def backward_wants_everything() -> bool:
-    """False if the backward pass now running, or one that it is inside, was given `inputs`."""
-    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return]
+# Whether the backward pass now running was asked to retain the graph.
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+# False if the backward pass now running, or one that it is inside, was given `inputs`.
+backward_wants_everything: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid  # type: ignore[attr-defined]
 
 
 def backward_wants(node: Any) -> bool:
@@ -197,8 +198,12 @@ def backward_wants(node: Any) -> bool:
         and type(leaf) in _PLAIN_TYPES
         and leaf.layout is torch.strided
     ):
-        with torch.enable_grad():
+        was_enabled = torch.is_grad_enabled()
+        set_grad_enabled(True)  # as a context manager, this would take longer than all the rest
+        try:
             probe = leaf[...].grad_fn
+        finally:
+            set_grad_enabled(was_enabled)
         if probe is not None and probe(leaf) is not None:
             return True
     try:

@@ -75,6 +75,11 @@ def is_plain_tensor(value: object, *, subclasses: bool = True) -> bool:
         return torch._C._has_storage(tensor) and torch.Tensor.dim(tensor) <= MAX_DIMS
 
 
+def is_plain_gradient(tensor: torch.Tensor) -> bool:
+    """A faster `is_plain_tensor`, for a gradient that autograd has checked against the shape of a plain tensor."""
+    return type(tensor) in _PLAIN_TYPES and _keys_of(tensor) & (_SPECIAL_KEYS | _DENSE_KEY) == _DENSE_KEY
+
+
 _public_codes: dict[torch.dtype | torch.device, int] = {}
 
 

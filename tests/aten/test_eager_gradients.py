@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import framejit
+from framejit.aten import pipeline
 from framejit.aten.autograd import stages
 from tests.helpers.captured import compiled, twins
 from tests.helpers.differential import outcome, scenario
@@ -210,3 +211,26 @@ def test_a_write_shows_through_a_reshape_that_data_makes_a_view(wrap):
         return rows
 
     return [wrap(step)(torch.tensor([[1.0, 2, 3], [first, 5, 6]])) for first in (4, -4)]
+
+
+@pytest.mark.parametrize("size", [2, 64])
+def test_activations_at_nan(size):
+    def activations(x):
+        return F.elu(x), F.selu(x * 1, inplace=True), F.hardswish(x), F.relu6(x), F.hardshrink(x), F.softshrink(x)
+
+    x = torch.tensor([NAN, -1.5]).repeat(size // 2).requires_grad_()
+    same_as_eager(activations, lambda outputs, x: [grad(y.sum(), x) for y in outputs], x, backend="native")
+
+
+def test_a_few_small_operators_keep_eagers_nodes(monkeypatch):
+    monkeypatch.setattr(pipeline, "MOST_EAGER_OPERATORS", 5)
+
+    def step(x, count):
+        return 0.1 - x * 3 * (count * 2)
+
+    jitted = framejit.jit(step, dynamic=False)
+    for size, dtype in ((4, torch.float32), (4, torch.float64), (4, torch.bfloat16), (4000, torch.float32)):
+        x, count = torch.randn(size, dtype=dtype, requires_grad=True), torch.arange(size)
+        ours, eagers = jitted(x, count), step(x, count)
+        assert (ours.grad_fn.name() == "CompiledBackward") == (size > 4)
+        assert_close((ours, grad(ours.sum(), x)), (eagers, grad(eagers.sum(), x)))

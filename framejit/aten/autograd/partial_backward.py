@@ -117,12 +117,13 @@ class Routes:
         self.spends = {path & self._saving for edge in self._exits if (path := paths.above(stage, edge)) & using}
         self.forms = tuple(layouts.form_of(stage.tangents[edge]) for edge in self.entries)
         self._routes: dict[tuple[tuple[Edge, ...], Forms | None], Guarded[Route]] = {}
+        self._exits_towards = functools.lru_cache(_MOST_KEPT_ROUTES)(self._find_exits)
         self._counts: Counter[str] = Counter()
         self.whole = self._route(stage, self._exits, self.forms, recorder.consumer)
 
     def towards(self, wanted: int, forms: Forms | None, numbers: Sequence[Any]) -> Route:
         """The route to some visible edges, for tangents of these forms, or else of the usual ones."""
-        exits = tuple(edge for edge in self._exits if self._paths.reach(edge) & wanted)
+        exits = self._exits_towards(wanted)
         if forms is not None:
             usual = self.towards(wanted, None, numbers)
             forms = self._with_harmless_zeros(forms)
@@ -130,6 +131,9 @@ class Routes:
         if len(exits) == len(self._exits):
             return self.whole
         return self._find(exits, None).given(numbers) or self._with_checks(self.whole, exits)
+
+    def _find_exits(self, wanted: int) -> tuple[Edge, ...]:
+        return tuple(edge for edge in self._exits if self._paths.reach(edge) & wanted)
 
     def _bits(self, condition: Callable[[Node], bool]) -> int:
         return union(1 << bit for bit, node in enumerate(self._stage.nodes) if condition(node))

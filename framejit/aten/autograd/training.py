@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -57,8 +58,9 @@ class Training:
         # Eager's backward reads the user's tensors as they are by then, and refuses if one that it saved has been
         # written to. So each stage keeps those of them that eager's nodes would, and of the others it saves copies.
         self._roots = {alias.storage: alias.root for alias in seen}
-        self._counters = {alias.counter for alias in seen}
-        self.checked = self._counters & {counter for stage in self.stages for counter in stage.checks_of(stage.nodes)}
+        self._uses = Counter(alias.storage for alias in seen)
+        counters = {alias.counter for alias in seen}
+        self.checked = counters & {counter for stage in self.stages for counter in stage.checks_of(stage.nodes)}
         self.shared = (self._reads & self._roots.keys()) | {counter.storage for counter in self.checked}
         self._saved = self._partition()
         self.attached: dict[Stage, Attached] = {}
@@ -177,10 +179,17 @@ class Training:
             forms=routes.forms,
             devices=[stage.tangents[edge].device for edge in routes.entries],
             visible_count=len(roots),
+            owns_outputs=all(self._is_alone(self.visible.roots[edge]) for edge in roots),
             saved_outputs=[position for position, flag in enumerate(is_read) if flag],
             shared=sorted({*routes.saved.shared.values()}),
             counts=(routes.saved.count, len(routes.saved.numbers)),
             has_custom_function=any(map(autograd_state.is_custom, stage.nodes)),
+        )
+
+    def _is_alone(self, alias: Alias) -> bool:
+        """Whether nothing else is taken from the tensor that the graph gives for an output."""
+        return alias.is_input or (
+            alias.parent is None and alias.storage not in self.shared and self._uses[alias.storage] == 1
         )
 
     def _eager_backward(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from framejit.aten.record import layouts
 from framejit.aten.record.layouts import Form
 from framejit.aten.run.rerun import OVERWRITTEN, SPENT, Gradients, Snapshot
 from framejit.torch_internals import autograd_state, dispatch
-from framejit.torch_internals.tensor_layout import is_plain_tensor
+from framejit.torch_internals.tensor_layout import is_plain_gradient
 
 EVERYTHING = -1  # as a set of bits
 Forms = tuple[Form | None, ...]  # of a stage's tangents; None for one that is missing or of no use
@@ -54,6 +55,7 @@ class CompiledStage:
     forms: Sequence[Form]  # of the outputs
     devices: Sequence[torch.device]
     visible_count: int  # those outputs come first
+    owns_outputs: bool  # none is a view, or is saved by a stage, which must not come to own its history
     saved_outputs: Sequence[int]  # the visible ones that the backward reads
     shared: Sequence[int]  # the positions of the saved tensors that the user has too
     counts: tuple[int, int]  # of the saved tensors and numbers
@@ -74,7 +76,7 @@ class CompiledStage:
 class _Saved:
     """What one call keeps for one stage. Autograd would check and free every tensor, where a route needs a few."""
 
-    __slots__ = ("history", "numbers", "spent", "stage", "tensors", "unpack", "versions", "wanted")
+    __slots__ = ("history", "numbers", "output", "spent", "stage", "tensors", "unpack", "versions", "wanted")
 
     def __init__(self, stage: CompiledStage, values: Sequence[Any], hooks: Any) -> None:
         tensor_count, number_count = stage.counts
@@ -84,9 +86,11 @@ class _Saved:
         self.stage, self.spent, self.wanted = stage, stage.spent, EVERYTHING
         self.versions: dict[int, int] = {}
         self.unpack = None
+        self.output: Callable[[], torch.Tensor | None] | None = None
         if hooks is None:
+            for position in stage.whole.watches:
+                self.versions[position] = autograd_state.saved_version(tensors[position])
             for position in stage.shared:
-                self.versions[position] = autograd_state.version(tensors[position])
                 tensors[position] = tensors[position].detach()  # or assigning to `.data` could change its shape
         else:
             pack, self.unpack = hooks
@@ -99,7 +103,7 @@ class _Saved:
             raise RuntimeError(SPENT)
         if self.tensors and self.versions:
             for position in route.watches:
-                if autograd_state.version(tensor := self.tensors[position]) != self.versions[position]:
+                if autograd_state.saved_version(tensor := self.tensors[position]) != self.versions[position]:
                     raise RuntimeError(f"{OVERWRITTEN}: a tensor of shape {list(tensor.shape)}")
 
     def take(self, route: Route, positions: Sequence[int]) -> list[torch.Tensor]:
@@ -129,6 +133,8 @@ class _Saved:
 
     def find_wanted(self, ctx: Any) -> int:
         """A stage with outputs has edges to all the visible tensors behind it, so it asks for the stages between."""
+        if self.output is not None and ((output := self.output()) is None or not output.retains_grad):
+            return EVERYTHING  # the node runs for the sake of its only source, since it is not for its output's
         sources = [(bit, node) for bit, (node, _) in zip(self.stage.bits, ctx.next_functions, strict=True) if node]
         if self.stage.visible_count:
             self.wanted = sum(bit for bit, node in sources if bit and autograd_state.backward_wants(node))
@@ -141,26 +147,26 @@ class _Saved:
 class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: tuple[_Saved, Sequence[torch.Tensor]], *sources: torch.Tensor) -> tuple[Any, ...]:
-        ctx.saved, values = hidden
+        saved, values = hidden
+        ctx.saved, stage = saved, saved.stage
         ctx.set_materialize_grads(False)
-        # An output may also be saved, by this stage or an earlier one, which must not come to own its history.
-        outputs = tuple(map(torch.Tensor.detach, values))
-        if positions := hidden[0].stage.saved_outputs:  # only so can the backward get them with their history
-            ctx.save_for_backward(*map(outputs.__getitem__, positions))
+        outputs = tuple(values if stage.owns_outputs else map(torch.Tensor.detach, values))
+        if stage.saved_outputs:  # only so can the backward get them with their history
+            ctx.save_for_backward(*map(outputs.__getitem__, stage.saved_outputs))
+        if len(sources) == stage.visible_count == 1:
+            saved.output = weakref.ref(outputs[0])
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
         saved: _Saved = ctx.saved
         stage = saved.stage
-        if autograd_state.backward_wants_everything():
+        if autograd_state.backward_wants_everything() or saved.find_wanted(ctx) == EVERYTHING:
             saved.wanted, route = EVERYTHING, stage.whole
         else:
-            route = stage.route_towards(saved.find_wanted(ctx), None, saved.numbers)
+            route = stage.route_towards(saved.wanted, None, saved.numbers)
         for tangent in tangents[: stage.visible_count]:
-            if tangent is not None and (
-                autograd_state.backward_is_transformed() or not is_plain_tensor(tangent, subclasses=False)
-            ):
+            if tangent is not None and (autograd_state.backward_is_transformed() or not is_plain_gradient(tangent)):
                 return (None, *_transformed_gradients(ctx, route, tangents))
         return (None, *_plain_gradients(ctx, route, tangents, stage.has_custom_function and stage.visible_count > 0))
 
@@ -210,7 +216,7 @@ def _transformed_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradi
 def _with_history(ctx: Any, route: Route, tangents: Gradients) -> Gradients | None:
     """The gradients under `create_graph=True`, if compiled code can give them."""
     saved: _Saved = ctx.saved
-    are_plain = all(tangent is None or is_plain_tensor(tangent, subclasses=False) for tangent in tangents)
+    are_plain = all(tangent is None or is_plain_gradient(tangent) for tangent in tangents)
     if not (are_plain and saved.history and autograd_state.backward_only_creates_graph()):
         return None
     forms = _forms(tangents, saved.stage.forms)

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framejit.aten.record import layouts
 from framejit.aten.record.decompositions.table import decomposes
 
 aten = torch.ops.aten
 
+_VECTOR_STEP_BYTES = 64
 _SIXTH = 0.1666666716337204  # eager rounds it to float32, even for float64
 
 
@@ -20,9 +22,38 @@ def _threshold_backward(gradient: Tensor, x: Tensor, threshold: Any) -> Tensor:
     return torch.where(x <= threshold, 0, gradient)
 
 
+def _is_vectorised(x: Tensor) -> bool:
+    """At NaN, the vector code of some of eager's CPU kernels disagrees with the scalar code that short tensors get."""
+    return x.device.type == "cpu" and layouts.estimate_bytes(x.shape, x.dtype) >= _VECTOR_STEP_BYTES
+
+
 @decomposes(aten.hardtanh_backward.default)
 def _hardtanh_backward(gradient: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
+    if _is_vectorised(x):
+        return torch.where((x > low) & (x < high), gradient, 0)
     return torch.where((x <= low) | (x >= high), 0, gradient)
+
+
+@decomposes(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def _shrink_backward(gradient: Tensor, x: Tensor, bound: Any) -> Tensor:
+    if _is_vectorised(x):
+        return torch.where((x < -bound) | (x > bound), gradient, 0)
+    return torch.where((x >= -bound) & (x <= bound), 0, gradient)
+
+
+@decomposes(aten.hardswish_backward.default)
+def _hardswish_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    is_linear = x >= 3 if _is_vectorised(x) else ~(x < 3)
+    return torch.where(x <= -3, 0, torch.where(is_linear, gradient, gradient * (x / 3 + 0.5)))
+
+
+@decomposes(aten.elu_backward.default)
+def _elu_backward(gradient: Tensor, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Tensor) -> Any:
+    if is_result and not (isinstance(alpha, int | float) and alpha >= 0):
+        return NotImplemented  # eager refuses a negative one
+    slope = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
+    is_linear = x > 0 if _is_vectorised(x) else ~(x <= 0)
+    return torch.where(is_linear, gradient * scale, gradient * input_scale * slope)
 
 
 @decomposes(aten.hardsigmoid_backward.default)

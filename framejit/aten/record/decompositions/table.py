@@ -18,10 +18,8 @@ _decompositions: dict[OpOverload, Decomposition] = {}
 
 # Those of torch's decompositions that give eager's values.
 _BORROWED = (
-    "_prelu_kernel_backward elu_backward glu glu_backward "
-    "hardshrink_backward hardswish_backward huber_loss huber_loss_backward log_sigmoid_backward "
-    "logit_backward mish_backward native_dropout_backward smooth_l1_loss "
-    "softplus_backward softshrink_backward"
+    "_prelu_kernel_backward glu glu_backward huber_loss huber_loss_backward log_sigmoid_backward "
+    "logit_backward mish_backward native_dropout_backward smooth_l1_loss softplus_backward"
 )
 
 
