@@ -61,7 +61,7 @@ class Recovery:
     landing: Lines | None  # where a signal's exception is raised, if not at the segment's start
     told_compiling: frozenset[Listing]  # the code for which `is_compiling()` was true
     draws: Draws | None = None
-    program: object = None  # the guards of its segment
+    program: Any = None  # the guards of its segment
 
     def plan(self, error: BaseException, retire: Retire) -> Replay | BaseException:
         """How CPython runs the segment's code instead, or the exception to raise where that starts."""

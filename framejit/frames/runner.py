@@ -172,10 +172,7 @@ class Runner:
     def _retire(self, site: Site, recovery: Recovery, retraces: bool) -> None:
         if retraces and self.options.fullgraph:
             return  # the other path may have a break
-        kept = [entry for entry in site.cache.entries if entry[0] is not recovery.program]
-        site.cache.clear()
-        for entry in kept:
-            site.cache.add(*entry)
+        site.cache.remove(recovery.program)
         if retraces:
             self._policy.eager_frames.update(recovery.told_compiling)
         else:

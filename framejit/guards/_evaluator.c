@@ -29,6 +29,7 @@ typedef struct {
     PyObject *instructions; /* a tuple of (op, subject, number, operand) */
     PyObject *outputs;      /* bytes that hold registers as int64 */
     PyObject *deaths;       /* a list that grows when an object dies whose address the program holds */
+    Py_ssize_t hits;
 } Program;
 
 static PyTypeObject program_type;
@@ -161,13 +162,27 @@ static int check_meeting(const Step *step, PyObject *const *registers)
     return meet < 0 ? -1 : meet == (step->op == CHECK_OVERLAPPING);
 }
 
-/* Fills the open `registers` and returns how many steps passed. An exception may be set if not all did. */
-static Py_ssize_t run_steps(Program *program, PyObject *const *slots, Py_ssize_t slot_count, Values *registers)
+/* Steals `value`, and gives what the dict `copies` has for its address, if anything. */
+static PyObject *copy_or_itself(PyObject *copies, PyObject *value)
 {
-    PyObject **const base = registers->items, **next = base;
-    Step *step = program->steps, *const end = step + program->step_count;
+    PyObject *address = value ? PyLong_FromVoidPtr(value) : NULL;
+    PyObject *copy = address ? PyDict_GetItem(copies, address) : NULL;
+    Py_XDECREF(address);
+    if (copy || !address)
+        Py_XSETREF(value, Py_XNewRef(copy));
+    return value;
+}
+
+/* Runs from step `first`, whose predecessors have filled the open `registers`, and returns the position of the step
+ * that fails, or the number of steps. An exception may be set if one fails. `copies` may be NULL. */
+static inline __attribute__((always_inline)) Py_ssize_t
+run_steps_on(Program *program, Py_ssize_t first, PyObject *const *slots, Py_ssize_t slot_count, Values *registers,
+             PyObject *copies)
+{
+    PyObject **const base = registers->items, **next = base + registers->count;
+    Step *step = program->steps + first, *const end = program->steps + program->step_count;
 #define SUBJECT (base[step->subject])
-#define READ(value) if ((*next = (value))) { next++; continue; } break
+#define READ(value) if ((*next = copies ? copy_or_itself(copies, (value)) : (value))) { next++; continue; } break
 #define CHECK(condition) if (condition) continue; break
     for (; step < end; step++) {
         switch (step->op) {
@@ -203,6 +218,12 @@ static Py_ssize_t run_steps(Program *program, PyObject *const *slots, Py_ssize_t
     return step - program->steps;
 }
 
+static Py_ssize_t run_steps(Program *program, Py_ssize_t first, PyObject *const *slots, Py_ssize_t slot_count,
+                            Values *registers)
+{
+    return run_steps_on(program, first, slots, slot_count, registers, NULL);
+}
+
 /* An ordinary exception only fails the guards. Returns -1 if one has to go on, as an interrupt does. */
 static int absorb_exception(void)
 {
@@ -222,7 +243,7 @@ static int program_run(Program *program, PyObject *const *slots, Py_ssize_t slot
     if (values_open(&registers, program->register_count) < 0)
         return -1;
     int status;
-    if (run_steps(program, slots, slot_count, &registers) < program->step_count || PyList_GET_SIZE(program->deaths))
+    if (run_steps(program, 0, slots, slot_count, &registers) < program->step_count || PyList_GET_SIZE(program->deaths))
         status = absorb_exception();
     else
         status = values_pick(outputs, registers.items, program->outputs) < 0 ? -1 : 1;
@@ -237,12 +258,14 @@ static PyObject *program_call(PyObject *self, PyObject *const *slots, size_t fla
     return status < 0 ? NULL : status ? values_to_tuple(&outputs) : Py_NewRef(Py_None);
 }
 
-static PyObject *program_run_to_failure(Program *self, PyObject *const *slots, Py_ssize_t slot_count)
+static PyObject *program_run_to_failure(Program *self, PyObject *const *arguments, Py_ssize_t count)
 {
+    if (count < 1 || !PyDict_Check(arguments[0]))
+        return PyErr_Format(PyExc_TypeError, "run_to_failure takes a dict of copies, and then the slots");
     Values registers;
     if (values_open(&registers, self->register_count) < 0)
         return NULL;
-    Py_ssize_t passed = run_steps(self, slots, slot_count, &registers);
+    Py_ssize_t passed = run_steps_on(self, 0, arguments + 1, count - 1, &registers, arguments[0]);
     if (absorb_exception() < 0) {
         values_close(&registers);
         return NULL;
@@ -319,170 +342,13 @@ static PyTypeObject program_type = {
     .tp_call = PyVectorcall_Call,
     .tp_vectorcall_offset = offsetof(Program, vectorcall),
     .tp_methods = (PyMethodDef[]){{"run_to_failure", (void *)program_run_to_failure, METH_FASTCALL}, {NULL}},
-    .tp_members = (PyMemberDef[]){{"instructions", T_OBJECT, offsetof(Program, instructions), READONLY}, {NULL}},
+    .tp_members = (PyMemberDef[]){{"instructions", T_OBJECT, offsetof(Program, instructions), READONLY},
+                                  {"hits", T_PYSSIZET, offsetof(Program, hits), READONLY},
+                                  {NULL}},
     .tp_getset = (PyGetSetDef[]){{"is_dead", (getter)program_is_dead}, {NULL}},
 };
 
-/* ---- The cache of one place in one function */
-
-typedef struct {
-    PyObject_HEAD
-    vectorcallfunc vectorcall;
-    PyObject *on_miss;
-    PyObject *entries; /* a tuple of (program, function); replaced, never changed, so that searches may overlap */
-    Py_ssize_t hits;
-    PyObject *weak_references;
-} Cache;
-
-/* As program_run; on a hit, `*function` is a new reference. */
-static int cache_search(Cache *self, PyObject *const *slots, Py_ssize_t slot_count, PyObject **function,
-                        Values *outputs)
-{
-    PyObject *entries = Py_NewRef(self->entries);
-    int status = 0;
-    for (Py_ssize_t i = 0; status == 0 && i < PyTuple_GET_SIZE(entries); i++) {
-        PyObject *entry = PyTuple_GET_ITEM(entries, i);
-        status = program_run((Program *)PyTuple_GET_ITEM(entry, 0), slots, slot_count, outputs);
-        if (status == 1)
-            *function = Py_NewRef(PyTuple_GET_ITEM(entry, 1));
-    }
-    Py_DECREF(entries);
-    return status;
-}
-
-static PyObject *cache_call(PyObject *object, PyObject *const *slots, size_t flagged_count, PyObject *keywords)
-{
-    Cache *self = (Cache *)object;
-    PyObject *function;
-    Values outputs;
-    int status = cache_search(self, slots, PyVectorcall_NARGS(flagged_count), &function, &outputs);
-    if (status != 1)
-        return status < 0 ? NULL : PyObject_Vectorcall(self->on_miss, slots, flagged_count, keywords);
-    self->hits++;
-    PyObject *result = PyObject_Vectorcall(function, outputs.items, outputs.count, NULL);
-    values_close(&outputs);
-    Py_DECREF(function);
-    return result;
-}
-
-static PyObject *cache_find(Cache *self, PyObject *const *slots, Py_ssize_t slot_count)
-{
-    PyObject *function;
-    Values outputs;
-    int status = cache_search(self, slots, slot_count, &function, &outputs);
-    return status < 0 ? NULL : status ? Py_BuildValue("NN", function, values_to_tuple(&outputs)) : Py_NewRef(Py_None);
-}
-
-/* Puts `last`, unless it is NULL, after the entries; keeps the dead ones only if there is a `last`. A new entry never
- * takes a call from an older one, since checkpointing must run the same code again. */
-static PyObject *cache_rebuild(Cache *self, PyObject *last)
-{
-    /* A collection could run code that changes the entries halfway. */
-    int was_collecting = PyGC_Disable();
-    PyObject *kept = PyList_New(0);
-    int status = kept ? 0 : -1;
-    for (Py_ssize_t i = 0; status == 0 && i < PyTuple_GET_SIZE(self->entries); i++) {
-        PyObject *entry = PyTuple_GET_ITEM(self->entries, i);
-        if (last || !PyList_GET_SIZE(((Program *)PyTuple_GET_ITEM(entry, 0))->deaths))
-            status = PyList_Append(kept, entry);
-    }
-    if (status == 0 && last)
-        status = PyList_Append(kept, last);
-    PyObject *entries = status == 0 ? PyList_AsTuple(kept) : NULL;
-    Py_XDECREF(kept);
-    if (was_collecting)
-        PyGC_Enable();
-    if (!entries)
-        return NULL;
-    Py_SETREF(self->entries, entries);
-    Py_RETURN_NONE;
-}
-
-static PyObject *cache_add(Cache *self, PyObject *entry)
-{
-    PyObject *program, *function;
-    return PyArg_ParseTuple(entry, "O!O", &program_type, &program, &function) ? cache_rebuild(self, entry) : NULL;
-}
-
-static PyObject *cache_prune(Cache *self, PyObject *unused)
-{
-    return cache_rebuild(self, NULL);
-}
-
-static PyObject *cache_clear(Cache *self, PyObject *unused)
-{
-    Py_SETREF(self->entries, PyTuple_New(0));
-    Py_RETURN_NONE;
-}
-
-static PyObject *cache_list_entries(Cache *self, void *unused)
-{
-    PyObject *entries = Py_NewRef(self->entries);
-    PyObject *list = PySequence_List(entries);
-    Py_DECREF(entries);
-    return list;
-}
-
-static PyObject *cache_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
-{
-    PyObject *on_miss;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O", (char *[]){"on_miss", NULL}, &on_miss))
-        return NULL;
-    Cache *self = (Cache *)type->tp_alloc(type, 0);
-    if (!self)
-        return NULL;
-    self->vectorcall = cache_call;
-    self->on_miss = Py_NewRef(on_miss);
-    self->entries = PyTuple_New(0);
-    return (PyObject *)self;
-}
-
-static int cache_traverse(Cache *self, visitproc visit, void *arg)
-{
-    Py_VISIT(self->on_miss);
-    Py_VISIT(self->entries);
-    return 0;
-}
-
-static int cache_break_cycles(Cache *self)
-{
-    Py_SETREF(self->on_miss, Py_NewRef(Py_None));
-    Py_SETREF(self->entries, PyTuple_New(0));
-    return 0;
-}
-
-static void cache_dealloc(Cache *self)
-{
-    PyObject_GC_UnTrack(self);
-    Py_TRASHCAN_BEGIN(self, cache_dealloc) /* a long function is a long chain of caches */
-    if (self->weak_references)
-        PyObject_ClearWeakRefs((PyObject *)self);
-    Py_DECREF(self->on_miss);
-    Py_DECREF(self->entries);
-    Py_TYPE(self)->tp_free(self);
-    Py_TRASHCAN_END
-}
-
-static PyTypeObject cache_type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "framejit.guards._evaluator.SegmentCache",
-    .tp_basicsize = sizeof(Cache),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
-    .tp_new = cache_new,
-    .tp_dealloc = (destructor)cache_dealloc,
-    .tp_traverse = (traverseproc)cache_traverse,
-    .tp_clear = (inquiry)cache_break_cycles,
-    .tp_call = PyVectorcall_Call,
-    .tp_vectorcall_offset = offsetof(Cache, vectorcall),
-    .tp_weaklistoffset = offsetof(Cache, weak_references),
-    .tp_methods = (PyMethodDef[]){{"add", (void *)cache_add, METH_VARARGS},
-                                  {"find", (void *)cache_find, METH_FASTCALL},
-                                  {"prune", (void *)cache_prune, METH_NOARGS},
-                                  {"clear", (void *)cache_clear, METH_NOARGS},
-                                  {NULL}},
-    .tp_members = (PyMemberDef[]){{"hits", T_PYSSIZET, offsetof(Cache, hits)}, {NULL}},
-    .tp_getset = (PyGetSetDef[]){{"entries", (getter)cache_list_entries}, {NULL}},
-};
+#include "guards/versions.h"
 
 /* ---- The module */
 

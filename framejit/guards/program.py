@@ -40,9 +40,14 @@ class GuardProgram(_evaluator.Program):
         """Each guard, as a condition in the user's names."""
         return wording.Wording(self.instructions, self._labels).conditions()
 
-    def explain(self, *slots: Any) -> str:
+    def progress(self, slots: Sequence[Any], copies: dict[int, Any]) -> float:
+        """The share of the instructions that pass. `copies` stand in for the objects with those ids."""
+        passed, _ = self.run_to_failure(copies, *slots)
+        return 0 if self.is_dead else (passed + 1) / (len(self.instructions) + 1)
+
+    def explain(self, *slots: Any, copies: dict[int, Any] | None = None) -> str:
         """Why these slots fail, in the user's names."""
-        passed, registers = self.run_to_failure(*slots)
+        passed, registers = self.run_to_failure(copies or {}, *slots)
         if passed < len(self.instructions):
             return wording.Wording(self.instructions, self._labels).failure(passed, registers)
         return "an object that it was compiled for has been freed" if self.is_dead else "no guard fails"

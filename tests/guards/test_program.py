@@ -1,4 +1,6 @@
 import gc
+import itertools
+import random
 import threading
 import types
 import weakref
@@ -242,3 +244,34 @@ def test_cycles_through_a_cache_are_collected():
     del cache, namespace
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_search_that_skips_versions_finds_the_oldest_that_passes(seed):
+    def tensor_guard(source):
+        sizes = (choices.choice([2, 3, None]),)
+        return kinds.TensorMatches(source, torch.Tensor, torch.float32, torch.device("cpu"), False, False, sizes, (1,))
+
+    choices, things = random.Random(seed), [Thing(), Thing()]
+    constants = ["a", "b", 1, 1.0, True, -1, -2, 0.0, -0.0, (1, "a"), None]
+    makers = [
+        lambda source: kinds.Equals(source, choices.choice(constants)),
+        lambda source: kinds.Is(source, choices.choice([*things, None])),
+        lambda source: kinds.TypeIs(source, choices.choice([str, int, Thing])),
+        lambda source: kinds.LengthIs(source, choices.randrange(3)),
+        lambda source: kinds.IsPresent(Item(source, 1)),
+        tensor_guard,
+    ]
+    cache, programs = SegmentCache(lambda *slots: None), []
+    for number in range(60):
+        guards = [choices.choice(makers)(source) for source in choices.choice([(X, Y), (X, Y, X), (Y, X)])]
+        programs.append(GuardProgram(guards, [Y, X]))
+        cache.add(programs[-1], lambda *outputs, number=number: (number, *map(id, outputs)))
+    for step in ("all", "one has died", "pruned"):
+        values = [*constants, *things, torch.ones(2), torch.ones(3), torch.ones(4), [], [0, 1]]
+        for x, y in itertools.product(values, repeat=2):
+            passing = ((number, id(y), id(x)) for number, program in enumerate(programs) if program(x, y))
+            assert cache(x, y) == next(passing, None)
+        del values, x, y, passing
+        things.pop() if step == "all" else cache.prune()
+    assert cache.hits > 0

@@ -7,13 +7,14 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from framejit.guards.sources import MISSING, Computed
 from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, TRUE, ClassValue, DictValue, IteratorValue, Object, Value
+from framejit.variables import ABSENT, NONE, TRUE, ClassValue, DictValue, IteratorValue, Object, Scalar, Value
 
 _PARTS = ("keys", "values", "items")
 _VIEWS = {(base, part): type(getattr(base(), part)()) for base in (dict, OrderedDict) for part in _PARTS}
@@ -59,9 +60,22 @@ def _update(tx: Tracer, self: DictValue, other: Value = ABSENT, /, **kwargs: Val
     return NONE
 
 
+def _look_up(tx: Tracer, mapping: DictValue, key: Value, *, read: bool) -> Value:
+    """A name that keeps changing, as that of a model's active adapter does, stays open: the guards look it up."""
+    key = tx.realize(key)
+    is_name = isinstance(key, Scalar) and key.type is str and not key.settled
+    if is_name and key.source is not None and mapping.source is not None and mapping not in tx.changed:
+        assert isinstance(key, Scalar)
+        if tx.policy.dynamic is not False and tx.history.variety(key.source, "key", key.hint) > 1:
+            tx.note_read(mapping, key.hint)
+            source = tx.intern(Computed(dict.get, mapping.source, key.source, MISSING, template="{}[{}]"))
+            return (tx.read if read else tx.guard_presence)(source, dict.get(mapping.real, key.hint, MISSING))
+    return storage.get_entry(tx, mapping, storage.to_dict_key(tx, key), read=read)
+
+
 @handles(*methods("__getitem__", dict))
 def _get_item(tx: Tracer, self: DictValue, key: Value, /) -> Value:
-    value = storage.get_entry(tx, self, storage.to_dict_key(tx, key), read=True)
+    value = _look_up(tx, self, key, read=True)
     if value is not ABSENT:
         return value
     if (missing := attributes.special(tx, self, "__missing__")) is not ABSENT:
@@ -71,13 +85,13 @@ def _get_item(tx: Tracer, self: DictValue, key: Value, /) -> Value:
 
 @handles(dict.get)
 def _get(tx: Tracer, self: DictValue, key: Value, default: Value = NONE, /) -> Value:
-    value = storage.get_entry(tx, self, storage.to_dict_key(tx, key), read=True)
+    value = _look_up(tx, self, key, read=True)
     return default if value is ABSENT else value
 
 
 @handles(dict.__contains__)
 def _contains(tx: Tracer, self: DictValue, key: Value, /) -> Value:
-    return constants.boolean(storage.get_entry(tx, self, storage.to_dict_key(tx, key)) is not ABSENT)
+    return constants.boolean(_look_up(tx, self, key, read=False) is not ABSENT)
 
 
 @handles(*methods("__setitem__", dict, OrderedDict))
