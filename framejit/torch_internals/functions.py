@@ -21,8 +21,7 @@ HIDDEN_OPERATORS = "torch._VF"  # the module that has every operator, also one w
 PRIVATE_METHODS = ("_is_view", "_make_subclass", "_make_wrapper_subclass", "_view_func", "_is_zerotensor")
 # Questions about the thread's modes and torch's switches.
 STATE_QUESTIONS = (
-    *(_C._is_any_autocast_enabled, _C._get_tracing_state, _C._is_tracing, _C._is_torch_function_mode_enabled),
-    *(_C._len_torch_function_stack, _C._len_torch_dispatch_stack),
+    *(_C._is_any_autocast_enabled, _C._get_tracing_state, _C._is_tracing, _C._len_torch_dispatch_stack),
     _C._get_deterministic_algorithms,
 )
 # Their answers hold for the life of the process.

@@ -17,7 +17,7 @@ from framejit.guards.sources import MISSING, Computed, Source
 from framejit.support.marks import RUN_ORIGINAL
 from framejit.tracer import races
 from framejit.tracer.builtin import storage
-from framejit.tracer.rebuild import Rebuilder
+from framejit.tracer.rebuild import Escapes, Rebuilder
 from framejit.tracer.state import Tracer
 from framejit.variables import (
     ABSENT,
@@ -54,6 +54,8 @@ def _commit(differences: Iterable[Iterator[bool]], calls: Iterable[tuple[Any, ..
 
 def finish(tx: Tracer, roots: Iterable[Value]) -> tuple[Rebuilder, list[str]]:
     """The code that ends a segment, and an expression for each of `roots`."""
+    if begun := [*(marker for _, marker in tx.function_modes), *(block[0] for block in tx.function_blocks)]:
+        raise Escapes(min(begun, key=lambda marker: marker.born))
     code = Rebuilder(tx)
     results = [code.expression(root) for root in roots]
     effects = code.effects()

@@ -20,6 +20,7 @@ class TorchRules:
     """What the protocols leave to `torch_rules`. That is written in terms of them, so `rules` fills these in."""
 
     call_operator: Callable[..., Value]
+    intercept: Callable[..., Value | None]  # a call that a mode or a subclass has a say in
     get_item: Callable[..., Value]
     get_attribute: Callable[..., Value]
     set_attribute: Callable[..., None]

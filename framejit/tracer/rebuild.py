@@ -30,6 +30,7 @@ from framejit.variables import (
     Scalar,
     SetStep,
     SetValue,
+    SubclassValue,
     TensorValue,
     TupleValue,
     Value,
@@ -164,6 +165,10 @@ class Rebuilder:
             return self._create_set(value)
         if isinstance(value, TensorValue):
             return self._output(value)
+        if isinstance(value, SubclassValue):
+            function, args, kwargs = value.recipe
+            named = (f"{name}={self.expression(arg)}" for name, arg in kwargs.items())
+            return self.spell_call(function, *map(self.expression, args), *named)
         if isinstance(value, DictValue) and value.owner is not None:
             return self.spell_call(storage.real_instance_dict, self.expression(value.owner))
         if kind is types.MethodType and fields["__func__"].type in C_CALLABLES - {types.BuiltinFunctionType}:

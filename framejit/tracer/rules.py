@@ -22,6 +22,7 @@ from framejit.tracer.torch_rules import (
     distributed,
     modules,
     operators,
+    overrides,
     settings,
     tensors,
     transforms,
@@ -30,7 +31,7 @@ from framejit.tracer.torch_rules import (
 TORCH_RULES.call_operator, TORCH_RULES.is_operator = operators.call_operator, operators.is_operator
 TORCH_RULES.get_item, TORCH_RULES.call_for_constant = operators.get_item, operators.call_for_constant
 TORCH_RULES.get_attribute, TORCH_RULES.set_attribute = tensors.get_attribute, tensors.set_attribute
-TORCH_RULES.ask = settings.ask
+TORCH_RULES.ask, TORCH_RULES.intercept = settings.ask, overrides.intercept
 TORCH_RULES.finders = (operators.rule_for_object, distributed.rule_for)
 
 __all__ = [

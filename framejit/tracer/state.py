@@ -23,6 +23,7 @@ from framejit.support.type_facts import (
     is_immutable_class,
     is_value_constant,
 )
+from framejit.torch_internals import overrides
 from framejit.torch_internals.tensor_layout import is_plain_tensor
 from framejit.tracer import breaks
 from framejit.tracer.frame import Frame, GeneratorValue
@@ -45,6 +46,7 @@ from framejit.variables import (
     OpenKey,
     Scalar,
     SetValue,
+    SubclassValue,
     TensorValue,
     TupleValue,
     Unread,
@@ -103,6 +105,11 @@ class Tracer:
         self.generators: list[GeneratorValue] = []
         self.handled: Value | None = None  # the exception being handled, once the trace has set it
 
+        # `__torch_function__`. Each mode and block has an object that was made when it began.
+        self.switched_off = overrides.switched_off()
+        self.function_modes: list[tuple[Value, Object]] = []
+        self.function_blocks: list[tuple[Object, int, torch.device | None]] = []  # with the state to go back to
+
         self.class_attributes: dict[tuple[type, str], Value] = {}
         self.written_class_names: set[str] = set()
         self.object_keys: dict[Value, ObjectKey] = {}
@@ -126,6 +133,10 @@ class Tracer:
     def has_effects(self) -> bool:
         """Whether anything outside is to change once the graph has run."""
         return bool(self.changed or self.effects)
+
+    @property
+    def sees_modes(self) -> bool:
+        return bool(self.function_modes) and self.switched_off != overrides.EVERYTHING
 
     def new(self, value: ObjectT) -> ObjectT:
         """Register an object that the traced program creates."""
@@ -382,6 +393,6 @@ class Tracer:
                 self.guard(Is(Computed(is_plain_tensor, source), False))
             value = TensorValue(kind, source, real) if plain else Object(kind, source, real)
         else:
-            value = Object(kind, source, real)
+            value = (SubclassValue if issubclass(kind, torch.Tensor) else Object)(kind, source, real)
         self._by_identity[id(real)] = value
         return value

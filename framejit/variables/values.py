@@ -135,7 +135,15 @@ class TensorValue(Object):
 
     node: torch.fx.Node | None = None
     example: torch.Tensor | None = None
+    shown_as: SubclassValue | None = None
     new_data: TensorValue | None = None  # of an input: what its `data` becomes once the graph has run
+
+
+class SubclassValue(Object):
+    """An instance of a subclass of Tensor. `plain` has its data, or for a wrapper only its metadata."""
+
+    plain: TensorValue | None = None
+    recipe: tuple[Callable[..., Any], tuple[Value, ...], dict[str, Value]]  # the call that makes a new one
 
 
 class Address(Object):

@@ -31,6 +31,7 @@ from framejit.variables import (
     Scalar,
     SetStep,
     SetValue,
+    SubclassValue,
     TensorValue,
     TupleValue,
     Unread,
@@ -257,7 +258,9 @@ def is_constant_key(real: Any) -> bool:
 
 def compares_by_identity(tx: Tracer, value: Value) -> bool:
     equals = attributes.lookup(tx, value.type, "__eq__")
-    return isinstance(value, (TensorValue, Address)) or (isinstance(equals, Constant) and equals.value is object.__eq__)
+    return isinstance(value, (TensorValue, SubclassValue, Address)) or (
+        isinstance(equals, Constant) and equals.value is object.__eq__
+    )
 
 
 def to_key(tx: Tracer, value: Value) -> Hashable:

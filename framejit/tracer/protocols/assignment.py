@@ -150,7 +150,7 @@ def _accepts(descriptor: Any, value: Value) -> bool:
 @handles(*methods("__set__", *C_FIELDS), *methods("__delete__", *C_FIELDS))
 def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = ABSENT, /) -> Value:
     real = descriptor.value
-    if isinstance(owner, TensorValue):
+    if isinstance(owner, TensorValue) and not tx.sees_modes:
         TORCH_RULES.set_attribute(tx, owner, real, value)
     elif isinstance(owner, Object) and real.__objclass__ in owner.type.__mro__ and _accepts(real, value):
         if value is ABSENT and attributes.get_field(tx, owner, real) is ABSENT:

@@ -23,6 +23,7 @@ from framejit.support.type_facts import (
     is_immutable_class,
     is_python_class,
 )
+from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import numpy_arrays, storage
@@ -38,6 +39,7 @@ from framejit.variables import (
     Constant,
     DictValue,
     Object,
+    SubclassValue,
     TensorValue,
     TupleValue,
     Value,
@@ -170,9 +172,12 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     if name == "__dict__":
         return _class_namespace(tx, owner) if isinstance(owner, ClassValue) else instance_dict(tx, owner) or ABSENT
     if type(descriptor) is types.MemberDescriptorType and owner.source is not None and is_python_class(defined_in):
-        found = tx.realize(owner.fields.get(name) or read_field(tx, owner, descriptor))
-        if found is not ABSENT:
+        slot = tx.realize(owner.fields.get(name) or read_field(tx, owner, descriptor))
+        if slot is not ABSENT:
             note_field_read(tx, owner, descriptor)
+        return slot
+    is_overridden = defined_in is TensorBase and (tx.sees_modes or isinstance(owner, SubclassValue))
+    if is_overridden and (found := TORCH_RULES.intercept(tx, descriptor.__get__, [owner], {})):
         return found
     if name in owner.fields:
         return tx.realize(owner.fields[name])

@@ -62,7 +62,7 @@ def begin_call(tx: Tracer, function: Value, args: Sequence[Value], kwargs: Keywo
             return begun
     if function.type is types.FunctionType:
         assert isinstance(function, Object)
-        return _inline(tx, function, args, kwargs)
+        return inline(tx, function, args, kwargs)
     method = attributes.special(tx, function, "__call__")
     if method is ABSENT:
         raise constants.raised(tx, TypeError, f"'{function.type.__name__}' object is not callable")
@@ -88,7 +88,8 @@ def _call_known(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Key
     if rule is None:
         return None
     tx.guard(Is(function.source, real))
-    return _apply(tx, rule, [*map(tx.realize, args)], _realized(tx, kwargs))
+    args, kwargs = [*map(tx.realize, args)], _realized(tx, kwargs)
+    return TORCH_RULES.intercept(tx, real, args, kwargs) or _apply(tx, rule, args, kwargs)
 
 
 def _rule_from_marks(function: Object) -> Callable[..., Any] | None:
@@ -132,6 +133,8 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
     """Carry out a call of something written in C: a handler, else a fold, else a polyfill."""
     if type(real) in C_METHODS and not (args and real.__objclass__ in args[0].type.__mro__):
         return None
+    if (result := TORCH_RULES.intercept(tx, real, args, kwargs)) is not None:
+        return result
     if type(real) in C_METHODS and pure.bypasses_order(real, args[0].type):
         return None
     if type(real) in C_METHODS and real.__name__ in ("__iter__", "__next__") and _is_traced_iterator(args):
@@ -199,7 +202,7 @@ def _run_polyfill(tx: Tracer, real: Any, polyfill: Callable[..., Any], args: lis
     return result
 
 
-def _inline(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Keywords) -> Value | Frame:
+def inline(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Keywords) -> Value | Frame:
     code = attributes.field(tx, function, "__code__")
     assert isinstance(code, Constant)
     if code.value.co_flags & _ASYNC:

@@ -27,6 +27,7 @@ from framejit.variables import (
     ListValue,
     Object,
     Scalar,
+    SubclassValue,
     TensorValue,
     TupleValue,
     Value,
@@ -56,7 +57,7 @@ def _try_method(tx: Tracer, owner: Value, name: str, other: Value) -> Value:
 
 def _is_torchs_own(tx: Tracer, value: Value, name: str) -> bool:
     """Whether it is a tensor, whose special method of this name nobody has replaced."""
-    if not isinstance(value, TensorValue):
+    if not isinstance(value, TensorValue) or tx.sees_modes:
         return False
     method = attributes.lookup(tx, value.type, f"__{name}__")
     if method.type is types.FunctionType:
@@ -269,9 +270,14 @@ def search(tx: Tracer, iterable: Value, wanted: Value) -> bool:
     return any(equal(tx, item, wanted) for item in iteration.iterate(tx, iterable))
 
 
+def _has_subclass(tx: Tracer, *values: Value) -> bool:
+    parts = (part for v in values for part in (storage.items(tx, v) if isinstance(v, TupleValue) else [v]))
+    return any(isinstance(tx.realize(part), SubclassValue) for part in parts)
+
+
 def get_item(tx: Tracer, container: Value, key: Value) -> Value:
     """PyObject_GetItem."""
-    if _is_torchs_own(tx, container, "getitem"):
+    if _is_torchs_own(tx, container, "getitem") and not _has_subclass(tx, key):
         return TORCH_RULES.get_item(tx, container, numpy_scalars.as_index(tx, key))
     method = attributes.special(tx, container, "__getitem__")
     if method is ABSENT and isinstance(container, ClassValue):
@@ -284,7 +290,7 @@ def get_item(tx: Tracer, container: Value, key: Value) -> Value:
 
 
 def set_item(tx: Tracer, container: Value, key: Value, value: Value) -> None:
-    if _is_torchs_own(tx, container, "setitem"):
+    if _is_torchs_own(tx, container, "setitem") and not _has_subclass(tx, key, value):
         key = numpy_scalars.as_index(tx, key)
         TORCH_RULES.call_operator(tx, operator.setitem, [container, key, value], {})
         return

@@ -13,7 +13,7 @@ from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.operators import call_operator
-from framejit.variables import FALSE, Constant, TensorValue, Value
+from framejit.variables import FALSE, ClassValue, Constant, TensorValue, Value
 
 _CPU = torch.device("cpu")
 _TYPED = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()  # noqa: SIM905
@@ -25,6 +25,12 @@ def _variable(tx: Tracer, /, data: Value, requires_grad: Value = FALSE) -> Value
         return None
     leaf = call_operator(tx, torch.Tensor.detach, [data], {})
     return calls.call_method(tx, leaf, "requires_grad_") if constants.unwrap(tx, requires_grad) else leaf
+
+
+@handles(*(kind.__new__ for kind in torch.return_types.all_return_types))
+def _named_results(tx: Tracer, kind: ClassValue, results: Value, /) -> Value | None:
+    items = iteration.unpack(tx, results)
+    return tx.new_tuple(items, kind.real) if len(items) == len(kind.real.__match_args__) else None
 
 
 def _typed_tensor(dtype: torch.dtype | None, tx: Tracer, /, *args: Value) -> Value | None:

@@ -17,7 +17,7 @@ from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import subgraphs, transformed_functions
 from framejit.tracer.torch_rules.operators import call_operator
-from framejit.variables import NONE, Object, TensorValue, TupleValue, Value
+from framejit.variables import NONE, Object, SubclassValue, TensorValue, TupleValue, Value
 
 _PURPOSE = "`autograd.Function.apply`"
 _ONCE = torch.autograd.function.once_differentiable(len).__code__
@@ -52,6 +52,8 @@ def _apply(tx: Tracer, kind: Value, /, *args: Value) -> Value:
         return transformed_functions.apply(tx, kind, args)
     if graph.derivatives.is_in_rule or (graph.scope.private_from is not None and tx.history.runs_subgraphs):
         raise breaks.DERIVATIVE("it goes through an `autograd.Function` that applies another")
+    if graph.modes.grad and (tx.sees_modes or any(isinstance(arg, SubclassValue) for arg in args)):
+        raise breaks.SUBGRAPH(f"{_PURPOSE} meets a tensor subclass or a function mode")
     needs = [isinstance(arg, TensorValue) and graph.example(arg).requires_grad for arg in args]
     if graph.modes.grad and any(needs):
         return _apply_with_backward(tx, kind, args, needs)

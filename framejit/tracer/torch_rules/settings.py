@@ -11,22 +11,17 @@ import torch
 from framejit.torch_internals import accelerators, dynamo, functions, profiler
 from framejit.torch_internals.autograd_state import set_grad_enabled
 from framejit.tracer import breaks, constants
-from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import assignment, attributes, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.modes import AUTOCAST_DEVICES, Modes
 from framejit.variables import (
-    ABSENT,
     FALSE,
     NONE,
     TRUE,
     Constant,
-    ListValue,
     Object,
-    TensorValue,
-    TupleValue,
     Value,
 )
 
@@ -181,23 +176,6 @@ def _exit_inference(tx: Tracer, manager: Object, /, *exception: Value) -> Value:
     tx.entered.pop().__exit__(None, None, None)
     tx.graph.modes = Modes.current()
     return NONE
-
-
-def _overrides_torch(tx: Tracer, value: Value) -> bool:
-    value = tx.realize(value)
-    if isinstance(value, TensorValue) or attributes.lookup(tx, value.type, "__torch_function__") is ABSENT:
-        return False
-    raise breaks.UNUSUAL_TENSOR(f"`{value.source or value.type.__name__}`")
-
-
-@handles(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
-def _has_torch_function(tx: Tracer, /, *values: Value) -> Value:
-    return constants.boolean(any(_overrides_torch(tx, value) for value in values))
-
-
-@handles(torch.overrides.has_torch_function)
-def _any_has_torch_function(tx: Tracer, values: Value, /) -> Value | None:
-    return _has_torch_function(tx, *storage.items(tx, values)) if isinstance(values, (TupleValue, ListValue)) else None
 
 
 @handles(torch.autograd.profiler.record_function.__enter__)
