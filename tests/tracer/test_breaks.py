@@ -23,6 +23,7 @@ def except_star(x):
 
 def under_a_mode(x):
     with torch.overrides.BaseTorchFunctionMode():
+        framejit.graph_break()
         return x + 1
 
 
@@ -46,7 +47,7 @@ EXAMPLES = {
     "tensor-branch": (lambda x: x + 1 if x.sum() > 0 else x, X),
     "tensor-data": (lambda x: f"{x.sum().item():.1f}", X),
     "tensor-operator": (lambda x: x + torch.ones(3), X),
-    "tensor-internals": (lambda x: x.data_ptr(), X),
+    "tensor-internals": (lambda x: x.untyped_storage(), X),
     "unusual-tensor": (lambda x: x * 2, X.to_sparse()),
     "torch-state": (under_a_mode, X),
     "subgraph": (appends_in_a_branch, X),
