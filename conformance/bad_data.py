@@ -24,9 +24,10 @@ BAD_FLOATS = (
 BAD_INTEGERS = [lambda x, fill=fill: torch.full_like(x, fill) for fill in (0, 100, -100)]
 BAD_MASKS = (torch.ones_like, torch.zeros_like)
 BAD_NUMBERS = {float: (0.0, -1.5, 7.5, math.nan, math.inf, 1e300), int: (0, -1, -7, 40)}
-# Eager itself reads or writes out of bounds, or never returns, if their data is bad.
+# Eager itself reads or writes out of bounds, or never returns, if their data is bad. So do the polynomials.
 UNCHECKED = {
     *("_segment_reduce", "_unsafe_masked_index", "_unsafe_masked_index_put_accumulate", "linalg.ldl_solve"),
+    "nn.functional.ctc_loss",
 }
 
 
@@ -115,7 +116,7 @@ def samples_of(op, count):
     torch.manual_seed(0)
     supported = op.supported_dtypes("cpu")
     for dtype in (torch.float32, torch.int64):
-        if dtype in supported and op.name not in UNCHECKED:
+        if dtype in supported and op.name not in UNCHECKED and "polynomial" not in op.name and "sparse" not in op.name:
             has_gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
             samples = op.sample_inputs("cpu", dtype, requires_grad=has_gradients and dtype.is_floating_point)
             yield from spread(samples, count if dtype.is_floating_point else 1, 1)

@@ -230,7 +230,7 @@ def _is_fusible(group: Group) -> bool:
     if group.body is None:
         return False
     loop = group.body.members[0].loop
-    return loop.copies is None and not (loop.store and loop.store.mode in (Mode.SCATTER, Mode.SCATTER_ADD))
+    return loop.copies is None and not (loop.store and loop.store.mode.scatters)
 
 
 def _alignments(head: Body, tail: Body, head_is_fixed: bool) -> Iterator[tuple[Body, Body]]:

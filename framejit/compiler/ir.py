@@ -29,8 +29,19 @@ class Mode(enum.Enum):
     # Iterations that differ in the parallel dims never collide. Others may, and then take effect in order.
     SCATTER = "<-"
     SCATTER_ADD = "+="
+    SCATTER_MAX = "max="  # these two only on the CPU
+    SCATTER_MIN = "min="
     # The element, indexed by reduced variables only, is set to the sum over the parallel dims. Float32 or float64.
     COLUMN_SUM = "= column sum of"
+
+    @property
+    def combiner(self) -> str | None:
+        """The operation by which a scatter joins the old element and the new."""
+        return {Mode.SCATTER_ADD: "add", Mode.SCATTER_MAX: "maximum", Mode.SCATTER_MIN: "minimum"}.get(self)
+
+    @property
+    def scatters(self) -> bool:
+        return self is Mode.SCATTER or self.combiner is not None
 
 
 class Store(NamedTuple):

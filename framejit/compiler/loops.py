@@ -92,7 +92,7 @@ def ordered(loop: Loop) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
     """The parallel and the reduced variables, each with the largest stride first."""
     guide = _guide(loop)
     parallel = tuple(sorted(loop.parallel, key=lambda variable: -_pace(guide, variable)))
-    if loop.store and loop.store.mode in (Mode.SCATTER, Mode.SCATTER_ADD):
+    if loop.store and loop.store.mode.scatters:
         return parallel, loop.reduced  # the last of several writes to one element must stay last
     return parallel, tuple(sorted(loop.reduced, key=lambda variable: -_pace(guide, variable)))
 

@@ -182,7 +182,11 @@ def indirect(value: Scalar, size: Index) -> Index:
         return value.index
     if value.op == "constant" and indexing.within(value.detail, size):
         return int(value.detail)
-    return intern(Indirect, apply("minimum", apply("maximum", cast(value, torch.int64), 0), index(size - 1)), size)
+    last = index(size - 1)
+    if value.dtype == torch.int32:  # twice as many fit a vector, and AVX2 has no minimum of int64
+        last = cast(index(indexing.minimum(size - 1, (1 << 31) - 1)), torch.int32)
+    clamped = apply("minimum", apply("maximum", cast(value, last.dtype), 0), last)
+    return intern(Indirect, cast(clamped, torch.int64), size)
 
 
 def load(source: Any, address: Index, mask: Scalar = TRUE) -> Scalar:

@@ -23,8 +23,10 @@ class Facts(NamedTuple):
     capturable: Condition = False  # on a GPU it never waits or reads memory from the host, so a CUDA graph can hold it
     takes_zeros: bool = False  # its backward gives the same for a gradient of zeros as for a missing one
     # Called with a function that infers an operator's result, then with the operator's arguments. It states with
-    # `torch._check` what eager requires of sizes, where FakeTensor lets symbolic ones pass.
+    # `torch._check` what eager requires of sizes and numbers, where FakeTensor lets symbolic ones pass.
     precondition: Callable[..., None] | None = None
+    # Takes the operator's arguments and makes an empty result, where FakeTensor's own rule would fix symbolic sizes.
+    empty_result: Callable[..., Any] | None = None
 
     # Corrections to the schema and the tags. None leaves the answer to them.
     writes: tuple[str, ...] = ()  # arguments that it overwrites too, unless `training` is False

@@ -117,6 +117,19 @@ def _converts_across_devices(arguments: Arguments) -> bool:
     return _converts_value(arguments) and arguments("value").device != arguments("self").device
 
 
+def _slope_keeps_signs(infer: Infer, gradient: Any, x: Any, slope: Any, x_is_result: bool, **_: Any) -> None:
+    """The backward of an in-place activation tells its two sides apart by the result's sign."""
+    if x_is_result:
+        torch._check(slope >= 0)
+
+
+def _alpha_keeps_signs(infer: Infer, gradient: Any, alpha: Any, *rest: Any, **_: Any) -> None:
+    *_scales, x_is_result, x = rest
+    _slope_keeps_signs(infer, gradient, x, alpha, x_is_result)
+
+
+_record("leaky_relu_backward", _ELEMENTWISE, precondition=_slope_keeps_signs)
+_record("elu_backward", _ELEMENTWISE, precondition=_alpha_keeps_signs)
 _record(
     """
     abs add addcdiv addcmul angle ceil clamp clamp_max clamp_min clone complex conj_physical _conj_physical copysign
@@ -136,8 +149,8 @@ _record(
     special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1 special_shifted_chebyshev_polynomial_t
     special_shifted_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w
     special_spherical_bessel_j0 special_xlog1py special_zeta
-    celu elu elu_backward gelu gelu_backward hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish
-    hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward mish mish_backward
+    celu elu gelu gelu_backward hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish
+    hardswish_backward hardtanh hardtanh_backward leaky_relu mish mish_backward
     native_dropout_backward relu sigmoid sigmoid_backward silu silu_backward softplus softplus_backward softshrink
     softshrink_backward threshold threshold_backward
     """,
@@ -271,6 +284,15 @@ _record("_thnn_fused_gru_cell _thnn_fused_lstm_cell", _TOTAL, takes_zeros=True)
 
 # Other layers, and losses
 
+
+def _empty_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool) -> torch.Tensor:
+    axes = len(size) - 2
+    for given, wanted in zip(theta.shape, (size[0], axes, axes + 1), strict=True):
+        torch._check(given == wanted)
+    return theta.new_empty(size[0], *size[2:], axes)
+
+
+_record("affine_grid_generator", _TOTAL, empty_result=_empty_grid)
 _STATISTICS = ("running_mean", "running_var")
 _record("cudnn_batch_norm native_batch_norm", _ON_DEVICE, takes_zeros=True, writes=_STATISTICS)
 _record("batch_norm_update_stats miopen_batch_norm", _TOTAL, takes_zeros=True, writes=_STATISTICS)
@@ -309,7 +331,7 @@ _record(
     upsample_bicubic2d_backward upsample_linear1d upsample_linear1d_backward upsample_nearest1d
     upsample_nearest1d_backward upsample_nearest3d upsample_nearest3d_backward upsample_trilinear3d
     upsample_trilinear3d_backward
-    affine_grid_generator cudnn_affine_grid_generator cudnn_affine_grid_generator_backward cudnn_grid_sampler
+    cudnn_affine_grid_generator cudnn_affine_grid_generator_backward cudnn_grid_sampler
     cudnn_grid_sampler_backward grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
     binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss
     mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward

@@ -11,6 +11,7 @@ import torch
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.float_options import STAND_INS
 from framejit.shapes.subclass_paths import require_eagers_path
+from framejit.support.dtypes import FLOATS
 from framejit.support.nested import tensors_in
 from framejit.torch_internals import transforms
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
@@ -43,6 +44,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         function = _tensor
     elif function is torch.nn.functional.one_hot:
         function = _one_hot
+    elif function is torch.affine_grid_generator and len(args) == 3:
+        function = _affine_grid
     elif torch.SymFloat in map(type, (*args, *kwargs.values())) and function in STAND_INS:
         if (result := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
             return result
@@ -109,6 +112,18 @@ def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     result: torch.Tensor = torch.nn.functional.one_hot(input, num_classes)
     torch._assert_async(((input >= 0) & (input < result.shape[-1])).all())
     return result
+
+
+def _affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool) -> torch.Tensor:
+    """The operator's backward takes no symbolic sizes, so with those it only makes the grid of the identity."""
+    axes = len(size) - 2
+    has_symbols = any(isinstance(length, torch.SymInt) for length in size)
+    if not (has_symbols and theta.requires_grad and theta.dtype in FLOATS and theta.shape == (size[0], axes, axes + 1)):
+        return torch.affine_grid_generator(theta, size, align_corners)
+    identity = torch.eye(axes, axes + 1, dtype=theta.dtype, device=theta.device).unsqueeze(0)
+    base = torch.affine_grid_generator(identity, (1, *size[1:]), align_corners)
+    *factors, shift = theta.mT[:, *[None] * axes].unbind(-2)
+    return sum(factor * base.narrow(-1, axis, 1) for axis, factor in enumerate(factors)) + shift
 
 
 def _tolist(tensor: torch.Tensor) -> Any:

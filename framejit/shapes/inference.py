@@ -30,6 +30,7 @@ from framejit.shapes.torch_messages import is_our_fault, refusing
 from framejit.support import cache
 from framejit.support.nested import map_leaves
 from framejit.torch_internals.sym_nodes import SymNode
+from framejit.torch_internals.tensors import has_symbolic_sizes
 from framejit.torch_internals.transforms import mark_zero_tangent
 
 # Past these, importing FakeTensor is likely to cost less than running the kernel.
@@ -55,18 +56,24 @@ def infer(shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[st
     if known.name in ("lift_fresh", "lift_fresh_copy") and type(args[0]) is not Example:
         return shapes.fresh_like(args[0])
     call = Call(shapes, op, args, kwargs)
+    # A signature leaves out the values of symbolic numbers that are only data, so a known one does not vouch for them.
+    if known.facts.precondition and any(map(_is_symbolic, (*args, *kwargs.values()))):
+        with refusing():
+            known.facts.precondition(shapes.run_operator, *args, **kwargs)
     result = _static_results.get(call.signature, _MISSING)
     if result is _MISSING:
         result = shapes.results.get(call.signature, _MISSING)
     if result is _MISSING:
         with refusing():
-            if known.facts.precondition and _at_hints(call.signature) != call.signature:
-                known.facts.precondition(shapes.run_operator, *args, **kwargs)
             result = _find(shapes, call.signature, is_sized_by_data(op, args, kwargs), is_fallible(op, args, kwargs))
     examples = map_leaves(lambda item: _rebuild(shapes, call, item), result)
     if known.name == "_efficientzerotensor":
         mark_zero_tangent(examples)
     return examples
+
+
+def _is_symbolic(argument: Any) -> bool:
+    return has_symbolic_sizes(argument) if isinstance(argument, torch.Tensor) else isinstance(argument, Symbolic)
 
 
 def _number_type(dtype: torch.dtype) -> type:

@@ -110,7 +110,8 @@ class FakeProbe(Probe):
         return self.shapes.solver.environment.fake_tensor(*geometry, metadata.dtype, metadata.device)
 
     def call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        return self.shapes.solver.environment.call_on_fakes(self.signature.op, args, kwargs)
+        rule: Any = traits(self.signature.op).facts.empty_result or self.signature.op
+        return self.shapes.solver.environment.call_on_fakes(rule, args, kwargs)
 
 
 def tensor_arguments(signature: Signature) -> list[Metadata]:

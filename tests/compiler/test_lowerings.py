@@ -124,8 +124,8 @@ def test_a_size_is_not_trusted_before_its_check():
 
 
 def test_other_operators_call_aten_between_kernels():
-    compiled = Compiled(lambda x: (x * 2).T.sort(0).values.exp() + torch.fft.fft(x.T).abs()).check(torch.randn(4, 5))
-    assert "aten.sort.default" in compiled.fallbacks
+    compiled = Compiled(lambda x: (x * 2).T.cummax(0).values.exp() + torch.linalg.pinv(x)).check(torch.randn(4, 5))
+    assert "aten.cummax.default" in compiled.fallbacks
     assert len(compiled.kernels) == 2
 
 

@@ -29,8 +29,8 @@ def run(function, *args, **options):
 
 def test_kernels_calls_and_views_come_back():
     def function(x, weight):
-        values, order = (x @ weight).relu().sort(descending=True)
-        return values[:, 1:].t(), order.to(torch.float16) * 1.5, torch.linalg.det(weight)
+        values, order = (x @ weight).relu().cummax(1)
+        return values[:, 1:].t(), order.to(torch.float16) * 1.5, torch.linalg.matrix_exp(weight)
 
     counts, lowered = run(function, torch.randn(5, 8), torch.randn(8, 8))
     assert lowered and all(counts)
@@ -70,7 +70,7 @@ def is_recorded(function, *args, **options):
 
 
 def attend(x):
-    return torch.nn.functional.scaled_dot_product_attention(x, x, x).sort().values @ x.mT * 2
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x).cummax(1).values @ x.mT * 2
 
 
 def test_a_captured_graph_leads_straight_to_its_program():

@@ -11,6 +11,7 @@ from framejit.compiler.cpu.convolution import lowering as convolution
 from framejit.compiler.cpu.convolution import padding
 from framejit.compiler.cpu.matmul import lowering as matmul
 from framejit.compiler.cpu.matmul import narrow_lowering
+from framejit.compiler.cpu.sorting import lowering as sorting
 from framejit.compiler.lowering.registry import overloads
 from framejit.compiler.target import Target
 
@@ -20,6 +21,8 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "_int_mm": narrow_lowering.multiply_int8,
     "_weight_int8pack_mm": matmul.multiply_by_int8,
     "_weight_int4pack_mm_for_cpu": matmul.multiply_by_int4,
+    "sort sort.stable": sorting.sort,
+    "topk": sorting.topk,
     "convolution": convolution.convolution,
     "convolution_backward": convolution.convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": attention.flash_attention,

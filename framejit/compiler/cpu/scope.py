@@ -6,8 +6,6 @@ import copy
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-
 from framejit.compiler import index as indexing
 from framejit.compiler import ir, ops
 from framejit.compiler.cpu import operations, vector_math
@@ -304,7 +302,7 @@ class Scope:
         dense = first is not None and step == 1
         index = first if first is not None and dense else k.splat(self._in_each_lane(store.address), value.type.lanes)
         may_collide = not dense and self.lanes is not None and self.lanes.variable in self.kernel.reduced
-        if store.mode is ir.Mode.SCATTER_ADD and may_collide:
+        if store.mode.combiner and may_collide:
             with k.loop(0, value.type.lanes) as lane:
                 active = None if mask is None else k.extract(mask, lane.index)
                 self._write(store, k.extract(value, lane.index), k.extract(index, lane.index), active)
@@ -313,9 +311,9 @@ class Scope:
 
     def _write(self, store: ir.Store, value: LlvmValue, index: LlvmValue, mask: LlvmValue | None) -> None:
         pointer, dtype = self.pointer(store.target), store.target.dtype
-        if store.mode is ir.Mode.SCATTER_ADD:
+        if store.mode.combiner:
             old = widen(self.k.load(pointer, stored_type(dtype).of(value.type.lanes), index, mask), dtype)
-            stored = narrow(old | value if dtype == torch.bool else old + value, dtype)
+            stored = narrow(operations.apply(store.mode.combiner, dtype, old, value), dtype)
         else:
             stored = narrow_exact(value, dtype)
         self.k.store(stored, pointer, index, mask)

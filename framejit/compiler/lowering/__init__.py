@@ -9,6 +9,19 @@ from framejit.compiler.lowering import (
     pooling,
     reductions,
     resampling,
+    sampling,
+    special,
 )
 
-__all__ = ["creation", "indexing", "movement", "normalization", "pointwise", "pooling", "reductions", "resampling"]
+__all__ = [
+    "creation",
+    "indexing",
+    "movement",
+    "normalization",
+    "pointwise",
+    "pooling",
+    "reductions",
+    "resampling",
+    "sampling",
+    "special",
+]

@@ -77,15 +77,15 @@ def linspace(cx: Context, start: Number, end: Number, steps: Index, **options: A
     dtype = cx.result.dtype
     require(not options.get("pin_memory") and dtype in FLOATS and at_most(2, steps))
     first, last = cx.number(start, dtype, checked=True), cx.number(end, dtype, checked=True)
-    step = (last - first) / cx.number(steps - 1, dtype)
+    return cx.pointwise(lambda index: evenly_spaced(cx, first, last, steps, index[0]))
 
-    def element(index: Position) -> Scalar:
-        # Each half counts from its own end, so both ends are exact.
-        rising = ops.apply("fma", step, cx.number(index[0], dtype), first)
-        falling = ops.apply("fma", -step, cx.number(steps - 1 - index[0], dtype), last)
-        return ops.where(ops.nonnegative(index[0] - steps // 2), falling, rising)
 
-    return cx.pointwise(element)
+def evenly_spaced(cx: Context, first: Scalar, last: Scalar, steps: Index, at: Index) -> Scalar:
+    """Each half counts from its own end, so both ends are exact."""
+    step = (last - first) / cx.number(steps - 1, first.dtype)
+    rising = ops.apply("fma", step, cx.number(at, first.dtype), first)
+    falling = ops.apply("fma", -step, cx.number(steps - 1 - at, first.dtype), last)
+    return ops.where(ops.nonnegative(at - steps // 2), falling, rising)
 
 
 @lowering("eye eye.m")

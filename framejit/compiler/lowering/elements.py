@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -77,6 +78,16 @@ def log(x: Scalar) -> Scalar:
 
 def rsqrt(x: Scalar) -> Scalar:
     return 1 / ops.apply("sqrt", x)
+
+
+def hypot(a: Scalar, b: Scalar) -> Scalar:
+    """Scaling by a power of two keeps the squares in range, and changes no digit."""
+    a, b, bound = ops.apply("abs", a), ops.apply("abs", b), 2.0 ** (500 if a.dtype == torch.float64 else 60)
+    factor, one = bound * 2.0 ** (100 if a.dtype == torch.float64 else 30), ops.constant(1, a.dtype)
+    is_large, is_small = a + b > bound, a + b < 1 / bound
+    scale, back = (ops.where(is_large, 1 / by, ops.where(is_small, by, one)) for by in (factor, 1 / factor))
+    length = ops.apply("sqrt", multiply_add(a * scale, a * scale, (b * scale) * (b * scale))) * back
+    return ops.where(equal(a, math.inf) | equal(b, math.inf), math.inf, length)
 
 
 def multiply_add(a: Scalar, b: Scalar | float, c: Scalar) -> Scalar:

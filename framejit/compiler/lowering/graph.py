@@ -169,8 +169,8 @@ class _GraphLowering:
     def _enter(self, node: fx.Node, operands: Sequence[Operand]) -> None:
         """Point the context at a node, if there is a target that can handle all its tensors."""
         examples = [example for example in leaves(node.meta.get("val")) if example is not None]
-        require(examples and all(map(fits_buffer, examples)))
-        device = examples[0].device
+        require((examples or operands) and all(map(fits_buffer, examples)))
+        device = examples[0].device if examples else operands[0].storage.device
         require(device.type in self.targets)
         require(all(example.device == device and example.dtype in DTYPES for example in examples))
         require(all(x.storage.device == device and x.dtype in DTYPES for x in operands))
@@ -197,6 +197,8 @@ class _GraphLowering:
         returned = function(context, *self._with_tensors(node.target, args, bool(operands)), **kwargs)
         if isinstance(returned, Operand):
             return self._conform(returned, layouts[0])
+        if not layouts:  # it only checks
+            return None
         conformed = map(self._conform, (x for x in returned if x is not None), layouts)
         return [None if example is None else next(conformed) for example in node.meta["val"]]
 

@@ -16,7 +16,7 @@ from framejit.compiler.index import Index, at_most, dot, hint, product
 from framejit.compiler.ir import Mode
 from framejit.compiler.layout import Layout, Sizes, positions
 from framejit.compiler.lowering.context import Context, Number, Position, require, variables
-from framejit.compiler.lowering.elements import equal, wrap_dim
+from framejit.compiler.lowering.elements import common_dtype, equal, maximum, minimum, wrap_dim
 from framejit.compiler.lowering.movement import replaced
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
@@ -24,6 +24,8 @@ from framejit.compiler.ops import Scalar
 from framejit.support.dtypes import FLOATS, NUMBERS
 
 Lookup = Callable[[Sequence[Index]], Index]
+
+_LONGEST_SEARCHED = 1 << 20  # each step of a bisection is written out
 
 
 def lookup(cx: Context, indices: Operand, size: Index, *, wraps: bool = False) -> Lookup:
@@ -115,14 +117,13 @@ def _scatter_into(
     sizes: Sizes,
     looked_up: slice,
     target: Callable[[Position], Sequence[Index]],
-    accumulate: bool,
+    mode: Mode,
 ) -> Operand:
     """`base` with `source`, broadcast to `sizes`, written at the targets. Only the `looked_up` dims can collide."""
-    require(source.dtype == base.dtype and (not accumulate or base.dtype in NUMBERS))
+    require(source.dtype == base.dtype and (mode is Mode.SCATTER or base.dtype in NUMBERS))
     index = positions(sizes)
     address = dot(target(index), cx.result.strides)
     buffer, source = cx.updatable(base, source)
-    mode = Mode.SCATTER_ADD if accumulate else Mode.SCATTER
     cx.write(buffer, index, address, source.load(index), mode, variables(index[looked_up]))
     return cx.stored(buffer)
 
@@ -131,21 +132,36 @@ def _constant(cx: Context, number: Number, dtype: torch.dtype) -> Operand:
     return cx.pointwise(lambda _: cx.number(number, dtype, checked=True), Layout((), (), dtype))
 
 
+def _masked_put(cx: Context, x: Operand, first: int, mask: Operand, values: Operand, accumulate: bool) -> Operand:
+    """Only with the same values for every selected position: otherwise their number depends on data."""
+    stop = first + mask.rank
+    rest = x.sizes[stop:]
+    require(mask.sizes == x.sizes[first:stop] and values.dtype == x.dtype and (not accumulate or x.dtype in NUMBERS))
+    require(_broadcast([rest, values.sizes]) == rest)
+
+    def element(index: Position) -> Scalar:
+        old, new = x.load(index), values.load(index[stop:])
+        return ops.where(mask.load(index[first:stop]), old + new if accumulate else new, old)
+
+    return cx.pointwise(element)
+
+
 @lowering("index_put _unsafe_index_put")
 def index_put(
     cx: Context, x: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool = False
 ) -> Operand:
-    mask = indices[0] if len(indices) == 1 else None
-    if mask and mask.dtype == torch.bool:
-        require(not accumulate and values.rank == 0 and values.dtype == x.dtype and mask.sizes == x.sizes[: mask.rank])
-        return cx.pointwise(lambda index: ops.where(mask.load(index[: mask.rank]), values.load(()), x.load(index)))
+    *skipped, mask = indices
+    if mask and mask.dtype == torch.bool and not any(skipped):
+        return _masked_put(cx, x, len(skipped), mask, values, accumulate)
     where = _Subscript(cx, x, indices)
     require(_broadcast([where.sizes, values.sizes]) == where.sizes)
-    return _scatter_into(cx, x, values, where.sizes, where.looked_up, where.source, accumulate)
+    return _scatter_into(
+        cx, x, values, where.sizes, where.looked_up, where.source, Mode.SCATTER_ADD if accumulate else Mode.SCATTER
+    )
 
 
 def _scatter_slices(
-    cx: Context, x: Operand, dim: int, indices: Operand, source: Operand, accumulate: bool, wraps: bool = False
+    cx: Context, x: Operand, dim: int, indices: Operand, source: Operand, mode: Mode, wraps: bool = False
 ) -> Operand:
     require(x.rank and indices.rank <= 1)
     dim = wrap_dim(dim, x.rank)
@@ -153,20 +169,20 @@ def _scatter_slices(
     require(source.sizes == (() if wraps else sizes))
     pick = lookup(cx, indices, x.sizes[dim], wraps=wraps)
     return _scatter_into(
-        cx, x, source, sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick([index[dim]])), accumulate
+        cx, x, source, sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick([index[dim]])), mode
     )
 
 
 @lowering("index_copy")
 def index_copy(cx: Context, x: Operand, dim: int, indices: Operand, source: Operand) -> Operand:
     require(indices.dtype == torch.int64)
-    return _scatter_slices(cx, x, dim, indices, source, accumulate=False)
+    return _scatter_slices(cx, x, dim, indices, source, mode=Mode.SCATTER)
 
 
 @lowering("index_fill.int_Scalar")
 def index_fill(cx: Context, x: Operand, dim: int, indices: Operand, value: Number) -> Operand:
     require(indices.dtype == torch.int64)
-    return _scatter_slices(cx, x, dim, indices, _constant(cx, value, x.dtype), accumulate=False, wraps=True)
+    return _scatter_slices(cx, x, dim, indices, _constant(cx, value, x.dtype), mode=Mode.SCATTER, wraps=True)
 
 
 @lowering("index_add")
@@ -174,12 +190,12 @@ def index_add(cx: Context, x: Operand, dim: int, indices: Operand, source: Opera
     require(source.dtype in NUMBERS)
     scale = cx.number(alpha, source.dtype, checked=True)
     scaled = cx.pointwise(lambda index: source.load(index) * scale, Layout.dense(source.sizes, source.dtype))
-    return _scatter_slices(cx, x, dim, indices, scaled, accumulate=True)
+    return _scatter_slices(cx, x, dim, indices, scaled, mode=Mode.SCATTER_ADD)
 
 
 @lowering("scatter.src scatter.value")
 def scatter(
-    cx: Context, x: Operand, dim: int, indices: Operand, source: Operand | Number, *, accumulate: bool = False
+    cx: Context, x: Operand, dim: int, indices: Operand, source: Operand | Number, *, mode: Mode = Mode.SCATTER
 ) -> Operand:
     dim = wrap_dim(dim, x.rank)
     _require_no_larger(indices, x, but=dim)
@@ -190,13 +206,86 @@ def scatter(
         source = _constant(cx, source, x.dtype)
     pick = lookup(cx, indices, x.sizes[dim])
     return _scatter_into(
-        cx, x, source, indices.sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick(index)), accumulate
+        cx, x, source, indices.sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick(index)), mode
     )
 
 
 @lowering("scatter_add")
 def scatter_add(cx: Context, x: Operand, dim: int, indices: Operand, source: Operand) -> Operand:
-    return scatter(cx, x, dim, indices, source, accumulate=True)
+    return scatter(cx, x, dim, indices, source, mode=Mode.SCATTER_ADD)
+
+
+_REDUCTIONS = {"sum": Mode.SCATTER_ADD, "mean": Mode.SCATTER_ADD, "amax": Mode.SCATTER_MAX, "amin": Mode.SCATTER_MIN}
+
+
+@lowering("scatter_reduce.two")
+def scatter_reduce(
+    cx: Context, x: Operand, dim: int, indices: Operand, source: Operand, how: str, *, include_self: bool = True
+) -> Operand:
+    require(cx.device.type == "cpu" and how in _REDUCTIONS and x.dtype in (FLOATS if how == "mean" else NUMBERS))
+    mode, source = _REDUCTIONS[how], cx.reused(source)
+    if not include_self:
+        x = scatter(cx, x, dim, indices, ops.identity(str(mode.combiner), x.dtype).detail)
+    total = scatter(cx, x, dim, indices, source, mode=mode)
+    if how != "mean":
+        return total
+    start = cx.pointwise(lambda _: ops.constant(include_self, x.dtype))
+    counts = scatter(cx, start, dim, indices, 1, mode=mode)
+    return cx.pointwise(lambda index: total.load(index) / maximum(counts.load(index), 1))
+
+
+@lowering("searchsorted.Tensor")
+def search(
+    cx: Context,
+    sequence: Operand,
+    x: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Operand | None = None,
+) -> Operand:
+    """Eager's own bisection, so the result is the same for NaN and for a sequence that is not sorted."""
+    require(sorter is None and sequence.rank and (sequence.rank == 1 or sequence.sizes[:-1] == x.sizes[:-1]))
+    length, dtype = sequence.sizes[-1], common_dtype((sequence, x))
+    require(isinstance(length, int) and length <= _LONGEST_SEARCHED and dtype in NUMBERS)
+    assert isinstance(length, int)
+    cx.reused(sequence)
+
+    def element(index: Position) -> Scalar:
+        value, start, end = (
+            ops.cast(x.load(index), dtype),
+            ops.constant(0, torch.int32),
+            ops.constant(length, torch.int32),
+        )
+        for _ in range(length.bit_length()):
+            middle = ops.apply("shift_right", start + end, 1)
+            found = ops.cast(sequence.load((*index[:-1], ops.indirect(middle, length))), dtype)
+            is_before = found > value if right or side == "right" else found >= value
+            start, end = ops.where(is_before, start, minimum(middle + 1, end)), ops.where(is_before, middle, end)
+        return start
+
+    return cx.pointwise(element)
+
+
+@lowering("bucketize.Tensor")
+def bucketize(cx: Context, x: Operand, boundaries: Operand, **options: Any) -> Operand:
+    require(boundaries.rank == 1)
+    return search(cx, boundaries, x, **options)
+
+
+@lowering("take")
+def take(cx: Context, x: Operand, indices: Operand) -> Operand:
+    require(indices.dtype == torch.int64)
+    flat, pick = cx.reused(cx.reshape(x, [x.numel])), lookup(cx, indices, x.numel, wraps=True)
+    return cx.pointwise(lambda index: flat.load([pick(index)]))
+
+
+@lowering("_assert_async _assert_async.msg")
+def assertion(cx: Context, condition: Operand, message: str = "") -> list[Operand]:
+    require(cx.device.type == "cpu" and condition.numel == 1)
+    cx.check((), lambda _: ops.cast(condition.load(positions(condition.sizes)), torch.bool))
+    return []
 
 
 def scattered_sum(
@@ -205,7 +294,7 @@ def scattered_sum(
     """Zeros, with each element of `source` added at its target."""
     require(source.dtype in FLOATS)
     zeros = cx.pointwise(lambda _: ops.constant(0, source.dtype))
-    return _scatter_into(cx, zeros, source, source.sizes, looked_up, target, accumulate=True)
+    return _scatter_into(cx, zeros, source, source.sizes, looked_up, target, mode=Mode.SCATTER_ADD)
 
 
 @lowering("embedding_dense_backward")

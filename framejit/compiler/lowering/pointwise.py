@@ -98,6 +98,7 @@ elementwise("sign sgn", DTYPES)(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.d
 elementwise("deg2rad", REALS)(lambda x: x * (math.pi / 180))
 elementwise("rad2deg", REALS)(lambda x: x * (180 / math.pi))
 elementwise("sinc", REALS)(lambda x: where(equal(x, 0), 1, apply("sin", x * math.pi) / (x * math.pi)))
+elementwise("angle", REALS)(lambda x: where(x < 0, math.pi, where(is_nan(x), x, 0)))
 elementwise("heaviside", DTYPES, 2, promotes=False)(
     lambda x, at_zero: where(equal(x, 0), at_zero, cast(x > 0, x.dtype))
 )
@@ -172,6 +173,12 @@ def hardshrink(x: Scalar, limit: Any = 0.5) -> Scalar:
     return where(apply("abs", x) <= limit, 0, x)
 
 
+@elementwise("softshrink", FLOATS, promotes=False)
+def softshrink(x: Scalar, limit: Any = 0.5) -> Scalar:
+    require(not isinstance(limit, Scalar) or limit.op == "constant")  # eager refuses some
+    return where(x > limit, x - limit, where(x < -limit, x + limit, x * 0))
+
+
 @elementwise("logit", FLOATS)
 def logit(x: Scalar, eps: Scalar | None = None) -> Scalar:
     if eps is not None:
@@ -187,7 +194,7 @@ def log_sigmoid(cx: Context, x: Operand) -> tuple[Operand, Operand]:
     return _result(cx, minimum(value, 0) - apply("log1p", decay)), cx.pointwise(lambda _: decay, cx.results[1])
 
 
-@elementwise("xlogy.Tensor", REALS, 2)
+@elementwise("xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self", REALS, 2)
 def xlogy(x: Scalar, y: Scalar) -> Scalar:
     return where(equal(x, 0) & ~is_nan(y), 0, x * log(y))
 
@@ -340,13 +347,16 @@ for _name, _formula in {
     lowering(f"{_name}.Tensor {_name}.Scalar")(_comparison(_formula))
 
 
-def _predicate(formula: Callable[[Scalar], Scalar]) -> Callable[..., Operand]:
+def _predicate(
+    of_float: Callable[[Scalar], Scalar], of_integer: Callable[[Scalar], Scalar] = lambda _: ops.FALSE
+) -> Callable[..., Operand]:
     def lower(cx: Context, x: Operand) -> Operand:
-        return _result(cx, formula(widen(element(cx, x, x.dtype))) if x.dtype in REALS else ops.FALSE)
+        return _result(cx, (of_float if x.dtype in REALS else of_integer)(widen(element(cx, x, x.dtype))))
 
     return lower
 
 
+lowering("signbit")(_predicate(lambda x: apply("copysign", 1, x) < 0, lambda x: x < 0))
 lowering("isnan")(_predicate(is_nan))
 lowering("isinf")(_predicate(lambda x: equal(apply("abs", x), math.inf)))
 lowering("isposinf")(_predicate(lambda x: equal(x, math.inf)))

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from framejit.polyfills import protocols as polyfills
 from framejit.polyfills import registry, statements
 from framejit.support import marks
@@ -200,6 +202,9 @@ def _extremum(function: Callable[..., Any]) -> Callable[..., Value | None]:
     def choose(tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
         # Between sizes the polyfill decides, so that the result is still known to be one of them.
         on_sizes = any(isinstance(a, Scalar) and a.source is None and not a.depends_on_data for a in args)
+        shape = args[0] if len(args) == 1 and args[0].type is torch.Size else None
+        if isinstance(shape, TupleValue) and len(sizes := storage.items(tx, shape)) > 2:
+            args = tuple(map(tx.realize, sizes))  # a whole shape has too many orders to compile each
         if len(args) < 2 or kwargs or on_sizes or not all(map(scalars.is_scalar, args)):
             return None
         return scalars.compute(tx, function, *args)

@@ -4,7 +4,7 @@ The recorder casts each result to the dtype and strides that eager gives it. A d
 leave a call as it is. The common ones are written here, because torch's own import sympy when they run.
 """
 
-from framejit.aten.record.decompositions import activations, layers, losses, norms, updates
+from framejit.aten.record.decompositions import activations, layers, losses, norms, statistics, updates
 from framejit.aten.record.decompositions.recording import record_decomposed
 
-__all__ = ["activations", "layers", "losses", "norms", "record_decomposed", "updates"]
+__all__ = ["activations", "layers", "losses", "norms", "record_decomposed", "statistics", "updates"]

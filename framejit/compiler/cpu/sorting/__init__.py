@@ -1,0 +1,1 @@
+"""Sorting, and the largest few of a row."""
