@@ -14,6 +14,7 @@ class Router(nn.Module):
         super().__init__()
         self.gate = nn.Linear(width, experts)
         self.experts = nn.ModuleList(nn.Linear(width, width) for _ in range(experts))
+        self.uses = [0] * experts
 
     def forward(self, x):
         weight, choice = self.gate(x).softmax(-1).max(-1)
@@ -22,6 +23,7 @@ class Router(nn.Module):
             mask = choice == number
             if mask.any():
                 out[mask] = expert(x[mask]) * weight[mask, None]
+                self.uses[number] += 1
         return out
 
 

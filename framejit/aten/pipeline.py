@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from framejit.aten import regions
 from framejit.aten.autograd.exposed_tensors import Visible
 from framejit.aten.autograd.late import Late
 from framejit.aten.autograd.second_order import Derivatives
@@ -51,7 +52,7 @@ def plan_graph(
 class _Pipeline:
     def __init__(self, module: fx.GraphModule, real_inputs: Sequence[Any], recorder: Recorder) -> None:
         self._module, self._real_inputs, self._recorder = module, real_inputs, recorder
-        self._runner = CapturedRunner(recorder)
+        self._runner = CapturedRunner(recorder, regions.RECORDERS)
         self._inputs: list[Any] = []  # examples
         self._aliases: dict[int, Alias] = {}  # of the tensors among them, by position
         self._histories: dict[int, GradientEdge] = {}

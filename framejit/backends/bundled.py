@@ -25,7 +25,7 @@ def native(*, fallback: Iterable[str] = (), cuda_graphs: bool = False) -> Backen
     if isinstance(fallback, str):
         raise TypeError(f"fallback is a list of operator names: write fallback=[{fallback!r}]")
     compile_fn = functools.partial(_compile_native, frozenset(map(_operator_name, fallback)), cuda_graphs)
-    return Backend("native", compile_fn, symbolic_sizes=True, transactional=True)
+    return Backend("native", compile_fn, symbolic_sizes=True, transactional=True, regions=True)
 
 
 def _operator_name(name: str) -> str:
@@ -83,6 +83,6 @@ def _compile_native(
 
 BUNDLED = (
     Backend("eager", _compile_eager, symbolic_sizes=True),
-    Backend("aten", _compile_aten, symbolic_sizes=True, transactional=True),
+    Backend("aten", _compile_aten, symbolic_sizes=True, transactional=True, regions=True),
     native(),
 )

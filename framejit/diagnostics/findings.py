@@ -29,6 +29,7 @@ class Graph:
     guards: list[str]
     kernels: list[KernelRecord]
     fallbacks: dict[str, int]
+    regions: list[tuple[str, Location]]  # each "loop" and "branch" that runs inside it
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,7 +92,7 @@ class Findings:
 
 def _graph(record: GraphRecord) -> Graph:
     copies = dict(record.operators), record.guards(), list(record.kernels), dict(record.fallbacks)
-    return Graph(record.location, record.code.strip(), *copies)
+    return Graph(record.location, record.code.strip(), *copies, list(record.regions))
 
 
 def _users_frames(stack: Sequence[Location]) -> tuple[Location, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import time
 import types
 from collections.abc import Callable, Iterator
@@ -47,7 +48,7 @@ def compile_segment(
     guards: list[Guard] = []
     graph_record = None
     if graph.operator_count:
-        graph_record = GraphRecord(record, location, operators=graph.operators)
+        graph_record = GraphRecord(record, location, operators=graph.operators, regions=graph.regions.located())
         recovery, lines = _compile_graph(segment, backend, graph_record, guards, on_failure)
     result = segment.results[0] if pause is None else f"{code.constant(pause)}([{', '.join(segment.results)}])"
     with record.phase("guards"):
@@ -117,8 +118,8 @@ def _recovery(segment: Segment, backend: Backend, record: Record) -> Recovery:
     tx, graph = segment.tx, segment.tx.graph
     return Recovery(
         record,
-        operator_lines=frozenset(location[:2] for location in graph.operators),
-        work=tx.work,
+        operator_lines=frozenset(location[:2] for location in graph.operators) | graph.exits.raising_lines,
+        work=sys.maxsize if graph.regions.kept else tx.work,
         is_fallible=graph.exits.is_fallible,
         writes=bool(graph.written_inputs),
         has_gradients=graph.exits.has_gradients,

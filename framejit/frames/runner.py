@@ -98,7 +98,9 @@ class Runner:
 
     def reset(self) -> None:
         options, backend = self.options, self.options.backend
-        self._policy = Policy(options.fullgraph, options.dynamic, backend.symbolic_sizes, backend.transactional)
+        self._policy = Policy(
+            options.fullgraph, options.dynamic, backend.symbolic_sizes, backend.transactional, backend.regions
+        )
         for site in self._sites.values():
             site.cache.clear()
         self._sites = {}

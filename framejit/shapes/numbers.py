@@ -71,6 +71,7 @@ class Pool(Protocol):
     def intern(self, node: SymNode) -> Number: ...
     def derive(self, operation: Operation, operands: tuple[Number, ...]) -> Number: ...
     def require_float(self, number: Number) -> float: ...
+    def on_all_trips(self, number: Number) -> Number: ...
     def is_known(self, condition: Number) -> bool: ...
 
 
@@ -156,7 +157,7 @@ def _remembered(name: str) -> Callable[..., Number]:
             if name in FLOAT_OPERATIONS and any(operand._is_opaque for operand in operands):
                 result = self._solver.derive(FLOAT_OPERATIONS[name], operands)
             else:
-                result = self._solver.intern(compute(*operands))
+                result = self._solver.on_all_trips(self._solver.intern(compute(*operands)))
             self._results[key] = result
         return result
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -54,6 +54,23 @@ class Scope(abc.ABC):
         """This call's value, which a guard then requires."""
         with refusing():
             return self.solver.intern(value.node).evaluate()
+
+    def counter(self, trips: Any) -> torch.SymInt:
+        """A new int in `range(trips)`, or with None any that is not negative."""
+        return self.solver.counter(trips)
+
+    def unknowns(self) -> set[Any]:
+        """The symbols that depend on data."""
+        return self.solver.environment.unknowns() if self.has_solver else set()
+
+    def assumptions(self) -> list[Any]:
+        return self.solver.checks() if self.has_solver else []
+
+    def is_known_outside(self, tensor: torch.Tensor, older: Set[Any]) -> bool:
+        """Whether its sizes depend on no data but through the `older` symbols."""
+        sizes: Any = tensor.shape
+        symbols = {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
+        return not symbols or symbols.isdisjoint(self.unknowns() - older)
 
     def unknown_count(self) -> int:
         return self.solver.environment.unknown_count() if self.has_solver else 0

@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from framejit.shapes.contract import SMALL_INT, CannotInfer, Symbolic, SymbolSource
+from framejit.shapes.counters import Counters
 from framejit.shapes.examples import Extent, stride_sources, without_floors
 from framejit.shapes.numbers import Number, Operation
 from framejit.shapes.spelling import spell_constant, spell_expression
@@ -31,6 +32,7 @@ class Solver:
     def __init__(self, origins: dict[str, SymbolSource], shape_env: Any) -> None:
         self.environment = Environment(shape_env)
         self.formulas: dict[sympy.Symbol, Formula] = {}
+        self.counters = Counters(self._holds_now, lambda condition: self._condition(condition).evaluate())
         self._origins = origins
         self._numbers: dict[object, Number] = {}
         self._known: dict[Number, bool] = {}
@@ -128,6 +130,30 @@ class Solver:
 
     def unknown(self, kind: type) -> Symbolic:
         return self.intern(self.environment.new_unknown(kind)).as_python()  # type: ignore[no-any-return]
+
+    def counter(self, trips: Any) -> torch.SymInt:
+        """A new int in `range(trips)`, or with None any that is not negative."""
+        counter: Any = self.unknown(int)
+        self.environment.exclude_negative(counter.node.expr)
+        limit = trips.node.expr if isinstance(trips, torch.SymInt) else trips
+        self.counters.trips[counter.node.expr] = limit
+        return counter  # type: ignore[no-any-return]
+
+    def on_all_trips(self, number: Number) -> Number:
+        """A comparison as a constant, if it has the same answer for all values of the counters in it."""
+        if self.counters.trips and number.pytype is bool and number.hint is None and self.environment.records_guards():
+            answer = self.counters.decide(number.expr)
+            return number if answer is None else self.constant(answer)
+        return number
+
+    def _holds_now(self, condition: Any) -> bool:
+        return self._condition(condition).hint is True
+
+    def _condition(self, condition: Any) -> Number:
+        hints = {symbol: self.number(symbol, int, None).hint for symbol in condition.free_symbols}
+        if None in hints.values():
+            return self.constant(self.environment.proves(condition))
+        return self.number(condition, bool, bool(condition.subs(hints)))
 
     def derive(self, operation: Operation, operands: tuple[Number, ...]) -> Number:
         """A new symbol for the result of float arithmetic."""

@@ -8,7 +8,8 @@ that, a backend keeps to these rules:
 - Random draws keep their order among the operators that can fail.
 - Short memory is a `MemoryError` or torch's own error. Allocate before the first write to an input where possible.
 - A long loop calls `PyErr_CheckSignals` between trips, and passes on what that raises. The front end holds signals
-  back while a graph that writes to its inputs runs, so a backend need not undo anything for them.
+  back while a graph that writes to its inputs runs, so a backend need not undo anything for them. The native
+  backend, which can, lets them in between trips all the same.
 """
 
 from __future__ import annotations
@@ -46,6 +47,8 @@ class Backend:
     # When an operator fails on its data, it raises with every input as it was before the call.
     # After any other failure it does the same, or raises NotUndone.
     transactional: bool = False
+    # It takes `higher_order.loop` and `higher_order.branch`, or raises CannotUndo. It must have both promises above.
+    regions: bool = False
 
 
 def record_of(module: GraphModule) -> GraphRecord:

@@ -6,6 +6,7 @@ A subgraph takes all that it uses as positional inputs, and returns a flat tuple
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,40 @@ def while_loop(condition: Subgraph, body: Subgraph, carried: Sequence[Any], extr
     while condition(*carried, *extra)[0]:
         carried = body(*carried, *extra)
     return tuple(carried)
+
+
+def branch(
+    predicate: Any, if_true: Subgraph, if_false: Subgraph, operands: Sequence[Any], written: Sequence[int]
+) -> tuple[Any, ...]:
+    """Python's `if`. Its ways write only to the operands at the positions in `written`."""
+    return cond(predicate, if_true, if_false, operands)
+
+
+def loop(
+    body: Subgraph,
+    trips: int | None,
+    carried: Sequence[torch.Tensor],
+    captured: Sequence[Any],
+    written: Sequence[int] = (),
+    collected: Sequence[torch.Tensor] = (),
+    flag: int | None = None,
+) -> tuple[torch.Tensor, ...]:
+    """Python's `for` and `while`. Gives the last carried tensors, then a stack for each of `collected`.
+
+    `body(trip, *carried, *captured)` gives the next carried tensors, then a row like each of `collected`. It writes
+    only to the captured tensors at the positions in `written`. A trip starts while fewer than `trips` have been made,
+    and the carried tensor at position `flag` is true. Either may be None.
+    """
+    rows: list[Sequence[torch.Tensor]] = []
+    for trip in itertools.count() if trips is None else range(trips):
+        if flag is not None and not carried[flag]:
+            break
+        results = body(trip, *carried, *captured)
+        carried = results[: len(carried)]
+        rows += [results[len(carried) :]] if collected else []
+    if not rows:
+        return *carried, *(like[None][:0].contiguous() for like in collected)
+    return *carried, *(torch.stack(column).contiguous() for column in zip(*rows, strict=True))
 
 
 def checkpoint(body: Subgraph, operands: Sequence[Any]) -> tuple[Any, ...]:

@@ -144,6 +144,7 @@ class GraphRecord:
     location: Location
     code: str = ""
     operators: Counter[Location] = field(default_factory=Counter)  # tensor operators by source line
+    regions: list[tuple[str, Location]] = field(default_factory=list)  # each "loop" and "branch" that is inside it
     guards: Callable[[], list[str]] = list  # there can be thousands, so they are put into words on demand
     kernels: list[KernelRecord] = field(default_factory=list)
     fallbacks: Counter[str] = field(default_factory=Counter)

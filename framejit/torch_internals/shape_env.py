@@ -62,6 +62,13 @@ class Environment:
         node: SymNode = getattr(self.env, f"create_unbacked_sym{kind.__name__}")().node
         return node
 
+    def exclude_negative(self, unknown: sympy.Symbol) -> None:
+        """It is so by construction, and needs no check."""
+        self.env.constrain_symbol_range(unknown, 0, 2**62)
+
+    def unknowns(self) -> set[sympy.Symbol]:
+        return {symbol for symbol in self.env.var_to_range if symbol.name.startswith(("u", "zu"))}
+
     def unknown_count(self) -> int:
         return self.env.counter["create_unbacked_symbol"]
 

@@ -67,7 +67,7 @@ DISABLED = _kind("disabled", "`{}` is marked as not to be compiled", "remove the
 TENSOR_BRANCH = _kind(
     "tensor-branch",
     "the branch depends on the contents of a tensor, unknown until it runs",
-    "use torch.where if both sides are cheap and free of side effects, else torch.cond",
+    "let both ways only compute new tensors of the same sizes, or use torch.where or torch.cond",
 )
 TENSOR_DATA = _kind(
     "tensor-data",

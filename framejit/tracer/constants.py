@@ -23,6 +23,7 @@ from framejit.support.type_facts import (
 from framejit.tracer import breaks
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
+from framejit.tracer.regions.ledger import Unfit
 from framejit.tracer.state import Tracer
 from framejit.variables import (
     FALSE,
@@ -207,7 +208,7 @@ def attempt(tx: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: A
     """Call a real function, and raise its exception in the traced program."""
     try:
         return interrupts.call_foreign(function, *args, **kwargs)
-    except (breaks.GraphBreak, breaks.Cut, Raised, RecursionError, MemoryError):
+    except (breaks.GraphBreak, breaks.Cut, breaks.Retrace, Unfit, Raised, RecursionError, MemoryError):
         raise
     except Exception as error:
         if native_base(type(error)) is not type(error) or " at 0x" in str(error):

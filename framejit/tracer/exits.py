@@ -69,16 +69,20 @@ class Exits:
         self.once: dict[str, tuple[Location, ...]] = {}  # what must not run twice, and the frames that first call it
         self.is_fallible = False  # but for those
         self.runs_python = self.may_not_end = False
+        self.raising_lines: set[tuple[str, int]] = set()  # where Python raises if a check in the graph fails
         self.work = 0
         self.work_by_lines: Counter[Lines] = Counter()
         self.last_in_block: dict[Block, Spot] = {}  # for the user's own blocks
         self._once_blocks: list[Block] = []
         self.has_gradients = False
 
+    def runs_once(self, target: Any) -> bool:
+        return target in self.python_operators or functions.COLLECTIVES in str(getattr(target, "__module__", ""))
+
     def admit(self, target: Any, inferred: Inferred, writes_input: bool, has_written: bool) -> None:
         """End the segment before an operator if the graph could not be given up, or interrupted, with it."""
         is_python, is_endless = target in self.python_operators, target is higher_order.while_loop
-        is_collective = functions.COLLECTIVES in str(getattr(target, "__module__", ""))
+        is_collective = not is_python and self.runs_once(target)
         if torch.is_grad_enabled() and not self.has_gradients:
             self.has_gradients = any(tensor.requires_grad for tensor in tensors_in(inferred.value))
         if self.has_gradients and (is_python or self.runs_python):  # `create_graph=True` runs a graph again
@@ -145,7 +149,7 @@ class Exits:
 
 def _work_of(node: Node) -> int:
     """A rough guess, which only has to rank lines."""
-    if node.target is higher_order.while_loop:
+    if node.target in (higher_order.while_loop, higher_order.loop):
         return 1 << 62
     elements = 1
     for tensor in tensors_in([part.meta.get("example_value") for part in (node, *node.all_input_nodes)]):

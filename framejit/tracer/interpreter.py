@@ -79,7 +79,16 @@ def run_nested(tx: Tracer, frame: Frame, thrown: Raised | None = None) -> Value:
     return result
 
 
-def _run(tx: Tracer, base: int, *, resumable: bool) -> Value | None:
+def run_until(tx: Tracer, has_arrived: Callable[[], bool]) -> None:
+    """Run the innermost frame on, as part of the current step. It must arrive before it returns."""
+    tx.nesting += 1
+    try:
+        _run(tx, len(tx.frames) - 1, resumable=False, has_arrived=has_arrived)
+    finally:
+        tx.nesting -= 1
+
+
+def _run(tx: Tracer, base: int, *, resumable: bool, has_arrived: Callable[[], bool] | None = None) -> Value | None:
     frames = tx.frames
     while True:
         frame = frames[-1]
@@ -88,6 +97,8 @@ def _run(tx: Tracer, base: int, *, resumable: bool) -> Value | None:
             if tx.step == tx.stop:
                 return None
             tx.resumable_depth, tx.work_before_step = len(frames), tx.work
+        elif has_arrived is not None and len(frames) == base + 1 and has_arrived():
+            return None
         tx.work += 1
         if not tx.work & _CHECK_EVERY:
             _check_budgets(tx)
@@ -168,6 +179,8 @@ def jump(tx: Tracer, frame: Frame, target: int) -> None:
     frame.next_offset = target
     if target > frame.offset or tx.nesting or tx.policy.fullgraph:
         return
+    if frame.listing.instructions[target].op == "FOR_ITER" and getattr(frame.stack[-1], "is_counted", False):
+        return  # its other trips become a region
     if frame.listing.instructions[target].op == "FOR_ITER" and frame.stack[-1].source is not None:
         return  # a real iterator ends the segment anyway
     graph = tx.graph
@@ -179,6 +192,9 @@ def jump(tx: Tracer, frame: Frame, target: int) -> None:
     is_large = operators > LONG_LOOP_OPERATORS and loop.trips >= _FEW_TRIPS and loop.inputs == len(graph.inputs)
     if is_large or loop.trips >= (LONG_LOOP_TRIPS if operators else LONG_PYTHON_LOOP_TRIPS):
         tx.policy.long_loops.add((frame.listing, target))
+        if operators and tx.policy.keeps_regions and (frame.listing, target) not in tx.policy.wanted_loops:
+            tx.policy.wanted_loops.add((frame.listing, target))
+            raise breaks.Retrace
     if (frame.listing, target) in tx.policy.long_loops and not tx.step < tx.stop <= loop.first_step:
         raise breaks.Cut(loop.first_step, runs_instruction=False)
 
@@ -192,6 +208,7 @@ def end_loop(tx: Tracer, frame: Frame) -> None:
     tx.loops_ended[head] += 1
     if tx.history.variety(head, tx.loops_ended[head], loop.trips) > UNROLLED_TRIP_COUNTS:
         tx.policy.long_loops.add(head)
+        tx.policy.wanted_loops.add(head)
         raise breaks.Retrace
 
 

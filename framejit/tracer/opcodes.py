@@ -19,6 +19,7 @@ from framejit.tracer.frame import PENDING, Frame, GeneratorValue
 from framejit.tracer.interpreter import Leave, opcode
 from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, late_reads, operators
+from framejit.tracer.regions import counted, steering
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
 from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, TupleValue, Unread, Value
@@ -452,7 +453,10 @@ def _only_complains(frame: Frame) -> bool:
 def _jump_if(tx: Tracer, frame: Frame, instruction: Instruction, condition: Value) -> None:
     jumps_if = instruction.op.endswith("TRUE")
     is_check = not isinstance(condition, Constant) and _only_complains(frame)
-    if (is_check and tensors.require(tx, condition, jumps_if)) or operators.truth(tx, condition) == jumps_if:
+    ways = (instruction.target, frame.next_offset) if jumps_if else (frame.next_offset, instruction.target)
+    if (is_check and tensors.require(tx, condition, jumps_if)) or (
+        not steering.branch(tx, frame, condition, *ways) and operators.truth(tx, condition) == jumps_if
+    ):
         interpreter.jump(tx, frame, instruction.target)
 
 
@@ -472,12 +476,14 @@ def _jump_or_pop(tx: Tracer, frame: Frame, instruction: Instruction, condition: 
 
 @opcode("GET_ITER", "GET_YIELD_FROM_ITER", pops=1)
 def _get_iter(tx: Tracer, frame: Frame, instruction: Instruction, iterable: Value) -> Value:
-    return iteration.get_iterator(tx, iterable)
+    return counted.for_loop_over(tx, iterable) or iteration.get_iterator(tx, iterable)
 
 
 @opcode("FOR_ITER")
 def _for_iter(tx: Tracer, frame: Frame, instruction: Instruction) -> Value | None:
-    item = iteration.advance(tx, tx.realize(frame.stack[-1]))
+    if isinstance(iterator := tx.realize(frame.stack[-1]), counted.Counted):
+        return steering.next_item(tx, frame, iterator)
+    item = iteration.advance(tx, iterator)
     if item is None:
         frame.stack.pop()
         frame.next_offset = instruction.target

@@ -18,9 +18,16 @@ class Policy:
     dynamic: bool | None
     symbolic_sizes: bool
     transactional: bool
+    regions: bool = False
+    refused_regions: dict[tuple[Listing, int], str] = field(default_factory=dict)  # why, for each loop or branch
+    wanted_loops: set[tuple[Listing, int]] = field(default_factory=set)  # to be regions, however few their trips
     long_loops: set[tuple[Listing, int]] = field(default_factory=set)  # loop heads not to unroll again
     eager_frames: set[Listing] = field(default_factory=set)  # code that is told `is_compiling()` is False
     contended: set[tuple[str, int]] = field(default_factory=set)  # lines that update what other threads do too
+
+    @property
+    def keeps_regions(self) -> bool:
+        return self.regions and self.transactional and self.symbolic_sizes
 
 
 class History:

@@ -27,6 +27,7 @@ from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.policy import History, Policy
 from framejit.tracer.protocols import iteration
 from framejit.tracer.rebuild import Escapes, Rebuilder
+from framejit.tracer.regions import steering
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import modes
 from framejit.tracer.torch_rules.levels import Call
@@ -172,9 +173,11 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
             return None
         if (spot := _spot_for_signals(tx)) is not None and (ending is None or ending.after is None):
             return Ending(spot.step, Action.TRACE, after=spot.offset)
+        steering.forget_dead_variables(tx)
         code, results = commit.finish(
             tx, [result] if result is not None else [v for f in tx.frames for v in f.values()]
         )
+        steering.check_results(tx, code.outputs)
     except GraphBreak as graph_break:
         return replace(_ending_for_break(tx, graph_break), raises=graph_break.kind.may_be_an_error)
     except breaks.Retrace:

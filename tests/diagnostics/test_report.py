@@ -18,7 +18,7 @@ X = torch.arange(4.0)
 
 def clip(x):
     if x.max() > 1:  # <script>alert("é")</script> [bold]
-        return x / 2
+        return x[None] / 2
     return x
 
 
@@ -99,7 +99,7 @@ def test_page_is_self_contained_and_escaped(tmp_path):
     report.to_html(tmp_path / "résumé 1.html")
     Reader().feed((tmp_path / "résumé 1.html").read_text(encoding="utf-8"))
     assert not {"script", "link", "src", "href"} & set(tags)
-    for shown in ('<script>alert("é")</script>', "return x / 2", report.graphs[0].code, report.kernels[0].source):
+    for shown in ('<script>alert("é")</script>', "return x[None] / 2", report.graphs[0].code, report.kernels[0].source):
         assert any(shown in text for text in texts)
 
 

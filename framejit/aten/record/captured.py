@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from framejit.aten.record import control_flow
 from framejit.aten.record.eager_gradients import following_eager
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext
@@ -26,7 +25,8 @@ from framejit.torch_internals.transforms import is_wrapper
 
 
 class CapturedRunner:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, regions: Mapping[Any, Callable[..., Any]]) -> None:
+        """`regions` has what records each kind of loop and branch."""
         self.recorder = recorder
         self.is_inference_mode = torch.is_inference_mode_enabled()
         self._sequence_numbers: list[int] = []
@@ -36,8 +36,7 @@ class CapturedRunner:
             gradients.gradients: self._gradients,
             gradients.require_gradient: _require_gradient,
             higher_order.checkpoint: self._checkpoint,
-            higher_order.cond: functools.partial(control_flow.record_cond, recorder),
-            higher_order.while_loop: functools.partial(control_flow.record_while_loop, recorder),
+            **{node: functools.partial(record, recorder) for node, record in regions.items()},
         }
         if self.is_inference_mode:
             self._replacements[set_grad_enabled] = lambda enabled: None

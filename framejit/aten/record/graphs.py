@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -17,6 +17,7 @@ from framejit.aten.record.values import TapeValue, ancestry
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.nested import map_leaves
 from framejit.support.nodes import add_call
+from framejit.support.regions import Region
 
 aten = torch.ops.aten
 
@@ -28,6 +29,44 @@ class Consumer:
     compile: Callable[[fx.Graph], CompiledGraph]
     generates_code: Callable[[OpOverload], bool] | None = None  # None if it calls ATen for everything
     fallbacks: frozenset[str] = frozenset()  # names of operators that must call ATen
+
+
+class Way(NamedTuple):
+    """The values of a loop's body, or of one way of a branch."""
+
+    inputs: Sequence[TapeValue]
+    values: Sequence[TapeValue]  # each after those that it needs
+    substitutes: Mapping[TapeValue, TapeValue]  # some of them are not computed, and others stand for them
+    outputs: Sequence[TapeValue]
+    captured: Sequence[TapeValue]
+
+
+class RecordedRegion:
+    """A loop or a branch on the tape. Each graph that holds it gets a `Region` of its own."""
+
+    def __init__(self, ways: Sequence[Way], flag: int | None = None, is_reversed: bool = False) -> None:
+        self.ways, self._flag, self._is_reversed = ways, flag, is_reversed
+        self.captured = list(dict.fromkeys(value for way in ways for value in way.captured))
+
+    def __call__(self, fallbacks: Collection[str]) -> Region:
+        graphs = [self._graph(way, fallbacks) for way in self.ways]
+        return Region(graphs, len(self.ways[0].outputs), self._flag, self._is_reversed)
+
+    def _graph(self, way: Way, fallbacks: Collection[str]) -> fx.Graph:
+        graph, nodes = _new_graph([*way.inputs, *self.captured])
+        for value in way.values:
+            other = way.substitutes.get(value)
+            nodes[value] = _add_value(graph, value, nodes, fallbacks) if other is None else nodes[other]
+        graph.output(tuple(nodes[value] for value in way.outputs))
+        return graph
+
+
+def _new_graph(inputs: Sequence[TapeValue]) -> tuple[fx.Graph, dict[TapeValue, fx.Node]]:
+    graph, nodes = fx.Graph(), {}
+    for index, value in enumerate(inputs):
+        node = nodes[value] = graph.placeholder(f"input_{index}")
+        node.meta["val"] = value.example
+    return graph, nodes
 
 
 def compile_values(
@@ -46,11 +85,7 @@ def compile_values(
     constants = [value for value in body if value.target is None]
     assert all(value.constant is not None for value in constants), "the graph uses an input that it does not take"
 
-    graph = fx.Graph()
-    nodes: dict[TapeValue, fx.Node] = {}
-    for index, value in enumerate([*constants, *inputs]):
-        node = nodes[value] = graph.placeholder(f"input_{index}")
-        node.meta["val"] = value.example
+    graph, nodes = _new_graph([*constants, *inputs])
     for value in overlap_collectives(tape, [value for value in body if value.target is not None]):
         nodes[value] = _add_value(graph, value, nodes, consumer.fallbacks)
     for target, source in zip(writes, owned, strict=False):
@@ -80,7 +115,7 @@ def _add_value(
     def node_of(item: Any) -> Any:
         return nodes[item] if type(item) is TapeValue else item
 
-    target: Any = value.target
+    target: Any = value.target(fallbacks) if isinstance(value.target, RecordedRegion) else value.target
     is_operator = isinstance(target, OpOverload)
     name = target._opname if is_operator else getattr(target, "__name__", "call")
     args, kwargs = map_leaves(node_of, value.args), map_leaves(node_of, value.kwargs)

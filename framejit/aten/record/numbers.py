@@ -28,7 +28,14 @@ class Numbers:
 
     @property
     def has_symbols(self) -> bool:
-        return bool(self._values)
+        """Besides the counters of loops, on which no guard can depend."""
+        counters = self._shapes.solver.counters.trips if self._values else {}
+        return any(not expr.free_symbols <= counters.keys() for expr in self._values)
+
+    def is_older(self, number: Any, position: int) -> bool:
+        """Whether a number follows from what was known before that position on the tape."""
+        symbols = number.node.expr.free_symbols if isinstance(number, Symbolic) else ()
+        return all(symbol not in self._values or self._values[symbol].position < position for symbol in symbols)
 
     def operand(self, number: Any) -> Any:
         """The value that computes a symbolic number, or the number itself if it turns out to be fixed."""

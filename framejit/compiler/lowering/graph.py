@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from framejit.compiler.index import Expr, Size, hint
+from framejit.compiler.index import Expr, Index, hint
 from framejit.compiler.layout import Layout, dense_strides, is_nested, same_strides
 from framejit.compiler.lowering.calls import Calls, Flag, Opaque, fits_buffer
 from framejit.compiler.lowering.context import Context, Unsupported, require
@@ -99,13 +99,13 @@ class _GraphLowering:
         outputs: Any = fx.node.map_arg(self.graph.output_node().args[0], values.__getitem__)
         return list(outputs)
 
-    def _lower_way(self, graph: fx.Graph, program: Program, counter: Size | None, inputs: Sequence[Any]) -> None:
+    def _lower_way(self, graph: fx.Graph, program: Program, counter: Index | None, inputs: Sequence[Any]) -> None:
         inner = _GraphLowering(graph, self.targets, self.on_fallback, program, self.calls)
         placeholders = graph.find_nodes(op="placeholder")
         if counter is not None:
             inner.symbols.define(placeholders[0].meta["val"], counter)
         program.written = {x.storage.buffer: None for x in inputs[: len(program.inputs)]}
-        following = inner._walk(dict(zip(placeholders, [counter, *inputs] if counter else inputs, strict=True)))
+        following = inner._walk(dict(zip(placeholders, inputs if counter is None else [counter, *inputs], strict=True)))
         for state, value in zip(inputs, following, strict=False):
             if value is not state:
                 inner.results.write_back(state, value)

@@ -20,7 +20,7 @@ from framejit.support.regions import Region
 _UNSET = torch.ops.aten.empty_strided.default
 
 # Lowers a region's graph into a program, from the counter of a loop and what the graph's other inputs stand for.
-LowerWay = Callable[[fx.Graph, Program, Size | None, Sequence[Any]], None]
+LowerWay = Callable[[fx.Graph, Program, "Index | None", Sequence[Any]], None]
 
 
 def lower_region(
@@ -43,7 +43,7 @@ def lower_region(
     else:
         enter = Enter((*state, *read, *([control] if isinstance(control, Buffer) else [])), control)
 
-    ways = []
+    ways, trip = [], control - 1 - enter.counter if region.is_reversed else enter.counter
     for graph in region.graphs:
         program = Program(pinned=set(read))
         program.inputs = [Buffer(b.name, Kind.INPUT, b.dtype, b.device, b.sizes, b.strides) for b in state]
@@ -53,7 +53,7 @@ def lower_region(
             else x
             for x, view in zip(captured, views, strict=True)
         ]
-        lower_way(graph, program, enter.counter, [*map(cx.stored, program.inputs), *inside])  # type: ignore[arg-type]
+        lower_way(graph, program, trip, [*map(cx.stored, program.inputs), *inside])  # type: ignore[arg-type]
         ways.append(program)
     cx.program.nodes.append(RegionNode(enter, state, ways))
     return [cx.stored(buffer) for buffer in state]

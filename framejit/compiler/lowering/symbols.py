@@ -30,7 +30,7 @@ class Symbols:
     def new_name(self) -> str:
         return next(self._names)
 
-    def define(self, example: Any, size: Size) -> None:
+    def define(self, example: Any, size: Index) -> None:
         if isinstance(example, torch.SymInt):
             self._known[example.node.expr] = size
 

@@ -226,7 +226,7 @@ static PyObject *interpret(Frame *frame)
         case AGAIN:
             if (++slots[x[0]] % TRIPS_PER_TURN == 0)
                 PyEval_RestoreThread(PyEval_SaveThread());
-            failed = PyErr_CheckSignals() < 0;
+            failed = look_for_signals() < 0;
             distance = x[1];
             break;
         case FLAG:
@@ -360,8 +360,8 @@ static PyTypeObject ProgramType = {
 static PyObject *connect_to_torch(PyObject *module, PyObject *arguments)
 {
     PyObject *threading, *allocation;
-    if (!PyArg_ParseTuple(arguments, "SSOO!UO", &threading, &allocation, &get_thread_count, &PyDict_Type,
-                          &profiler_globals, &profiler_flag, &profiler_range))
+    if (!PyArg_ParseTuple(arguments, "SSOOO!UO", &threading, &allocation, &get_thread_count, &deliver_signals,
+                          &PyDict_Type, &profiler_globals, &profiler_flag, &profiler_range))
         return NULL;
     if (PyBytes_GET_SIZE(threading) != sizeof openmp || PyBytes_GET_SIZE(allocation) != sizeof torch)
         return PyErr_Format(PyExc_ValueError, "the tables of addresses have the wrong sizes");

@@ -19,6 +19,7 @@ def connect(
     threading: bytes,
     allocation: bytes,
     thread_count: Callable[[], int],
+    deliver_signals: Callable[[], None],
     profiler_globals: dict[str, Any],
     profiler_flag: str,
     profiler_range: Callable[[str], Any],

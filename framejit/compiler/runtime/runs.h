@@ -214,6 +214,16 @@ static int execute(Run *run)
     }
 }
 
+static PyObject *deliver_signals;
+
+/* Also those that are being held back: every write to an input that comes before a loop can be undone. */
+static int look_for_signals(void)
+{
+    PyObject *result = PyObject_CallNoArgs(deliver_signals);
+    Py_XDECREF(result);
+    return result ? PyErr_CheckSignals() : -1;
+}
+
 /* Runs a planned loop in stretches, and looks for signals between them. A short loop keeps the GIL. */
 static int execute_loop(Run *run)
 {
@@ -224,7 +234,7 @@ static int execute_loop(Run *run)
             return -1;
         if (run->stop == run->end || run->completed < run->count)
             return 0;
-        if (PyErr_CheckSignals() < 0)
+        if (look_for_signals() < 0)
             return -1;
         run->next = run->stop;
         run->trips = 1 + WORK_PER_STRETCH / trip_work;

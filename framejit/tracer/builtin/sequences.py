@@ -134,7 +134,11 @@ def _get_item(tx: Tracer, self: Sequence, key: Value, /) -> Value:
     if subscript is None:
         constants.fail_as(tx, operator.getitem, _like(tx, self, []), key)
     found = _on_real(tx, self, storage.items(tx, self), "__getitem__", subscript)
-    return _like(tx, self, list(found)) if isinstance(subscript, slice) else tx.realize(found)
+    return (
+        _like(tx, self, found if _family(self) is list else list(found))
+        if isinstance(subscript, slice)
+        else tx.realize(found)
+    )
 
 
 @handles(*methods("__delitem__", list, deque))

@@ -44,7 +44,7 @@ def call_next(tx: Tracer, iterator: Value) -> Value:
     if isinstance(iterator, GeneratorValue):
         return _send(tx, iterator, NONE)
     if isinstance(iterator, IteratorValue):
-        item = iterator.advance()
+        item = advance(tx, iterator)
         if item is None:
             raise constants.raised(tx, StopIteration)
         return tx.realize(item)
@@ -63,6 +63,7 @@ def call_next(tx: Tracer, iterator: Value) -> Value:
 def advance(tx: Tracer, iterator: Value) -> Value | None:
     """PyIter_Next: the next item, perhaps unread, or None at the end."""
     if isinstance(iterator, IteratorValue):
+        tx.graph.check_write(iterator)
         return iterator.advance()
     if isinstance(iterator, GeneratorValue):
         yielded, value = resume(tx, iterator, NONE)
@@ -91,6 +92,7 @@ def unpack(tx: Tracer, iterable: Value) -> list[Value]:
 
 def resume(tx: Tracer, generator: GeneratorValue, sent: Value | Raised) -> tuple[bool, Value]:
     """gen_send_ex2: run until the generator yields (True and the item) or returns (False and the result)."""
+    tx.graph.check_write(generator)
     frame = generator.frame
     if generator.running:
         raise constants.raised(tx, ValueError, "generator already executing")

@@ -187,6 +187,8 @@ def identical(tx: Tracer, left: Value, right: Value) -> bool:
         return bool(constants.unwrap(tx, left) is constants.unwrap(tx, right))
     if isinstance(left, TupleValue) and isinstance(right, TupleValue) and left.type is tuple:
         return not storage.items(tx, left) and not storage.items(tx, right)
+    if isinstance(left, TensorValue) and isinstance(right, TensorValue) and tx.graph.regions.is_in_use:
+        tx.graph.regions.require_distinct(tx.graph.example(left), tx.graph.example(right))
     return False
 
 

@@ -7,7 +7,7 @@ import itertools
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence, Set
 from typing import Any, Protocol
 
 import torch
@@ -25,6 +25,7 @@ from framejit.tracer import breaks
 from framejit.tracer.exits import Exits, Trace
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import History
+from framejit.tracer.regions.ledger import Ledger, Unfit
 from framejit.tracer.torch_rules.graph_modules import CapturedModule, nameable
 from framejit.tracer.torch_rules.integers import Integers, are_modest_ints
 from framejit.tracer.torch_rules.levels import Derivatives
@@ -43,6 +44,8 @@ class Scope:
     """The graph being built, or a subgraph of it."""
 
     private_from: int | None = None  # if it runs later: the first serial of the objects that nothing else can change
+    may_change: Container[Any] = ()  # of a region: the older objects that it can put back as they were
+    unknowns: Set[Any] = frozenset()  # of a region: the symbols from data that are older
     is_elementwise = False  # its tensors stand for one element each, so indexing with them must read no data
 
     def __init__(self, modes: Modes | None, first_serial: int = 0, purpose: str = "") -> None:
@@ -53,6 +56,7 @@ class Scope:
         self.captured: dict[Node, Node] = {}  # a placeholder for each node of the enclosing scope
         self.subgraphs: dict[str, GraphModule] = {}
         self.written: list[torch.Tensor] = []
+        self.changed: dict[Any, None] = {}  # those of `may_change` that it has
         self._last_input: Node | None = None
 
     def placeholder(self, name: str, example: Any) -> Node:
@@ -121,6 +125,7 @@ class GraphBuilder:
         self._tx = tx
         self.shapes = ShapeContext()
         self.integers = Integers(self.shapes)
+        self.regions = Ledger(tx.policy)
         self.derivatives = Derivatives()
         self.entry_modes = self.modes = Modes.current()
         self.changes_modes = self.has_left_autocast = False
@@ -208,6 +213,9 @@ class GraphBuilder:
 
     def input_holding(self, example: torch.Tensor) -> TensorValue | None:
         return self._inputs_by_storage.get(storage_key(example))
+
+    def input_examples(self) -> list[torch.Tensor]:
+        return [tensor.example for tensor in self._inputs_by_storage.values() if tensor.example is not None]
 
     def known_tensor(self, example: torch.Tensor) -> TensorValue | None:
         known = self._by_example.get(id(example))
@@ -428,6 +436,17 @@ class GraphBuilder:
             self.scopes.pop()
             self.scope = self.scopes[-1]
 
+    @contextlib.contextmanager
+    def again(self, scope: Scope) -> Iterator[None]:
+        """Add more to a subgraph that is not yet finished."""
+        self.scopes.append(scope)
+        self.scope = scope
+        try:
+            yield
+        finally:
+            self.scopes.pop()
+            self.scope = self.scopes[-1]
+
     def attach(self, subgraph: GraphModule) -> Node:
         name = f"subgraph_{len(self.scope.subgraphs)}"
         self.scope.subgraphs[name] = subgraph
@@ -435,5 +454,8 @@ class GraphBuilder:
 
     def check_write(self, target: Object) -> None:
         """A subgraph may run any number of times, so it can have no effect on Python objects outside it."""
-        if target.serial < self.scope.first_serial:
-            raise breaks.SUBGRAPH(f"{self.scope.purpose} changes an object of type `{target.type.__name__}`")
+        if target in self.scope.may_change:
+            self.scope.changed[target] = None
+        elif (getattr(target, "owner", None) or target).serial < self.scope.first_serial:
+            change = f"changes an object of type `{target.type.__name__}`"
+            raise Unfit(f"it {change}") if self.scope.may_change else breaks.SUBGRAPH(f"{self.scope.purpose} {change}")

@@ -29,6 +29,9 @@ class Integers:
     def note_unbounded(self, example: Any) -> None:
         self._bounds[example.node] = _LIMIT
 
+    def fits(self, number: Any) -> bool:
+        return self._bound(number) < _LIMIT
+
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Size arithmetic on ints and SymInts, with any guards that it needs. None if it may overflow."""
         bounds = [*map(self._bound, operands)]

@@ -136,6 +136,9 @@ def require(tx: Tracer, condition: Value, expected: bool) -> bool:
     if condition.type is not bool or not expected:
         condition = scalars.compute(tx, operator.ne if expected else operator.eq, condition, Constant(0))
     call_operator(tx, torch._check, [condition], {})
+    listing = tx.frame.listing
+    raises = (instruction.line for instruction in listing.instructions if instruction.op == "RAISE_VARARGS")
+    tx.graph.exits.raising_lines.update((listing.code.co_filename, line) for line in raises)
     return True
 
 

@@ -1,0 +1,15 @@
+"""Records loops and branches, and their backward, as regions of the functional graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+from framejit.aten.regions.branches import record_branch, record_cond
+from framejit.aten.regions.loops import record_loop, record_while_loop
+from framejit.support import higher_order
+
+RECORDERS: dict[Any, Callable[..., Any]] = {
+    higher_order.branch: record_branch,
+    higher_order.cond: record_cond,
+    higher_order.loop: record_loop,
+    higher_order.while_loop: record_while_loop,
+}

@@ -1,0 +1,265 @@
+"""Records a loop. Its backward is one loop too, which runs the trips in reverse over what the forward saved."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import framejit.aten.regions.ways as ways
+from framejit.aten.autograd.partition import choose_saved
+from framejit.aten.record import layouts
+from framejit.aten.record.graphs import RecordedRegion
+from framejit.aten.record.recorder import Recorder
+from framejit.aten.record.values import TapeValue, Unrecordable
+from framejit.aten.regions.stacks import States, Sums, with_rows_added_in_place
+from framejit.aten.regions.ways import Run, Stretch
+from framejit.support.higher_order import Subgraph
+
+aten = torch.ops.aten
+
+
+def record_loop(
+    recorder: Recorder,
+    body: Subgraph,
+    trips: Any,
+    carried: Sequence[torch.Tensor],
+    captured: Sequence[Any],
+    written: Sequence[int] = (),
+    collected: Sequence[torch.Tensor] = (),
+    flag: int | None = None,
+) -> tuple[torch.Tensor, ...]:
+    """See `higher_order.loop`. A tensor that it writes to is one more state, which is copied back at the end."""
+    count, places = len(carried), [len(carried) + at for at in written]
+    loop = _Loop(recorder, body, trips, [*carried, *captured], count, places, flag)
+    results = loop.results()
+    for at, last in zip(written, results[count:], strict=False):
+        captured[at].copy_(last)
+    stacks = results[count + len(written) :]
+    return *results[:count], *(stack if loop.is_full else stack[: loop.made] for stack in stacks)
+
+
+def record_while_loop(
+    recorder: Recorder, condition: Subgraph, body: Subgraph, carried: Sequence[Any], extra: Sequence[Any]
+) -> tuple[Any, ...]:
+    if not all(isinstance(item, torch.Tensor) for item in carried):
+        raise Unrecordable("a loop carries a Python number")
+
+    def goes_on(*operands: Any) -> torch.Tensor:
+        return torch.ne(condition(*operands)[0], 0).reshape(())
+
+    def trip(_: Any, flag: torch.Tensor, *operands: Any) -> tuple[Any, ...]:
+        following = body(*operands)
+        return goes_on(*following, *operands[len(carried) :]), *following
+
+    needs_gradient = any(map(ways.needs_gradient, (*carried, *extra)))
+    if needs_gradient and any(tensor.is_floating_point() and not tensor.requires_grad for tensor in carried):
+        raise Unrecordable("a loop may give a history to a tensor that starts without one")
+    return record_loop(recorder, trip, None, [goes_on(*carried, *extra), *carried], extra, flag=0)[1:]
+
+
+@dataclass
+class _Backward:
+    """The backward of one trip."""
+
+    stretch: Stretch
+    tangents: dict[int, TapeValue]  # inputs, by the position of a result
+    gradients: dict[int, TapeValue]  # by the position of an operand
+
+    @property
+    def roots(self) -> list[TapeValue]:
+        return [*self.gradients.values(), *self.stretch.effects]
+
+
+class _Loop:
+    """Its results are the carried tensors, the written ones and the collected ones. The first two are its state."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        body: Subgraph,
+        trips: Any,
+        operands: Sequence[Any],
+        carried_count: int,
+        written: Sequence[int],
+        flag: int | None,
+    ) -> None:
+        self._recorder, self._tape, self._operands, self._flag = recorder, recorder.tape, operands, flag
+        self._places = [*range(carried_count), *written]  # of the state, among the operands
+        with recorder.own_code():
+            self._first = [recorder.value_of(operands[at]) for at in self._places]
+            self._origin = Stretch(len(self._tape.values))
+            self._counter = self._tape.input(recorder.shapes.counter(trips))
+        run = self._run = Run(recorder, functools.partial(body, self._counter.example), operands, self._places)
+        self._results = [*run.results[:carried_count], *(run.given[at] for at in written), *run.results[carried_count:]]
+        self._values = [*map(recorder.value_of, self._results)]
+        self._written = written
+        self._varying = ways.dependents([self._counter, *run.inputs, *run.stretch.effects], run.stretch.values)
+        self._trips = self.made = trips
+        self.is_full = True  # it makes all the trips that its stacks have rows for
+
+    def results(self) -> list[torch.Tensor]:
+        recorder, places = self._recorder, self._places
+        live = [at for at, result in enumerate(self._results) if ways.needs_gradient(result)]
+        if any((at in live) != (place in self._run.edges) for at, place in enumerate(places)):
+            raise Unrecordable("a tensor that a loop carries gains or loses its history")
+        self._whole = self._record_backward(live) if live else None
+        with recorder.own_code():
+            tensors = [ways.as_tensor(recorder, value) for value in self._add_forward()]
+        if self._whole is None:
+            return tensors
+        read = [at for at in range(len(self._operands)) if self._run.reads(at, self._whole.stretch)]
+        if not set(read).isdisjoint(self._written):
+            raise Unrecordable("the backward of a loop reads a tensor that a later trip overwrites")
+        sources = [self._operands[at] for at in self._run.edges]
+        return ways.attach(recorder, tensors, live, sources, [self._operands[at] for at in read], self._backward)
+
+    # The forward
+
+    def _states(self) -> States:
+        states = States(self._tape, self._counter, self._trips)
+        for state in zip(self._first, self._run.inputs, self._values, strict=False):
+            states.add(*state)
+        return states
+
+    def _add_forward(self) -> list[TapeValue]:
+        collected, saved = self._values[len(self._places) :], self._choose_saved()
+        must_count = self._flag is not None and bool(collected or self._whole)
+        if must_count and self._trips is None:
+            self._count_first()
+        states = self._states()
+        positions = [*range(len(self._places)), *map(states.stack, collected)]
+        kept = {value: states.stack(value, is_contiguous=False) for value in saved}
+        if must_count and self._flag is not None:
+            self.made, self.is_full = self._add_counting(states), False
+        else:
+            self._add(states, self._run.stretch.effects, self._trips, self._flag)
+        self._stacks = {value: states.last[position] for value, position in kept.items()}
+        return [states.last[position] for position in positions]
+
+    def _count_first(self) -> None:
+        """With no limit on the trips, the loop runs once just to tell how many rows its stacks need."""
+        if ways.draws_or_calls_out(self._run.stretch.effects):
+            raise Unrecordable("a loop of unknown length draws random numbers and keeps something of each trip")
+        self._trips = self.made = self._add_counting(self._states())
+        self._recorder.shapes.solver.counters.trips[self._counter.example.node.expr] = self._trips.node.expr
+        self._flag = None
+
+    def _add_counting(self, states: States) -> Any:
+        """Add the loop, and give the number of trips that it made."""
+        tape = self._tape
+        count = tape.input(tape.shapes.empty_strided((), (), torch.int64, torch.device("cpu")))
+        zero = tape.full(tape.shapes.fresh_like(count.example), 0)
+        position = states.add(zero, count, tape.call(aten.add.Tensor, count, 1))
+        self._add(states, self._run.stretch.effects, self._trips, self._flag)
+        made = tape.call(aten._local_scalar_dense.default, states.last[position]).example
+        torch._check(made >= 0)
+        if self._trips is not None:
+            torch._check(made <= self._trips)
+        return made
+
+    def _add(
+        self,
+        states: States,
+        effects: Sequence[TapeValue],
+        trips: Any,
+        flag: int | None,
+        substitutes: dict[TapeValue, TapeValue] | None = None,
+    ) -> None:
+        """Only a backward loop has `substitutes`."""
+        inputs = [self._counter, *states.inputs]
+        own = () if substitutes is None else self._varying
+        way = ways.cut_way(self._tape, self._origin, inputs, states.outputs, effects, own, substitutes)
+        region = RecordedRegion([way], flag, is_reversed=substitutes is not None)
+        states.last = ways.add_region(self._tape, region, trips, states.first, states.inputs)
+
+    # The backward
+
+    def _record_backward(self, live: Iterable[int]) -> _Backward:
+        recorder = self._recorder
+        with ways.apart(recorder) as stretch:
+            with recorder.own_code():
+                tangents = {at: recorder.input(self._tangent_like(at)) for at in live}
+                inputs = {at: recorder.value_of(tangent) for at, tangent in tangents.items()}
+            gradients = self._run.backward((self._results[at], tangent) for at, tangent in tangents.items())
+        return _Backward(stretch, inputs, gradients)
+
+    def _tangent_like(self, at: int) -> torch.Tensor:
+        shapes, result = self._recorder.shapes, self._results[at]
+        if at < len(self._places):
+            return shapes.fresh_like(self._run.inputs[at].example)
+        return layouts.dense(shapes, result, range(result.dim()))
+
+    def _reached(self, whole: _Backward, results: Collection[int]) -> list[int]:
+        """These results, and the states that their gradients reach over all the trips."""
+        found = set(results)
+        while True:
+            values = ways.dependents([whole.tangents[at] for at in found], whole.stretch.values)
+            new = {at for at, place in enumerate(self._places) if whole.gradients.get(place) in values} - found
+            if not new:
+                return sorted(found)
+            found |= new
+
+    def _choose_saved(self) -> list[TapeValue]:
+        if self._whole is None:
+            return []
+        forward = set(self._tape.values[: self._whole.stretch.start])
+        backward = [value for value in ways.needed_of(self._origin, self._whole.roots) if value not in forward]
+        numbers = {self._counter}  # and what follows from it alone
+        for value in self._run.stretch.values:
+            if _is_arithmetic(value) and all(x in numbers or x not in self._varying for x in value.operands):
+                numbers.add(value)
+        free = numbers | (forward - self._varying)
+        is_fused = self._recorder.consumer.generates_code or (lambda op: True)
+        saved = choose_saved([*backward, *forward.intersection(self._whole.roots)], forward, free, (), is_fused) - free
+        if not all(isinstance(value.example, torch.Tensor) for value in saved):
+            raise Unrecordable("the backward of a loop needs a number that depends on data")
+        return sorted(saved, key=lambda value: value.position)
+
+    def _backward(self, given: dict[int, torch.Tensor]) -> list[TapeValue | None]:
+        recorder, whole = self._recorder, self._whole
+        assert whole is not None
+        incoming, live = {at: recorder.value_of(x) for at, x in given.items()}, self._reached(whole, given)
+        trip = whole if live == list(whole.tangents) else self._record_backward(live)
+        with recorder.own_code():
+            gradients = self._add_backward(trip, incoming)
+        return [gradients.get(at) for at in self._run.edges]
+
+    def _add_backward(self, trip: _Backward, incoming: dict[int, TapeValue]) -> dict[int, TapeValue]:
+        states = States(self._tape, self._counter, self._trips)
+        with ways.apart(self._recorder) as stretch:
+            substitutes = {value: states.row(stack, value) for value, stack in self._stacks.items()}
+            rows = {at: tangent for at, tangent in trip.tangents.items() if at >= len(self._places)}
+            substitutes |= {tangent: states.row(incoming[at], tangent) for at, tangent in rows.items()}
+            carried = {
+                self._places[at]: self._carry_gradient(
+                    states, tangent, incoming.get(at), trip.gradients.get(self._places[at])
+                )
+                for at, tangent in trip.tangents.items()
+                if at not in rows
+            }
+            varying = ways.dependents({*self._varying, *trip.tangents.values()}, trip.stretch.values)
+            sums = Sums(states, varying, self._stacks if self.is_full else None)
+            totals = {at: sums.total(value) for at, value in trip.gradients.items() if at not in self._places}
+        self._add(states, [*trip.stretch.effects, *stretch.effects], self.made, None, substitutes)
+        lasts = {at: states.last[position] for at, position in carried.items() if at in trip.gradients}
+        return lasts | {at: total() for at, total in totals.items()}
+
+    def _carry_gradient(
+        self, states: States, state: TapeValue, first: TapeValue | None, passed_on: TapeValue | None
+    ) -> int:
+        tape = self._tape
+        zeros = tape.full(tape.shapes.fresh_like(state.example), 0)
+        return states.add(first or zeros, state, with_rows_added_in_place(tape, passed_on) if passed_on else zeros)
+
+
+def _is(item: Any) -> bool:
+    return isinstance(item, torch.Tensor)
+
+
+def _is_arithmetic(value: TapeValue) -> bool:
+    is_number = isinstance(value.example, (torch.SymInt, torch.SymFloat, torch.SymBool))
+    return is_number and not value.effect and not any(_is(operand.example) for operand in value.operands)

@@ -1,0 +1,189 @@
+"""Traces a stretch of a frame's code into a subgraph, and passes tensors and numbers into it and out."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from framejit.shapes import Inferred, storage_key
+from framejit.support.strides import has_no_gaps
+from framejit.tracer import breaks, constants, interpreter
+from framejit.tracer.frame import Frame
+from framejit.tracer.regions import places
+from framejit.tracer.regions.flow import flow_of
+from framejit.tracer.regions.ledger import Site, Unfit, Ways
+from framejit.tracer.regions.places import Snapshot
+from framejit.tracer.state import Tracer
+from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.operators import call_operator
+from framejit.tracer.torch_rules.subgraphs import fresh_example, layout
+from framejit.variables import TRUE, Constant, Scalar, TensorValue, Value
+
+DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_MOST_NESTED = 6
+
+
+@contextlib.contextmanager
+def attempt(tx: Tracer, site: Site) -> Iterator[None]:
+    """If what is traced inside cannot be a region, the outermost one is refused and tracing starts again."""
+    ledger = tx.graph.regions
+    ledger.depth += 1
+    try:
+        if ledger.depth > 2 * _MOST_NESTED:
+            raise Unfit("it nests too many loops and branches")
+        yield
+    except (Unfit, breaks.GraphBreak, breaks.Cut, breaks.Raised) as obstacle:
+        if ledger.depth > 1:
+            raise
+        reason = str(obstacle) if isinstance(obstacle, (Unfit, breaks.GraphBreak)) else "it cannot be in one graph"
+        raise ledger.refuse(site, "it may raise" if isinstance(obstacle, breaks.Raised) else reason) from None
+    finally:
+        ledger.depth -= 1
+
+
+def _surroundings(tx: Tracer) -> tuple[Any, ...]:
+    graph = tx.graph
+    return graph.modes, graph.default_device, len(tx.effects), len(tx.entered), tx.handled
+
+
+@contextlib.contextmanager
+def inside(tx: Tracer, before: Snapshot) -> Iterator[Scope]:
+    """A subgraph that may change the containers in the snapshot. They are put back when it ends."""
+    graph, shapes = tx.graph, tx.graph.shapes
+    surroundings, assumed = _surroundings(tx), set(shapes.assumptions())
+    older = shapes.unknowns()
+    with graph.subgraph("a loop or a branch") as scope:
+        scope.may_change, scope.unknowns = before.contents, older
+        yield scope
+    before.restore(scope.changed)
+    if _surroundings(tx) != surroundings:
+        raise Unfit("it changes one of torch's modes, or has an effect outside the graph")
+    if any(graph.exits.runs_once(node.target) for node in scope.graph.nodes):
+        raise Unfit("it calls a custom operator or a collective, which a replay could not repeat")
+    # What inference assumes of a number holds everywhere, but a check of it would run only here.
+    newer = shapes.unknowns() - older
+    if any(newer.isdisjoint(check.free_symbols) for check in set(shapes.assumptions()) - assumed):
+        raise Unfit("it needs something of a size that depends on data")
+
+
+def explore(tx: Tracer, frame: Frame, start: int, stops: Collection[int], leaves_start: bool = False) -> Ways:
+    """Run the frame from `start` until it comes to one of `stops`. All returns count as the first."""
+    ledger, flow = tx.graph.regions, flow_of(frame.listing)
+    frame.next_offset = start
+    ledger.exploring.append((frame, stops))
+
+    def has_arrived() -> bool:
+        nonlocal leaves_start
+        if frame.offset not in flow.offsets:
+            raise Unfit("it raises an exception")
+        is_there, leaves_start = frame.offset in stops and not leaves_start, False
+        return is_there
+
+    interpreter.run_until(tx, has_arrived)
+    ledger.exploring.pop()
+    ways, ledger.pending = ledger.pending, None
+    return ways or {min(flow.returns) if frame.offset in flow.returns else frame.offset: TRUE}
+
+
+def operate(tx: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def track(item: Any) -> Value:
+        return item if isinstance(item, Value) else constants.wrap(tx, item)
+
+    return call_operator(tx, function, [*map(track, args)], {name: track(item) for name, item in kwargs.items()})
+
+
+def is_number(value: Value) -> bool:
+    return isinstance(value, (Constant, Scalar)) and value.type in DTYPES
+
+
+def as_tensor(tx: Tracer, value: Value) -> TensorValue:
+    """A region passes on only tensors. A number goes as one with no dims."""
+    if isinstance(value, TensorValue):
+        return value
+    if value.type is int and not tx.graph.integers.fits(tx.graph.number_example(value)):
+        raise Unfit("an int in it may outgrow 64 bits")
+    tensor: TensorValue = operate(tx, torch.scalar_tensor, value, dtype=DTYPES[value.type], device="cpu")
+    return tensor
+
+
+def like(tx: Tracer, model: Value, tensor: TensorValue) -> Value:
+    """The tensor, or its number if `model` is one."""
+    result: Value = tensor if isinstance(model, TensorValue) else operate(tx, torch.Tensor.item, tensor)
+    return result
+
+
+def is_dense(example: torch.Tensor) -> bool:
+    """With symbolic sizes this adds no guard, and may say no."""
+    strides = example.stride()
+
+    def typical(number: Any) -> int:
+        return number if isinstance(number, int) else number.node.hint or 64
+
+    def same(first: Any, second: Any) -> bool:
+        return str(first) == str(second) or str(first) == str(torch.sym_max(second, 1))
+
+    return has_no_gaps(example.shape, strides, sorted(range(example.dim()), key=lambda d: -typical(strides[d])), same)
+
+
+def mismatch(tx: Tracer, first: Value, second: Value) -> str | None:
+    """Why one tensor of a region cannot stand for both values, if it cannot."""
+    if is_number(first) and is_number(second) and first.type is second.type:
+        return None
+    if not (isinstance(first, TensorValue) and isinstance(second, TensorValue)):
+        return "is not always a tensor, nor always a number of one type"
+    if any(x.type is not torch.Tensor or (x.attributes and x.attributes.entries) for x in (first, second)):
+        return "may be a parameter, or has attributes"
+    one, other = tx.graph.example(first), tx.graph.example(second)
+    if layout(one) != layout(other) or not is_dense(one) or any(x.is_conj() or x.is_neg() for x in (one, other)):
+        return "changes its sizes, strides or dtype"
+    return None if one.requires_grad == other.requires_grad else "needs gradients only at times"
+
+
+def stand_in(tx: Tracer, example: torch.Tensor) -> torch.Tensor:
+    if example.requires_grad and not tx.graph.modes.grad:
+        raise Unfit("it passes on a tensor that needs gradients while they are off")
+    return fresh_example(tx, example, example.requires_grad)
+
+
+def written_positions(scopes: Sequence[Scope], captured: Sequence[Node]) -> list[int]:
+    """Of the captured tensors that the subgraphs write to."""
+    written = {storage_key(tensor) for scope in scopes for tensor in scope.written}
+    examples = {at: x for at, node in enumerate(captured) if isinstance(x := node.meta["example_value"], torch.Tensor)}
+    if not all(example.is_cpu for example in examples.values()):
+        raise Unfit("its tensors are not on the CPU")
+    positions = [at for at, example in examples.items() if storage_key(example) in written]
+    if len({storage_key(examples[at]) for at in positions}) < len(positions):
+        raise Unfit("it writes to a tensor that it also reaches through another view")
+    if not all(
+        is_dense(examples[at]) and not (examples[at].is_leaf and examples[at].requires_grad) for at in positions
+    ):
+        raise Unfit("it writes to a parameter, or to a view with gaps")
+    return positions
+
+
+def add_region(
+    tx: Tracer, site: Site, target: Any, args: Sequence[Any], examples: Sequence[torch.Tensor], written: Sequence[Node]
+) -> list[TensorValue]:
+    graph = tx.graph
+    inferred = Inferred(tuple(examples), written=tuple(node.meta["example_value"] for node in written))
+    node = graph.add_operator(target, args, {}, inferred)
+    graph.needs_transaction = True  # so a backend that cannot hold the region asks for a trace without any
+    graph.regions.kept.append((target.__name__, site))
+    return [graph.tensor(x, graph.add_node(operator.getitem, (node, at), {}, x)) for at, x in enumerate(examples)]
+
+
+def note_twins(
+    tx: Tracer, site: Site, results: dict[TensorValue, set[Hashable]], also: Collection[Hashable] = ()
+) -> None:
+    """Each result may show some storages in eager. Those count that anything else can still show."""
+    uses = Counter(storage for storages in (*results.values(), also) for storage in storages)
+    in_use = places.storages_in_use(tx, results) if uses else None
+    for tensor, storages in results.items():
+        shared = {storage for storage in storages if uses[storage] > 1 or in_use is None or storage in in_use}
+        tx.graph.regions.add_twin(site, tx.graph.example(tensor), shared, tx.graph.scope.written)

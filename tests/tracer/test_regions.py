@@ -1,0 +1,384 @@
+"""Python's loops and branches on data stay inside the graph, and do what they do in eager."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import framejit
+from tests.helpers.differential import Differential, assert_same
+
+
+def regions_of(jitted):
+    return [kind for graph in framejit.report(jitted).graphs for kind, _ in graph.regions]
+
+
+def rand(*shape, grad=False, seed=0):
+    generator = torch.Generator().manual_seed(seed + sum(shape))
+    return torch.randn(shape, dtype=torch.float64, generator=generator).requires_grad_(grad)
+
+
+def keeps(kinds, function, *args, also=(), backend="native", **options):
+    """One graph, with regions of just these kinds, does for the arguments and for those in `also`."""
+    run = Differential(function, backend=backend, **options)
+    for arguments in (args, *also):
+        run.check(*arguments)
+    assert (sorted(set(regions_of(run.jitted))), run.stats.graphs, run.stats.breaks) == (kinds.split(), 1, 0)
+    return run
+
+
+def same_gradients(function, *args, kinds="loop", unused=(), backend="native", **options):
+    jitted, observed = framejit.jit(function, backend=backend, **options), []
+    for callee in (function, jitted):
+        torch.manual_seed(0)
+        arguments = copy.deepcopy(args)
+        results = callee(*arguments)
+        results = results if isinstance(results, tuple) else (results,)
+        sum(
+            x.sin().sum() for at, x in enumerate(results) if getattr(x, "requires_grad", False) and at not in unused
+        ).backward()
+        observed.append((results, [x.grad for x in arguments if isinstance(x, torch.Tensor)]))
+    assert_same(observed[1], observed[0])
+    assert sorted(set(regions_of(jitted))) == kinds.split()
+    return jitted
+
+
+def advantages(rewards, values, done):
+    result, last = torch.zeros_like(rewards), 0
+    for t in reversed(range(len(rewards))):
+        alive = 1.0 - done[t]
+        result[t] = last = rewards[t] + 0.99 * values[t + 1] * alive - values[t] + 0.9 * alive * last
+    return result
+
+
+def over_rows(xs, w):
+    h, outs = xs.new_zeros(xs.shape[1:]), []
+    for x in xs:
+        h = torch.tanh(x + h @ w)
+        outs.append(h)
+    return torch.stack(outs, 1), h
+
+
+def zipped(xs, w):
+    total, state = xs[0] * 0, (xs[0], xs[1])
+    for i, (x, y) in enumerate(zip(xs, xs[3:] @ w, strict=False), 1):
+        state = state[1] * 0.5, state[0] + x
+        total += state[0] * y / i
+    return total, i
+
+
+def reads_its_own_output(xs, w):
+    out = xs.clone()
+    for t in range(1, len(xs), 1):
+        out[t] += 0.5 * out[t - 1]
+    return out @ w
+
+
+def reads_the_latest_item(xs, w):
+    path = [xs[0]]
+    for t in range(2, len(xs)):
+        path.append(torch.sin(path[-1] @ w / 4) + xs[t])
+    return torch.cat(path[::-1], dim=-1), path[-1] + 1
+
+
+def inserts(xs, w):
+    returns, state = [], {"sum": xs[0] * 0}
+    for t in range(len(xs) - 1, -1, -1):
+        state["sum"] = xs[t] + 0.9 * state["sum"] @ w.softmax(0)
+        returns.insert(0, state["sum"])
+    return torch.stack(returns)
+
+
+def layered(xs, w):
+    hs = [xs[0] * 0, xs[0] * 0]
+    for t in range(len(xs)):
+        x = xs[t]
+        for layer in range(2):
+            hs[layer] = x = torch.tanh(x @ w + hs[layer])
+    return torch.stack(hs)
+
+
+def comprehension(xs, w):
+    return torch.stack([(x @ w).sum() for x in xs])
+
+
+def writes_columns(xs, w):
+    out, h = xs.new_empty(2, len(xs), 3), xs[0]
+    for t in range(len(xs)):
+        h = torch.tanh(h @ w + xs.transpose(0, 1)[:, t])
+        out[:, t] = h
+    return out
+
+
+def with_dropout(xs, w):
+    h = xs[0]
+    for x in xs:
+        h = F.dropout(torch.tanh(h @ w), 0.2) + x * torch.rand(3)
+    return h
+
+
+LOOPS = [over_rows, zipped, reads_its_own_output, reads_the_latest_item, inserts, layered, comprehension]
+LOOPS += [writes_columns, with_dropout]
+
+
+@pytest.mark.parametrize("function", LOOPS)
+def test_a_long_loop_is_one_region(function):
+    keeps("loop", function, rand(70, 2, 3), rand(3, 3))
+
+
+@pytest.mark.parametrize("function", LOOPS)
+def test_its_backward_is_too(function):
+    same_gradients(function, rand(70, 2, 3, grad=True), rand(3, 3, grad=True))
+
+
+@pytest.mark.parametrize("backend", ["native", "aten"])
+def test_a_reversed_range(backend):
+    keeps("loop", advantages, rand(80, 4), rand(81, 4), (rand(80, 4) > 1).double(), backend=backend)
+    same_gradients(over_rows, rand(70, 2, 3, grad=True), rand(3, 3, grad=True), backend=backend)
+
+
+def test_one_graph_serves_every_length():
+    run = Differential(over_rows, backend="native")
+    for length, new_graphs in ((70, 1), (90, 1), (9, 0), (2, 0), (300, 0)):
+        run.check(rand(length, 2, 3), rand(3, 3), new_graphs=new_graphs)
+    same_gradients(over_rows, rand(20, 2, 3, grad=True), rand(3, 3, grad=True), dynamic=True)
+
+
+def test_nested_loops():
+    def triangle(x):
+        out = torch.zeros_like(x)
+        for i in range(len(x)):
+            total = x[i, i] * 0
+            for j in range(i + 1):
+                total = total * 0.5 + x[i, j]
+            out[i, i] = total
+        return out
+
+    assert regions_of(keeps("loop", triangle, rand(70, 70)).jitted) == ["loop", "loop"]
+
+
+def conjugate_gradient(a, b):
+    x, r, p, rs, steps = torch.zeros_like(b), b, b, b @ b, 0
+    while rs.sqrt() > 1e-9:
+        ap = a @ p
+        x, r = x + rs / (p @ ap) * p, r - rs / (p @ ap) * ap
+        p, rs = r + (r @ r) / rs * p, r @ r
+        steps += 1
+    return x, steps
+
+
+def test_while_on_a_tensor():
+    a = rand(6, 6) @ rand(6, 6).T + torch.eye(6)
+    keeps("branch loop", conjugate_gradient, a, rand(6), also=[(a, rand(6) * 0), (a * 0 + torch.eye(6), rand(6))])
+
+
+def halves(x):
+    x = x * 1
+    while True:
+        x = torch.sin(x) * 0.6
+        if x.abs().max().item() < 0.01:
+            break
+    return x
+
+
+def stops_early(xs, limit):
+    total, seen = xs[0] * 0, []
+    for t, x in enumerate(xs):  # noqa: B007
+        total = total + x.abs()
+        seen.append(total * 2)
+        if total.sum() > limit:
+            break
+    else:
+        total = -total
+    return total * t, torch.stack(seen)
+
+
+def skips(xs, limit):
+    total, count = xs[0] * 0, 0
+    for t in range(len(xs)):
+        if xs[t].sum() < 0 or t % 5 == 0:
+            continue
+        total, count = total + xs[t] * limit, count + 1
+    return total, count
+
+
+def test_break_and_continue():
+    keeps("loop", halves, rand(4), also=[(rand(4) / 1000,)])
+    limits = [(rand(10, 3), torch.tensor(limit)) for limit in (9.0, 0.0, 1e3)]
+    keeps("branch loop", stops_early, *limits[0], also=limits[1:])
+    keeps("branch loop", skips, rand(70, 3), torch.tensor(2.0))
+
+
+def test_gradients_of_loops_that_end_on_data():
+    same_gradients(halves, rand(4, grad=True))
+    same_gradients(stops_early, rand(10, 3, grad=True), torch.tensor(9.0), kinds="branch loop")
+
+
+def chooses(x, w):
+    if x.sum() > 0 and (x > -5).all():
+        y, scale = x @ w, 2
+    elif x.sum().item() < -100:
+        return x * w.sum(), 0
+    else:
+        y, scale = x.sin() * w[0], 3
+    return y * scale + (x.cos() if y.mean() > 0 else x * 3), scale
+
+
+def test_branches():
+    x, w = rand(2, 3).abs(), rand(3, 3)
+    keeps("branch", chooses, x, w, also=[(-x, w), (-1000 * x, w)])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_gradients_of_a_branch(sign):
+    def function(x, w):
+        return (x @ w).tanh() if x.sum() > 0 else x.exp() * w[0]
+
+    same_gradients(function, (rand(2, 3).abs() * sign).requires_grad_(), rand(3, 3, grad=True), kinds="branch")
+
+
+def test_only_the_way_taken_runs():
+    def function(x, index):
+        if index.max() < len(x):
+            return x[index] + torch.rand(2)
+        return x[:2] * 2
+
+    keeps("branch", function, rand(3), torch.tensor([0, 2]), also=[(rand(3), torch.tensor([0, 9]))])
+
+
+def test_experts_without_tokens():
+    def mixture(x, weights, chosen):
+        out = torch.zeros_like(x)
+        for expert in range(3):
+            (tokens,) = torch.where(chosen == expert)
+            if tokens.numel() == 0:
+                continue
+            out.index_add_(0, tokens, x[tokens] @ weights[expert])
+        return out
+
+    x, weights = rand(4, 3), rand(3, 3, 3)
+    keeps("branch", mixture, x, weights, torch.tensor([0, 2, 2, 0]), also=[(x, weights, torch.tensor([1, 1, 0, 2]))])
+
+
+def test_a_way_that_raises():
+    def function(x):
+        if x.isnan().any():
+            raise ValueError(f"NaN in {x.shape}")
+        return x * 2
+
+    run = keeps("", function, rand(3))
+    assert isinstance(run.check(rand(3) * torch.nan), ValueError)
+
+
+def test_a_failure_on_a_late_trip_leaves_the_earlier_trips_done_once():
+    def function(counts, indices):
+        for t in range(len(indices)):
+            counts[indices[t : t + 1]] += torch.rand(1)
+        return counts.sum()
+
+    indices = torch.arange(400) % 5
+    run = keeps("loop", function, torch.zeros(5), indices)
+    assert isinstance(run.check(torch.zeros(5), indices.index_fill(0, torch.tensor(300), 9)), IndexError)
+
+
+def may_return_its_argument(x, xs):
+    if x.sum() > 0:
+        x = x * 2
+    return x
+
+
+def writes_to_either(x, xs):
+    y = x * 2 if x.sum() > 0 else x
+    y += 1
+    return x * 1
+
+
+def compares_identity(x, xs):
+    y = x * 2 if x.sum() > 0 else x
+    return x + (y is x)
+
+
+def keeps_the_last_row(x, xs):
+    for row in xs:
+        x = x + row
+    row += 1
+    return x
+
+
+def returns_the_list(x, xs):
+    return [x + row for row in xs]
+
+
+def appends_one_tensor(x, xs):
+    outs = []
+    for row in xs:
+        x += row
+        outs.append(x)
+    return torch.stack(outs)
+
+
+def counts_its_list(x, xs):
+    outs = []
+    for row in xs:
+        outs.append(row * len(outs))
+    return torch.stack(outs)
+
+
+def advances_another_iterator(x, xs):
+    scales = iter([1, 2, 3] * 30)
+    for row in xs:
+        x = x + row * next(scales)
+    return x
+
+
+def outgrows_64_bits(x, xs):
+    n = 1
+    for row in xs:
+        x, n = x + row, n * 3
+    return x, n
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        may_return_its_argument,
+        writes_to_either,
+        compares_identity,
+        keeps_the_last_row,
+        returns_the_list,
+        appends_one_tensor,
+        counts_its_list,
+        advances_another_iterator,
+        outgrows_64_bits,
+    ],
+)
+def test_what_a_region_cannot_hold_is_traced_without_one(function):
+    run = Differential(function, backend="aten")
+    for sign in (1, -1):
+        run.check(rand(3).abs() * sign, rand(66, 3))
+    assert regions_of(run.jitted) == []
+
+
+def test_a_weight_that_only_the_other_way_uses_gets_no_gradient():
+    def function(x, w):
+        return x @ w if x.sum() > 0 else x * 2
+
+    same_gradients(function, (-rand(2, 3).abs()).requires_grad_(), rand(3, 3, grad=True), kinds="")
+
+
+def test_a_weight_that_only_an_unused_result_needs_gets_no_gradient():
+    def function(xs, w):
+        h, outs = xs[0], []
+        for x in xs:
+            h = torch.tanh(h + x)
+            outs.append(((h @ w) * 0).sqrt())
+        return h, torch.stack(outs)
+
+    same_gradients(function, rand(70, 2, 3, grad=True), rand(3, 3, grad=True), unused=[1])
+
+
+def test_other_backends_get_no_regions():
+    run = Differential(over_rows, backend=lambda module, inputs: module.forward)
+    run.check(rand(70, 2, 3), rand(3, 3))
+    assert regions_of(run.jitted) == []
