@@ -49,6 +49,13 @@ def _all_or_zeros(addresses: list[int | None]) -> list[int]:
 
 
 @functools.cache
+def lapack_routines() -> dict[str, int]:
+    """The addresses of those that eager factors matrices with, or none if this build of torch hides one."""
+    found = {name: _address(_torch_library(), name) for name in ("sgetrf_", "dgetrf_", "spotrf_", "dpotrf_")}
+    return {name: address for name, address in found.items() if address and all(found.values())}
+
+
+@functools.cache
 def _openmp_library() -> ctypes.CDLL | None:
     """The runtime whose thread count is torch's. A preloaded one takes the place of the one that torch comes with."""
     threads = torch.get_num_threads()

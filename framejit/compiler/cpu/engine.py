@@ -12,6 +12,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from framejit.compiler.cpu.target import Machine
+from framejit.torch_internals.native import lapack_routines
 
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
@@ -72,6 +73,9 @@ class LoadedCode:
         parts = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process().export_symbol(name)
         for routine_name, routine in routines.items():
             parts.import_symbol(routine_name, routine.address)
+        for routine_name, address in lapack_routines().items():
+            if routine_name.encode() in object_code:
+                parts.import_symbol(routine_name, address)
         number = next(_library_numbers)
         linker = _linker(number // _LIBRARIES_PER_LINKER)
         library = parts.link(linker, f"library{number}")

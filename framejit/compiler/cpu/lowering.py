@@ -9,6 +9,7 @@ from framejit.compiler.cpu.attention import lowering as attention
 from framejit.compiler.cpu.attention import written_out
 from framejit.compiler.cpu.convolution import lowering as convolution
 from framejit.compiler.cpu.convolution import padding
+from framejit.compiler.cpu.linalg import lowering as linalg
 from framejit.compiler.cpu.matmul import lowering as matmul
 from framejit.compiler.cpu.matmul import narrow_lowering
 from framejit.compiler.cpu.sorting import lowering as sorting
@@ -23,6 +24,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "_weight_int4pack_mm_for_cpu": matmul.multiply_by_int4,
     "sort sort.stable": sorting.sort,
     "topk": sorting.topk,
+    **linalg.BY_NAME,
     "convolution": convolution.convolution,
     "convolution_backward": convolution.convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": attention.flash_attention,

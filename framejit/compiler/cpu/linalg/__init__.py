@@ -1,0 +1,1 @@
+"""Factors and solves small matrices, a vector of them at a time."""
