@@ -374,6 +374,7 @@ CUSTOM = Facts(draws=True)
 NAMESPACES = {
     "_c10d_functional": Facts(),
     "c10d": Facts(irreversible=True),
+    "framejit_held": Facts(),
     "prim": Facts(),
     "prims": Facts(),
     "profiler": Facts(irreversible=True),

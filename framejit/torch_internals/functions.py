@@ -40,6 +40,7 @@ GROUP_QUESTIONS = {
 COLLECTIVES = "_c10d_functional"  # the start of their namespaces
 COLLECTIVES_FILE = "_functional_collectives.py"
 
+sparse_mm = _C._sparse._sparse_mm
 group_tensors = _C._group_tensors_by_device_and_dtype
 qualified_name = _get_qualified_name
 

@@ -39,7 +39,6 @@ from framejit.variables import (
     Constant,
     DictValue,
     Object,
-    SubclassValue,
     TensorValue,
     TupleValue,
     Value,
@@ -176,7 +175,7 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
         if slot is not ABSENT:
             note_field_read(tx, owner, descriptor)
         return slot
-    is_overridden = defined_in is TensorBase and (tx.sees_modes or isinstance(owner, SubclassValue))
+    is_overridden = defined_in is TensorBase and (tx.sees_modes or not isinstance(owner, TensorValue))
     if is_overridden and (found := TORCH_RULES.intercept(tx, descriptor.__get__, [owner], {})):
         return found
     if name in owner.fields:

@@ -22,7 +22,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import subclasses
+from framejit.tracer.torch_rules import held_objects, subclasses
 from framejit.tracer.torch_rules.operators import is_operator
 from framejit.variables import (
     ABSENT,
@@ -64,16 +64,23 @@ def _parts(tx: Tracer, values: Sequence[Value]) -> Iterator[Value]:
 
 
 def intercept(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value | None:
-    """The result of a call of one of torch's functions, if a mode or a subclass has a say in it."""
+    """The result of a call of one of torch's functions, if a mode is active or an argument is unusual."""
     is_getter = type(real) is types.MethodWrapperType
-    if not (is_getter or is_operator(real) or functions.registered_operator(real) is not None):
+    if not (
+        is_getter or is_operator(real) or real is functions.sparse_mm or functions.registered_operator(real) is not None
+    ):
         if real is torch.autograd.grad and tx.sees_modes:
             raise breaks.TORCH_STATE("a torch function mode")
         if not (tx.sees_modes and any(real is function for function in _ALSO_SEEN_BY_MODES)):
             return None
-    special = [tx.realize(part) for part in _parts(tx, [*args, *kwargs.values()]) if _is_special(part.type)]
-    if not (special or tx.sees_modes) or real in subclasses.CONSTRUCTORS:
+    parts = [*_parts(tx, [*args, *kwargs.values()])]
+    special = [tx.realize(part) for part in parts if _is_special(part.type)]
+    if real in subclasses.CONSTRUCTORS:
         return None
+    if not (special or tx.sees_modes):
+        candidates = (tx.realize(part) for part in parts if part.type in held_objects.HELD_TYPES)
+        held: list[Any] = [*filter(held_objects.is_held, candidates)]
+        return held_objects.call(tx, real, args, kwargs, held) if held else None
     if tx.graph.derivatives.levels.kinds:
         raise breaks.TORCH_STATE("a torch.func transform around a subclass or mode")
     overriding = [value for value in special if _overrides(tx, value)]

@@ -30,14 +30,14 @@ def _size(tx: Tracer, tensor: TensorValue, dim: int) -> Value:
     return tx.graph.number(size, recipe=(TensorBase.size, (tensor, Constant(dim))))
 
 
-def _shape(tx: Tracer, tensor: TensorValue) -> Value:
+def shape_of(tx: Tracer, tensor: TensorValue) -> Value:
     return tx.new_tuple([_size(tx, tensor, dim) for dim in range(tx.graph.example(tensor).dim())], torch.Size)
 
 
 def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
     name = descriptor.__name__
     if name == "shape":
-        return _shape(tx, tensor)
+        return shape_of(tx, tensor)
     if name == "nbytes":
         count = call_operator(tx, TensorBase.numel, [tensor], {})
         return scalars.compute(tx, operator.mul, count, Constant(tx.graph.example(tensor).itemsize))
@@ -83,7 +83,7 @@ def _size_method(tx: Tracer, tensor: Value, /, dim: Value = ABSENT) -> Value | N
     if not isinstance(tensor, TensorValue):
         return None
     if dim is ABSENT:
-        return _shape(tx, tensor)
+        return shape_of(tx, tensor)
     rank = tx.graph.example(tensor).dim()
     position = constants.unwrap(tx, dim) if dim.type is int else rank
     return _size(tx, tensor, position % rank) if -rank <= position < rank else None
