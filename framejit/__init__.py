@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from framejit.api import jit as jit
     from framejit.api import mark_dynamic as mark_dynamic
     from framejit.api import reset as reset
+    from framejit.api import set_on_miss as set_on_miss
     from framejit.api import stats as stats
+    from framejit.api import wait as wait
     from framejit.backends import list_backends as list_backends
     from framejit.backends import register_backend as register_backend
     from framejit.cache_archive import load_cache as load_cache
@@ -30,16 +32,24 @@ if TYPE_CHECKING:
     from framejit.support.errors import FramejitWarning as FramejitWarning
     from framejit.support.errors import GraphBreakError as GraphBreakError
     from framejit.support.errors import InternalError as InternalError
+    from framejit.support.errors import NotCompiledError as NotCompiledError
     from framejit.support.errors import VerificationError as VerificationError
 
 # Each name is imported when it is first used, so that importing framejit costs next to nothing.
 _NAMES_BY_MODULE = {
-    "api": ("disable", "jit", "mark_dynamic", "reset", "stats"),
+    "api": ("disable", "jit", "mark_dynamic", "reset", "set_on_miss", "stats", "wait"),
     "backends": ("list_backends", "register_backend"),
     "inspection": ("bench", "explain", "profile", "report"),
     "module": ("OptimizedModule",),
     "cache_archive": ("load_cache", "save_cache"),
-    "support.errors": ("FramejitError", "FramejitWarning", "GraphBreakError", "InternalError", "VerificationError"),
+    "support.errors": (
+        "FramejitError",
+        "FramejitWarning",
+        "GraphBreakError",
+        "InternalError",
+        "NotCompiledError",
+        "VerificationError",
+    ),
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

@@ -6,12 +6,14 @@ import functools
 import operator
 import types
 from collections.abc import Callable
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, TypedDict, TypeVar, Unpack, get_args, overload
 
 import torch
 
 from framejit import jitted, sessions
 from framejit.backends import native, resolve_backend
+from framejit.frames.limits import MOST_VERSIONS
+from framejit.frames.options import OnMiss
 from framejit.module import OptimizedModule, wrap_module
 from framejit.sessions import Request, Session
 from framejit.support import marks
@@ -30,6 +32,8 @@ class JitOptions(TypedDict, total=False):
     dynamic: bool | None
     verify: bool
     cuda_graphs: bool
+    on_miss: OnMiss
+    max_versions: int | None
 
 
 @overload
@@ -44,6 +48,8 @@ def jit(
     dynamic: bool | None = None,
     verify: bool = False,
     cuda_graphs: bool = False,
+    on_miss: OnMiss = "compile",
+    max_versions: int | None = None,
 ) -> Any:
     """Compile a function, method, `nn.Module` or other callable as it is called. Without a target, give a decorator.
 
@@ -52,6 +58,9 @@ def jit(
     dynamic: None makes a size or number symbolic once it changes; True does so from the start; False never does.
     verify: check each new graph against eager, and raise `VerificationError` if they differ.
     cuda_graphs: replay static graphs on CUDA tensors as CUDA graphs.
+    on_miss: what a call with no compiled version does. "compile" waits for one. "background" runs in CPython while
+        another thread compiles. "eager" runs in CPython and compiles nothing. "raise" raises `NotCompiledError`.
+    max_versions: the most versions of one stretch of code. None allows more, the more of them are used again.
     """
     flags = {"fullgraph": fullgraph, "dynamic": dynamic, "verify": verify, "cuda_graphs": cuda_graphs}
     for name, value in flags.items():
@@ -59,9 +68,20 @@ def jit(
             raise TypeError(f"{name} must be True or False{', or None' * (name == 'dynamic')}, not {value!r}")
     if cuda_graphs and backend != "native":
         raise ValueError("cuda_graphs is an option of the native backend: use backends.native(cuda_graphs=True)")
+    _check_on_miss(on_miss)
+    if max_versions is not None and type(max_versions) is not int:
+        raise TypeError(f"max_versions must be an int or None, not {max_versions!r}")
+    if max_versions is not None and not 1 <= max_versions <= MOST_VERSIONS:
+        raise ValueError(f"max_versions must be between 1 and {MOST_VERSIONS}, not {max_versions}")
     resolve_backend(backend)  # an unknown name is an error now, not at the first call
-    request = Request(_native_with_cuda_graphs() if cuda_graphs else backend, fullgraph, dynamic, verify)
+    backend = _native_with_cuda_graphs() if cuda_graphs else backend
+    request = Request(backend, fullgraph, dynamic, verify, on_miss, max_versions)
     return functools.partial(_jit, request=request) if target is _NO_TARGET else _jit(target, request)
+
+
+def _check_on_miss(on_miss: object) -> None:
+    if not isinstance(on_miss, str) or on_miss not in get_args(OnMiss):
+        raise ValueError(f"on_miss must be one of {', '.join(map(repr, get_args(OnMiss)))}, not {on_miss!r}")
 
 
 @functools.cache
@@ -132,6 +152,20 @@ def mark_dynamic(x: torch.Tensor, dim: int) -> None:
     if not -x.ndim <= operator.index(dim) < x.ndim:
         raise IndexError(f"dimension {dim} is out of range for a tensor with {x.ndim} dimensions")
     vars(x)[marks.DYNAMIC_DIMS] = tuple(sorted({*dynamo.dynamic_dims(x), dim % x.ndim}))
+
+
+def set_on_miss(target: Callable[..., Any], on_miss: OnMiss) -> None:
+    """Change what a jitted callable does with a call that has no compiled version, as after a warm-up."""
+    _check_on_miss(on_miss)
+    require_session(target, "set_on_miss").set_on_miss(on_miss)
+
+
+def wait(target: Callable[..., Any], timeout: float | None = None) -> bool:
+    """Wait until the background has compiled what this callable's calls so far have missed.
+
+    Gives False if `timeout` seconds pass first. Raises what the compile would have raised in the call itself.
+    """
+    return require_session(target, "wait").runner.wait(timeout)
 
 
 def stats(target: Callable[..., Any] | None = None) -> Counters:

@@ -36,7 +36,7 @@ def explain(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     plain, request = api.unwrap(target, "explain"), _request_of(target)
     census = Census(name_of(plain))
     backend = census.counting(resolve_backend(request.backend))
-    session = Session(plain, dataclasses.replace(request, backend=backend, fullgraph=False), census)
+    session = Session(plain, dataclasses.replace(request, backend=backend, fullgraph=False, on_miss="compile"), census)
     with census.taking():
         _compile_afresh(plain, session)(*args, **kwargs)
     counted = Report.of(census, session.counters(), census.compiled_operators, census.eager_operators)

@@ -11,24 +11,25 @@ from typing import Any, Self
 
 import torch
 
-from framejit import jitted, sessions
+from framejit import jitted, methods, sessions
 from framejit.sessions import Request, Session
 from framejit.support import marks
 
-_SLOTS = ("_framejit_original", "_framejit_session", "_framejit_call", "_framejit_forward")
+_SLOTS = ("_framejit_original", "_framejit_session", "_framejit_call", "_framejit_forward", "_framejit_reach")
 
 
 class OptimizedModule(torch.nn.Module):
     """A module whose calls are compiled. It is the original in all else: both have one `__dict__`.
 
     Its type is a subclass of the original's, so methods that call `self(...)` or `self.forward(...)` reach compiled
-    code. That code, and the hooks, get the original as their module.
+    code. That code, and the hooks, get the original as their module. Its methods also compile the modules they call.
     """
 
     _framejit_original: torch.nn.Module
     _framejit_session: Session | None  # None if it comes from `disable`
     _framejit_call: Callable[..., Any]
     _framejit_forward: Any
+    _framejit_reach: Callable[..., Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(self)(...)` and class methods make plain modules."""
@@ -77,7 +78,10 @@ class OptimizedModule(torch.nn.Module):
         return hash(self._framejit_original)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._framejit_original, name)
+        found = getattr(self._framejit_original, name)
+        if type(found) is types.MethodType and isinstance(found.__self__, torch.nn.Module):
+            return methods.borrowed(self._framejit_reach, found)  # PEFT's wrappers pass on those of their model
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("forward", "__class__"):
@@ -116,6 +120,7 @@ def _wrapper_type(base: type) -> type:
         return known
     namespace = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     namespace |= {name: _forwarded(name) for name in _slots_of(base)} | {"__slots__": _SLOTS}
+    namespace |= methods.stand_ins(base, OptimizedModule)
     if issubclass(base, torch.fx.GraphModule):  # it puts code in the type of its `self`
         namespace["recompile"] = _forwarded("recompile")
     made: type = _wrapper_metaclass(type(base))(base.__name__, (OptimizedModule, base), namespace)
@@ -178,7 +183,7 @@ def wrap_module(original: torch.nn.Module, request: Request | None) -> Optimized
         raise TypeError(f"{problem}; wrap its forward instead, as in module.forward = framejit.jit(module.forward)")
     session = None if request is None else sessions.find(original, request)
     wrapper: OptimizedModule = object.__new__(_wrapper_type(type(original)))
-    values = (original, session, _wrap(original, session), _wrap(original.forward, session))
+    values = (original, session, _wrap(original, session), _wrap(original.forward, session), methods.reach(session))
     for name, value in zip(("__dict__", *_SLOTS), (vars(original), *values), strict=True):
         object.__setattr__(wrapper, name, value)
     return wrapper

@@ -17,7 +17,8 @@ from typing import Any
 
 from framejit.backends import resolve_backend
 from framejit.frames import hook
-from framejit.frames.options import Options
+from framejit.frames.background import worker
+from framejit.frames.options import OnMiss, Options
 from framejit.frames.runner import Runner
 from framejit.guards.program import SegmentCache
 from framejit.support import marks, settings
@@ -38,6 +39,8 @@ class Request:
     fullgraph: bool = False
     dynamic: bool | None = None
     verify: bool = False
+    on_miss: OnMiss = "compile"
+    max_versions: int | None = None
 
 
 class Session:
@@ -49,8 +52,11 @@ class Session:
             from framejit.diagnostics.verify import supervised
 
             backend = supervised(backend, verify=request.verify)
-        self.runner = Runner(Options(backend, request.fullgraph, request.dynamic), self.record)
+        self.runner = Runner(
+            Options(backend, request.fullgraph, request.dynamic, request.on_miss, request.max_versions), self.record
+        )
         self.finish = self.runner.finish
+        self.key: Hashable = None
         self.owners: list[weakref.ref[Any]] = []
         self.is_quiet = dynamo.is_disabled(target)
         self._why_nothing = " Generator and async functions run in CPython." * _is_resumable(target)
@@ -60,17 +66,23 @@ class Session:
             collected.append(self)
 
     def entry(self, code: types.CodeType) -> SegmentCache | None:
-        return None if _suspensions or settings.is_disabled() else self.runner.entry(code)
+        return self.runner.entry(code) if is_enabled() else None
 
     def after_first_call(self) -> None:
         was_quiet, self.is_quiet = self.is_quiet, True
-        if was_quiet or self.record.counters.graphs or _suspensions or settings.is_disabled():
+        if was_quiet or self.record.counters.graphs or not is_enabled() or self.runner.on_miss != "compile":
             return
         cause = next((f"\n{cause}" for cause in self.record.breaks), self._why_nothing)
         message = f"framejit compiled nothing in the first call of {self.record.name}.{cause}"
         caller = sys._getframe().f_back
         is_through_module = caller is not None and caller.f_globals.get("__package__") == __package__
         warnings.warn(message, FramejitWarning, stacklevel=3 if is_through_module else 2)
+
+    def set_on_miss(self, on_miss: OnMiss) -> None:
+        """It no longer has the options that it is found by, so a later `jit` starts afresh."""
+        self.runner.on_miss = on_miss
+        if _by_key.get(self.key) is self:
+            _forgetter(self.key)(None)
 
     def counters(self) -> Counters:
         return dataclasses.replace(self.record.counters, cache_hits=self.runner.cache_hits - self._hits_at_reset)
@@ -90,6 +102,10 @@ _by_key: weakref.WeakValueDictionary[Hashable, Session] = weakref.WeakValueDicti
 _recent: OrderedDict[Hashable, Session] = OrderedDict()
 _collectors: list[list[Session]] = []
 _suspensions: list[None] = []
+
+
+def is_enabled() -> bool:
+    return not (_suspensions or settings.is_disabled())
 
 
 def name_of(target: Any) -> str:
@@ -137,10 +153,11 @@ def find(target: Callable[..., Any], request: Request) -> Session:
     if not all(type(owner).__weakrefoffset__ for owner in owners):
         return Session(target, request)
     backend = resolve_backend(request.backend)
-    key = (id(backend.compile_fn), request.fullgraph, request.dynamic, request.verify, *map(id, owners))
+    key = (id(backend.compile_fn), dataclasses.replace(request, backend=""), *map(id, owners))
     session = _by_key.get(key)
     if session is None:
         session = _by_key[key] = Session(target, request)
+        session.key = key
         session.owners = [weakref.ref(owner, _forgetter(key)) for owner in owners]
     _recent.pop(key, None)
     _recent[key] = session
@@ -183,6 +200,7 @@ def totals() -> Counters:
 
 
 def reset_all() -> None:
+    worker.cancel()
     for session in _live_sessions():
         session.reset()
     _recent.clear()

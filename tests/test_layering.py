@@ -16,6 +16,7 @@ TOP = [
     "inspection",
     "api",
     "module",
+    "methods",
     "jitted",
     "sessions",
     "diagnostics",

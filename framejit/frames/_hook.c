@@ -13,6 +13,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "frames/pacing.h"
 #include "support/signals.h"
 
 #if PY_VERSION_HEX >= 0x030E0000
@@ -50,7 +51,7 @@
 #endif
 
 /* Given by hook.py. */
-static PyObject *run_original, *opaque_files, *dynamo_callback;
+static PyObject *run_original, *opaque_files, *dynamo_callback, *module_entries[2];
 static PyTypeObject *suspension_type, *failure_type;
 
 static PyObject *name_entry, *name_finish, *name_after_first_call, *name_at;
@@ -102,6 +103,7 @@ typedef struct {
     PyObject *function; /* without a cache, its next frame is the only one that is not wanted */
     int depth;
     const void *greenlet; /* whose frames are wanted, if there is no cache */
+    bool wants_modules;   /* and no other frames */
 } Watch;
 
 static _Thread_local Watch watch;
@@ -173,6 +175,7 @@ static Watch swap_watch(Watch next)
 static void forget_other_threads(void)
 {
     watching_threads = watch.runner != NULL;
+    running_calls = hurrying_threads = 0;
 }
 
 /* Whether torch.compile is waiting for this thread's frames; it would take framejit's own for the user's. */
@@ -284,24 +287,31 @@ static bool is_opaque(PyCodeObject *code)
     return false;
 }
 
+static PyObject *evaluate_unwatched(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing)
+{
+    Watch paused = swap_watch((Watch){0});
+    PyObject *result = _PyEval_EvalFrameDefault(thread, frame, throwing);
+    restore_watch(paused);
+    return result;
+}
+
 static PyObject *evaluate_watched_frame(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing)
 {
     PyCodeObject *code = FRAME_CODE(frame);
     /* A module's body is an import: it runs once, and so does what it calls. */
     bool is_body = !(code->co_flags & CO_OPTIMIZED);
-    if (is_body || watch.depth >= MAX_WATCHED_DEPTH || stack_is_below(2) || is_opaque(code)) {
-        Watch paused = swap_watch((Watch){0});
-        PyObject *result = _PyEval_EvalFrameDefault(thread, frame, throwing);
-        restore_watch(paused);
-        return result;
-    }
+    if (is_body || watch.depth >= MAX_WATCHED_DEPTH || stack_is_below(2) || is_opaque(code))
+        return evaluate_unwatched(thread, frame, throwing);
+    bool is_wanted = !watch.wants_modules || code->co_name == module_entries[0] || code->co_name == module_entries[1];
     if (FRAME_FUNCTION(frame) == watch.function) {
         Py_CLEAR(watch.function);
-    } else if (!throwing && is_plain_function_code(code)) {
+    } else if (is_wanted && !throwing && is_plain_function_code(code)) {
         PyObject *result = offer_frame(frame);
         if (result != run_original)
             return replace_frame(thread, frame, result);
         Py_DECREF(result);
+        if (watch.wants_modules) /* its submodules are no calls of their own */
+            return evaluate_unwatched(thread, frame, throwing);
     }
     watch.depth++;
     PyObject *result = _PyEval_EvalFrameDefault(thread, frame, throwing);
@@ -436,6 +446,7 @@ static PyObject *entry_call(PyObject *object, PyObject *const *arguments, size_t
     Entry *self = (Entry *)object;
     bool is_first_call = !self->has_been_called, is_watched = watching_threads && watch.runner;
     self->has_been_called = true;
+    running_calls++, started_calls++;
     Watch paused = is_watched ? swap_watch((Watch){0}) : (Watch){0};
     PyObject *result = (self->first ? entry_run_with_first : entry_run)(self, arguments,
                                                                        PyVectorcall_NARGS(flagged_count), keywords);
@@ -445,6 +456,7 @@ static PyObject *entry_call(PyObject *object, PyObject *const *arguments, size_t
             Py_CLEAR(result);
         Py_XDECREF(none);
     }
+    running_calls--;
     if (is_watched)
         restore_watch(paused);
     return result;
@@ -519,6 +531,21 @@ static PyObject *call_intercepting(PyObject *module, PyObject *const *arguments,
     return result;
 }
 
+static PyObject *call_reaching_modules(PyObject *module, PyObject *const *arguments, Py_ssize_t count, PyObject *names)
+{
+    if (count < 2)
+        return PyErr_Format(PyExc_TypeError, "call_reaching_modules takes a runner and a function");
+    /* Inside a call that breaks the graph, every frame is wanted already. */
+    if ((watch.runner && !watch.wants_modules && !is_foreign(&watch)) || stack_is_below(2) || dynamo_is_watching())
+        return PyObject_Vectorcall(arguments[1], arguments + 2, count - 2, names);
+    Watch earlier = swap_watch((Watch){Py_NewRef(arguments[0]), .greenlet = current_greenlet(), .wants_modules = true});
+    running_calls++;
+    PyObject *result = PyObject_Vectorcall(arguments[1], arguments + 2, count - 2, names);
+    running_calls--;
+    restore_watch(earlier);
+    return result;
+}
+
 static PyObject *call_users(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 {
     if (count < 1)
@@ -546,8 +573,9 @@ static PyObject *is_installed(PyObject *module, PyObject *unused)
 
 static PyObject *configure(PyObject *module, PyObject *arguments)
 {
-    if (!PyArg_ParseTuple(arguments, "OO!O!O!O", &run_original, &PyType_Type, &suspension_type, &PyType_Type,
-                          &failure_type, &PyTuple_Type, &opaque_files, &dynamo_callback))
+    if (!PyArg_ParseTuple(arguments, "OO!O!O!O(UU)", &run_original, &PyType_Type, &suspension_type, &PyType_Type,
+                          &failure_type, &PyTuple_Type, &opaque_files, &dynamo_callback, module_entries,
+                          module_entries + 1))
         return NULL;
     Py_INCREF(arguments); /* kept for good */
     Py_RETURN_NONE;
@@ -559,6 +587,10 @@ static PyModuleDef module_definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"call_intercepting", (void *)call_intercepting, METH_FASTCALL},
                                  {"call_users", (void *)call_users, METH_FASTCALL},
+                                 {"call_reaching_modules", (void *)call_reaching_modules,
+                                  METH_FASTCALL | METH_KEYWORDS},
+                                 {"give_way", give_way, METH_O},
+                                 {"hurrying", hurrying, METH_O},
                                  {"forget_caches", forget_caches, METH_NOARGS},
                                  {"is_installed", is_installed, METH_NOARGS},
                                  {"configure", configure, METH_VARARGS},

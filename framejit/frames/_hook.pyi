@@ -16,6 +16,15 @@ class Entry:
 def call_intercepting(runner: Any, function: Callable[..., Any], /, *args: Any) -> Any:
     """Call `function`, and offer the frames that start meanwhile in this thread, but for its own, to the runner."""
 
+def call_reaching_modules(runner: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The same, but only the outermost frames with a name from `module_entries` are offered."""
+
+def give_way(is_on: bool, /) -> None:
+    """Make this thread rest while jitted calls are running."""
+
+def hurrying(function: Callable[[], Any], /) -> Any:
+    """Call `function`, which waits for that thread. Meanwhile it does not rest."""
+
 def call_users(function: Callable[..., Any], /, *args: Any) -> Any:
     """From the runner, call a piece of the user's code: signals get in, and the recursion limit is the user's again."""
 
@@ -29,5 +38,6 @@ def configure(
     failure: type,
     opaque_files: tuple[str, ...],
     dynamo_callback: Callable[[], Any],
+    module_entries: tuple[str, str],
     /,
 ) -> None: ...

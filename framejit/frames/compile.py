@@ -17,7 +17,7 @@ from framejit.backends.registry import is_bundled, resolve_backend
 from framejit.frames.hook import Failure
 from framejit.frames.recovery import Draws, Recovery, noticing_writes
 from framejit.guards import torch_state
-from framejit.guards.kinds import Guard, MemoryOverlapIs
+from framejit.guards.kinds import Guard, MemoryOverlapIs, TensorMatches
 from framejit.guards.program import GuardProgram, memory_overlaps
 from framejit.support import interrupts
 from framejit.support.backend_contract import Backend, CannotUndo, CompiledGraph
@@ -74,6 +74,8 @@ def _compile_graph(
     module.meta.update(shapes=graph.shapes, record=record, needs_transaction=graph.needs_transaction)
     inputs = list(graph.inputs.values())
     reals = [value.hint if isinstance(value, Scalar) else value.real for value in inputs]
+    if segment.tx.copies is not None:
+        reals = [_as_guarded(segment, value, real) for value, real in zip(inputs, reals, strict=True)]
     overlap = _overlap_guard(list(graph.written_inputs), inputs)
     if overlap is not None:
         guards.append(overlap)
@@ -105,6 +107,14 @@ def _compile_graph(
         "except BaseException as error:",
         f"    return {code.constant(Failure)}({code.constant(functools.partial(on_failure, recovery))}, error)",
     ]
+
+
+def _as_guarded(segment: Segment, value: TensorValue | Scalar, real: Any) -> Any:
+    """Calls go on during a compile in the background, and may freeze or thaw a leaf."""
+    guard = segment.tx.guards.get((value.source, TensorMatches))
+    if not isinstance(guard, TensorMatches) or not real.is_leaf or (real.is_inference() and guard.requires_grad):
+        return real
+    return real.detach().requires_grad_(guard.requires_grad)
 
 
 def _call_backend(backend: Backend, module: GraphModule, inputs: list[Any]) -> CompiledGraph:

@@ -10,13 +10,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
+import torch
+
 from framejit.frames import _hook
-from framejit.frames._hook import Entry, call_intercepting, call_users, forget_caches
+from framejit.frames._hook import Entry, call_intercepting, call_reaching_modules, call_users, forget_caches, hurrying
 from framejit.support import marks
 from framejit.support.marks import RUN_ORIGINAL
 from framejit.torch_internals import dynamo
 
-__all__ = ["RUN_ORIGINAL", "Entry", "Failure", "Suspension", "call_intercepting", "call_users", "forget_caches"]
+__all__ = [
+    "RUN_ORIGINAL",
+    "Entry",
+    "Failure",
+    "Suspension",
+    "call_intercepting",
+    "call_reaching_modules",
+    "call_users",
+    "forget_caches",
+    "hurrying",
+]
 
 
 class Suspension:
@@ -46,5 +58,6 @@ class Failure(Suspension):
 
 # Nothing is intercepted in or below a frame from these: disabled functions, torch.compile's machinery and imports.
 _OPAQUE_FILES = (marks.disabled.__code__.co_filename, dynamo.DIRECTORY, "<frozen importlib")
+_MODULE_ENTRIES = (torch.nn.Module.__call__.__code__.co_name, "forward")
 
-_hook.configure(RUN_ORIGINAL, Suspension, Failure, _OPAQUE_FILES, dynamo.frame_callback)
+_hook.configure(RUN_ORIGINAL, Suspension, Failure, _OPAQUE_FILES, dynamo.frame_callback, _MODULE_ENTRIES)

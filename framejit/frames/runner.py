@@ -1,4 +1,4 @@
-"""The segments of one jitted callable: compiling them on a miss, and the loop that runs one after another."""
+"""The segments of one jitted callable: where they start, and what happens when a call finds none."""
 
 from __future__ import annotations
 
@@ -8,29 +8,30 @@ import inspect
 import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from types import CodeType
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from types import CodeType, FunctionType
 from typing import Any
 
-from framejit.frames import trampoline
+import torch
+
+from framejit.frames import limits, loop, snapshot, trampoline
+from framejit.frames.background import Job, worker
 from framejit.frames.compile import compile_segment
-from framejit.frames.hook import RUN_ORIGINAL, Failure, Suspension, call_intercepting
+from framejit.frames.hook import RUN_ORIGINAL, Failure, hurrying
 from framejit.frames.options import Options
 from framejit.frames.recovery import Recovery, report_bug
-from framejit.frames.replay import Landing, Replay
-from framejit.frames.sites import Site
+from framejit.frames.sites import Call, Site
+from framejit.guards import torch_state
 from framejit.guards.program import GuardProgram, SegmentCache
 from framejit.support import cache, collector, interrupts, original_builtins, progress, settings
 from framejit.support.backend_contract import CannotUndo
-from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError
-from framejit.support.interrupts import deliver as deliver_signals
+from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError, NotCompiledError
 from framejit.support.records import Break, Location, Recompile, Record
 from framejit.torch_internals.autograd_state import has_saved_tensor_hooks_installed
 from framejit.torch_internals.native import is_out_of_memory
 from framejit.tracer import breaks
 from framejit.tracer.decoder import decode
-from framejit.tracer.exits import lines_in_blocks_ahead
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import Policy
@@ -38,12 +39,13 @@ from framejit.tracer.segment import Action, describe, stack_headroom, trace_segm
 
 globals()["__builtins__"] = original_builtins.BUILTINS
 
-RECOMPILE_LIMIT = 16  # live segments at one site
 SEGMENT_LIMIT = 2000  # compiles of one jitted callable, at all sites and over its whole life
 IDLE_WORK_LIMIT = 400_000  # instructions traced since the last graph, after which nothing more is compiled
 _SEGMENT_WORK = 1000  # what assembling a segment costs, in those units
 _LEAST_STACK, _AMPLE_STACK = 50, 700  # frames
-IDLE_LIMIT = 2000  # segments in a row without a graph, after which CPython finishes the frame
+_MODULE_CALL = torch.nn.Module.__call__.__code__
+
+Copies = dict[int, Any] | None
 
 _compile_lock = threading.RLock()
 
@@ -57,29 +59,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)  # the thread that held it does not exist there
 
 
-@dataclass(frozen=True)
-class _Stop:
-    site: Site
-    for_signals: Site  # where an exception that a signal handler raises at this point is thrown
-    action: Action
-    idle: bool  # the segment that stops here has no graph
-    complaint: Break | None  # raised if the frame finishes without an error of its own
-
-
-class _Paused(Suspension):
-    __slots__ = ("stop", "values")
-
-    def __init__(self, stop: _Stop, values: list[Any]) -> None:
-        self.stop = stop
-        self.values = values
-
-
 class _Callees:
     """What the hook asks about the functions that a breaking instruction calls."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self.finish = runner.finish
+        self.finish = functools.partial(loop.finish, self)
 
     def entry(self, code: CodeType) -> SegmentCache | None:
         # Checkpointing runs its function again in the backward pass, uncompiled, and must see the same saved tensors.
@@ -88,15 +73,36 @@ class _Callees:
         return self._runner.entry(code)
 
 
+class _Submodules:
+    """What the hook asks about the modules that a method of a jitted module calls."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.finish = runner.finish
+
+    def entry(self, code: CodeType) -> Callable[..., Any] | None:
+        return None if has_saved_tensor_hooks_installed() else self._call
+
+    def _call(self, function: FunctionType, /, *parameters: Any) -> Any:
+        if not (parameters and issubclass(type(parameters[0]), torch.nn.Module)):
+            return RUN_ORIGINAL
+        return self._runner.module_entry(function.__code__, type(parameters[0]))(function, *parameters)
+
+
 class Runner:
     def __init__(self, options: Options, record: Record) -> None:
         self.options = options
         self.record = record
-        self._sites: dict[Position, Site] = {}
-        self._intercept = (call_intercepting, (_Callees(self),))
+        self.on_miss = options.on_miss
+        self._sites: dict[Hashable, Site] = {}
+        self._background_errors: list[Exception] = []
+        self.finish = _Callees(self).finish
+        self.submodules = _Submodules(self)
         self.reset()
 
     def reset(self) -> None:
+        worker.cancel(self)
+        self._background_errors.clear()
         options, backend = self.options, self.options.backend
         self._policy = Policy(
             options.fullgraph, options.dynamic, backend.symbolic_sizes, backend.transactional, backend.regions
@@ -117,57 +123,20 @@ class Runner:
         with original_builtins.restored():
             return self._site((FramePosition(decode(code), 0, ()),)).cache
 
+    def module_entry(self, code: CodeType, kind: type) -> SegmentCache:
+        """All modules are called through the same code, but each type has versions of its own."""
+        if (site := self._sites.get((id(code), kind))) is None:
+            with original_builtins.restored():
+                position = (FramePosition(decode(code), 0, ()),)
+                site = self._sites.setdefault((id(code), kind), Site(position, self._site, self._on_miss))
+        return site.cache
+
     def _site(self, position: Position) -> Site:
         return self._sites.get(position) or self._sites.setdefault(position, Site(position, self._site, self._on_miss))
 
-    def finish(self, paused: _Paused | Failure) -> Any:
-        """Run a frame on from a pause. However many breaks follow, the stack gets no deeper."""
-        if isinstance(paused, Failure):
-            return paused.resolve(paused.take_error(), paused.values)
-        stop, values = paused.stop, paused.values
-        site: Site | None = stop.site
-        action, idle = stop.action, 0
-        while site is not None:
-            try:
-                deliver_signals()
-            except BaseException as error:
-                if (site := _throw(stop.for_signals if site is stop.site else site, values, error)) is None:
-                    raise
-                action = Action.TRACE
-            try:
-                if action is Action.TRACE:
-                    result = site.cache(*values) if idle < IDLE_LIMIT else RUN_ORIGINAL
-                    if type(result) is _Paused:
-                        stop, values[:] = result.stop, result.values
-                        site, action, idle = stop.site, stop.action, (idle + 1) * stop.idle
-                    elif result is RUN_ORIGINAL:
-                        action = Action.FINISH_FRAME
-                    elif type(result) is Failure:
-                        result.at(*values)
-                        values.clear()
-                        return result
-                    else:
-                        return result
-                    del result
-                elif action is Action.FINISH_FRAME:
-                    site, action, idle = site.finish_frame(values), Action.TRACE, 0
-                    if stop.complaint is not None:
-                        break
-                else:
-                    site = site.step(values, self._intercept if action is Action.STEP_INTO else None)
-                    action = Action.TRACE
-            except BaseException as error:
-                assert site is not None
-                site, action = _throw(site, values, error, action is Action.FINISH_FRAME), Action.TRACE
-                if site is None:
-                    raise
-        if stop.complaint is not None:
-            raise GraphBreakError(stop.complaint)
-        return values[-1]
-
     def _on_failure(self, site: Site, recovery: Recovery, error: BaseException, values: list[Any]) -> Any:
         try:
-            return _go_on(site, values, recovery.plan(error, functools.partial(self._retire, site)))
+            return loop.go_on(site, values, recovery.plan(error, functools.partial(self._retire, site)))
         finally:
             del error
 
@@ -181,40 +150,76 @@ class Runner:
             site.compiles = -1
 
     def _on_miss(self, site: Site, *slots: Any) -> Any:
+        if self.on_miss == "eager":
+            return RUN_ORIGINAL
+        if self.on_miss == "background":
+            self._raise_from_background()
+            self._submit(site, slots)
+            return RUN_ORIGINAL
+        # A version that waited for a first import or cache miss is replaced by design, so that is no miss.
+        if self.on_miss == "raise" and not any(source.function() for source in site.history.awaited):
+            raise NotCompiledError(self.record.name, _place(site, slots), _why_missed(site, slots, {}))
         lock = _compile_lock
-        interrupts.unheld(lock.acquire)
+        interrupts.unheld(hurrying, lock.acquire)
         try:
             found = site.cache.find(*slots)  # another thread may just have compiled it
-            if found is None and self._may_compile(site, slots):
-                found = self._compile(site, slots)
+            if found is None and self._may_compile(site, slots, {}):
+                with progress.compiling(self.record), collector.paused():
+                    found = self._compile(site, slots, None)
                 interrupts.safe_point()
         except Exception:
             raise
         except BaseException as error:
             carried = error.error if isinstance(error, interrupts.Interrupted) else error
-            return Failure(functools.partial(_after_interrupted_compile, site), carried)
+            return Failure(functools.partial(loop.after_interrupted_compile, site), carried)
         finally:
             lock.release()
         return RUN_ORIGINAL if found is None else found[0](*found[1])
 
-    def _may_compile(self, site: Site, slots: Sequence[Any]) -> bool:
-        if site.compiles < 0:
+    def _submit(self, site: Site, slots: Sequence[Any]) -> None:
+        if site.compiles < 0 or original_builtins.replaced() or (site.is_full and self._is_full(site)):
+            return
+        if worker.has_room(site, signature := snapshot.signature(slots)):
+            compile_later = functools.partial(self._compile_later, site, slots, snapshot.take(slots))
+            worker.submit(Job(self, site, signature, compile_later, self._background_errors.append))
+
+    def _compile_later(self, site: Site, slots: Sequence[Any], state: snapshot.Snapshot) -> None:
+        with _compile_lock:
+            is_known = any(program.progress(slots, state.copies) == 1 for program, _ in site.cache.entries)
+            if not is_known and self._may_compile(site, slots, state.copies):
+                self._compile(site, slots, state.copies)
+
+    def wait(self, timeout: float | None) -> bool:
+        is_done = worker.wait(self, timeout)
+        self._raise_from_background()
+        return is_done
+
+    def _raise_from_background(self) -> None:
+        if errors := list(self._background_errors):
+            self._background_errors.clear()
+            raise errors[0]
+
+    def _is_full(self, site: Site) -> bool:
+        has_budget = self._compiles < SEGMENT_LIMIT and self._idle_work < IDLE_WORK_LIMIT
+        return not has_budget or limits.is_full(site, self.options.max_versions)
+
+    def _may_compile(self, site: Site, slots: Sequence[Any], copies: dict[int, Any]) -> bool:
+        if site.compiles < 0 or (site.is_full and self._is_full(site)):
             return False
         if names := original_builtins.replaced():
             with original_builtins.restored():
                 self._give_up(breaks.REPLACED_BUILTIN(names[0]), site, slots)
             return False
-        reason = site.cache.entries[-1][0].explain(*slots) if site.cache.entries else ""
+        reason = _why_missed(site, slots, copies) if site.cache.entries else ""
         site.cache.prune()
-        # Segments of objects that have been freed count for less, but a stream of new objects must end too.
-        is_full = len(site.cache.entries) >= RECOMPILE_LIMIT or site.compiles >= 4 * RECOMPILE_LIMIT
-        if not is_full and self._compiles < SEGMENT_LIMIT and self._idle_work < IDLE_WORK_LIMIT:
+        if not self._is_full(site):
             if site.compiles:
                 self.record.add_recompile(Recompile(_place(site, slots), reason))
             return True
-        why = breaks.RECOMPILE_LIMIT(reason if is_full else "its many breaks leave little to compile")
+        has_many = limits.is_full(site, self.options.max_versions)
+        why = breaks.RECOMPILE_LIMIT(reason if has_many else "its many breaks leave little to compile")
         cause = self._give_up(why, site, slots)
-        site.compiles = -1
+        site.is_full = True
         self._warn_once(f"calls that miss run uncompiled.\n{cause}")
         return False
 
@@ -231,18 +236,22 @@ class Runner:
             self.record.add_break(cause)
         return cause
 
-    def _compile(self, site: Site, slots: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    def _compile(self, site: Site, slots: Sequence[Any], copies: Copies) -> Call | None:
+        """`copies` are given in the background, where the call that missed has already gone on."""
         if stack_headroom() < _LEAST_STACK:  # an overflow would pass for a graph break, and be remembered
             return None
         # Further in, so would a bad setting.
         settings.log_topics()
         cache.check()
+        switches = torch_state.snapshot().codes
         try:
-            with progress.compiling(self.record), interrupts.without_forks(), collector.paused():
+            with interrupts.without_forks():
                 built = None
                 with contextlib.suppress(CannotUndo):
-                    built = self._build(site, slots, self._policy)
-                program, function = built or self._build(site, slots, replace(self._policy, transactional=False))
+                    built = self._build(site, slots, self._policy, copies)
+                program, function = built or self._build(
+                    site, slots, replace(self._policy, transactional=False), copies
+                )
         except FramejitError:
             raise
         except RecursionError:
@@ -260,15 +269,19 @@ class Runner:
         if cause := next((cause for cause in self.record.breaks if cause.kind == breaks.KEEPS_CHANGING.name), None):
             last = "".join(f" ({recompile.reason})" for recompile in self.record.recompiles[-1:])
             self._warn_once(f"one line runs uncompiled{last}.\n{cause}")
+        if copies is not None and torch_state.snapshot().codes != switches:  # a call has changed one meanwhile
+            return None
         site.compiles += 1
         self._compiles += 1
         site.cache.add(program, function)
         inputs = program(*slots)  # another thread, or compiling itself, may have changed what the trace read
         return None if inputs is None else (function, inputs)
 
-    def _build(self, site: Site, slots: Sequence[Any], policy: Policy) -> tuple[GuardProgram, Callable[..., Any]]:
+    def _build(
+        self, site: Site, slots: Sequence[Any], policy: Policy, copies: Copies
+    ) -> tuple[GuardProgram, Callable[..., Any]]:
         with self.record.phase("trace"):
-            segment = trace_segment(site.position, slots, policy, site.history)
+            segment = trace_segment(site.position, slots, policy, site.history, copies)
         self._idle_work = 0 if segment.tx.graph.operator_count else self._idle_work + segment.idle_work + _SEGMENT_WORK
         ending = segment.ending
         pause: Callable[[list[Any]], Any] | None = None
@@ -277,8 +290,8 @@ class Runner:
             *outer, last = segment.position
             interrupted = last._replace(offset=ending.after) if ending.after == last.offset - 1 else last
             sites = self._site(segment.position), self._site((*outer, interrupted))
-            stop = _Stop(*sites, ending.action, not segment.tx.graph.operator_count, complaint)
-            pause = functools.partial(_Paused, stop)
+            stop = loop.Stop(*sites, ending.action, not segment.tx.graph.operator_count, complaint)
+            pause = functools.partial(loop.Paused, stop)
             if ending.step == 0 and ending.action is Action.FINISH_FRAME and complaint is None:
                 pause = _run_original
             if ending.cause is not None and complaint is None:
@@ -298,61 +311,21 @@ class Runner:
                 self._foreseen.add(cause)
 
 
-def _throw(site: Site, values: list[Any], error: BaseException, skip_innermost: bool = False) -> Site | None:
-    if (landing := site.throw(values, error, skip_innermost)) is None:
-        values.clear()  # the traceback keeps the frames that hold them alive
-    return landing
-
-
-def _go_on(site: Site | None, values: list[Any], plan: Replay | BaseException) -> Any:
-    """After a segment that has done nothing: raise an exception at its start, or let CPython run its code."""
-    assert site is not None
-    site.complete(values)
-    try:
-        if isinstance(plan, Replay):
-            site = _replay(site, values, plan)
-        elif (site := _throw(site, values, plan)) is None:
-            raise plan
-    finally:
-        del plan
-    return values[-1] if site is None else _Paused(_Stop(site, site, Action.TRACE, False, None), values)
-
-
-def _replay(site: Site | None, values: list[Any], replay: Replay) -> Site | None:
-    try:
-        with replay.under_way():
-            while site is not None and not replay.is_over:
-                has_started = False
-                try:
-                    deliver_signals()
-                    replay.resume_at(site.position)
-                    has_started = True
-                    site = site.finish_frame(values, replay.call)
-                except BaseException as error:
-                    assert site is not None
-                    replay.note_escaped(error)
-                    if (site := _throw(site, values, error, has_started)) is None:
-                        raise
-    finally:
-        replay.conclude()
-    return site
-
-
-def _after_interrupted_compile(site: Site, error: BaseException, values: list[Any]) -> Any:
-    """Eager would by now have entered a `try` block that is just ahead."""
-    listing, offset, _ = site.position[-1]
-    ahead = lines_in_blocks_ahead(listing, offset)
-    return _go_on(site, values, Landing(ahead, 0, error) if ahead else error)
-
-
 def _run_original(values: list[Any]) -> Any:
     return RUN_ORIGINAL
+
+
+def _why_missed(site: Site, slots: Sequence[Any], copies: dict[int, Any]) -> str:
+    """The guard that fails in the version that gets furthest, or in the newest of those."""
+    programs = [program for program, _ in reversed(site.cache.entries)]
+    nearest = max(programs, key=lambda program: program.progress(slots, copies), default=None)
+    return "nothing has been compiled there" if nearest is None else nearest.explain(*slots, copies=copies)
 
 
 def _place(site: Site, slots: Sequence[Any]) -> Location:
     """Where a site is in the user's code."""
     places = [frame.location for frame in site.position]
-    if site.position[0].listing.code is trampoline.call.__code__ and len(places) == 1:
+    if site.position[0].listing.code in (trampoline.call.__code__, _MODULE_CALL) and len(places) == 1:
         target = getattr(type(slots[1]), "forward", slots[1])
         if code := getattr(inspect.unwrap(target), "__code__", None):
             return Location(code.co_filename, code.co_firstlineno, code.co_qualname)

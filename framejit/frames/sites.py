@@ -29,7 +29,8 @@ class Site:
         self.position = position
         self.cache = SegmentCache(functools.partial(on_miss, self))
         self.history = History()
-        self.compiles = 0
+        self.compiles = 0  # or -1 after a fault
+        self.is_full = False  # the user has been told so
         self._find = find
         self._frame = position[-1]
         self._starts = [sum(frame.size for frame in position[:depth]) for depth in range(len(position))]

@@ -8,6 +8,8 @@ import os
 import threading
 from collections.abc import Iterator
 
+_NEVER = 1 << 30
+_thresholds: list[tuple[int, int, int]] = []  # the usual ones, while full collections are off
 _paused_by: set[int] = set()  # threads
 
 
@@ -31,7 +33,24 @@ def paused() -> Iterator[None]:
         gc.collect(0)
 
 
+@contextlib.contextmanager
+def young_only() -> Iterator[None]:
+    """For a compile beside running calls, whose garbage must go on being freed. A full collection would stall them."""
+    _thresholds.append(usual := gc.get_threshold())
+    gc.set_threshold(*usual[:2], _NEVER)
+    try:
+        yield
+    finally:
+        _restore_thresholds()
+
+
+def _restore_thresholds() -> None:
+    if _thresholds and (usual := _thresholds.pop()) and gc.get_threshold()[2] == _NEVER:
+        gc.set_threshold(*gc.get_threshold()[:2], usual[2])
+
+
 def _resume_in_child() -> None:
+    _restore_thresholds()
     if _paused_by - {threading.get_ident()}:
         _paused_by.clear()
         gc.enable()

@@ -17,6 +17,17 @@ class GraphBreakError(FramejitError):
         self.graph_break = graph_break
 
 
+class NotCompiledError(FramejitError):
+    """Under `on_miss="raise"`, a call found no compiled version."""
+
+    def __init__(self, name: str, location: object, reason: str) -> None:
+        super().__init__(name, location, reason)
+        self.location, self.reason = location, reason
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} has no compiled version for this call, at {self.location}: {self.reason}"
+
+
 class InternalError(FramejitError):
     """A bug in framejit or in a backend. Raised only under `FRAMEJIT_STRICT=1`."""
 

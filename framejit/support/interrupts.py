@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 
 _LONGEST_WAIT_TO_FORK = 60  # seconds: the compile may need a lock that the forking thread holds
 
+cancelled: set[int | None] = set()  # threads whose compile is to end at its next safe point
 _without_safe_points: list[int] = []  # threads
 
 
@@ -39,6 +40,8 @@ def safe_point() -> None:
     """Let signals and forks in. Call it often during a compile, where no dispatch mode of ours is active."""
     if threading.get_ident() in _without_safe_points:
         return
+    if threading.get_ident() in cancelled:
+        raise Interrupted(InterruptedError("the compile was cancelled"))
     if _gate.forks:
         with _gate.opened():
             pass

@@ -119,6 +119,8 @@ def _may_be_shared(tx: Tracer, update: Access) -> bool:
     """For a graph that cannot run twice. A yes is final, and a no is guarded."""
     if update.takes or (update.is_users and not update.is_in_loop):
         question, usual = Computed(_thread._count, template="the number of other threads"), 0
+    elif update.is_users and update.is_first and tx.copies is not None:
+        return True  # this thread is not the caller
     elif update.is_users and update.is_first:
         # This would split the graph, for each parameter of an optimiser say, so it takes a second caller.
         question = Computed(threading.get_ident, template="the calling thread")

@@ -85,7 +85,10 @@ def describe(graph_break: GraphBreak, stack: Sequence[Location]) -> Break:
     return Break(kind.name, graph_break.reason, kind.fix, *where, stack=tuple(visible))
 
 
-def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, history: History) -> Segment:
+def trace_segment(
+    position: Position, slots: Sequence[Any], policy: Policy, history: History, copies: dict[int, Any] | None = None
+) -> Segment:
+    """A trace in the background reads `copies` in the place of the containers with those ids."""
     state, headroom = torch_state.snapshot(), stack_headroom()
     ending: Ending | None = None
     if state.obstacle is not None:
@@ -94,6 +97,7 @@ def trace_segment(position: Position, slots: Sequence[Any], policy: Policy, hist
     idle_work = 0
     while True:
         tx = Tracer(policy, history, headroom)
+        tx.copies = copies
         tx.guards[TorchStateIs] = TorchStateIs(state)
         if function_mode_count():
             tx.graph.default_device = constants.unwrap(tx, tx.query(default_device))

@@ -69,6 +69,8 @@ def _is_watched(real: Any) -> bool:
 
 
 class Tracer:
+    copies: dict[int, Any] | None = None  # in the background: containers as the call found them, by the original's id
+
     def __init__(self, policy: Policy, history: History, headroom: int) -> None:
         self.policy = policy
         self.history = history
@@ -375,7 +377,8 @@ class Tracer:
             if known.source != source:
                 self.guard_same(source, known.source, True)
             return known
-        kind = type(real)
+        kind, identity = type(real), id(real)
+        real = self.copies.get(identity, real) if self.copies else real
         if not (isinstance(source, Pinned) and is_immutable_class(kind)):
             self.guard(TypeIs(source, kind))
         value: Object
@@ -394,5 +397,5 @@ class Tracer:
             value = TensorValue(kind, source, real) if plain else Object(kind, source, real)
         else:
             value = (SubclassValue if issubclass(kind, torch.Tensor) else Object)(kind, source, real)
-        self._by_identity[id(real)] = value
+        self._by_identity[identity] = value
         return value

@@ -1,0 +1,61 @@
+"""Keeps the state that a call began with, for a trace that runs once the call has changed it, as it may a KV cache."""
+
+from __future__ import annotations
+
+import gc
+import types
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from framejit.tracer.builtin.storage import real_instance_dict
+
+_MOST_OBJECTS = 30_000
+_COPIED = frozenset({dict, list, deque})
+_NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.FrameType, types.GeneratorType, torch.Tensor)
+_NUMBERS = frozenset({int, float, bool, types.NoneType})
+
+
+class Snapshot(NamedTuple):
+    copies: dict[int, Any]  # a shallow copy of each dict, list and deque, by the id of the original
+    originals: list[Any]  # so that those ids stay theirs
+
+
+def take(values: Sequence[Any]) -> Snapshot:
+    """Of what can be reached from `values`, nearest first. It runs none of the user's code."""
+    snapshot, seen, level = Snapshot({}, []), set[int](), list(values)
+    budget = _MOST_OBJECTS
+    while level and budget > 0:
+        entered: list[Any] = []
+        level, budget = level[:budget], budget - len(level)
+        for value in level:
+            kind = type(value)
+            if kind in _NUMBERS or kind is str or id(value) in seen or issubclass(kind, _NOT_ENTERED):
+                continue
+            seen.add(id(value))
+            if kind in _COPIED:
+                if len(value) > _MOST_OBJECTS:
+                    continue
+                snapshot.copies[id(value)] = value.copy()
+                snapshot.originals.append(value)
+            elif kind.__dictoffset__ and kind is not OrderedDict:  # of which each module has a dozen
+                entered.append(real_instance_dict(value))
+            entered += gc.get_referents(value)
+        level = entered
+    return snapshot
+
+
+def signature(values: Sequence[Any], depth: int = 3) -> Hashable:
+    """What tells most kinds of call apart, quickly."""
+    parts: list[Hashable] = []
+    for value in values[:16]:
+        kind = type(value)
+        if kind is torch.Tensor:
+            parts.append((value.dtype, None if value.is_nested else value.shape))
+        elif depth and kind in (tuple, list, dict):
+            parts.append(signature([*value.values()] if kind is dict else value, depth - 1))
+        else:
+            parts.append(value if kind in _NUMBERS or kind is str else id(kind))
+    return tuple(parts)
