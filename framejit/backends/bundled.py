@@ -10,6 +10,7 @@ import torch
 
 from framejit.support import executable_memory
 from framejit.support.backend_contract import Backend, CompiledGraph, record_of
+from framejit.torch_internals.accelerators import GPU
 
 if TYPE_CHECKING:
     from torch.fx import Graph, GraphModule
@@ -75,7 +76,8 @@ def _compile_native(
         program, blueprints[program] = compiler.compile_graph(graph, record, cuda_graphs)
         return program
 
-    compiled = compile_functional(module, inputs, Consumer(compile_graph, compiler.is_lowered, fallbacks))
+    consumer = Consumer(compile_graph, compiler.is_lowered, fallbacks, fuses_attention_on=frozenset({GPU}))
+    compiled = compile_functional(module, inputs, consumer)
     if (blueprint := blueprints.get(compiled)) is not None:
         cached.write(blueprint)
     return compiled

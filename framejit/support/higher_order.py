@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from framejit.support.fused_attention import over_positions
 from framejit.torch_internals import switches
 
 Subgraph = Callable[..., Sequence[Any]]
@@ -187,19 +188,10 @@ def flex_attention(
     precision = torch.promote_types(query.dtype, torch.float32)
     scores = query.to(precision) @ key.to(precision).mT * scale
     positions = [torch.arange(size, device=query.device) for size in scores.shape]
-    modified = _over_positions(lambda *at: score_mod(*at, *score_captured)[0], (0,))(scores, *positions)
-    visible = _over_positions(lambda *at: mask_mod(*at, *mask_captured)[0], ())(*positions)
+    modified = over_positions(lambda *at: score_mod(*at, *score_captured)[0], (0,))(scores, *positions)
+    visible = over_positions(lambda *at: mask_mod(*at, *mask_captured)[0], ())(*positions)
     scores = torch.where(visible, modified, scores.new_full((), -math.inf))
     output = torch.ops.aten._safe_softmax(scores, -1).to(query.dtype) @ value.to(query.dtype)
     order = sorted(range(3), key=query.stride, reverse=True)
     laid_out = torch.empty_permuted(output.shape, (*order, 3), dtype=output.dtype, device=output.device)
     return laid_out.copy_(output), scores.logsumexp(-1)
-
-
-def _over_positions(
-    function: Callable[..., torch.Tensor], leading_dims: tuple[int, ...]
-) -> Callable[..., torch.Tensor]:
-    """Map a function of one (batch, head, row, column) over four vectors of positions."""
-    for mapped in reversed(range(4)):
-        function = torch.vmap(function, (*leading_dims, *(0 if axis == mapped else None for axis in range(4))))
-    return function

@@ -14,7 +14,8 @@ SCALARS = frozenset({int, float, bool, str})
 
 # Constants that guards compare by value.
 _VALUE_CONSTANTS = SCALARS | {complex, bytes, types.NoneType, torch.device, torch.finfo, torch.iinfo}
-_VALUE_CONSTANTS |= {torch.nn.attention.SDPBackend}
+NATIVE_ENUMS = (torch.nn.attention.SDPBackend, torch.nn.functional.ScalingType, torch.nn.functional.SwizzleType)
+_VALUE_CONSTANTS |= set(NATIVE_ENUMS)
 # Constants that guards compare by identity.
 IDENTITY_CONSTANTS = frozenset(
     {

@@ -30,7 +30,8 @@ def backend_on(gpu: Gpu) -> _CallableBackend:
         compile_graph = functools.partial(
             compile_with_gpus, record=record_of(module), other_targets={}, gpus={gpu.device: gpu}
         )
-        return compile_functional(module, inputs, Consumer(compile_graph, is_lowered))
+        consumer = Consumer(compile_graph, is_lowered, fuses_attention_on=frozenset({gpu.device.type}))
+        return compile_functional(module, inputs, consumer)
 
     return _CallableBackend("triton_interpreter", compile_fn, symbolic_sizes=True, transactional=True)
 

@@ -37,6 +37,10 @@ class Interpreter:
 
     device = torch.device("cpu")
     processors = 4
+    kind = f"the interpreter of {toolchain.VERSION}"
+
+    def new_stream(self) -> torch.cuda.Stream:
+        raise RuntimeError("Triton's interpreter has no streams")
 
     def load(self, sources: Sequence[Source]) -> list[Callable[..., None]]:
         return [functools.partial(interpret, source) for source in sources]
@@ -73,6 +77,7 @@ def _patched(function: Any) -> Iterator[None]:
         scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
         scope.set_attr(_BUILDER, "options", interpreter.InterpreterOptions(debug=True, sanitize_overflow=False))
         scope.set_attr(_BUILDER, "create_assert", _assert)
+        scope.set_attr(_BUILDER, "create_dot", _dot)
         scope.set_attr(_BUILDER, "create_splat", _splat)
         scope.set_attr(_BUILDER, "get_all_ones_value", _all_ones)
         scope.set_attr(_BUILDER, "create_extern_elementwise", _call_libdevice)
@@ -90,6 +95,12 @@ def _assert(condition: Any, message: str) -> None:
 def _splat(block: Any, scalar: Any) -> Any:
     """The interpreter's own would give the result of a comparison its operands' dtype."""
     return interpreter.TensorHandle(np.full(block.shape, scalar.data), scalar.dtype.scalar)
+
+
+def _dot(left: Any, right: Any, total: Any, *options: Any) -> Any:
+    """The interpreter's own would multiply the bits of bfloat16 numbers."""
+    factors = (_BUILDER.cast_impl(x, tl.float32).data for x in (left, right))
+    return interpreter.TensorHandle(np.matmul(*factors) + total.data, tl.float32)
 
 
 def _all_ones(dtype: Any) -> Any:
@@ -116,12 +127,15 @@ def _tensor(data: Any, dtype: Any) -> Any:
     return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
-def _reduce(tile: Any, axis: int, combine: Callable[[Any, Any], Any], keep_dims: bool) -> Any:
+def _reduce(tile: Any, axis: int, combine: Callable[[Any, Any], Any], keep_dims: bool = False) -> Any:
     """By halves, as a GPU does."""
-    assert keep_dims
     while tile.handle.data.shape[axis] > 1:
         tile = combine(*(_tensor(half, tile.dtype) for half in np.split(tile.handle.data, 2, axis)))
-    return tile
+    if keep_dims:
+        return tile
+    if len(tile.shape) == 1:
+        return tl.tensor(tile.handle, tile.dtype)
+    return _tensor(tile.handle.data.squeeze(axis), tile.dtype)
 
 
 def _scan(tile: Any, axis: int, combine: Callable[[Any, Any], Any]) -> Any:

@@ -91,9 +91,14 @@ def restrict_view(view: torch.Tensor, restriction: Any) -> torch.Tensor:
     return view
 
 
+def is_transformed() -> bool:
+    """Whether a transform of `torch.func`, or forward-mode differentiation, is active."""
+    return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
+
+
 def backward_is_transformed() -> bool:
     """Whether the backward pass now running is itself differentiated, in either mode, or is inside functorch."""
-    return torch.is_grad_enabled() or forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
+    return torch.is_grad_enabled() or is_transformed()
 
 
 def backward_only_creates_graph() -> bool:

@@ -16,6 +16,15 @@ from tests.helpers.hand_kernels import build
 needs_cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
 
+class RecordingInterpreter(Interpreter):
+    def __init__(self):
+        self.sources = {}
+
+    def load(self, sources):
+        self.sources.update(dict.fromkeys(sources))
+        return super().load(sources)
+
+
 class CompilingInterpreter(Interpreter):
     """Also compiles everything that it runs to a cubin for sm_90."""
 

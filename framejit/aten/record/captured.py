@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from framejit.aten.record import attention
 from framejit.aten.record.eager_gradients import following_eager
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext
@@ -36,6 +37,7 @@ class CapturedRunner:
             gradients.gradients: self._gradients,
             gradients.require_gradient: _require_gradient,
             higher_order.checkpoint: self._checkpoint,
+            higher_order.flex_attention: functools.partial(attention.record_flex_attention, recorder),
             **{node: functools.partial(record, recorder) for node, record in regions.items()},
         }
         if self.is_inference_mode:

@@ -24,6 +24,12 @@ class Source(NamedTuple):
     text: str
     parameters: tuple[Parameter, ...]
     warps: int
+    stages: int = 1  # how many iterations of a loop have their loads in flight
+
+
+def too_large(programs: int, *arguments: float) -> None:
+    """What a kernel is loaded as, if it needs more shared memory than the GPU has."""
+    raise RuntimeError("a generated kernel needs more shared memory than this GPU has")
 
 
 class Gpu(Protocol):
@@ -33,6 +39,12 @@ class Gpu(Protocol):
     @property
     def processors(self) -> int:
         """How many streaming multiprocessors there are to keep busy."""
+
+    @property
+    def kind(self) -> str:
+        """Names the model and the software that runs it."""
+
+    def new_stream(self) -> torch.cuda.Stream: ...
 
     def load(self, sources: Sequence[Source]) -> list[Callable[..., None]]:
         """For each source, `function(programs, *arguments)`, which takes addresses as ints."""

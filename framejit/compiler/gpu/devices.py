@@ -42,7 +42,15 @@ def _obstacle(device: torch.device) -> str | None:
         return "CUDA kernels need Triton 3.6 or later: pip install 'framejit[gpu]'"
     if torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
         return "Triton needs a GPU of compute capability 8.0 or later"
-    return None
+    return _failed_self_test(device)
+
+
+@functools.cache
+def _failed_self_test(device: torch.device) -> str | None:
+    from framejit.compiler.gpu.self_test import failure
+
+    gpu = _gpu(device)
+    return (found := failure(gpu)) and f"generated code failed its self-test on {gpu.kind}: {found}"
 
 
 def _has_triton() -> bool:

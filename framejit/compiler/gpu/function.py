@@ -12,7 +12,7 @@ from framejit.compiler.gpu import spelling
 from framejit.compiler.gpu.space import Space
 from framejit.compiler.gpu.tiling import Tiling
 from framejit.compiler.index import Index, Var
-from framejit.compiler.ir import Mode, Store
+from framejit.compiler.ir import Kernel, Mode, Store
 from framejit.compiler.ops import Scalar, indirect_values
 
 Effect = Store | Scalar  # a value is a check
@@ -22,44 +22,23 @@ def needs_of(effect: Effect) -> tuple[Scalar, ...]:
     return (*indirect_values(effect.address), effect.value) if isinstance(effect, Store) else (effect,)
 
 
-class Function:
+class Formulas:
     """A value keeps only the axes that it varies along, and Triton broadcasts it."""
 
-    def __init__(self, space: Space, tiling: Tiling) -> None:
-        self.space, self.tiling, self.kernel = space, tiling, space.kernel
-        self.names = {value: f"v{number}" for number, value in enumerate(self.kernel.values)}
+    def __init__(self, kernel: Kernel, is_wide: bool) -> None:
+        self.kernel = kernel
+        self.names = {value: f"v{number}" for number, value in enumerate(kernel.values)}
         self.known: set[Scalar] = set()
-        self.tile = f"({tiling.rows}, {tiling.columns})" if space.column else f"({tiling.rows},)"
-        self.index_type = "tl.int64" if tiling.is_wide else "tl.int32"
+        self.index_type = "tl.int64" if is_wide else "tl.int32"
         self.lines: list[str] = []
-        self.combiners: dict[str, str] = {}
         self._depth = 1
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
 
-    @contextlib.contextmanager
-    def loop(self, variable: Var, start: str, step: str) -> Iterator[None]:
-        """Moves the tile along an axis. What the body computes is unknown after it."""
-        self.line(f"for start in range({start}, {self.index(variable.size)}, {step}):")
-        known, self._depth = set(self.known), self._depth + 1
-        self.position(variable, "start")
-        yield
-        self.known, self._depth = known, self._depth - 1
-
-    def position(self, variable: Var, start: str) -> None:
-        axis = "" if self.space.column is None else "[:, None]" if variable is self.space.row else "[None, :]"
-        self.line(f"{variable} = {start} + tl.arange(0, {self._block(variable)}).to({self.index_type}){axis}")
-        if self.masks([variable]):
-            self.line(f"in_{variable} = {variable} < {self.index(variable.size)}")
-
-    def _block(self, variable: Var) -> int:
-        return self.tiling.rows if variable is self.space.row else self.tiling.columns
-
     def masks(self, variables: Iterable[Var]) -> list[str]:
-        """The conditions for being inside the table, along those axes where a tile may hang over its edge."""
-        ragged = (v for v in variables if not isinstance(v.size, int) or v.size % self._block(v) or not v.size)
-        return sorted(f"in_{variable}" for variable in ragged)
+        """The conditions for these variables being in range."""
+        return []
 
     def index(self, index: Index) -> str:
         return spelling.index(index, lambda value: f"{self.names[value]}.to({self.index_type})")
@@ -87,6 +66,8 @@ class Function:
                 return spelling.constant(value)
             case "scalar":
                 return str(value.detail.name)
+            case "parameter":
+                return f"p{value.detail}"
             case "index":
                 return f"({self.index(value.index or 0)}).to(tl.int64)"
             case "nonnegative":
@@ -95,10 +76,6 @@ class Function:
                 return self._load(value, operands)
             case "cast":
                 return spelling.cast(operands[0], value.args[0].dtype, value.dtype)
-            case "reduce":
-                return self.reduced(self.terms(value), value.detail, value.dtype)
-            case "scan":
-                return self._scan(value)
         return spelling.operation(value.op, value.dtype, *operands)
 
     def _load(self, value: Scalar, condition: list[str]) -> str:
@@ -107,6 +84,44 @@ class Function:
             address = f"tl.broadcast({address}, {condition[0]})[0]"
         masks = self.masks(self.kernel.variables[value]) + condition
         return f"tl.load({address}{masked(masks)}{', other=0' * bool(condition)})"
+
+
+class Function(Formulas):
+    """Formulas on a tile of a kernel's table, with its reductions, stores and checks."""
+
+    def __init__(self, space: Space, tiling: Tiling) -> None:
+        super().__init__(space.kernel, tiling.is_wide)
+        self.space, self.tiling = space, tiling
+        self.tile = f"({tiling.rows}, {tiling.columns})" if space.column else f"({tiling.rows},)"
+        self.combiners: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def loop(self, variable: Var, start: str, step: str) -> Iterator[None]:
+        """Moves the tile along an axis. What the body computes is unknown after it."""
+        self.line(f"for start in range({start}, {self.index(variable.size)}, {step}):")
+        known, self._depth = set(self.known), self._depth + 1
+        self.position(variable, "start")
+        yield
+        self.known, self._depth = known, self._depth - 1
+
+    def position(self, variable: Var, start: str) -> None:
+        axis = "" if self.space.column is None else "[:, None]" if variable is self.space.row else "[None, :]"
+        self.line(f"{variable} = {start} + tl.arange(0, {self._block(variable)}).to({self.index_type}){axis}")
+        if self.masks([variable]):
+            self.line(f"in_{variable} = {variable} < {self.index(variable.size)}")
+
+    def _block(self, variable: Var) -> int:
+        return self.tiling.rows if variable is self.space.row else self.tiling.columns
+
+    def masks(self, variables: Iterable[Var]) -> list[str]:
+        """The conditions for being inside the table, along those axes where a tile may hang over its edge."""
+        ragged = (v for v in variables if not isinstance(v.size, int) or v.size % self._block(v) or not v.size)
+        return sorted(f"in_{variable}" for variable in ragged)
+
+    def _source(self, value: Scalar) -> str:
+        if value.op == "reduce":
+            return self.reduced(self.terms(value), value.detail, value.dtype)
+        return self._scan(value) if value.op == "scan" else super()._source(value)
 
     def terms(self, value: Scalar) -> str:
         """A whole tile of what a reduction or scan combines, with its identity beyond the end of the row."""

@@ -76,13 +76,11 @@ class _Writer(Function):
 
     def _finish(self, multiples: Sequence[bool]) -> Source:
         kernel = self.kernel
-        given = [(f"a{argument.position}", spelling.pointer_type(argument.dtype)) for argument in kernel.arguments]
-        given += [(size.name, "i64") for size in kernel.sizes]
+        given = zip(spelling.parameters(kernel), (*multiples, *[False] * len(kernel.scalars)), strict=True)
         scratch = [(f"{self.names[value]}_parts", value) for value in split_values(self.space, self.tiling)]
         scratch += [(f"sums{number}", store.value) for number, store in enumerate(self.space.column_sums)]
         parameters = (
-            *(Parameter(*pair, is_multiple) for pair, is_multiple in zip(given, multiples, strict=True)),
-            *(Parameter(scalar.name, "fp64") for scalar in kernel.scalars),
+            *(parameter._replace(is_multiple=is_multiple) for parameter, is_multiple in given),
             Parameter("parts", "i64"),
             *(Parameter(name, spelling.pointer_type(value.dtype), True) for name, value in scratch),
         )

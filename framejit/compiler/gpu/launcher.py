@@ -63,6 +63,10 @@ class Launcher:
     def __call__(self, *arguments: Any) -> tuple[()]:
         aligned = tuple([not address % MULTIPLE for address in arguments[self._addresses]])
         launches, plan = self._prepared(aligned, arguments[self._sizes])
+        if not plan.scratch:
+            for function, programs in launches:
+                function(programs, *arguments, plan.grid.parts)
+            return ()
         # torch's allocator reuses memory only for later work on the same stream, so scratch may go once it is launched.
         scratch = [torch.empty(count, dtype=dtype, device=self._gpu.device) for count, dtype in plan.scratch]
         addresses = [tensor.data_ptr() for tensor in scratch]

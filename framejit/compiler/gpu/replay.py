@@ -10,15 +10,19 @@ import contextlib
 import functools
 import gc
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
+from framejit.compiler.gpu.contract import Gpu
 from framejit.compiler.program import viewed
-from framejit.compiler.schedule import Buffer, Call, Launch, Schedule
+from framejit.compiler.schedule import Buffer, Call, Launch, Schedule, TemplateLaunch
 from framejit.operators import is_capturable
+from framejit.support.errors import FramejitWarning
 from framejit.support.log import log
 from framejit.support.nested import leaves
 from framejit.torch_internals.autograd_state import below_autograd
@@ -29,13 +33,14 @@ _MOST_CAPTURES = 8
 _capture_lock = threading.Lock()  # torch allows one capture at a time
 
 
-def replayed(program: Program, schedule: Schedule) -> Program:
-    """The program as a CUDA graph, or as it is if it cannot be one."""
-    if obstacle := _obstacle(schedule):
+def replayed(program: Program, schedule: Schedule, owner: object, gpus: Mapping[torch.device, Gpu]) -> Program:
+    """The program as a CUDA graph, or as it is if it cannot be one. Graphs with one owner share their memory."""
+    if obstacle := _obstacle(schedule, gpus):
         log("graphs", lambda: f"not replayed as a CUDA graph, because {obstacle}")
         return program
     written = [position for position, buffer in enumerate(schedule.inputs) if buffer in schedule.written]
-    return below_autograd(_Replay(program, next(iter(_devices(schedule))), written))
+    (device,) = _devices(schedule)
+    return below_autograd(_Replay(program, _pools.setdefault((id(owner), device), _Pool(owner, gpus[device])), written))
 
 
 def _devices(schedule: Schedule) -> set[torch.device]:
@@ -45,13 +50,13 @@ def _devices(schedule: Schedule) -> set[torch.device]:
     return {part.device for part in parts if hasattr(part, "device")}
 
 
-def _obstacle(schedule: Schedule) -> str | None:
+def _obstacle(schedule: Schedule, gpus: Mapping[torch.device, Gpu]) -> str | None:
     if schedule.bindings or not all(isinstance(buffer, Buffer) for buffer in schedule.inputs):
         return "it has symbolic sizes or takes numbers"
-    if [device.type for device in _devices(schedule)] != ["cuda"]:
-        return "its tensors are not all on one GPU"
+    if [device in gpus for device in _devices(schedule)] != [True]:
+        return "its tensors are not all on one GPU that kernels are generated for"
     for step in schedule.steps:
-        if not isinstance(step, Launch) and not (isinstance(step, Call) and _is_capturable(step)):
+        if not isinstance(step, (Launch, TemplateLaunch)) and not (isinstance(step, Call) and _is_capturable(step)):
             return f"{getattr(step, 'function', step)} may need the host"
     return None
 
@@ -60,33 +65,60 @@ def _is_capturable(call: Call) -> bool:
     return isinstance(call.function, OpOverload) and is_capturable(call.function, call.args, call.kwargs)
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+class _Pool:
+    """The memory that the CUDA graphs of one callable share. They take turns, and copy their outputs out at once.
+
+    cuBLAS has a workspace for each stream, which a capture takes from its pool, and which torch frees along with any
+    graph of that stream. So a pool has a stream of its own, and keeps all its graphs for as long as one is in use.
+    """
+
+    def __init__(self, owner: object, gpu: Gpu) -> None:
+        self.device, self.lock = gpu.device, threading.Lock()
+        self._owner, self._gpu = owner, gpu  # the owner stays alive, so its `id` means it
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._last_stream: torch.cuda.Stream | None = None
+
+    @functools.cached_property
+    def _own_stream(self) -> torch.cuda.Stream:
+        return self._gpu.new_stream()
+
+    def take_turn(self) -> torch.cuda.Stream:
+        """Make the current stream wait for the last one that used the memory."""
+        stream = torch.cuda.current_stream()
+        if self._last_stream is not None and stream != self._last_stream:
+            stream.wait_stream(self._last_stream)
+        self._last_stream = stream
+        return stream
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
+        """The garbage collector waits, since freeing another CUDA graph would break the capture."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        pool = self._graphs[0].pool() if self._graphs else None
+        with _capture_lock, contextlib.ExitStack() as stack:
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+            stack.callback(torch.cuda.set_stream, stream)  # torch forgets to, if the capture cannot be ended
+            with torch.cuda.graph(graph, pool, self._own_stream, capture_error_mode="thread_local"):
+                yield graph
+        self._graphs.append(graph)
+        stream.wait_stream(self._own_stream)  # it has set up the random generator
 
 
-@contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
-    """The garbage collector waits, since freeing another CUDA graph would break the capture."""
-    with _capture_lock, contextlib.ExitStack() as stack:
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
-        with torch.cuda.graph(graph, stream=_capture_stream(device), capture_error_mode="thread_local"):
-            yield
+_pools: weakref.WeakValueDictionary[tuple[int, torch.device], _Pool] = weakref.WeakValueDictionary()
 
 
 class _Replay:
-    def __init__(self, program: Program, device: torch.device, written: Sequence[int]) -> None:
-        self._program, self._device, self._written = program, device, written
-        self._lock = threading.Lock()
+    def __init__(self, program: Program, pool: _Pool, written: Sequence[int]) -> None:
+        self._program, self._pool, self._written = program, pool, written
         self._warm_threads: set[int] = set()
         self._addresses: dict[int, int] | None = None  # by position, of the inputs that have never moved
         self._capture: _Capture | None = None
         self._captures = 0
 
     def __call__(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
-        with self._lock, torch.cuda.device(self._device):
+        with self._pool.lock, torch.cuda.device(self._pool.device):
             capture = None if torch.cuda.is_current_stream_capturing() else self._capture_for(inputs)
             return self._program(*inputs) if capture is None else capture.replay(inputs)
 
@@ -99,32 +131,37 @@ class _Replay:
         if self._capture is None and self._captures < _MOST_CAPTURES:
             # Libraries set themselves up on a thread's first call, which must not be captured.
             if threading.get_ident() in self._warm_threads:
-                self._captures += 1
-                moving = [position for position in range(len(inputs)) if position not in self._addresses]
-                self._capture = _Capture(self._program, self._device, inputs, moving, self._written)
+                self._capture_now(inputs, [at for at in range(len(inputs)) if at not in self._addresses])
             self._warm_threads.add(threading.get_ident())
         return self._capture
+
+    def _capture_now(self, inputs: Sequence[torch.Tensor], moving: Sequence[int]) -> None:
+        """A capture runs nothing, so after a failure the program can still run, and raise whatever it has to."""
+        self._captures += 1
+        try:
+            self._capture = _Capture(self._program, self._pool, inputs, moving, self._written)
+        except RuntimeError as error:  # memory is short, or an operator needed the host after all
+            self._captures = _MOST_CAPTURES
+            warnings.warn(f"framejit goes on without a CUDA graph, as capturing failed: {error}", FramejitWarning, 2)
 
 
 class _Capture:
     def __init__(
         self,
         program: Program,
-        device: torch.device,
+        pool: _Pool,
         inputs: Sequence[torch.Tensor],
         moving: Sequence[int],
         written: Sequence[int],
     ) -> None:
         self._copies = {position: _empty_like(inputs[position]) for position in moving}
         self._written = [position for position in written if position in self._copies]
-        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        with _capturing(self._graph, device):
+        self._pool, self._stream = pool, torch.cuda.current_stream()
+        with pool.capturing() as self._graph:
             self._outputs = program(*(self._copies.get(position, x) for position, x in enumerate(inputs)))
 
     def replay(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        stream = torch.cuda.current_stream()
-        if stream != self._stream:  # every replay uses the same memory
-            stream.wait_stream(self._stream)
+        if (stream := self._pool.take_turn()) != self._stream:
             self._stream = stream
             for copy in self._copies.values():
                 copy.record_stream(stream)

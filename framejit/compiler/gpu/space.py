@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 from framejit.compiler import index as indexing
 from framejit.compiler import ops
@@ -53,10 +54,21 @@ class Space:
     def measure(self) -> Callable[..., tuple[int, int, int]]:
         """From the kernel's sizes to the number of rows, of columns, and a bound on all its index arithmetic."""
         rows, columns = self.row.size, self.column.size if self.column else 1
-        parts = [part for index in (*_indices(self.kernel), rows, columns) for part in _with_operands(index)]
-        bounds = ", ".join(dict.fromkeys(map(_magnitude, [rows * columns, *parts])))
-        source = f"lambda {', '.join(size.name for size in self.kernel.sizes)}: ({rows}, {columns}, max(0, {bounds}))"
-        return eval(source)  # type: ignore[no-any-return]
+        return _of_sizes(self.kernel, f"({rows}, {columns}, {_reach(self.kernel, rows, columns, rows * columns)})")
+
+
+def measurer(kernel: Kernel) -> Callable[..., int]:
+    """From the kernel's sizes to a bound on all its index arithmetic."""
+    return _of_sizes(kernel, _reach(kernel, 0))
+
+
+def _of_sizes(kernel: Kernel, expression: str) -> Callable[..., Any]:
+    return eval(f"lambda {', '.join(size.name for size in kernel.sizes)}: {expression}")  # type: ignore[no-any-return]
+
+
+def _reach(kernel: Kernel, *others: Index) -> str:
+    parts = [part for index in (*_indices(kernel), *others) for part in _with_operands(index)]
+    return f"max(0, {', '.join(dict.fromkeys(map(_magnitude, parts)))})"
 
 
 def _unravelled(counter: Index, dims: Sequence[Var]) -> dict[Var, Index]:

@@ -8,7 +8,9 @@ from collections.abc import Callable
 import torch
 
 from framejit.compiler import index as indexing
+from framejit.compiler.gpu.contract import Parameter
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Size, Var, at_most
+from framejit.compiler.ir import Kernel
 from framejit.compiler.ops import MATH, Scalar
 from framejit.support.dtypes import HALVES, dtype_name
 from framejit.support.floats import is_negative_nan
@@ -59,6 +61,15 @@ def dtype(of: torch.dtype) -> str:
 
 def pointer_type(to: torch.dtype) -> str:
     return f"*{_POINTEES[to]}"
+
+
+def parameters(kernel: Kernel) -> list[Parameter]:
+    """Its pointers, sizes and scalars."""
+    return [
+        *(Parameter(f"a{argument.position}", pointer_type(argument.dtype)) for argument in kernel.arguments),
+        *(Parameter(size.name, "i64") for size in kernel.sizes),
+        *(Parameter(scalar.name, "fp64") for scalar in kernel.scalars),
+    ]
 
 
 def constant(value: Scalar, shape: str = "()") -> str:

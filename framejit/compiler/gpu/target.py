@@ -1,4 +1,4 @@
-"""Which operators a GPU leaves to ATen although they could be lowered."""
+"""The lowerings that only a GPU has, and the operators that it leaves to ATen although they could be lowered."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
+from framejit.compiler.gpu import float8, host_scalars
+from framejit.compiler.gpu.attention import lowering as attention
 from framejit.compiler.index import hint
 from framejit.compiler.lowering.context import Context, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import LOWERINGS, overloads
 from framejit.compiler.target import Target
+from framejit.support import fused_attention
 
 _LONGEST_LONE_SCAN = 1 << 15
 _ROWS_TO_FILL_A_GPU = 64
@@ -59,6 +62,10 @@ TARGET = Target(
         operator: functools.partial(_lower_if, condition, operator)
         for names, condition in _CONDITIONS.items()
         for operator in overloads(names)
-    },
+    }
+    | {fused_attention.attention: attention.forward, fused_attention.attention_backward: attention.backward}
+    | float8.LOWERINGS
+    | host_scalars.LOWERINGS,
+    [float8.convert_as_bytes, host_scalars.pass_as_numbers],
     arena=False,
 )

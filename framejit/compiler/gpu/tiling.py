@@ -17,7 +17,7 @@ _LONGEST_HELD_ROW = 8192  # a row that is passed over several times stays in reg
 _WARPS_PER_PROCESSOR = 32  # enough to hide the latency of memory
 _FEWEST_STEPS_TO_SPLIT = 16  # fewer take less time than another launch
 _MOST_STEPS = 64  # for one accumulator, which bounds the rounding error of a sum
-_NARROW_REACH = 1 << 30  # leaves 32-bit arithmetic room for the tiles that hang over the edge
+NARROW_REACH = 1 << 30  # leaves 32-bit arithmetic room for the tiles that hang over the edge
 
 
 class Tiling(NamedTuple):
@@ -43,18 +43,18 @@ class Grid(NamedTuple):
 
 def choose(space: Space, rows: int, columns: int, reach: int, processors: int) -> tuple[Tiling, Grid]:
     height, width = _tile(space, rows, columns, processors)
-    groups, steps = _divide(rows, height), _divide(columns, width)
+    groups, steps = divide(rows, height), divide(columns, width)
     loops = space.needs_whole_rows and steps > 1
-    tiling = Tiling(height, width, loops, False, reach >= _NARROW_REACH, _warps(height * width))
+    tiling = Tiling(height, width, loops, False, reach >= NARROW_REACH, _warps(height * width))
     wanted = processors * _WARPS_PER_PROCESSOR // tiling.warps
     parts = max(steps, 1)
     if tiling.loops:
         is_starved = groups < processors and steps >= _FEWEST_STEPS_TO_SPLIT
-        parts = max(_divide(steps, _MOST_STEPS), min(wanted // max(groups, 1), steps // 2) if is_starved else 1)
+        parts = max(divide(steps, _MOST_STEPS), min(wanted // max(groups, 1), steps // 2) if is_starved else 1)
         parts = 1 if space.has_scan else min(parts, tiling.most_parts)
     elif space.column_sums:
         # Their accumulators take registers, so fewer programs fit, and each leaves a row of partial sums.
-        groups = max(min(groups, wanted // (2 * parts)), _divide(groups, _MOST_STEPS), 1)
+        groups = max(min(groups, wanted // (2 * parts)), divide(groups, _MOST_STEPS), 1)
     return tiling._replace(is_split=parts > 1), Grid(groups, parts)
 
 
@@ -92,10 +92,14 @@ def _rereads_rows(space: Space) -> bool:
 
 def _block(size: Index, value: int) -> int:
     """The power of two that holds it. Small values of a symbolic size share one."""
-    return 1 << (max(value, 1 if isinstance(size, int) else 16) - 1).bit_length()
+    return power_of_two(max(value, 1 if isinstance(size, int) else 16))
 
 
-def _divide(count: int, size: int) -> int:
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def divide(count: int, size: int) -> int:
     return -(-count // size)
 
 

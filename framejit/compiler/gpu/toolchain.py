@@ -23,12 +23,12 @@ from framejit.compiler.gpu.contract import MULTIPLE, Source
 from framejit.support import cache, system
 from framejit.support.log import log
 
+VERSION = f"Triton {triton.__version__}"
 _OPTIONS = {
     "enable_fp_fusion": False,  # the IR says where a product is not rounded
     "enable_reflect_ftz": False,  # keep subnormal numbers, as eager does
     "debug": True,  # its only effect is to keep `device_assert`
     "sanitize_overflow": False,  # integers wrap around
-    "num_stages": 1,
 }
 _HEADER = struct.Struct("<I")
 # Triton's front end runs in one thread at a time: it calls `ast.parse`, whose depth counter CPython 3.11 shares
@@ -50,7 +50,7 @@ def define(source: Source) -> dict[str, Any]:
 
 def binaries(sources: Sequence[Source], capability: int) -> list[Binary]:
     """`capability` is 90 for sm_90. Triton's passes release the GIL, and ptxas is a process, so threads pay."""
-    keys = [f"Triton {triton.__version__}\nsm_{capability}\n{source!r}" for source in sources]
+    keys = [f"{VERSION}\nsm_{capability}\n{source!r}" for source in sources]
     entries = [cache.get("gpu", key) for key in keys]
     missing = [position for position, entry in enumerate(entries) if entry is None]
     with ThreadPoolExecutor(system.usable_cores()) as pool:
@@ -66,7 +66,7 @@ def compile_stages(source: Source, capability: int) -> dict[str, Any]:
     log("kernels", lambda: source.text)
     target = GPUTarget("cuda", capability, 32)
     backend, context = make_backend(target), ir.context()
-    options = backend.parse_options({**_OPTIONS, "num_warps": source.warps})
+    options = backend.parse_options({**_OPTIONS, "num_warps": source.warps, "num_stages": source.stages})
     ir.load_dialects(context)
     backend.load_dialects(context)
     signature = {parameter.name: parameter.type for parameter in source.parameters}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from framejit.compiler.index import Index, substitute
+from framejit.compiler.program import viewed
 from framejit.compiler.runtime.blueprint import Blueprint
 from framejit.compiler.runtime.calls import write_call, write_outputs
 from framejit.compiler.runtime.program import ProgramWriter
@@ -25,6 +26,7 @@ def write_blueprint(schedule: Schedule, record: GraphRecord, devices: Mapping[st
     with record.owner.phase("generate code"):
         writer, steps, written = ProgramWriter(schedule), schedule.steps, 0
         addressed = {buffer for part in (*steps, schedule.outputs) for buffer in _addressed(part)}
+        addressed.update(viewed(schedule.outputs))  # a backward graph may read one
         for position, step in enumerate(steps):
             if isinstance(step, Call):
                 write_call(writer, _in_range(step) if "@" in step.label else step, addressed)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from framejit.support.type_facts import NATIVE_ENUMS
 from framejit.torch_internals import accelerators, dynamo, functions, profiler
 from framejit.torch_internals.autograd_state import set_grad_enabled
 from framejit.tracer import breaks, constants
@@ -192,3 +193,8 @@ def _exit_range(tx: Tracer, manager: Object, /, *exception: Value) -> Value:
     if not operators.identical(tx, attributes.get_attribute(tx, manager, "record"), tx.pin(profiler.ended_range())):
         raise breaks.SIDE_EFFECT("record_function, under the profiler,")
     return NONE
+
+
+@handles(*(vars(kind)["value"].fget for kind in NATIVE_ENUMS))
+def _enum_value(tx: Tracer, member: Value, /) -> Value:
+    return Constant(constants.unwrap(tx, member).value)

@@ -66,10 +66,23 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
     return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned block_y,
-                        unsigned block_z, unsigned shared, CUstream stream, void **params, void **extra)
+CUresult cuDriverGetVersion(int *version)
 {
-    if (!x || y * z * block_y * block_z != 1 || extra)
+    *version = CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags)
+{
+    *stream = (CUstream)((intptr_t)1 << 43);
+    return stack[depth] && flags == CU_STREAM_NON_BLOCKING ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **params, void **extra)
+{
+    unsigned others = config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ;
+    if (!config->gridDimX || others != 1 || config->numAttrs || extra)
         return CUDA_ERROR_INVALID_VALUE;
-    return on_launch(function, stack[depth], x, threads, shared, stream, params);
+    return on_launch(function, stack[depth], config->gridDimX, config->blockDimX, config->sharedMemBytes,
+                     config->hStream, params);
 }

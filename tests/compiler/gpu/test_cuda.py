@@ -1,6 +1,7 @@
 """What only hardware can show: streams, devices, failures and CUDA graphs, all through `jit`."""
 
 import copy
+import gc
 import subprocess
 import sys
 
@@ -120,6 +121,51 @@ def test_outputs_of_earlier_replays_stay_valid(replays):
     assert len(replays) == 5
 
 
+def test_graphs_outlive_each_other_and_their_own_recapture(replays):
+    """Their products need cuBLAS's workspace, which torch frees with any graph that was captured on its stream."""
+
+    def function(x, weight):
+        return (x @ weight).tanh() @ weight.T
+
+    x, weights = randn(16, 8192), randn(3, 8192, 16) / 90
+    kept, dropped = (framejit.jit(f, cuda_graphs=True) for f in (function, lambda *args: function(*args)))
+    for jitted in (dropped, kept):
+        for weight in (weights[0], weights[0], *weights):
+            assert_close(jitted(x, weight), function(x, weight), atol=1e-4, rtol=1e-4)
+    del dropped, jitted
+    gc.collect(), torch.cuda.empty_cache()
+    bystanders = torch.zeros(1 << 26, device="cuda")
+    assert_close(kept(x, weights[1]), function(x, weights[1]), atol=1e-4, rtol=1e-4)
+    assert len(replays) == 9 and not bystanders.any()
+
+
+def test_the_graphs_of_one_callable_share_their_memory(replays):
+    def reserved_after(rows):
+        x = randn(rows, 8)
+        assert_close(*(f(x) for f in (jitted, function)), atol=1e-3, rtol=1e-3), jitted(x)
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    def function(x):
+        return (x @ x.T).amax(1)
+
+    jitted = framejit.jit(function, cuda_graphs=True, dynamic=False)
+    first, *_, last = map(reserved_after, (8192, 8000, 7900, 7800))
+    assert len(set(replays)) == 4 and last - first < 4 * 7800**2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_numbers_and_cpu_scalars_give_eagers_bits(dtype):
+    def function(x, scale, count):
+        return x / 3.3, x + 0.37, 0.37 - x, x * 1e5, scale * x, x / scale, scale / x, x - scale, x * count, x / count
+
+    jitted, x = framejit.jit(function, fullgraph=True), randn(9999, dtype=dtype)
+    for scale in (7e4, 0.3):
+        inputs = x, torch.tensor(scale), torch.tensor(int(scale) + 3)
+        assert_close(jitted(*inputs), function(*inputs), atol=0, rtol=0)
+    assert (framejit.stats(jitted).graphs, framejit.stats(jitted).fallbacks) == (1, 0)
+
+
 def test_a_jitted_call_can_be_part_of_the_users_own_cuda_graph():
     jitted, x, graph = framejit.jit(lambda x: x.softmax(0)), randn(1 << 20), torch.cuda.CUDAGraph()
     jitted(x)
@@ -130,7 +176,7 @@ def test_a_jitted_call_can_be_part_of_the_users_own_cuda_graph():
     assert_close(result, x.softmax(0))
 
 
-def test_a_bad_index_fails_as_in_eager():
+def test_a_bad_index_fails_as_in_eager(no_kernels_here):
     """In a process of its own, since CUDA is unusable after a device-side assertion."""
     program = (
         "import torch, framejit\n"

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention.varlen import varlen_attn
 
 import framejit
 from framejit.backends import native
@@ -22,6 +23,7 @@ def h100(monkeypatch):
     gpu.device, gpu.processors = torch.device("cuda", 0), 132
     monkeypatch.setattr(devices, "_gpu", lambda device: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(devices, "_failed_self_test", lambda device: None)
     devices._say_once.cache_clear()
     return gpu
 
@@ -45,6 +47,31 @@ def test_each_device_of_a_mixed_graph_gets_its_own_kernels(h100):
     assert (len(record.kernels), len(h100.sources), list(record.fallbacks)) == (2, 1, ["aten.mm.default"])
 
 
+def test_batch_norm_takes_half_precision_beside_float32_statistics(h100):
+    x, statistics = on_cuda(4, 8, 5, 5, dtype=torch.half), [on_cuda(8) for _ in range(4)]
+    record = record_of(lambda *args: torch.native_batch_norm(*args, False, 0.1, 1e-5)[0], x, *statistics)
+    assert record.kernels and not record.fallbacks
+
+
+def test_a_cpu_scalar_is_passed_to_kernels_as_a_number(h100):
+    def function(x, scale, count):
+        return (x * scale + scale).sin() / count
+
+    record = record_of(function, on_cuda(9, dtype=torch.half), torch.tensor(2.0), torch.tensor(3))
+    (source,) = h100.sources
+    assert [parameter.type for parameter in source.parameters[:4]] == ["*fp16", "*fp16", "i64", "fp64"]
+    assert not record.fallbacks
+
+
+def test_a_scaled_product_sits_between_generated_casts(h100):
+    def function(a, b, scale):
+        a, b = ((x / scale).to(torch.float8_e4m3fn) for x in (a, b))
+        return F.scaled_mm(a, b.T, scale, F.ScalingType.TensorWise, scale, F.ScalingType.TensorWise).relu()
+
+    record = record_of(function, on_cuda(32, 32), on_cuda(16, 32), on_cuda())
+    assert {name.split(".")[1] for name in record.fallbacks} == {"view", "_scaled_mm_v2"}
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "value", "reason"),
     [
@@ -61,6 +88,19 @@ def test_cuda_graphs_without_a_code_generator_call_aten_and_say_so_once(h100, mo
         records = [record_of(function, x) for function in (torch.sin, torch.cos)]
     assert sum(warning.category is FramejitWarning for warning in caught) == 1
     assert [(record.kernels, record.fallbacks.total()) for record in records] == [([], 1)] * 2
+
+
+@pytest.mark.filterwarnings("ignore:framejit runs these operators through ATen")
+def test_packed_attention_and_scaled_products_stay_in_the_graph():
+    def function(x, starts, weight, scale):
+        x = varlen_attn(x, x, x, starts, starts, 40, 40).flatten(1).to(weight.dtype)
+        return F.scaled_mm(x, weight.T, scale, F.ScalingType.TensorWise, scale, F.ScalingType.TensorWise)
+
+    jitted = framejit.jit(function, fullgraph=True)
+    with torch.device("meta"):
+        x, weight = torch.empty(64, 2, 16, dtype=torch.half), torch.empty(16, 32, dtype=torch.float8_e4m3fn)
+        starts, scale = torch.empty(3, dtype=torch.int32), torch.empty(())
+    assert jitted(x, starts, weight, scale).shape == (64, 16) and framejit.stats(jitted).graphs == 1
 
 
 def test_another_device_type_runs_through_aten_and_says_so_once():

@@ -45,7 +45,9 @@ class FakeDriver:
         for name, hook in self.hooks.items():
             c_void_p.in_dll(self.cuda, name).value = ctypes.cast(hook, c_void_p).value
         self.find_binaries = toolchain.binaries
-        properties = SimpleNamespace(multi_processor_count=4, major=9, minor=0)
+        properties = SimpleNamespace(
+            name="H100", multi_processor_count=4, major=9, minor=0, shared_memory_per_block_optin=1 << 16
+        )
         monkeypatch.setattr(toolchain, "binaries", self.note_binaries)
         monkeypatch.setattr(driver, "_LIBRARY", library)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
@@ -137,6 +139,18 @@ def test_much_shared_memory_is_asked_for(fake, monkeypatch):
     fake.find_binaries = lambda *args: [binary._replace(shared_bytes=1 << 16) for binary in find(*args)]
     check(torch.neg, torch.randn(9), backend=fake.backend())
     assert c_int.in_dll(fake.cuda, "shared_bytes_allowed").value == 1 << 16
+
+
+def test_a_kernel_that_needs_more_shared_memory_than_there_is_says_so(fake):
+    find = fake.find_binaries
+    fake.find_binaries = lambda *args: [binary._replace(shared_bytes=1 << 17) for binary in find(*args)]
+    with pytest.raises(RuntimeError, match="more shared memory"):
+        check(torch.neg, torch.randn(9), backend=fake.backend())
+
+
+def test_a_stream_for_captures_is_made_in_the_devices_context(fake, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, device: handle)
+    assert driver.CudaGpu(torch.device("cuda", 0)).new_stream() == 1 << 43
 
 
 def test_kernels_compile_before_the_first_call_and_come_from_the_disk_cache_afterwards(fake, monkeypatch):

@@ -106,6 +106,30 @@ def test_writes_to_inputs_are_undone_when_a_later_operator_fails(device):
     assert cache.diag().tolist() == [1, 4, 1, 1]
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_casts_are_exact(check, dtype):
+    def function(x, codes):
+        return (x * 1).to(dtype).view(torch.uint8), codes.view(dtype).float(), x.to(dtype).to(torch.bfloat16)
+
+    codes = torch.arange(256, dtype=torch.uint8)
+    numbers = codes.view(dtype).float()
+    ties = (numbers + numbers.roll(1)) / 2
+    beyond = torch.tensor([464, 465, 480, 61439, 61440, 1e30, torch.inf, -torch.inf, 1e-30])
+    x = torch.cat([numbers, ties, ties.nextafter(numbers), ties.nextafter(-ties), beyond]).nan_to_num(
+        1, torch.inf, -torch.inf
+    )
+    record = check(function, torch.cat([x, torch.tensor([torch.nan])]), codes, atol=0, rtol=0)
+    assert set(record.fallbacks) == {"aten.view.dtype"}
+
+
+def test_a_saved_result_with_unpredicted_strides_is_read_correctly(check):
+    with torch.library._scoped_library("framejit_gpu_test", "FRAGMENT") as library:
+        library.define("factor(Tensor x) -> Tensor")
+        library.impl("factor", lambda x: x.T.contiguous().T * 2, "CompositeExplicitAutograd")
+        library.impl("factor", torch.empty_like, "Meta")
+        check(lambda x, y: (torch.ops.framejit_gpu_test.factor(x) @ y).exp(), torch.randn(4, 4) / 4, *leaves(4))
+
+
 def test_a_result_that_nothing_reads_may_differ_from_its_prediction(check):
     """As cuDNN's attention gives no logsumexp unless it is asked for, although its meta rule predicts one."""
     with torch.library._scoped_library("framejit_gpu_test", "FRAGMENT") as library:

@@ -1,0 +1,1 @@
+"""The template for `flex_attention`, forward and backward."""
