@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from framejit.polyfills.registry import give_up
-from framejit.torch_internals.transforms import make_differentiable, map_tree
+from framejit.torch_internals.pytrees import map_tree
+from framejit.torch_internals.transforms import make_differentiable
 
 
 class FunctionContext:

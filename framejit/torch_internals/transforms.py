@@ -56,7 +56,6 @@ LOADING_RULES = (predispatch.lazy_load_decompositions, *_named("_maybe_load_deco
 is_forward_mode_enabled, set_forward_mode_enabled = _C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled
 is_wrapper: Callable[[torch.Tensor], bool] = _FUNCTORCH.is_functorch_wrapped_tensor
 is_old_batch: Callable[[torch.Tensor], bool] = _FUNCTORCH.is_legacy_batchedtensor
-map_tree = torch.utils._pytree.tree_map
 
 
 def load_rules(kind: Kind) -> None:

@@ -37,6 +37,7 @@ class Derivatives:
         self.leaves: dict[TensorValue, Call] = {}  # that the graph has made to require gradients
         self.stand_ins: dict[int, Any] = {}  # by id, the leaves that give a subgraph's results a history
         self.is_in_rule = False  # of a custom Function inside a transform, whose levels are set aside
+        self.tree_specs: dict[int, Any] = {}  # by id, the structures of trees that the trace has flattened
         self.spent: set[Any] = set()  # autograd's nodes that have freed their saved tensors
 
     def close(self) -> None:
