@@ -48,6 +48,7 @@ ADD_BATCH, REMOVE_BATCH = _named("_add_batch_dim", _FUNCTORCH), _named("_remove_
 WRAP, UNWRAP = _named("_wrap_for_grad", _FUNCTORCH), _named("_unwrap_for_grad", _FUNCTORCH)
 # Wrappers in Python, each with the operator that it calls.
 OPERATORS = {wrapper: getattr(torch, name) for name in ("_make_dual", "_unpack_dual") for wrapper in _named(name)}
+MAKE_DUAL = torch._make_dual
 TENSOR_QUESTIONS = (_FUNCTORCH.is_batchedtensor, _FUNCTORCH.is_functorch_wrapped_tensor)
 ARE_ACTIVE = _C._are_functorch_transforms_active
 MAKE_DIFFERENTIABLE, GRADIENTS_OR_ZEROS = _EAGER._create_differentiable, _EAGER._autograd_grad

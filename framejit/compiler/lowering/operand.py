@@ -18,6 +18,7 @@ from framejit.compiler.schedule import Buffer, View
 # Operations that cost about as much as the load that would replace them.
 _FREE = frozenset({"constant", "scalar", "index", "nonnegative", "load", "cast", "bitcast"})
 _CHEAP = _FREE | {"where", "and", "or", "not", "eq", "ne", "lt", "le", "add", "sub", "mul", "neg"}
+_LARGE = 1 << 16  # elements: past this, storing a tensor pushes others out of the cache
 
 
 class Patch(NamedTuple):
@@ -46,11 +47,20 @@ class Storage:
     @property
     def is_free_to_repeat(self) -> bool:
         """Whether computing an element again for each reader costs no more than loading it."""
-        if self.buffer:
+        if self.buffer or self.is_outer_product:
             return True
         loads = sum(value.op == "load" for value in self.values)
         allowed, limit = (_FREE, 4) if loads else (_CHEAP, 12)
         return loads <= 1 and len(self.values) <= limit and all(value.op in allowed for value in self.values)
+
+    @property
+    def is_outer_product(self) -> bool:
+        """Whether it is a large product of two tensors that are each far smaller, as a gradient for each sample is."""
+        loads = [value for value in self.values if value.op == "load"]
+        if self.buffer or len(loads) != 2 or len(self.values) > 4 or self.values[-1].op not in ("mul", "fma"):
+            return False
+        size = hint(product(self.layout.sizes))
+        return size >= _LARGE and all(8 * hint(product(load.detail.sizes)) <= size for load in loads)
 
     @property
     def is_cheap(self) -> bool:

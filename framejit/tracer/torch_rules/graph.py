@@ -398,9 +398,9 @@ class GraphBuilder:
         self.random |= inferred.random
         self.scope.written += inferred.written
         for example in inferred.written:
+            if "dual" in self.derivatives.levels.kinds and storage_key(example) in self.derivatives.tangents:
+                raise breaks.DERIVATIVE("it writes to a tangent that it was given, which eager may or may not copy")
             if (written := self._inputs_by_storage.get(storage_key(example))) is not None:
-                if "dual" in self.derivatives.levels.kinds:  # eager may or may not have copied a tangent
-                    raise breaks.DERIVATIVE(f"it writes to `{written.source}` in forward mode")
                 self.written_inputs[written] = None
 
     def _is_in_try(self) -> bool:

@@ -38,6 +38,7 @@ class Derivatives:
         self.stand_ins: dict[int, Any] = {}  # by id, the leaves that give a subgraph's results a history
         self.is_in_rule = False  # of a custom Function inside a transform, whose levels are set aside
         self.tree_specs: dict[int, Any] = {}  # by id, the structures of trees that the trace has flattened
+        self.tangents: set[Any] = set()  # the storages of those that dual tensors were made with
         self.spent: set[Any] = set()  # autograd's nodes that have freed their saved tensors
 
     def close(self) -> None:

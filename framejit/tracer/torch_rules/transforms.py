@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from framejit.polyfills import autograd as polyfills
-from framejit.shapes import CannotInfer, Inferred
+from framejit.shapes import CannotInfer, Inferred, storage_key
 from framejit.shapes.torch_messages import refusing
 from framejit.torch_internals import transforms
 from framejit.tracer import breaks, constants
@@ -84,6 +84,13 @@ def _make_differentiable(tx: Tracer, tensor: TensorValue, /) -> Value:
     inferred = infer(tx, transforms.make_differentiable, [tensor], {})
     tensor.node = tx.graph.add_operator(transforms.make_differentiable, [tx.graph.argument(tensor)], {}, inferred)
     return tensor
+
+
+@handles(transforms.MAKE_DUAL)
+def _make_dual(tx: Tracer, primal: Value, tangent: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if isinstance(tangent, TensorValue) and not transforms.is_old_batch(example := tx.graph.example(tangent)):
+        tx.graph.derivatives.tangents.add(storage_key(transforms.unwrapped(example)))
+    return call_operator(tx, transforms.MAKE_DUAL, [primal, tangent, *args], kwargs)
 
 
 def _in_place_of(original: Any, replacement: Any) -> None:

@@ -18,12 +18,14 @@ from framejit.compiler.index import Index, hint
 from framejit.compiler.layout import Layout, dense_strides, dim_order
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.rows import Rows
 from framejit.compiler.ops import Scalar
 from framejit.support.dtypes import FLOATS, HALVES
 
 # A product this shallow is written out as a formula: always, and where its matrices are tiny.
 _ALWAYS_UNROLLED, _UNROLLED_IF_TINY = 2, 8
 _TINY = 64
+_MOST_SUMMED = 1 << 14  # elements of a matrix that multiplies a vector
 # Instructions for half precision that ATen uses and no template does.
 _BEYOND_TEMPLATES = {torch.bfloat16: ["amx-bf16"], torch.float16: ["avx512fp16", "amx-fp16"]}
 _MOST_HALF_REUSE = 16
@@ -78,11 +80,29 @@ def product(cx: Context, left: Operand, right: Operand) -> Operand:
             return functools.reduce(lambda total, pair: ops.apply("fma", *pair, total), factors, ops.constant(0, dtype))
 
         return cx.pointwise(element, Layout.dense(sizes, dtype))
+    if left.dtype == dtype and 1 in (rows, columns) and _suits_sum(*((right, left) if rows == 1 else (left, right))):
+        return _summed(cx, left, right)
     require_no_faster_library(left.dtype, min(hint(rows), hint(columns)))
     if (narrow := narrow_product(cx, left, right)) is not None:
         return narrow
     require_no_faster_library(left.dtype, min(hint(rows), hint(columns)), or_pairs=True)
     return cx.template(Matmul(), [cx.view(left), cx.view(right)], [(sizes, dtype)])[0]
+
+
+def _suits_sum(matrix: Operand, vector: Operand) -> bool:
+    """Whether a template would spend its time on setting up, or would need a cheap formula to be stored first."""
+    is_small = isinstance(matrix.numel, int) and matrix.numel <= _MOST_SUMMED
+    return is_small or matrix.storage.is_outer_product
+
+
+def _summed(cx: Context, left: Operand, right: Operand) -> Operand:
+    """A matrix times a vector as an ordinary reduction, which fuses with what is around it."""
+    (batches, rows, depth), columns = left.sizes, right.sizes[2]
+    left, right = (cx.reused(x) if repeats != 1 else x for x, repeats in ((left, columns), (right, rows)))
+    sums = Rows(cx, (batches, rows, columns, depth), [3])
+    batch, row, column, step = sums.index
+    total = sums.reduce("add", left.load((batch, row, step)) * right.load((batch, step, column)))
+    return cx.reshape(sums.keep(total), (batches, rows, columns))
 
 
 def multiply(cx: Context, left: Operand, right: Operand) -> Operand:
