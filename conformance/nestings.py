@@ -23,11 +23,11 @@ STEPS = """
     {a}.sin()|{a}.tanh()|{a} * {b}|{a} - 2 * {b}|{a} / (1 + {b}.square())|{a}.sigmoid() * {b}|F.gelu({a})|F.silu({a})
     F.softplus({a})|F.leaky_relu({a}) * {b}|{a}.abs() * {b}|{a}.softmax(0)|{a}.log_softmax(0)|{a}.cumsum(0)|{a}.flip(0)
     {a}.roll(1)|{a} @ w|w @ {a}|F.linear({a}, w, {b})|{a} * {b}.sum()|{a} - {b}.mean()|{a} / ({b}.norm() + 1)|{a}[picks]
-    {a} * {b}[0]|{a} * {b}.amax()|torch.where({a} > 0.1, {b}, {a} * {a})|torch.cat([{a}[1:], {b}[:1]])|{a} * {b}.detach()
+    {a} * {b}[0]|{a} * {b}.amax()|torch.where({a} > 0.1, {b}, {a} * {a})|torch.cat([{a}[1:], {b}[:1]])
     torch.outer({a}, {b}).tanh().sum(1)|torch.stack([{a}, {b}]).logsumexp(0)|{a}.clamp(-0.3, 0.8) + {b}|{a} ** 3
     {a}.clone().mul_({b})|written({a}, {b})|F.layer_norm({a}, {a}.shape) + {b}|{a}.index_add(0, picks, {b})
     F.conv1d({a}[None], w[:1, None, :3], padding=1)[0]|{a} + F.mse_loss({a}, {b})|Cube.apply({a})|{a}.exp().atan()
-    {a}.diag().add(w).mv({b})|torch.maximum({a}, {b}.cos())|{a}.sort().values|F.pad({a}[1:], (1, 0)) + {b}
+    {a}.diag().add(w).mv({b})|torch.maximum({a}, {b}.cos())|{a}.sort().values|F.pad({a}[1:], (1, 0)) + {b}|{a} * {b}.detach()
 """
 # Each makes a function of one tensor from another, `{f}`. The first ones take one more dim than it does.
 BATCHING = ["func.vmap({f})(x)", "func.vmap({f}, -1, -1)(x.movedim(0, -1))", "func.vmap({f}, chunk_size=2)(x)"]

@@ -26,7 +26,7 @@ Node = Any  # of autograd
 Edge = tuple[Node, int]  # where the gradient of one tensor goes
 
 _MOST_STAGES = 12
-_LEAST_STAGE_BYTES = 4 << 20
+_LEAST_STAGE_BYTES = 16 << 20
 
 
 @dataclass(eq=False)

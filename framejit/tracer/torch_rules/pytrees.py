@@ -34,9 +34,9 @@ def _skeleton(tx: Tracer, tree: Value, depth: int = 0) -> Any:
         entries = storage.entries(tx, tree)
         if all(type(key) in (str, int) for key in entries):
             return {key: _skeleton(tx, item, depth + 1) for key, item in entries.items()}
-    elif isinstance(tree, TensorValue) or tree.type in _LEAVES:
-        if not operators.truth(tx, tx.query(pytrees.is_registered, Constant(tree.type))):
-            return tree
+    is_plain = isinstance(tree, TensorValue) or tree.type in _LEAVES
+    if is_plain and not operators.truth(tx, tx.query(pytrees.is_registered, Constant(tree.type))):
+        return tree
     raise _Unusual
 
 
