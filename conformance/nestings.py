@@ -27,7 +27,8 @@ STEPS = """
     torch.outer({a}, {b}).tanh().sum(1)|torch.stack([{a}, {b}]).logsumexp(0)|{a}.clamp(-0.3, 0.8) + {b}|{a} ** 3
     {a}.clone().mul_({b})|written({a}, {b})|F.layer_norm({a}, {a}.shape) + {b}|{a}.index_add(0, picks, {b})
     F.conv1d({a}[None], w[:1, None, :3], padding=1)[0]|{a} + F.mse_loss({a}, {b})|Cube.apply({a})|{a}.exp().atan()
-    {a}.diag().add(w).mv({b})|torch.maximum({a}, {b}.cos())|{a}.sort().values|F.pad({a}[1:], (1, 0)) + {b}|{a} * {b}.detach()
+    {a}.diag().add(w).mv({b})|torch.maximum({a}, {b}.cos())|{a}.sort().values|F.pad({a}[1:], (1, 0)) + {b}
+    {a} * {b}.detach()
 """
 # Each makes a function of one tensor from another, `{f}`. The first ones take one more dim than it does.
 BATCHING = ["func.vmap({f})(x)", "func.vmap({f}, -1, -1)(x.movedim(0, -1))", "func.vmap({f}, chunk_size=2)(x)"]

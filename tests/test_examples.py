@@ -67,6 +67,16 @@ def test_training(run):
     assert float(re.search(r"between the curves: (\S+)", run("train_gpt.py", "--steps", 6))[1]) < 1e-4
 
 
+def test_pinn(run):
+    first, last = map(float, re.search(r"(\S+) at first, (\S+) at last", run("pinn.py", "--steps", 100)).groups())
+    assert last < first / 2
+    assert framejit.stats().breaks == 1
+
+
+def test_per_sample_gradients(run):
+    assert "graphs=1, breaks=0" in run("per_sample_gradients.py")
+
+
 def test_pretrained(run, saved_model):
     assert largest_difference(run("pretrained.py", saved_model)) < 1e-4
 

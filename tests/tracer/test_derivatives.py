@@ -11,6 +11,11 @@ from tests.helpers.differential import Differential, assert_same, outcome, scena
 WEIGHT = torch.linspace(-1, 1, 12).reshape(4, 3)
 
 
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    framejit.reset()
+
+
 def energy(x):
     return (x @ WEIGHT).tanh().square().sum()
 

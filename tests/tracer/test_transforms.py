@@ -17,6 +17,11 @@ NET = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Tanh(), torch.nn.Linea
 NETS = [torch.nn.Linear(4, 2) for _ in range(3)]
 
 
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    framejit.reset()
+
+
 def layer(x):
     return (x @ WEIGHT).tanh()
 
