@@ -1,9 +1,11 @@
 """Imports point down the layers of docs/architecture.md, and the two sides meet only at the backend contract."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "framejit"
@@ -48,8 +50,12 @@ def imports():
                 yield from ((module, alias.name) for alias in node.names)
 
 
+def our_imports():
+    return [(module, name.removeprefix("framejit.")) for module, name in imports() if name.startswith("framejit.")]
+
+
 def test_imports_point_down():
-    ours = [(module, name.removeprefix("framejit.")) for module, name in imports() if name.startswith("framejit.")]
+    ours = our_imports()
     assert len(ours) > 100
     assert [pair for pair in ours if pair[1] != "__version__" and not may_import(*map(layer_of, pair))] == []
 
@@ -71,3 +77,26 @@ def test_compiling_a_static_graph_does_not_load_it_either():
         "import sys, torch, framejit; framejit.jit(torch.sin)(torch.ones(2)); print('torch._dynamo' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
+
+
+def module_named(name):
+    """The module of ours that `import name` runs last: "a.b.f" is in "a.b" or in "a.b.__init__"."""
+    parts = name.split(".")
+    while parts and not (
+        any(PACKAGE.joinpath(*parts).with_suffix(ending).exists() for ending in (".py", ".pyi"))
+        or PACKAGE.joinpath(*parts).is_dir()
+    ):
+        parts.pop()
+    return ".".join([*parts, "__init__"] if PACKAGE.joinpath(*parts).is_dir() else parts)
+
+
+def test_no_import_goes_round_in_a_cycle():
+    """Imports inside functions and under TYPE_CHECKING count. CPython's protocols call one another, so they may."""
+
+    def unit(module):
+        return "tracer.protocols" if module.startswith("tracer.protocols.") else module
+
+    needs = defaultdict(set)
+    for module, name in our_imports():
+        needs[unit(module)] |= {unit(module_named(name))} - {unit(module)}
+    graphlib.TopologicalSorter(needs).prepare()

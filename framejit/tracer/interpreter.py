@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from typing import Any
 
 from framejit.guards.sources import Slot
-from framejit.support import interrupts
+from framejit.support import handled_exception, interrupts
 from framejit.tracer import breaks
 from framejit.tracer.breaks import Raised
-from framejit.tracer.builtin import storage
 from framejit.tracer.decoder import Instruction
 from framejit.tracer.frame import Frame, Loop
-from framejit.tracer.protocols import attributes, exceptions
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, Constant, DictValue, TupleValue, Value
+from framejit.variables import NONE, Constant, Object, Value
 
 # Budgets in instructions. Under `fullgraph` they are ten times as large.
 MAX_WORK = 2_000_000  # in one segment
@@ -142,7 +141,7 @@ def _unknown(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
 
 def _unwind(tx: Tracer, base: int, raised: Raised) -> None:
     """Continue at the nearest handler among the frames above `base`, or pass the exception on."""
-    exceptions.note_raised(tx, raised.exception)
+    _note_raised(tx, raised.exception)
     while len(tx.frames) > base:
         frame = tx.frame
         handler = frame.listing.instructions[frame.offset].handler
@@ -155,6 +154,32 @@ def _unwind(tx: Tracer, base: int, raised: Raised) -> None:
             release(tx, *frame.stack)
         tx.frames.pop()
     raise raised
+
+
+def handled(tx: Tracer) -> Value:
+    """The exception being handled, which a running generator may hide with its own."""
+    for frame in reversed(tx.frames):
+        if frame.generator is not None and frame.generator.handled is not NONE:
+            return frame.generator.handled
+    own = tx.realize(tx.handled or tx.outer_exception)
+    return tx.query(handled_exception.consumers, template="sys.exception()") if own is NONE else own
+
+
+def _note_raised(tx: Tracer, exception: Object) -> None:
+    """Give a newly raised exception its context, as _PyErr_SetObject does, and a traceback that cannot be read."""
+    if exception.fields.get("__traceback__", NONE) is not NONE:
+        return
+    exception.fields["__traceback__"] = tx.new_object(types.TracebackType)
+    context = link = handled(tx)
+    if context is NONE or context is exception:
+        return
+    seen = set()
+    while isinstance(link, Object) and link.source is None and link not in seen:
+        seen.add(link)
+        if link.fields.get("__context__") is exception:
+            link.fields["__context__"] = NONE
+        link = link.fields.get("__context__", NONE)
+    exception.fields["__context__"] = context
 
 
 def count_work(tx: Tracer) -> None:
@@ -210,15 +235,3 @@ def end_loop(tx: Tracer, frame: Frame) -> None:
         tx.policy.long_loops.add(head)
         tx.policy.wanted_loops.add(head)
         raise breaks.Retrace
-
-
-def free_cell(tx: Tracer, frame: Frame, name: str) -> Value:
-    closure = attributes.field(tx, frame.function, "__closure__")
-    assert isinstance(closure, TupleValue)
-    return tx.realize(storage.items(tx, closure)[frame.listing.code.co_freevars.index(name)])
-
-
-def module_name(tx: Tracer, frame: Frame) -> Value:
-    scope = attributes.field(tx, frame.function, "__globals__")
-    name = storage.get_entry(tx, scope, "__name__") if isinstance(scope, DictValue) else ABSENT
-    return NONE if name is ABSENT else name

@@ -136,7 +136,7 @@ def _make_cell(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
 @opcode("LOAD_FREE_CELL")
 def _cell(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
     if isinstance(instruction.arg, FreeVar):
-        return interpreter.free_cell(tx, frame, instruction.arg.name)
+        return attributes.free_cell(tx, frame, instruction.arg.name)
     return tx.realize(frame.variables[instruction.arg])
 
 
@@ -521,9 +521,9 @@ def _raise(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     operands = [*map(tx.realize, frame.pop(instruction.arg))]
     if operands:
         exceptions.throw(tx, exceptions.instantiate(tx, operands[0]), *operands[1:])
-    if exceptions.current(tx) is NONE:
+    if interpreter.handled(tx) is NONE:
         raise constants.raised(tx, RuntimeError, "No active exception to reraise")
-    _reraise(tx, frame, instruction, exceptions.current(tx))
+    _reraise(tx, frame, instruction, interpreter.handled(tx))
 
 
 @opcode("RERAISE", pops=1)
@@ -585,7 +585,7 @@ def _make_function(tx: Tracer, frame: Frame, instruction: Instruction, code: Con
     function.fields.update(__name__=Constant(code.value.co_name), __qualname__=Constant(code.value.co_qualname))
     function.fields["__globals__"] = _scope(tx, frame, "__globals__")
     function.fields["__builtins__"] = _scope(tx, frame, "__builtins__")
-    function.fields["__module__"] = interpreter.module_name(tx, frame)
+    function.fields["__module__"] = attributes.module_name(tx, frame)
     blank = types.FunctionType(code.value, {}, closure=tuple(types.CellType() for _ in code.value.co_freevars))
     function.fields["__doc__"] = constants.wrap(tx, blank.__doc__)
     function.fields["__type_params__"] = tx.new_tuple([])

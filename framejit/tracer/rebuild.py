@@ -17,6 +17,7 @@ from framejit.support import handled_exception
 from framejit.support.type_facts import C_CALLABLES, find_in_mro, is_immutable_class, native_base
 from framejit.tracer import scalars
 from framejit.tracer.builtin import storage
+from framejit.tracer.builtin.keys import holds_new_object, is_constant_key, runs_users_code
 from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.state import Tracer
 from framejit.variables import (
@@ -159,7 +160,7 @@ class Rebuilder:
         """An expression for the object. A mutable one is made empty and filled later, which allows cycles."""
         kind, fields = value.type, value.fields
         keys = value.entries if isinstance(value, DictValue) else value.keys if isinstance(value, SetValue) else None
-        if any(type(key) is not str and storage.runs_users_code(self._tx, key) for key in keys or ()):
+        if any(type(key) is not str and runs_users_code(key) for key in keys or ()):
             return self._escape(value)
         if isinstance(value, SetValue):
             return self._create_set(value)
@@ -247,7 +248,7 @@ class Rebuilder:
         """New objects that are no longer members need not be built."""
         if type(operand) not in (list, dict):
             return operand
-        kept = [key for key in operand if not storage.holds_new_object(key) or key in (result.keys or ())]
+        kept = [key for key in operand if not holds_new_object(key) or key in (result.keys or ())]
         return kept if type(operand) is list else dict.fromkeys(kept)
 
     def _set_operand(self, method: str, operand: Any, result: SetValue) -> str:
@@ -257,7 +258,7 @@ class Rebuilder:
             return self.expression(operand)
         if method == "discard":
             return self.expression(storage.from_key(self._tx, operand[0]))
-        if type(operand) is frozenset and all(map(storage.is_constant_key, operand)):
+        if type(operand) is frozenset and all(map(is_constant_key, operand)):
             return self.constant(operand)
         keys = self._keys(operand)
         return (

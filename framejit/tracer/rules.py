@@ -14,7 +14,7 @@ from framejit.tracer.builtin import (
     warning,
 )
 from framejit.tracer.handlers import TORCH_RULES
-from framejit.tracer.protocols import classes, descriptors
+from framejit.tracer.protocols import classes, descriptors, hashing
 from framejit.tracer.torch_rules import (
     constructors,
     control_flow,
@@ -44,6 +44,7 @@ __all__ = [
     "descriptors",
     "evaluation",
     "functions",
+    "hashing",
     "mappings",
     "modules",
     "objects",

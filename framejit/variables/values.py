@@ -230,9 +230,12 @@ class OpenKey(int):
 class ObjectKey:
     """Stands for a tracked object among the keys of a real dict or set. Constants stand for themselves."""
 
-    def __init__(self, value: Value, hashed: int, equals: Callable[[object], bool] | None = None) -> None:
+    def __init__(
+        self, value: Value, hashed: int, runs_python: bool, equals: Callable[[object], bool] | None = None
+    ) -> None:
         self.value = value
         self.hashed = hashed
+        self.runs_python = runs_python  # to hash or compare the real object
         self.equals = equals  # None for objects that compare by identity
 
     def __hash__(self) -> int:

@@ -48,9 +48,7 @@ def _variables(tx: Tracer, frame: Frame) -> Value:
         return frame.namespace
     code, values = frame.listing.code, {}
     for name in (*frame.listing.local_names, *code.co_freevars):
-        value = (
-            interpreter.free_cell(tx, frame, name) if name in code.co_freevars else frame.variables.get(name, ABSENT)
-        )
+        value = attributes.free_cell(tx, frame, name) if name in code.co_freevars else frame.variables.get(name, ABSENT)
         if name in (*code.co_cellvars, *code.co_freevars) and tx.realize(value).type is types.CellType:
             value = attributes.field(tx, value, "cell_contents")
         values[name] = tx.realize(value)
@@ -109,4 +107,4 @@ def _get_frame(tx: Tracer, depth: Value = Constant(0), /) -> Value:  # noqa: B00
 
 @handles(*filter(None, [getattr(sys, "_getframemodulename", None)]))
 def _get_module_name(tx: Tracer, depth: Value, /) -> Value:
-    return interpreter.module_name(tx, _caller(tx, depth))
+    return attributes.module_name(tx, _caller(tx, depth))

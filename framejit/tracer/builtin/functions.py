@@ -17,6 +17,7 @@ from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
+from framejit.tracer.builtin.keys import hash_of_key
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
@@ -143,7 +144,7 @@ def _hash(tx: Tracer, value: Value, /) -> Value | None:
 
 @handles(tuple.__hash__)
 def _tuple_hash(tx: Tracer, value: TupleValue, /) -> Value:
-    return Constant(storage.hash_of_key(tuple(storage.to_key(tx, item) for item in storage.items(tx, value))))
+    return Constant(hash_of_key(tuple(storage.to_key(tx, item) for item in storage.items(tx, value))))
 
 
 @handles(iter)

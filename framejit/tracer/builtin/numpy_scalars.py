@@ -7,14 +7,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from framejit.guards.sources import Computed
-from framejit.tracer import breaks, constants, scalars
-from framejit.tracer.builtin import numpy_arrays, storage
-from framejit.tracer.protocols import calls
+from framejit.tracer import scalars
+from framejit.tracer.builtin import numpy_arrays
 from framejit.tracer.state import Tracer
-from framejit.variables import Constant, ListValue, Object, Scalar, TupleValue, Value
+from framejit.variables import Constant, Object, Scalar, Value
 
 _CONVERSIONS = frozenset({"__bool__", "__int__", "__float__", "__index__", "__round__", "__neg__", "__abs__", "item"})
 
@@ -29,19 +26,6 @@ def is_outside_scalar(value: Value) -> bool:
 def is_numpy_number(value: Value) -> bool:
     numpy = sys.modules["numpy"] if value.type.__module__ == "numpy" else None
     return numpy is not None and issubclass(value.type, (numpy.integer, numpy.floating))
-
-
-def as_index(tx: Tracer, index: Value) -> Value:
-    """A tensor's index, with tensors for constant arrays. A list of `uint8` is a mask, which one of ints is not."""
-    if "numpy" not in sys.modules:
-        return index
-    if isinstance(index, (TupleValue, ListValue)):
-        if any(leaf.type is sys.modules["numpy"].uint8 for leaf in constants.leaves_of(tx, index)):
-            raise breaks.OPAQUE_OBJECT("an index that holds a `numpy.uint8`")
-        if index.type is tuple and any(map(numpy_arrays.is_array, parts := storage.items(tx, index))):
-            return tx.new_tuple([as_index(tx, tx.realize(part)) for part in parts])
-    is_array = numpy_arrays.is_array(index) and numpy_arrays.array_of(tx, index).ndim
-    return calls.call(tx, Constant(torch.tensor), [index]) if is_array else index
 
 
 def _is_number(value: Value) -> bool:

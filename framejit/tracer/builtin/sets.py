@@ -9,6 +9,7 @@ from typing import Any
 from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
+from framejit.tracer.builtin.keys import hash_of_key, runs_users_code
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, iteration
 from framejit.tracer.state import Tracer
@@ -121,7 +122,7 @@ def _contains(tx: Tracer, self: SetValue, item: Value, /) -> Value:
 @handles(set.add)
 def _add(tx: Tracer, self: SetValue, item: Value, /) -> Value | None:
     key = storage.to_key(tx, item)
-    if self.source is not None and storage.runs_users_code(tx, key):
+    if self.source is not None and runs_users_code(key):
         return None
     storage.set_member(tx, self, key, is_present=True)
     return NONE
@@ -170,7 +171,7 @@ def _iterate(tx: Tracer, self: SetValue, /) -> Value:
 
 @handles(frozenset.__hash__)
 def _hash(tx: Tracer, self: SetValue, /) -> Value:
-    return constants.wrap(tx, storage.hash_of_key(frozenset(storage.members(tx, self))))
+    return constants.wrap(tx, hash_of_key(frozenset(storage.members(tx, self))))
 
 
 def _call(name: str, tx: Tracer, self: SetValue, /, *others: Value) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import enum
+import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable
 from typing import Any
@@ -11,16 +11,23 @@ from typing import Any
 import torch
 
 from framejit.guards.kinds import Equals, Is, KeysAre, LengthIs
-from framejit.guards.sources import MISSING, Computed, Item, Source
-from framejit.support.type_facts import C_METHODS, IDENTITY_CONSTANTS, is_value_constant
-from framejit.tracer import breaks, constants, scalars
-from framejit.tracer.builtin import open_keys
-from framejit.tracer.protocols import attributes, calls, operators
+from framejit.guards.sources import MISSING, Computed, Item, Member, Source
+from framejit.tracer import breaks
+from framejit.tracer.builtin.keys import (
+    MOST_OPEN,
+    has_steady_hash,
+    if_changing,
+    is_constant_key,
+    is_native_hasher,
+    open_key,
+    runs_users_code,
+    tell_apart,
+)
+from framejit.tracer.handlers import handler_for
 from framejit.tracer.state import Tracer
 from framejit.variables import (
     ABSENT,
     NONE,
-    Address,
     ClassValue,
     Constant,
     DictValue,
@@ -31,8 +38,6 @@ from framejit.variables import (
     Scalar,
     SetStep,
     SetValue,
-    SubclassValue,
-    TensorValue,
     TupleValue,
     Unread,
     Value,
@@ -57,6 +62,28 @@ def base_of(container: Object) -> Any:
     )
 
 
+def _fixed(tx: Tracer, value: Value) -> Any:
+    assert isinstance(value, (Constant, Scalar))
+    return value.value if isinstance(value, Constant) else tx.settle(value)
+
+
+def _derived(tx: Tracer, function: Any, count: Value, other: int, template: str) -> Value:
+    """Arithmetic on a length, which stays open."""
+    if not isinstance(count, Scalar) or count.settled:
+        return Constant(function(_fixed(tx, count), other))
+    return tx.read(Computed(function, count.source, other, template=template), function(count.hint, other))
+
+
+def _field(tx: Tracer, owner: Value, kind: type, name: str) -> Value:
+    if isinstance(owner, Constant):
+        return NONE if (real := getattr(owner.value, name)) is None else Constant(real)
+    assert isinstance(owner, Object)
+    if name not in owner.fields:
+        assert owner.source is not None
+        owner.fields[name] = tx.read(Member(owner.source, vars(kind)[name]), vars(kind)[name].__get__(owner.real))
+    return tx.realize(owner.fields[name])
+
+
 def _real_length(container: Object) -> int:
     length: int = base_of(container).__len__(container.real)
     return length
@@ -71,14 +98,10 @@ def _is_safe_to_walk(ordered: OrderedDict[Any, Any]) -> bool:
     """Walking one hashes its keys, and fails if it was changed through `dict`'s methods."""
     try:
         keys = dict.keys(ordered)
-        is_safe = all(_is_native_hasher(type(key).__hash__) for key in keys)
+        is_safe = all(is_native_hasher(type(key).__hash__) for key in keys)
         return is_safe and len(list(OrderedDict.values(ordered))) == len(keys)
     except KeyError:
         return False
-
-
-def _is_native_hasher(hasher: Any) -> bool:
-    return type(hasher) in C_METHODS or hasher is enum.Enum.__hash__ or hasher is torch.Tensor.__hash__
 
 
 def _snapshot(container: Object, method: str = "__iter__") -> tuple[Source, tuple[Any, ...]]:
@@ -122,9 +145,9 @@ def length(tx: Tracer, container: Object) -> Value:
         return Constant(len(container.items))
     counted = tx.read(length_source(container), _real_length(container))
     if isinstance(container, ListValue) and (container.appended or any(container.popped)):
-        counted = operators.binary(tx, "add", counted, Constant(len(container.appended) - sum(container.popped)))
+        counted = _derived(tx, operator.add, counted, len(container.appended) - sum(container.popped), "({} + {})")
         if (most := limit(tx, container)) is not None:
-            return scalars.compute(tx, min, counted, Constant(most))
+            return _derived(tx, min, counted, most, "min({}, {})")
     return counted
 
 
@@ -133,7 +156,7 @@ def is_empty(tx: Tracer, container: Object) -> bool:
         tx.note_read(container)
         tx.guard(LengthIs(container.source, 0))
         return True
-    return not scalars.truth(tx, length(tx, container))
+    return not _fixed(tx, _derived(tx, operator.ne, length(tx, container), 0, "({} != {})"))
 
 
 # Sequences
@@ -156,20 +179,23 @@ def items(tx: Tracer, sequence: TupleValue | ListValue) -> list[Value]:
 
 def limit(tx: Tracer, sequence: ListValue) -> int | None:
     """A deque's `maxlen`."""
-    return constants.unwrap(tx, attributes.field(tx, sequence, "maxlen")) if base_of(sequence) is deque else None
+    return _fixed(tx, _field(tx, sequence, deque, "maxlen")) if base_of(sequence) is deque else None
 
 
 def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value | None:
     """One item of an outside list or tuple, with no guard on its length or the position. None if that can't be."""
     if sequence.source is None or sequence in tx.changed or base_of(sequence) is deque:
         return None
-    if isinstance(position, Scalar) and scalars.is_open(position) and not position.depends_on_data:
+    if isinstance(position, Scalar) and not position.settled and not position.depends_on_data:
         at = position.hint
         source: Source = Computed(
-            base_of(sequence).__getitem__, sequence.source, scalars.source_of(tx, position), template="{}[{}]"
+            base_of(sequence).__getitem__,
+            sequence.source,
+            position.source or tx.graph.expression_source(position.example),
+            template="{}[{}]",
         )
     else:
-        at = constants.unwrap(tx, position)
+        at = _fixed(tx, position)
         source = Item(sequence.source, at)
     if not -_real_length(sequence) <= at < _real_length(sequence) or (
         at < 0 and isinstance(source, Item) and sequence.items
@@ -196,7 +222,7 @@ def pop_unread(tx: Tracer, sequence: ListValue, *, from_start: bool) -> Value | 
         return tx.realize(sequence.appended.pop())
     (first, last), get = sequence.popped, base_of(sequence).__getitem__
     count = tx.read(length_source(sequence), _real_length(sequence))
-    if not scalars.truth(tx, operators.compare(tx, "gt", count, Constant(first + last))):
+    if not _fixed(tx, _derived(tx, operator.gt, count, first + last, "({} > {})")):
         return None
     at, sequence.popped = (first, (first + 1, last)) if from_start else (-1 - last, (first, last + 1))
     _note_peek(tx, sequence, get, at)
@@ -244,30 +270,17 @@ def new_slice(tx: Tracer, start: Value, stop: Value, step: Value = NONE) -> Obje
 
 def bounds(tx: Tracer, value: Value) -> list[Value]:
     """The start, stop and step of a slice or range."""
-    return [attributes.get_attribute(tx, value, name) for name in ("start", "stop", "step")]
+    return [_field(tx, value, value.type, name) for name in ("start", "stop", "step")]
 
 
 # Keys
-
-
-def is_constant_key(real: Any) -> bool:
-    if type(real) is tuple:
-        return all(map(is_constant_key, real))
-    return (is_value_constant(real) and real == real) or type(real) in IDENTITY_CONSTANTS or type(real) is type
-
-
-def compares_by_identity(tx: Tracer, value: Value) -> bool:
-    equals = attributes.lookup(tx, value.type, "__eq__")
-    return isinstance(value, (TensorValue, SubclassValue, Address)) or (
-        isinstance(equals, Constant) and equals.value is object.__eq__
-    )
 
 
 def to_key(tx: Tracer, value: Value) -> Hashable:
     """What stands for `value` in a real dict or set."""
     value = tx.realize(value)
     if isinstance(value, (Constant, Scalar)):
-        key: Hashable = constants.unwrap(tx, value)
+        key: Hashable = _fixed(tx, value)
         return key
     if isinstance(value, ClassValue) and value.type is type:
         return value.real  # type: ignore[no-any-return]
@@ -277,64 +290,14 @@ def to_key(tx: Tracer, value: Value) -> Hashable:
         return key
     if isinstance(value, SetValue) and value.type is frozenset:
         return frozenset(members(tx, value))
-    if not _has_native_hash(tx, value) and compares_by_identity(tx, value):
-        _call_hash(tx, attributes.special(tx, value, "__hash__"), [])  # it may raise, but identity decides
-    if value not in tx.object_keys:
-        assert isinstance(value, Object)
-        if attributes.lookup(tx, value.type, "__hash__") is NONE:
-            constants.fail_as(tx, lambda key: {key: None}, value)
-        if not compares_by_identity(tx, value):
-            hashed = constants.unwrap(tx, _call_hash(tx, Constant(hash), [value]))
-            return ObjectKey(value, hashed, lambda other: operators.equal(tx, value, from_key(tx, other)))
-        if value.source is not None:
-            tx.compared[value] = None
-        tx.object_keys[value] = ObjectKey(value, _likely_hash(tx, value))
-    return tx.object_keys[value]
+    key_of: Any = handler_for(ObjectKey)
+    return key_of(tx, value)  # type: ignore[no-any-return]
 
 
 def to_dict_key(tx: Tracer, value: Value) -> Hashable:
     """The same for `get_entry` and `set_entry`, which also take a number that stays open."""
-    key = open_keys.if_changing(tx, tx.realize(value))
+    key = if_changing(tx, tx.realize(value))
     return to_key(tx, value) if key is None else key
-
-
-def _likely_hash(tx: Tracer, value: Object) -> int:
-    """Of an object that compares by identity. With its real hash, sets have the order that they have in CPython."""
-    return hash(value.real) if value.source is not None and _has_native_hash(tx, value) else len(tx.object_keys)
-
-
-def _call_hash(tx: Tracer, function: Value, args: list[Value]) -> Value:
-    """CPython reuses stored hashes where the tracer asks again, so asking must have no effect."""
-    writes = tx.writes
-    hashed = calls.call(tx, function, args)
-    if tx.writes != writes:
-        raise breaks.OPAQUE_OBJECT("a key whose `__hash__` has side effects")
-    return hashed
-
-
-def runs_users_code(tx: Tracer, key: Hashable) -> bool:
-    """Whether storing it in a real dict or set would call a `__hash__` or `__eq__` of the user's."""
-    if isinstance(key, ObjectKey):
-        equals = attributes.lookup(tx, key.value.type, "__eq__")
-        return isinstance(equals, Object) or not _has_native_hash(tx, key.value)
-    return isinstance(key, (tuple, frozenset)) and any(runs_users_code(tx, part) for part in key)
-
-
-def holds_new_object(key: Hashable) -> bool:
-    if isinstance(key, ObjectKey):
-        return key.equals is None and key.value.source is None
-    return isinstance(key, (tuple, frozenset)) and any(map(holds_new_object, key))
-
-
-def hash_of_key(key: Hashable) -> int:
-    """The hash that eager would see, which an object compared by identity does not have yet."""
-    pending = [key]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, ObjectKey) and part.equals is None:
-            raise breaks.OPAQUE_OBJECT("a hash that depends on an object's address")
-        pending += part if isinstance(part, (tuple, frozenset)) else ()
-    return hash(key)
 
 
 def from_key(tx: Tracer, key: Any) -> Value:
@@ -346,7 +309,9 @@ def from_key(tx: Tracer, key: Any) -> Value:
         if id(key) not in tx.tuple_keys:
             tx.tuple_keys[id(key)] = key, tx.new_tuple([from_key(tx, part) for part in key])
         return tx.tuple_keys[id(key)][1]
-    return constants.wrap(tx, key)
+    if type(key) is frozenset:
+        return new_set(tx, frozenset, key, set_step(None, "constant", key))
+    return NONE if key is None else tx.class_value(key) if isinstance(key, type) else Constant(key)
 
 
 def _read_keys(tx: Tracer, container: Object) -> tuple[Hashable, ...]:
@@ -354,9 +319,9 @@ def _read_keys(tx: Tracer, container: Object) -> tuple[Hashable, ...]:
     if not all(map(is_constant_key, reals)):
         return tuple(to_key(tx, item) for item in _unread_items(tx, source, reals))
     assert container.source is not None
-    is_numbered = isinstance(container, DictValue) and len(reals) <= open_keys.MOST and {*map(type, reals)} == {int}
+    is_numbered = isinstance(container, DictValue) and len(reals) <= MOST_OPEN and {*map(type, reals)} == {int}
     if is_numbered and tx.history.variety(container.source, "keys", reals) > 1:
-        return tuple(open_keys.of(tx.realize(item)) for item in _unread_items(tx, source, reals))  # type: ignore[arg-type]
+        return tuple(open_key(tx.realize(item)) for item in _unread_items(tx, source, reals))  # type: ignore[arg-type]
     tx.guard(KeysAre(container.source, reals) if isinstance(container, DictValue) else Equals(source, reals))
     return reals
 
@@ -371,15 +336,14 @@ def entry_source(mapping: DictValue, key: Hashable, label: str | None = None) ->
         return Item(mapping.source, key, label)
     if type(key) is OpenKey:
         return Computed(dict.get, mapping.source, key.scalar.source, MISSING, template="{}[{}]")
-    is_outside = isinstance(key, ObjectKey) and key.equals is None and key.value.source is not None
-    if not is_outside or not _is_native_hasher(key.value.type.__hash__):  # type: ignore[attr-defined]
+    if not isinstance(key, ObjectKey) or key.equals is not None or key.runs_python or key.value.source is None:
         return None
-    return Computed(dict.get, mapping.source, key.value.source, MISSING, template="{}[{}]")  # type: ignore[attr-defined]
+    return Computed(dict.get, mapping.source, key.value.source, MISSING, template="{}[{}]")
 
 
 def _tell_apart(tx: Tracer, mapping: DictValue, key: Hashable) -> None:
     mapping.has_open_keys = True
-    open_keys.tell_apart(tx, key, [*mapping.entries, *mapping.changes])
+    tell_apart(tx, key, [*mapping.entries, *mapping.changes])
 
 
 def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = False, label: str | None = None) -> Value:
@@ -393,7 +357,7 @@ def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = Fal
         if mapping.complete:
             return ABSENT
         real_key = key
-        if isinstance(key, ObjectKey) and key.equals is None and _has_native_hash(tx, key.value):
+        if isinstance(key, ObjectKey) and key.equals is None and not key.runs_python:
             assert isinstance(key.value, Object)
             if key.value.source is None:
                 return ABSENT
@@ -404,12 +368,6 @@ def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = Fal
         real = dict.get(mapping.real, real_key, MISSING)
         value = mapping.entries[key] = tx.read(source, real) if read else tx.guard_presence(source, real)
     return tx.realize(value) if read else value
-
-
-def _has_native_hash(tx: Tracer, value: Value) -> bool:
-    """Whether a guard may hash it: guards run none of the user's code."""
-    hasher = attributes.lookup(tx, value.type, "__hash__")
-    return not isinstance(hasher, Object) or _is_native_hasher(hasher.real)
 
 
 def entries(tx: Tracer, mapping: DictValue) -> dict[Hashable, Value]:
@@ -425,7 +383,7 @@ def entries(tx: Tracer, mapping: DictValue) -> dict[Hashable, Value]:
             whole[key] = Unread(source, real)
         mapping.has_open_keys |= OpenKey in map(type, keys)
         for key, deleted in mapping.changes.items():
-            open_keys.tell_apart(tx, key, keys if mapping.has_open_keys else ())
+            tell_apart(tx, key, keys if mapping.has_open_keys else ())
             if deleted:
                 whole.pop(key, None)
             if mapping.entries[key] is not ABSENT:
@@ -440,7 +398,7 @@ def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> No
     if mapping.has_open_keys or type(key) is OpenKey:
         _tell_apart(tx, mapping, key)
     if mapping.source is not None:
-        if type(key) is not str and runs_users_code(tx, key):
+        if type(key) is not str and runs_users_code(key):
             raise breaks.OPAQUE_OBJECT(
                 f"a change to `{mapping.source}` under a key with its own `__hash__` or `__eq__`"
             )
@@ -511,14 +469,8 @@ def set_step(earlier: SetStep | None, method: str, *operands: Any) -> SetStep:
         if isinstance(operand, SetStep):
             size, is_exact = size + operand.size, is_exact and operand.is_exact
         else:
-            is_exact = is_exact and not isinstance(operand, SetValue) and all(map(_has_steady_hash, operand))
+            is_exact = is_exact and not isinstance(operand, SetValue) and all(map(has_steady_hash, operand))
     return SetStep(earlier, method, operands, size, is_exact)
-
-
-def _has_steady_hash(key: Hashable) -> bool:
-    if isinstance(key, ObjectKey):
-        return key.equals is not None
-    return not isinstance(key, (tuple, frozenset)) or all(map(_has_steady_hash, key))
 
 
 def new_set(tx: Tracer, kind: type, keys: Any, history: SetStep) -> SetValue:
@@ -529,9 +481,7 @@ def new_set(tx: Tracer, kind: type, keys: Any, history: SetStep) -> SetValue:
 
 def log_set(tx: Tracer, container: SetValue, method: str, *operands: Any) -> None:
     """Note a call that has changed the members. The segment will make the same call."""
-    if container.source is not None and any(
-        runs_users_code(tx, k) for k in (*container.original, *(container.keys or ()))
-    ):
+    if container.source is not None and any(runs_users_code(k) for k in (*container.original, *(container.keys or ()))):
         raise breaks.OPAQUE_OBJECT(f"a change to `{container.source}`, whose members have their own `__hash__`")
     tx.write_to(container)
     tx.note_write(container, takes=method not in ("update", "__ior__"))

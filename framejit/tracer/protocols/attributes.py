@@ -27,7 +27,7 @@ from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import numpy_arrays, storage
-from framejit.tracer.frame import GeneratorValue
+from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import TORCH_RULES
 from framejit.tracer.protocols import calls, exceptions, late_reads
 from framejit.tracer.state import Tracer
@@ -450,3 +450,15 @@ def no_attribute(tx: Tracer, owner: Value, name: str) -> Exception:
 def unworded_error(tx: Tracer, **fields: Value) -> Raised:
     """An AttributeError whose message varies between versions. It has no `args`, so reading them is a break."""
     return Raised(tx.new_object(AttributeError, **fields))
+
+
+def free_cell(tx: Tracer, frame: Frame, name: str) -> Value:
+    closure = field(tx, frame.function, "__closure__")
+    assert isinstance(closure, TupleValue)
+    return tx.realize(storage.items(tx, closure)[frame.listing.code.co_freevars.index(name)])
+
+
+def module_name(tx: Tracer, frame: Frame) -> Value:
+    scope = field(tx, frame.function, "__globals__")
+    name = storage.get_entry(tx, scope, "__name__") if isinstance(scope, DictValue) else ABSENT
+    return NONE if name is ABSENT else name

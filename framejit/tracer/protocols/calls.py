@@ -14,12 +14,12 @@ from framejit.support import marks
 from framejit.support.type_facts import C_CALLABLES, C_METHODS
 from framejit.torch_internals import dynamo
 from framejit.tracer import breaks, constants, interpreter, scalars
-from framejit.tracer.builtin import numpy_arrays, numpy_scalars, pure, storage
+from framejit.tracer.builtin import numpy_arrays, numpy_scalars, storage
 from framejit.tracer.decoder import Listing, decode
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import TORCH_RULES, handler_for
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
-from framejit.tracer.protocols import assignment, attributes, exceptions, iteration, late_reads
+from framejit.tracer.protocols import assignment, attributes, exceptions, folding, iteration, late_reads
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, IteratorValue, Object, TupleValue, Value
 
@@ -80,7 +80,7 @@ def _call_known(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Key
     if issubclass(function.type, marks.Jitted) and (own := attributes.instance_dict(tx, function)):
         return begin_call(tx, storage.get_entry(tx, own, "__wrapped__"), args, kwargs)
     if isinstance(function, ClassValue):
-        if handler_for(real) is None and polyfills.polyfill_for(real) is None and not pure.is_pure(real):
+        if handler_for(real) is None and polyfills.polyfill_for(real) is None and not folding.is_pure(real):
             return None
         return _try_native(tx, real, [*map(tx.realize, args)], _realized(tx, kwargs))
     rule = handler_for(real) or next(filter(None, (find(real) for find in TORCH_RULES.finders)), None)
@@ -124,7 +124,7 @@ def _call_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> 
         for arg in args[:1] if type(real) in C_METHODS else ():
             if isinstance(arg, Object) and (refusal := attributes.unknown_object(arg, "")).kind.abandons_frame:
                 raise refusal
-        kind = breaks.SIDE_EFFECT if pure.has_side_effects(real) else breaks.NATIVE_CALL
+        kind = breaks.SIDE_EFFECT if folding.has_side_effects(real) else breaks.NATIVE_CALL
         raise kind(constants.name_of(real))
     return result
 
@@ -135,7 +135,7 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
         return None
     if (result := TORCH_RULES.intercept(tx, real, args, kwargs)) is not None:
         return result
-    if type(real) in C_METHODS and pure.bypasses_order(real, args[0].type):
+    if type(real) in C_METHODS and folding.bypasses_order(real, args[0].type):
         return None
     if type(real) in C_METHODS and real.__name__ in ("__iter__", "__next__") and _is_traced_iterator(args):
         return iteration.call_next(tx, args[0]) if real.__name__ == "__next__" else args[0]
@@ -158,11 +158,11 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
         return scalars.compute(tx, real, *args)
     polyfill = polyfills.polyfill_for(real)
     # A polyfill keeps the identity of a mutable argument's items, and leaves its numbers open.
-    if (result := pure.try_fold(tx, real, args, kwargs, is_last_resort=polyfill is None)) is not None:
+    if (result := folding.try_fold(tx, real, args, kwargs, is_last_resort=polyfill is None)) is not None:
         return result
     if polyfill is not None:
         return _run_polyfill(tx, real, polyfill, args, kwargs)
-    if handler is not None and not _fits(handler, args, kwargs) and pure.can_rehearse(real):
+    if handler is not None and not _fits(handler, args, kwargs) and folding.can_rehearse(real):
         _fail_if_miscounted(tx, real, args, kwargs)
     return None
 

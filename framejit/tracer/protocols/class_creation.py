@@ -136,7 +136,7 @@ def new_class(
         return None
     members: dict[Any, Value] = {key: tx.realize(value) for key, value in entries.items() if key not in _CLASS_CELLS}
     if "__module__" not in members:
-        members["__module__"] = interpreter.module_name(tx, tx.frame)
+        members["__module__"] = attributes.module_name(tx, tx.frame)
     layout = {key: constants.unwrap(tx, members[key]) for key in MODEL_KEYS if key in members}
     if members.get("__doc__", NONE).type is str:
         layout["__doc__"] = constants.unwrap(tx, members["__doc__"])

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from framejit.guards.kinds import Equals
 from framejit.guards.sources import Computed
 from framejit.support.type_facts import is_immutable_class, native_base
-from framejit.tracer import breaks, constants, interpreter
+from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls, operators
@@ -110,7 +110,7 @@ def _super(tx: Tracer, after: Value = ABSENT, receiver: Value = ABSENT, /) -> Va
     if after is ABSENT:
         code = tx.frame.listing.code
         if code.co_argcount and "__class__" in code.co_freevars:
-            after = attributes.field(tx, interpreter.free_cell(tx, tx.frame, "__class__"), "cell_contents")
+            after = attributes.field(tx, attributes.free_cell(tx, tx.frame, "__class__"), "cell_contents")
             receiver = tx.realize(tx.frame.variables.get(code.co_varnames[0], ABSENT))
             if code.co_varnames[0] in code.co_cellvars:
                 receiver = attributes.field(tx, receiver, "cell_contents")

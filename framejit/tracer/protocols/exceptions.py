@@ -5,14 +5,12 @@ from __future__ import annotations
 import builtins
 import sys
 import traceback
-import types
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from framejit.guards.sources import MISSING
-from framejit.support import handled_exception
 from framejit.support.type_facts import native_base
-from framejit.tracer import breaks, constants
+from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
@@ -64,15 +62,6 @@ def _call_structured(tx: Tracer, name: str, kind: type, first: Value, rest: list
     return NONE if name == "__init__" and first.born == tx.step else None
 
 
-def current(tx: Tracer) -> Value:
-    """The exception being handled, which a running generator may hide with its own."""
-    for frame in reversed(tx.frames):
-        if frame.generator is not None and frame.generator.handled is not NONE:
-            return frame.generator.handled
-    own = tx.realize(tx.handled or tx.outer_exception)
-    return tx.query(handled_exception.consumers, template="sys.exception()") if own is NONE else own
-
-
 def swap_handled(tx: Tracer, exception: Value) -> Value:
     """Set the exception being handled, and return the one to restore afterwards."""
     for frame in reversed(tx.frames):
@@ -109,23 +98,6 @@ def require_traced(tx: Tracer, exception: Object) -> None:
         raise breaks.Cut(tx.step, runs_instruction=True)
 
 
-def note_raised(tx: Tracer, exception: Object) -> None:
-    """Give a newly raised exception its context, as _PyErr_SetObject does, and a traceback that cannot be read."""
-    if exception.fields.get("__traceback__", NONE) is not NONE:
-        return
-    exception.fields["__traceback__"] = tx.new_object(types.TracebackType)
-    context = link = current(tx)
-    if context is NONE or context is exception:
-        return
-    seen = set()
-    while isinstance(link, Object) and link.source is None and link not in seen:
-        seen.add(link)
-        if link.fields.get("__context__") is exception:
-            link.fields["__context__"] = NONE
-        link = link.fields.get("__context__", NONE)
-    exception.fields["__context__"] = context
-
-
 def matches(tx: Tracer, exception: Value, pattern: Value) -> bool:
     options = [*map(tx.realize, storage.items(tx, pattern))] if isinstance(pattern, TupleValue) else [pattern]
     classes = tuple(o.real for o in options if isinstance(o, ClassValue) and issubclass(o.real, BaseException))
@@ -141,12 +113,12 @@ def _clear_frames(tx: Tracer, entry: Value, /) -> Value | None:
 
 @handles(sys.exception)
 def _exception(tx: Tracer) -> Value:
-    return current(tx)
+    return interpreter.handled(tx)
 
 
 @handles(sys.exc_info)
 def _exc_info(tx: Tracer) -> Value:
-    exception = current(tx)
+    exception = interpreter.handled(tx)
     if exception is NONE:
         return tx.new_tuple([NONE] * 3)
     return tx.new_tuple([tx.class_value(exception.type), exception, attributes.field(tx, exception, "__traceback__")])

@@ -9,9 +9,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from framejit.support.type_facts import C_CALLABLES
 from framejit.tracer import breaks, constants, scalars
-from framejit.tracer.builtin import numpy_scalars, storage
+from framejit.tracer.builtin import numpy_arrays, numpy_scalars, storage
 from framejit.tracer.handlers import TORCH_RULES
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import attributes, calls, iteration
@@ -272,6 +274,19 @@ def search(tx: Tracer, iterable: Value, wanted: Value) -> bool:
     return any(equal(tx, item, wanted) for item in iteration.iterate(tx, iterable))
 
 
+def _tensor_index(tx: Tracer, index: Value) -> Value:
+    """A tensor's index, with tensors for constant arrays. A list of `uint8` is a mask, which one of ints is not."""
+    if "numpy" not in sys.modules:
+        return index
+    if isinstance(index, (TupleValue, ListValue)):
+        if any(leaf.type is sys.modules["numpy"].uint8 for leaf in constants.leaves_of(tx, index)):
+            raise breaks.OPAQUE_OBJECT("an index that holds a `numpy.uint8`")
+        if index.type is tuple and any(map(numpy_arrays.is_array, parts := storage.items(tx, index))):
+            return tx.new_tuple([_tensor_index(tx, tx.realize(part)) for part in parts])
+    is_array = numpy_arrays.is_array(index) and numpy_arrays.array_of(tx, index).ndim
+    return calls.call(tx, Constant(torch.tensor), [index]) if is_array else index
+
+
 def _has_subclass(tx: Tracer, *values: Value) -> bool:
     parts = (part for v in values for part in (storage.items(tx, v) if isinstance(v, TupleValue) else [v]))
     return any(isinstance(tx.realize(part), SubclassValue) for part in parts)
@@ -280,7 +295,7 @@ def _has_subclass(tx: Tracer, *values: Value) -> bool:
 def get_item(tx: Tracer, container: Value, key: Value) -> Value:
     """PyObject_GetItem."""
     if _is_torchs_own(tx, container, "getitem") and not _has_subclass(tx, key):
-        return TORCH_RULES.get_item(tx, container, numpy_scalars.as_index(tx, key))
+        return TORCH_RULES.get_item(tx, container, _tensor_index(tx, key))
     method = attributes.special(tx, container, "__getitem__")
     if method is ABSENT and isinstance(container, ClassValue):
         method = attributes.find_attribute(tx, container, "__class_getitem__")
@@ -293,7 +308,7 @@ def get_item(tx: Tracer, container: Value, key: Value) -> Value:
 
 def set_item(tx: Tracer, container: Value, key: Value, value: Value) -> None:
     if _is_torchs_own(tx, container, "setitem") and not _has_subclass(tx, key, value):
-        key = numpy_scalars.as_index(tx, key)
+        key = _tensor_index(tx, key)
         TORCH_RULES.call_operator(tx, operator.setitem, [container, key, value], {})
         return
     method = attributes.special(tx, container, "__setitem__")
