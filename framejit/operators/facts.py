@@ -39,4 +39,5 @@ class Facts(NamedTuple):
     irreversible: bool = False  # it has an effect outside its arguments and results
     about_memory: bool = False  # its result describes a tensor's real memory, or it replaces that
     chooses_attention: bool = False  # it reads torch's switches for attention kernels
+    vectors_flag: tuple[str, int] | None = None  # it can turn off all results but the one at this position
     checks_phase: Condition = False  # its backward refuses a loss that depends on the phase of complex vectors

@@ -343,7 +343,9 @@ _record(
 # Linear algebra. Factorisations and solvers refuse some matrices, so they keep the defaults.
 
 _record("linalg_eig", _CHECKED, checks_phase=True)
-_record("_linalg_eigh _linalg_svd", _CHECKED, checks_phase=lambda arguments: arguments("A").is_complex())
+_HAS_VECTORS = _CHECKED._replace(checks_phase=lambda arguments: arguments("A").is_complex())
+_record("_linalg_eigh", _HAS_VECTORS, vectors_flag=("compute_v", 0))
+_record("_linalg_svd", _HAS_VECTORS, vectors_flag=("compute_uv", 1))
 
 
 # Optimisers

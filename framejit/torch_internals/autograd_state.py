@@ -192,7 +192,7 @@ def run_backward(
 # Whether the backward pass now running was asked to retain the graph.
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 # False if the backward pass now running, or one that it is inside, was given `inputs`.
-backward_wants_everything: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid  # type: ignore[attr-defined]
+backward_wants_everything: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 
 
 def backward_wants(node: Any) -> bool:

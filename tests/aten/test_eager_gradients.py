@@ -234,3 +234,12 @@ def test_a_few_small_operators_keep_eagers_nodes(monkeypatch):
         ours, eagers = jitted(x, count), step(x, count)
         assert (ours.grad_fn.name() == "CompiledBackward") == (size > 4)
         assert_close((ours, grad(ours.sum(), x)), (eagers, grad(eagers.sum(), x)))
+
+
+def test_singular_values_and_eigenvalues_come_without_their_vectors():
+    def spectra(x):
+        return torch.linalg.svdvals(x), torch.linalg.eigvalsh(x), torch.linalg.matrix_norm(x, 2)
+
+    x = torch.randn(30, 30)
+    assert_close(compiled(spectra, x, backend="native")(x), spectra(x), rtol=0, atol=0)  # with vectors they differ
+    same_as_eager(spectra, lambda outputs, x: grad(outputs[0].sum(), x), x[:3, :3].clone().requires_grad_())

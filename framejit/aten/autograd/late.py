@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -12,11 +12,12 @@ import torch
 from framejit.aten.record.tape import Tape
 from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
 from framejit.shapes import CannotInfer
-from framejit.support import collector, marks, settings
+from framejit.support import collector, interrupts, marks, settings
 from framejit.support.errors import FramejitWarning
 from framejit.support.log import log
 from framejit.torch_internals import dispatch
 from framejit.torch_internals.autograd_state import outside_transforms
+from framejit.torch_internals.native import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -39,8 +40,21 @@ class Late:
         self._tape = tape
         self._forward_guards: Collection[str] | None = None
 
-    def make(self, maker: Callable[[], T], numbers: Sequence[TapeValue]) -> Guarded[T]:
-        """Call it with the lock held. At run time, the guards are given the values of `numbers`."""
+    def find(
+        self, made: dict[Any, Guarded[T]], key: Hashable, maker: Callable[[], T], numbers: Sequence[TapeValue]
+    ) -> Guarded[T]:
+        """`made[key]`, which is made if need be. At run time, its guards are given the values of `numbers`."""
+
+        def make() -> None:
+            with self.lock:
+                if key not in made:
+                    made[key] = self._make(maker, numbers)
+
+        if key not in made:
+            interrupts.uninterrupted(make)
+        return made[key]
+
+    def _make(self, maker: Callable[[], T], numbers: Sequence[TapeValue]) -> Guarded[T]:
         shapes = self._tape.shapes
         if self._forward_guards is None:
             self._forward_guards = set(shapes.guards())
@@ -73,7 +87,7 @@ def _attempt(maker: Callable[[], T]) -> T | None:
         reason = str(refusal)
         log("graphs", lambda: f"a variant of a backward graph is not compiled, because {reason}")
     except Exception as bug:  # no frame is left to run in CPython instead
-        if settings.is_strict():
+        if settings.is_strict() and not is_out_of_memory(bug):
             raise
         warnings.warn(f"framejit could not compile a variant of a backward graph: {bug!r}", FramejitWarning, 3)
     return None

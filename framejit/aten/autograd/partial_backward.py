@@ -148,16 +148,17 @@ class Routes:
         )
 
     def _find(self, exits: tuple[Edge, ...], forms: Forms | None) -> Guarded[Route]:
-        with self._late.lock:
-            if (route := self._routes.get((exits, forms))) is None:
-                kind, consumer = "partial" if forms is None else "variant", self._recorder.consumer
-                self._counts[kind] += 1
-                if self._counts[kind] > _MOST_COMPILED_ROUTES[kind]:
-                    consumer = dataclasses.replace(consumer, compile=interpret)
-                route = self._late.make(lambda: self._new_route(exits, forms, consumer), self.saved.numbers)
-                if forms is not None or self._counts[kind] <= _MOST_KEPT_ROUTES:
-                    self._routes[exits, forms] = route
-            return route
+        kind = "partial" if forms is None else "variant"
+
+        def make() -> Route:
+            consumer = self._recorder.consumer
+            self._counts[kind] += 1
+            if self._counts[kind] > _MOST_COMPILED_ROUTES[kind]:
+                consumer = dataclasses.replace(consumer, compile=interpret)
+            return self._new_route(exits, forms, consumer)
+
+        is_kept = forms is not None or self._counts[kind] < _MOST_KEPT_ROUTES or (exits, forms) in self._routes
+        return self._late.find(self._routes if is_kept else {}, (exits, forms), make, self.saved.numbers)
 
     def _new_route(self, exits: Collection[Edge], forms: Forms | None, consumer: Consumer) -> Route:
         stage = self._stage

@@ -22,6 +22,7 @@ from framejit.aten.record.values import NodeContext, TapeValue
 from framejit.aten.run.rerun import Rerun
 from framejit.aten.run.stage_node import Derivative, Forms
 from framejit.aten.wrapper import Planner
+from framejit.torch_internals import switches
 
 # Past this many for one stage, as in a loop over the parameters, the graph runs again eagerly instead.
 _MOST_DERIVATIVES = 8
@@ -35,12 +36,12 @@ class Derivatives:
         self._planned: dict[tuple[Any, ...], Guarded[Derivative]] = {}
 
     def __call__(self, wanted: int, forms: Forms, needs: tuple[bool, ...], numbers: Sequence[Any]) -> Derivative | None:
-        key, late = (wanted, forms, needs), self._parent.context.late
-        with late.lock:
-            if key not in self._planned and len(self._planned) < _MOST_DERIVATIVES:
-                symbols = self._parent.attached[self._stage].routes.saved.numbers
-                self._planned[key] = late.make(lambda: _Plan(self._parent, self._stage, *key).finish(), symbols)
-        return self._planned[key].given(numbers) if key in self._planned else None
+        key, parent, stage = (wanted, forms, needs), self._parent, self._stage
+        if key not in self._planned and len(self._planned) >= _MOST_DERIVATIVES:
+            return None
+        symbols = parent.attached[stage].routes.saved.numbers
+        planned = parent.context.late.find(self._planned, key, lambda: _Plan(parent, stage, *key).finish(), symbols)
+        return planned.given(numbers)
 
 
 class _Plan:
@@ -145,7 +146,7 @@ class _Plan:
         tangents = list(self._tangents.values())
         differentiable = [position for position, tangent in enumerate(tangents) if tangent.requires_grad]
         positions = list(range(len(tangents)))
-        return Rerun(forward, True, parent.rerun.settings, differentiable, positions, [], [], [], [])
+        return Rerun(forward, True, switches.read(switches.WRITABLE), differentiable, positions, [], [], [], [])
 
 
 def _stages_behind(parent: Training, first: Stage) -> list[Stage]:

@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 
 from framejit.aten.record.collectives import overlap_collectives
 from framejit.aten.record.tape import Tape
+from framejit.aten.record.unused_vectors import skip_unused_vectors
 from framejit.aten.record.values import TapeValue, ancestry
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.nested import map_leaves
@@ -92,6 +93,7 @@ def compile_values(
     for target, source in zip(writes, owned, strict=False):
         graph.call_function(aten.copy_.default, (nodes[target], nodes[source])).meta["val"] = target.example
     graph.output(tuple(nodes[value] for value in owned[len(writes) :]))
+    skip_unused_vectors(graph)
     compiled = consumer.compile(graph)
     return functools.partial(compiled, *(value.constant for value in constants)) if constants else compiled
 

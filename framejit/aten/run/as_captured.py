@@ -16,7 +16,8 @@ _ARITHMETIC = (operator.add, operator.sub, operator.mul)
 
 def with_ready_constants(module: fx.GraphModule) -> CompiledGraph:
     """Eager makes a tensor of a Python number, and casts it, on every call. That is a third of a small operator."""
-    graph, constants = fx.Graph(), []
+    graph = fx.Graph()
+    constants: list[torch.Tensor] = []
     graph.output(graph.graph_copy(module.graph, {}))
     first = next(iter(graph.nodes))
     for node in list(graph.nodes):
