@@ -165,10 +165,10 @@ def _search() -> Layout:
 def _copy_on_write_flag(base: torch.Tensor, data: int) -> int:
     """Among the flags that follow the DataPtr and the size, the one that a lazy clone sets."""
     first = data + 40
-    storages = [tensor.untyped_storage() for tensor in (base.clone(), torch._lazy_clone(base.clone()))]
-    return first + _only_offset(
-        8, 1, ((storage._cdata + first, bytes([is_lazy])) for is_lazy, storage in enumerate(storages))
-    )
+    # Many samples, since the padding beside the flags holds whatever the heap did.
+    tensors = [tensor for _ in range(16) for tensor in (base.clone(), torch._lazy_clone(base.clone()))]
+    samples = [(tensor.untyped_storage()._cdata + first, bytes([at % 2])) for at, tensor in enumerate(tensors)]
+    return first + _only_offset(8, 1, samples)
 
 
 def _passes_self_test(layout: Layout, base: torch.Tensor, leaf: torch.Tensor) -> bool:
