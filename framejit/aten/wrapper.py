@@ -3,44 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 from framejit.aten.record.functionalization import Alias, Memory, Storage, covers
 from framejit.aten.record.graphs import Consumer, compile_values
 from framejit.aten.record.values import TapeValue, Unrecordable
-from framejit.operators import traits
+from framejit.aten.run.steps import HOLE, Step, ViewStep, join_steps
 from framejit.shapes.contract import Symbolic
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.nested import leaves, map_leaves
 from framejit.torch_internals import autograd_state
-
-
-class Step(NamedTuple):
-    function: Callable[..., Sequence[Any]]
-    reads: Sequence[int]
-    writes: Sequence[int]
-
-
-def _program(
-    input_count: int, constants: Mapping[int, Any], steps: Sequence[Step], outputs: Sequence[int]
-) -> CompiledGraph:
-    """A function with a variable for each slot and a line for each step."""
-
-    def variables(slots: Iterable[int]) -> str:
-        return "".join(f"slot_{slot}, " for slot in slots)
-
-    lines = [f"def run({variables(range(input_count))}):"]
-    lines += [f"    [{variables(step.writes)}] = step_{at}({variables(step.reads)})" for at, step in enumerate(steps)]
-    lines.append(f"    return ({variables(outputs)})")
-    namespace = {f"slot_{slot}": constant for slot, constant in constants.items()}
-    namespace.update({f"step_{at}": step.function for at, step in enumerate(steps)})
-    exec(compile("\n".join(lines), "<framejit program>", "exec"), namespace)
-    return namespace.pop("run")  # type: ignore[no-any-return]
 
 
 class Planner:
@@ -114,7 +88,7 @@ class Planner:
         parent, *views = alias.lineage(slots.__contains__)
         for view in views:
             numbers = [self.number(item) for item in leaves(view.args) if isinstance(item, Symbolic)]
-            (slots[view],) = self.step(_View(view), [slots[parent], *numbers])
+            (slots[view],) = self.step(_view_step(view), [slots[parent], *numbers])
             parent = view
         return slots[alias]
 
@@ -131,7 +105,7 @@ class Planner:
             return compiled
         steps = list(self._steps)
         steps.insert(self._graph_step, Step(compiled, list(self.inputs.values()), slots))
-        return _program(self.input_count, self._constants, steps, outputs)
+        return join_steps(self.input_count, self._constants, steps, outputs)
 
     def _storage(self, root: Alias) -> int:
         storage = root.storage
@@ -142,26 +116,6 @@ class Planner:
         return self.result(storage.value, storage)
 
 
-class _Hole:
-    """Where a view's arguments take a number at run time."""
-
-
-class _View:
-    def __init__(self, view: Alias) -> None:
-        method = getattr(torch.Tensor, traits(view.op).name, view.op)  # twice as fast to call as the operator
-        self._op = operator.attrgetter("data") if view.is_data else method
-        self._args = map_leaves(lambda item: _Hole if isinstance(item, Symbolic) else item, tuple(view.args))
-        self._grad_enabled = view.grad_enabled
-        self._restriction = autograd_state.view_restriction(view.tensor)
-
-    def __call__(self, parent: torch.Tensor, *numbers: int) -> tuple[torch.Tensor]:
-        args = self._args
-        if numbers:
-            remaining = iter(numbers)
-            args = map_leaves(lambda item: next(remaining) if item is _Hole else item, args)
-        if self._grad_enabled == torch.is_grad_enabled():
-            view = self._op(parent, *args)
-        else:
-            with torch.set_grad_enabled(self._grad_enabled):
-                view = self._op(parent, *args)
-        return (view if self._restriction is None else autograd_state.restrict_view(view, self._restriction),)
+def _view_step(view: Alias) -> ViewStep:
+    args = map_leaves(lambda item: HOLE if isinstance(item, Symbolic) else item, tuple(view.args))
+    return ViewStep(view.op, view.is_data, args, view.grad_enabled, autograd_state.view_restriction(view.tensor))

@@ -53,15 +53,18 @@ def _compile_aten(module: GraphModule, inputs: list[Any]) -> CompiledGraph:
 def _compile_native(
     fallbacks: frozenset[str], cuda_graphs: bool, module: GraphModule, inputs: list[Any]
 ) -> CompiledGraph:
+    from framejit.aten.run.steps import describe_steps, restore_steps
     from framejit.compiler.program_cache import CachedProgram
+    from framejit.shapes import ShapeContext
 
     if not executable_memory.is_allowed():
         return _compile_aten(module, inputs)
-    record = record_of(module)
+    record, shapes = record_of(module), module.meta.setdefault("shapes", ShapeContext())
     with record.owner.phase("load"):
         cached = CachedProgram.of_captured(module, inputs, fallbacks, record)
         if (known := cached.read()) is not None:
-            return known.link()
+            blueprint, steps = known
+            return restore_steps(steps, blueprint.link())
 
     from framejit import compiler
     from framejit.aten.record.graphs import Consumer
@@ -73,13 +76,15 @@ def _compile_native(
     def compile_graph(graph: Graph) -> CompiledGraph:
         if not executable_memory.is_allowed():  # a backward graph is compiled later
             return interpret(graph)
-        program, blueprints[program] = compiler.compile_graph(graph, record, cuda_graphs)
+        program, blueprints[program] = compiler.compile_graph(graph, record, shapes, cuda_graphs)
         return program
 
     consumer = Consumer(compile_graph, compiler.is_lowered, fallbacks, fuses_attention_on=frozenset({GPU}))
     compiled = compile_functional(module, inputs, consumer)
-    if (blueprint := blueprints.get(compiled)) is not None:
-        cached.write(blueprint)
+    if len(blueprints) == 1:
+        ((program, only),) = blueprints.items()
+        if only is not None and (steps := describe_steps(compiled, program)) is not None:
+            cached.write(only, steps)
     return compiled
 
 

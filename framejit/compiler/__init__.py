@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
     from framejit.compiler.runtime.blueprint import Blueprint
     from framejit.compiler.target import Target
+    from framejit.shapes import ShapeContext
     from framejit.support.backend_contract import CompiledGraph
     from framejit.support.records import GraphRecord
 
@@ -27,7 +28,9 @@ def is_lowered(operator: Any) -> bool:
     return operator in LOWERINGS or operator in VIEWS or any(operator in t.lowerings for t in _targets().values())
 
 
-def compile_graph(graph: fx.Graph, record: GraphRecord, replay: bool) -> tuple[CompiledGraph, Blueprint | None]:
+def compile_graph(
+    graph: fx.Graph, record: GraphRecord, shapes: ShapeContext, replay: bool
+) -> tuple[CompiledGraph, Blueprint | None]:
     """Compile a functional ATen graph, whose only writes are trailing `copy_` nodes. The graph may be edited.
 
     Gives the program, and for the CPU its blueprint. With `replay`, a GPU replays its launches as one recorded graph.
@@ -35,9 +38,9 @@ def compile_graph(graph: fx.Graph, record: GraphRecord, replay: bool) -> tuple[C
     from framejit.compiler.program_cache import CachedProgram
 
     with record.owner.phase("load"):
-        cached = CachedProgram.of_functional(graph, record)
-        if (blueprint := cached.read()) is not None:
-            return blueprint.link(), blueprint
+        cached = CachedProgram.of_functional(graph, record, shapes)
+        if (known := cached.read()) is not None:
+            return known[0].link(), known[0]
 
     from framejit.compiler.cpu.loader import CPU
     from framejit.compiler.gpu.devices import devices_of, find_gpus

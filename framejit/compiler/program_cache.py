@@ -1,14 +1,17 @@
 """Keeps finished programs in the disk cache, so that a warm start neither lowers nor fuses.
 
-A program is found by the text of its functional graph. If it is all that runs (no gradients, no writes to inputs, no
-views among the results), it is also found by the text of the captured graph, which then need not be recorded.
-Only graphs of static CPU tensors are kept: with symbolic sizes, compiling can add guards.
+A program is found by the text of its functional graph. If no gradients are recorded, it is also found by the text of
+the captured graph, which then need not be recorded. With symbolic sizes, the key also holds all that is known of the
+symbols, and the entry holds the guards that compiling added. Only graphs of CPU tensors are kept.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import operator
+import pkgutil
+import sys
 import types
 from collections.abc import Callable, Sequence, Set
 from typing import Any
@@ -20,6 +23,9 @@ from torch._ops import OpOverload, OpOverloadPacket
 from framejit.compiler.cpu import library
 from framejit.compiler.cpu.target import current_target
 from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
+from framejit.shapes import ShapeContext
+from framejit.shapes.contract import Symbolic
+from framejit.shapes.helpers import number_function
 from framejit.support import cache
 from framejit.support.floats import is_negative_nan
 from framejit.support.nested import leaves
@@ -46,50 +52,65 @@ class NotStorable(Exception):
 class CachedProgram:
     """The cache entry of one graph. Make it before compiling, which edits the graph and adds to its record."""
 
-    def __init__(self, describe: Callable[[], str], record: GraphRecord, functions: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, describe: Callable[[], str], record: GraphRecord, shapes: ShapeContext, functions: Sequence[Any] = ()
+    ) -> None:
         """An entry names a function that is not ATen's by its place in `functions`, those of the graph at hand."""
-        self._functions, self._record = functions, record
+        self._functions, self._record, self._shapes = functions, record, shapes
         self._earlier_kernels, self._earlier_fallbacks = len(record.kernels), record.fallbacks.copy()
         self._places = {id(function): place for place, function in enumerate(functions)}
         try:
-            self._key: str | None = describe() if record.owner.labelled_lines is None else None
+            is_storable = record.owner.labelled_lines is None and (shapes.owns_symbols or not shapes.has_solver)
+            self._key: str | None = describe() if is_storable else None
         except NotStorable:
             self._key = None
+        if self._key is not None and shapes.has_solver:
+            self._key += shapes.solver.knowledge()
+        self._earlier_guards = set(self._guards())
+
+    def _guards(self) -> list[str]:
+        return self._shapes.solver.guards() if self._key is not None and self._shapes.has_solver else []
 
     @staticmethod
-    def of_functional(graph: fx.Graph, record: GraphRecord) -> CachedProgram:
+    def of_functional(graph: fx.Graph, record: GraphRecord, shapes: ShapeContext) -> CachedProgram:
         functions = list(dict.fromkeys(node.target for node in graph.nodes if node.op == "call_function"))
-        return CachedProgram(lambda: _describe_functional(graph, functions), record, functions)
+        return CachedProgram(lambda: _describe_functional(graph, functions), record, shapes, functions)
 
     @staticmethod
     def of_captured(
         module: fx.GraphModule, inputs: Sequence[Any], fallbacks: Set[str], record: GraphRecord
     ) -> CachedProgram:
-        return CachedProgram(lambda: f"{sorted(fallbacks)}\n{_describe_captured(module, inputs)}", record)
+        return CachedProgram(
+            lambda: f"{sorted(fallbacks)}\n{_describe_captured(module, inputs)}", record, module.meta["shapes"]
+        )
 
-    def read(self) -> Blueprint | None:
+    def read(self) -> tuple[Blueprint, Any] | None:
+        """What `write` was given."""
         if self._key is None or (entry := cache.get("program", self._key)) is None:
             return None
-        fields, code_keys, kernels, fallbacks = json.loads(entry, object_hook=self._decode)
+        fields, code_keys, kernels, fallbacks, guards, around = json.loads(entry, object_hook=self._decode)
         code = {slot: found for slot, key in code_keys if (found := library.find_kernel(key, current_target()))}
-        if len(code) < len(code_keys):
+        if len(code) < len(code_keys) or (guards and not self._shapes.solver.adopt(guards)):
             return None
         for kernel in kernels:
             self._record.add_kernel(kernel)
         for name in fallbacks:
             self._record.add_fallback(name)
-        return Blueprint(*fields)._replace(code=code)
+        return Blueprint(*fields)._replace(code=code), around
 
-    def write(self, blueprint: Blueprint) -> None:
+    def write(self, blueprint: Blueprint, around: Any = None) -> None:
+        """`around` describes what else runs with the program."""
         if self._key is None:
             return
         code_keys = [[slot, code.key] for slot, code in blueprint.code.items()]
         fallbacks = list((self._record.fallbacks - self._earlier_fallbacks).elements())
         try:
-            constants, kernels = self._encode([blueprint.constants, self._record.kernels[self._earlier_kernels :]])
+            new_kernels = self._record.kernels[self._earlier_kernels :]
+            constants, kernels, around = self._encode([blueprint.constants, new_kernels, around])
         except NotStorable:
             return
-        entry = [blueprint._replace(code={}, constants=constants), code_keys, kernels, fallbacks]
+        guards = [guard for guard in self._guards() if guard not in self._earlier_guards]
+        entry = [blueprint._replace(code={}, constants=constants), code_keys, kernels, fallbacks, guards, around]
         cache.put("program", self._key, json.dumps(entry).encode())
 
     def _encode(self, value: Any) -> Any:
@@ -106,6 +127,10 @@ class CachedProgram:
             return {"operator": str(value)}
         if id(value) in self._places:
             return {"function": self._places[id(value)]}
+        if kind is types.FunctionType and hasattr(value, "number_source"):
+            return {"number": value.number_source}
+        if (name := _lasting_name(value)) is not None:
+            return {"name": name}
         raise NotStorable
 
     def _decode(self, tagged: dict[str, Any]) -> Any:
@@ -114,10 +139,23 @@ class CachedProgram:
                 return _RECORDS[tag](*content)
             if tag == "function":
                 return self._functions[content]
+            if tag in ("number", "name"):
+                return number_function(content) if tag == "number" else pkgutil.resolve_name(content)
             if tag == "operator":
                 return operator.attrgetter(content)(torch.ops)
             return getattr(torch, content) if tag == "torch" else {"tuple": tuple, "device": torch.device}[tag](content)
         return tagged
+
+
+def _lasting_name(value: Any) -> str | None:
+    """Of a function of Python's or of ours, which means the same in another process."""
+    if value is ...:
+        return "builtins:Ellipsis"
+    if type(value) not in (types.FunctionType, types.BuiltinFunctionType, type):
+        return None
+    home, name = str(value.__module__), value.__qualname__
+    is_lasting = home in ("_operator", "math", "builtins") or home.startswith("framejit.")
+    return f"{home}:{name}" if is_lasting and getattr(sys.modules[home], name, None) is value else None
 
 
 def _machine() -> str:
@@ -146,15 +184,21 @@ def _describe_function(function: Any) -> str:
 
 def _describe_example(example: Any) -> str:
     if isinstance(example, torch.Tensor):
-        if not example.is_cpu or has_symbolic_sizes(example) or example.layout is not torch.strided:
+        if not example.is_cpu or example.layout is not torch.strided:
             raise NotStorable
-        geometry = tuple(example.shape), example.stride(), example.storage_offset()
+        geometry: Any = tuple(example.shape), example.stride(), example.storage_offset()
+        geometry = _describe_example(geometry) if has_symbolic_sizes(example) else geometry
         return f"{example.dtype} {geometry} {example.is_conj()} {example.is_neg()}"
     if isinstance(example, Sequence):
         return f"[{', '.join(map(_describe_example, example))}]"
     if example is None or type(example) in (bool, int, float):
         return repr(example)
+    if isinstance(example, Symbolic):
+        return f"{example.node.pytype.__name__} {_expression_text(example.node.expr)}"
     raise NotStorable
+
+
+_expression_text = functools.lru_cache(maxsize=4096)(str)  # sympy is slow to print
 
 
 def _is_aten(function: Any) -> bool:
@@ -163,12 +207,13 @@ def _is_aten(function: Any) -> bool:
 
 def _describe_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
     """All that recording depends on, which is what the guards of a segment check."""
-    if "settings" not in module.meta or not all(isinstance(real, torch.Tensor) for real in inputs):
+    if "settings" not in module.meta:
         raise NotStorable
     lines = [f"{_machine()} {torch.get_num_threads() > 1}", module.meta["settings"]]
     for node, real in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         example = _describe_example(node.meta.get("example_value", real))
-        lines.append(f"{example} {real.requires_grad} {real.is_leaf} {real.is_inference()}")
+        flags = (real.requires_grad, real.is_leaf, real.is_inference()) if isinstance(real, torch.Tensor) else ()
+        lines.append(f"{example} {flags}")
     for node in module.graph.nodes:
         fx.node.map_aggregate((node.args, node.kwargs), _require_exact_repr)
         lines.append(f"{node.name} {_target(node)} {node.args} {node.kwargs} {node.meta.get('should_fallback')}")

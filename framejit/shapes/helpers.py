@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from framejit.support.floats import exact_repr
@@ -30,3 +32,11 @@ NAMESPACE: dict[str, Any] = {
     "math": math,
     **{function.__name__: function for function in (abs, divide, float, int, is_dense, max, min, round, same_float)},
 }
+
+
+@functools.lru_cache(maxsize=4096)
+def number_function(source: str) -> Callable[..., Any]:
+    """A lambda over spelled expressions. It keeps its source, by which the disk cache stores it."""
+    function = eval(source, dict(NAMESPACE))
+    function.__name__, function.number_source = "number", source
+    return function  # type: ignore[no-any-return]

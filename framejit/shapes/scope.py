@@ -42,6 +42,10 @@ class Scope(abc.ABC):
     def has_solver(self) -> bool:
         return "solver" in self.__dict__
 
+    @property
+    def owns_symbols(self) -> bool:
+        return self._shape_env is None
+
     def fresh_like(self, tensor: torch.Tensor) -> torch.Tensor:
         """A new leaf with the sizes, strides, dtype and device of any tensor, on its own storage."""
         return make_example(self, self.metadata(tensor))

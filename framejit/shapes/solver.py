@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -11,6 +11,7 @@ import torch
 from framejit.shapes.contract import SMALL_INT, CannotInfer, Symbolic, SymbolSource
 from framejit.shapes.counters import Counters
 from framejit.shapes.examples import Extent, stride_sources, without_floors
+from framejit.shapes.helpers import NAMESPACE
 from framejit.shapes.numbers import Number, Operation
 from framejit.shapes.spelling import spell_constant, spell_expression
 from framejit.torch_internals.shape_env import Environment
@@ -34,11 +35,12 @@ class Solver:
         self.formulas: dict[sympy.Symbol, Formula] = {}
         self.counters = Counters(self._holds_now, lambda condition: self._condition(condition).evaluate())
         self._origins = origins
+        self._values: dict[str, int | float] = {}  # of the inputs, in this call
         self._numbers: dict[object, Number] = {}
         self._known: dict[Number, bool] = {}
         self._shared_sizes: dict[object, Number] = {}
         self._input_guards: list[str] = []
-        self._float_guards: list[str] = []
+        self._spelled_guards: list[str] = []
 
     def intern(self, node: SymNode) -> Number:
         if type(node) is Number:
@@ -71,7 +73,7 @@ class Solver:
     def _input(self, value: int | float, origin: SymbolSource) -> Number:
         number = self._new_symbol(value, is_size=origin.part != "value")
         name = str(number.expr)
-        self._origins[name] = origin
+        self._origins[name], self._values[name] = origin, value
         if origin.part != "value":
             self._input_guards.append(f"{name} >= 2")
         elif type(value) is int:
@@ -181,7 +183,7 @@ class Solver:
     def require_float(self, number: Number) -> float:
         assert isinstance(number.hint, float)
         if self.environment.records_guards():
-            self._float_guards.append(f"same_float({self.spell(number.expr)}, {spell_constant(number.hint)})")
+            self._spelled_guards.append(f"same_float({self.spell(number.expr)}, {spell_constant(number.hint)})")
         return number.hint
 
     def is_known(self, condition: Number) -> bool:
@@ -209,7 +211,21 @@ class Solver:
     def guards(self) -> list[str]:
         decisions = [self.spell(condition) for condition in self.environment.decisions()]
         assert None not in decisions, "a guard depends on data"
-        return list(dict.fromkeys([*self._input_guards, *map(str, decisions), *self._float_guards]))
+        return list(dict.fromkeys([*self._input_guards, *map(str, decisions), *self._spelled_guards]))
+
+    def adopt(self, guards: Sequence[str]) -> bool:
+        """Add guards that were taken in another process, if they hold in this call."""
+        try:
+            hold = all(eval(guard, NAMESPACE | self._values) for guard in guards)
+        except (ArithmeticError, NameError, ValueError):
+            return False
+        self._spelled_guards += guards if hold else ()
+        return hold
+
+    def knowledge(self) -> str:
+        """All that a compiler may rely on of the symbols, and the rough sizes that it tunes for."""
+        scales = {name: (value.bit_length() + 1) // 3 for name, value in self._values.items() if type(value) is int}
+        return f"{sorted(self.guards())} {self.environment.assumptions()} {self.environment.ranges()} {scales}"
 
 
 def _is_about_storage(check: Any) -> bool:

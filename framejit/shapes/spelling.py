@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
+
+from framejit.shapes.helpers import number_function
 
 # By the name of the expression's class, sympy's or torch's.
 _INFIX = {
@@ -63,6 +65,12 @@ def spell_constant(value: bool | int | float) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     return f"({value!r})" if repr(value).startswith("-") else repr(value)
+
+
+def as_function(expr: Any, symbols: Sequence[sympy.Symbol], conversion: str = "") -> Callable[..., Any]:
+    """Computes the expression from the values of its symbols."""
+    names = {symbol: f"x{index}" for index, symbol in enumerate(symbols)}
+    return number_function(f"lambda {', '.join(names.values())}: {conversion}({spell_expression(expr, names)})")
 
 
 def spell_expression(expr: Any, names: Mapping[sympy.Symbol, str]) -> str:

@@ -19,6 +19,9 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from framejit.torch_internals.dispatch import python_dispatcher
 from framejit.torch_internals.sym_nodes import SymNode
+from framejit.torch_internals.without_dynamo import defer_hiding, settle_trace_log, with_settings_off
+
+settle_trace_log()
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,18 @@ class _Source(Source):
         return f"symbol {self.index}"
 
 
+class _QuickFakeMode(FakeTensorMode):
+    __init__ = with_settings_off(FakeTensorMode.__init__)
+    _dispatch_impl = with_settings_off(FakeTensorMode._dispatch_impl)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> _QuickFakeMode:
+        """From torch 2.16, Dynamo's settings may choose another class."""
+        return object.__new__(cls)
+
+
 class _QuickEnv(ShapeEnv):
+    __init__, _init = with_settings_off(ShapeEnv.__init__), with_settings_off(ShapeEnv._init)
+
     def _simplify_floor_div(self, expr: sympy.Expr) -> sympy.Expr:  # type: ignore[override]
         """ShapeEnv would guard on whether each division is exact."""
         return expr
@@ -81,6 +95,9 @@ class Environment:
     def decisions(self) -> list[sympy.Basic]:
         return [guard.expr for guard in self.env.guards]
 
+    def ranges(self) -> list[tuple[str, str, str]]:
+        return sorted((symbol.name, str(span.lower), str(span.upper)) for symbol, span in self.env.var_to_range.items())
+
     def assumption_count(self) -> int:
         return self.env.num_deferred_runtime_asserts
 
@@ -91,8 +108,8 @@ class Environment:
     @functools.cached_property
     def _fake_mode(self) -> FakeTensorMode:
         # Its fallback would run real kernels, which draw from the program's generator.
-        mode = FakeTensorMode(shape_env=self.env, allow_fallback_kernels=False)
-        mode.cache_enabled = False
+        mode = _QuickFakeMode(shape_env=self.env, allow_fallback_kernels=False)
+        defer_hiding()
         return mode
 
     def fake_tensor(

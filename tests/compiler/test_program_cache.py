@@ -59,8 +59,16 @@ def test_an_entry_whose_kernel_was_evicted_is_a_miss():
         assert run(lambda x: x * 3, torch.ones(9))[1]
 
 
-def test_symbolic_sizes_are_always_lowered():
-    assert all(run(lambda x: x.sum(0), torch.ones(3, 4), dynamic=True)[1] for _ in range(2))
+def test_a_backward_graph_with_symbolic_sizes_comes_back():
+    def gradient(rows):
+        framejit.reset()
+        fast, x = framejit.jit(lambda x: (x.sin() * x).sum(0), dynamic=True), torch.randn(rows, 4, requires_grad=True)
+        with mock.patch.object(pipeline, "schedule_graph", wraps=pipeline.schedule_graph) as lowering:
+            fast(x).sum().backward()
+        torch.testing.assert_close(x.grad, x.sin() + x * x.cos())
+        return lowering.call_count
+
+    assert [gradient(5), gradient(6)] == [2, 0]
 
 
 def is_recorded(function, *args, **options):
@@ -94,9 +102,57 @@ def test_a_graph_is_recorded_again_for_gradients_or_other_fallbacks():
     assert all(is_recorded(attend, x.requires_grad_())[0] for _ in range(2))
 
 
-@pytest.mark.parametrize("function", [lambda x: x.mul_(1) + 1, lambda x: x[1:], lambda x: x * torch.tensor([2, 5, 3])])
-def test_a_graph_with_steps_around_its_program_is_always_recorded(function):
-    assert all(is_recorded(function, torch.ones(3))[0] for _ in range(2))
+def test_a_graph_that_holds_a_tensor_is_always_recorded():
+    assert all(is_recorded(lambda x: x * torch.tensor([2, 5, 3]), torch.ones(3))[0] for _ in range(2))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_and_views_come_back_with_their_program(dynamic):
+    def function(x):
+        doubled = x.add_(1) * 2
+        return doubled[1:], x[: x.shape[0] // 2], doubled
+
+    for is_cold in (True, False):
+        framejit.reset()
+        x = torch.zeros(6)
+        with mock.patch.object(functional, "plan_graph", wraps=functional.plan_graph) as recording:
+            tail, half, whole = framejit.jit(function, fullgraph=True, dynamic=dynamic)(x)
+        assert recording.called == is_cold
+        assert (x.tolist(), x._version, tail.tolist(), half.tolist()) == ([1] * 6, 1, [2] * 5, [1] * 3)
+        assert tail._base is whole and half._base is x
+
+
+def scale(x, factor):
+    return torch.ones(int(x.shape[0] * 1.5)).sum() * x * (factor / 3)
+
+
+def test_symbolic_sizes_and_numbers_come_back_for_other_values():
+    assert is_recorded(scale, torch.randn(4, 3), 0.5, dynamic=True)[0]
+    assert not is_recorded(scale, torch.randn(7, 5), 2.5, dynamic=True)[0]
+
+
+def test_an_entry_is_for_what_is_known_of_its_symbols():
+    def head(x):
+        return x[:10] * 2
+
+    assert is_recorded(head, torch.randn(9), dynamic=True)[0]
+    assert is_recorded(head, torch.randn(12), dynamic=True)[0]
+
+
+def test_guards_that_compiling_added_come_back_or_make_a_miss():
+    def plan_with_a_guard(module, inputs, shapes, consumer):
+        shapes.decide(module.graph.find_nodes(op="placeholder")[0].meta["example_value"].shape[0] % 2 == 0)
+        return plan(module, inputs, shapes, consumer)
+
+    plan = functional.plan_graph
+    with mock.patch.object(functional, "plan_graph", wraps=plan_with_a_guard) as recording:
+        counts = []
+        for sizes in ([10], [12, 14], [12, 13], [12]):
+            framejit.reset()
+            fast = framejit.jit(lambda x: x * 2, dynamic=True)
+            assert all(fast(torch.ones(size)).tolist() == [2] * size for size in sizes)
+            counts.append((recording.call_count, framejit.stats(fast).graphs))
+    assert counts == [(1, 1), (1, 1), (2, 2), (3, 1)]
 
 
 def test_an_operator_that_is_defined_anew_is_recorded_anew():

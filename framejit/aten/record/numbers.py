@@ -144,13 +144,10 @@ class Numbers:
         return solver.number(expr, kind, None).as_python()
 
     def _evaluate(self, expr: Any, example: Any) -> TapeValue:
-        from framejit.shapes.spelling import spell_expression
+        from framejit.shapes.spelling import as_function
 
         symbols = sorted(expr.free_symbols, key=str)
-        names = {symbol: f"x{index}" for index, symbol in enumerate(symbols)}
-        source = f"lambda {', '.join(names.values())}: {spell_expression(expr, names)}"
-        function = _named(eval(source, dict(self._shapes.namespace)))
-        return self._add(function, tuple(map(self._symbol, symbols)), {}, example)
+        return self._add(as_function(expr, symbols), tuple(map(self._symbol, symbols)), {}, example)
 
 
 def _named(function: Any) -> Callable[..., Any]:

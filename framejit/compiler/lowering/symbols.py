@@ -127,13 +127,11 @@ class Symbols:
 
     def _evaluated(self, expression: Any, shape_env: Any) -> Size:
         """A symbol that Python computes at run time, for what is no polynomial: `int(1.5 * size)`, say."""
+        from framejit.shapes.spelling import as_function
+
         free = sorted(expression.free_symbols, key=str)
         arguments = tuple(self._convert(part, shape_env) for part in free)
-
-        @functools.lru_cache(maxsize=256)
-        def evaluate(*values: int) -> int:
-            return int(expression.subs(dict(zip(free, values, strict=True))))
-
+        evaluate = as_function(expression, free, "int")
         size = self._symbol(_lower_bound(expression, shape_env), evaluate(*map(hint, arguments)))
         self._emit(Call(evaluate, arguments, {}, size))
         return size
