@@ -72,10 +72,15 @@ def test_the_package_never_imports_torchs_compiler():
     assert [pair for pair in imports() if pair[1].startswith(NEVER)] == []
 
 
-def test_compiling_a_static_graph_does_not_load_it_either():
-    program = (
-        "import sys, torch, framejit; framejit.jit(torch.sin)(torch.ones(2)); print('torch._dynamo' in sys.modules)"
-    )
+def test_compiling_does_not_load_it_either():
+    program = """
+import sys, torch, framejit
+model = framejit.jit(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4), torch.nn.GELU()))
+for rows in (2, 3, 4):
+    model(torch.ones(rows, 4)).sum().backward()
+assert framejit.stats(model).graphs == 2
+print('torch._dynamo' in sys.modules)
+"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
 
 

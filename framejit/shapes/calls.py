@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from framejit.operators.result_sizes import RESIZING
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.float_options import STAND_INS
 from framejit.shapes.subclass_paths import require_eagers_path
@@ -15,6 +16,7 @@ from framejit.support.dtypes import FLOATS
 from framejit.support.nested import tensors_in
 from framejit.torch_internals import transforms
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
+from framejit.torch_internals.functions import network_function
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
@@ -31,6 +33,7 @@ _ABOUT_MEMORY = (
 # Their C++ reads lengths from the second argument's memory, and with symbolic sizes fails to see that there is none.
 _MAY_TAKE_LENGTHS = (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh, torch._pad_packed_sequence)
 _ONLY_FOR_FLOATS = (torch.max_pool1d, torch.nn.functional.max_pool1d)  # but a tensor subclass is let through
+_RESIZING = {function: name for name in RESIZING if (function := network_function(name))}
 _DTYPES = {torch.SymBool: torch.bool, torch.SymInt: torch.int64}
 
 
@@ -53,6 +56,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         raise CannotInfer(f"{function.__name__} takes only floats")
     elif function in _MAY_TAKE_LENGTHS and len(args) > 1 and _is_integer_tensor(args[1]):
         raise NeedsData(f"{function.__name__} reads the lengths of a packed sequence")
+    elif function in _RESIZING and not kwargs and _is_symbolic_resizing(*args):
+        return _resize(_RESIZING[function], *args)
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     require_eagers_path(function, args, kwargs)
@@ -105,6 +110,27 @@ def _indexed_dims(item: Any) -> int:
 
 def _is_integer_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _is_symbolic_resizing(input: Any = None, *options: Any) -> bool:
+    """Whether it is a call as `interpolate` makes it, with sizes or else a factor for each dim."""
+    if not isinstance(input, torch.Tensor) or len(options) < 2 or (options[0] is None) == (options[-1] is None):
+        return False
+    given = options[0] if options[-1] is None else options[-1]
+    if not isinstance(given, list | tuple) or len(given) != input.dim() - 2 or tensors_in(given):
+        return False
+    is_symbolic = has_symbolic_sizes(input) or torch.SymInt in map(type, given)
+    return is_symbolic and all(type(option) is bool for option in options[1:-1])
+
+
+def _resize(name: str, input: torch.Tensor, sizes: Any, *options: Any) -> Any:
+    """What the overload `vec` does, whose C++ would fix the sizes."""
+    *flags, factors = options
+    scales = [None] * len(sizes) if factors is None else [*map(float, factors)]
+    if sizes is None:
+        pairs = zip(input.shape[2:], map(float, factors), strict=True)
+        sizes = [size * int(scale) if scale.is_integer() else torch.sym_int(size * scale) for size, scale in pairs]
+    return getattr(torch.ops.aten, name).default(input, sizes, *flags, *scales)
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
 from framejit.operators import is_fallible, is_sized_by_data, traits
+from framejit.operators.result_sizes import RULES
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.examples import (
     Example,
@@ -65,7 +66,9 @@ def infer(shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[st
         result = shapes.results.get(call.signature, _MISSING)
     if result is _MISSING:
         with refusing():
-            result = _find(shapes, call.signature, is_sized_by_data(op, args, kwargs), is_fallible(op, args, kwargs))
+            fallible = is_fallible(op, args, kwargs)
+            if (result := _by_rule(shapes, call, args, fallible)) is _MISSING:
+                result = _find(shapes, call.signature, is_sized_by_data(op, args, kwargs), fallible)
     examples = map_leaves(lambda item: _rebuild(shapes, call, item), result)
     if known.name == "_efficientzerotensor":
         mark_zero_tangent(examples)
@@ -103,6 +106,34 @@ def _rebuild(shapes: Scope, call: Call, item: Any) -> Any:
 
 def _simplified(number: SymNode) -> object:
     return number.expr
+
+
+def _by_rule(shapes: Scope, call: Call, args: Sequence[Any], fallible: bool) -> Any:
+    """The result with the sizes that `operators/result_sizes.py` gives, if it has a rule that applies."""
+    signature, known = call.signature, traits(call.signature.op)
+    rule = RULES.get(known.name) if known.is_aten and not signature.kwargs else None
+    concrete = _at_hints(signature) if rule else None
+    if rule is None or concrete is None or concrete == signature or not _suits_kernel(concrete):
+        return _MISSING
+    exact = _static_result(shapes, concrete, fallible)
+    if (sizes := rule(*args)) is None:
+        return _MISSING
+    involved = [size for shape in (*sizes, *(tensor.shape for tensor in call.tensors)) for size in shape]
+    if not all(size > 1 for size in involved if not isinstance(size, int)):
+        return _MISSING
+    items = exact if isinstance(exact, tuple) else (exact,)
+    results = tuple(item and _resized(shapes, item, shape) for item, shape in zip(items, sizes, strict=True))
+    result = shapes.results[signature] = results if isinstance(exact, tuple) else results[0]
+    return result
+
+
+def _resized(shapes: Scope, exact: TensorResult, sizes: Sequence[Any]) -> Any:
+    if 0 in exact.metadata.sizes and tuple(map(_hint, sizes)) != exact.metadata.sizes:
+        return exact  # an empty placeholder for a result that was not asked for
+    assert tuple(map(_hint, sizes)) == exact.metadata.sizes
+    strides = _in_order_of(exact.metadata, list(sizes), as_ints(exact.metadata.strides))
+    metadata = exact.metadata._replace(sizes=shapes.extents(sizes), strides=shapes.extents(strides))
+    return dataclasses.replace(exact, metadata=metadata)
 
 
 def _find(shapes: Scope, signature: Signature, sized_by_data: bool, fallible: bool) -> Any:
@@ -220,14 +251,20 @@ def _corrected(shapes: Scope, predicted: Any, exact: Any) -> Any:
             raise CannotInfer(f"the sizes are predicted as {sizes} but are {exact.metadata.sizes}")
         return exact  # an empty placeholder for a result that was not asked for
     if None not in hints and tuple(map(_hint, strides)) != exact.metadata.strides:
-        exact_strides = as_ints(exact.metadata.strides)
-        for dim, inner in stride_sources(as_ints(exact.metadata.sizes), exact_strides).items():
-            if inner is not None:
-                strides[dim] = sizes[inner] * strides[inner]
-            elif _hint(strides[dim]) != exact_strides[dim]:
-                strides[dim] = exact_strides[dim]
+        strides = _in_order_of(exact.metadata, sizes, strides)
     metadata = exact.metadata._replace(sizes=predicted.metadata.sizes, strides=tuple(map(shapes.extent, strides)))
     return dataclasses.replace(exact, metadata=metadata, offset=predicted.offset)
+
+
+def _in_order_of(exact: Metadata, sizes: list[Any], guessed: list[Any]) -> list[Any]:
+    """Strides for symbolic sizes that follow from one another as the exact ones do."""
+    strides, exact_strides = list(guessed), as_ints(exact.strides)
+    for dim, inner in stride_sources(as_ints(exact.sizes), exact_strides).items():
+        if inner is not None:
+            strides[dim] = sizes[inner] * strides[inner]
+        elif _hint(strides[dim]) != exact_strides[dim]:
+            strides[dim] = exact_strides[dim]
+    return strides
 
 
 def _hint(size: int | torch.SymInt) -> Any:

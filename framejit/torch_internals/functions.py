@@ -91,3 +91,8 @@ def operator_called_in(frame: types.FrameType) -> str | None:
 
 def borrowed_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     return torch._decomp.decomposition_table.get(op)
+
+
+def network_function(name: str) -> Any:
+    """The function in C behind one of `torch.nn.functional`, or None if this release has none of that name."""
+    return getattr(_C._nn, name, None)

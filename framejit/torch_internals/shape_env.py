@@ -33,18 +33,15 @@ class _Source(Source):
         return f"symbol {self.index}"
 
 
+@with_settings_off
 class _QuickFakeMode(FakeTensorMode):
-    __init__ = with_settings_off(FakeTensorMode.__init__)
-    _dispatch_impl = with_settings_off(FakeTensorMode._dispatch_impl)
-
     def __new__(cls, *args: Any, **kwargs: Any) -> _QuickFakeMode:
         """From torch 2.16, Dynamo's settings may choose another class."""
         return object.__new__(cls)
 
 
+@with_settings_off
 class _QuickEnv(ShapeEnv):
-    __init__, _init = with_settings_off(ShapeEnv.__init__), with_settings_off(ShapeEnv._init)
-
     def _simplify_floor_div(self, expr: sympy.Expr) -> sympy.Expr:  # type: ignore[override]
         """ShapeEnv would guard on whether each division is exact."""
         return expr

@@ -12,12 +12,14 @@ import gc
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from framejit.torch_internals.dynamo import LAZILY_DISABLED_CODE
 
+_T = TypeVar("_T")
+_SETTINGS = {"_custom_ops_profile", "fake_tensor_cache_enabled", "translation_validation_enabled"}
 _HIDING_FILES = ("_prims_common/wrappers.py", "utils/_stats.py")  # the latter wraps FakeTensorMode's dispatch
 _DISABLED_VERSION = "__dynamo_disable"  # where torch keeps the hidden version of a function, once it has made one
 
@@ -44,8 +46,16 @@ def _import(name: str, scope: Any = None, local: Any = None, names: Any = (), le
     return _Torch() if module is torch else module
 
 
-def with_settings_off(function: Any) -> Any:
-    """A copy of one of torch's functions, which finds stand-ins for Dynamo's settings."""
+def with_settings_off(subclass: type[_T]) -> type[_T]:
+    """Gives a subclass its own copy of each inherited method that reads Dynamo's settings."""
+    for name, method in vars(subclass.__bases__[0]).items():
+        is_inherited = type(method) is types.FunctionType and name not in vars(subclass)
+        if is_inherited and not _SETTINGS.isdisjoint(method.__code__.co_names):
+            setattr(subclass, name, _with_stand_ins(method))
+    return subclass
+
+
+def _with_stand_ins(function: types.FunctionType) -> types.FunctionType:
     scope = function.__globals__ | {"torch": _Torch(), "__builtins__": vars(builtins) | {"__import__": _import}}
     copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
@@ -63,9 +73,10 @@ def defer_hiding() -> None:
     if "torch._dynamo" in sys.modules:
         return
     for wrapper in gc.get_referrers(LAZILY_DISABLED_CODE):
-        function = getattr(wrapper, "__wrapped__", None) if type(wrapper) is types.FunctionType else None
-        if type(function) is types.FunctionType and function.__code__.co_filename.endswith(_HIDING_FILES):
-            vars(function)[_DISABLED_VERSION] = functools.partial(_call_unhidden, wrapper, function)
+        for cell in getattr(wrapper, "__closure__", None) or ():
+            function = cell.cell_contents
+            if type(function) is types.FunctionType and function.__code__.co_filename.endswith(_HIDING_FILES):
+                vars(function)[_DISABLED_VERSION] = functools.partial(_call_unhidden, wrapper, function)
 
 
 def _call_unhidden(wrapper: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

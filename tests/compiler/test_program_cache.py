@@ -123,7 +123,7 @@ def test_writes_and_views_come_back_with_their_program(dynamic):
 
 
 def scale(x, factor):
-    return torch.ones(int(x.shape[0] * 1.5)).sum() * x * (factor / 3)
+    return torch.nn.functional.interpolate(x[None], scale_factor=1.5).sum(2) * factor
 
 
 def test_symbolic_sizes_and_numbers_come_back_for_other_values():

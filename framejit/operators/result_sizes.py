@@ -1,0 +1,76 @@
+"""The sizes of results, for operators on whose symbolic sizes FakeTensor would guard although no result changes.
+
+For a convolution it asks which of ATen's kernels will run, and for resizing it fixes the sizes outright. A rule takes
+the operator's arguments, and gives the sizes of each result, or None to leave the call to FakeTensor. Dtypes, errors
+and the order of strides come from eager's kernel. Every symbolic size involved is then guarded to be above 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Sizes = list[Sequence[Any]]
+Ints = Sequence[int]
+
+
+def _is_row_major(tensor: Tensor) -> bool:
+    """Unlike `is_contiguous`, it looks at dims of size 1, which can ask for channels last."""
+    spans = [*(size * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True)), 1]
+    return all(stride == span for stride, span in zip(tensor.stride(), spans, strict=True))
+
+
+def _all_kernels_agree(input: Tensor, weight: Tensor, *options: Any) -> bool:
+    """On the layout of the result. Some of them know no channels last."""
+    numbers = [input.shape[1], *weight.shape, *(number for option in options for number in option)]
+    if not (input.is_cpu and input.dim() == weight.dim() and all(type(number) is int for number in numbers)):
+        return False
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if input.dim() <= 4 and input.dtype is torch.float32 and has_onednn:
+        return True
+    return _is_row_major(input) and _is_row_major(weight)
+
+
+def _convolution(
+    input: Tensor, weight: Tensor, bias: Any, stride: Ints, padding: Ints, dilation: Ints, *rest: Any
+) -> Sizes | None:
+    transposed, extra, groups = rest
+    if input.dim() < 3 or not _all_kernels_agree(input, weight, stride, padding, dilation, extra, [groups]):
+        return None
+    sizes = [input.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
+    for dim, (size, taps) in enumerate(zip(input.shape[2:], weight.shape[2:], strict=True)):
+        step, border, spacing, more = (option[dim % len(option)] for option in (stride, padding, dilation, extra))
+        reach = spacing * (taps - 1) + 1 - 2 * border
+        sizes.append((size - 1) * step + reach + more if transposed else (size - reach) // step + 1)
+    return [sizes]
+
+
+def _convolution_backward(gradient: Tensor, input: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any) -> Sizes | None:
+    return [input.shape, weight.shape, gradient.shape[1:2]] if _all_kernels_agree(input, weight) else None
+
+
+def _resized(input: Tensor, output_size: Sequence[Any], *options: Any) -> Sizes | None:
+    return [(*input.shape[:2], *output_size)]
+
+
+def _resized_backward(gradient: Tensor, output_size: Any, input_size: Sequence[Any], *options: Any) -> Sizes | None:
+    return [input_size]
+
+
+RESIZING = frozenset(
+    [
+        *(f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+        *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+        *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"),
+    ]
+)
+# By the operator's name. They are for its default overload.
+RULES: dict[str, Callable[..., Sizes | None]] = {
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+    **dict.fromkeys(RESIZING, _resized),
+    **{f"{name}_backward": _resized_backward for name in RESIZING},
+}
