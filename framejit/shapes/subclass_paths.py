@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from framejit.shapes.contract import CannotInfer
+from framejit.torch_internals.functions import is_custom_operator
 
 
 def require_eagers_path(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     name = getattr(function, "__name__", "").partition(".")[0]
-    home = str(getattr(function, "__module__", None) or "torch")
-    is_custom = home.startswith("torch._ops.") and home != "torch._ops.aten"
-    if (check := _CHECKS.get(name)) is not None and not is_custom:
+    if (check := _CHECKS.get(name)) is not None and not is_custom_operator(function):
         check(*args, **kwargs)
 
 

@@ -96,3 +96,9 @@ def borrowed_decomposition(op: OpOverload) -> Callable[..., Any] | None:
 def network_function(name: str) -> Any:
     """The function in C behind one of `torch.nn.functional`, or None if this release has none of that name."""
     return getattr(_C._nn, name, None)
+
+
+def is_custom_operator(function: Any) -> bool:
+    """Whether it is a member of `torch.ops` that is not ATen's."""
+    home = str(getattr(function, "__module__", None))
+    return home.startswith("torch._ops.") and home != "torch._ops.aten"
