@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from framejit.guards.sources import MISSING, Computed, Source
+from framejit.guards.sources import MISSING, Computed, InstanceDict, Source
 from framejit.support.marks import RUN_ORIGINAL
 from framejit.tracer import races
 from framejit.tracer.builtin import storage
@@ -120,7 +120,7 @@ class _Writer:
         links = {target: link for target in self._tx.changed if (link := self._link_to(target))}
         # A container that is only added to is looked up again, since another thread may have put a new one there.
         followed = {target: link for target, link in links.items() if not self._is_relied_on(target, checked)}
-        watched = [*checked, *(links[target] for target in {update.target for update in checked} & links.keys())]
+        watched = [*checked, *(links[u.target] for u in checked if u.target in links)]
         watched += [access for update in checked for access in _reads_of(update.replaced)]
         differences = [
             test for access in {(a.target, a.key): a for a in watched}.values() for test in self._tests(access)
@@ -133,7 +133,9 @@ class _Writer:
             return [commit]
         places = [update.place for update in checked] if self._tx.graph.operator_count else []
         note = code.spell_call(self._tx.policy.contended.update, code.constant(places))
-        return [f"if {commit}:", f"    {note}", f"    return {code.constant(RUN_ORIGINAL)}"]
+        if races.can_start_again(self._tx):
+            return [f"if {commit}:", f"    {note}", f"    return {code.constant(RUN_ORIGINAL)}"]
+        return [f"if {commit}:", f"    {note}", f"    {code.spell_call(_commit, '()', _tuple(map(_tuple, calls)))}"]
 
     def _link_to(self, target: Object) -> Access | None:
         return None if (link := target.reached_through) is None or link.target.accesses[link.key].was_written else link
@@ -141,18 +143,32 @@ class _Writer:
     def _is_relied_on(self, target: Object, checked: list[Access]) -> bool:
         reads = [access for access in target.accesses.values() if access.was_read]
         has_reads = any((target, access.key) not in self._counters for access in reads)
-        return has_reads or target.source in self._code.parameters or any(a.target is target for a in checked)
+        source = target.source
+        if isinstance(source, InstanceDict) and isinstance(
+            target, DictValue
+        ):  # only the counters of an object are followed
+            source, has_reads = (
+                source.base,
+                has_reads or any((target, key) not in self._counters for key in target.changes),
+            )
+        return has_reads or source in self._code.parameters or any(a.target is target for a in checked)
 
     def _call(self, write: _Write, link: Access | None) -> list[str]:
         """The function and its arguments."""
         code, target = self._code, self._code.expression(write.target)
         if link is None and write.counter is None:
             return [code.constant(write.function), target, *write.arguments]
-        live = _tuple([target]) if link is None else self._same_kind(write.target.type, self._live(link), target)
+        live = _tuple([target]) if link is None else self._followed(write.target, link)
         arguments = [_tuple([argument]) for argument in write.arguments]
         if write.counter is not None:
             arguments.append(self._recomputed(*write.counter, live))
         return [code.constant(next), self._map(write.function, live, *arguments)]
+
+    def _followed(self, target: Object, link: Access) -> str:
+        if not isinstance(target.source, InstanceDict):
+            return self._same_kind(target.type, self._live(link), self._code.expression(target))
+        owner = self._tx.read(target.source.base, None)
+        return self._map(vars, self._same_kind(owner.type, self._live(link), self._code.expression(owner)))
 
     def _map(self, function: Any, *iterables: str) -> str:
         return self._code.spell_call(map, self._code.constant(function), *iterables)

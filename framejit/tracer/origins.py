@@ -56,6 +56,11 @@ def is_ours(filename: str) -> bool:
     return filename.startswith((str(_OURS) + os.sep, "<framejit"))
 
 
+def is_optimizers(filename: str) -> bool:
+    """torch wraps the `step` of every optimiser, also of the user's own."""
+    return filename.startswith(str(_TORCH / "optim") + os.sep)
+
+
 def is_users(filename: str) -> bool:
     """Whether a report should point at this file, and not at its caller."""
     return origin_of(filename) in (CodeOwner.USER, CodeOwner.PACKAGE)

@@ -85,8 +85,7 @@ def to_check(tx: Tracer, passed_on: Iterable[Source]) -> list[Access]:
         updates = [update for update in updates if not is_counter(update) or source_of(update) in used]
     if not updates or not tx.graph.operator_count:
         return updates
-    has_effects = _has_effects(tx)
-    for update in updates if has_effects else ():
+    for update in () if can_start_again(tx) else updates:
         if update.place not in tx.policy.contended and _may_be_shared(tx, update):
             tx.policy.contended.add(update.place)
     if contended := [update for update in updates if update.place in tx.policy.contended]:
@@ -94,15 +93,15 @@ def to_check(tx: Tracer, passed_on: Iterable[Source]) -> list[Access]:
     places = frozenset(update.place for update in updates)
     uncontended = Computed(set.isdisjoint, Pinned(tx.policy.contended, ""), places, template="no thread has interfered")
     tx.guard(Is(uncontended, True))
-    return [] if has_effects else updates
+    return updates
 
 
-def _has_effects(tx: Tracer) -> bool:
-    """Whether it would show if the graph's results were thrown away. Custom operators and collectives might show it."""
+def can_start_again(tx: Tracer) -> bool:
+    """Whether the graph's results can be thrown away. Writes, custom operators and collectives would show it."""
     graphs: list[Any] = [tx.graph.scope.graph]
     graphs += [inner.graph for module in tx.graph.scope.subgraphs.values() for inner in module.modules()]
     operators = filter(None, (registered_operator(node.target) for graph in graphs for node in graph.nodes))
-    return bool(tx.graph.written_inputs) or any(not str(op).startswith("aten.") for op in operators)
+    return not tx.graph.written_inputs and all(str(op).startswith(("aten.", "framejit_held.")) for op in operators)
 
 
 def _used_sources(tx: Tracer, passed_on: Iterable[Source]) -> set[Source]:
@@ -117,12 +116,15 @@ def _used_sources(tx: Tracer, passed_on: Iterable[Source]) -> set[Source]:
 
 def _may_be_shared(tx: Tracer, update: Access) -> bool:
     """For a graph that cannot run twice. A yes is final, and a no is guarded."""
-    if update.takes or (update.is_users and not update.is_in_loop):
+    final = _final_value(update)
+    # Each layer of a KV cache and each parameter of an optimiser has such lines, and the graph would be split at all.
+    counts = is_counter(update) if update.is_users else final is not None and final.type in (bool, int, float)
+    is_repeated = (counts or update.is_in_optimizer) and (update.is_in_loop or not update.is_users)
+    if update.takes or not is_repeated:
         question, usual = Computed(_thread._count, template="the number of other threads"), 0
     elif update.is_users and update.is_first and tx.copies is not None:
         return True  # this thread is not the caller
     elif update.is_users and update.is_first:
-        # This would split the graph, for each parameter of an optimiser say, so it takes a second caller.
         question = Computed(threading.get_ident, template="the calling thread")
         usual = threading.get_ident() if tx.history.variety(question, "thread", threading.get_ident()) == 1 else -1
     else:

@@ -13,7 +13,7 @@ import torch
 
 from framejit.guards.instructions import Weak
 from framejit.guards.kinds import Equals, Guard, Is, IsPresent, SameObject, TypeIs, Unaliased
-from framejit.guards.sources import MISSING, Computed, Item, Member, Pinned, Source
+from framejit.guards.sources import MISSING, Computed, InstanceDict, Item, Member, Pinned, Source
 from framejit.support import handled_exception
 from framejit.support.type_facts import (
     C_CALLABLES,
@@ -27,7 +27,7 @@ from framejit.torch_internals import overrides
 from framejit.torch_internals.tensor_layout import is_plain_tensor
 from framejit.tracer import breaks
 from framejit.tracer.frame import Frame, GeneratorValue
-from framejit.tracer.origins import CodeOwner, origin_of
+from framejit.tracer.origins import CodeOwner, is_optimizers, origin_of
 from framejit.tracer.policy import History, Policy
 from framejit.tracer.torch_rules.graph import GraphBuilder
 from framejit.variables import (
@@ -223,6 +223,10 @@ class Tracer:
         return access
 
     def _link_to(self, source: Source) -> Access | None:
+        if isinstance(source, InstanceDict):
+            holder = self._by_source.get(source.base)
+            getter = holder and find_in_mro(holder.type.__mro__, "__getattribute__", None)
+            return self._link_to(source.base) if type(getter) in C_CALLABLES else None  # `vars` would run Python's
         owner = self._by_source.get(source.base) if isinstance(source, (Item, Member)) else None
         key = source.index if isinstance(source, Item) else getattr(source, "descriptor", None)
         link = owner.accesses.get(key) if isinstance(owner, Object) else None
@@ -234,6 +238,7 @@ class Tracer:
         author = next((f for f in reversed(outer) if origin_of(f.location.filename) is not CodeOwner.RUNTIME), outer[0])
         access.place = author.location[:2]
         access.is_users = any(origin_of(frame.location.filename) is CodeOwner.USER for frame in (author, *nested))
+        access.is_in_optimizer = any(is_optimizers(frame.location.filename) for frame in self.frames)
         access.is_in_loop = any(isinstance(v, (IteratorValue, GeneratorValue)) for frame in outer for v in frame.stack)
 
     def guard(self, guard: Any) -> None:

@@ -104,7 +104,7 @@ class Access:
     replaced: Value | None = None
     # Of an update:
     place: tuple[str, int]  # the file and line
-    is_users = is_in_loop = False
+    is_users = is_in_loop = is_in_optimizer = False
 
     def __init__(self, target: Object, key: Any, operators: int, step: int, earlier: Access | None) -> None:
         self.target, self.key = target, key

@@ -69,7 +69,9 @@ def program(seed):
     family = draw.choice(("", "", "queue", "stack", "inbox"))
     statements = [text for text in STATEMENTS if family in text]
     lines = [draw.choice(statements if draw.random() < 0.65 else operators) for _ in range(draw.randint(2, 7))]
-    lines.insert(draw.randint(0, len(lines)), "x = x + 1")
+    if draw.random() < 0.3 and not any("ticket" in line for line in lines):
+        lines = ["for _ in range(2):", *(textwrap.indent(line, "    ") for line in lines)]
+    lines.insert(draw.choice((0, len(lines))), "x = x + 1")
     return PRELUDE.replace("{body}", textwrap.indent("\n".join(lines), " " * 8))
 
 

@@ -103,3 +103,38 @@ def test_a_new_object_is_whole_before_it_is_published():
     finally:
         sys.settrace(None)
     assert seen and all(seen)
+
+
+def test_a_count_goes_to_the_object_that_is_there_by_then():
+    box, retired = types.SimpleNamespace(stats=types.SimpleNamespace(calls=0)), []
+
+    def serve(x):
+        x = x + 1
+        box.stats.calls += 1
+        return x
+
+    def roll_over():
+        retired.append(box.stats.calls)
+        box.stats = types.SimpleNamespace(calls=0)
+
+    interrupted(serve, roll_over)(torch.ones(1))
+    assert (retired, box.stats.calls) == ([0], 1)
+
+
+def test_an_optimiser_stays_one_graph_beside_other_threads():
+    class Descent(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                state = self.state[weight]
+                state["step"] = state.get("step", 0) + 1
+                weight.sub_(1 / state["step"])
+
+    optimizer, done = Descent([torch.ones(2) for _ in range(3)], {}), threading.Event()
+    step, waiter = framejit.jit(optimizer.step, backend="eager"), threading.Thread(target=done.wait)
+    waiter.start()
+    try:
+        step()
+    finally:
+        done.set()
+    assert framejit.stats(step).graphs == 1

@@ -25,7 +25,7 @@ from framejit.variables import FALSE, Constant, ListValue, Object, Scalar, Tenso
 HELD_TYPES = (torch.Generator, torch.ScriptObject, torch.Tensor, torch.nn.Parameter)
 
 _FILLS = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_", "geometric_", "log_normal_", "cauchy_")
-_PRODUCTS = (sparse_mm, torch.spmm, torch.mm, torch.matmul)
+_PRODUCTS: tuple[Any, ...] = (sparse_mm, torch.spmm, torch.mm, torch.matmul)
 _PRODUCTS += (torch.Tensor.mm, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 _ABOUT_MATRIX = ("shape", "dtype", "device", "layout", "ndim", "is_sparse", "is_cuda", "requires_grad", "size", "dim")
@@ -80,7 +80,7 @@ def _add(tx: Tracer, op: Any, real: Any, arguments: Any, results: list[list[Any]
 
 
 def _contiguous(tx: Tracer, sizes: list[Value]) -> list[Value]:
-    strides: list[Value] = [Constant(1)][: len(sizes)]
+    strides: list[Value] = [Constant(1)] if sizes else []
     for size in sizes[:0:-1]:
         strides.insert(0, operators.binary(tx, "mul", strides[0], size))
     return [*sizes, *strides]

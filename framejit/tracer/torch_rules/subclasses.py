@@ -255,7 +255,7 @@ def _make_subclass(tx: Tracer, kind: Value, data: Value, /, require_grad: Value 
 
 @handles(native.make_wrapper_subclass)
 def _make_wrapper(tx: Tracer, kind: Value, size: Value, /, strides: Value = NONE, **options: Value) -> Value | None:
-    plain_options = {name: options[name] for name in ("dtype", "device") if name in options}
+    plain_options: dict[str, Value] = {name: options[name] for name in ("dtype", "device") if name in options}
     usual = (None, False, 0, torch.strided)
     if not all(constants.unwrap(tx, options[name]) in usual for name in options.keys() - plain_options.keys()):
         return None
