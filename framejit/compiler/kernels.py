@@ -129,11 +129,11 @@ class KernelBuilder:
         offsets: dict[Buffer, Index] = {}
         for buffer, address in accesses + [(store.target, store.address) for store in stores]:
             offset = fixed_part(address)
-            offset = offset if at_most(0, offset) else 0
+            offset = offset if at_most(0, offset) and not buffer.dtype.is_complex else 0
             known = offsets.setdefault(self.home(buffer), offset)
             if at_most(offset, known):
                 offsets[self.home(buffer)] = offset
-        arguments = {buffer: Argument(position, buffer.dtype) for position, buffer in enumerate(offsets)}
+        arguments = {buffer: Argument(position, buffer.dtype.to_real()) for position, buffer in enumerate(offsets)}
 
         indices = [variable.size for variable in (*parallel, *reduced)] + [store.address for store in stores]
         sizes = _size_symbols(indices + [value.index for value in values if value.index is not None])

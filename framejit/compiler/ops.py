@@ -190,9 +190,11 @@ def indirect(value: Scalar, size: Index) -> Index:
 
 
 def load(source: Any, address: Index, mask: Scalar = TRUE) -> Scalar:
+    """The addresses of complex memory count its floats."""
+    dtype = source.dtype.to_real()
     if mask is FALSE:
-        return constant(0, source.dtype)
-    return _make("load", source.dtype, () if mask is TRUE else (mask,), source, address)
+        return constant(0, dtype)
+    return _make("load", dtype, () if mask is TRUE else (mask,), source, address)
 
 
 def _as_values(operands: Sequence[Scalar | Number]) -> tuple[Scalar, ...]:

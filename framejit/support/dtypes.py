@@ -14,6 +14,7 @@ INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.i
 BOOLS = frozenset({torch.bool})
 NUMBERS = FLOATS | INTEGERS
 DTYPES = HALVES | NUMBERS | BOOLS
+COMPLEX = frozenset({torch.complex64, torch.complex128})  # kernels see these as pairs of floats
 REALS = FLOATS | HALVES
 
 

@@ -106,9 +106,11 @@ class Recorder(Builder):
         dtype = torch.bool if isinstance(number, bool | torch.SymBool) else torch.int64
         if isinstance(number, float | torch.SymFloat):
             dtype = torch.float64 if traits(op).is_view or op in _COPIES else torch.get_default_dtype()
+        if isinstance(number, complex):
+            dtype = torch.complex128 if traits(op).is_view or op in _COPIES else torch.get_default_dtype().to_complex()
         return self.call(aten.scalar_tensor.default, number, dtype=dtype, device=torch.device("cpu"))
 
 
 def _takes_only_wrapped_numbers(op: OpOverload, args: Sequence[Any]) -> bool:
-    is_real = isinstance(args[0], int | float | Symbolic)
-    return is_real and str(op._schema.arguments[0].type) == "Tensor" and not tensors_in(args)
+    is_number = isinstance(args[0], int | float | complex | Symbolic)
+    return is_number and str(op._schema.arguments[0].type) == "Tensor" and not tensors_in(args)

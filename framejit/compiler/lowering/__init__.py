@@ -1,6 +1,7 @@
 """From ATen operators to loops. Importing the package fills the table of lowerings."""
 
 from framejit.compiler.lowering import (
+    complex_numbers,
     creation,
     indexing,
     movement,
@@ -14,6 +15,7 @@ from framejit.compiler.lowering import (
 )
 
 __all__ = [
+    "complex_numbers",
     "creation",
     "indexing",
     "movement",

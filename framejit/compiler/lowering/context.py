@@ -123,6 +123,8 @@ class Context:
     def reused(self, x: Operand) -> Operand:
         """Say that each element will be read several times, so that it is computed only once."""
         storage = x.storage
+        for part in () if storage.buffer else storage.parts:
+            self.reused(part.whole)
         if storage.is_free_to_repeat:
             return x
         sizes, strides, dtype = storage.layout
@@ -138,7 +140,7 @@ class Context:
 
     def read_again(self, x: Operand) -> Operand:
         """Say that a few loops will each read all of it."""
-        return x if x.storage.is_cheap else self.reused(x)
+        return x if x.storage.is_cheap and not x.storage.parts else self.reused(x)
 
     def _follows_template(self, storage: Storage, layout: Layout) -> bool:
         """Whether it reads a template's result, or what followed from one, in the order of this layout's dims."""
@@ -149,6 +151,8 @@ class Context:
 
     def realize(self, storage: Storage) -> Buffer:
         """Put a storage in memory, where all later readers find it."""
+        if storage.buffer is None and storage.parts:
+            storage.buffer = self._interleaved(storage)
         if storage.buffer is None:
             assert storage.formula
             require(all(value.op != "parameter" for value in storage.values))
@@ -158,6 +162,13 @@ class Context:
                 storage.layout, variables(index), (), dot(index, strides), storage.formula, storage
             )
         return storage.buffer
+
+    def _interleaved(self, storage: Storage) -> Buffer:
+        buffer, index = self.buffer(storage.layout, storage.device), positions(storage.layout.sizes)
+        for side, part in enumerate(storage.parts):
+            store = Store(buffer, 2 * dot(index, buffer.strides) + side, part.whole.load(index))
+            self.add(Loop(variables(index), (), store, storage.device, storage.operators, is_piece=True))
+        return buffer
 
     def compute(
         self,

@@ -19,14 +19,14 @@ from framejit.compiler.lowering.context import Context, Unsupported, require
 from framejit.compiler.lowering.elements import common_dtype
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.regions import lower_region
-from framejit.compiler.lowering.registry import LOWERINGS
+from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS
 from framejit.compiler.lowering.results import Results
 from framejit.compiler.lowering.views import REPEATING_VIEWS, RESHAPES, SIZE, STRIDE, VIEWS, count_readers
 from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.program import Program
 from framejit.compiler.target import Target
 from framejit.operators import traits
-from framejit.support.dtypes import DTYPES
+from framejit.support.dtypes import COMPLEX, DTYPES
 from framejit.support.nested import leaves, map_leaves
 from framejit.support.regions import Region
 
@@ -146,6 +146,8 @@ class _GraphLowering:
         readers = self.readers[node]
         if not isinstance(value, Operand) or readers.number <= 1:
             return value
+        if value.storage.parts and not readers.all_inline:
+            self.context.realize(value.storage)
         return self.context.read_again(value) if readers.all_inline else self.context.reused(value)
 
     def _view(self, node: fx.Node, x: Operand) -> Any:
@@ -159,6 +161,7 @@ class _GraphLowering:
         view = map_leaves(window, node.meta["val"])
         if node.target in RESHAPES:
             if not all(same_strides(y.sizes, y.strides, dense_strides(y.sizes)) for y in (x, view)):
+                require(x.dtype in DTYPES)
                 # Its base may have been given other strides since the example was made.
                 self._enter(node, [x])
                 return self._conform(self.context.reshape(x, view.sizes), view.layout)
@@ -172,8 +175,9 @@ class _GraphLowering:
         require((examples or operands) and all(map(fits_buffer, examples)))
         device = examples[0].device if examples else operands[0].storage.device
         require(device.type in self.targets)
-        require(all(example.device == device and example.dtype in DTYPES for example in examples))
-        require(all(x.storage.device == device and x.dtype in DTYPES for x in operands))
+        dtypes = DTYPES | COMPLEX if device.type == "cpu" else DTYPES
+        require(all(example.device == device and example.dtype in dtypes for example in examples))
+        require(all(x.storage.device == device and x.dtype in dtypes for x in operands))
         context = self.context
         context.results = [self.symbols.layout(example) for example in examples]
         context.device, context.target = device, self.targets[device.type]
@@ -182,16 +186,23 @@ class _GraphLowering:
 
     def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         context, common = self.context, LOWERINGS.get(node.target)
-        require(common or any(node.target in target.lowerings for target in self.targets.values()))
+        require(
+            common
+            or node.target in COMPLEX_LOWERINGS
+            or any(node.target in target.lowerings for target in self.targets.values())
+        )
         operands = []
         for argument in leaves((args, kwargs)):
             if isinstance(argument, Operand):
                 require(0 not in argument.sizes or node.target is _CAT)
                 operands.append(argument)
-            elif isinstance(argument, (Opaque, Flag, complex)):
+            elif isinstance(argument, (Opaque, Flag)):
                 raise Unsupported
         self._enter(node, operands)
         function, layouts = context.target.lowerings.get(node.target, common), context.results
+        has_complex_tensor = any(x.dtype in COMPLEX for x in (*operands, *layouts))  # type: ignore[attr-defined]
+        if has_complex_tensor or complex in map(type, leaves((args, kwargs))):
+            function = COMPLEX_LOWERINGS.get(node.target) if has_complex_tensor else None
         if function is None or not all(is_nested(layout.sizes, layout.strides) for layout in layouts):
             raise Unsupported
         returned = function(context, *self._with_tensors(node.target, args, bool(operands)), **kwargs)
@@ -210,7 +221,7 @@ class _GraphLowering:
         return [self._as_tensor(arg) if at in numbers else arg for at, arg in enumerate(args)]
 
     def _as_tensor(self, number: Any) -> Operand:
-        require(number is not None)
+        require(number is not None and type(number) is not complex)
         dtype = common_dtype([number])
         layout = Layout((), (), torch.float64 if dtype.is_floating_point else dtype)
         return self.context.pointwise(lambda _: self.context.number(number, layout.dtype), layout)

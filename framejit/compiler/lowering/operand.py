@@ -39,6 +39,7 @@ class Storage:
     formula: Scalar | None = None  # the element at `positions(layout.sizes)`; readers inline it until there is a buffer
     operators: tuple[str, ...] = ()  # those that make up the formula
     patch: Patch | None = None
+    parts: tuple[Storage, ...] = ()  # real and imaginary; a complex storage has these instead of a formula
 
     @cached_property
     def values(self) -> list[Scalar]:
@@ -146,7 +147,12 @@ class Operand:
             return None
         own = positions(self.sizes)
         value = self.load(own)
-        if value.op != "load" or value.index is None or indirect_values(value.index):
+        if (
+            value.op != "load"
+            or value.index is None
+            or indirect_values(value.index)
+            or value.detail.dtype != value.dtype
+        ):
             return None
         strides = affine_strides(value.index, own, self.strides)
         return None if strides is None else View(value.detail, self.sizes, strides, fixed_part(value.index))

@@ -10,6 +10,7 @@ import torch
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
+COMPLEX_LOWERINGS: dict[Any, Callable[..., Any]] = {}  # for calls with a complex argument or result
 
 
 def overloads(names: str) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from framejit.compiler.lowering.registry import LOWERINGS, overloads
+from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, overloads
 
 RESHAPES = frozenset(overloads("view _unsafe_view _reshape_alias"))
 REPEATING_VIEWS = frozenset(overloads("expand unfold"))
@@ -45,7 +45,7 @@ def count_readers(graph: fx.Graph) -> dict[fx.Node, Readers]:
         elif node.target is SIZE or node.target is STRIDE:
             demands[node] = Readers(0, True)
         else:
-            demands[node] = Readers(1, node.target in LOWERINGS)
+            demands[node] = Readers(1, node.target in LOWERINGS or node.target in COMPLEX_LOWERINGS)
     return readers
 
 

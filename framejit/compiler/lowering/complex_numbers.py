@@ -1,0 +1,234 @@
+"""Complex arithmetic, as pairs of real formulas that fuse with their neighbours. Only on the CPU.
+
+A complex tensor is two storages until something needs it in memory. A kernel sees that memory as twice as many floats.
+The formulas are eager's, also where those spread a NaN further than they must.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from framejit.compiler import ops
+from framejit.compiler.index import dot, hint, product
+from framejit.compiler.layout import Layout, dim_order, positions
+from framejit.compiler.lowering import pointwise
+from framejit.compiler.lowering.context import Context, Position, require
+from framejit.compiler.lowering.elements import differs, equal, exp, hypot, log, multiply_add
+from framejit.compiler.lowering.operand import Operand, Storage
+from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, overloads
+from framejit.compiler.ops import Scalar, apply, where
+from framejit.support.dtypes import COMPLEX, FLOATS
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Pair(NamedTuple):
+    real: Scalar
+    imag: Scalar
+
+    def plus(self, other: Pair) -> Pair:
+        return Pair(self.real + other.real, self.imag + other.imag)
+
+    def times(self, other: Pair) -> Pair:
+        (a, b), (c, d) = self, other
+        return Pair(a * c - b * d, a * d + b * c)
+
+    def over(self, other: Pair) -> Pair:
+        """Smith's method, which squares neither part."""
+        (a, b), (c, d) = self, other
+        is_flat, is_zero = apply("abs", c) >= apply("abs", d), equal(c, 0) & equal(d, 0)
+        large, small = where(is_flat, c, d), where(is_flat, d, c)
+        ratio = small / large
+        scale = 1 / multiply_add(small, ratio, large)
+        real = where(is_flat, multiply_add(b, ratio, a), multiply_add(a, ratio, b)) * scale
+        imag = where(is_flat, multiply_add(-a, ratio, b), multiply_add(b, ratio, -a)) * scale
+        return Pair(where(is_zero, a * math.inf, real), where(is_zero, b * math.inf, imag))
+
+
+def _lowering(names: str) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        COMPLEX_LOWERINGS.update(dict.fromkeys(overloads(names), function))
+        return function
+
+    return register
+
+
+def _part(x: Operand, side: int) -> Operand:
+    """The real or the imaginary part."""
+    buffer, parts = x.storage.buffer, x.storage.parts
+    if buffer is None:
+        return replace(x, storage=parts[side])
+    value = ops.load(buffer, 2 * (dot(positions(x.sizes), x.strides) + x.offset) + side)
+    return Storage(Layout.dense(x.sizes, value.dtype, dim_order(x.strides)), x.storage.device, formula=value).whole
+
+
+def _joined(cx: Context, real: Callable[[Position], Scalar], imag: Callable[[Position], Scalar]) -> Operand:
+    require(cx.result.dtype in COMPLEX)
+    layout = cx.result._replace(dtype=cx.result.dtype.to_real())
+    parts = tuple(cx.pointwise(element, layout).storage for element in (real, imag))
+    return Storage(cx.result, cx.device, operators=cx.operators, parts=parts).whole
+
+
+def _pair(cx: Context, x: Any, dtype: torch.dtype) -> Pair:
+    """An argument, broadcast to the result's sizes, with parts of this dtype."""
+    if isinstance(x, complex):
+        return Pair(cx.number(x.real, dtype), cx.number(x.imag, dtype))
+    if not isinstance(x, Operand) or x.dtype not in COMPLEX:
+        return Pair(pointwise.element(cx, x, dtype), ops.constant(0, dtype))
+    if hint(x.numel) < hint(product(cx.result.sizes)):
+        cx.reused(x)
+    return Pair(*(ops.cast(_part(x, side).load(positions(cx.result.sizes)), dtype) for side in (0, 1)))
+
+
+def _result(cx: Context, value: Pair | Scalar) -> Operand:
+    if isinstance(value, Scalar):
+        return cx.pointwise(lambda _: value)
+    return _joined(cx, lambda _: value.real, lambda _: value.imag)
+
+
+def _formula(names: str) -> Callable[[_F], _F]:
+    """Lower by a formula on pairs, which have the precision of the result."""
+
+    def register(formula: _F) -> _F:
+        @_lowering(names)
+        def lower(cx: Context, *args: Any, **kwargs: Any) -> Operand:
+            dtype = cx.result.dtype.to_real()
+            require(dtype in FLOATS and all(type(x) in (int, float, complex) for x in kwargs.values()))
+            pairs = [_pair(cx, x, dtype) for x in args]
+            return _result(cx, formula(*pairs, **{name: _pair(cx, x, dtype) for name, x in kwargs.items()}))
+
+        return formula
+
+    return register
+
+
+def _real_number(number: float, like: Pair) -> Pair:
+    return Pair(ops.constant(number, like.real.dtype), ops.constant(0, like.real.dtype))
+
+
+@_formula("add.Tensor add.Scalar")
+def _add(a: Pair, b: Pair, alpha: Pair | None = None) -> Pair:
+    return a.plus((alpha or _real_number(1, a)).times(b))
+
+
+@_formula("sub.Tensor sub.Scalar")
+def _subtract(a: Pair, b: Pair, alpha: Pair | None = None) -> Pair:
+    return _add(a, b, Pair(-alpha.real, -alpha.imag) if alpha else _real_number(-1, a))
+
+
+_formula("rsub.Tensor rsub.Scalar")(lambda a, b, alpha=None: _subtract(b, a, alpha))
+_formula("mul.Tensor mul.Scalar")(Pair.times)
+_formula("div.Tensor div.Scalar")(Pair.over)
+_formula("reciprocal")(lambda z: _real_number(1, z).over(z))
+_formula("neg")(lambda z: Pair(-z.real, -z.imag))
+_formula("_conj_physical conj_physical")(lambda z: Pair(z.real, -z.imag))
+_formula("abs")(lambda z: hypot(*z))
+_formula("angle")(lambda z: apply("atan2", z.imag, z.real))
+_formula("log")(lambda z: Pair(_log_of_length(*z), apply("atan2", z.imag, z.real)))
+_formula("complex")(lambda real, imag: Pair(real.real, imag.real))
+_formula("polar")(lambda length, angle: Pair(*(length.real * apply(name, angle.real) for name in ("cos", "sin"))))
+
+
+def _log_of_length(a: Scalar, b: Scalar) -> Scalar:
+    """Near the unit circle the length itself is too coarse, and far from it the length may overflow."""
+    large, small = (apply(pick, apply("abs", a), apply("abs", b)) for pick in ("maximum", "minimum"))
+    near = apply("log1p", multiply_add(small, small, (large - 1) * (large + 1))) * 0.5
+    is_huge = large > 1e30
+    scale = where(is_huge, 0.5, ops.constant(1, a.dtype))
+    far = log(hypot(a * scale, b * scale)) + where(is_huge, math.log(2), ops.constant(0, a.dtype))
+    return where((large > 0.5) & (large < 2), near, far)
+
+
+@_formula("sgn")
+def _direction(z: Pair) -> Pair:
+    length = hypot(*z)
+    return Pair(*(where(equal(length, 0), 0, part / length) for part in z))
+
+
+@_formula("exp")
+def _exp(z: Pair) -> Pair:
+    """With the C library's results for infinities. A large length is two factors, since a part of it may still fit."""
+    a, b = z
+    is_large, is_lost = a > 80, ~(apply("abs", b) < math.inf)
+    first = exp(where(is_large, a * 0.5, a))
+    second = where(is_large, first, 1)
+    real, imag = (first * apply(name, b) * second for name in ("cos", "sin"))
+    vanishes = is_lost & equal(a, -math.inf)
+    real = where(vanishes, 0, where(is_lost & equal(a, math.inf), a, real))
+    return Pair(real, where(equal(b, 0), b, where(vanishes, 0, imag)))
+
+
+@_lowering("pow.Tensor_Scalar")
+def _power(cx: Context, base: Operand, exponent: Any) -> Operand:
+    require(base.dtype in COMPLEX and type(exponent) in (int, float) and exponent in (1, 2, 3))
+    return _result(cx, functools.reduce(Pair.times, [_pair(cx, base, base.dtype.to_real())] * int(exponent)))
+
+
+@_lowering("_to_copy clone lift_fresh_copy")
+def _convert(cx: Context, x: Operand, **options: Any) -> Operand:
+    require(cx.result.dtype in COMPLEX and not options.get("pin_memory"))
+    return _result(cx, _pair(cx, x, cx.result.dtype.to_real()))
+
+
+@_lowering("full")
+def _full(cx: Context, sizes: Any, value: Any, **options: Any) -> Operand:
+    require(type(value) in (int, float, complex) and not options.get("pin_memory"))
+    return _result(cx, _pair(cx, value, cx.result.dtype.to_real()))
+
+
+@_lowering("where.self")
+def _select(cx: Context, condition: Operand, *choices: Any) -> Operand:
+    require(condition.dtype == torch.bool)
+    holds, pairs = (
+        pointwise.element(cx, condition, torch.bool),
+        [_pair(cx, x, cx.result.dtype.to_real()) for x in choices],
+    )
+    return _result(cx, Pair(*(where(holds, *parts) for parts in zip(*pairs, strict=True))))
+
+
+def _compare(is_equality: bool, cx: Context, a: Operand, b: Any) -> Operand:
+    require(a.dtype in COMPLEX and (not isinstance(b, Operand) or b.dtype == a.dtype))
+    left, right = (_pair(cx, x, a.dtype.to_real()) for x in (a, b))
+    different = differs(left.real, right.real) | differs(left.imag, right.imag)
+    return _result(cx, ~different if is_equality else different)
+
+
+_lowering("eq.Tensor eq.Scalar")(functools.partial(_compare, True))
+_lowering("ne.Tensor ne.Scalar")(functools.partial(_compare, False))
+
+
+@_lowering("view_as_real")
+def _as_real(cx: Context, z: Operand) -> Operand:
+    if (buffer := z.storage.buffer) is not None:
+        return cx.pointwise(lambda index: ops.load(buffer, 2 * (dot(index[:-1], z.strides) + z.offset) + index[-1]))
+    real, imag = (_part(z, side) for side in (0, 1))
+    return cx.pointwise(
+        lambda index: where(ops.nonnegative(index[-1] - 1), imag.load(index[:-1]), real.load(index[:-1]))
+    )
+
+
+@_lowering("view_as_complex")
+def _as_complex(cx: Context, x: Operand) -> Operand:
+    return _joined(cx, lambda index: x.load((*index, 0)), lambda index: x.load((*index, 1)))
+
+
+def _on_each_part(operator: Any, cx: Context, z: Operand, *args: Any, **kwargs: Any) -> Operand:
+    """For operators that only move or add up elements."""
+    result = cx.result
+    require(z.dtype == result.dtype and not kwargs.get("dtype"))
+    layout = result._replace(dtype=result.dtype.to_real())
+    real, imag = (cx.inline(operator, layout, _part(z, side), *args, **kwargs) for side in (0, 1))
+    return _joined(cx, real.load, imag.load)
+
+
+for _operator in overloads(
+    "flip roll repeat triu tril index.Tensor index_select gather slice_backward select_backward "
+    "sum sum.dim_IntList mean mean.dim"
+):
+    COMPLEX_LOWERINGS[_operator] = functools.partial(_on_each_part, _operator)
