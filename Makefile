@@ -14,7 +14,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(if $(filter pinned,$(TORCH)),-c constraints.txt)
 NATIVE := $(shell find framejit -name '*.c' -o -name '*.h')
-SWEEPS := architectures cpython_tests python_programs threads operators gradients derivatives nestings \
+SWEEPS := architectures cpython_tests python_programs threads operators bad_data speed gradients derivatives nestings \
 	tensor_programs shapes templates ulps aliasing faults sanitizer adoption
 
 TORCH_RELEASES := 2.11 2.12 2.13 2.14 2.15 2.16

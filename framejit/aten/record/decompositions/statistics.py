@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from framejit.aten.record.decompositions.table import decomposes
 from framejit.support.dtypes import FLOATS
+from framejit.torch_internals.dispatch import only_kernels
 
 aten = torch.ops.aten
 
@@ -45,6 +47,24 @@ def _distances_backward(gradient: Tensor, first: Tensor, second: Tensor, order: 
     return torch.where(distances == 0, 0, difference * (gradient / distances)).sum(-2)
 
 
+def _from_uniform(like: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    uniform = torch.empty_like(like, dtype=torch.float64).uniform_(generator=generator)
+    return (-(-uniform).log1p()).to(like.dtype)
+
+
+@functools.cache
+def _eager_draws_from_uniform() -> bool:
+    """Another build of torch may leave it to MKL."""
+    with only_kernels():
+        like, generators = torch.empty(64, dtype=torch.float32, device="cpu"), [torch.Generator() for _ in range(2)]
+        return torch.allclose(_from_uniform(like, generators[0]), like.exponential_(generator=generators[1]))
+
+
+def _exponential_like(like: Tensor) -> Tensor:
+    """Eager spends most of its time on the logarithms, one at a time."""
+    return _from_uniform(like) if _eager_draws_from_uniform() else torch.empty_like(like).exponential_()
+
+
 @decomposes(aten.multinomial.default, widen=False)
 def _multinomial(weights: Tensor, count: int, replacement: bool = False, *, generator: Any = None) -> Any:
     """As in eager, each category waits for an exponential time at its own rate, and the first wins."""
@@ -52,4 +72,4 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False, *, gene
     if not is_plain or count != 1 or not 0 < weights.shape[-1] <= _MOST_CATEGORIES:
         return NotImplemented
     torch._assert_async(((weights >= 0) & (weights < math.inf)).all() & (weights.sum(-1) != 0).all())
-    return (weights / torch.empty_like(weights).exponential_()).argmax(-1, keepdim=True)
+    return (weights / _exponential_like(weights)).argmax(-1, keepdim=True)
