@@ -1,6 +1,10 @@
+import contextlib
+import http.client
+import json
 import re
 import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -84,3 +88,30 @@ def test_pretrained(run, saved_model):
 def test_generation(run, saved_model):
     assert "breaks=0" in run("generation.py", saved_model)
     assert framejit.stats().graphs <= 4
+
+
+def test_embedding_server(saved_model):
+    def post(body, path="/embed"):
+        with contextlib.closing(http.client.HTTPConnection(*server.server_address, timeout=60)) as connection:
+            connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
+            response = connection.getresponse()
+            return response.status, json.load(response)
+
+    framejit.reset()
+    example = runpy.run_path(EXAMPLES / "embedding_server.py")
+    embedder = example["Embedder"](saved_model)
+    warm, batches = framejit.stats(), [["a b", "c d e f g é", "b"], ["g"], ["a b c d e f"], ["c d"] * 9]
+    with example["make_server"](embedder, 0) as server, ThreadPoolExecutor(5) as pool:
+        pool.submit(server.serve_forever)
+        try:
+            answers = list(pool.map(post, [{"texts": texts} for texts in batches]))
+            bad = [b"\xff{", [], {"texts": []}, {"texts": [1]}, {"texts": ["\ud800"]}, {"texts": ["a"] * 65}]
+            assert [post(body)[0] for body in bad] == [400] * len(bad)
+            assert post(b"", "/other")[0] == 404
+        finally:
+            server.shutdown()
+    assert (framejit.stats().graphs, framejit.stats().cache_hits) == (warm.graphs, warm.cache_hits + len(batches))
+    embedder.model = framejit.disable(embedder.model)
+    for texts, (status, answer) in zip(batches, answers, strict=True):
+        assert status == 200
+        torch.testing.assert_close(torch.tensor(answer["embeddings"]), torch.tensor(embedder(texts)))

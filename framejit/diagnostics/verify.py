@@ -11,7 +11,7 @@ from torch import fx
 
 from framejit.diagnostics import compare, repro
 from framejit.diagnostics.shrink import Shrinker
-from framejit.support import settings
+from framejit.support import interrupts, settings
 from framejit.support.backend_contract import Backend, CompiledGraph
 from framejit.support.errors import InternalError, VerificationError
 
@@ -23,7 +23,7 @@ def supervised(backend: Backend, *, verify: bool) -> Backend:
         try:
             compiled = backend.compile_fn(graph_module, example_inputs)
         except Exception as error:
-            if folder := settings.repro_folder():
+            if (folder := settings.repro_folder()) and not interrupts.is_from_signal(error):
                 script = _write_out(Shrinker(captured, example_inputs, backend), backend, folder)
                 raise InternalError(f"{type(error).__name__}: {error}\n{script}") from error
             raise
@@ -50,7 +50,10 @@ class _Checked:
         if (captured := self._unverified) is not None:
             try:
                 tolerance = compare.tolerance_of(captured.graph.nodes)
-                found = compare.difference(captured.forward, self._compiled, inputs, tolerance)
+                # It takes any exception for a result to compare, so signals wait.
+                found = interrupts.uninterrupted(
+                    compare.difference, captured.forward, self._compiled, inputs, tolerance
+                )
             except compare.EagerRaised:
                 return self._compiled(*inputs)
             if found is not None:

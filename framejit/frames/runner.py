@@ -28,6 +28,7 @@ from framejit.support import cache, collector, interrupts, original_builtins, pr
 from framejit.support.backend_contract import CannotUndo
 from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError, NotCompiledError
 from framejit.support.records import Break, Location, Recompile, Record
+from framejit.torch_internals import profiler
 from framejit.torch_internals.autograd_state import has_saved_tensor_hooks_installed
 from framejit.torch_internals.native import is_out_of_memory
 from framejit.tracer import breaks
@@ -165,7 +166,7 @@ class Runner:
             found = site.cache.find(*slots)  # another thread may just have compiled it
             if found is None and self._may_compile(site, slots, {}):
                 with progress.compiling(self.record), collector.paused():
-                    found = self._compile(site, slots, None)
+                    found = profiler.unobserved(self._compile, site, slots, None)
                 interrupts.safe_point()
         except Exception:
             raise

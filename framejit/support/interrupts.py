@@ -51,18 +51,18 @@ def safe_point() -> None:
         raise Interrupted(error) from None
 
 
-def uninterrupted(function: Callable[[], None]) -> None:
+def uninterrupted(function: Callable[..., Result], /, *args: Any) -> Result:
     """Run a short compile that could not start again after a signal, nor in a forked child. Both wait for its end."""
 
-    def run() -> None:
+    def run() -> Result:
         _without_safe_points.append(threading.get_ident())
         try:
             with _gate.closed():
-                function()
+                return function(*args)
         finally:
             _without_safe_points.remove(threading.get_ident())
 
-    held(run)
+    return held(run)
 
 
 def call_foreign(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch._C import _autograd, _profiler
@@ -11,6 +13,9 @@ from torch._C import _autograd, _profiler
 ENABLED_FLAG = "_is_profiler_enabled"  # a global variable of `torch.autograd.profiler`
 FastRange = _profiler._RecordFunctionFast
 
+Result = TypeVar("Result")
+
+_current_thread = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
 is_running = _autograd._profiler_enabled
 record_operators = _autograd._enable_record_function
 
@@ -26,6 +31,21 @@ def stop() -> list[list[Any]]:
     """The events of each thread."""
     setattr(torch.autograd.profiler, ENABLED_FLAG, False)
     return _autograd._disable_profiler_legacy()
+
+
+def unobserved(function: Callable[..., Result], /, *args: Any) -> Result:
+    """Call `function` out of sight of the profiler's tracer of Python stacks.
+
+    That keeps pointers into the names of the code that it sees, and a compile makes code that does not last.
+    """
+    if not getattr(torch.autograd.profiler, ENABLED_FLAG):
+        return function(*args)
+    thread = ctypes.c_void_p(_current_thread())
+    ctypes.pythonapi.PyThreadState_EnterTracing(thread)
+    try:
+        return function(*args)
+    finally:
+        ctypes.pythonapi.PyThreadState_LeaveTracing(thread)
 
 
 def is_builtin(event: Any) -> bool:

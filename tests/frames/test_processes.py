@@ -128,3 +128,11 @@ def test_framejits_frames_leave_the_users_cleanup_room_under_the_recursion_limit
     with pytest.raises(ValueError, match="no number"):
         framejit.jit(cramped)(X, log)
     assert log == [6, "restored"]
+
+
+def test_a_profile_with_stacks_around_a_compile_can_be_read():
+    fast = framejit.jit(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()))
+    with torch.profiler.profile(with_stack=True) as profile:
+        fast(X).sum().backward()
+    assert len(profile.key_averages()) > 0
+    assert not any("trace_segment" in event.name for event in profile.events())

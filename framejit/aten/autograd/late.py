@@ -15,7 +15,7 @@ from framejit.shapes import CannotInfer
 from framejit.support import collector, interrupts, marks, settings
 from framejit.support.errors import FramejitWarning
 from framejit.support.log import log
-from framejit.torch_internals import dispatch
+from framejit.torch_internals import dispatch, profiler
 from framejit.torch_internals.autograd_state import outside_transforms
 from framejit.torch_internals.native import is_out_of_memory
 
@@ -78,8 +78,12 @@ class Late:
                 raise Unrecordable("a tensor that it needs was not saved")
 
 
-@marks.disabled  # the frame hook is on if the backward runs inside a call that breaks the graph
 def _attempt(maker: Callable[[], T]) -> T | None:
+    return interrupts.uninterrupted(profiler.unobserved, _attempt_now, maker)
+
+
+@marks.disabled  # the frame hook is on if the backward runs inside a call that breaks the graph
+def _attempt_now(maker: Callable[[], T]) -> T | None:
     try:
         with collector.paused(), dispatch.without_modes(), torch.inference_mode(False), outside_transforms():
             return maker()

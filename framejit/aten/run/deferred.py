@@ -13,6 +13,7 @@ from framejit.aten.run.interpreter import interpret
 from framejit.support import collector, interrupts, marks, settings
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.errors import FramejitWarning
+from framejit.torch_internals import profiler
 from framejit.torch_internals.native import is_out_of_memory
 
 Compile = Callable[[Consumer], CompiledGraph]
@@ -27,7 +28,7 @@ class Deferred:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if self._pending is not None:
-            interrupts.uninterrupted(self._compile)
+            interrupts.uninterrupted(profiler.unobserved, self._compile)
         return self._compiled(*inputs)
 
     @marks.disabled  # the frame hook is on if the backward runs inside a call that breaks the graph
