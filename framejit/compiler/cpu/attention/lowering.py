@@ -74,7 +74,8 @@ def attend(
         ((*query.sizes[:3], value.sizes[3]), dtype, (*order, 3)),
         (query.sizes[:3], dtype, (0, 2, 1)),
     ]
-    inputs = _rows(cx, query, *_without_repeats(key, value))
+    # Keys and values are widened as they are read, so a cache in half precision is not copied.
+    inputs = [*_rows(cx, query), *(cx.view(x, unit=(-1,)) for x in _without_repeats(key, value))]
     return cx.template(template, inputs, outputs, functions=[function], epilogue=False)
 
 

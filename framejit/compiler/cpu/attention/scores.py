@@ -14,7 +14,7 @@ from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.product import Span
 from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.scope import Scope
-from framejit.compiler.cpu.templates.blocks import Matrix, Tile
+from framejit.compiler.cpu.templates.blocks import Matrix, Tile, load
 from framejit.compiler.cpu.templates.call import TemplateCall
 from framejit.compiler.cpu.templates.routine import routine
 
@@ -82,7 +82,8 @@ def _clear_unless_moderate(f: KernelFunction, matrix: Matrix, rows: Int, columns
 
         # As integers, magnitudes keep their order, and NaN is the greatest.
         def include(column: LlvmValue, mask: LlvmValue | None, greatest: list[LlvmValue]) -> list[LlvmValue]:
-            return [f.maximum(greatest[0], vector_math.bits(vector_math.absolute(f.load(start, vector, column, mask))))]
+            sizes = vector_math.absolute(load(start, matrix.element, vector.lanes, column, mask))
+            return [f.maximum(greatest[0], vector_math.bits(sizes))]
 
         row.values = f.vector_loop(0, columns, vector.lanes, include, row.values)
     with f.when(f.any(row.values[0] > vector_math.bits(f.constant(_MODERATE, vector))), rare=True):
