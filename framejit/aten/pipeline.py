@@ -19,7 +19,7 @@ from framejit.aten.record import layouts
 from framejit.aten.record.captured import CapturedRunner
 from framejit.aten.record.collectives import is_under_way
 from framejit.aten.record.functionalization import Alias
-from framejit.aten.record.graphs import Consumer
+from framejit.aten.record.graphs import Consumer, RecordedRegion
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
 from framejit.aten.run import autograd_nodes
@@ -144,6 +144,8 @@ class _Pipeline:
         calls = [node for node in self._module.graph.nodes if node.op not in ("placeholder", "output")]
         count = max(len(calls), sum(len(stage.nodes) for stage in training.stages))
         if count > MOST_EAGER_OPERATORS or tape.numbers.has_symbols or self._recorder.spent:
+            return False
+        if any(isinstance(value.target, RecordedRegion) for value in tape.values):
             return False
         tensors = tensors_in([value.example for value in tape.values])
         return all(layouts.estimate_bytes(tensor.shape, tensor.dtype) <= _MOST_EAGER_BYTES for tensor in tensors)

@@ -32,6 +32,7 @@ FIXED_QUESTIONS = (
 
 # By module and name, because importing them is slow.
 ASSOCIATIVE_SCAN = ("torch._higher_order_ops.associative_scan", "associative_scan")
+SCAN, MAP = ("torch._higher_order_ops.scan", "scan"), ("torch._higher_order_ops.map", "map")
 _COLLECTIVES, _GROUPS = "torch.distributed._functional_collectives", "torch.distributed.distributed_c10d"
 GROUP_QUESTIONS = {
     *((_COLLECTIVES, name) for name in ("_resolve_group", "_resolve_group_name", "_group_or_group_name")),
@@ -41,6 +42,7 @@ COLLECTIVES = "_c10d_functional"  # the start of their namespaces
 COLLECTIVES_FILE = "_functional_collectives.py"
 
 sparse_mm = _C._sparse._sparse_mm
+PACK_SEQUENCES = torch._pack_padded_sequence
 group_tensors = _C._group_tensors_by_device_and_dtype
 qualified_name = _get_qualified_name
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,10 +31,13 @@ def record_loop(
     written: Sequence[int] = (),
     collected: Sequence[torch.Tensor] = (),
     flag: int | None = None,
+    *,
+    is_reversed: bool = False,
+    promotes: bool = False,
 ) -> tuple[torch.Tensor, ...]:
     """See `higher_order.loop`. A tensor that it writes to is one more state, which is copied back at the end."""
     count, places = len(carried), [len(carried) + at for at in written]
-    loop = _Loop(recorder, body, trips, [*carried, *captured], count, places, flag)
+    loop = _Loop(recorder, body, trips, [*carried, *captured], count, places, _Kind(flag, is_reversed, promotes))
     results = loop.results()
     for at, last in zip(written, results[count:], strict=False):
         captured[at].copy_(last)
@@ -55,10 +58,13 @@ def record_while_loop(
         following = body(*operands)
         return goes_on(*following, *operands[len(carried) :]), *following
 
-    needs_gradient = any(map(ways.needs_gradient, (*carried, *extra)))
-    if needs_gradient and any(tensor.is_floating_point() and not tensor.requires_grad for tensor in carried):
-        raise Unrecordable("a loop may give a history to a tensor that starts without one")
-    return record_loop(recorder, trip, None, [goes_on(*carried, *extra), *carried], extra, flag=0)[1:]
+    return record_loop(recorder, trip, None, [goes_on(*carried, *extra), *carried], extra, flag=0, promotes=True)[1:]
+
+
+class _Kind(NamedTuple):
+    flag: int | None
+    is_reversed: bool  # it counts down
+    promotes: bool  # what it carries may gain a history on the way
 
 
 @dataclass
@@ -85,15 +91,18 @@ class _Loop:
         operands: Sequence[Any],
         carried_count: int,
         written: Sequence[int],
-        flag: int | None,
+        kind: _Kind,
     ) -> None:
-        self._recorder, self._tape, self._operands, self._flag = recorder, recorder.tape, operands, flag
+        self._recorder, self._tape, self._operands = recorder, recorder.tape, operands
+        self._flag, self._is_reversed = kind.flag, kind.is_reversed
         self._places = [*range(carried_count), *written]  # of the state, among the operands
         with recorder.own_code():
             self._first = [recorder.value_of(operands[at]) for at in self._places]
             self._origin = Stretch(len(self._tape.values))
             self._counter = self._tape.input(recorder.shapes.counter(trips))
-        run = self._run = Run(recorder, functools.partial(body, self._counter.example), operands, self._places)
+        run = self._run = Run(
+            recorder, functools.partial(body, self._counter.example), operands, self._places, kind.promotes
+        )
         self._results = [*run.results[:carried_count], *(run.given[at] for at in written), *run.results[carried_count:]]
         self._values = [*map(recorder.value_of, self._results)]
         self._written = written
@@ -104,8 +113,10 @@ class _Loop:
     def results(self) -> list[torch.Tensor]:
         recorder, places = self._recorder, self._places
         live = [at for at, result in enumerate(self._results) if ways.needs_gradient(result)]
-        if any((at in live) != (place in self._run.edges) for at, place in enumerate(places)):
-            raise Unrecordable("a tensor that a loop carries gains or loses its history")
+        if any(at not in live and place in self._run.edges for at, place in enumerate(places)):
+            raise Unrecordable("a tensor that a loop carries loses its history")
+        if any(at in live and place not in self._run.edges for at, place in enumerate(places)):
+            raise Unrecordable("a tensor that a loop carries gains a history")
         self._whole = self._record_backward(live) if live else None
         with recorder.own_code():
             tensors = [ways.as_tensor(recorder, value) for value in self._add_forward()]
@@ -173,7 +184,7 @@ class _Loop:
         inputs = [self._counter, *states.inputs]
         own = () if substitutes is None else self._varying
         way = ways.cut_way(self._tape, self._origin, inputs, states.outputs, effects, own, substitutes)
-        region = RecordedRegion([way], flag, is_reversed=substitutes is not None)
+        region = RecordedRegion([way], flag, is_reversed=self._is_reversed != (substitutes is not None))
         states.last = ways.add_region(self._tape, region, trips, states.first, states.inputs)
 
     # The backward
@@ -198,7 +209,8 @@ class _Loop:
         found = set(results)
         while True:
             values = ways.dependents([whole.tangents[at] for at in found], whole.stretch.values)
-            new = {at for at, place in enumerate(self._places) if whole.gradients.get(place) in values} - found
+            new = {at for at, place in enumerate(self._places) if whole.gradients.get(place) in values}
+            new -= found
             if not new:
                 return sorted(found)
             found |= new

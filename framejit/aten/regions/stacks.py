@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -40,12 +40,16 @@ class States:
         self.outputs.append(as_state(self.tape, following, state))
         return len(self.first) - 1
 
+    def is_steady(self, sizes: Iterable[Any]) -> bool:
+        """Whether they are the same on every trip."""
+        return all(self.tape.numbers.is_older(size, self.counter.position) for size in sizes)
+
     def stack(self, value: TapeValue, is_contiguous: bool = True) -> int:
         """A state with a row for the value on each trip. A row is contiguous, or else laid out like the value."""
         tape, row = self.tape, value.example
         order = tuple(range(row.dim()) if is_contiguous else layouts.dimension_order(row))
         if (value, order) not in self._stacks:
-            if any(isinstance(size, torch.SymInt) and size.node.hint is None for size in row.shape):
+            if not self.is_steady(row.shape):
                 raise Unrecordable("a loop keeps a tensor whose size may change from trip to trip")
             strides = layouts.dense(tape.shapes, row, order).stride()
             span = math.prod(torch.sym_max(size, 1) for size in row.shape)
@@ -120,6 +124,8 @@ class Sums:
     def total(self, value: TapeValue) -> Callable[[], TapeValue]:
         tape, states = self._tape, self._states
         terms = terms_of(value)
+        if len(terms) == 1 and self._fills_its_row(value):
+            return self._all_rows(value.args[0])
         parts = [self._one_product(term) for term in terms if self._is_worth_one_product(term)]
         if rest := [term for term in terms if not self._is_worth_one_product(term)]:
             state = new_state(tape, value.example)
@@ -128,6 +134,12 @@ class Sums:
             parts.append(lambda: states.last[position])
         return lambda: functools.reduce(functools.partial(tape.call, aten.add.Tensor), (part() for part in parts))
 
+    def _fills_its_row(self, term: TapeValue) -> bool:
+        """Whether it is the gradient of `xs[t]`, on a loop over all of `xs`."""
+        states, place = self._states, term.args[2:]
+        is_row = term.target is aten.select_backward.default and place[0] == 0 and place[1] is states.counter
+        return is_row and self._stacks is not None and layouts.same(term.example.shape[:1], [states.rows])
+
     def _is_worth_one_product(self, term: TapeValue) -> bool:
         """A weight's gradient is a shallow product on each trip. Their sum is one deep product of all the rows."""
         if term.target in _LINEAR and len(term.operands) == 1:
@@ -135,7 +147,7 @@ class Sums:
         if term.target is not aten.mm.default or self._stacks is None:
             return False
         sizes = (*term.example.shape, term.args[0].example.shape[1])
-        if any(isinstance(size, torch.SymInt) and size.node.hint is None for size in sizes):
+        if not self._states.is_steady(sizes):
             return False
         rows, columns, depth = map(layouts.estimate, sizes)
         return depth * (rows + columns) <= 2 * rows * columns

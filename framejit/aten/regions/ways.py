@@ -59,9 +59,15 @@ class Run:
     """A subgraph, run once on stand-ins for `operands`. It may overwrite those at the positions in `state`."""
 
     def __init__(
-        self, recorder: Recorder, subgraph: Callable[..., Sequence[Any]], operands: Sequence[Any], state: Sequence[int]
+        self,
+        recorder: Recorder,
+        subgraph: Callable[..., Sequence[Any]],
+        operands: Sequence[Any],
+        state: Sequence[int],
+        promotes: bool = False,
     ) -> None:
-        self._recorder = recorder
+        """With `promotes`, every state of floats gets a history if any operand has one, as it may on a later trip."""
+        self._recorder, self._promotes = recorder, promotes and any(map(needs_gradient, operands))
         with apart(recorder) as self.stretch:
             with recorder.own_code():
                 self.given = [self._stand_in(item, at in state) for at, item in enumerate(operands)]
@@ -80,7 +86,8 @@ class Run:
         if not layouts.is_dense(item) or layouts.is_lazy(item):
             raise Unrecordable("the state of a loop or a branch has gaps between its elements")
         tensor = recorder.input(recorder.shapes.fresh_like(item))
-        return graft(recorder.shapes.fresh_like(item).requires_grad_(), tensor) if needs_gradient(item) else tensor
+        has_history = needs_gradient(item) or (self._promotes and item.is_floating_point())
+        return graft(recorder.shapes.fresh_like(item).requires_grad_(), tensor) if has_history else tensor
 
     def backward(self, tangents: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> dict[int, TapeValue]:
         """The gradients of the operands, by position, given one for each of some results. Call it `apart`."""
@@ -232,7 +239,8 @@ class _Region(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         values = ctx.record_backward(gradients)
         with recorder.own_code():
-            return None, *(None if value is None else as_tensor(recorder, value) for value in values)
+            pairs = zip(values, ctx.needs_input_grad[1:], strict=True)
+            return None, *(as_tensor(recorder, value) if value and is_needed else None for value, is_needed in pairs)
 
 
 _apply_region = autograd_state.bare_apply(_Region)

@@ -1,8 +1,9 @@
-"""`torch.cond`, `torch.while_loop`, `associative_scan`, activation checkpointing and `flex_attention`."""
+"""`torch.cond`, `torch.while_loop`, the scans, activation checkpointing and `flex_attention`."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from framejit.polyfills import scans
 from framejit.support import higher_order
-from framejit.torch_internals.functions import ASSOCIATIVE_SCAN
+from framejit.torch_internals.functions import ASSOCIATIVE_SCAN, MAP, SCAN
 from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.protocols import attributes, calls, iteration, operators
@@ -94,9 +95,13 @@ def _while_loop(tx: Tracer, /, cond_fn: Value, body_fn: Value, carried_inputs: V
     return with_tensors(tx, carried, subgraphs.add_call(tx, higher_order.while_loop, args, examples))
 
 
-@handles_named(*ASSOCIATIVE_SCAN)
-def _associative_scan(tx: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    return calls.call(tx, tx.pin(scans.associative_scan), args, kwargs)
+def _scan(polyfill: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    is_refused = any(listing.code.co_filename == scans.__file__ for listing, _ in tx.policy.refused_regions)
+    return calls.call(tx, tx.pin(polyfill), [Constant(tx.policy.keeps_regions and not is_refused), *args], kwargs)
+
+
+for _name, _polyfill in ((ASSOCIATIVE_SCAN, scans.associative_scan), (SCAN, scans.scan), (MAP, scans.map_)):
+    handles_named(*_name)(functools.partial(_scan, _polyfill))
 
 
 @handles_named("torch.utils.checkpoint", "checkpoint")

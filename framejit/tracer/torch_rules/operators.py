@@ -149,13 +149,16 @@ def _convert_all(
     return tuple(_convert(tx, a, leaf) for a in args), {name: _convert(tx, a, leaf) for name, a in kwargs.items()}
 
 
+def examples_of(tx: Tracer, args: Sequence[Value]) -> tuple[Any, ...]:
+    return _convert_all(tx, args, {}, functools.partial(_example, tx))[0]
+
+
+def _example(tx: Tracer, value: Value) -> Any:
+    return tx.graph.example(value) if isinstance(value, TensorValue) else tx.graph.number_example(value)
+
+
 def infer(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Inferred:
-    graph = tx.graph
-
-    def example(value: Value) -> Any:
-        return graph.example(value) if isinstance(value, TensorValue) else graph.number_example(value)
-
-    return infer_on_examples(tx, target, *_convert_all(tx, args, kwargs, example))
+    return infer_on_examples(tx, target, *_convert_all(tx, args, kwargs, functools.partial(_example, tx)))
 
 
 def infer_on_examples(tx: Tracer, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:

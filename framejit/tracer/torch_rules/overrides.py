@@ -58,7 +58,8 @@ def _overrides(tx: Tracer, value: Value) -> bool:
 def _parts(tx: Tracer, values: Sequence[Value]) -> Iterator[Value]:
     for value in values:
         if isinstance(value, (TupleValue, ListValue)) and value.type is not torch.Size:
-            yield from _parts(tx, storage.items(tx, value))
+            items = storage.items(tx, value)
+            yield from _parts(tx, getattr(items, "parts", items))  # a rolled loop's items stand there as one
         else:
             yield value
 
