@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 import operator
@@ -183,3 +184,24 @@ def group_tensors(lists: list[list[Any]], with_indices: bool = False, /) -> dict
     if len(groups) > 1:
         give_up("the order of several groups of tensors")
     return groups
+
+
+def _bisection(is_right: bool, original: Callable[..., int]) -> Callable[..., int]:
+    def search(a: Any, x: Any, lo: int = 0, hi: int | None = None, *, key: Any = None) -> int:
+        if type(lo) is not int or lo < 0 or not (hi is None or (type(hi) is int and hi >= 0)) or isinstance(a, dict):
+            give_up(f"these arguments of `{original.__name__}`")
+        hi = len(a) if hi is None else hi
+        while lo < hi:
+            middle = (lo + hi) // 2
+            item = a[middle] if key is None else key(a[middle])
+            if (not x < item) if is_right else item < x:
+                lo = middle + 1
+            else:
+                hi = middle
+        return lo
+
+    return search
+
+
+polyfill(bisect.bisect_left)(_bisection(False, bisect.bisect_left))
+polyfill(bisect.bisect_right)(_bisection(True, bisect.bisect_right))

@@ -365,8 +365,10 @@ class Tracer:
     def _bound_c_method(self, source: Source, real: Any) -> Value | None:
         """`items.append` is a new object each time it is looked up, so it is known by its name and receiver."""
         receiver = real.__self__
-        descriptor = find_in_mro(type(receiver).__mro__, real.__name__, None)
-        if issubclass(type(receiver), type | types.ModuleType | None) or type(descriptor) not in C_CALLABLES:
+        is_class = issubclass(type(receiver), type)  # as in `Function.apply`, from torch 2.14
+        descriptor = find_in_mro((receiver if is_class else type(receiver)).__mro__, real.__name__, None)
+        kinds = {types.ClassMethodDescriptorType} if is_class else C_CALLABLES
+        if issubclass(type(receiver), types.ModuleType | None) or type(descriptor) not in kinds:
             return None
         members = vars(next(kind for kind in _BOUND_C_METHODS if isinstance(real, kind)))
         self.guard(TypeIs(source, type(real)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import pickle
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -14,7 +16,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, TRUE, ClassValue, DictValue, IteratorValue, Object, Scalar, Value
+from framejit.variables import ABSENT, NONE, TRUE, ClassValue, Constant, DictValue, IteratorValue, Object, Scalar, Value
 
 _PARTS = ("keys", "values", "items")
 _VIEWS = {(base, part): type(getattr(base(), part)()) for base in (dict, OrderedDict) for part in _PARTS}
@@ -174,7 +176,13 @@ for (_base, _part), _view in _VIEWS.items():
     handles(getattr(_base, _part))(_view_maker(_view))
 
 
+def _dict_behind(view: Any) -> Any:
+    return gc.get_referents(view)[0]
+
+
 def _viewed(tx: Tracer, value: Object) -> DictValue | None:
+    if value.source is not None and value.type in _PART_OF_VIEW:
+        value = tx.query(_dict_behind, value, template="{}.mapping")  # type: ignore[assignment]
     viewed = value if isinstance(value, DictValue) else value.fields.get("viewed")
     return viewed if isinstance(viewed, DictValue) else None
 
@@ -239,3 +247,12 @@ def _forwarder(name: str) -> Callable[..., Value]:
 for _name, _method in vars(types.MappingProxyType).items():
     if type(_method) in C_METHODS and _name not in ("__getattribute__", "__repr__", "__ior__"):
         handles(_method)(_forwarder(_name))
+
+
+@handles(pickle.dumps)
+def _pickle_options(tx: Tracer, options: Value, /) -> Value | None:
+    """Caches use a pickle of a call's keyword arguments as a key. Nested data may share parts, which a copy loses."""
+    if options.type is not dict or not isinstance(options, DictValue) or not constants.is_plain(tx, options):
+        return None
+    is_flat = all(isinstance(tx.realize(item), (Constant, Scalar)) for item in storage.entries(tx, options).values())
+    return constants.fold(tx, pickle.dumps, [options]) if is_flat else None

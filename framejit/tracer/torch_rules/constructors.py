@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -57,6 +57,15 @@ def _typed_tensor(dtype: torch.dtype | None, tx: Tracer, /, *args: Value) -> Val
 handles(torch.Tensor)(functools.partial(_typed_tensor, None))
 for _kind in (getattr(torch, f"{name}Tensor") for name in _TYPED):
     handles(_kind)(functools.partial(_typed_tensor, _kind.dtype))
+
+
+@handles(vars(type(torch.FloatTensor))["__instancecheck__"])
+def _is_typed_tensor(tx: Tracer, kind: ClassValue, value: Value, /) -> Value | None:
+    if not isinstance(value, TensorValue):
+        return None if issubclass(value.type, torch.Tensor) else FALSE
+    example, typed = tx.graph.example(value), cast(Any, kind.real)
+    is_there = example.device.type == ("cuda" if typed.is_cuda else "cpu")
+    return constants.boolean(is_there and example.dtype is typed.dtype and example.layout is typed.layout)
 
 
 def _from_array(tx: Tracer, value: Value, *, shares: bool) -> Value | None:
