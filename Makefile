@@ -57,8 +57,15 @@ lint: $(VENV)/extra-lint $(VENV)/extra-test
 	$(BIN)/mypy
 	$(BIN)/python -m pytest -q tests/test_layering.py
 
-conformance: $(VENV)/extra-test $(VENV)/extra-adoption
+# torchvision decides which torch is installed, so these libraries get an environment of their own.
+.venv-libraries/installed: pyproject.toml setup.py $(NATIVE) | $(VENV)/extra-release
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --reinstall-package framejit -e '.[libraries]'
+	touch $@
+
+conformance: $(VENV)/extra-test $(VENV)/extra-adoption .venv-libraries/installed
 	@status=0; for sweep in $(SWEEPS); do echo "== $$sweep"; $(BIN)/python -m conformance.$$sweep || status=1; done; \
+	echo "== libraries"; .venv-libraries/bin/python -m conformance.libraries || status=1; \
 	exit $$status
 
 bench: $(VENV)/extra-bench

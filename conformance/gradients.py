@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import framejit
 from conformance.operators import TOLERANCES, assert_same, spread, start
-from framejit.aten import pipeline
 
 
 class Trial(NamedTuple):
@@ -153,7 +152,6 @@ def main():
     parser.add_argument("--backend", default="native")
     parser.add_argument("--trials", nargs="+", default=list(TRIALS), choices=TRIALS)
     options, chosen = start(parser)
-    pipeline.MOST_EAGER_OPERATORS = 0  # or single operators would be left to eager
     dtype, jit_options = getattr(torch, options.dtype), {"backend": options.backend, "dynamic": options.dynamic}
     samples, compiled, wrong = sweep(chosen, dtype, options.samples, options.trials, **jit_options)
     differing = {name for name, _ in wrong}

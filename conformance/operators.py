@@ -15,6 +15,7 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import framejit
+from framejit.aten import pipeline
 from framejit.support.errors import InternalError
 from tests.helpers import tolerances
 
@@ -147,6 +148,7 @@ def start(parser):
     options = parser.parse_args()
     os.environ["FRAMEJIT_STRICT"] = "1"
     warnings.simplefilter("ignore")
+    pipeline.MOST_EAGER_OPERATORS = 0  # or single operators with gradients would be left to eager
     common_methods_invocations.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
     chosen = [op for op in common_methods_invocations.op_db if not options.only or op.name in options.only]
     return options, chosen[options.first :: options.every]
