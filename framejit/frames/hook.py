@@ -15,7 +15,6 @@ import torch
 from framejit.frames import _hook
 from framejit.frames._hook import Entry, call_intercepting, call_reaching_modules, call_users, forget_caches, hurrying
 from framejit.support import marks
-from framejit.support.marks import RUN_ORIGINAL
 from framejit.torch_internals import dynamo
 
 __all__ = [
@@ -29,6 +28,8 @@ __all__ = [
     "forget_caches",
     "hurrying",
 ]
+
+RUN_ORIGINAL: Any = object()
 
 
 class Suspension:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +105,16 @@ def go_on(site: Site | None, values: list[Any], plan: Replay | BaseException) ->
     finally:
         del plan
     return values[-1] if site is None else Paused(Stop(site, site, Action.TRACE, False, None), values)
+
+
+def start_again(site: Site) -> Failure:
+    """For a segment that has done nothing, because another thread has changed what it read."""
+    return Failure(functools.partial(_at_start, site), InterruptedError())
+
+
+def _at_start(site: Site, error: BaseException, values: list[Any]) -> Paused:
+    site.complete(values)
+    return Paused(Stop(site, site, Action.TRACE, False, None), values)
 
 
 def _replay(site: Site | None, values: list[Any], replay: Replay) -> Site | None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from framejit.frames import limits, loop, snapshot, trampoline
+from framejit.frames import detours, limits, loop, snapshot, trampoline
 from framejit.frames.background import Job, worker
 from framejit.frames.compile import compile_segment
 from framejit.frames.hook import RUN_ORIGINAL, Failure, hurrying
@@ -32,6 +32,7 @@ from framejit.torch_internals import profiler
 from framejit.torch_internals.autograd_state import has_saved_tensor_hooks_installed
 from framejit.torch_internals.native import is_out_of_memory
 from framejit.tracer import breaks
+from framejit.tracer.commit import START_AGAIN
 from framejit.tracer.decoder import decode
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.origins import is_users
@@ -157,11 +158,13 @@ class Runner:
             self._raise_from_background()
             self._submit(site, slots)
             return RUN_ORIGINAL
-        # A version that waited for a first import or cache miss is replaced by design, so that is no miss.
-        if self.on_miss == "raise" and not any(source.function() for source in site.history.awaited):
+        if self.on_miss == "raise" and not site.history.expects_miss():
             raise NotCompiledError(self.record.name, _place(site, slots), _why_missed(site, slots, {}))
         lock = _compile_lock
-        interrupts.unheld(hurrying, lock.acquire)
+        if not lock.acquire(blocking=False):
+            if detours.is_importing():
+                return RUN_ORIGINAL
+            interrupts.unheld(hurrying, lock.acquire)
         try:
             found = site.cache.find(*slots)  # another thread may just have compiled it
             if found is None and self._may_compile(site, slots, {}):
@@ -281,6 +284,8 @@ class Runner:
     def _build(
         self, site: Site, slots: Sequence[Any], policy: Policy, copies: Copies
     ) -> tuple[GuardProgram, Callable[..., Any]]:
+        if site.is_start and (detour := detours.without_function_modes(self, site)):
+            return detour
         with self.record.phase("trace"):
             segment = trace_segment(site.position, slots, policy, site.history, copies)
         self._idle_work = 0 if segment.tx.graph.operator_count else self._idle_work + segment.idle_work + _SEGMENT_WORK
@@ -298,7 +303,13 @@ class Runner:
             if ending.cause is not None and complaint is None:
                 self._report(ending.cause, _place(site, slots), ending.is_early)
         on_failure = functools.partial(self._on_failure, site)
-        return compile_segment(segment, self.options.backend, self.record, _place(site, slots), pause, on_failure)
+        segment.code.namespace[START_AGAIN] = functools.partial(loop.start_again, site)
+        backend, place = self.options.backend, _place(site, slots)
+        program, function = compile_segment(segment, backend, self.record, place, pause, on_failure)
+        is_idle_start = site.is_start and ending is not None and not segment.tx.graph.operator_count
+        if is_idle_start and pause is not _run_original and not self.options.fullgraph:
+            function = detours.while_worthwhile(function, self.record)
+        return program, function
 
     def _report(self, cause: Break, place: Location, is_early: bool) -> None:
         """A break in a loop first moves the end of a segment to before the loop, then is met again. It counts once."""

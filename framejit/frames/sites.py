@@ -31,6 +31,7 @@ class Site:
         self.history = History()
         self.compiles = 0  # or -1 after a fault
         self.is_full = False  # the user has been told so
+        self.is_start = len(position) == 1 and position[0].offset == 0
         self._find = find
         self._frame = position[-1]
         self._starts = [sum(frame.size for frame in position[:depth]) for depth in range(len(position))]

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 DYNAMIC_DIMS = "_framejit_dynamic_dims"
-RUN_ORIGINAL: Any = object()  # what a segment gives to have CPython run its code instead
 
 
 class Jitted:

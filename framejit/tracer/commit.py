@@ -14,7 +14,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from framejit.guards.sources import MISSING, Computed, InstanceDict, Source
-from framejit.support.marks import RUN_ORIGINAL
 from framejit.tracer import races
 from framejit.tracer.builtin import storage
 from framejit.tracer.rebuild import Escapes, Rebuilder
@@ -35,6 +34,7 @@ from framejit.variables import (
     Value,
 )
 
+START_AGAIN = "start_again"  # a function that whoever runs the code puts in its namespace
 _NOTHING = itertools.repeat(object())
 _class_dict = vars(type)["__dict__"].__get__
 
@@ -134,7 +134,7 @@ class _Writer:
         places = [update.place for update in checked] if self._tx.graph.operator_count else []
         note = code.spell_call(self._tx.policy.contended.update, code.constant(places))
         if races.can_start_again(self._tx):
-            return [f"if {commit}:", f"    {note}", f"    return {code.constant(RUN_ORIGINAL)}"]
+            return [f"if {commit}:", f"    {note}", f"    return {START_AGAIN}()"]
         return [f"if {commit}:", f"    {note}", f"    {code.spell_call(_commit, '()', _tuple(map(_tuple, calls)))}"]
 
     def _link_to(self, target: Object) -> Access | None:

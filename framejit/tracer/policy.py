@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from framejit.guards.sources import Computed, Source
 from framejit.tracer.decoder import Listing
@@ -35,6 +36,7 @@ class History:
 
     def __init__(self) -> None:
         self.needs_module_frames = False  # a warning's `stacklevel` counts those of `nn.Module.__call__`
+        self.signs_of_sharing: list[Callable[[], Any]] = []  # each tells that other threads make a segment unsafe
         self.awaited: list[Computed] = []  # whether each first import or cache miss that ended a segment has happened
         self._seen: defaultdict[tuple[int, Hashable], set[str]] = defaultdict(set)
         # Whether an earlier trace has read tensors, and whether an object passed in has since gained some, as a KV
@@ -42,6 +44,10 @@ class History:
         self.has_tensors = self.carries_state = False
         self.needs_fixed_sizes = False  # a derivative's formula, or a rule of `vmap`, has refused symbolic ones
         self.runs_subgraphs = False  # on examples, because a derivative goes through a custom Function
+
+    def expects_miss(self) -> bool:
+        """Whether a segment has gone out of use by design, and not because calls have changed."""
+        return any(test() for test in (*(source.function for source in self.awaited), *self.signs_of_sharing))
 
     def knows(self, source: Source, part: Hashable) -> bool:
         return (hash(source), part) in self._seen

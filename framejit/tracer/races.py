@@ -11,6 +11,7 @@ in its guards and writes after its graph, and other threads run in between. So e
 from __future__ import annotations
 
 import _thread
+import functools
 import threading
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -93,6 +94,7 @@ def to_check(tx: Tracer, passed_on: Iterable[Source]) -> list[Access]:
     places = frozenset(update.place for update in updates)
     uncontended = Computed(set.isdisjoint, Pinned(tx.policy.contended, ""), places, template="no thread has interfered")
     tx.guard(Is(uncontended, True))
+    tx.history.signs_of_sharing.append(functools.partial(tx.policy.contended.intersection, places))
     return updates
 
 
@@ -131,7 +133,9 @@ def _may_be_shared(tx: Tracer, update: Access) -> bool:
         return False
     if question.function() != usual:
         return True
-    tx.guard(Equals(question, usual))
+    if (question, TypeIs) not in tx.guards:
+        tx.guard(Equals(question, usual))
+        tx.history.signs_of_sharing.append(lambda: question.function() != usual)
     return False
 
 

@@ -95,6 +95,7 @@ class Tracer:
 
         self.guards: dict[Any, Guard] = {}
         history.awaited[:] = [source for source in history.awaited if not source.function()]
+        history.signs_of_sharing[:] = [sign for sign in history.signs_of_sharing if not sign()]
         for source in history.awaited:
             self.guard(Is(source, False))
         self.graph = GraphBuilder(self)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import framejit
+from framejit.frames import detours
 from tests.helpers.differential import Differential, scenario
 
 
@@ -195,3 +196,16 @@ def test_code_after_a_drop_sees_that_the_object_has_gone(wrap):
         return x + 1, counts, reference() is None
 
     return wrap(close)(torch.ones(1))
+
+
+@pytest.mark.filterwarnings("ignore::framejit.FramejitWarning")
+def test_a_function_without_graphs_is_left_to_cpython_until_it_finds_one():
+    def sometimes(x, flags):
+        is_traced = torch.compiler.is_compiling()
+        return (x + 1 if next(flags) else x), is_traced
+
+    jitted, x = framejit.jit(sometimes, backend="eager"), torch.ones(1)
+    traced = [jitted(x, iter([False]))[1] for _ in range(detours.PATIENCE + 10)]
+    assert traced == [True] * detours.PATIENCE + [False] * 10
+    traced = [jitted(x, iter([True]))[1] for _ in range(detours.LOOK_AGAIN_EVERY)]
+    assert all(traced[-10:]) and framejit.stats(jitted).graphs == 1

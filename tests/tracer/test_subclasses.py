@@ -211,3 +211,26 @@ def test_a_model_quantised_by_torchao_is_one_graph(config):
     model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 8, bias=False)).requires_grad_(False)
     quantization.quantize_(model, getattr(quantization, config)())
     compare(model, lambda: [torch.randn(2, 3, 32)])
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_mode_around_the_call_sees_nothing_of_the_compiler(breaks):
+    layer = nn.Linear(3, 3)
+
+    def model(x, /, *rest, scale=2, **options):
+        y = torch.add(layer(x), rest[0]).view(x.shape[0], -1)
+        if breaks:
+            framejit.graph_break()
+        return y * scale * options["more"]
+
+    jitted, observed = framejit.jit(model, fullgraph=not breaks), []
+    for function in (model, jitted):
+        inputs, results = [torch.ones(rows, 3) for rows in range(2, 6)], []
+        seen.clear()
+        for x in inputs:
+            with Recording():
+                results.append(function(x, x, more=3))
+        observed.append((list(seen), results, function(x, x, more=3)))
+    assert observed[1][0] == observed[0][0] and not torch._C._len_torch_function_stack()
+    assert_same(observed[1][1:], observed[0][1:])
+    assert breaks or framejit.stats(jitted).graphs == 3

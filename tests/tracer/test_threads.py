@@ -1,6 +1,7 @@
 """What other threads do to shared objects while a graph runs is not lost."""
 
 import collections
+import subprocess
 import sys
 import threading
 import types
@@ -138,3 +139,46 @@ def test_an_optimiser_stays_one_graph_beside_other_threads():
     finally:
         done.set()
     assert framejit.stats(step).graphs == 1
+
+
+IMPORTS_IN_TWO_THREADS = """
+import sys, threading, torch, framejit
+importing, tracing = threading.Event(), threading.Event()
+double = framejit.jit(lambda x: x * 2, backend="eager")
+announce = torch.compiler.assume_constant_result(lambda: tracing.set() or importing.wait())
+
+def lazy(x):
+    announce()
+    import outer
+    return x + outer.value
+
+thread = threading.Thread(target=lambda: __import__("inner"), daemon=True)
+thread.start()
+print(framejit.jit(lazy, backend="eager", fullgraph=True)(torch.ones(1)).item())
+"""
+
+
+def test_a_traced_import_meets_another_threads_import(tmp_path):
+    inner = (
+        "import __main__ as main\nmain.importing.set(), main.tracing.wait()\nvalue = main.double(main.torch.ones(1))\n"
+    )
+    for name, text in {"main": IMPORTS_IN_TWO_THREADS, "outer": "from inner import value\n", "inner": inner}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    done = subprocess.run([sys.executable, str(tmp_path / "main.py")], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "3.0\n", done.stderr
+
+
+def test_a_worker_loop_stays_compiled_after_a_conflict():
+    jobs, taken = collections.deque(range(6)), []
+
+    def work(x):
+        while jobs:
+            taken.append(jobs.popleft())
+            x = x + 1
+            framejit.graph_break()
+        return x
+
+    pending, runs = [lambda: taken.append(jobs.popleft())], []
+    backend = lambda graph, _: lambda *inputs: (pending and pending.pop()(), runs.append(1), graph(*inputs))[2]  # noqa: E731
+    assert framejit.jit(work, backend=backend)(torch.zeros(1)).item() == 5
+    assert sorted(taken) == [*range(6)] and len(runs) == 6

@@ -1,0 +1,81 @@
+"""Calls that do not simply run their segment: under function modes, inside an import, or with nothing to gain."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+from collections.abc import Callable
+from types import FrameType, FunctionType, SimpleNamespace
+from typing import Any
+
+from framejit.frames import trampoline
+from framejit.frames.hook import RUN_ORIGINAL, Entry, call_users
+from framejit.frames.sites import Site
+from framejit.guards import torch_state
+from framejit.guards.kinds import Is, TorchStateIs
+from framejit.guards.program import GuardProgram
+from framejit.guards.sources import Computed, Slot
+from framejit.support import original_builtins
+from framejit.support.records import Record
+from framejit.torch_internals import switches
+from framejit.torch_internals.autograd_state import has_saved_tensor_hooks_installed
+from framejit.torch_internals.dispatch import default_device, function_mode_count
+from framejit.torch_internals.overrides import pop_mode, push_mode
+
+globals()["__builtins__"] = original_builtins.BUILTINS
+
+PATIENCE = 64  # calls without a graph, after which most run in CPython alone
+LOOK_AGAIN_EVERY = 512  # calls
+
+
+def is_importing() -> bool:
+    """Such a thread holds a module's lock, for which a thread that is compiling may be waiting."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def while_worthwhile(segment: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    """The first segment of a call, which has no graph. Breaks cost time, and gain nothing unless there is one."""
+    turns = itertools.chain(itertools.repeat(True, PATIENCE), itertools.cycle(_NOW_AND_THEN))
+
+    def start(*inputs: Any) -> Any:
+        # A checkpoint's second run must save the same tensors as its first.
+        is_worthwhile = next(turns) or record.counters.graphs or has_saved_tensor_hooks_installed()
+        return segment(*inputs) if is_worthwhile else RUN_ORIGINAL
+
+    return start
+
+
+_NOW_AND_THEN = (*[False] * (LOOK_AGAIN_EVERY - 1), True)
+
+
+def without_function_modes(runner: Any, site: Site) -> tuple[GuardProgram, Callable[..., Any]] | None:
+    """Guards and the compiler must not meet the user's modes. So traced code enters them, and they are traced too."""
+    state = torch_state.snapshot()
+    if state.obstacle != switches.FUNCTION_MODE.name:
+        return None
+    enter = Entry(
+        SimpleNamespace(entry=runner.entry, finish=runner.finish, after_first_call=tuple), trampoline.call_under
+    )
+
+    def call(function: FunctionType, /, *parameters: Any) -> Any:
+        code = function.__code__
+        named = code.co_argcount + code.co_kwonlyargcount
+        args, rest = parameters[: code.co_argcount], [*parameters[named:]]
+        kwargs = dict(zip(code.co_varnames[code.co_argcount : named], parameters[code.co_argcount :], strict=False))
+        args += rest.pop(0) if code.co_flags & inspect.CO_VARARGS else ()
+        kwargs |= rest[0] if code.co_flags & inspect.CO_VARKEYWORDS else {}
+        modes = [pop_mode() for _ in range(function_mode_count())][::-1]
+        try:
+            return call_users(enter, modes, function, args, kwargs)
+        finally:
+            for mode in modes:
+                push_mode(mode)
+
+    guards = [TorchStateIs(state), Is(Computed(default_device), None)]
+    return GuardProgram(
+        guards, [Slot(number, "") for number in range(1 + site.position[0].listing.parameter_count)]
+    ), call
