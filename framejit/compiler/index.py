@@ -391,9 +391,12 @@ def _is_nonnegative_on_all_trips(size: Index) -> bool:
         return False
     counter = max(counters, key=_by_serial)  # the innermost, whose trips may depend on the others
     assert counter.trips is not None
-    ends = (substitute(size, {counter: trip}) for trip in (0, counter.trips - 1))
     factors = ([atom for atom in monomial if counter in atom.atoms] for monomial, _ in terms(size))
-    return all(found in ([], [counter]) for found in factors) and all(map(_is_nonnegative, ends))
+    if not all(found in ([], [counter]) for found in factors):
+        return False
+    first, second, last = (substitute(size, {counter: trip}) for trip in (0, 1, counter.trips - 1))
+    ends = [last] if _is_nonnegative(first - second) else [first] if _is_nonnegative(second - first) else [first, last]
+    return all(map(_is_nonnegative, ends))
 
 
 @memoised
