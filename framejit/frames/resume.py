@@ -17,7 +17,7 @@ from bytecode.instr import CellVar, Instr, Label, TryBegin, TryEnd
 
 from framejit.guards.sources import MISSING
 from framejit.support import original_builtins
-from framejit.tracer.decoder import VERSION, Instruction, Listing, loop_exit, prepare_call
+from framejit.tracer.decoder import VERSION, Instruction, Listing, loop_entry, loop_exit, prepare_call
 
 _SPARE_STACK = 8  # the decoder's rewrites and our prologues need a little more than the original
 _JUMP_IF_FALSE = "POP_JUMP_FORWARD_IF_FALSE" if VERSION == (3, 11) else "POP_JUMP_IF_FALSE"
@@ -34,7 +34,9 @@ def step_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeType:
     depth = len(nulls) + sum(instr.stack_effect() for instr in leading)
     body: list[Any] = [*leading, last]
     if not last.is_final():
-        body += _return_stack(depth + last.stack_effect(jump=False), jumped=False)
+        after = _following(instruction)
+        left = depth + last.stack_effect(jump=False) + sum(instr.stack_effect() for instr in after)
+        body += [*after, *_return_stack(left, jumped=False)]
     if last.has_jump():
         last.arg = Label()
         landing = _landing(instruction)
@@ -65,6 +67,7 @@ def remainder_code(listing: Listing, index: int, nulls: Sequence[bool]) -> CodeT
         real = [instr.copy() for instr in originals if instr.name not in _PROLOGUE_OPS] or [Instr("NOP")]
         if real[-1].has_jump():
             real[-1].arg = labels[instruction.target - len(_landing(instruction))]
+            real += _following(instruction)
         if handler := instruction.handler:
             block = TryBegin(labels[handler.target], handler.push_lasti, handler.depth)
             body += [label, block, *real, TryEnd(block)]
@@ -79,6 +82,10 @@ def is_remainder(code: CodeType) -> bool:
 
 def _landing(instruction: Instruction) -> list[Instr]:
     return loop_exit() if instruction.op == "FOR_ITER" else []
+
+
+def _following(instruction: Instruction) -> list[Instr]:
+    return loop_entry() if instruction.op == "FOR_ITER" else []
 
 
 def _return_stack(depth: int, jumped: bool) -> list[Instr]:

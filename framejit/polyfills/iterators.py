@@ -226,7 +226,12 @@ def _choices(pools: list[tuple[Any, ...]], allowed: Any, chosen: tuple[int, ...]
             yield from _choices(pools, allowed, (*chosen, position))
 
 
+_CHECKS_COUNT_FIRST = sys.version_info >= (3, 15)
+
+
 def _repeated(original: Any, iterable: Iterable[Any], times: Any) -> list[tuple[Any, ...]]:
+    if _CHECKS_COUNT_FIRST and original is not itertools.permutations and operator.index(times) < 0:
+        fail_as(original, (), times)
     pool = tuple(iterable)
     if times is None and original is itertools.permutations:
         times = len(pool)

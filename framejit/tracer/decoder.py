@@ -18,6 +18,7 @@ from bytecode import Bytecode
 from bytecode.instr import CellVar, Compare, FreeVar, Instr, Label, TryBegin, TryEnd
 
 from framejit.polyfills.statements import exit_with_exception, special_method
+from framejit.tracer import plain_iterators
 from framejit.tracer.stored_listings import StoredListing
 
 VERSION = sys.version_info[:2]
@@ -48,6 +49,7 @@ class Listing:
         self.local_names = tuple(dict.fromkeys(code.co_varnames + code.co_cellvars))
         self.parameter_count = code.co_argcount + code.co_kwonlyargcount
         self.parameter_count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        self.takes_iterable = VERSION >= (3, 15) and plain_iterators.takes_iterable(code)
         self._real: list[list[Instr]] = []
         self.instructions = self._recall() if len(code.co_code) >= _WORTH_STORING else self._decode()
 
@@ -95,8 +97,11 @@ def _decode(code: CodeType) -> tuple[list[Instruction], list[list[Instr]]]:
     indices: dict[Any, int] = {}
     block: TryBegin | None = None
     previous = ""
-    for item in Bytecode.from_code(code, conserve_exception_block_stackdepth=True):
-        if isinstance(item, Instr):
+    items = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
+    for item in plain_iterators.rewritten(items) if VERSION >= (3, 15) else items:
+        if isinstance(item, list):
+            groups.append((item, block))
+        elif isinstance(item, Instr):
             for instr in _simplify(item):
                 if instr is not item:
                     instr.location = item.location
@@ -139,6 +144,11 @@ def loop_exit() -> list[Instr]:
     """The instructions at the target of a FOR_ITER, which discard the exhausted iterator."""
     names = {(3, 11): (), (3, 12): ("END_FOR",), (3, 13): ("END_FOR", "POP_TOP")}.get(VERSION, ("END_FOR", "POP_ITER"))
     return [Instr(name) for name in names]
+
+
+def loop_entry() -> list[Instr]:
+    """The instructions after a FOR_ITER that has given an item."""
+    return plain_iterators.drop_index() if VERSION >= (3, 15) else []
 
 
 def prepare_call() -> list[Instr]:
@@ -202,7 +212,7 @@ _SYNONYMS = {
     "INTRINSIC_UNARY_POSITIVE": "UNARY_POSITIVE",
     "INTRINSIC_LIST_TO_TUPLE": "LIST_TO_TUPLE",
 }
-_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any, list, set, None, "", True, False, -1)
 _CONVERSIONS = (None, str, repr, ascii)
 # The last are arguments of other instructions too, so they must not pass for a constant of the code.
 _HELPERS = (special_method, exit_with_exception, *_COMMON_CONSTANTS, *_CONVERSIONS, True, False, ())
@@ -219,6 +229,8 @@ def _normalise(real: list[Instr], line: int) -> Instruction:
     if isinstance(arg, CellVar):
         arg = arg.name
     match op:
+        case "CALL" if real[0].name == "LOAD_CONST":
+            op, arg = "GET_ITER", None
         case "CALL":
             operands, arg = arg + 2, real[0].arg if real[0].name == "KW_NAMES" else ()
         case "CALL_KW":
@@ -227,6 +239,8 @@ def _normalise(real: list[Instr], line: int) -> Instruction:
             operands = 4 if VERSION >= (3, 14) else 3 + (arg & 1)
         case "LOAD_GLOBAL" | "LOAD_ATTR" if isinstance(arg, tuple):
             arg = arg[1]
+        case "IMPORT_NAME" if isinstance(arg, tuple):  # with flags for laziness, which only a module's body may have
+            arg = arg[-1]
         case "LOAD_SUPER_ATTR":
             arg = arg[1:]
         case "LOAD_FAST" | "LOAD_CLOSURE" if isinstance(arg, FreeVar):

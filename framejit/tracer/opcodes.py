@@ -176,6 +176,7 @@ def _load_global(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
         names = _scope(tx, frame, scope)
         value = storage.get_entry(tx, names, instruction.arg, read=True, label=instruction.arg)
         if value is not ABSENT:
+            attributes.require_imported(tx, names, instruction.arg, value)
             return late_reads.checked(tx, names, instruction.arg, value)
     raise _undefined(tx, instruction.arg)
 

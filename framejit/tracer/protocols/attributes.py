@@ -337,7 +337,16 @@ def _module_get(tx: Tracer, module: Value, name: str) -> Value:
     found = _generic_get(tx, module, name)
     if found is ABSENT and (fallback := _generic_get(tx, module, "__getattr__")) is not ABSENT:
         return calls.call(tx, fallback, [Constant(name)])
+    if found is not ABSENT:
+        require_imported(tx, module, name, found)
     return found
+
+
+def require_imported(tx: Tracer, scope: Value, name: str, value: Value) -> None:
+    """From Python 3.15 a global variable may be a lazy import, which CPython carries out when it is first read."""
+    if _LAZY_IMPORT is not None and tx.realize(value).type is _LAZY_IMPORT and isinstance(scope, Object):
+        names = scope.real if isinstance(scope, DictValue) else vars(scope.real)
+        raise tx.run_once(lambda: type(names.get(name)) is not _LAZY_IMPORT, f"`{name}` has been imported")
 
 
 def _method_get(tx: Tracer, method: Value, name: str) -> Value:
@@ -372,6 +381,7 @@ def referent(tx: Tracer, proxy: Value) -> Value:
     return found
 
 
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)
 _NATIVE_GETTERS = {
     **dict.fromkeys(weakref.ProxyTypes, lambda tx, proxy, name: get_attribute(tx, referent(tx, proxy), name)),
     object: _generic_get,

@@ -227,6 +227,8 @@ def _name_arguments(variables: dict[str, Value]) -> None:
 
 
 def _enter(tx: Tracer, function: Object, listing: Listing, variables: dict[str, Value]) -> Value | Frame:
+    if listing.takes_iterable:
+        variables[".0"] = iteration.get_iterator(tx, tx.realize(variables[".0"]))
     frame = Frame(function, listing, variables)
     frame.called_at = tx.step
     if listing.code.co_flags & inspect.CO_GENERATOR:
