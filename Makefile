@@ -18,7 +18,7 @@ SWEEPS := architectures cpython_tests python_programs threads operators bad_data
 	tensor_programs shapes templates ulps aliasing faults sanitizer adoption
 
 TORCH_RELEASES := 2.11 2.12 2.13 2.14 2.15 2.16
-PYTHON_RELEASES := 3.11 3.12 3.13 3.14 3.15
+PYTHON_RELEASES := 3.11 3.12 3.13 3.14 3.14t 3.15
 
 .PHONY: demo test test-with matrix wheel lint conformance bench gpu-check
 .PRECIOUS: $(VENV)/extra-%

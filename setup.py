@@ -8,8 +8,8 @@ from setuptools import Extension, setup
 
 if sys.implementation.name != "cpython" or not (3, 11) <= sys.version_info[:2] <= (3, 15):
     sys.exit(f"framejit needs CPython 3.11 to 3.15, whose bytecode it interprets; this is {sys.version.split()[0]}.")
-if sysconfig.get_config_var("Py_GIL_DISABLED"):
-    sys.exit("framejit does not support free-threaded CPython: its guards rely on the GIL. Use a standard build.")
+if sysconfig.get_config_var("Py_GIL_DISABLED") and sys.version_info[:2] < (3, 14):
+    sys.exit("framejit needs 3.14 or later of free-threaded CPython.")
 
 PACKAGE = Path("framejit")
 

@@ -15,6 +15,7 @@
 
 #include "frames/pacing.h"
 #include "support/signals.h"
+#include "support/threads.h"
 
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
@@ -107,6 +108,7 @@ typedef struct {
 } Watch;
 
 static _Thread_local Watch watch;
+static Mutex hook_lock; /* for the next two, and for installing */
 static Py_ssize_t watching_threads;
 static _PyFrameEvalFunction previous_hook = _PyEval_EvalFrameDefault;
 
@@ -147,6 +149,7 @@ static Watch exchange_watch(Watch next)
     watch = next;
     if (!earlier.runner == !next.runner)
         return earlier;
+    LOCK(hook_lock);
     watching_threads += next.runner ? 1 : -1;
     PyInterpreterState *interpreter = PyInterpreterState_Get();
     _PyFrameEvalFunction installed = _PyInterpreterState_GetEvalFrameFunc(interpreter);
@@ -156,6 +159,7 @@ static Watch exchange_watch(Watch next)
     } else if (!watching_threads && installed == hook) {
         uninstall(interpreter);
     }
+    UNLOCK(hook_lock);
     return earlier;
 }
 
@@ -174,6 +178,7 @@ static Watch swap_watch(Watch next)
 
 static void forget_other_threads(void)
 {
+    hook_lock = (Mutex){0};
     watching_threads = watch.runner != NULL;
     running_calls = hurrying_threads = 0;
 }
@@ -323,8 +328,12 @@ static PyObject *hook(PyThreadState *thread, _PyInterpreterFrame *frame, int thr
 {
     /* Another hook may have been installed over this one, and have passed the frame on. */
     bool is_installed = _PyInterpreterState_GetEvalFrameFunc(thread->interp) == hook;
-    if (is_installed && !watching_threads)
-        uninstall(thread->interp);
+    if (is_installed && !watching_threads) {
+        LOCK(hook_lock);
+        if (!watching_threads && _PyInterpreterState_GetEvalFrameFunc(thread->interp) == hook)
+            uninstall(thread->interp);
+        UNLOCK(hook_lock);
+    }
     if (is_foreign(&watch))
         restore_watch((Watch){0});
     if (!throwing && stack_is_exhausted())
@@ -355,20 +364,26 @@ static size_t generation;
 /* A new reference to the cache, or to None. */
 static PyObject *entry_find_cache(Entry *self)
 {
-    PyObject *code = PyFunction_GET_CODE(self->function);
-    if (code == self->code && self->generation == generation)
-        return Py_NewRef(self->cache);
+    PyObject *code = PyFunction_GET_CODE(self->function), *known;
+    size_t asked_in = generation;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    known = code == self->code && self->generation == asked_in ? Py_NewRef(self->cache) : NULL;
+    Py_END_CRITICAL_SECTION();
+    if (known)
+        return known;
     Py_INCREF(code);
     PyObject *cache = is_plain_function_code((PyCodeObject *)code)
                           ? PyObject_CallMethodOneArg(self->runner, name_entry, code)
                           : Py_NewRef(Py_None);
     if (cache) {
+        Py_BEGIN_CRITICAL_SECTION(self);
         PyObject *stale_cache = self->cache, *stale_code = self->code;
         self->cache = Py_NewRef(cache);
         self->code = Py_NewRef(code);
-        self->generation = generation;
+        self->generation = asked_in;
         Py_XDECREF(stale_cache);
         Py_XDECREF(stale_code);
+        Py_END_CRITICAL_SECTION();
     }
     Py_DECREF(code);
     return cache;
@@ -446,7 +461,8 @@ static PyObject *entry_call(PyObject *object, PyObject *const *arguments, size_t
     Entry *self = (Entry *)object;
     bool is_first_call = !self->has_been_called, is_watched = watching_threads && watch.runner;
     self->has_been_called = true;
-    running_calls++, started_calls++;
+    ADD_TO(running_calls, 1);
+    ADD_TO(started_calls, 1);
     Watch paused = is_watched ? swap_watch((Watch){0}) : (Watch){0};
     PyObject *result = (self->first ? entry_run_with_first : entry_run)(self, arguments,
                                                                        PyVectorcall_NARGS(flagged_count), keywords);
@@ -456,7 +472,7 @@ static PyObject *entry_call(PyObject *object, PyObject *const *arguments, size_t
             Py_CLEAR(result);
         Py_XDECREF(none);
     }
-    running_calls--;
+    ADD_TO(running_calls, -1);
     if (is_watched)
         restore_watch(paused);
     return result;
@@ -539,9 +555,9 @@ static PyObject *call_reaching_modules(PyObject *module, PyObject *const *argume
     if ((watch.runner && !watch.wants_modules && !is_foreign(&watch)) || stack_is_below(2) || dynamo_is_watching())
         return PyObject_Vectorcall(arguments[1], arguments + 2, count - 2, names);
     Watch earlier = swap_watch((Watch){Py_NewRef(arguments[0]), .greenlet = current_greenlet(), .wants_modules = true});
-    running_calls++;
+    ADD_TO(running_calls, 1);
     PyObject *result = PyObject_Vectorcall(arguments[1], arguments + 2, count - 2, names);
-    running_calls--;
+    ADD_TO(running_calls, -1);
     restore_watch(earlier);
     return result;
 }
@@ -562,7 +578,7 @@ static PyObject *call_users(PyObject *module, PyObject *const *arguments, Py_ssi
 
 static PyObject *forget_caches(PyObject *module, PyObject *unused)
 {
-    generation++;
+    ADD_TO(generation, 1);
     Py_RETURN_NONE;
 }
 
@@ -604,7 +620,7 @@ PyMODINIT_FUNC PyInit__hook(void)
         !(name_at = PyUnicode_InternFromString("at")))
         return NULL;
     pthread_atfork(NULL, NULL, forget_other_threads);
-    PyObject *module = PyModule_Create(&module_definition);
+    PyObject *module = create_module(&module_definition);
     if (module && PyModule_AddType(module, &entry_type) < 0)
         Py_CLEAR(module);
     return module;

@@ -5,6 +5,8 @@
  */
 #include <time.h>
 
+#include "support/threads.h"
+
 #define SLICE_NANOSECONDS 400000
 #define REST_PER_WORK 2
 #define LONGEST_REST_NANOSECONDS 100000000
@@ -46,8 +48,8 @@ static PyObject *give_way(PyObject *module, PyObject *is_on)
 
 static PyObject *hurrying(PyObject *module, PyObject *function)
 {
-    hurrying_threads++;
+    ADD_TO(hurrying_threads, 1);
     PyObject *result = PyObject_CallNoArgs(function);
-    hurrying_threads--;
+    ADD_TO(hurrying_threads, -1);
     return result;
 }

@@ -86,14 +86,23 @@ static PyObject *values_to_tuple(Values *values)
 static PyObject *read_item(PyObject *container, PyObject *index)
 {
     if (PyDict_Check(container)) {
+#if PY_VERSION_HEX >= 0x030D0000
+        PyObject *item;
+        return PyDict_GetItemRef(container, index, &item) ? item : Py_NewRef(missing);
+#else
         PyObject *item = PyDict_GetItemWithError(container, index);
         return item ? Py_NewRef(item) : PyErr_Occurred() ? NULL : Py_NewRef(missing);
+#endif
     }
     if (!(PyList_Check(container) || PyTuple_Check(container)) || !PyLong_Check(index))
         return NULL;
     Py_ssize_t position = PyNumber_AsSsize_t(index, NULL), length = Py_SIZE(container);
     if (position < 0)
         position += length;
+#ifdef Py_GIL_DISABLED
+    if (PyList_Check(container) && position >= 0 && position < length)
+        return PyList_GetItemRef(container, position);
+#endif
     return Py_NewRef(position >= 0 && position < length ? PySequence_Fast_GET_ITEM(container, position) : missing);
 }
 
@@ -139,8 +148,12 @@ static PyObject *read_class_attribute(PyObject *type, PyObject *name)
 {
     if (!PyType_Check(type))
         return NULL;
-    PyObject *value = _PyType_Lookup((PyTypeObject *)type, name);
-    return Py_NewRef(value ? value : missing);
+#ifdef Py_GIL_DISABLED
+    PyObject *value = _PyType_LookupRef((PyTypeObject *)type, name);
+#else
+    PyObject *value = Py_XNewRef(_PyType_Lookup((PyTypeObject *)type, name));
+#endif
+    return value ? value : Py_NewRef(missing);
 }
 
 static PyObject *read_call(PyObject *const *registers, PyObject *call)
@@ -394,7 +407,7 @@ PyMODINIT_FUNC PyInit__evaluator(void)
 {
     if (tensor_view_init() < 0)
         return NULL;
-    PyObject *module = PyModule_Create(&module_definition);
+    PyObject *module = create_module(&module_definition);
     if (module && (PyModule_AddType(module, &program_type) < 0 || PyModule_AddType(module, &cache_type) < 0))
         Py_CLEAR(module);
     return module;

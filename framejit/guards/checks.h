@@ -2,6 +2,7 @@
 #ifndef FRAMEJIT_CHECKS_H
 #define FRAMEJIT_CHECKS_H
 
+#include "support/threads.h"
 #include "torch_internals/switch_reader.h"
 #include "torch_internals/tensor_view.h"
 
@@ -115,8 +116,13 @@ static int has_keys(PyObject *expected, PyObject *value)
     PyObject *key;
     Py_ssize_t position = 0;
     int same = 1;
-    for (Py_ssize_t i = 0; same == 1 && i < PyTuple_GET_SIZE(expected); i++)
-        same = PyDict_Next(value, &position, &key, NULL) ? same_constant(PyTuple_GET_ITEM(expected, i), key) : 0;
+    Py_BEGIN_CRITICAL_SECTION(value);
+    for (Py_ssize_t i = 0; same == 1 && i < PyTuple_GET_SIZE(expected); i++) {
+        key = PyDict_Next(value, &position, &key, NULL) ? Py_NewRef(key) : NULL;
+        same = key ? same_constant(PyTuple_GET_ITEM(expected, i), key) : 0;
+        Py_XDECREF(key);
+    }
+    Py_END_CRITICAL_SECTION();
     return same;
 }
 

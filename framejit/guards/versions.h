@@ -135,9 +135,13 @@ static void rule_out(const Fork *forks, Py_ssize_t failed, Py_ssize_t count, Py_
 static int cache_search(Cache *self, PyObject *const *slots, Py_ssize_t slot_count, PyObject **entry, Values *outputs)
 {
     Values registers;
-    if (values_open(&registers, self->most_registers) < 0)
+    PyObject *entries = NULL, *table = NULL;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    if (values_open(&registers, self->most_registers) == 0)
+        entries = Py_NewRef(self->entries), table = Py_XNewRef(self->forks);
+    Py_END_CRITICAL_SECTION();
+    if (!entries)
         return -1;
-    PyObject *entries = Py_NewRef(self->entries), *table = Py_XNewRef(self->forks);
     Py_ssize_t count = PyTuple_GET_SIZE(entries), first_step = 0;
     bool is_out[MOST_VERSIONS], has_failed = false;
     int status = 0;
@@ -181,8 +185,8 @@ static PyObject *cache_call(PyObject *object, PyObject *const *slots, size_t fla
     int status = cache_search(self, slots, PyVectorcall_NARGS(flagged_count), &entry, &outputs);
     if (status != 1)
         return status < 0 ? NULL : PyObject_Vectorcall(self->on_miss, slots, flagged_count, keywords);
-    self->hits++;
-    ((Program *)PyTuple_GET_ITEM(entry, 0))->hits++;
+    ADD_TO(self->hits, 1);
+    ADD_TO(((Program *)PyTuple_GET_ITEM(entry, 0))->hits, 1);
     PyObject *result = PyObject_Vectorcall(PyTuple_GET_ITEM(entry, 1), outputs.items, outputs.count, NULL);
     values_close(&outputs);
     Py_DECREF(entry);
@@ -203,13 +207,15 @@ static PyObject *cache_find(Cache *self, PyObject *const *slots, Py_ssize_t slot
 
 static PyObject *cache_clear(Cache *self, PyObject *unused)
 {
+    Py_BEGIN_CRITICAL_SECTION(self);
     Py_SETREF(self->entries, PyTuple_New(0));
+    Py_END_CRITICAL_SECTION();
     Py_RETURN_NONE;
 }
 
 /* Keeps the versions whose programs are alive and are not `dropped`, and puts `added` after them. Either may be NULL.
  * A new version never takes a call from an older one, since checkpointing must run the same code again. */
-static PyObject *cache_rebuild(Cache *self, PyObject *added, PyObject *dropped)
+static PyObject *rebuild_locked(Cache *self, PyObject *added, PyObject *dropped)
 {
     Py_ssize_t old_count = PyTuple_GET_SIZE(self->entries), kept[MOST_VERSIONS], kept_count = 0, most_registers = 0;
     for (Py_ssize_t i = 0; i < old_count; i++) {
@@ -245,6 +251,15 @@ static PyObject *cache_rebuild(Cache *self, PyObject *added, PyObject *dropped)
     Py_RETURN_NONE;
 }
 
+static PyObject *cache_rebuild(Cache *self, PyObject *added, PyObject *dropped)
+{
+    PyObject *result;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    result = rebuild_locked(self, added, dropped);
+    Py_END_CRITICAL_SECTION();
+    return result;
+}
+
 static PyObject *cache_add(Cache *self, PyObject *entry)
 {
     PyObject *program, *function;
@@ -263,7 +278,10 @@ static PyObject *cache_prune(Cache *self, PyObject *unused)
 
 static PyObject *cache_list_entries(Cache *self, void *unused)
 {
-    PyObject *entries = Py_NewRef(self->entries);
+    PyObject *entries;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    entries = Py_NewRef(self->entries);
+    Py_END_CRITICAL_SECTION();
     PyObject *list = PySequence_List(entries);
     Py_DECREF(entries);
     return list;

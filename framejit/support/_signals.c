@@ -2,6 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #define Py_BUILD_CORE_MODULE 1
 #include "support/signals.h"
+#include "support/threads.h"
 
 static PyObject *call_first(PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
 {
@@ -57,10 +58,5 @@ static PyModuleDef module_definition = {
 
 PyMODINIT_FUNC PyInit__signals(void)
 {
-    PyObject *module = PyModule_Create(&module_definition);
-#ifdef Py_GIL_DISABLED
-    if (module)
-        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
-#endif
-    return module;
+    return create_module(&module_definition);
 }

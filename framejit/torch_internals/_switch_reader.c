@@ -1,5 +1,6 @@
 /* switch_reader.h, for Python. */
 #define PY_SSIZE_T_CLEAN
+#include "support/threads.h"
 #include "torch_internals/switch_reader.h"
 
 static PyObject *read_codes(PyObject *module, PyObject *arguments)
@@ -21,5 +22,5 @@ static PyModuleDef module_definition = {
 
 PyMODINIT_FUNC PyInit__switch_reader(void)
 {
-    return PyModule_Create(&module_definition);
+    return create_module(&module_definition);
 }

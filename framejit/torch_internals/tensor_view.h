@@ -2,7 +2,7 @@
  *
  * torch_internals/tensor_layout.py finds where torch keeps each field and tests what it found. Where that fails, the same
  * fields come from torch's public attributes, more slowly. Call tensor_view_init() once, from the module's init.
- * Everything here needs the GIL.
+ * Everything here needs the GIL, or an attached thread where there is none.
  */
 #ifndef FRAMEJIT_TENSOR_VIEW_H
 #define FRAMEJIT_TENSOR_VIEW_H

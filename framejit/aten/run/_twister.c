@@ -5,6 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "support/threads.h"
+
 #define WORDS 624
 #define SHIFT 397
 #define LANES 4
@@ -87,6 +89,9 @@ static PyObject *bernoulli(PyObject *module, PyObject *args)
     double probability;
     if (!PyArg_ParseTuple(args, "OOnd", &generator, &mask, &count, &probability))
         return NULL;
+#ifdef Py_GIL_DISABLED
+    Py_RETURN_FALSE;
+#endif
     PyObject *before = NULL, *after = NULL;
     uint8_t *out = address_of(mask);
     State *old = out ? address_of(before = PyObject_CallMethod(generator, "get_state", NULL)) : NULL;
@@ -116,5 +121,5 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_twister", NULL,
 
 PyMODINIT_FUNC PyInit__twister(void)
 {
-    return PyModule_Create(&definition);
+    return create_module(&definition);
 }

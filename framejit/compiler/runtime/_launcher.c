@@ -337,8 +337,8 @@ static void program_dealloc(PyObject *self)
     PyObject_GC_UnTrack(self);
     if (program->weak_references)
         PyObject_ClearWeakRefs(self);
-    while (program->launch_count && idle_count) /* they may be large only for this program's sake */
-        free(remove_idle(0).memory);
+    if (program->launch_count) /* they may be large only for this program's sake */
+        free_idle_blocks();
     Py_XDECREF(program->parts);
     Py_TYPE(self)->tp_free(self);
 }
@@ -389,7 +389,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_launcher", NULL
 
 PyMODINIT_FUNC PyInit__launcher(void)
 {
-    PyObject *module = tensor_view_init() < 0 ? NULL : PyModule_Create(&definition);
+    PyObject *module = tensor_view_init() < 0 ? NULL : create_module(&definition);
     if (module && PyModule_AddType(module, &ProgramType) < 0)
         Py_CLEAR(module);
     return module;
