@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import gc
+import itertools
 import random
 import statistics
 import sys
@@ -115,15 +116,21 @@ def mixed(options: argparse.Namespace) -> bool:
 
 
 def background(options: argparse.Namespace) -> bool:
+    """Threads share the GIL unevenly, so a request is held against the slowest of its round in eager."""
     model, rounds = language_model(options.small, ADAPTERS), rounds_of_requests(options.requests)
-    expected = [one for answers in serve(model, rounds) for one in answers]
+    expected, again = list(serve(model, rounds)), list(serve(model, rounds))
     fast = framejit.jit(model, on_miss="background")
-    served = [one for answers in serve(fast, rounds) for one in answers]
-    ratios = sorted(ours.seconds / eagers.seconds for ours, eagers in zip(served, expected, strict=True))
-    wrong = sum(ours.tokens != eagers.tokens for ours, eagers in zip(served, expected, strict=True))
-    print(f"background: {wrong} of {len(served)} differ from eager, {framejit.stats(fast).graphs} graphs meanwhile")
+    served = list(serve(fast, rounds))
+
+    def slowdowns(timed: list[list[Answer]]) -> list[float]:
+        limits = [max(one.seconds for one in answers) for answers in expected]
+        return sorted(max(one.seconds for one in answers) / limit for answers, limit in zip(timed, limits, strict=True))
+
+    pairs = zip(itertools.chain(*served), itertools.chain(*expected), strict=True)
+    wrong, ratios = sum(ours.tokens != eagers.tokens for ours, eagers in pairs), slowdowns(served)
+    print(f"background: {wrong} requests differ from eager, {framejit.stats(fast).graphs} graphs compiled meanwhile")
     print(f"  time over eager's: median {statistics.median(ratios):.2f}, worst {ratios[-1]:.2f}")
-    print(f"  {sum(ratio > 2 for ratio in ratios)} took over twice as long")
+    print(f"  eager's own second run: worst {slowdowns(again)[-1]:.2f}")
     framejit.reset()
     return not wrong and ratios[-1] <= 2
 

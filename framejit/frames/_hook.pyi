@@ -19,8 +19,8 @@ def call_intercepting(runner: Any, function: Callable[..., Any], /, *args: Any) 
 def call_reaching_modules(runner: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The same, but only the outermost frames with a name from `module_entries` are offered."""
 
-def give_way(is_on: bool, /) -> None:
-    """Make this thread rest while jitted calls are running."""
+def give_way(end_thread_pool: int, /) -> None:
+    """Make this thread rest while jitted calls are running, until `sys.setprofile(None)`. It takes an address, or 0."""
 
 def hurrying(function: Callable[[], Any], /) -> Any:
     """Call `function`, which waits for that thread. Meanwhile it does not rest."""

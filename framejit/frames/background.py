@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import contextvars
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
@@ -16,7 +17,7 @@ import torch
 from framejit.frames import _hook
 from framejit.guards import torch_state
 from framejit.support import collector, interrupts
-from framejit.torch_internals import switches
+from framejit.torch_internals import native, switches
 from framejit.tracer.torch_rules import modes
 
 _MOST_JOBS = 32  # waiting for one site
@@ -102,7 +103,7 @@ class _Worker:
             thread.join()
 
     def _work(self) -> None:
-        _hook.give_way(True)
+        _hook.give_way(native.pool_ender())
         with self._changed:
             job: Job | None = self._jobs[0]
         while job is not None:
@@ -123,7 +124,7 @@ class _Worker:
             self._changed.notify_all()
             if self._jobs:
                 return self._jobs[0]
-            _hook.give_way(False)
+            sys.setprofile(None)
             self._thread = None
             return None
 

@@ -8,11 +8,16 @@
 #include "support/threads.h"
 
 #define SLICE_NANOSECONDS 400000
-#define REST_PER_WORK 2
+#define REST_PER_WORK 3
 #define LONGEST_REST_NANOSECONDS 100000000
 
 static Py_ssize_t running_calls, hurrying_threads;
 static size_t started_calls;
+
+/* Shape inference runs ATen's kernels, which give the thread an OpenMP pool. While there are more such threads than
+ * cores, GNU OpenMP stops spinning in all pools, and small operators take twice as long. May be NULL. */
+static int (*end_thread_pool)(int kind);
+#define SOFT_PAUSE 1
 
 static int64_t nanoseconds(clockid_t clock)
 {
@@ -33,6 +38,8 @@ static int pace(PyObject *unused, PyFrameObject *frame, int event, PyObject *arg
     struct timespec rest = {0, is_busy ? Py_MIN(worked * REST_PER_WORK, LONGEST_REST_NANOSECONDS) : 1};
     calls_seen = started_calls;
     Py_BEGIN_ALLOW_THREADS
+    if (end_thread_pool)
+        end_thread_pool(SOFT_PAUSE);
     nanosleep(&rest, NULL);
     Py_END_ALLOW_THREADS
     resumed_at = nanoseconds(CLOCK_MONOTONIC);
@@ -40,9 +47,11 @@ static int pace(PyObject *unused, PyFrameObject *frame, int event, PyObject *arg
     return 0;
 }
 
-static PyObject *give_way(PyObject *module, PyObject *is_on)
+static PyObject *give_way(PyObject *module, PyObject *address)
 {
-    PyEval_SetProfile(is_on == Py_True ? pace : NULL, NULL);
+    if (!(end_thread_pool = PyLong_AsVoidPtr(address)) && PyErr_Occurred())
+        return NULL;
+    PyEval_SetProfile(pace, NULL);
     Py_RETURN_NONE;
 }
 

@@ -12,10 +12,11 @@ import torch
 
 from framejit.tracer.builtin.storage import real_instance_dict
 
-_MOST_OBJECTS = 30_000
+_MOST_OBJECTS = 2000  # about a millisecond
 _COPIED = frozenset({dict, list, deque})
+_SIZED = _COPIED | {tuple, set, frozenset, OrderedDict}
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.FrameType, types.GeneratorType, torch.Tensor)
-_NUMBERS = frozenset({int, float, bool, types.NoneType})
+_ATOMS = frozenset({int, float, bool, str, types.NoneType})
 
 
 class Snapshot(NamedTuple):
@@ -24,26 +25,26 @@ class Snapshot(NamedTuple):
 
 
 def take(values: Sequence[Any]) -> Snapshot:
-    """Of what can be reached from `values`, nearest first. It runs none of the user's code."""
-    snapshot, seen, level = Snapshot({}, []), set[int](), list(values)
-    budget = _MOST_OBJECTS
-    while level and budget > 0:
-        entered: list[Any] = []
-        level, budget = level[:budget], budget - len(level)
-        for value in level:
-            kind = type(value)
-            if kind in _NUMBERS or kind is str or id(value) in seen or issubclass(kind, _NOT_ENTERED):
-                continue
-            seen.add(id(value))
-            if kind in _COPIED:
-                if len(value) > _MOST_OBJECTS:
-                    continue
-                snapshot.copies[id(value)] = value.copy()
-                snapshot.originals.append(value)
-            elif kind.__dictoffset__ and kind is not OrderedDict:  # of which each module has a dozen
-                entered.append(real_instance_dict(value))
-            entered += gc.get_referents(value)
-        level = entered
+    """Of what can be reached from `values`, nearest first and modules last. It runs none of the user's code."""
+    snapshot, seen = Snapshot({}, []), set[int]()
+    pending, modules = deque(values), deque[Any]()
+    for _ in range(_MOST_OBJECTS):
+        if not (pending or modules):
+            break
+        value = pending.popleft() if pending else real_instance_dict(modules.popleft())
+        kind = type(value)
+        if id(value) in seen or issubclass(kind, _NOT_ENTERED) or (kind in _SIZED and len(value) > _MOST_OBJECTS):
+            continue
+        seen.add(id(value))
+        if issubclass(kind, torch.nn.Module):
+            modules.append(value)
+            continue
+        if kind in _COPIED:
+            snapshot.copies[id(value)] = value.copy()
+            snapshot.originals.append(value)
+        elif kind.__dictoffset__ and kind is not OrderedDict:  # of which each module has a dozen
+            pending.append(real_instance_dict(value))
+        pending += [part for part in gc.get_referents(value) if type(part) not in _ATOMS]
     return snapshot
 
 
@@ -57,5 +58,5 @@ def signature(values: Sequence[Any], depth: int = 3) -> Hashable:
         elif depth and kind in (tuple, list, dict):
             parts.append(signature([*value.values()] if kind is dict else value, depth - 1))
         else:
-            parts.append(value if kind in _NUMBERS or kind is str else id(kind))
+            parts.append(value if kind in _ATOMS else id(kind))
     return tuple(parts)

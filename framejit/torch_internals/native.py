@@ -93,12 +93,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_allocators or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+def pool_ender() -> int:
+    """The address of the function that ends the calling thread's pool, or 0. Only GNU OpenMP has or needs one."""
+    is_gnu = torch_function_address("__kmpc_fork_call") is None
+    return (is_gnu and torch_function_address("omp_pause_resource_all")) or 0
+
+
 def _end_thread_pool() -> None:
     """GNU OpenMP hangs in a child whose parent has used threads, and kernels use them for more than ATen does.
 
     The next parallel region starts them again.
     """
-    if torch.get_num_threads() > 1 and (address := torch_function_address("omp_pause_resource_all")):
+    if torch.get_num_threads() > 1 and (address := pool_ender()):
         ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(address)(_SOFT_PAUSE)
 
 
