@@ -23,7 +23,6 @@ MODULES = (
 WITHOUT_GRAPH = {
     "empty_container_module_is_falsy",
     "module_keeps_truth_length_and_indexing",
-    "per_sample_gradients",
     "returned_generator_stays_lazy",
 }
 
