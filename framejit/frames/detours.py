@@ -27,6 +27,7 @@ globals()["__builtins__"] = original_builtins.BUILTINS
 
 PATIENCE = 64  # calls without a graph, after which most run in CPython alone
 LOOK_AGAIN_EVERY = 512  # calls
+_NOW_AND_THEN = (*[False] * (LOOK_AGAIN_EVERY - 1), True)
 
 
 def is_importing() -> bool:
@@ -40,16 +41,17 @@ def is_importing() -> bool:
 def while_worthwhile(segment: Callable[..., Any], record: Record) -> Callable[..., Any]:
     """The first segment of a call, which has no graph. Breaks cost time, and gain nothing unless there is one."""
     turns = itertools.chain(itertools.repeat(True, PATIENCE), itertools.cycle(_NOW_AND_THEN))
+    has_skipped = False
 
     def start(*inputs: Any) -> Any:
-        # A checkpoint's second run must save the same tensors as its first.
-        is_worthwhile = next(turns) or record.counters.graphs or has_saved_tensor_hooks_installed()
-        return segment(*inputs) if is_worthwhile else RUN_ORIGINAL
+        nonlocal has_skipped
+        # A checkpoint's second run must save the same tensors as its first, which may have been skipped.
+        if (next(turns) or record.counters.graphs) and not (has_skipped and has_saved_tensor_hooks_installed()):
+            return segment(*inputs)
+        has_skipped = True
+        return RUN_ORIGINAL
 
     return start
-
-
-_NOW_AND_THEN = (*[False] * (LOOK_AGAIN_EVERY - 1), True)
 
 
 def without_function_modes(runner: Any, site: Site) -> tuple[GuardProgram, Callable[..., Any]] | None:

@@ -126,6 +126,11 @@ class _Writer:
             test for access in {(a.target, a.key): a for a in watched}.values() for test in self._tests(access)
         ]
         calls = [self._call(write, followed.get(write.target)) for write in self._writes]
+        are_plain = (
+            w.function is operator.setitem and not w.counter and w.target not in followed for w in self._writes
+        )
+        if not differences and all(are_plain):  # CPython switches threads only at calls and loops
+            return [f"{target}[{key}] = {value}" for _, target, key, value in calls]
         if len(calls) < 2 and not differences:
             return [f"{call[0]}({', '.join(call[1:])})" for call in calls]
         commit = code.spell_call(_commit, _tuple(differences), _tuple(map(_tuple, calls)))

@@ -170,7 +170,9 @@ def _use_sparse(tx: Tracer, real: Any, args: Sequence[Value]) -> Value | None:
     matrix, *rest = args
     assert isinstance(matrix, Object)
     name = getattr(real.__self__ if real.__name__ == "__get__" else real, "__name__", "")
-    if not issubclass(matrix.type, torch.Tensor) or not operators.truth(tx, tx.query(_is_constant_matrix, matrix)):
+    if not issubclass(matrix.type, torch.Tensor) or not (name in _ABOUT_MATRIX or real in _PRODUCTS):
+        return None
+    if not operators.truth(tx, tx.query(_is_constant_matrix, matrix)):
         return None
 
     def ask(question: str, *numbers: int) -> Value:
