@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framejit.guards import torch_state
-from framejit.guards.kinds import Guard, TorchStateIs
+from framejit.guards.kinds import Guard, MemoryOverlapIs, TorchStateIs, Unaliased
 from framejit.guards.sources import Slot
 from framejit.support.errors import GraphBreakError
 from framejit.support.records import Break, Location
@@ -71,7 +71,16 @@ class Segment:
     idle_work: int = 0  # instructions interpreted, over all attempts, that led to no graph
 
     def guards(self) -> list[Guard]:
-        return _guards(self.tx) + (self.ending.guards if self.ending else [])
+        """The attempt that found the ending went the same way, and so repeats most of them."""
+        own = _guards(self.tx)
+        known = {_subject(guard) for guard in own}
+        return own + [guard for guard in (self.ending.guards if self.ending else []) if _subject(guard) not in known]
+
+
+def _subject(guard: Guard) -> object:
+    if isinstance(guard, (Unaliased, MemoryOverlapIs)):
+        return guard
+    return type(guard), getattr(guard, "source", None), getattr(guard, "other", None)
 
 
 def _guards(tx: Tracer) -> list[Guard]:
