@@ -89,6 +89,9 @@ def check(op, sample, dtype, dynamic):
     if isinstance(actual, type) or isinstance(expected, type):
         assert actual is expected, f"{actual} instead of {expected}"
         return REFUSED, []
+    if any(result is NotImplemented for result in expected):  # a reflected operator's way to refuse
+        assert actual == expected
+        return REFUSED, []
     for place, pair in enumerate(zip(actual, expected, strict=True)):
         try:
             assert_same(*pair, op.name, TOLERANCES.get(dtype, 0))

@@ -25,7 +25,7 @@ class Facts(NamedTuple):
     # Called with a function that infers an operator's result, then with the operator's arguments. It states with
     # `torch._check` what eager requires of sizes and numbers, where FakeTensor lets symbolic ones pass.
     precondition: Callable[..., None] | None = None
-    # Takes the operator's arguments and makes an empty result, where FakeTensor's own rule would fix symbolic sizes.
+    # Takes the operator's arguments and makes an empty result, where FakeTensor's own rule is wrong or fixes sizes.
     empty_result: Callable[..., Any] | None = None
 
     # Corrections to the schema and the tags. None leaves the answer to them.

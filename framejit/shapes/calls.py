@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from framejit.operators.result_sizes import RESIZING
+from framejit.shapes.comparisons import COMPARISONS
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.float_options import STAND_INS
 from framejit.shapes.subclass_paths import require_eagers_path
@@ -51,6 +52,9 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         function = _affine_grid
     elif torch.SymFloat in map(type, (*args, *kwargs.values())) and function in STAND_INS:
         if (result := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
+            return result
+    elif function in COMPARISONS:
+        if (result := COMPARISONS[function](*args, **kwargs)) is not NotImplemented:
             return result
     elif function in _ONLY_FOR_FLOATS and not tensors_in((args, kwargs))[0].is_floating_point():
         raise CannotInfer(f"{function.__name__} takes only floats")

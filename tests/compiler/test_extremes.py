@@ -43,6 +43,13 @@ def test_empty_is_filled_in_deterministic_mode(dtype):
     assert framejit.stats(jitted).kernels
 
 
+def test_float16_converts_without_instructions_for_it(monkeypatch):
+    monkeypatch.setenv("FRAMEJIT_CPU_ISA", "baseline")
+    every = torch.arange(1 << 16).to(torch.int16).view(torch.float16)
+    between = torch.cat([every.float() * factor for factor in (1, 1 + 2**-11, 1 + 2**-11 + 2**-20, 0.5, 1e3)])
+    generated(lambda half, x: (half.float(), x.half(), x.half().signbit() | x.isnan()), every, between, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("backend", ["native", "aten"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
 def test_a_nan_constant_keeps_its_sign(backend, dtype):

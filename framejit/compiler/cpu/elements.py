@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from framejit.compiler.cpu.builder import F16, F32, F64, I1, I8, I16, I32, I64, Int, LlvmValue, Type
+from framejit.compiler.cpu.target import Target
 from framejit.compiler.cpu.vector_math import absolute, bits, is_nan
 from framejit.support.dtypes import HALVES
 
@@ -30,6 +31,8 @@ def widen(stored: LlvmValue, dtype: torch.dtype) -> LlvmValue:
         return stored.ne(0)
     if dtype == torch.bfloat16:
         return b.cast("bitcast", b.resize(stored, I32, signed=False) << 16, F32)
+    if dtype == torch.float16 and _lacks_float16(b.target):
+        return _from_float16(b.resize(b.cast("bitcast", stored, I16), I32))
     return b.resize(stored, _HELD[dtype])
 
 
@@ -38,7 +41,29 @@ def narrow(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:
     b = held.builder
     if dtype == torch.bfloat16:
         return b.resize(_bfloat16_bits(held) >> 16, I16)
+    if dtype == torch.float16 and _lacks_float16(b.target):
+        return b.cast("bitcast", b.resize(_float16_bits(held), I16), F16)
     return b.resize(held, _STORED[dtype], signed=False)
+
+
+def _lacks_float16(target: Target) -> bool:
+    """LLVM would call a library of its own for the conversions, which is not in the process."""
+    return target.isa == "baseline"
+
+
+def _from_float16(pattern: LlvmValue) -> LlvmValue:
+    """The pattern's sign is extended to 32 bits."""
+    b, size = pattern.builder, pattern & 0x7FFF
+    normal = (size << 13) + b.select(size < 0x7C00, b.constant(112 << 23, size.type), 224 << 23)
+    subnormal = bits(b.cast("sitofp", size, F32) * 2.0**-24)
+    return b.cast("bitcast", b.select(size < 0x400, subnormal, normal) | pattern & 1 << 31, F32)
+
+
+def _float16_bits(x: LlvmValue) -> LlvmValue:
+    b, size = x.builder, bits(absolute(x))
+    normal = b.minimum((size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
+    subnormal = bits(absolute(x) + 0.5) - (126 << 23)  # the sum's last place is that of a subnormal float16
+    return b.select(is_nan(x), 0x7E00, b.select(size < 113 << 23, subnormal, normal)) | bits(x) >> 16 & 0x8000
 
 
 def narrow_exact(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:

@@ -1,6 +1,6 @@
 """`pow` and `log10`, which need more precision than their arguments have.
 
-Float32 is computed in float64, and float64 in pairs of floats. A result that the dtype holds exactly comes out exactly.
+A float32 power is computed in float64, and float64 in pairs of floats. Exact results come out exactly.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from framejit.compiler.cpu.vector_math import (
     exp,
     format_of,
     log,
+    logarithm,
     nearest,
     or_special_logarithm,
     polynomial,
@@ -28,6 +29,7 @@ from framejit.compiler.cpu.vector_math import (
 _LARGEST_MULTIPLIED = 64  # the size of an exponent
 _TWO_THIRDS = (2 / 3, 3.700743415417188e-17)
 _INVERSE_LN10 = (0.4342944819032518, 1.098319650216765e-17)
+_LOG10_2 = (0.30078125, math.log10(2) - 0.30078125)  # the first is short enough to multiply by an exponent exactly
 _ATANH = [2 / odd for odd in range(5, 27, 2)]  # Taylor's series of (2 atanh(s) - 2 s - 2 s**3 / 3) / s**5, in s**2
 
 _Number = TypeVar("_Number")
@@ -107,7 +109,7 @@ def _exp(x: _Pair) -> LlvmValue:
 def log10(x: LlvmValue) -> LlvmValue:
     if x.type.element == "double":
         return _log(x).times(_INVERSE_LN10).rounded()
-    return _in_double(lambda wide: log(wide) * _INVERSE_LN10[0], x)
+    return logarithm(x, lambda e, rest: _fma(e, _LOG10_2[0], _fma(rest, _INVERSE_LN10[0], e * _LOG10_2[1])))
 
 
 def is_multiplied(exponent: float) -> bool:

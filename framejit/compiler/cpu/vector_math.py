@@ -289,7 +289,7 @@ def or_special_logarithm(result: LlvmValue, x: LlvmValue) -> LlvmValue:
     return b.select((x > 0) & (x < math.inf), result, special)
 
 
-def _logarithm(x: LlvmValue, combine: Callable[[LlvmValue, LlvmValue], LlvmValue]) -> LlvmValue:
+def logarithm(x: LlvmValue, combine: Callable[[LlvmValue, LlvmValue], LlvmValue]) -> LlvmValue:
     """`combine(e, log(1 + f))`."""
     b, (e, f) = x.builder, split_exponent(x)
     s = f / (f + 2)
@@ -298,11 +298,11 @@ def _logarithm(x: LlvmValue, combine: Callable[[LlvmValue, LlvmValue], LlvmValue
 
 def log(x: LlvmValue) -> LlvmValue:
     high, low = format_of(x).ln2
-    return _logarithm(x, lambda e, rest: x.builder.fma(e, high, x.builder.fma(e, low, rest)))
+    return logarithm(x, lambda e, rest: x.builder.fma(e, high, x.builder.fma(e, low, rest)))
 
 
 def log2(x: LlvmValue) -> LlvmValue:
-    return _logarithm(x, lambda e, rest: x.builder.fma(rest, 1 / _LN2, e))
+    return logarithm(x, lambda e, rest: x.builder.fma(rest, 1 / _LN2, e))
 
 
 def log1p(x: LlvmValue) -> LlvmValue:

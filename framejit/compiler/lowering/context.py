@@ -35,6 +35,7 @@ Position: TypeAlias = tuple[Index, ...]
 
 # A longer formula is stored, which bounds both a kernel's size and the work of inlining.
 MAX_FORMULA_VALUES = 96
+_LEAST_WORTH_A_CALL = 1 << 16  # elements
 
 
 class Unsupported(Exception):
@@ -75,6 +76,11 @@ class Context:
     @property
     def result(self) -> Layout:
         return self.results[0]
+
+    def require_fusion(self) -> None:
+        """For a lowering that is slower than ATen's kernel: it must save a pass over memory, or a call's overhead."""
+        is_small = hint(product(self.result.sizes)) < _LEAST_WORTH_A_CALL
+        require(is_small or self.is_inlined or self.device.type != "cpu" or not all(x.as_view() for x in self.operands))
 
     def number(self, number: Number, dtype: torch.dtype, *, checked: bool = False) -> Scalar:
         """A Python number in a dtype. With `checked`, eager raises if it does not fit."""

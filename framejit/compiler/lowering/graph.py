@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from framejit.compiler import ops
 from framejit.compiler.index import Expr, Index, hint
 from framejit.compiler.layout import Layout, dense_strides, is_nested, same_strides
 from framejit.compiler.lowering.calls import Calls, Flag, Opaque, fits_buffer
@@ -29,6 +30,7 @@ from framejit.operators import traits
 from framejit.support.dtypes import COMPLEX, DTYPES
 from framejit.support.nested import leaves, map_leaves
 from framejit.support.regions import Region
+from framejit.torch_internals.tensors import has_symbolic_sizes
 
 _WRITE, _CAT = torch.ops.aten.copy_.default, torch.ops.aten.cat.default
 
@@ -58,6 +60,13 @@ def _results_read(node: fx.Node) -> Any:
         return example
     read = {user.args[1] for user in node.users}
     return [item if position in read else None for position, item in enumerate(example)]
+
+
+def _is_empty(node: fx.Node) -> bool:
+    """Only with static sizes, on which shape inference has run eager's own checks."""
+    examples = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    is_static = all(isinstance(x, torch.Tensor) and x.is_cpu and not has_symbolic_sizes(x) for x in examples)
+    return is_static and node.meta["val"].dtype in DTYPES and not node.meta["val"].numel()
 
 
 def _only_chooses(node: fx.Node) -> bool:
@@ -191,6 +200,9 @@ class _GraphLowering:
             or node.target in COMPLEX_LOWERINGS
             or any(node.target in target.lowerings for target in self.targets.values())
         )
+        if not node.meta.get("fallible", True) and _is_empty(node):
+            self._enter(node, [])
+            return context.pointwise(lambda _: ops.FALSE)
         operands = []
         for argument in leaves((args, kwargs)):
             if isinstance(argument, Operand):

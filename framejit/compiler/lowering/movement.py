@@ -249,6 +249,7 @@ lowering("tril")(functools.partial(_triangle, -1))
 
 @lowering("diag_embed")
 def diagonal_matrix(cx: Context, x: Operand, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Operand:
+    cx.require_fusion()
     return diagonal_scatter(cx, cx.pointwise(lambda _: ops.constant(0, x.dtype)), x, offset, dim1, dim2)
 
 

@@ -70,6 +70,7 @@ def _pad_with_pixels(reflects: bool, cx: Context, x: Operand, pad: Sequence[Inde
     first = x.rank - len(pad) // 2
     require(first in (1, 2) and x.dtype in REALS and all(isinstance(n, int) and n >= 0 for n in pad))
     require(all(at_most(1, size) for size in x.sizes))
+    cx.require_fusion()
     for size, before, after in zip(reversed(x.sizes), pad[::2], pad[1::2], strict=False):
         if reflects:
             cx.check_size(size - 1 - maximum(before, after))

@@ -265,10 +265,19 @@ def _refuse_internals(tx: Tracer, target: Any, name: str, args: Sequence[Value],
     makes_leaf = "requires_grad" in kwargs and constants.unwrap(tx, kwargs["requires_grad"])
     makes_leaf = makes_leaf and (name == "asarray" or "out" in kwargs or tx.graph.modes.inference)  # of an old tensor
     has_offset = name.startswith("as_strided") and (len(args) > 3 + ("scatter" in name) or "storage_offset" in kwargs)
+    has_offset = has_offset and not (args and _starts_its_storage(tx, args[0]))
     if type(target) in C_METHODS and _is_replaced(target):  # the graph would call it by name
         raise breaks.NATIVE_CALL(constants.name_of(target))
     if name in _INTERNALS or makes_leaf or has_offset:
         raise breaks.TENSOR_INTERNALS(constants.name_of(target))
+
+
+def _starts_its_storage(tx: Tracer, tensor: Value) -> bool:
+    """Whether offsets in its storage are those of the examples, which take an input to start its own."""
+    if not isinstance(tensor := tx.realize(tensor), TensorValue):
+        return False
+    holder = tx.graph.input_holding(tx.graph.example(tensor))
+    return holder is None or constants.unwrap(tx, tx.query(torch.Tensor.storage_offset, holder)) == 0
 
 
 def _is_replaced(method: Any) -> bool:

@@ -40,6 +40,7 @@ def test_float64_powers_are_exact_where_they_can_be():
     assert generated("power", torch.float64, 2)(bases, exponents).tolist() == [b**e for b, e in pairs]
     tens = torch.tensor([float(f"1e{n}") for n in range(-300, 300)], dtype=torch.float64)
     assert generated("log10", torch.float64, 1)(tens).tolist() == list(range(-300, 300))
+    assert generated("log10", torch.float32, 1)(tens[263:339].float()).tolist() == list(range(-37, 39))
 
 
 def test_float64_powers_near_overflow():

@@ -211,6 +211,7 @@ def _convolve(cx: Context, images: Operand, weight: Operand, window: Window, siz
             columns = cx.reshape(images, (*images.sizes[:2], pixels))
             return cx.reshape(product(cx, with_dim(matrix, 0, count), columns), sizes)
     is_narrow = hint(filters) <= _MOST_SUMMED_FILTERS and hint(weight.sizes[1]) > _MOST_STENCIL_CHANNELS
+    require(not is_narrow or taps <= _MOST_SUMMED_TAPS)  # so few filters do not repay packing the patches
     by_channel = weight.permute((1, 0, *range(2, weight.rank)))
     if is_narrow and set(window.stride) == {1} and _suits_shares(images, by_channel, window):
         places = itertools.product(*(range(hint(size)) for size in weight.sizes[2:]))

@@ -92,7 +92,7 @@ def product(cx: Context, left: Operand, right: Operand) -> Operand:
 def _suits_sum(matrix: Operand, vector: Operand) -> bool:
     """Whether a template would spend its time on setting up, or would need a cheap formula to be stored first."""
     is_small = isinstance(matrix.numel, int) and matrix.numel <= _MOST_SUMMED
-    return is_small or matrix.storage.is_outer_product
+    return is_small or matrix.storage.is_outer_product or matrix.numel == vector.numel  # two vectors
 
 
 def _summed(cx: Context, left: Operand, right: Operand) -> Operand:

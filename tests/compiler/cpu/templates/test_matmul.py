@@ -35,7 +35,7 @@ def test_extreme_shapes(rows, columns, depth, layout):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_dtypes(dtype, monkeypatch):
-    monkeypatch.setenv("FRAMEJIT_CPU_ISA", "avx2")  # no processor's own half precision, which ATen would get
+    monkeypatch.setenv("FRAMEJIT_CPU_ISA", "baseline")  # no processor's own half precision, which ATen would get
 
     def layers(x, weight, bias):
         return F.linear(x, weight, bias), x @ weight.T.contiguous(), F.linear(x[:1], weight), x[:2, :37] @ weight
