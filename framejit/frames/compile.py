@@ -135,7 +135,7 @@ def _recovery(segment: Segment, backend: Backend, record: Record) -> Recovery:
         has_gradients=graph.exits.has_gradients,
         is_users_code=backend is resolve_backend("eager"),
         once=graph.exits.once,
-        landing=None if graph.exits.once or graph.random else graph.exits.landing(),
+        landing=None if graph.exits.once else graph.exits.landing(bool(graph.written_inputs)),
         told_compiling=frozenset(frame.listing for frame in tx.asked_if_compiling),
     )
 

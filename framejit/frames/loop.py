@@ -141,4 +141,4 @@ def after_interrupted_compile(site: Site, error: BaseException, values: list[Any
     """Eager would by now have entered a `try` block that is just ahead."""
     listing, offset, _ = site.position[-1]
     ahead = lines_in_blocks_ahead(listing, offset)
-    return go_on(site, values, Landing(ahead, 0, error) if ahead else error)
+    return go_on(site, values, Landing(ahead, 0, {}, error) if ahead else error)

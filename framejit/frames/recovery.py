@@ -71,7 +71,7 @@ class Recovery:
         is_undone &= not (self.writes and isinstance(error, torch.OutOfMemoryError))  # a GPU allocates between writes
         match self._cause_of(error):
             case Cause.SIGNAL if self.landing is not None and is_undone:
-                return Landing({self.landing}, self.work, _without_our_frames(error))
+                return Landing({self.landing}, self.work, states, _without_our_frames(error))
             case Cause.SIGNAL | Cause.CALLBACK:
                 return error
             case Cause.MEMORY if is_undone and not self.once:
@@ -150,7 +150,7 @@ class Draws(threading.local):
             states = [generator.get_state() for generator in generators]
             try:
                 return run(*inputs)
-            except Exception:
+            except BaseException:
                 self._states = dict(zip(generators, states, strict=True))
                 raise
 

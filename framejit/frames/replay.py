@@ -22,11 +22,14 @@ from framejit.tracer.exits import Lines
 from framejit.tracer.frame import Position
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
 
+RandomStates = Mapping[torch.Generator, torch.Tensor]  # from before the graph
+
 _SPARE_LINES = 20
 
 
 class Replay:
-    def __init__(self, work: int) -> None:
+    def __init__(self, work: int, random_states: RandomStates) -> None:
+        self._random_states = random_states
         self.is_over = self._is_in_prologue = False
         self._lines_left = 2 * work + _SPARE_LINES  # after these, CPython is past the segment's end
         self._cleanup = contextlib.ExitStack()
@@ -35,7 +38,7 @@ class Replay:
     def under_way(self) -> Iterator[None]:
         """Put this around the whole replay."""
         with self._cleanup:
-            self._start()
+            self._cleanup.enter_context(drawing_again(self._random_states))
             yield
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -56,8 +59,6 @@ class Replay:
 
     def conclude(self) -> None:
         """CPython has left the segment's code."""
-
-    def _start(self) -> None: ...
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         frame.f_trace_lines = is_users(frame.f_code.co_filename)
@@ -86,8 +87,10 @@ class Replay:
 
 
 class Landing(Replay):
-    def __init__(self, targets: Collection[Lines], work: int, error: BaseException) -> None:
-        super().__init__(work)
+    def __init__(
+        self, targets: Collection[Lines], work: int, random_states: RandomStates, error: BaseException
+    ) -> None:
+        super().__init__(work, random_states)
         self._targets, self._error = targets, error
 
     def resume_at(self, position: Position) -> None:
@@ -122,11 +125,11 @@ class Judge(Replay):
         self,
         operator_lines: Collection[tuple[str, int]],
         work: int,
-        random_states: Mapping[torch.Generator, torch.Tensor],
+        random_states: RandomStates,
         on_success: Callable[[], None],
     ) -> None:
-        super().__init__(work)
-        self._operator_lines, self._random_states, self._on_success = operator_lines, random_states, on_success
+        super().__init__(work, random_states)
+        self._operator_lines, self._on_success = operator_lines, on_success
         self._has_failed = False
 
     def note_escaped(self, error: BaseException) -> None:
@@ -137,9 +140,6 @@ class Judge(Replay):
     def conclude(self) -> None:
         if not self._has_failed:
             self._on_success()
-
-    def _start(self) -> None:
-        self._cleanup.enter_context(drawing_again(self._random_states))
 
     def _on_line(self, frame: FrameType) -> None:
         if self._lines_left < 0:

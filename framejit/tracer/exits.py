@@ -127,9 +127,9 @@ class Exits:
             nested = tx.frames[tx.resumable_depth :]
             self.last_in_block |= {block: spot for block in blocks_around(own) if block.frame not in nested}
 
-    def landing(self) -> Lines | None:
+    def landing(self, has_written: bool) -> Lines | None:
         """Where eager spends its time, if an exception there would leave another state than one at the start."""
-        matters = self.last_in_block or self._tx.has_effects
+        matters = has_written or self.last_in_block or self._tx.has_effects
         return max(self.work_by_lines, key=self.work_by_lines.__getitem__, default=None) if matters else None
 
     def spot_to_pause(self, operator_count: int) -> Spot | None:

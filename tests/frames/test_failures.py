@@ -212,6 +212,30 @@ def test_a_loop_that_never_ends_can_be_interrupted():
     assert count in (1, 2)
 
 
+def test_an_interrupted_loop_keeps_the_writes_and_draws_before_it():
+    def step(x, total, trips):
+        total.add_(torch.rand(()))
+        try:
+            for _ in range(trips):
+                x = x.sin()
+        except TimeoutError:
+            return None
+        return x
+
+    fast, total = framejit.jit(step), torch.zeros(())
+    for trips in (300, 400, 500):
+        fast(X, total, trips)
+    graphs, timer = framejit.stats(fast).graphs, threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1))
+    torch.manual_seed(0)
+    with raising_on_signal(TimeoutError):
+        timer.start()
+        assert fast(X, total.zero_(), 2_000_000_000) is None
+    timer.join()
+    after = torch.rand(())
+    torch.manual_seed(0)
+    assert (total, after, framejit.stats(fast).graphs) == (torch.rand(()), torch.rand(()), graphs)
+
+
 # Faults
 
 
