@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from framejit.polyfills.registry import give_up
-from framejit.torch_internals.pytrees import map_tree
+from framejit.torch_internals.pytrees import flatten, map_tree, unflatten
 from framejit.torch_internals.transforms import make_differentiable
 
 
@@ -85,3 +86,43 @@ def _differentiable(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         give_up("a derivative with respect to something other than a tensor")
     return make_differentiable(leaf)
+
+
+def linearize(function: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..., Any]]:
+    output = function(*primals)
+    output_structure = flatten(output)[1]
+    points, structure = flatten(primals)
+    if not all(isinstance(leaf, torch.Tensor) for leaf in (*points, *flatten(output)[0])):
+        give_up("`linearize` of something other than tensors")
+
+    def push_forward(*tangents: Any) -> list[Any]:
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(points[at], tangents[at]) for at in range(len(points))]
+            pairs = [forward_ad.unpack_dual(leaf) for leaf in flatten(function(*unflatten(duals, structure)))[0]]
+            return [torch.zeros_like(primal) if tangent is None else tangent for primal, tangent in pairs]
+
+    traced = trace_linear_map(push_forward, points)
+
+    def jvp_fn(*arguments: Any) -> Any:
+        tangents, given = flatten(arguments)
+        if given != structure or not all(map(_is_tangent_of, tangents, points)):
+            give_up("tangents that do not match what was linearized")
+        copies = [tangent.clone() for tangent in tangents]
+        return unflatten(apply_linear_map(traced, copies), output_structure)
+
+    return output, jvp_fn
+
+
+def _is_tangent_of(tangent: Any, point: torch.Tensor) -> bool:
+    if not isinstance(tangent, torch.Tensor) or tangent.requires_grad:
+        return False
+    return (tangent.shape, tangent.dtype, tangent.device) == (point.shape, point.dtype, point.device)
+
+
+def trace_linear_map(function: Callable[..., Any], points: Sequence[torch.Tensor]) -> Any:
+    """The tracer makes a subgraph of the function, for arguments like `points`."""
+    return function
+
+
+def apply_linear_map(traced: Any, tangents: Sequence[torch.Tensor]) -> Any:
+    return traced(*tangents)

@@ -10,6 +10,7 @@ import torch
 
 from framejit.operators.result_sizes import RESIZING
 from framejit.shapes.comparisons import COMPARISONS
+from framejit.shapes.any_batch import call_for_any_batch
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.float_options import STAND_INS
 from framejit.shapes.subclass_paths import require_eagers_path
@@ -65,6 +66,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     require_eagers_path(function, args, kwargs)
+    if transforms.ARE_ACTIVE() and (result := call_for_any_batch(function, args, kwargs)) is not NotImplemented:
+        return result
     if not has_exact_python_version(function, args):
         return function(*args, **kwargs)
     if not (function is torch.nn.functional.interpolate and args and has_symbolic_sizes(args[0])):

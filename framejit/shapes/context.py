@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,8 @@ from framejit.torch_internals.transforms import unwrapped
 
 if TYPE_CHECKING:
     from framejit.shapes.numbers import Number
+
+_MOST_SELECTS = 1024  # in one call. Where `vmap` falls back to a loop, each sample of each argument takes one.
 
 
 class ShapeContext(Scope):
@@ -168,10 +171,14 @@ class _Observer:
         self._written: list[torch.Tensor] = []
         self._made: set[Hashable] = set()  # storages
         self._fallible = self._random = self._irreversible = self._heavy = False
+        self._selects_left = math.inf
         self._bug: Exception | None = None
 
     def observe(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
-        examples = [tensor for tensor in map(unwrapped, tensors_in((args, kwargs))) if type(tensor) is Example]
+        tensors = tensors_in((args, kwargs))
+        if any(type(tensor) is not Example for tensor in tensors):  # wrappers of a transform
+            self._selects_left = _MOST_SELECTS
+        examples = [tensor for tensor in map(unwrapped, tensors) if type(tensor) is Example]
         before = [example._metadata for example in examples]
         unknowns, checks = self._shapes.unknown_count(), self._shapes.check_count()
         try:
@@ -197,6 +204,9 @@ class _Observer:
         if known.is_composite:  # under inference mode these arrive whole
             with active(self):
                 return decompose(op, *args, **kwargs)
+        self._selects_left -= known.name == "select"
+        if self._selects_left < 0:
+            raise CannotInfer("torch has no rule to batch it, and would loop over a large batch")
         try:
             self._written += written_arguments(op, args, kwargs)
             self._fallible |= is_fallible(op, args, kwargs)

@@ -65,6 +65,11 @@ def loop(
     return *carried, *(torch.stack(column).contiguous() for column in zip(*rows, strict=True))
 
 
+def call(body: Subgraph, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """A subgraph that was traced once and is used in several places. It does not write to its operands."""
+    return tuple(body(*operands))
+
+
 def checkpoint(body: Subgraph, operands: Sequence[Any]) -> tuple[Any, ...]:
     """Activation checkpointing, the kind that is not reentrant. The body does not write to its operands."""
     from torch.utils.checkpoint import checkpoint as torch_checkpoint

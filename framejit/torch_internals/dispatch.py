@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -68,8 +69,9 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def only_kernels() -> Iterator[None]:
-    """No mode, autocast or autograd comes between a call and its kernel."""
+    """No transform, mode, autocast or autograd comes between a call and its kernel."""
     with (
+        temporarily_clear_interpreter_stack(),
         _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext(),
         torch._C.DisableTorchFunction(),
         torch._C._DisablePythonDispatcher(),

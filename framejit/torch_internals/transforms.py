@@ -6,6 +6,7 @@ leaves. While a level is open, torch turns each operator on wrappers into operat
 
 from __future__ import annotations
 
+import functools
 import importlib
 import threading
 from collections.abc import Callable
@@ -48,6 +49,7 @@ ADD_BATCH, REMOVE_BATCH = _named("_add_batch_dim", _FUNCTORCH), _named("_remove_
 WRAP, UNWRAP = _named("_wrap_for_grad", _FUNCTORCH), _named("_unwrap_for_grad", _FUNCTORCH)
 # Wrappers in Python, each with the operator that it calls.
 OPERATORS = {wrapper: getattr(torch, name) for name in ("_make_dual", "_unpack_dual") for wrapper in _named(name)}
+LEVEL_COUNTERS = (vars(forward_ad), vars(eager_transforms))  # the globals in which they count open levels
 MAKE_DUAL = torch._make_dual
 TENSOR_QUESTIONS = (_FUNCTORCH.is_batchedtensor, _FUNCTORCH.is_functorch_wrapped_tensor)
 ARE_ACTIVE = _C._are_functorch_transforms_active
@@ -120,6 +122,7 @@ _running = _RunningLevels()
 def unwinding_after(graph: Callable[..., Any]) -> Callable[..., Any]:
     """`graph`, made to leave the levels that it had entered if it fails."""
 
+    @functools.wraps(graph, assigned=("__name__", "__qualname__"), updated=())
     def unwinding(*inputs: Any) -> Any:
         count = len(_running.kinds)
         try:
@@ -138,6 +141,15 @@ ZERO_TANGENT = float("0")
 
 def mark_zero_tangent(tensor: torch.Tensor) -> None:
     tensor._wrapped_number = ZERO_TANGENT  # type: ignore[attr-defined]
+
+
+def has_symbolic_batch() -> bool:
+    levels = [level for level in _FUNCTORCH.get_interpreter_stack() or () if level.key().name == "Vmap"]
+    return any(isinstance(_FUNCTORCH.CVmapInterpreterPtr(level).batchSize(), torch.SymInt) for level in levels)
+
+
+def is_forward_mode_open() -> bool:
+    return any(level.key().name == "Jvp" for level in _FUNCTORCH.get_interpreter_stack() or ())
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -43,6 +43,7 @@ class History:
         # cache does. State that is carried from call to call is about to grow, so no size is then worth fixing.
         self.has_tensors = self.carries_state = False
         self.needs_fixed_sizes = False  # a derivative's formula, or a rule of `vmap`, has refused symbolic ones
+        self.unrolls_more = False  # because a derivative cannot go through a loop that is a region
         self.runs_subgraphs = False  # on examples, because a derivative goes through a custom Function
 
     def expects_miss(self) -> bool:

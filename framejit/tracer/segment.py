@@ -256,7 +256,7 @@ def _ending_for_transform(tx: Tracer, call: Call, ending: Ending | None) -> Endi
         return Ending(call.step, Action.STEP, describe(breaks.DERIVATIVE("it outlives the traced code"), call.stack))
     if call.step and ending is not None and ending.action is Action.TRACE:
         return Ending(call.step, Action.TRACE)  # what came before it may have been the reason to pause
-    reason = "it needs more than one graph, as a very long loop does"
+    reason = "it needs more than one graph, as a very long loop or a call of your own operator does"
     return Ending(call.step, Action.STEP, describe(breaks.DERIVATIVE(reason), call.stack))
 
 

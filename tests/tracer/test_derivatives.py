@@ -206,6 +206,34 @@ def test_a_path_that_leaves_the_graph_is_one_break(wrap):
 
 
 @scenario
+def test_one_tensor_in_two_arguments(wrap):
+    x, jitted = torch.randn(3, requires_grad=True), wrap(lambda a, b: grad((a * b.sin()).sum(), a))
+    return jitted(x, torch.randn(3, requires_grad=True)), jitted(x, x)
+
+
+def test_a_loop_that_is_differentiated_is_unrolled():
+    def slope(x):
+        y = x = leaf(x)
+        for _ in range(70):
+            y = y.sin()
+        return grad(y.sum(), x)
+
+    traces_whole(slope, torch.randn(3), backend="aten")
+
+
+@scenario
+def test_a_long_loop_passes_on_a_real_leaf(wrap):
+    def descend(x):
+        for _ in range(70):
+            x = leaf(x * 0.9)
+        return x
+
+    x = wrap(descend)(torch.randn(3))
+    x.sum().backward()
+    return x.is_leaf, x.grad
+
+
+@scenario
 def test_an_input_with_a_history(wrap):
     base = torch.randn(2, 4, requires_grad=True)
     (slope,) = wrap(lambda x: grad(energy(x), x, create_graph=True))(base.exp())

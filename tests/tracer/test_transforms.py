@@ -99,7 +99,23 @@ def scaled(x):
     return Scaled.apply(x, 2)[0].sum()
 
 
+def linearized(x):
+    y, push = func.linearize(lambda x, scale: {"y": layer(x) * scale}, x, x.sum())
+    return y, push(x.cos(), x.mean()), func.vmap(push, (0, None))(torch.stack([x, x * x]), x.max())
+
+
+def tagged(x):
+    """Per-sample gradients through what torch cannot map for a symbolic batch."""
+
+    def loss(table, x, ids):
+        hidden = F.layer_norm(F.embedding(ids, table, padding_idx=1) * x[:3], (3,), table[0], table[1])
+        return F.cross_entropy(hidden, ids - 1, ignore_index=-1) + x.gather(0, ids).sum()
+
+    return func.vmap(func.grad_and_value(loss), (None, 0, 0))(WEIGHT, x, x.argsort())
+
+
 WHOLE = [
+    linearized,
     *(func.grad(scaled), func.vmap(scaled), func.vmap(func.grad(scaled)), func.jacfwd(scaled), func.hessian(scaled)),
     func.grad(lambda x: func.grad(scaled)(x).sum()),
     *(pulled_back, with_duals, per_sample, ensemble),
@@ -139,12 +155,29 @@ def test_compiles_whole(function, backend):
 
 @pytest.mark.parametrize(
     "function",
-    [func.vmap(func.grad(energy)), func.vmap(func.jacrev(layer)), func.vmap(func.hessian(energy)), func.jacrev(layer)],
+    [per_sample, tagged, func.vmap(func.jacrev(layer)), func.vmap(func.hessian(energy)), func.jacrev(layer)],
 )
 def test_batch_sizes_share_one_graph(function):
     run = Differential(function, backend="native", fullgraph=True)
     for size, new_graphs in ((2, 1), (5, 1), (7, 0), (11, 0)):
         run.check(torch.randn(size, 4), new_graphs=new_graphs)
+
+
+def test_a_rule_that_fixes_the_batch_size_compiles_for_each():
+    run = Differential(func.vmap(lambda row: F.group_norm(row[None], 2)), backend="aten", fullgraph=True)
+    for size in (2, 3, 5):
+        run.check(torch.randn(size, 4), new_graphs=1)
+
+
+def test_a_negative_index_is_refused_at_any_batch_size():
+    run = Differential(func.vmap(lambda row, at: row.gather(0, at)), backend="native", dynamic=True)
+    assert isinstance(run.check(torch.randn(3, 4), torch.tensor([[0, 1], [2, -1], [3, 3]])), RuntimeError)
+
+
+def test_a_large_batch_without_a_rule_is_not_unrolled():
+    run = Differential(lambda x: func.vmap(lambda row: torch.histc(row, 3, 0, 1))(x * 2))
+    run.check(torch.rand(2000, 4))
+    assert run.break_kinds == ["tensor-operator"]
 
 
 @scenario

@@ -56,6 +56,7 @@ class Context:
         self.program = program
         self._buffer_count = 0
         self._computed: dict[Hashable, Buffer] = {}
+        self._launched: dict[Hashable, list[Buffer]] = {}
         self._checked: set[Hashable] = set()
         self._template_results: set[Buffer] = set()
         self._originals: dict[Buffer, Buffer] = {}  # of writable copies
@@ -301,7 +302,14 @@ class Context:
         epilogue: bool = True,
     ) -> list[Operand]:
         """Run a template. Each of `outputs` holds the arguments of `Layout.dense`."""
-        buffers = [self.buffer(Layout.dense(*output)) for output in outputs]
+        layouts = tuple(Layout.dense(*output) for output in outputs)
+        key = (template, tuple(inputs), layouts, tuple(scalars))
+        if not functions and key in self._launched:  # derivatives repeat parts of the function that they are of
+            self.operands = ()
+            return [self.stored(buffer) for buffer in self._launched[key]]
+        buffers = [self.buffer(layout) for layout in layouts]
+        if not functions:
+            self._launched[key] = buffers
         views = tuple(buffer.whole for buffer in buffers)
         launch = TemplateLaunch(template, self.device, tuple(inputs), views, tuple(scalars), label=self.name)
         first = buffers[0]

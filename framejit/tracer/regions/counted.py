@@ -107,6 +107,8 @@ def _is_worth_rolling(tx: Tracer, site: Site, count: Value) -> bool:
     if isinstance(count, Scalar) and not count.settled and tx.policy.dynamic is not False:
         variety = max(tx.history.variety(site, "count", trips), 2 * (count.varies or count.source is None))
     is_forced = variety > 2 or site in tx.policy.wanted_loops
+    if tx.history.unrolls_more and not is_forced:
+        return False  # past the tracer's own limit, the loop comes to be wanted
     return bool(trips >= (2 if is_forced else _TRIPS_IF_CHANGING if variety > 1 else LONG_TRIPS))
 
 

@@ -97,6 +97,7 @@ def _require_paths_inside(tx: Tracer, leaves: Sequence[torch.Tensor], targets: S
     graph = tx.graph
     subgraphs.require_real_history(tx, leaves)
     outside = list(dict.fromkeys(target for target in targets if target.source is not None))
+    tx.compared.update(dict.fromkeys(outside))  # were it another input too, there would be more paths to it
     for target in outside:
         if operators.truth(tx, tx.query(gradients.is_watched, target)):
             raise breaks.DERIVATIVE(f"`{target.source}` has a hook, or retains its gradient")

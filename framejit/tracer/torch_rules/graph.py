@@ -18,7 +18,7 @@ from framejit.guards.sources import Computed, InstanceDict, Item, Slot, Source
 from framejit.shapes import CannotInfer, Inferred, ShapeContext, storage_key
 from framejit.support.nodes import add_call
 from framejit.support.records import Location
-from framejit.torch_internals import autograd_state, dynamo
+from framejit.torch_internals import autograd_state, dynamo, transforms
 from framejit.torch_internals.modules import MEMBER_TABLES
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks
@@ -432,6 +432,8 @@ class GraphBuilder:
         self.scopes.append(self.scope)
         try:
             yield self.scope
+            if self.derivatives.levels.kinds:
+                raise breaks.SUBGRAPH(f"{purpose} leaves a dual level open")
         finally:
             self.scopes.pop()
             self.scope = self.scopes[-1]
@@ -454,6 +456,8 @@ class GraphBuilder:
 
     def check_write(self, target: Object) -> None:
         """A subgraph may run any number of times, so it can have no effect on Python objects outside it."""
+        if any(target.real is counters for counters in transforms.LEVEL_COUNTERS):
+            return  # leaving the level puts them back
         if target in self.scope.may_change:
             self.scope.changed[target] = None
         elif (getattr(target, "owner", None) or target).serial < self.scope.first_serial:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from framejit.shapes import Inferred, storage_key
+from framejit.support.nested import tensors_in
+from framejit.torch_internals import gradients, transforms
 from framejit.tracer import breaks
 from framejit.tracer.builtin import storage
 from framejit.tracer.protocols import calls, iteration
@@ -85,7 +87,10 @@ def require_real_history(tx: Tracer, leaves: Sequence[torch.Tensor]) -> None:
     if not tx.history.runs_subgraphs:
         tx.history.runs_subgraphs = True
         raise breaks.Retrace
-    raise breaks.DERIVATIVE("it goes through control flow or `flex_attention`")
+    if tx.graph.regions.kept and not tx.history.unrolls_more:
+        tx.history.unrolls_more = True
+        raise breaks.Retrace
+    raise breaks.DERIVATIVE("it goes through a long loop, a branch on data or `flex_attention`")
 
 
 def layout(example: torch.Tensor) -> tuple[Any, ...]:
@@ -129,8 +134,19 @@ def _refuse_leaks(tx: Tracer, result: Value, is_output: bool = True) -> None:
 
 def close(tx: Tracer, scope: Scope, outputs: Sequence[Any], captured: Sequence[torch.fx.Node]) -> torch.fx.Node:
     """Finish a subgraph that takes `captured` last, and give the node that names it."""
+    _require_ordinary_histories(tx, scope, [node for node in outputs if isinstance(node, torch.fx.Node)])
     scope.order_captured(captured)
     return tx.graph.attach(scope.finish(outputs))
+
+
+def _require_ordinary_histories(tx: Tracer, scope: Scope, outputs: Sequence[torch.fx.Node]) -> None:
+    """Each result gets its history from the node for the whole subgraph."""
+    if any(node.target is gradients.require_gradient for node in outputs):
+        raise breaks.SUBGRAPH(f"{scope.purpose} passes on a new leaf that requires gradients")
+    if spent := tx.graph.derivatives.spent:
+        results = tensors_in([node.meta["example_value"] for node in outputs])
+        if not spent.isdisjoint(gradients.ancestry(results, gradients.ancestry(results).leaves).running):
+            raise breaks.SUBGRAPH(f"{scope.purpose} passes on a tensor whose graph `autograd.grad` has freed")
 
 
 def add_call(tx: Tracer, target: Any, args: Sequence[Any], examples: Sequence[torch.Tensor]) -> list[TensorValue]:
@@ -149,7 +165,7 @@ def run_call(tx: Tracer, target: Any, args: Sequence[Any]) -> list[TensorValue]:
         is_subgraph = node.op == "get_attr"
         return tx.graph.scope.subgraphs[str(node.target)].forward if is_subgraph else node.meta["example_value"]
 
-    inferred = infer_on_examples(tx, target, torch.fx.map_arg(tuple(args), example), {})
-    if any(map(tx.graph.known_tensor, inferred.value)):
-        raise breaks.SUBGRAPH("`autograd.Function.apply` returns one of its arguments")
+    inferred = infer_on_examples(tx, transforms.unwinding_after(target), torch.fx.map_arg(tuple(args), example), {})
+    if any(map(tx.graph.known_tensor, inferred.value)) or len({*map(id, inferred.value)}) < len(inferred.value):
+        raise breaks.SUBGRAPH("a derivative returns one of its arguments, or one tensor twice")
     return add_call(tx, target, args, inferred.value)
