@@ -17,6 +17,8 @@ from framejit.support.errors import InternalError
 LEAST_WHOLE = 0.85
 # They are among a graph's fallbacks only if it runs as it was captured.
 CAPTURED = {"require_gradient", "add_batch", "unwrap"}
+# On examples, its backward joins columns where eager writes them in place, so a gradient has other strides.
+OTHER_LAYOUT = {("ormqr", "second")}
 
 
 def floats(results):
@@ -85,6 +87,8 @@ def check(op, sample, name, dynamic=False, backend="native"):
         assert actual is expected, f"{actual!r:.100} instead of {expected!r:.100}"
         return None
     for pair in zip(actual, expected, strict=True):
+        if (op.name, name) in OTHER_LAYOUT:
+            pair = [tensor.contiguous() for tensor in pair]
         assert_same(*pair, op.name, TOLERANCES[torch.float64] * 100)
     report = framejit.report(jitted)
     if report.breaks:

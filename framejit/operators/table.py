@@ -86,6 +86,7 @@ _record("squeeze", _ON_DEVICE, precondition=_squeeze)
 _record("slice_scatter", _TOTAL, precondition=partial(_fits_view, aten.slice.Tensor))
 _record("select_scatter", _TOTAL, precondition=partial(_fits_view, aten.select.int))
 _record("diagonal_scatter", _TOTAL, precondition=partial(_fits_view, aten.diagonal.default))
+_record("_new_zeros_with_same_feature_meta", _TOTAL, cost=Cost.FILL, reads_offset=True)
 _record("as_strided_copy as_strided_scatter", _TOTAL, reads_offset=True)
 _record("split_copy split_with_sizes_copy unbind_copy", _TOTAL, takes_zeros=True)
 _record(
@@ -185,7 +186,7 @@ _record("arange range", _TOTAL, numbers_give_size=True)
 _record("linspace logspace", _TOTAL, fails=_is_tensor("start", "end"))
 _record(
     """
-    _efficientzerotensor _new_zeros_with_same_feature_meta empty_permuted eye full_like new_empty new_empty_strided
+    _efficientzerotensor empty_permuted eye full_like new_empty new_empty_strided
     new_full new_ones new_zeros ones ones_like scalar_tensor tril_indices triu_indices zeros zeros_like
     bartlett_window blackman_window hamming_window hann_window kaiser_window fft_fftfreq fft_rfftfreq
     """,

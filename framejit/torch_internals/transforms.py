@@ -57,7 +57,6 @@ MAKE_DIFFERENTIABLE, GRADIENTS_OR_ZEROS = _EAGER._create_differentiable, _EAGER.
 REFUSING_SAVED_TENSOR_HOOKS = (_EAGER.grad_and_value_impl, _EAGER._vjp_with_argnums)
 LOADING_RULES = (predispatch.lazy_load_decompositions, *_named("_maybe_load_decompositions", forward_ad))
 is_forward_mode_enabled, set_forward_mode_enabled = _C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled
-is_wrapper: Callable[[torch.Tensor], bool] = _FUNCTORCH.is_functorch_wrapped_tensor
 is_old_batch: Callable[[torch.Tensor], bool] = _FUNCTORCH.is_legacy_batchedtensor
 
 
@@ -152,8 +151,12 @@ def is_forward_mode_open() -> bool:
     return any(level.key().name == "Jvp" for level in _FUNCTORCH.get_interpreter_stack() or ())
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return _FUNCTORCH.is_functorch_wrapped_tensor(tensor) or is_old_batch(tensor)
+
+
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    while is_wrapper(tensor):
+    while _FUNCTORCH.is_functorch_wrapped_tensor(tensor):
         tensor = _FUNCTORCH.get_unwrapped(tensor)
     return tensor
 

@@ -94,7 +94,7 @@ WHOLE = [
     lambda x: functional.vjp(energy, x),
     lambda x: functional.jvp(energy, x, x.cos()),
     lambda x: functional.jacobian(lambda x: x[0].cumprod(0), x),
-    lambda x: functional.jacobian(lambda x: (x.sin(), x.sum(0)), x, vectorize=True),
+    lambda x: functional.jacobian(lambda x: (x.sin(), x.cumprod(1).sum(0)), x, vectorize=True),
     lambda x: functional.jacobian(torch.sin, x, vectorize=True, strategy="forward-mode"),
     lambda x: functional.hessian(energy, x[0]),
     lambda x: functional.hessian(energy, x, vectorize=True),

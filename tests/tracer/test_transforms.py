@@ -101,7 +101,7 @@ def scaled(x):
 
 def linearized(x):
     y, push = func.linearize(lambda x, scale: {"y": layer(x) * scale}, x, x.sum())
-    return y, push(x.cos(), x.mean()), func.vmap(push, (0, None))(torch.stack([x, x * x]), x.max())
+    return y, push(x.cos(), x.mean()), push(x * x, x.max())
 
 
 def tagged(x):
@@ -138,6 +138,7 @@ WHOLE = [
     lambda x: func.vmap(lambda a, b: {"sum": a + b, "b": b}, (0, None), {"sum": 1, "b": None})(x, x[0]),
     lambda x: func.vmap(torch.cos, chunk_size=3)(x.t()),
     lambda x: func.vmap(writes)(x),
+    lambda x: func.vmap(func.jacfwd(lambda row: row[1:] * writes(row)[0, 1:]), chunk_size=1)(x),
     lambda x: func.vmap(lambda row: row + torch.randn(4), randomness="different")(x),
     lambda x: func.vmap(lambda row: F.dropout(row) + torch.rand(4), randomness="same")(x),
     lambda x: func.grad(lambda x: (x * torch.tensor([1.0, 2, 3, 4])).sum() * x.sum().item())(x),

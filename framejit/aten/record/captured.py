@@ -104,8 +104,9 @@ class CapturedRunner:
         running = gradients.ancestry(outputs, inputs).running
         if not retain_graph:
             self.recorder.spent.update(filter(autograd_state.saves_tensors, running))
-        # Under `torch.func`, eager takes the paths for subclasses too.
-        with following_eager(self.recorder, () if any(map(is_wrapper, outputs)) else running):
+        # Under `torch.func`, and for batched gradients, eager takes the paths for subclasses too.
+        is_transformed = any(map(is_wrapper, tensors_in((outputs, tangents))))
+        with following_eager(self.recorder, () if is_transformed else running):
             return gradients.gradients(outputs, tangents, inputs, True, *options)
 
     def _checkpoint(self, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Sequence[Any]:

@@ -95,7 +95,14 @@ def _with_absent(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -
 
 @_rewrite("_new_zeros_with_same_feature_meta")
 def _zeros_for_tangent(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    return recorder.allocate_results(recorder.tape.full(recorder.shapes.run_operator(op, args, kwargs), 0))
+    """A tangent lies in its storage as its primal does."""
+    example = recorder.shapes.run_operator(op, args, kwargs)
+    sizes, strides, offset = list(example.shape), list(example.stride()), example.storage_offset()
+    if layouts.same([offset], [0]):
+        return recorder.allocate_results(recorder.tape.full(example, 0))
+    span = offset + 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    zeros = recorder.call(aten.new_zeros.default, example, [span])
+    return recorder.call(aten.as_strided.default, zeros, sizes, strides, offset)
 
 
 @_rewrite("_has_same_storage_numel")

@@ -60,5 +60,4 @@ class Derivatives:
 
 
 def is_wrapped(tensor: TensorValue) -> bool:
-    example = tensor.example
-    return example is not None and (transforms.is_wrapper(example) or transforms.is_old_batch(example))
+    return tensor.example is not None and transforms.is_wrapper(tensor.example)
