@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from framejit.operators.result_sizes import RESIZING
-from framejit.shapes.comparisons import COMPARISONS
 from framejit.shapes.any_batch import call_for_any_batch
+from framejit.shapes.comparisons import COMPARISONS
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.float_options import STAND_INS
 from framejit.shapes.subclass_paths import require_eagers_path
