@@ -17,6 +17,7 @@ from framejit.shapes.subclass_paths import require_eagers_path
 from framejit.support.dtypes import FLOATS
 from framejit.support.nested import tensors_in
 from framejit.torch_internals import transforms
+from framejit.torch_internals.accelerators import GPU
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
 from framejit.torch_internals.functions import network_function
 from framejit.torch_internals.tensors import has_symbolic_sizes
@@ -32,8 +33,9 @@ _ABOUT_MEMORY = (
     torch.Tensor.storage_offset,
     torch.Tensor.untyped_storage,
 )
+_RECURRENT = (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh)
 # Their C++ reads lengths from the second argument's memory, and with symbolic sizes fails to see that there is none.
-_MAY_TAKE_LENGTHS = (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh, torch._pad_packed_sequence)
+_MAY_TAKE_LENGTHS = (*_RECURRENT, torch._pad_packed_sequence)
 _ONLY_FOR_FLOATS = (torch.max_pool1d, torch.nn.functional.max_pool1d)  # but a tensor subclass is let through
 _RESIZING = {function: name for name in RESIZING if (function := network_function(name))}
 _DTYPES = {torch.SymBool: torch.bool, torch.SymInt: torch.int64}
@@ -63,6 +65,9 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         raise NeedsData(f"{function.__name__} reads the lengths of a packed sequence")
     elif function in _RESIZING and not kwargs and _is_symbolic_resizing(*args):
         return _resize(_RESIZING[function], *args)
+    elif function in _RECURRENT and any(x.device.type == GPU for x in tensors_in((args, kwargs))):
+        # On the way to cuDNN, torch would keep an example as the dropout state of the whole process.
+        raise CannotInfer(f"on a GPU, {function.__name__} looks at its weights' memory")
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     require_eagers_path(function, args, kwargs)

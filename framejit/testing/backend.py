@@ -33,7 +33,7 @@ def backend_on(gpu: Gpu) -> _CallableBackend:
         consumer = Consumer(compile_graph, is_lowered, fuses_attention_on=frozenset({gpu.device.type}))
         return compile_functional(module, inputs, consumer)
 
-    return _CallableBackend("triton_interpreter", compile_fn, symbolic_sizes=True, transactional=True)
+    return _CallableBackend("triton_interpreter", compile_fn, symbolic_sizes=True, transactional=True, regions=True)
 
 
 triton_interpreter = backend_on(Interpreter())

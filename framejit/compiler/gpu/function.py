@@ -11,7 +11,7 @@ from framejit.compiler import ops
 from framejit.compiler.gpu import spelling
 from framejit.compiler.gpu.space import Space
 from framejit.compiler.gpu.tiling import Tiling
-from framejit.compiler.index import Index, Var
+from framejit.compiler.index import Index, Var, fixed_part, terms
 from framejit.compiler.ir import Kernel, Mode, Store
 from framejit.compiler.ops import Scalar, indirect_values
 
@@ -71,12 +71,19 @@ class Formulas:
             case "index":
                 return f"({self.index(value.index or 0)}).to(tl.int64)"
             case "nonnegative":
-                return f"{self.index(value.index or 0)} >= 0"
+                return self._nonnegative(value.index or 0)
             case "load":
                 return self._load(value, operands)
             case "cast":
                 return spelling.cast(operands[0], value.args[0].dtype, value.dtype)
         return spelling.operation(value.op, value.dtype, *operands)
+
+    def _nonnegative(self, index: Index) -> str:
+        """Triton keeps a masked load vectorised only if the mask compares a rising position with a fixed number."""
+        fixed = fixed_part(index)
+        if all(scale < 0 for _, scale in terms(index - fixed)) and index != fixed:
+            return f"{self.index(fixed - index)} < {self.index(fixed + 1)}"
+        return f"{self.index(index - fixed)} >= {self.index(-fixed)}" if index != fixed else f"{self.index(index)} >= 0"
 
     def _load(self, value: Scalar, condition: list[str]) -> str:
         address = f"a{value.detail.position} + ({self.index(value.index or 0)})"

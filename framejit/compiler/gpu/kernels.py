@@ -60,6 +60,8 @@ class _Writer(Function):
         stores = [store for store in self.kernel.stores if store.mode is not Mode.COLUMN_SUM]
         self._effects: list[Effect] = [*stores, *self.kernel.checks]
         self._reductions = [value for value in self.kernel.values if value.op == "reduce"]
+        # These are added up in the pass that finds their peak, which saves reading a long row once more.
+        self._online = {} if tiling.is_split else space.softmax_sums
 
     def write(self, stages: range, multiples: Sequence[bool]) -> Phase:
         is_split = self.tiling.is_split and not (self.tiling.loops and not any(self._work(stages[0])))
@@ -129,7 +131,7 @@ class _Writer(Function):
             return max(self.kernel.stages[value] for value in needs_of(effect)) == stage
 
         return (
-            [value for value in self._reductions if self.kernel.stages[value] == stage + 1],
+            [value for value in self._reductions if self.kernel.stages[self._online.get(value, value)] == stage + 1],
             [effect for effect in self._effects if is_due(effect) and not self.is_per_row(effect)],
             [store for store in self.space.column_sums if is_due(store)],
         )
@@ -146,7 +148,9 @@ class _Writer(Function):
 
     def _write_pass(self, reductions: list[Scalar], effects: list[Effect], sums: list[Store]) -> None:
         (column,), width = self.kernel.reduced, self.tiling.columns
-        wanted = [value.args[0] for value in reductions] + [v for effect in (*effects, *sums) for v in needs_of(effect)]
+        online = {value: self._online[value] for value in reductions if value in self._online}
+        wanted = [value.args[0] for value in reductions if value not in online]
+        wanted += [value for effect in (*effects, *sums) for value in needs_of(effect)]
         self.compute(value for value in self.missing(wanted) if column not in self.kernel.variables[value])
         for scan in (value for value in self.missing(wanted) if value.op == "scan"):
             carry = self._identities(scan.detail, scan.dtype, f"({self.tiling.rows}, 1)")
@@ -157,16 +161,27 @@ class _Writer(Function):
         start, step = (f"part * {width}", f"parts * {width}") if self.tiling.is_split else ("0", str(width))
         with self.loop(column, start, step):
             self.compute(wanted)
+            for value, peak in online.items():
+                self._add_exponential(totals[value], totals[peak], self.terms(peak))
             for value, total in totals.items():
-                self.line(f"{total} = {spelling.operation(value.detail, value.dtype, total, self.terms(value))}")
+                if value not in online:
+                    self.line(f"{total} = {spelling.operation(value.detail, value.dtype, total, self.terms(value))}")
             self.perform(effects)
             for store in sums:
                 self._store_column_sum(store, self._column_terms(store))
         for value, total in totals.items():
+            if value in online:
+                self.line(f"{total} *= libdevice.exp({totals[online[value]]} - {self.names[online[value]]})")
             self.define(value, self.reduced(total, value.detail, value.dtype))
             if self.tiling.is_split:
                 masks = masked(self.masks([self.space.row]))
                 self.line(f"tl.store({self._part_address(value, 'part')}, {self.names[value]}{masks})")
+
+    def _add_exponential(self, total: str, peak: str, x: str) -> None:
+        """Each lane keeps its sum relative to its own peak so far. One exponential serves whichever is the smaller."""
+        self.line(f"rise = tl.where({x} == {peak}, 0.0, {x} - {peak})")  # both may be infinite
+        self.line("smaller = libdevice.exp(tl.abs(rise) * -1.0)")
+        self.line(f"{total} = tl.where(rise > 0, {total} * smaller + 1, {total} + smaller)")
 
     def _part_address(self, value: Scalar, part: str) -> str:
         return f"{self.names[value]}_parts + ({part} * ({self.index(self.space.row.size)}) + row)"

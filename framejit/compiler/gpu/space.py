@@ -11,6 +11,7 @@ from framejit.compiler import index as indexing
 from framejit.compiler import ops
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Size, Var, hint, product, stride, var
 from framejit.compiler.ir import Kernel, Mode, Store
+from framejit.compiler.ops import Scalar
 
 _SHORTEST_TRANSPOSED_DIM = 8
 
@@ -51,10 +52,25 @@ class Space:
         return max(self.kernel.stages.values(), default=0)
 
     @cached_property
+    def softmax_sums(self) -> dict[Scalar, Scalar]:
+        """Each sum of `exp(x - peak)` where `peak` is the row's largest `x`, with that peak."""
+        found = {}
+        for total in self.kernel.values:
+            if _is_reduction(total, "add") and total.args[0].op == "exp" and total.args[0].args[0].op == "sub":
+                x, peak = total.args[0].args[0].args
+                if _is_reduction(peak, "maximum") and peak.args[0] is x:
+                    found[total] = peak
+        return found
+
+    @cached_property
     def measure(self) -> Callable[..., tuple[int, int, int]]:
         """From the kernel's sizes to the number of rows, of columns, and a bound on all its index arithmetic."""
         rows, columns = self.row.size, self.column.size if self.column else 1
         return _of_sizes(self.kernel, f"({rows}, {columns}, {_reach(self.kernel, rows, columns, rows * columns)})")
+
+
+def _is_reduction(value: Scalar, combiner: str) -> bool:
+    return value.op == "reduce" and value.detail == combiner
 
 
 def measurer(kernel: Kernel) -> Callable[..., int]:

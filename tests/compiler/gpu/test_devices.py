@@ -12,6 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 import framejit
 from framejit.backends import native
 from framejit.compiler.gpu import devices
+from framejit.shapes import CannotInfer, ShapeContext
 from framejit.support.errors import FramejitWarning
 from tests.helpers.captured import capture
 from tests.helpers.gpu import CompilingInterpreter
@@ -51,6 +52,14 @@ def test_batch_norm_takes_half_precision_beside_float32_statistics(h100):
     x, statistics = on_cuda(4, 8, 5, 5, dtype=torch.half), [on_cuda(8) for _ in range(4)]
     record = record_of(lambda *args: torch.native_batch_norm(*args, False, 0.1, 1e-5)[0], x, *statistics)
     assert record.kernels and not record.fallbacks
+
+
+def test_recurrent_layers_never_run_on_examples_of_cuda_tensors():
+    x, state, weight = on_cuda(5, 1, 4), on_cuda(1, 1, 4), on_cuda(4, 4)
+    shapes = ShapeContext()
+    x, state, weight = (shapes.tensor(tensor, number, ()) for number, tensor in enumerate((x, state, weight)))
+    with pytest.raises(CannotInfer, match="its weights' memory"):
+        shapes.run(torch.rnn_tanh, (x, state, [weight, weight], False, 1, 0.5, True, False, False), {})
 
 
 def test_a_cpu_scalar_is_passed_to_kernels_as_a_number(h100):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from framejit.testing.backend import backend_on
 from tests.helpers import captured
-from tests.helpers.gpu import CompilingInterpreter, needs_cuda
+from tests.helpers.gpu import CompilingInterpreter, RecordingInterpreter, needs_cuda
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -47,6 +47,15 @@ def test_one_graph_serves_sizes_that_need_different_tilings(check):
     later = [[torch.randn(shape)] for shape in ((300, 17), (3, 9000), (2, 70_000))]
     record = check(lambda x: (x.log_softmax(1), x.argmax(1)), torch.randn(4, 6), dynamic=True, later=later)
     assert not record.fallbacks
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_long_softmax_finds_its_peak_and_sum_in_one_pass(check, dtype):
+    x = torch.randn(6, 9001, dtype=dtype) * 20
+    x[0], x[1, :8999], x[2, 5000], x[3, 7], x[4] = -torch.inf, -torch.inf, torch.inf, torch.nan, torch.arange(9001)
+    check(lambda x: (x.softmax(1), x.log_softmax(1)), x)
+    captured.compiled(lambda x: x.log_softmax(1), x, backend=backend_on(gpu := RecordingInterpreter()))
+    assert sum(source.text.count("for start in") for source in gpu.sources) == 2  # the second writes the result
 
 
 def test_gather_scatter_and_padding(check):

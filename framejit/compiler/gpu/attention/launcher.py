@@ -76,7 +76,7 @@ def best_tiling(kernel: str, dtype: torch.dtype, width: int) -> Tiling:
     if dtype == torch.float32:
         return Tiling(64 if width <= 64 else 32, 32, 4, 2)
     if width > 128:
-        return Tiling(64, 32, 4, 2)
+        return Tiling(32 if kernel == "key_gradients" else 64, 32, 4, 2)  # that kernel has two accumulators
     return Tiling(128, 64, 8, 3) if width > 64 else Tiling(128 if kernel == "forward" else 64, 64, 4, 3)
 
 
