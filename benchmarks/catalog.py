@@ -35,7 +35,7 @@ GROUPS = {
         *("lora-bf16", "lora-fp32", "mlp-bf16", "ppo", "gnn"),
         *("gcn-sparse-mm", "moe", "recommender", "einops-attention", "muon-ema"),
     ),
-    "startup": ("import", "layers", "loop"),
+    "startup": ("import", "layers", "loop", "first-requests"),
 }
 GROUPS_WITH_COLD_RUNS = ("call", "kernel", "model", "train", "research")
 _IN_JAX = (

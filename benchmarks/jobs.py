@@ -117,6 +117,12 @@ def measure_startup(workload: str) -> Iterator[Row]:
         yield row("import framejit against import torch, s", medians["framejit"], medians["torch"])
         yield row("the same, with a function decorated, s", medians["jit"], medians["torch"])
         return
+    if workload == "first-requests":
+        with tempfile.TemporaryDirectory(prefix="framejit-benchmark-") as caches:
+            for cache in ("cold", "warm"):
+                times = _run("startup", [workload, 0], Path(caches))
+                yield row(f"three first requests, {cache}, against later ones, s", times["first"], times["compiled"])
+        return
     size = _SMALL_SIZES[workload]
     small, large = run(size), run(10 * size)
     what = f"{workload}: {10 * size} against {size}"

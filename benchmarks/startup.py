@@ -1,4 +1,4 @@
-"""Measures, in this process, the time of an import or the cost of compiling a program of a given size."""
+"""Measures, in this process, an import, compiling a program of a given size, or a server's first requests."""
 
 from __future__ import annotations
 
@@ -52,6 +52,30 @@ def compile_cost(kind: str, size: int) -> dict[str, Any]:
     return {"bytes": peak_bytes(first_call), "seconds": seconds[0]}
 
 
+def first_requests() -> dict[str, float]:
+    """Three prompts of different shapes, with 8 new tokens each: the first time, and once they are compiled."""
+    import torch
+
+    import framejit
+    from benchmarks import pretrained
+    from benchmarks.case import Setting
+
+    setting = Setting("cpu", from_configs=False)
+    model = pretrained.load("smollm2", setting)
+    prompts = [pretrained.tokens(*shape, setting) for shape in ((1, 8), (1, 20), (3, 12))]
+
+    def serve(server: Any) -> tuple[float, list[Any]]:
+        start, options = time.perf_counter(), {"do_sample": False, "min_new_tokens": 8, "max_new_tokens": 8}
+        answers = [server.generate(ids, attention_mask=torch.ones_like(ids), **options).tolist() for ids in prompts]
+        return time.perf_counter() - start, answers
+
+    jitted, (_, expected) = framejit.jit(model), serve(model)
+    (first, answers), (compiled, _) = serve(jitted), serve(jitted)
+    assert answers == expected, "the tokens differ from eager's"
+    return {"first": first, "compiled": compiled}
+
+
 if __name__ == "__main__":
     kind, size = json.loads(sys.argv[1])
-    Path(sys.argv[2]).write_text(json.dumps(import_times() if kind == "import" else compile_cost(kind, size)))
+    measure = {"import": import_times, "first-requests": first_requests}.get(kind, lambda: compile_cost(kind, size))
+    Path(sys.argv[2]).write_text(json.dumps(measure()))

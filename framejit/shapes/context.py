@@ -22,6 +22,7 @@ from framejit.shapes.examples import (
 )
 from framejit.shapes.helpers import NAMESPACE
 from framejit.shapes.inference import infer
+from framejit.shapes.repeats import Repeats
 from framejit.shapes.scope import Scope
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import leaves, tensors_in
@@ -39,6 +40,10 @@ class ShapeContext(Scope):
     """One per trace."""
 
     namespace: dict[str, Any] = NAMESPACE  # the functions that `spell` and `guards` may call
+
+    @functools.cached_property
+    def _repeats(self) -> Repeats:
+        return Repeats()
 
     def tensor(
         self,
@@ -86,11 +91,18 @@ class ShapeContext(Scope):
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
         """What a call does, under the thread's grad, inference and autocast state."""
+        key = self._repeats.key(function, args, kwargs)
+        if key is not None and (inferred := self._repeats.recall(key, self)) is not None:
+            return inferred
         try:
-            return _Observer(self).observe(function, args, kwargs)
+            inferred = _Observer(self).observe(function, args, kwargs)
         except CannotInfer as refusal:
             if not needs_static_sizes(refusal.__cause__):
                 raise
+        else:
+            if key is not None:
+                self._repeats.keep(key, (args, kwargs), inferred)
+            return inferred
         self._make_static([*args, *kwargs.values()])
         return _Observer(self).observe(function, args, kwargs)
 

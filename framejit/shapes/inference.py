@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -69,7 +70,7 @@ def infer(shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[st
             fallible = is_fallible(op, args, kwargs)
             if (result := _by_rule(shapes, call, args, fallible)) is _MISSING:
                 result = _find(shapes, call.signature, is_sized_by_data(op, args, kwargs), fallible)
-    examples = map_leaves(lambda item: _rebuild(shapes, call, item), result)
+    examples = map_leaves(functools.partial(_rebuild, shapes, call), result)
     if known.name == "_efficientzerotensor":
         mark_zero_tangent(examples)
     return examples

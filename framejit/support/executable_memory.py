@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import mmap
 import warnings
 
+from framejit.support import system
 from framejit.support.errors import FramejitWarning
 
 
 def is_allowed() -> bool:
     """Asked for each graph, since a process can give up the right at any time."""
-    with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
-        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
-        refused = ctypes.pythonapi.mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_EXEC)
-    if refused:
+    if not (allowed := system.allows_executable_memory()):
         _warn_once()
-    return not refused
+    return allowed
 
 
 @functools.cache

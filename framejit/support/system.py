@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import platform
 import stat
 import sys
 from pathlib import Path
-
-around_fork = os.register_at_fork
 
 
 def name() -> str:
@@ -32,6 +31,12 @@ def l2_cache_bytes() -> int | None:
 def fresh_pages(size: int) -> mmap.mmap:
     """They read as zeros, and take no memory until they are written."""
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
+def allows_executable_memory() -> bool:
+    with fresh_pages(mmap.PAGESIZE) as page:
+        address, size = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page))), ctypes.c_size_t(len(page))
+        return not ctypes.pythonapi.mprotect(address, size, mmap.PROT_READ | mmap.PROT_EXEC)
 
 
 def is_root() -> bool:

@@ -96,7 +96,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def pool_ender() -> int:
     """The address of the function that ends the calling thread's pool, or 0. Only GNU OpenMP has or needs one."""
     is_gnu = torch_function_address("__kmpc_fork_call") is None
-    return (is_gnu and torch_function_address("omp_pause_resource_all")) or 0
+    return (is_gnu and openmp_function_address("omp_pause_resource_all")) or 0
 
 
 def _end_thread_pool() -> None:

@@ -223,3 +223,16 @@ shapes.run(lambda x: torch.dropout(x @ x.t(), 0.5, True).softmax(1)[1:] + torch.
 print(shapes.guards(), {"sympy", "torch._dynamo"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] set()\n"
+
+
+def test_a_repeated_call_gives_a_new_tensor_and_follows_every_argument_and_mode():
+    shapes = ShapeContext()
+    x, weight = shapes.tensor(torch.ones(2, 3, dtype=torch.int32), "x"), shapes.tensor(torch.ones(3, 3), "weight")
+    first, second = (shapes.run(torch.mul, (x, 1), {}).value for _ in range(2))
+    assert storage_key(first) is not storage_key(second) and second.dtype is torch.int32
+    assert shapes.run(torch.mul, (x, 1.0), {}).value.dtype is torch.float32
+    assert all(shapes.run(torch.floor_divide, (x, x), {}).fallible for _ in range(2))
+    assert shapes.run(torch.mm, (weight, weight), {}).value.dtype is torch.float32
+    with torch.autocast("cpu"):
+        assert shapes.run(torch.mm, (weight, weight), {}).value.dtype is torch.bfloat16
+    assert shapes.run(torch.mm, (weight.requires_grad_(), weight), {}).value.grad_fn is not None
