@@ -30,6 +30,7 @@ class Graph:
     kernels: list[KernelRecord]
     fallbacks: dict[str, int]
     regions: list[tuple[str, Location]]  # each "loop" and "branch" that runs inside it
+    unrolled: dict[Location, str]  # why other long loops do not
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,7 +93,7 @@ class Findings:
 
 def _graph(record: GraphRecord) -> Graph:
     copies = dict(record.operators), record.guards(), list(record.kernels), dict(record.fallbacks)
-    return Graph(record.location, record.code.strip(), *copies, list(record.regions))
+    return Graph(record.location, record.code.strip(), *copies, list(record.regions), dict(record.unrolled))
 
 
 def _users_frames(stack: Sequence[Location]) -> tuple[Location, ...]:

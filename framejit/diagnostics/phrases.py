@@ -48,6 +48,15 @@ def recompiles(report: Findings) -> list[str]:
     return [text + f" (×{count})" * (count > 1) for text, count in counts.items()]
 
 
+def unrolled(report: Findings) -> list[str]:
+    return [*{f"{place(at)}: {reason}": None for graph in report.graphs for at, reason in graph.unrolled.items()}]
+
+
+def _regions(report: Findings, kind: str) -> str:
+    places = (at for graph in report.graphs for own, at in graph.regions if own == kind)
+    return some([*dict.fromkeys(f"{short_path(at.filename)}:{at.lineno}" for at in places)])
+
+
 def _aten_time(shares: dict[str, float]) -> str:
     largest = [f"{name} {share:.0%}" for name, share in shares.items() if share >= _LEAST_SHARE]
     return f"{sum(shares.values()):.0%} of the time in operators: {some(largest)}" if largest else ""
@@ -71,6 +80,8 @@ def summary(report: Findings) -> dict[str, str]:
     phases = ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in report.seconds_by_phase.items())
     facts = {
         "compiled": operators + f", {counted(len(report.kernels), 'kernel')}" * bool(report.kernels),
+        "rolled loops": _regions(report, "loop"),
+        "branches": _regions(report, "branch"),
         "eager lines": some([f"{short_path(at.filename)}:{at.lineno}" for at in report.eager_lines]),
         "left to ATen": some([name + f" ×{count}" * (count > 1) for name, count in report.fallbacks.most_common()]),
         "time in ATen": _aten_time(report.aten_shares),

@@ -17,6 +17,7 @@ def render(report: Findings) -> Text:
     sections = [
         [Text.assemble((report.name, "bold"), f": {phrases.headline(report)}")],
         *map(_cause, report.breaks),
+        _listed("loops that are not rolled", phrases.unrolled(report)),
         _listed("recompiled", phrases.recompiles(report)),
         _listed("internal errors, after which CPython took over", report.internal_errors),
         [Text.assemble((caption.ljust(width + 2), "dim"), text) for caption, text in facts.items()],

@@ -48,7 +48,8 @@ def compile_segment(
     guards: list[Guard] = []
     graph_record = None
     if graph.operator_count:
-        graph_record = GraphRecord(record, location, operators=graph.operators, regions=graph.regions.located())
+        graph_record = GraphRecord(record, location, operators=graph.operators, regions=graph.regions.kept)
+        graph_record.unrolled = graph.regions.refused_loops()
         recovery, lines = _compile_graph(segment, backend, graph_record, guards, on_failure)
     result = segment.results[0] if pause is None else f"{code.constant(pause)}([{', '.join(segment.results)}])"
     with record.phase("guards"):

@@ -145,6 +145,7 @@ class GraphRecord:
     code: str = ""
     operators: Counter[Location] = field(default_factory=Counter)  # tensor operators by source line
     regions: list[tuple[str, Location]] = field(default_factory=list)  # each "loop" and "branch" that is inside it
+    unrolled: dict[Location, str] = field(default_factory=dict)  # why each of the other long loops so far is not
     guards: Callable[[], list[str]] = list  # there can be thousands, so they are put into words on demand
     kernels: list[KernelRecord] = field(default_factory=list)
     fallbacks: Counter[str] = field(default_factory=Counter)

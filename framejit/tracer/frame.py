@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from framejit.guards.sources import Item
 from framejit.support import original_builtins
 from framejit.support.records import Location
 from framejit.tracer.decoder import Instruction, Listing
@@ -11,7 +12,20 @@ from framejit.variables import ABSENT, NONE, NULL, DictValue, Object, Value
 
 globals()["__builtins__"] = original_builtins.BUILTINS  # positions are also used between segments
 
-PENDING = "the pending value"  # the name of a stack slot, until it is stored in a variable
+_PENDING = "the result on line "
+
+
+def pending_name(line: int) -> str:
+    """The name of a stack slot, until it is stored in a variable."""
+    return f"{_PENDING}{line}"
+
+
+def is_pending(value: Value) -> bool:
+    """Whether it is named after a stack slot, or a part of one."""
+    source = value.source
+    while isinstance(source, Item) and source.label is None:
+        source = source.base
+    return source is not None and (source.label or "").startswith(_PENDING)
 
 
 class FramePosition(NamedTuple):

@@ -15,7 +15,7 @@ from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import imports, mappings, sets, storage, text
 from framejit.tracer.decoder import Instruction
-from framejit.tracer.frame import PENDING, Frame, GeneratorValue
+from framejit.tracer.frame import Frame, GeneratorValue, is_pending
 from framejit.tracer.interpreter import Leave, opcode
 from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, late_reads, operators
@@ -116,7 +116,7 @@ def _release(tx: Tracer, value: Value) -> None:
 def _store_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
     value = frame.stack.pop()
     _release(tx, frame.variables.get(instruction.arg, ABSENT))
-    if value.source is not None and value.source.label == PENDING and not tx.nesting:
+    if value.source is not None and not tx.nesting and is_pending(value):
         value.source.label = instruction.arg
     frame.variables[instruction.arg] = ABSENT if value is NULL else value
 

@@ -22,7 +22,7 @@ from framejit.tracer import breaks, commit, constants, interpreter, rules  # noq
 from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
 from framejit.tracer.decoder import Listing
 from framejit.tracer.exits import Spot
-from framejit.tracer.frame import PENDING, Frame, FramePosition, Position
+from framejit.tracer.frame import Frame, FramePosition, Position, pending_name
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.policy import History, Policy
 from framejit.tracer.protocols import iteration
@@ -161,7 +161,7 @@ def _frames(position: Position, slots: Sequence[Any]) -> list[Frame]:
         function = take(listing.code.co_name)
         names = listing.local_names[: listing.parameter_count] if offset == 0 else listing.local_names
         frame = Frame(function, listing, {name: take(name) for name in names})
-        frame.stack = [NULL if null else take(PENDING) for null in nulls]
+        frame.stack = [NULL if null else take(pending_name(listing.instructions[offset].line)) for null in nulls]
         frame.offset, frame.next_offset = offset, offset + 1
         frames.append(frame)
     frames[-1].next_offset -= 1

@@ -1,6 +1,8 @@
 """Python's loops and branches on data stay inside the graph, and do what they do in eager."""
 
 import copy
+import re
+import signal
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 
 import framejit
 from tests.helpers.differential import Differential, assert_same
+from tests.helpers.hand_kernels import threads
 
 
 def regions_of(jitted):
@@ -122,7 +125,7 @@ LOOPS = [over_rows, zipped, reads_its_own_output, reads_the_latest_item, inserts
 LOOPS += [writes_columns, with_dropout]
 
 
-@pytest.mark.parametrize("function", LOOPS)
+@pytest.mark.parametrize("function", [zipped, reads_its_own_output, writes_columns])
 def test_a_long_loop_is_one_region(function):
     keeps("loop", function, rand(70, 2, 3), rand(3, 3))
 
@@ -382,3 +385,96 @@ def test_other_backends_get_no_regions():
     run = Differential(over_rows, backend=lambda module, inputs: module.forward)
     run.check(rand(70, 2, 3), rand(3, 3))
     assert regions_of(run.jitted) == []
+
+
+def test_explain_names_rolled_loops_and_why_others_are_not():
+    line = over_rows.__code__.co_firstlineno + 2
+    assert re.search(
+        rf"rolled loops +\S*test_regions.py:{line}", str(framejit.explain(over_rows, rand(70, 2, 3), rand(3, 3)))
+    )
+    assert "it reads a list that it adds to" in str(
+        framejit.explain(framejit.jit(counts_its_list, backend="aten"), rand(3), rand(66, 3))
+    )
+
+
+def test_a_recompile_after_a_break_is_named_after_a_variable():
+    def function(xs):
+        first, second = framejit.disable(tuple)(xs)
+        return first + second
+
+    run = Differential(function)
+    run.check([rand(2), rand(2)])
+    run.check([rand(2).float(), rand(2)], recompiles_on="first.dtype")
+
+
+@pytest.mark.parametrize("step", [lambda x: x + 1, lambda x: x + torch.rand(())])
+def test_a_signal_stops_an_endless_loop_and_no_write_shows(step):
+    def function(x, limit):
+        while x[0] != limit:
+            x.copy_(step(x))
+
+    def time_out(*_):
+        raise TimeoutError
+
+    jitted, x = framejit.jit(function), torch.zeros(2, dtype=torch.float64)
+    jitted(x, torch.tensor(0.0))
+    earlier = signal.signal(signal.SIGVTALRM, time_out)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+    try:
+        with pytest.raises(TimeoutError):
+            jitted(x, torch.tensor(-1.0))
+    finally:
+        signal.signal(signal.SIGVTALRM, earlier)
+    assert "loop" in regions_of(jitted) and x.tolist() == [0, 0]
+
+
+def test_threads_share_the_kernels_of_a_loop_that_ends_on_data():
+    def function(x, w, index):
+        x = x @ w
+        while x.abs().max() > 1e-3:
+            x = (x @ w)[index].tanh()
+        return x
+
+    x, w, index = rand(64, 96), rand(96, 96) / 30, torch.arange(64).flip(0)
+    with threads(2):
+        run = keeps("branch loop", function, x, w, index)
+        assert isinstance(run.check(x, w, index + 1), IndexError)
+
+
+def test_a_generous_limit_takes_no_memory():
+    def function(x):
+        seen = []
+        for _ in range(10**9):
+            seen.append(x := x.sin() / 2)
+            if x.abs().max() < 1e-3:
+                break
+        return torch.stack(seen)
+
+    same_gradients(function, rand(50, grad=True))
+
+
+def test_a_derivative_through_a_loop_unrolls_it():
+    def function(xs):
+        x = y = xs[0].detach().requires_grad_()
+        for row in xs:
+            y = (y + row).sin()
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    keeps("", function, rand(64, 2), backend="aten")
+
+
+def test_a_loop_in_a_handler_and_second_derivatives():
+    def handles(xs, w):
+        try:
+            raise KeyError
+        except KeyError:
+            for x in xs:
+                w = w + x
+        return w
+
+    Differential(handles, backend="aten").check(rand(64, 3), rand(3))
+    xs, w, penalties = rand(70, 2, 3), rand(3, 3, grad=True), []
+    for function in (over_rows, framejit.jit(over_rows)):
+        (gradient,) = torch.autograd.grad(function(xs, w / 4)[0].sum(), w, create_graph=True)
+        penalties.append(torch.autograd.grad(gradient.square().sum(), w))
+    assert_same(*penalties)

@@ -21,6 +21,8 @@ from framejit.support.higher_order import Subgraph
 
 aten = torch.ops.aten
 
+_MOST_RESERVED_BYTES = 16 << 20
+
 
 def record_loop(
     recorder: Recorder,
@@ -139,7 +141,7 @@ class _Loop:
     def _add_forward(self) -> list[TapeValue]:
         collected, saved = self._values[len(self._places) :], self._choose_saved()
         must_count = self._flag is not None and bool(collected or self._whole)
-        if must_count and self._trips is None:
+        if must_count and (self._trips is None or self._would_waste_memory([*collected, *saved])):
             self._count_first()
         states = self._states()
         positions = [*range(len(self._places)), *map(states.stack, collected)]
@@ -151,8 +153,13 @@ class _Loop:
         self._stacks = {value: states.last[position] for value, position in kept.items()}
         return [states.last[position] for position in positions]
 
+    def _would_waste_memory(self, rows: Sequence[TapeValue]) -> bool:
+        """Whether stacks for as many trips as it may make are too large to have in reserve."""
+        size = sum(layouts.estimate_bytes((self._trips, *row.example.shape), row.example.dtype) for row in rows)
+        return size > _MOST_RESERVED_BYTES and not ways.draws_or_calls_out(self._run.stretch.effects)
+
     def _count_first(self) -> None:
-        """With no limit on the trips, the loop runs once just to tell how many rows its stacks need."""
+        """The loop runs once just to tell how many rows its stacks need."""
         if ways.draws_or_calls_out(self._run.stretch.effects):
             raise Unrecordable("a loop of unknown length draws random numbers and keeps something of each trip")
         self._trips = self.made = self._add_counting(self._states())
@@ -268,10 +275,10 @@ class _Loop:
         return states.add(first or zeros, state, with_rows_added_in_place(tape, passed_on) if passed_on else zeros)
 
 
-def _is(item: Any) -> bool:
+def _is_tensor(item: Any) -> bool:
     return isinstance(item, torch.Tensor)
 
 
 def _is_arithmetic(value: TapeValue) -> bool:
     is_number = isinstance(value.example, (torch.SymInt, torch.SymFloat, torch.SymBool))
-    return is_number and not value.effect and not any(_is(operand.example) for operand in value.operands)
+    return is_number and not value.effect and not any(_is_tensor(operand.example) for operand in value.operands)

@@ -87,7 +87,7 @@ static int run_launches(Frame *frame, int first, int count, const int32_t *code,
     Program *program = frame->program;
     Run run = {program->launches + first, count, frame->slots, program->arguments, frame->modes};
     run.first = first, run.next = code, run.end = code ? code + length : NULL, run.slot_count = program->slot_count;
-    if (plan(&run, 1) >= PARALLEL_WORK) {
+    if (plan(&run, 1) >= (code ? 2 : 1) * PARALLEL_WORK) { /* a loop pays for its barriers on every trip */
         int threads = thread_count();
         if (threads < 0)
             return -1;

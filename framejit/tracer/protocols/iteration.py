@@ -5,12 +5,13 @@ from __future__ import annotations
 import types
 from collections.abc import Iterator
 
+from framejit.guards.sources import Slot
 from framejit.polyfills import protocols as polyfills
 from framejit.support.type_facts import C_METHODS
 from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
-from framejit.tracer.frame import PENDING, Frame, GeneratorValue
+from framejit.tracer.frame import Frame, GeneratorValue, is_pending
 from framejit.tracer.handlers import handles
 from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import attributes, calls, exceptions
@@ -52,7 +53,7 @@ def call_next(tx: Tracer, iterator: Value) -> Value:
     if method is ABSENT:
         raise constants.raised(tx, TypeError, f"'{iterator.type.__name__}' object is not an iterator")
     if method.type in C_METHODS:
-        if iterator.source is not None and iterator.source.label == PENDING:
+        if isinstance(iterator.source, Slot) and is_pending(iterator):
             # An earlier segment had to leave it to CPython, for a reason that has been reported.
             is_over_data = iterator.type.__name__.endswith("iterator")
             raise breaks.Cut(tx.step, runs_instruction=True, enters=not is_over_data)

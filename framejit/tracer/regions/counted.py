@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from framejit.polyfills import scans
+from framejit.shapes import SMALL_INT
 from framejit.tracer import constants, scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
@@ -109,7 +110,7 @@ def _is_worth_rolling(tx: Tracer, site: Site, count: Value) -> bool:
     is_forced = variety > 2 or site in tx.policy.wanted_loops
     if tx.history.unrolls_more and not is_forced:
         return False  # past the tracer's own limit, the loop comes to be wanted
-    return bool(trips >= (2 if is_forced else _TRIPS_IF_CHANGING if variety > 1 else LONG_TRIPS))
+    return bool(trips >= (2 if is_forced else _TRIPS_IF_CHANGING if variety > 1 else LONG_TRIPS) and trips < SMALL_INT)
 
 
 def _counted(tx: Tracer, kind: type, site: Site | None, items: Items | None) -> Counted | None:

@@ -50,6 +50,9 @@ class Flow:
     def _next(self, offset: int) -> list[int]:
         return [following for following in self._all_next[offset] if following in self.offsets]
 
+    def is_loop(self, head: int) -> bool:
+        return head in self._bodies
+
     def loop_around(self, offset: int, outside: int | None = None) -> int | None:
         """The innermost loop that holds an instruction, but for the loop `outside`."""
         heads = [head for head, body in self._bodies.items() if offset in body and head != outside]

@@ -39,7 +39,7 @@ class Ledger:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.depth = 0
-        self.kept: list[tuple[str, Site]] = []  # the kind and site of each region in the graph
+        self.kept: list[tuple[str, Location]] = []  # the kind and line of each region in the graph
         self.exploring: list[tuple[Frame, Collection[int]]] = []  # each frame that runs until one of some offsets
         self.pending: Ways | None = None  # the frame has stopped at several of those
         self.stand_ins: dict[Hashable, Site] = {}  # the storages of carried tensors, inside their loops
@@ -50,8 +50,9 @@ class Ledger:
     def is_in_use(self) -> bool:
         return bool(self.kept or self.depth)
 
-    def located(self) -> list[tuple[str, Location]]:
-        return [(kind, FramePosition(*site, ()).location) for kind, site in self.kept]
+    def refused_loops(self) -> dict[Location, str]:
+        places = {FramePosition(*site, ()): reason for site, reason in self._policy.refused_regions.items()}
+        return {place.location: reason for place, reason in places.items() if place.instruction.op.endswith("_ITER")}
 
     def refuse(self, site: Site, reason: str) -> breaks.Retrace:
         """From now on the site is traced as it is without regions."""

@@ -14,7 +14,8 @@ from torch.fx import Node
 from framejit.shapes import Inferred, storage_key
 from framejit.support.strides import has_no_gaps
 from framejit.tracer import breaks, constants, interpreter
-from framejit.tracer.frame import Frame
+from framejit.tracer.frame import Frame, FramePosition
+from framejit.tracer.origins import is_users
 from framejit.tracer.regions import places
 from framejit.tracer.regions.flow import flow_of
 from framejit.tracer.regions.ledger import Site, Unfit, Ways
@@ -174,7 +175,8 @@ def add_region(
     inferred = Inferred(tuple(examples), written=tuple(node.meta["example_value"] for node in written))
     node = graph.add_operator(target, args, {}, inferred)
     graph.needs_transaction = True  # so a backend that cannot hold the region asks for a trace without any
-    graph.regions.kept.append((target.__name__, site))
+    place = FramePosition(*site, ()).location
+    graph.regions.kept.append((target.__name__, place if is_users(place.filename) else node.meta["location"]))
     return [graph.tensor(x, graph.add_node(operator.getitem, (node, at), {}, x)) for at, x in enumerate(examples)]
 
 

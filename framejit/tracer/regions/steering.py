@@ -28,8 +28,8 @@ def next_item(tx: Tracer, frame: Frame, iterator: Counted) -> Value | None:
     """FOR_ITER. After the first trip, or the first few, the rest of the loop is one region."""
     head = frame.offset
     with scopes.attempt(tx, iterator.site):
-        if not may_hold_regions(tx, frame):
-            raise Unfit("it is in a generator")
+        if not (may_hold_regions(tx, frame) and flow_of(frame.listing).is_loop(head)):
+            raise Unfit("it is in a generator or an exception handler, or never makes a second trip")
         if iterator.position and tx.graph.operator_count - iterator.first_operators <= len(iterator.items.tensors):
             raise Unfit("it has no tensor operators")
         if not _has_more(tx, iterator):

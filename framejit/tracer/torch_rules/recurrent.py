@@ -37,8 +37,9 @@ def _recurrent(function: Any, tx: Tracer, /, *args: Value) -> Value | None:
     results = tuple(fresh_example(tx, result, needs_gradients) for result in _results(tx, call))
     is_random = bool(call.dropout) and len(call.layers) > 1
     inferred = Inferred(results, fallible=call.batch_sizes is not None, random=is_random, heavy=True)
-    graph.regions.kept.append(("loop", (tx.frame.listing, tx.frame.offset)))
-    return operators.add_call(tx, function, args, {}, inferred)
+    result = operators.add_call(tx, function, args, {}, inferred)
+    graph.regions.kept.append(("loop", next(reversed(graph.scope.graph.nodes)).meta["location"]))
+    return result
 
 
 def _results(tx: Tracer, call: Recurrence) -> list[torch.Tensor]:
