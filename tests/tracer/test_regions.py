@@ -121,8 +121,15 @@ def with_dropout(xs, w):
     return h
 
 
+def discounts(xs, w):
+    total, discount = xs[0] * 0, 1.0
+    for x in xs:
+        total, discount = total + discount * (x @ w) / (1 + x.abs().max().item()), discount * 0.9
+    return total
+
+
 LOOPS = [over_rows, zipped, reads_its_own_output, reads_the_latest_item, inserts, layered, comprehension]
-LOOPS += [writes_columns, with_dropout]
+LOOPS += [writes_columns, with_dropout, discounts]
 
 
 @pytest.mark.parametrize("function", [zipped, reads_its_own_output, writes_columns])
@@ -321,6 +328,15 @@ def appends_one_tensor(x, xs):
     return torch.stack(outs)
 
 
+def writes_before_stacking(x, xs):
+    outs = []
+    for row in xs:
+        outs.append(row)
+        x = x + row
+    xs += 1
+    return torch.stack(outs)
+
+
 def counts_its_list(x, xs):
     outs = []
     for row in xs:
@@ -351,6 +367,7 @@ def outgrows_64_bits(x, xs):
         keeps_the_last_row,
         returns_the_list,
         appends_one_tensor,
+        writes_before_stacking,
         counts_its_list,
         advances_another_iterator,
         outgrows_64_bits,

@@ -14,9 +14,10 @@ from framejit.aten.autograd.partition import choose_saved
 from framejit.aten.record import layouts
 from framejit.aten.record.graphs import RecordedRegion
 from framejit.aten.record.recorder import Recorder
-from framejit.aten.record.values import TapeValue, Unrecordable
+from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
 from framejit.aten.regions.stacks import States, Sums, with_rows_added_in_place
 from framejit.aten.regions.ways import Run, Stretch
+from framejit.shapes.contract import Symbolic
 from framejit.support.higher_order import Subgraph
 
 aten = torch.ops.aten
@@ -223,20 +224,21 @@ class _Loop:
             found |= new
 
     def _choose_saved(self) -> list[TapeValue]:
+        """No number is saved. The backward computes it again, from the counter or from the tensors that gave it."""
         if self._whole is None:
             return []
         forward = set(self._tape.values[: self._whole.stretch.start])
         backward = [value for value in ways.needed_of(self._origin, self._whole.roots) if value not in forward]
-        numbers = {self._counter}  # and what follows from it alone
-        for value in self._run.stretch.values:
-            if _is_arithmetic(value) and all(x in numbers or x not in self._varying for x in value.operands):
-                numbers.add(value)
+        numbers = {value for value in self._varying if isinstance(value.example, Symbolic)}
         free = numbers | (forward - self._varying)
         is_fused = self._recorder.consumer.generates_code or (lambda op: True)
-        saved = choose_saved([*backward, *forward.intersection(self._whole.roots)], forward, free, (), is_fused) - free
-        if not all(isinstance(value.example, torch.Tensor) for value in saved):
-            raise Unrecordable("the backward of a loop needs a number that depends on data")
-        return sorted(saved, key=lambda value: value.position)
+        needed = [*backward, *forward.intersection(self._whole.roots)]
+        while True:
+            saved = choose_saved(needed, forward, free, (), is_fused)
+            behind = ancestry(saved & numbers, forward - numbers)
+            if not (sources := {value for value in behind if value not in free}.difference(needed)):
+                return sorted(saved - free, key=lambda value: value.position)
+            needed += sources
 
     def _backward(self, given: dict[int, torch.Tensor]) -> list[TapeValue | None]:
         recorder, whole = self._recorder, self._whole
@@ -273,12 +275,3 @@ class _Loop:
         tape = self._tape
         zeros = tape.full(tape.shapes.fresh_like(state.example), 0)
         return states.add(first or zeros, state, with_rows_added_in_place(tape, passed_on) if passed_on else zeros)
-
-
-def _is_tensor(item: Any) -> bool:
-    return isinstance(item, torch.Tensor)
-
-
-def _is_arithmetic(value: TapeValue) -> bool:
-    is_number = isinstance(value.example, (torch.SymInt, torch.SymFloat, torch.SymBool))
-    return is_number and not value.effect and not any(_is_tensor(operand.example) for operand in value.operands)

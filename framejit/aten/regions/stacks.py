@@ -47,6 +47,8 @@ class States:
     def stack(self, value: TapeValue, is_contiguous: bool = True) -> int:
         """A state with a row for the value on each trip. A row is contiguous, or else laid out like the value."""
         tape, row = self.tape, value.example
+        if not isinstance(row, torch.Tensor):
+            raise Unrecordable("the backward of a loop needs something of each trip that is no tensor")
         order = tuple(range(row.dim()) if is_contiguous else layouts.dimension_order(row))
         if (value, order) not in self._stacks:
             if not self.is_steady(row.shape):

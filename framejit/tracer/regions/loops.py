@@ -7,13 +7,15 @@ a constant follows from the counter, and a list that gains a tensor becomes a st
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from framejit.shapes import storage_key
 from framejit.support import higher_order
+from framejit.support.nested import tensors_in
 from framejit.tracer import scalars
 from framejit.tracer.frame import Frame
 from framejit.tracer.regions import places, rows, scopes
@@ -88,7 +90,8 @@ class Roller:
         tx, graph, frame = self._tx, self._tx.graph, self._frame
         example = graph.shapes.counter(None if self._trips is None else graph.number_example(self._trips))
         graph.integers.note_size(example)
-        self._counter = graph.number(example, node=scope.placeholder("trip", example))
+        self._counter_node = scope.placeholder("trip", example)
+        self._counter = graph.number(example, node=self._counter_node)
         self._inputs = [new_input(tx, self._example_for(self._firsts[path])) for path in self._carried]
         self._flag_inputs = [new_input(tx, self._example_for(TRUE)) for _ in self._flags]
         graph.regions.stand_ins.update(dict.fromkeys((storage_key(graph.example(x)) for x in self._inputs), self._site))
@@ -219,8 +222,8 @@ class Roller:
         tx, graph = self._tx, self._tx.graph
         captured = list(scope.captured)
         written = scopes.written_positions([scope], captured)
-        sources = self._sources(scope, {x for at in written for x in graph.regions.storages(_example(captured[at]))})
-        self._require_gain(scope)
+        sources = self._sources(scope, [captured[at] for at in written])
+        self._require_gain()
         firsts = [self._firsts[path] for path in self._carried] + [self._first_ways.get(x, FALSE) for x in self._flags]
         carried = [graph.argument(scopes.as_tensor(tx, value)) for value in firsts]
         must_count = bool(self._exits and self._steps)
@@ -255,47 +258,36 @@ class Roller:
         stack = self._tx.graph.shapes.empty_strided(sizes, _contiguous_strides(sizes), row.dtype, row.device)
         return scopes.stand_in(self._tx, fresh_example(self._tx, stack, row.requires_grad))
 
-    def _require_gain(self, scope: Scope) -> None:
+    def _require_gain(self) -> None:
         """Trips that only repeat arithmetic on the same tensors fuse with each other when they are unrolled."""
-        is_fixed = isinstance(self._trips, Constant) and not self._exits
-        if not is_fixed or self._site in self._tx.policy.wanted_loops or self._trips.value >= _FUSES_ACROSS_TRIPS:  # type: ignore[union-attr]
-            return
-        if not self._rows and not self._counter.node.users:  # type: ignore[attr-defined]
-            raise Unfit(SHORT)
+        is_short = isinstance(self._trips, Constant) and self._trips.value < _FUSES_ACROSS_TRIPS
+        is_needed = self._exits or self._site in self._tx.policy.wanted_loops
+        if is_short and not (is_needed or self._rows or self._counter_node.users):
+            raise Unfit("it is short, and its trips fuse with each other")
 
-    def _sources(self, scope: Scope, written: set[Hashable]) -> list[set[Hashable]]:
+    def _sources(self, scope: Scope, written: Iterable[Node]) -> list[set[Hashable]]:
         """For each carried value and each row: the storages that it may show in eager."""
         graph = self._tx.graph
 
-        def storages(value: Value) -> set[Hashable]:
-            return graph.regions.storages(graph.example(value)) if isinstance(value, TensorValue) else set()
+        def storages(examples: Iterable[Any]) -> set[Hashable]:
+            return {storage for tensor in tensors_in([*examples]) for storage in graph.regions.storages(tensor)}
 
-        stand_ins = {storage_key(graph.example(tensor)) for tensor in self._inputs}
-        firsts = [storages(self._firsts[path]) for path in self._carried]
-        found = [*map(storages, (*self._following, *self._rows.values()))]
-        in_body = {storage for tensor in scope.written for storage in graph.regions.storages(tensor)}
-        if stand_ins & in_body or written & set().union(*firsts, *found):
+        def of_values(*values: Value) -> set[Hashable]:
+            return storages(graph.example(value) for value in values if isinstance(value, TensorValue))
+
+        firsts = [of_values(self._firsts[path]) for path in self._carried]
+        found = [*map(of_values, (*self._following, *self._rows.values()))]
+        stand_ins, changed = of_values(*self._inputs), storages(scope.written)
+        if stand_ins & changed or storages(map(_example, written)) & set().union(*firsts, *found):
             raise Unfit("it writes to a tensor that it also passes from trip to trip")
-        shown = (
-            {storage for tensor in self._iterator.items.tensors for storage in storages(tensor)}
-            if self._iterator
-            else set()
-        )
-        if shown & in_body and graph.modes.grad and any(x.requires_grad for x in scope.written):
-            raise Unfit("it writes to rows that need gradients")
-        outer = {
-            x
-            for node in scope.captured
-            if isinstance(_example(node), torch.Tensor)
-            for x in graph.regions.storages(_example(node))
-        }
-        passed_on = set().union(*firsts, *(own & outer for own in found))
+        is_row_written = self._iterator is not None and changed & of_values(*self._iterator.items.tensors)
+        if is_row_written and graph.modes.grad and any(tensor.requires_grad for tensor in scope.written):
+            raise Unfit("it writes to rows that need gradients")  # eager refuses that of `unbind`'s
+        passed_on = set().union(*firsts, set().union(*found) & storages(map(_example, scope.captured)))
         found = [own | passed_on if own & stand_ins else own for own in found]
-        return (
-            [own | first for own, first in zip(found, firsts, strict=False)] + found[len(firsts) :]
-            if self._may_be_empty
-            else found
-        )
+        for own, first in zip(found, firsts if self._may_be_empty else (), strict=False):
+            own |= first
+        return found
 
     @property
     def _may_be_empty(self) -> bool:
@@ -317,15 +309,10 @@ class Roller:
         for changed in (*self._changed, *self._lists):
             if isinstance(changed, Object):
                 tx.write_to(changed)
-        scopes.note_twins(
-            tx, self._site, dict(zip(carried, sources, strict=False)), set().union(*sources[len(carried) :])
-        )
+        scopes.note_twins(tx, self._site, dict(zip([*carried, *stacks], sources, strict=True)))
 
 
-SHORT = "it is short, and its trips fuse with each other"
-
-
-def _example(node: torch.fx.Node) -> Any:
+def _example(node: Node) -> Any:
     return node.meta["example_value"]
 
 

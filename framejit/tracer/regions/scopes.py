@@ -180,11 +180,9 @@ def add_region(
     return [graph.tensor(x, graph.add_node(operator.getitem, (node, at), {}, x)) for at, x in enumerate(examples)]
 
 
-def note_twins(
-    tx: Tracer, site: Site, results: dict[TensorValue, set[Hashable]], also: Collection[Hashable] = ()
-) -> None:
+def note_twins(tx: Tracer, site: Site, results: dict[TensorValue, set[Hashable]]) -> None:
     """Each result may show some storages in eager. Those count that anything else can still show."""
-    uses = Counter(storage for storages in (*results.values(), also) for storage in storages)
+    uses = Counter(storage for storages in results.values() for storage in storages)
     in_use = places.storages_in_use(tx, results) if uses else None
     for tensor, storages in results.items():
         shared = {storage for storage in storages if uses[storage] > 1 or in_use is None or storage in in_use}
