@@ -41,7 +41,8 @@ def read_recurrence(function: Any, args: Sequence[Any]) -> Recurrence | None:
     if len(args) != 9 or torch.is_autocast_enabled("cpu"):
         return None
     is_packed = not isinstance(args[2], (list, tuple)) or isinstance(args[3], (list, tuple))
-    data, batch_sizes, states, flat, *options = (*args, False) if is_packed else (args[0], None, *args[1:])
+    given: Sequence[Any] = (*args, False) if is_packed else (args[0], None, *args[1:])
+    data, batch_sizes, states, flat, *options = given
     states = states if function is torch.lstm else [states]
     if not all(isinstance(x, (list, tuple)) for x in (states, flat)) or len(states) != 1 + (function is torch.lstm):
         return None
