@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from framejit.operators.facts import Arguments, Cost, Facts
+from framejit.operators.facts import Arguments, Condition, Cost, Facts
 from framejit.support.nested import tensors_in
 
 aten = torch.ops.aten
@@ -45,7 +45,7 @@ def _is_from_data(size: Any) -> bool:
 
 _TOTAL = Facts(fails=False)
 _ON_DEVICE = Facts(fails=False, capturable=True)
-_ELEMENTWISE = Facts(fails=False, capturable=True, cost=Cost.ELEMENTWISE)
+_ELEMENTWISE = Facts(fails=False, capturable=True, same_on_gpu=True, cost=Cost.ELEMENTWISE)
 _HEAVY = Facts(fails=False, cost=Cost.HEAVY)
 _CHECKED = Facts()
 
@@ -377,6 +377,17 @@ _record("_foreach_addcdiv _foreach_addcmul", _TOTAL, fails=_is_tensor("scalars")
 _record("_assert_tensor_metadata _local_scalar_dense is_same_size", _TOTAL)
 _record("_has_same_storage_numel _lazy_clone _pin_memory is_pinned is_set_to set", _CHECKED, about_memory=True)
 _record("_print from_file record_stream", _CHECKED, irreversible=True)
+
+
+# Beside the elementwise operators, these have one rule for their results on every device.
+
+
+def _is_same_on_gpu(names: str, condition: Condition = True) -> None:
+    RECORDS.update({name: RECORDS.get(name, _CHECKED)._replace(same_on_gpu=condition) for name in names.split()})
+
+
+_is_same_on_gpu("addmm amax amin bmm cat embedding mean mm nll_loss_forward sum _log_softmax _softmax")
+_is_same_on_gpu("native_layer_norm", lambda arguments: arguments("input").dtype.itemsize > 2)  # else in float32
 
 # What holds for every operator of another namespace. A custom operator need not declare that it draws.
 CUSTOM = Facts(draws=True)

@@ -13,7 +13,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
-from framejit.operators import is_fallible, is_sized_by_data, traits
+from framejit.operators import Cost, call_meets, is_fallible, is_sized_by_data, traits
 from framejit.operators.result_sizes import RULES
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.examples import (
@@ -31,6 +31,7 @@ from framejit.shapes.signatures import Call, Signature, TensorResult, dump_resul
 from framejit.shapes.torch_messages import is_our_fault, refusing
 from framejit.support import cache
 from framejit.support.nested import map_leaves
+from framejit.torch_internals.accelerators import GPU
 from framejit.torch_internals.sym_nodes import SymNode
 from framejit.torch_internals.tensors import has_symbolic_sizes
 from framejit.torch_internals.transforms import mark_zero_tangent
@@ -38,6 +39,7 @@ from framejit.torch_internals.transforms import mark_zero_tangent
 # Past these, importing FakeTensor is likely to cost less than running the kernel.
 _MOST_PROBED_BYTES = 1 << 29
 _MOST_PROBED_ELEMENTS = 1 << 27
+_MOST_ELEMENTS_FOR_A_GPU = 1 << 24
 _MOST_REMEMBERED = 20_000
 _MISSING = object()
 
@@ -179,8 +181,24 @@ def _static_result(shapes: Scope, signature: Signature, fallible: bool) -> Any:
 
 
 def _probe(shapes: Scope, signature: Signature, fallible: bool) -> Any:
-    result = _on_zeros(shapes, signature, fallible) if _suits_kernel(signature) else _MISSING
+    result = _on_zeros(shapes, signature, fallible) if _suits_kernel(signature) else _on_cpu_instead(shapes, signature)
     return FakeProbe(shapes, signature).result() if result is _MISSING else result
+
+
+def _on_cpu_instead(shapes: Scope, signature: Signature) -> Any:
+    """For a small call on a GPU, so that a small function need not wait for FakeTensor's import."""
+    op, kwargs, tensors = signature.op, dict(signature.kwargs), tensor_arguments(signature)
+    devices, facts = {tensor.device for tensor in tensors}, traits(op).facts
+    if [device.type for device in devices] != [GPU] or kwargs.get("device") is not None:
+        return _MISSING
+    most = _MOST_ELEMENTS_FOR_A_GPU // (8 if facts.cost is Cost.HEAVY else 1)
+    if _result_elements(signature, tensors) > most or not call_meets(facts.same_on_gpu, op, signature.args, kwargs):
+        return _MISSING
+    try:
+        result = KernelProbe(shapes, signature).result()
+    except (RuntimeError, IndexError):  # the GPU may still take these arguments
+        return _MISSING
+    return map_leaves(lambda x: dataclasses.replace(x, metadata=x.metadata._replace(device=tensors[0].device)), result)
 
 
 def _on_zeros(shapes: Scope, signature: Signature, fallible: bool) -> Any:

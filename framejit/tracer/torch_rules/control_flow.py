@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from framejit.polyfills import scans
+from framejit.polyfills import attention, scans
 from framejit.support import higher_order
 from framejit.torch_internals.functions import ASSOCIATIVE_SCAN, MAP, SCAN
 from framejit.tracer import breaks, constants
@@ -19,6 +19,7 @@ from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import subgraphs
 from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.modes import AUTOCAST_DEVICES
 from framejit.tracer.torch_rules.subgraphs import call_inside, close, fresh_example, layout, tensors_of, with_tensors
 from framejit.variables import FALSE, NONE, Constant, Scalar, TensorValue, Value
 
@@ -165,9 +166,15 @@ def _flex_attention(
     if not all(isinstance(tensor, TensorValue) for tensor in (query, key, value)):
         raise breaks.SUBGRAPH("`flex_attention` comes with unusual tensors")
     q, k, v = (graph.example(tensor) for tensor in tensors_of(tx, tx.new_tuple([query, key, value])))
+    is_cast = dict(zip(AUTOCAST_DEVICES, graph.modes.autocast, strict=True)).get(q.device.type, (False,))[0]
+    if is_cast and q.dtype == k.dtype == v.dtype:
+        args_ = query, key, value, score_mod, block_mask, scale, enable_gqa
+        return calls.call(tx, tx.pin(attention.flex_attention_under_autocast), args_)
     mask_mod = NONE if block_mask is NONE else attributes.get_attribute(tx, block_mask, "mask_mod")
     if not _is_plain_attention(tx, q, k, v, block_mask, constants.unwrap(tx, enable_gqa)):
-        raise breaks.SUBGRAPH("`flex_attention` comes with autocast, or with tensors that eager may refuse")
+        raise breaks.SUBGRAPH(
+            "`flex_attention` comes with another device's autocast, or with tensors that eager may refuse"
+        )
     precision, positions = torch.promote_types(q.dtype, torch.float32), [torch.int64] * 4
     score_graph, score_captured = _trace_modifier(tx, score_mod, [precision, *positions], q.device)
     mask_graph, mask_captured = _trace_modifier(tx, mask_mod, positions, q.device)

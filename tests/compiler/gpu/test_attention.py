@@ -5,8 +5,10 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 
+import framejit
 from framejit.compiler.gpu import contract, toolchain
 from framejit.compiler.gpu.attention import launcher, lowering
 from framejit.compiler.lowering.context import Unsupported
@@ -149,6 +151,21 @@ def test_the_nodes_run_through_aten_if_the_template_refuses(check, monkeypatch):
 
     monkeypatch.setattr(lowering, "_run", refuse)
     check(score_mod, causal, operands(20, 20, group=2), [torch.rand(20, requires_grad=True)], fused=False)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_torchs_own_function_is_fused_under_autocast(device):
+    def function(query, key, value):
+        with torch.autocast(device, torch.bfloat16):
+            return flex_attention(query, key, value, lambda score, *position: score * 2, mask, enable_gqa=True)
+
+    mask = create_block_mask(causal, None, None, 20, 20, device=device)
+    inputs = [x.to(device) for x in operands(20, 20, group=2, grad=False)]
+    jitted = framejit.jit(function, backend="native" if device == "cuda" else backend_on(Interpreter()), fullgraph=True)
+    rounded = [x.bfloat16().float() for x in inputs]
+    expected = torch.nn.functional.scaled_dot_product_attention(*rounded, is_causal=True, scale=0.5, enable_gqa=True)
+    assert_close(jitted(*inputs), expected.bfloat16(), atol=0.03, rtol=0.02)
+    assert not framejit.stats(jitted).fallbacks
 
 
 def test_a_position_outside_a_captured_tensor_is_an_error():

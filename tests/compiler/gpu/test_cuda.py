@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 
 import framejit
@@ -164,6 +165,17 @@ def test_numbers_and_cpu_scalars_give_eagers_bits(dtype):
         inputs = x, torch.tensor(scale), torch.tensor(int(scale) + 3)
         assert_close(jitted(*inputs), function(*inputs), atol=0, rtol=0)
     assert (framejit.stats(jitted).graphs, framejit.stats(jitted).fallbacks) == (1, 0)
+
+
+def test_flex_attention_takes_memory_linear_in_the_length():
+    mask = create_block_mask(lambda b, h, query, key: query >= key, None, None, 16384, 16384, device="cuda")
+    jitted = framejit.jit(lambda x: flex_attention(x, x, x, block_mask=mask), fullgraph=True)
+    x = randn(1, 16, 16384, 64, dtype=torch.bfloat16, requires_grad=True)
+    torch.cuda.reset_peak_memory_stats()
+    before, result = torch.cuda.memory_allocated(), jitted(x)
+    torch.autograd.grad(result, x, x)
+    assert torch.cuda.max_memory_allocated() - before < 10 * x.nbytes
+    assert_close(result, F.scaled_dot_product_attention(x, x, x, is_causal=True), atol=0.05, rtol=0.02)
 
 
 def test_a_jitted_call_can_be_part_of_the_users_own_cuda_graph():

@@ -12,7 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 import framejit
 from framejit.backends import native
 from framejit.compiler.gpu import devices
-from framejit.shapes import CannotInfer, ShapeContext
+from framejit.shapes import CannotInfer, ShapeContext, inference
 from framejit.support.errors import FramejitWarning
 from tests.helpers.captured import capture
 from tests.helpers.gpu import CompilingInterpreter
@@ -52,6 +52,15 @@ def test_batch_norm_takes_half_precision_beside_float32_statistics(h100):
     x, statistics = on_cuda(4, 8, 5, 5, dtype=torch.half), [on_cuda(8) for _ in range(4)]
     record = record_of(lambda *args: torch.native_batch_norm(*args, False, 0.1, 1e-5)[0], x, *statistics)
     assert record.kernels and not record.fallbacks
+
+
+def test_small_calls_of_common_operators_are_inferred_without_fake_tensors(h100, monkeypatch):
+    def function(x, weight):
+        return F.layer_norm(F.gelu(x @ weight), (23,)).log_softmax(1).sum(0)
+
+    inputs = on_cuda(7, 19), on_cuda(19, 23)
+    monkeypatch.setattr(inference, "FakeProbe", None)
+    assert list(record_of(function, *inputs).fallbacks) == ["aten.mm.default"] and h100.sources
 
 
 def test_recurrent_layers_never_run_on_examples_of_cuda_tensors():

@@ -5,7 +5,8 @@ import functools
 import pytest
 import torch
 
-from framejit.compiler.gpu import devices, self_test, tiling
+from framejit.compiler.gpu import devices, self_test, tiling, toolchain
+from framejit.compiler.gpu.launcher import Launcher
 from framejit.compiler.gpu.space import Space
 from framejit.support.errors import FramejitWarning
 from framejit.testing.interpreter import Interpreter
@@ -31,6 +32,14 @@ def test_it_has_a_kernel_of_each_tiling(processors):
         return space.column is None, space.is_transposing, bool(space.column_sums), chosen.loops, chosen.is_split
 
     assert len({kind(Space(case.kernel)) for case in self_test._cases(processors)}) == 6
+
+
+@pytest.mark.parametrize("capability", [80, 100])
+def test_each_tiling_compiles_for_the_other_generations(capability):
+    """The other tests compile for sm_90."""
+    launchers = [Launcher(case.kernel, Interpreter()) for case in self_test._cases(Interpreter.processors)]
+    sources = [source for launcher in launchers for source in launcher.sources([True, True], [])]
+    assert all(binary.cubin.startswith(b"\x7fELF") for binary in toolchain.binaries(sources, capability))
 
 
 def test_a_pass_is_remembered_for_that_kind_of_device():
