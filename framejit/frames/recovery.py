@@ -17,7 +17,7 @@ import torch
 
 from framejit.frames.replay import Judge, Landing, Replay
 from framejit.support import interrupts, settings
-from framejit.support.backend_contract import NotUndone
+from framejit.support.backend_contract import NotUndone, UnusualData
 from framejit.support.errors import FramejitError, FramejitWarning, InternalError
 from framejit.support.records import Location, Record
 from framejit.torch_internals import accelerators, autograd_state, functions
@@ -105,6 +105,8 @@ class Recovery:
 
     def _eager_succeeded(self, error: BaseException, stack: traceback.StackSummary, retire: Retire) -> None:
         """Either the code took another path because it was being compiled, or the graph is at fault."""
+        if isinstance(error, UnusualData):
+            return
         retire(self, bool(self.told_compiling))
         if not self.told_compiling:
             error.add_note("".join(["It was raised here:\n", *stack.format()]))

@@ -38,6 +38,13 @@ class NotUndone(Exception):
     """
 
 
+class UnusualData(RuntimeError):
+    """A size or number that depends on data is one that the graph was not compiled for, such as 1 under `squeeze`.
+
+    Eager may accept it, so that is no fault. The graph still serves the calls with other data.
+    """
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str

@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
+from framejit.support.backend_contract import UnusualData
 from framejit.support.nested import leaves
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
@@ -166,4 +167,4 @@ def _measure_view(op: OpOverload, position: int, sizes: list[int], strides: list
 
 def _require(condition: bool) -> None:
     if not condition:
-        raise RuntimeError("a size or number that depends on data is not what the operators around it need")
+        raise UnusualData("a size or number that depends on data is not what the operators around it need")
