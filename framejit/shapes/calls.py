@@ -20,6 +20,7 @@ from framejit.torch_internals import transforms
 from framejit.torch_internals.accelerators import GPU
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
 from framejit.torch_internals.functions import network_function
+from framejit.torch_internals.sym_nodes import branches_needlessly
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
@@ -79,7 +80,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
-            if not needs_static_sizes(error) or transforms.ARE_ACTIVE():  # its Python rules fail under that dispatcher
+            is_refused = needs_static_sizes(error) or branches_needlessly(function, error)
+            if not is_refused or transforms.ARE_ACTIVE():  # its Python rules fail under that dispatcher
                 raise
     # torch has Python versions of some composite operators whose C++ refuses symbolic sizes, or fixes them.
     with python_dispatcher():

@@ -21,3 +21,9 @@ def is_decision_on_data(error: BaseException) -> bool:
 def needs_data(error: BaseException) -> bool:
     by_operator = type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
     return by_operator or is_decision_on_data(error)
+
+
+def branches_needlessly(function: object, error: BaseException) -> bool:
+    """In torch 2.11 the C++ of these branches on sizes that depend on data, and their Python versions do not."""
+    name = getattr(function, "__name__", "").strip("_")
+    return name in ("matmul", "broadcast_tensors") and is_decision_on_data(error)
