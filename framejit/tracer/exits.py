@@ -125,7 +125,9 @@ class Exits:
             self.work_by_lines[tuple(frame.location[:2] for frame in own)] += work
             spot = Spot(tx.step + 1, tx.frames[tx.resumable_depth - 1].offset, operator_count)
             nested = tx.frames[tx.resumable_depth :]
-            self.last_in_block |= {block: spot for block in blocks_around(own) if block.frame not in nested}
+            for block in blocks_around(own):
+                if block.frame not in nested and not _is_left_unchecked(block):
+                    self.last_in_block[block] = spot
 
     def landing(self, has_written: bool) -> Lines | None:
         """Where eager spends its time, if an exception there would leave another state than one at the start."""
@@ -203,6 +205,14 @@ def _receiver(method: Value) -> type | None:
         return method.fields["__self__"].type
     real = getattr(method, "real", None)
     return type(real.__self__) if type(real) is types.MethodType else None
+
+
+def _is_left_unchecked(block: Block) -> bool:
+    """Whether a `try` body ends here, and not with a call. CPython then looks for signals only once it has left it."""
+    instructions, offset = block.frame.listing.instructions, block.frame.offset
+    if instructions[offset].op.startswith("CALL") or block.handler in handlers_at(instructions, offset + 1):
+        return False
+    return _may_catch_interrupt(block)
 
 
 def _may_catch_interrupt(block: Block) -> bool:

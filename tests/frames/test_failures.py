@@ -122,7 +122,7 @@ def test_a_signal_is_raised_where_eager_spends_its_time(kind):
 def test_a_graph_that_writes_ends_inside_the_block_that_catches_signals(fullgraph):
     def step(x, log):
         try:
-            return x.add_(1) * 2
+            return x.add_(1).mul(2)
         except TimeoutError:
             log.append("late")
 
@@ -130,6 +130,20 @@ def test_a_graph_that_writes_ends_inside_the_block_that_catches_signals(fullgrap
     with raising_on_signal(TimeoutError):
         assert fast(x, log) is None
     assert (x[0].item(), log, fast(x, log)[0], framejit.stats(fast).graphs) == (1, ["late"], 4, 1)
+
+
+def test_a_handler_never_sees_a_write_that_eager_would_not_have_done_yet():
+    def step(x, log):
+        try:
+            y = x.add_(1).sin()
+            x[0] = y[1]
+        except TimeoutError:
+            log.append(x[0].item())
+
+    log = []
+    with raising_on_signal(TimeoutError):
+        framejit.jit(step, backend=signal_in_first_graph())(X.clone(), log)
+    assert log == [1]
 
 
 def test_a_block_that_catches_only_errors_splits_no_graph():
