@@ -129,11 +129,19 @@ def _alpha_keeps_signs(infer: Infer, gradient: Any, alpha: Any, *rest: Any, **_:
     _slope_keeps_signs(infer, gradient, x, alpha, x_is_result)
 
 
+def _factor_fits(infer: Infer, base: torch.Tensor, *tensors: Any, value: Any = 1, **_: Any) -> None:
+    """One that comes from data goes unchecked: a step that can fail would keep an optimiser from writing in place."""
+    if isinstance(value, torch.SymFloat) and value.node.hint is not None and base.dtype != torch.float64:
+        torch._check(value <= torch.finfo(torch.float32).max)
+        torch._check(value >= torch.finfo(torch.float32).min)
+
+
+_record("addcdiv addcmul", _ELEMENTWISE, precondition=_factor_fits)
 _record("leaky_relu_backward", _ELEMENTWISE, precondition=_slope_keeps_signs)
 _record("elu_backward", _ELEMENTWISE, precondition=_alpha_keeps_signs)
 _record(
     """
-    abs add addcdiv addcmul angle ceil clamp clamp_max clamp_min clone complex conj_physical _conj_physical copysign
+    abs add angle ceil clamp clamp_max clamp_min clone complex conj_physical _conj_physical copysign
     deg2rad floor fmax fmin frac frexp gcd heaviside hypot lcm ldexp lerp maximum minimum mul nan_to_num neg nextafter
     polar pow rad2deg reciprocal round rsqrt rsub sgn sign signbit sqrt sub trunc where
     eq ge gt le lt ne isinf isnan isneginf isposinf logical_and logical_not logical_or logical_xor

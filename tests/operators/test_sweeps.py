@@ -50,6 +50,14 @@ def test_a_symbolic_slope_is_still_checked(activate):
         gradient(run.jitted, -0.5)
 
 
+def test_a_symbolic_factor_must_still_fit():
+    run = Differential(lambda x, factor: torch.addcmul(x, x, x, value=factor), backend="native")
+    results = [
+        run.check(torch.ones(3), factor, new_graphs=new) for factor, new in ((2.5, 1), (3.5, 1), (-4.5, 0), (1e300, 0))
+    ]
+    assert isinstance(results[-1], RuntimeError)
+
+
 @pytest.mark.parametrize("other", [torch.ones(3, 4), torch.ones(4), torch.arange(12).view(3, 4)])
 def test_whole_tensors_are_compared_in_the_graph(other):
     def compare(x, y):

@@ -28,11 +28,19 @@ _LOG_GAMMA_NEAR_TWO = {
                     -9.438458716242811e-06, 4.374374916915131e-06, -2.0449201467015115e-06, 9.578663334114758e-07,
                     -4.303558760359961e-07, 2.0304806751615227e-07, -1.3412819758517287e-07, 6.379047507619774e-08),
 }
+# Of erfinv(y) / y in float32, where w = -log(1 - y**2): in w - 2.5 up to w = 5, and beyond it in sqrt(w) - 3.
+_ERFINV_NEAR = (
+    1.50140935, 0.246640766, -0.00417734652, -0.00125375888, 0.00021831298,
+    -4.38034671e-06, -3.45477951e-06, 3.42224709e-07, 2.26059777e-08,
+)
+_ERFINV_FAR = (
+    2.83297679, 1.00167507, 0.00944574382, -0.00763913903, 0.00568267852,
+    -0.00358781577, 0.00149722251, -7.60479013e-05, -0.000319926673, 0.000129241754,
+)
 # fmt: on
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4 and so on
 _ASYMPTOTIC_FROM = {torch.float32: 5, torch.float64: 10}
 _BERNOULLI_TERMS = {torch.float32: 3, torch.float64: 8}
-_WINITZKI = 0.147  # with this constant, his closed form gives erfinv to 0.2%
 
 
 def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
@@ -114,16 +122,11 @@ def trigamma(cx: Context, order: int, given: Operand) -> Operand:
     return cx.pointwise(lambda _: where(value < 0.5, math.pi**2 / (sine * sine) - total, total))
 
 
-@elementwise("erfinv", REALS)
+@elementwise("erfinv", REALS - {torch.float64})
 def inverse_erf(y: Scalar) -> Scalar:
-    size = _absolute(y)
-    width = -log(where(size < 1, (1 - size) * (1 + size), math.nan))
-    middle = 2 / (math.pi * _WINITZKI) - width * 0.5
-    x = apply("sqrt", width / _WINITZKI / (apply("sqrt", middle * middle + width / _WINITZKI) + middle))
-    for _ in range(3 if y.dtype == torch.float64 else 1):  # Halley's steps
-        excess = where(size < 0.5, apply("erf", x) - size, (1 - size) - apply("erfc", x))
-        x -= excess / multiply_add(x, excess, exp(-(x * x)) * (2 / math.sqrt(math.pi)))
-    return apply("copysign", where(equal(size, 1), math.inf, x), y)
+    w = -log((1 - y) * (1 + y))
+    ratio = where(w < 5, _polynomial(w - 2.5, _ERFINV_NEAR), _polynomial(apply("sqrt", w) - 3, _ERFINV_FAR))
+    return y * where(equal(w, math.inf), w, ratio)
 
 
 @elementwise("special_erfcx", FLOATS)
