@@ -18,7 +18,10 @@ _NONE, _MEAN = 0, 1  # a loss's reduction
 
 def call_for_any_batch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     stand_in = _STAND_INS.get(function)
-    if stand_in is None or kwargs or not transforms.has_symbolic_batch():
+    if stand_in is None or kwargs or not (sizes := transforms.batch_sizes()):
+        return NotImplemented
+    # torch's rule for the losses also imports sympy, which takes longer than the rest of a small compile.
+    if stand_in not in (_cross_entropy, _nll_loss) and all(type(size) is int for size in sizes):
         return NotImplemented
     if args[0].dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled(args[0].device.type):
         return NotImplemented

@@ -142,9 +142,9 @@ def mark_zero_tangent(tensor: torch.Tensor) -> None:
     tensor._wrapped_number = ZERO_TANGENT  # type: ignore[attr-defined]
 
 
-def has_symbolic_batch() -> bool:
+def batch_sizes() -> list[int | torch.SymInt]:
     levels = [level for level in _FUNCTORCH.get_interpreter_stack() or () if level.key().name == "Vmap"]
-    return any(isinstance(_FUNCTORCH.CVmapInterpreterPtr(level).batchSize(), torch.SymInt) for level in levels)
+    return [_FUNCTORCH.CVmapInterpreterPtr(level).batchSize() for level in levels]
 
 
 def is_forward_mode_open() -> bool:
