@@ -15,6 +15,7 @@ from torch.fx.node import map_aggregate
 
 from framejit.operators import Cost, call_meets, is_fallible, is_sized_by_data, traits
 from framejit.operators.result_sizes import RULES
+from framejit.shapes import absent
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.examples import (
     Example,
@@ -34,7 +35,6 @@ from framejit.support.nested import map_leaves
 from framejit.torch_internals.accelerators import GPU
 from framejit.torch_internals.sym_nodes import SymNode
 from framejit.torch_internals.tensors import has_symbolic_sizes
-from framejit.torch_internals.transforms import mark_zero_tangent
 
 # Past these, importing FakeTensor is likely to cost less than running the kernel.
 _MOST_PROBED_BYTES = 1 << 29
@@ -74,7 +74,9 @@ def infer(shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[st
                 result = _find(shapes, call.signature, is_sized_by_data(op, args, kwargs), fallible)
     examples = map_leaves(functools.partial(_rebuild, shapes, call), result)
     if known.name == "_efficientzerotensor":
-        mark_zero_tangent(examples)
+        absent.mark_absent(shapes, examples)
+    elif shapes.absent and (terms := absent.terms_left(shapes, op, args)) is not None:
+        return absent.laid_out(shapes, terms, examples)
     return examples
 
 

@@ -27,6 +27,7 @@ class Scope(abc.ABC):
     def __init__(self, shape_env: Any = None) -> None:
         self.symbols: dict[str, SymbolSource] = {}
         self.results: dict[Any, Any] = {}  # of calls with symbolic sizes, by signature
+        self.absent: set[Any] = set()  # the storages of zeros that stand for no derivative: see `absent.py`
         self._shape_env = shape_env
 
     @abc.abstractmethod

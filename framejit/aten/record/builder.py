@@ -25,7 +25,6 @@ class Builder:
         self.tape = Tape(shapes)
         self.memory = Memory(self.tape)
         self.uncertain_copies: list[UncertainCopy] = []
-        self.absent: set[TapeValue] = set()  # zeros that stand for a derivative that does not exist
 
     def input(self, example: torch.Tensor) -> torch.Tensor:
         """Make a new example an input of the program."""

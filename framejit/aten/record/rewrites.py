@@ -21,9 +21,9 @@ from framejit.aten.record.uncertain_copies import UncertainCopy, may_be_a_view
 from framejit.aten.record.values import Unrecordable
 from framejit.aten.run.random_fills import RandomFill
 from framejit.operators import argument, traits
+from framejit.shapes import absent
 from framejit.support.nested import map_leaves
 from framejit.torch_internals import autograd_state
-from framejit.torch_internals.transforms import ZERO_TANGENT
 
 aten = torch.ops.aten
 
@@ -63,34 +63,19 @@ def _filled(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any
 
 @_rewrite("_efficientzerotensor")
 def _absent(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Autograd's zeros for a derivative that does not exist. Unlike other zeros, they cancel infinities and NaN."""
-    return _as_absent(recorder, recorder.shapes.run_operator(op, args, kwargs))
+    return recorder.allocate_results(recorder.tape.full(recorder.shapes.run_operator(op, args, kwargs), 0))
 
 
-def _as_absent(recorder: Builder, example: torch.Tensor) -> Any:
-    recorder.absent.add(value := recorder.tape.full(example, 0))
-    return recorder.allocate_results(value)
-
-
-def _is_absent(recorder: Builder, item: Any) -> bool:
-    is_tensor = isinstance(item, torch.Tensor)
-    return recorder.memory.alias(item).storage.value in recorder.absent if is_tensor else item is ZERO_TANGENT
-
-
-@_rewrite("add sub mul div linalg_cross dot vdot")
+@_rewrite(" ".join(absent.ARITHMETIC))
 def _with_absent(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    if not recorder.absent or len(args) != 2 or op._overloadname not in ("Tensor", "default"):
+    if not recorder.shapes.absent or (terms := absent.terms_left(recorder.shapes, op, args)) is None:
         return NotImplemented
-    name, first, second = traits(op).name, *(_is_absent(recorder, item) for item in args)
-    if not (first or (second and name != "div")):
+    if not terms:
+        return _absent(recorder, op, *args, **kwargs)
+    if terms[0] is args[1] and (traits(op).name == "sub" or kwargs.get("alpha", 1) != 1):
         return NotImplemented
     example = recorder.shapes.run_operator(op, args, kwargs)
-    if name not in ("add", "sub") or (first and second):
-        return _as_absent(recorder, example)
-    kept = args[1 if first else 0]
-    if not isinstance(kept, torch.Tensor) or (first and (name == "sub" or kwargs.get("alpha", 1) != 1)):
-        return NotImplemented
-    return recorder.memory.allocate(example, recorder.tape.conform(recorder.value_of(kept), example))
+    return recorder.memory.allocate(example, recorder.tape.conform(recorder.value_of(terms[0]), example))
 
 
 @_rewrite("_new_zeros_with_same_feature_meta")

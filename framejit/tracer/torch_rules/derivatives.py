@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch.autograd import forward_ad
 
 from framejit.polyfills import autograd as polyfills
 from framejit.torch_internals import autograd_state, gradients, transforms
@@ -28,11 +29,15 @@ def set_requires_grad(tx: Tracer, tensor: Value, /, requires_grad: Value = TRUE)
         return None  # eager refuses
     if example.requires_grad == flag:
         return tensor
-    is_dual = "dual" in graph.derivatives.levels.kinds
+    is_dual = "dual" in graph.derivatives.levels.kinds and _has_tangent(tx, example)
     if tensor.source is not None or graph.modes.inference or is_dual or graph.has_views(example):
         raise breaks.Cut(tx.step, runs_instruction=True)
     set_leaf_flag(tx, tensor, flag)
     return tensor
+
+
+def _has_tangent(tx: Tracer, example: torch.Tensor) -> bool:
+    return tx.graph.shapes.run(forward_ad.unpack_dual, (example,), {"level": 0}).value.tangent is not None
 
 
 @handles(gradients.MAKE_TANGENTS)
