@@ -184,7 +184,10 @@ def main():
     print(f"{samples.total()} samples: {dict(samples.most_common())}")
     print(f"{len(chosen)} operators: {dict(operators.most_common())}")
     whole = sum(operators[way] for way in ONE_GRAPH)
-    print(f"{whole} ({whole / len(chosen):.1%}) are one graph that matches eager on all their samples")
+    runnable = max(len(chosen) - operators[REFUSED], 1)
+    print(
+        f"{whole} of the {runnable} that eager runs ({whole / runnable:.1%}) are one graph that matches on all samples"
+    )
     return bool(operators[WRONG])
 
 

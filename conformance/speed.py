@@ -22,6 +22,7 @@ from conformance.operators import UNDEFINED, start
 ELEMENTS = 1 << 20
 MOST_ELEMENTS = 1 << 23  # in all the arguments
 SLOWEST = 0.25  # seconds
+TOO_SLOW = {"nn.functional.linear_cross_entropy"}  # tiled, a call takes minutes
 SECONDS, FEWEST_CALLS = 0.005, 3  # for each contender and attempt
 
 
@@ -61,7 +62,7 @@ def seconds_of(function, arguments):
 def works(function, arguments):
     try:
         return arguments is not None and seconds_of(function, arguments) < SLOWEST
-    except (RuntimeError, ValueError, IndexError, AssertionError):
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
         return False
 
 
@@ -123,7 +124,7 @@ def main():
     options, chosen = start(parser)
     torch.set_num_threads(options.threads)
     small, large, timed, slow = [], [], set(), set()
-    for op in (op for op in chosen if op.name not in UNDEFINED):
+    for op in (op for op in chosen if op.name not in UNDEFINED | TOO_SLOW):
         for dtype in (getattr(torch, name) for name in options.dtypes):
             for name, arguments in cases(op, dtype) if dtype in op.supported_dtypes("cpu") else ():
                 if (found := measure(op, arguments, 0 if name == "small" else options.least)) is None:

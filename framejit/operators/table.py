@@ -221,8 +221,11 @@ def _has_mask(arguments: Arguments) -> bool:
 
 
 def _unique_runs(x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
-    """FakeTensor's rule miscounts a negative dim."""
-    return aten.unique_consecutive(x, inverse, counts, dim + x.dim() if dim is not None and dim < 0 else dim)
+    """FakeTensor's rule miscounts a negative dim, and does not put the dim outermost in memory."""
+    if dim is None:
+        return aten.unique_consecutive(x, inverse, counts)
+    values, *rest = aten.unique_consecutive(x.movedim(dim, 0), inverse, counts, 0)
+    return values.movedim(0, dim), *rest
 
 
 _record("unique_consecutive", _TOTAL, empty_result=_unique_runs)

@@ -73,6 +73,14 @@ def test_covariance(sizes):
     traces_whole(lambda x: (x.cov(correction=2), torch.corrcoef(x)), torch.randn(sizes), backend="native")
 
 
+@pytest.mark.parametrize("dim", [None, 1, -1])
+def test_runs_of_equal_slices_have_eagers_layout(dim):
+    framejit.reset()
+    traces_whole(
+        lambda x: x.unique_consecutive(True, True, dim), torch.arange(60.0).view(3, 4, 5) // 2, backend="native"
+    )
+
+
 def test_an_explicit_storage_offset_counts_from_the_storage():
     run, x = Differential(lambda x: x.as_strided((2, 2), (1, 2), 3) * 2, backend="native"), torch.arange(20.0)
     run.check(x[:10], new_graphs=1)
