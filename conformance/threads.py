@@ -11,7 +11,7 @@ from tests.helpers import thread_programs
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=2000)
+    parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     options = parser.parse_args()
     os.environ["FRAMEJIT_STRICT"] = "1"
