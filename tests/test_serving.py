@@ -73,7 +73,7 @@ def test_a_frozen_callable_keeps_its_versions_and_compiles_no_other():
 
 def test_a_branch_that_the_warm_up_never_took_is_a_miss():
     def step(x):
-        return x.sin() if x.sum() > 0 else x.cos()
+        return x.sin() if x.sum() > 0 else x.cos()[1:]  # the shapes differ, so the branch is a graph break
 
     fast = framejit.jit(step)
     fast(X)
