@@ -22,6 +22,7 @@ class Facts(NamedTuple):
     cost: Cost = Cost.ORDINARY
     capturable: Condition = False  # on a GPU it never waits or reads memory from the host, so a CUDA graph can hold it
     same_on_gpu: Condition = False  # its results there have the sizes, strides and dtypes that they have on the CPU
+    takes_cpu_scalar: bool = False  # beside a tensor on a GPU, either operand may be a CPU tensor with no dims
     takes_zeros: bool = False  # its backward gives the same for a gradient of zeros as for a missing one
     # Called with a function that infers an operator's result, then with the operator's arguments. It states with
     # `torch._check` what eager requires of sizes and numbers, where FakeTensor lets symbolic ones pass.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from framejit.operators.facts import Arguments, Condition, Cost, Facts
+from framejit.operators.facts import Arguments, Cost, Facts
 from framejit.support.nested import tensors_in
 
 aten = torch.ops.aten
@@ -390,15 +390,17 @@ _record("_has_same_storage_numel _lazy_clone _pin_memory is_pinned is_set_to set
 _record("_print from_file record_stream", _CHECKED, irreversible=True)
 
 
-# Beside the elementwise operators, these have one rule for their results on every device.
+# On a GPU
 
 
-def _is_same_on_gpu(names: str, condition: Condition = True) -> None:
-    RECORDS.update({name: RECORDS.get(name, _CHECKED)._replace(same_on_gpu=condition) for name in names.split()})
+def _amend(names: str, **changes: Any) -> None:
+    RECORDS.update({name: RECORDS.get(name, _CHECKED)._replace(**changes) for name in names.split()})
 
 
-_is_same_on_gpu("addmm amax amin bmm cat embedding mean mm nll_loss_forward sum _log_softmax _softmax")
-_is_same_on_gpu("native_layer_norm", lambda arguments: arguments("input").dtype.itemsize > 2)  # else in float32
+_amend("add div mul rsub sub", takes_cpu_scalar=True)
+_amend("addmm amax amin bmm cat embedding mean mm nll_loss_forward sum _log_softmax _softmax", same_on_gpu=True)
+# With half precision, only the GPU gives its statistics in float32.
+_amend("native_layer_norm", same_on_gpu=lambda arguments: arguments("input").dtype.itemsize > 2)
 
 # What holds for every operator of another namespace. A custom operator need not declare that it draws.
 CUSTOM = Facts(draws=True)

@@ -48,7 +48,7 @@ def _host_operand(node: fx.Node) -> fx.Node | None:
     operator: Any = node.target
     if operator not in registry.LOWERINGS or node.meta.get("should_fallback"):
         return None
-    if traits(operator).name not in ["add", "sub", "rsub", "mul", "div"] or node.meta["val"].device.type != "cuda":
+    if not traits(operator).facts.takes_cpu_scalar or node.meta["val"].device.type != "cuda":
         return None
     examples = {x: x.meta["val"] for x in node.all_input_nodes if isinstance(x.meta["val"], torch.Tensor)}
     on_host = [x for x, example in examples.items() if example.device.type == "cpu"]

@@ -22,6 +22,7 @@ from framejit.compiler.gpu.contract import Gpu
 from framejit.compiler.program import viewed
 from framejit.compiler.schedule import Buffer, Call, Launch, Schedule, TemplateLaunch
 from framejit.operators import is_capturable
+from framejit.support import interrupts
 from framejit.support.errors import FramejitWarning
 from framejit.support.log import log
 from framejit.support.nested import leaves
@@ -141,6 +142,8 @@ class _Replay:
         try:
             self._capture = _Capture(self._program, self._pool, inputs, moving, self._written)
         except RuntimeError as error:  # memory is short, or an operator needed the host after all
+            if interrupts.is_from_signal(error):
+                raise
             self._captures = _MOST_CAPTURES
             warnings.warn(f"framejit goes on without a CUDA graph, as capturing failed: {error}", FramejitWarning, 2)
 
