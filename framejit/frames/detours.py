@@ -26,7 +26,7 @@ from framejit.torch_internals.overrides import pop_mode, push_mode
 globals()["__builtins__"] = original_builtins.BUILTINS
 
 PATIENCE = 64  # calls without a graph, after which most run in CPython alone
-LOOK_AGAIN_EVERY = 512  # calls
+LOOK_AGAIN_EVERY = 1024  # calls
 _NOW_AND_THEN = (*[False] * (LOOK_AGAIN_EVERY - 1), True)
 
 
