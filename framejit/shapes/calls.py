@@ -20,7 +20,7 @@ from framejit.torch_internals import transforms
 from framejit.torch_internals.accelerators import GPU
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
 from framejit.torch_internals.functions import network_function
-from framejit.torch_internals.sym_nodes import branches_needlessly
+from framejit.torch_internals.sym_nodes import fixes_sizes
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
@@ -76,12 +76,11 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         return result
     if not has_exact_python_version(function, args):
         return function(*args, **kwargs)
-    if not (function is torch.nn.functional.interpolate and args and has_symbolic_sizes(args[0])):
+    if not fixes_sizes(function, args):
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
-            is_refused = needs_static_sizes(error) or branches_needlessly(function, error)
-            if not is_refused or transforms.ARE_ACTIVE():  # its Python rules fail under that dispatcher
+            if not needs_static_sizes(error) or transforms.ARE_ACTIVE():  # its Python rules fail under that dispatcher
                 raise
     # torch has Python versions of some composite operators whose C++ refuses symbolic sizes, or fixes them.
     with python_dispatcher():

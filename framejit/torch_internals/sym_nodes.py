@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch.fx.experimental.sym_node import SymNode as SymNode
+
+from framejit.support.nested import tensors_in
+from framejit.torch_internals.tensors import has_symbolic_sizes
+
+_IS_BEFORE_2_13 = torch.__version__ < "2.13"
 
 # They log a traceback before they raise.
 LOGGERS = (
@@ -23,7 +32,11 @@ def needs_data(error: BaseException) -> bool:
     return by_operator or is_decision_on_data(error)
 
 
-def branches_needlessly(function: object, error: BaseException) -> bool:
-    """In torch 2.11 the C++ of these branches on sizes that depend on data, and their Python versions do not."""
+def fixes_sizes(function: Any, args: Sequence[Any]) -> bool:
+    """Whether its C++ would fix or branch on symbolic sizes, which its Python version leaves alone."""
+    if function is torch.nn.functional.interpolate:
+        return bool(args) and has_symbolic_sizes(args[0])
+    if not _IS_BEFORE_2_13 or torch._C._are_functorch_transforms_active():
+        return False
     name = getattr(function, "__name__", "").strip("_")
-    return name in ("matmul", "broadcast_tensors") and is_decision_on_data(error)
+    return name in ("matmul", "broadcast_tensors") and any(map(has_symbolic_sizes, tensors_in(args)))

@@ -72,3 +72,9 @@ def test_what_a_branch_needs_is_not_assumed_outside_it():
     assert [cause.kind for cause in framejit.report(fast).breaks] == ["subgraph"]
     assert "a size that depends on data" in framejit.report(fast).breaks[0].reason
     assert framejit.stats(fast).kernels
+
+
+def test_batched_products_keep_their_symbolic_sizes():
+    run = Differential(lambda x: x @ x.mT, backend="aten", dynamic=True)
+    run.check(torch.randn(2, 3, 4), new_graphs=1)
+    run.check(torch.randn(5, 7, 6), new_graphs=0)
