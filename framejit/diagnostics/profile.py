@@ -21,7 +21,7 @@ from framejit.tracer.origins import is_users
 
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.2, 3, 200
 _MOST_ROWS_IN_TEXT = 15
-BACKWARD, OUTSIDE = Location("", 0, "the backward"), Location("", 0, "operators outside graphs")
+BACKWARD, OUTSIDE = Location("", 0, "the backward"), Location("", 0, "operators with no line")
 
 
 class LineTime(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -11,6 +12,11 @@ FIXED_QUESTIONS = (
     *(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.xpu.is_available),
     *(torch.mtia.is_available, torch.accelerator.is_available, torch.accelerator.current_accelerator),
 )
+
+
+def device_of_tensor_type(tensor_type: Any) -> str:
+    """For a type such as `torch.FloatTensor`."""
+    return GPU if tensor_type.is_cuda else "cpu"
 
 
 def wait_for_work() -> None:

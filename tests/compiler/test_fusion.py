@@ -109,7 +109,7 @@ def test_flat_kernels_share_code_whatever_their_length():
 
 def test_a_long_chain_is_cut_and_nothing_is_recomputed():
     def oscillate(position, velocity):
-        for _ in range(400):
+        for _ in (None,) * 400:  # a loop over a range would stay a loop
             velocity = 0.998 * velocity - 0.01 * position.sin()
             position = position + 0.01 * velocity
         return position, velocity

@@ -14,11 +14,12 @@ def mixed(x, weight):
 def test_time_is_listed_by_line_and_kernel(tmp_path):
     profile = framejit.profile(mixed, torch.randn(64, 64), torch.randn(64, 64))
     first = mixed.__code__.co_firstlineno
-    assert sorted(line.location.lineno - first for line in profile.lines) == [1, 2, 3]
-    assert all(line.eager_seconds > 0 and line.jitted_seconds > 0 for line in profile.lines)
+    timed = [line for line in profile.lines if line.location != OUTSIDE]
+    assert sorted(line.location.lineno - first for line in timed) == [1, 2, 3]
+    assert all(line.eager_seconds > 0 and line.jitted_seconds > 0 for line in timed)
     lines = {kernel.name: [at.lineno - first for at in kernel.locations] for kernel in profile.kernels}
     assert lines["mm"] == [1] and [at for name, at in lines.items() if "svd" in name] == [[3]]
-    assert all(kernel.launches == 1 for kernel in profile.kernels)
+    assert all(kernel.launches == 1 for kernel in profile.kernels if kernel.locations)
     assert "hidden = x @ weight" in str(profile) and "By kernel" in str(profile)
     assert "&lt;b&gt;" in profile.to_html(tmp_path / "profile.html") == (tmp_path / "profile.html").read_text()
     assert not torch.autograd.profiler._is_profiler_enabled

@@ -14,7 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import framejit
+from framejit.aten import pipeline
 from framejit.aten.run import stage_node
+
+pipeline.MOST_EAGER_OPERATORS = 0  # or these small blocks would be left to eager
 
 
 def network():

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 
+from framejit.torch_internals import accelerators
 from framejit.tracer import constants
 from framejit.tracer.builtin import numpy_arrays
 from framejit.tracer.handlers import handles
@@ -64,7 +65,7 @@ def _is_typed_tensor(tx: Tracer, kind: ClassValue, value: Value, /) -> Value | N
     if not isinstance(value, TensorValue):
         return None if issubclass(value.type, torch.Tensor) else FALSE
     example, typed = tx.graph.example(value), cast(Any, kind.real)
-    is_there = example.device.type == ("cuda" if typed.is_cuda else "cpu")
+    is_there = example.device.type == accelerators.device_of_tensor_type(typed)
     return constants.boolean(is_there and example.dtype is typed.dtype and example.layout is typed.layout)
 
 

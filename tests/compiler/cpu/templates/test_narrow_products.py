@@ -65,7 +65,7 @@ def test_weights_with_a_scale_and_a_zero_for_each_group(instructions, isa, group
         groups = weight.view(len(weight), -1, group).to(x.dtype)
         return F.linear(x, ((groups - zero) * scale).flatten(1))
 
-    quantised = int8(50, 256), torch.rand(50, 256 // group, 1), torch.randn(50, 256 // group, 1)
+    quantised = int8(70, 256), torch.rand(70, 256 // group, 1), torch.randn(70, 256 // group, 1)
     names = compiled(layer, *((torch.randn(rows, 256), *quantised) for rows in (1, 7)))
     assert set(names) == {"function", "mm"}
 
