@@ -265,7 +265,7 @@ def test_addresses_beyond_32_bits(gpu, symbolic):
 
 
 def test_split_reductions_with_wide_indices(gpu, monkeypatch):
-    monkeypatch.setattr(tiling, "_NARROW_REACH", 0)
+    monkeypatch.setattr(tiling, "NARROW_REACH", 0)
     x, out = torch.randn(2, 70_001), torch.empty(2, 70_001)
     run(gpu, softmax, [x, out], (2,), (70_001,), symbolic=True)
     assert_close(out, x.softmax(1))
