@@ -59,7 +59,7 @@ def _freeze(value: Any) -> Hashable:
     if kind in _PLAIN:
         return value  # type: ignore[no-any-return]
     if kind is float or kind is bool:
-        return kind, repr(value)
+        return kind.__name__, repr(value)
     if kind is tuple or kind is list:
         return kind, *map(_freeze, value)
     if kind is torch.SymInt:

@@ -64,7 +64,7 @@ def _with_stand_ins(function: types.FunctionType) -> types.FunctionType:
 
 def settle_trace_log() -> None:
     """torch's structured log finds out that it is off from its first record. ShapeEnv's records import Dynamo."""
-    torch._logging.trace_structured("framejit", expect_trace_id=False, record_logging_overhead=False)
+    torch._logging._internal.trace_structured("framejit", expect_trace_id=False, record_logging_overhead=False)
 
 
 @functools.cache

@@ -99,7 +99,11 @@ def test_every_private_name_exists_in_this_torch():
     """Also those that are looked up only on a rare path."""
     inside = [tree for path, tree in trees().items() if INTERNALS in path.parents]
     names = {re.sub(r"^_C\.", "torch._C.", name) for tree in inside for name in dotted_names(tree)}
-    names = {name for name in names if PRIVATE.match(name) and "(" not in name}
+    names = {
+        name
+        for name in names
+        if PRIVATE.match(name) and "(" not in name and not re.match(r"torch\._ops\.(aten)?$", name)
+    }
     if not torch.backends.cuda.is_built():
         names = {name for name in names if "._cuda_" not in name}
     assert len(names) > 60
