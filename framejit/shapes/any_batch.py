@@ -74,6 +74,8 @@ def _layer_norm(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps
         return NotImplemented
     if any(part is not None and (part.shape, part.dtype) != (tuple(shape), x.dtype) for part in (weight, bias)):
         return NotImplemented
+    if transforms.is_forward_mode_open():  # eager's tangent treats the statistics as constants if it is differentiated
+        return NotImplemented
     dims = list(range(-len(shape), 0))
     centred = x.contiguous() - x.mean(dims, keepdim=True)
     result = centred * (centred.square().mean(dims, keepdim=True) + epsilon).rsqrt()

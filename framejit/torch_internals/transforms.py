@@ -59,6 +59,8 @@ LOADING_RULES = (predispatch.lazy_load_decompositions, *_named("_maybe_load_deco
 is_forward_mode_enabled, set_forward_mode_enabled = _C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled
 is_old_batch: Callable[[torch.Tensor], bool] = _FUNCTORCH.is_legacy_batchedtensor
 
+_in_forward_mode: set[int] = set()  # threads in which a trace or a graph has a dual level open, as `jvp` does too
+
 
 def load_rules(kind: Kind) -> None:
     """Register the rules that torch writes in Python, as it does on first use."""
@@ -78,10 +80,14 @@ class Levels:
         load_rules(kind)
         level: int = ENTERING[kind][0](*options)
         self.kinds.append(kind)
+        if kind == "dual":
+            _in_forward_mode.add(threading.get_ident())
         return level
 
     def leave(self) -> None:
         kind = self.kinds.pop()
+        if kind == "dual":
+            _in_forward_mode.discard(threading.get_ident())
         LEAVING[kind][0](**{"level": 0} if kind == "dual" else {})  # dual levels do not nest
 
 
@@ -148,7 +154,7 @@ def batch_sizes() -> list[int | torch.SymInt]:
 
 
 def is_forward_mode_open() -> bool:
-    return any(level.key().name == "Jvp" for level in _FUNCTORCH.get_interpreter_stack() or ())
+    return threading.get_ident() in _in_forward_mode
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
