@@ -59,9 +59,18 @@ def seconds_of(function, arguments):
     return clock() - began
 
 
+def is_bounded(function, arguments):
+    """Some results, as that of `diag_embed`, would not fit in memory."""
+    first, args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), arguments)
+    try:
+        return sum(x.numel() for x in tensors(function(first, *args, **kwargs))) <= MOST_ELEMENTS
+    except RuntimeError:  # it needs data
+        return True
+
+
 def works(function, arguments):
     try:
-        return arguments is not None and seconds_of(function, arguments) < SLOWEST
+        return arguments is not None and is_bounded(function, arguments) and seconds_of(function, arguments) < SLOWEST
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
         return False
 

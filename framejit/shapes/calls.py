@@ -148,7 +148,12 @@ def _resize(name: str, input: torch.Tensor, sizes: Any, *options: Any) -> Any:
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """torch leaves out its check of the classes when they are a tensor subclass, as an example is."""
-    result: torch.Tensor = torch.nn.functional.one_hot(input, num_classes)
+    if type(num_classes) is int and num_classes == -1 and input.dtype is torch.int64 and input.numel():
+        count = input.max().clamp_min(0).item() + 1
+        torch._check(count >= 1)
+        result = (input.unsqueeze(-1) == torch.arange(count, device=input.device)).long()
+    else:
+        result = torch.nn.functional.one_hot(input, num_classes)
     torch._assert_async(((input >= 0) & (input < result.shape[-1])).all())
     return result
 

@@ -81,6 +81,13 @@ def test_runs_of_equal_slices_have_eagers_layout(dim):
     )
 
 
+def test_one_hot_counts_its_classes_in_the_graph():
+    run = Differential(lambda x: torch.nn.functional.one_hot(x) * 2, backend="native", fullgraph=True)
+    results = [run.check(torch.tensor(labels), new_graphs=int(labels[0] == 3)) for labels in ([3, 1], [0, 9], [1, -1])]
+    assert [type(result) for result in results] == [torch.Tensor, torch.Tensor, RuntimeError]
+    assert run.jitted(torch.tensor([0, 0])).tolist() == [[2], [2]]
+
+
 def test_an_explicit_storage_offset_counts_from_the_storage():
     run, x = Differential(lambda x: x.as_strided((2, 2), (1, 2), 3) * 2, backend="native"), torch.arange(20.0)
     run.check(x[:10], new_graphs=1)

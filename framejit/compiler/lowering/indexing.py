@@ -252,6 +252,8 @@ def search(
     length, dtype = sequence.sizes[-1], common_dtype((sequence, x))
     require(isinstance(length, int) and length <= _LONGEST_SEARCHED and dtype in NUMBERS)
     assert isinstance(length, int)
+    if sequence.rank > 1:  # each row is searched too few times to stay in the cache
+        cx.require_fusion()
     cx.reused(sequence)
 
     def element(index: Position) -> Scalar:

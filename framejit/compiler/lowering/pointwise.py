@@ -34,6 +34,7 @@ from framejit.support.dtypes import BOOLS, DTYPES, FLOATS, HALVES, INTEGERS, REA
 
 _Formula = TypeVar("_Formula", bound=Callable[..., Scalar])
 NOT_BOOL = DTYPES - BOOLS
+_SLOWER_IN_FLOAT64 = ("erf", "log10")  # than ATen's, which use tables
 
 
 def element(cx: Context, x: Operand | Number, dtype: torch.dtype, *, checked: bool = False) -> Scalar:
@@ -68,6 +69,8 @@ def elementwise(
         def lower(cx: Context, *args: Any, **kwargs: Any) -> Operand:
             dtype = cx.result.dtype
             require(dtype in accepts)
+            if dtype == torch.float64 and names in _SLOWER_IN_FLOAT64:
+                cx.require_fusion()
             require(promotes or all(x.dtype == dtype for x in args if isinstance(x, Operand)))
             values = [widen(element(cx, x, dtype)) for x in args[:operands]]
             values += [_option(cx, option, dtype) for option in args[operands:]]

@@ -11,7 +11,7 @@ from framejit.compiler.cpu.sorting.keys import Keys, rows_of_keys
 from framejit.compiler.cpu.templates.call import TemplateCall
 from framejit.compiler.cpu.templates.routine import routine
 
-_LONGEST_COUNTED = 96
+_LONGEST_COUNTED = 128
 _LONGEST_BY_BYTES = 4096  # longer rows repay the larger tables of wider digits
 
 

@@ -21,7 +21,7 @@ def with_ties(*sizes, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool])
 def test_sort_breaks_ties_as_eager_does(dtype):
     compiled = Compiled(lambda x: (*x.sort(), *x.sort(descending=True, stable=True)), dynamic=True)
-    for length in (7, 2, 17, 96, 97, 1000, 4097):
+    for length in (7, 2, 17, 128, 129, 1000, 4097):
         compiled.check(with_ties(5, length, dtype=dtype), **EXACT)
     assert compiled.templates and not compiled.fallbacks
 
