@@ -98,3 +98,13 @@ def test_a_weight_that_changes_between_the_two_backwards_is_noticed(no_rerun):
     first.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         slope.sum().backward()
+
+
+def test_a_graph_that_saves_nothing_needs_no_retaining(no_rerun):
+    def twice(function, x, *weights):
+        (y,) = function(x, *weights)
+        grad(y.sum(), x)
+        tangent = torch.ones_like(y, requires_grad=True)
+        return grad(grad(y, x, tangent, create_graph=True)[0].square().sum(), tangent)
+
+    same_as_eager(lambda x, first, second: ((x + first[0]).sum(0),), twice)

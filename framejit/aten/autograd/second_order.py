@@ -18,10 +18,11 @@ from framejit.aten.autograd.late import Guarded
 from framejit.aten.autograd.stages import Edge, Node, Stage
 from framejit.aten.autograd.training import Training
 from framejit.aten.record.functionalization import Alias
-from framejit.aten.record.values import NodeContext, TapeValue
+from framejit.aten.record.values import NodeContext, TapeValue, ancestry
 from framejit.aten.run.rerun import Rerun
 from framejit.aten.run.stage_node import Derivative, Forms
 from framejit.aten.wrapper import Planner
+from framejit.support.nested import tensors_in
 from framejit.torch_internals import switches
 
 # Past this many for one stage, as in a loop over the parameters, the graph runs again eagerly instead.
@@ -65,6 +66,7 @@ class _Plan:
     def finish(self) -> Derivative:
         recorder, parent, memory = self._recorder, self._parent, self._recorder.memory
         gradients, effects = self._record()
+        reads_saved = self._keep_saved_if_read([*map(recorder.value_of, tensors_in(gradients)), *effects])
         tangents = [*map(memory.alias, self._tangents.values())]
         planner = Planner(memory, self._slots, [tangent.storage for tangent in tangents])
         for alias, slot in self._shared.items():
@@ -84,7 +86,17 @@ class _Plan:
         outputs = [nothing if gradient is None else slot_of(memory.alias(gradient)) for gradient in gradients]
         parent.context.late.require_computable([*planner.results, *effects], planner.inputs, self._first_new)
         run = planner.finish(recorder.consumer, outputs, effects, {})
-        return Derivative(run, [parent.attached[stage].compiled for stage in self._stages])
+        stand_in_count = parent.input_count + len(parent.attached[self._stage].stand_ins)
+        return Derivative(run, [parent.attached[stage].compiled for stage in self._stages], reads_saved, stand_in_count)
+
+    def _keep_saved_if_read(self, results: Sequence[TapeValue]) -> bool:
+        """The gradient of a sum, say, depends on its tangent alone."""
+        saved = {value for stage in self._stages for value in self._parent.attached[stage].routes.saved.tensors}
+        if not saved.isdisjoint(ancestry(results, {value for value in self._slots if value is not None})):
+            return True
+        self._slots = [None if value in saved else value for value in self._slots]
+        self._shared, self._earlier = {}, {}
+        return False
 
     def _add_saved(self) -> None:
         for stage in self._stages:

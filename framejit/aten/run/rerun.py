@@ -82,8 +82,6 @@ class Rerun:
         tangents: Gradients,
     ) -> Gradients:
         """The gradient of each target, by the paths that pass through no other. They depend on the `needed` inputs."""
-        if snapshot is None:
-            raise RuntimeError(f"{SPENT} {_REASON}")
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), autograd_state.outside_transforms():
             edge_at = self._run(snapshot, needed)
@@ -103,7 +101,9 @@ class Rerun:
         gradients = _gradients(edge_at, roots, targets, inputs[: len(roots)], create_graph=True)
         return gradients, {slot: edge_at(place) for slot, place in earlier.items()}
 
-    def _run(self, snapshot: Snapshot, needed: Callable[[], Collection[int]]) -> Callable[[Place], GradientEdge]:
+    def _run(self, snapshot: Snapshot | None, needed: Callable[[], Collection[int]]) -> Callable[[Place], GradientEdge]:
+        if snapshot is None:
+            raise RuntimeError(f"{SPENT} {_REASON}")
         versions = zip(self.unwritten, snapshot.versions, strict=False)
         changed = {position for position, old in versions if autograd_state.version(snapshot.inputs[position]) != old}
         if (lost := changed - snapshot.copies.keys()) and not lost.isdisjoint(needed()):

@@ -34,6 +34,8 @@ class Derivative(NamedTuple):
 
     run: Callable[..., Gradients]  # from tangents, what each stage saved, stand-ins and the snapshot
     stages: Sequence[CompiledStage]  # the stage itself, and those that it passes hidden gradients to
+    reads_saved: bool  # if not, it also works once the stages have been freed
+    stand_in_count: int
 
 
 @dataclass(eq=False, slots=True)
@@ -217,19 +219,24 @@ def _with_history(ctx: Any, route: Route, tangents: Gradients) -> Gradients | No
     """The gradients under `create_graph=True`, if compiled code can give them."""
     saved: _Saved = ctx.saved
     are_plain = all(tangent is None or is_plain_gradient(tangent) for tangent in tangents)
-    if not (are_plain and saved.history and autograd_state.backward_only_creates_graph()):
+    if not (are_plain and autograd_state.backward_only_creates_graph()):
         return None
     forms = _forms(tangents, saved.stage.forms)
     needs = tuple(tangent is not None and tangent.requires_grad for tangent in tangents)
     if (derivative := saved.stage.derivative(saved.wanted, forms, needs, saved.numbers)) is None:
         return None
-    behind, values = _saved_behind(ctx), []
+    behind = _saved_behind(ctx)
+    values: list[Any] = []
     for stage in derivative.stages:
-        if len(behind[stage].tensors) < stage.counts[0]:
+        if derivative.reads_saved and not (saved.history and len(behind[stage].tensors) == stage.counts[0]):
             return None  # an earlier backward has freed them
-        values += [*behind[stage].peek(), *behind[stage].numbers]
-    snapshot, *stand_ins = saved.history
-    stand_ins = [*snapshot.inputs, *stand_ins, *(ctx.saved_tensors if saved.stage.saved_outputs else ())]
+        values += behind[stage].peek() if derivative.reads_saved else [None] * stage.counts[0]
+        values += behind[stage].numbers
+    snapshot, *stand_ins = saved.history or [None]
+    if derivative.reads_saved:
+        stand_ins = [*snapshot.inputs, *stand_ins, *(ctx.saved_tensors if saved.stage.saved_outputs else ())]
+    else:
+        stand_ins = [None] * derivative.stand_in_count
     with autograd_state.without_autocast():
         return derivative.run(*_laid_out(ctx, tangents, forms), *values, *stand_ins, snapshot)
 
