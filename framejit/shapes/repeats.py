@@ -14,7 +14,7 @@ import torch
 from framejit.shapes.contract import Inferred
 from framejit.shapes.examples import Example, Metadata, Owner, make_example, storage_key
 from framejit.support.nested import tensors_in
-from framejit.torch_internals import autograd_state, switches
+from framejit.torch_internals import autograd_state, switches, transforms
 
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _PLAIN = frozenset({int, str, types.NoneType, torch.dtype, torch.memory_format})
@@ -31,6 +31,8 @@ class Repeats:
 
     def key(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable | None:
         if type(function) not in _NATIVE or function in self._not_kept or autograd_state.is_transformed():
+            return None
+        if transforms.is_forward_mode_open():  # only the real call gives its result a tangent
             return None
         try:
             return function, _freeze(args), tuple(kwargs), _freeze(tuple(kwargs.values())), switches.all_codes()

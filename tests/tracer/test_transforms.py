@@ -114,7 +114,13 @@ def tagged(x):
     return func.vmap(func.grad_and_value(loss), (None, 0, 0))(WEIGHT, x, x.argsort())
 
 
+def same_call_on_plain_and_dual(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(x.sin() + forward_ad.make_dual(x, x.cos()).sin().sin()).tangent
+
+
 WHOLE = [
+    same_call_on_plain_and_dual,
     linearized,
     *(func.grad(scaled), func.vmap(scaled), func.vmap(func.grad(scaled)), func.jacfwd(scaled), func.hessian(scaled)),
     func.grad(lambda x: func.grad(scaled)(x).sum()),
