@@ -79,7 +79,8 @@ class Late:
 
 
 def _attempt(maker: Callable[[], T]) -> T | None:
-    return interrupts.uninterrupted(profiler.unobserved, _attempt_now, maker)
+    made: T | None = interrupts.uninterrupted(profiler.unobserved, _attempt_now, maker)
+    return made
 
 
 @marks.disabled  # the frame hook is on if the backward runs inside a call that breaks the graph
