@@ -26,6 +26,7 @@ from framejit.support.dtypes import FLOATS, NUMBERS
 Lookup = Callable[[Sequence[Index]], Index]
 
 _LONGEST_SEARCHED = 1 << 20  # each step of a bisection is written out
+_LONGEST_SEARCHED_FASTER = 256  # than by ATen
 
 
 def lookup(cx: Context, indices: Operand, size: Index, *, wraps: bool = False) -> Lookup:
@@ -252,7 +253,7 @@ def search(
     length, dtype = sequence.sizes[-1], common_dtype((sequence, x))
     require(isinstance(length, int) and length <= _LONGEST_SEARCHED and dtype in NUMBERS)
     assert isinstance(length, int)
-    if sequence.rank > 1:  # each row is searched too few times to stay in the cache
+    if sequence.rank > 1 or length > _LONGEST_SEARCHED_FASTER:
         cx.require_fusion()
     cx.reused(sequence)
 
