@@ -41,14 +41,11 @@ def _correlation(input: torch.Tensor) -> Any:
     return (covariance / deviation.view(-1, 1) / deviation.view(1, -1)).clamp(-1, 1)
 
 
-# Each returns NotImplemented for a call that it does not cover.
-COMPARISONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    getattr(home, name): stand_in
-    for name, stand_in in {
-        "equal": _equal,
-        "allclose": _all_close,
-        "cov": _covariance,
-        "corrcoef": _correlation,
-    }.items()
-    for home in (torch, torch.Tensor)
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "allclose": _all_close,
+    "corrcoef": _correlation,
+    "cov": _covariance,
+    "equal": _equal,
 }
+# Each returns NotImplemented for a call that it does not cover.
+COMPARISONS = {getattr(home, name): stand_in for name, stand_in in _BY_NAME.items() for home in (torch, torch.Tensor)}
