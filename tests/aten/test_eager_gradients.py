@@ -109,6 +109,7 @@ def test_calls_that_only_a_subclass_gets_away_with(wrap):
     narrow = torch.ones(3, 2, 4, dtype=torch.bfloat16).transpose(0, 1)
     return [
         raises(wrap(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)), x, torch.zeros(2, 1, 5, 5)),
+        wrap(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask))(x, torch.zeros(2, 1, 5)),
         raises(wrap(lambda x, w, bias: F.linear(x, w, bias)), x[0, 0], x[0], torch.zeros(3, 5)),
         wrap(lambda x, w, bias: F.linear(x, w, bias))(narrow, narrow[0], torch.ones(3)),
         raises(wrap(lambda x, q: x.quantile(q, interpolation="lower")), x, torch.tensor(1.001)),
