@@ -36,3 +36,16 @@ def test_it_is_a_plain_backend_callable_for_any_graph():
     module, x = torch.fx.symbolic_trace(lambda x: (x.sin().sum(1),)), torch.randn(3, 5)
     assert_close(tuple(triton_interpreter(module, [x])(x)), module(x))
     assert len(module.meta["record"].kernels) == 1
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_batch_norm_of_half_precision_with_float32_weights(is_training):
+    model = torch.nn.BatchNorm2d(5).train(is_training)
+    torch.nn.init.normal_(model.weight)
+    twin, x = copy.deepcopy(model), torch.randn(3, 5, 4, 4).bfloat16()
+    jitted = framejit.jit(twin, backend=triton_interpreter, fullgraph=True)
+    results = [module(x) for module in (jitted, model)]
+    assert_close(*results)
+    torch.autograd.backward(results, [x, x])
+    assert_close([twin.weight.grad, twin.running_var], [model.weight.grad, model.running_var], rtol=1e-2, atol=1e-2)
+    assert framejit.stats(jitted).kernels and not framejit.stats(jitted).fallbacks
