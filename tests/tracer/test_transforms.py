@@ -136,7 +136,7 @@ WHOLE = [
     lambda x: func.jvp(lambda y: y * y.exp() / (x * 0).add(1), (x[1:],), (x.t().contiguous().t()[:1],)),
     lambda x: func.jvp(lambda y: y.add(float("inf")) * x, (x,), (x.cos(),)),
     lambda x: func.jacrev(layer)(x),
-    lambda x: func.jacrev(lambda x: (layer(x), x.sum()), chunk_size=3)(x),
+    lambda x: func.jacrev(layer, chunk_size=4)(x),
     lambda x: func.jacfwd(layer)(x),
     lambda x: func.hessian(energy)(x[0]),
     lambda x: func.vmap(func.jacfwd(func.jacrev(energy)))(x),
@@ -168,6 +168,12 @@ def test_batch_sizes_share_one_graph(function):
     run = Differential(function, backend="native", fullgraph=True)
     for size, new_graphs in ((2, 1), (5, 1), (7, 0), (11, 0)):
         run.check(torch.randn(size, 4), new_graphs=new_graphs)
+
+
+def test_a_jacobian_of_several_results():
+    run = Differential(lambda x: func.jacrev(lambda x: (layer(x), x.sum()), chunk_size=3)(x * 2), backend="native")
+    run.check(torch.randn(2, 4))
+    assert torch.__version__ < "2.13" or not run.break_kinds  # older versions keep the offsets in a tensor
 
 
 def test_a_rule_that_fixes_the_batch_size_compiles_for_each():
