@@ -164,6 +164,7 @@ def test_compiles_whole(function, backend):
     "function",
     [per_sample, tagged, func.vmap(func.jacrev(layer)), func.vmap(func.hessian(energy)), func.jacrev(layer)],
 )
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="more of its rules for vmap fix the batch size")
 def test_batch_sizes_share_one_graph(function):
     run = Differential(function, backend="native", fullgraph=True)
     for size, new_graphs in ((2, 1), (5, 1), (7, 0), (11, 0)):
