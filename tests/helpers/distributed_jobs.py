@@ -128,7 +128,8 @@ def failure_on_one_rank_repeats_no_collective():
         x = x + 1  # a collective too many would meet that of the next round
         assert_close(jitted(x, *indices), step(x * 1, *indices))
         assert_close(jitted(x * 2, good, good), step(x * 2, good, good))
-    assert ["all_reduce" in graph.fallbacks for graph in framejit.report(jitted).graphs[:2]] == [True, False]
+    # Inside a `try`, the collective has a graph of its own.
+    assert ["all_reduce" in graph.fallbacks for graph in framejit.report(jitted).graphs[:3]] == [False, True, False]
 
 
 if __name__ == "__main__":
