@@ -129,7 +129,7 @@ def check(seed, backend="native"):
     _, expected = observe(lambda function: function, seed)
     jitted, actual = observe(lambda function: framejit.jit(function, backend=backend, dynamic=seed % 10 == 9), seed)
     source = generate(seed)[0]
-    if expected is RuntimeError and "pushed_forward" in source and ("log_softmax" in source or "logsumexp" in source):
+    if expected is RuntimeError and "pushed_forward" in source and ("softmax" in source or "logsumexp" in source):
         return None  # eager's tangent overwrites a tensor that a backward needs, but not on examples
     if isinstance(expected, type) or isinstance(actual, type):
         assert actual is expected, f"{actual} instead of {expected}"
