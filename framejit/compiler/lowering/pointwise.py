@@ -101,7 +101,6 @@ elementwise("sign sgn", DTYPES)(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.d
 elementwise("deg2rad", REALS)(lambda x: x * (math.pi / 180))
 elementwise("rad2deg", REALS)(lambda x: x * (180 / math.pi))
 elementwise("sinc", REALS)(lambda x: where(equal(x, 0), 1, apply("sin", x * math.pi) / (x * math.pi)))
-elementwise("angle", REALS)(lambda x: where(x < 0, math.pi, where(is_nan(x), x, 0)))
 elementwise("heaviside", DTYPES, 2, promotes=False)(
     lambda x, at_zero: where(equal(x, 0), at_zero, cast(x > 0, x.dtype))
 )
@@ -455,3 +454,11 @@ def reinterpret(cx: Context, x: Operand, dtype: torch.dtype) -> Operand:
         return ops.bitcast(x.load(index), dtype)
 
     return cx.pointwise(bits)
+
+
+@elementwise("angle", REALS)
+def angle(x: Scalar) -> Scalar:
+    """Newer releases of torch take -0.0 for negative, so ATen is asked."""
+    counts_zero = bool(torch.tensor(-0.0, device="cpu").angle())
+    signed = ops.apply("copysign", ops.constant(1, x.dtype), x) if counts_zero else x
+    return where(is_nan(x), x, where(signed < 0, math.pi, 0))
