@@ -461,4 +461,4 @@ def angle(x: Scalar) -> Scalar:
     """Newer releases of torch take -0.0 for negative, so ATen is asked."""
     counts_zero = bool(torch.tensor(-0.0, device="cpu").angle())
     signed = ops.apply("copysign", ops.constant(1, x.dtype), x) if counts_zero else x
-    return where(is_nan(x), x, where(signed < 0, math.pi, 0))
+    return where(is_nan(x), x, where(signed < 0, math.pi, ops.constant(0, x.dtype)))
