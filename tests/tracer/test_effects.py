@@ -209,3 +209,15 @@ def test_a_function_without_graphs_is_left_to_cpython_until_it_finds_one():
     assert traced == [True] * detours.PATIENCE + [False] * 10
     traced = [jitted(x, iter([True]))[1] for _ in range(detours.LOOK_AGAIN_EVERY)]
     assert all(traced[-10:]) and framejit.stats(jitted).graphs == 1
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_from_an_imported_package_import_a_new_submodule(tmp_path, monkeypatch, fullgraph):
+    package = tmp_path / f"package_{fullgraph}"
+    package.mkdir()
+    (package / "__init__.py").write_text("def scale(x):\n    from . import part\n    return x * part.FACTOR\n")
+    (package / "part.py").write_text("FACTOR = 3\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    fast = framejit.jit(__import__(package.name).scale, fullgraph=fullgraph)
+    assert [fast(torch.ones(1)).item() for _ in range(2)] == [3, 3]
+    assert framejit.stats(fast).graphs

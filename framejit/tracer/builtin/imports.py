@@ -41,6 +41,19 @@ def _is_imported(name: str) -> bool:
     return name in sys.modules and not getattr(spec, "_initializing", False)
 
 
+def _is_package(name: str) -> bool:
+    return "__path__" in getattr(sys.modules.get(name), "__dict__", {})
+
+
+def _unimported_submodules(package: str, names: tuple[str, ...]) -> list[str]:
+    """Those that `from package import names` would import, unless the package computes its attributes."""
+    module = sys.modules.get(package)
+    if type(module) is not type(sys) or not _is_package(package) or "__getattr__" in vars(module):
+        return []
+    missing = [f"{package}.{item}" for item in names if item not in vars(module)]
+    return [name for name in missing if name not in sys.modules and importlib.util.find_spec(name)]
+
+
 def import_name(tx: Tracer, name: str, level: int, names: tuple[str, ...] | None) -> Value:
     modules, scope = tx.pin(sys.modules), attributes.field(tx, tx.frame.function, "__globals__")
     assert isinstance(modules, DictValue) and isinstance(scope, DictValue)
@@ -55,9 +68,15 @@ def import_name(tx: Tracer, name: str, level: int, names: tuple[str, ...] | None
             interrupts.call_foreign(__import__, name, fromlist=names or ())
     except (ImportError, TypeError):
         raise breaks.SIDE_EFFECT(f"import {name}") from None
+    for submodule in _unimported_submodules(name, names or ()):
+        import_name(tx, submodule, 0, None)
     module = storage.get_entry(tx, modules, name, read=True)
     if module is ABSENT or module.type is type(None):
         raise breaks.SIDE_EFFECT(f"import {name}")
+    # This instruction is the one that imports submodules, so the break cannot wait for the one that reads them.
+    for item in names if names and _is_package(name) else ():
+        if item != "*" and attributes.find_attribute(tx, module, item) is ABSENT:
+            raise breaks.SIDE_EFFECT(f"import {item}")
     return module if names else storage.get_entry(tx, modules, name.partition(".")[0], read=True)
 
 
