@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import catalog, contenders, report, worker
+from benchmarks import catalog, chart, contenders, report, worker
 from benchmarks.jobs import Job
 
 
@@ -53,6 +53,11 @@ def test_a_training_step_that_leaves_the_weights_alone_is_caught(monkeypatch):
     monkeypatch.setattr(contenders, "wrap", wrap)
     with pytest.raises(AssertionError, match="framejit moves the weights"):
         worker.measure(Job("train", "mlp-adamw", ["framejit", "eager"], 1, "cpu", True))
+
+
+def test_the_readmes_chart_is_drawn_from_the_committed_results():
+    assert chart.draw(chart.RESULTS) == chart.CHART.read_text(encoding="utf-8")
+    assert set(chart.speeds(chart.RESULTS)) == set(chart.TITLES)
 
 
 def test_a_groups_figure_is_a_geometric_mean():
