@@ -1,11 +1,9 @@
 """Compares seeded random Python programs with CPython: `python -m conformance.python_programs`."""
 
 import argparse
-import os
 import sys
 
-import torch
-
+from conformance.seeds import run_seeds
 from tests.helpers import python_programs
 
 
@@ -15,15 +13,9 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--backend", default="eager")
     options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
-    torch.set_num_threads(1)
-    failures = graphs = 0
-    for seed in range(options.first, options.first + options.count):
-        try:
-            graphs += python_programs.check(seed, options.backend)
-        except Exception as error:
-            failures += 1
-            print(f"seed {seed}: {type(error).__name__}: {str(error).splitlines()[0][:300]}", flush=True)
+    graphs, failures = run_seeds(
+        lambda seed: python_programs.check(seed, options.backend), options.first, options.count
+    )
     print(f"Python programs: {options.count} run, {graphs} graphs compiled, {failures} differ from CPython")
     return int(failures > 0 or not graphs)
 

@@ -1,11 +1,9 @@
 """Runs seeded random programs on shared objects in several threads: `python -m conformance.threads`."""
 
 import argparse
-import os
 import sys
 
-import torch
-
+from conformance.seeds import run_seeds
 from tests.helpers import thread_programs
 
 
@@ -14,15 +12,7 @@ def main():
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
-    torch.set_num_threads(1)
-    failures = graphs = 0
-    for seed in range(options.first, options.first + options.count):
-        try:
-            graphs += thread_programs.check(seed)
-        except Exception as error:
-            failures += 1
-            print(f"seed {seed}: {type(error).__name__}: {str(error).splitlines()[0][:300]}", flush=True)
+    graphs, failures = run_seeds(thread_programs.check, options.first, options.count)
     print(f"Threads: {options.count} run, {graphs} graphs compiled, {failures} lose or repeat an update")
     return int(failures > 0 or not graphs)
 
