@@ -64,6 +64,7 @@ def profile(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile
     if profiler.is_running():
         raise RuntimeError("framejit.profile needs torch's profiler, which is running already")
     record = Record(name_of(plain), labelled_lines=[])
-    compiled = _compile_afresh(plain, Session(plain, _request_of(target), record))
+    request = dataclasses.replace(_request_of(target), on_miss="compile")
+    compiled = _compile_afresh(plain, Session(plain, request, record))
     eager, fast = (functools.partial(function, *args, **kwargs) for function in (plain, compiled))
     return take_profile(suspended()(eager), fast, record, compare_speed(eager, fast, record, suspended))

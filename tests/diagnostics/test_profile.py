@@ -60,3 +60,8 @@ def test_explain_says_when_to_expect_no_gain():
     assert "expect no gain" in str(report) and "time in ATen" in report.to_html()
     assert "nothing was compiled" in str(framejit.explain(lambda x: framejit.disable(torch.cos)(x), x))
     assert framejit.explain(lambda x: x.sin() * 2, x).expects_gain
+
+
+def test_a_callable_that_compiles_no_more_is_profiled_afresh():
+    frozen = framejit.jit(lambda x: x.sin() * 2, on_miss="raise")
+    assert any(kernel.locations for kernel in framejit.profile(frozen, torch.ones(99)).kernels)
