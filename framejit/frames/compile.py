@@ -7,7 +7,7 @@ import functools
 import sys
 import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,11 +41,12 @@ def compile_segment(
     location: Location,
     pause: Pause | None,
     on_failure: OnFailure,
+    more_guards: Sequence[Guard],
 ) -> tuple[GuardProgram, Callable[..., Any]]:
     """`pause` makes the function's result from the frames' values, unless the segment returns."""
     code, graph = segment.code, segment.tx.graph
     lines: list[str] = []
-    guards: list[Guard] = []
+    guards = list(more_guards)
     graph_record = None
     if graph.operator_count:
         graph_record = GraphRecord(record, location, operators=graph.operators, regions=graph.regions.kept)

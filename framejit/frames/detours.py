@@ -13,13 +13,12 @@ from framejit.frames import trampoline
 from framejit.frames.hook import RUN_ORIGINAL, Entry, call_users
 from framejit.frames.sites import Site
 from framejit.guards import torch_state
-from framejit.guards.kinds import Is, TorchStateIs
+from framejit.guards.kinds import Guard, Is, TorchStateIs
 from framejit.guards.program import GuardProgram
 from framejit.guards.sources import Computed, Slot
 from framejit.support import original_builtins
 from framejit.support.records import Record
 from framejit.torch_internals import switches
-from framejit.torch_internals.autograd_state import has_saved_tensor_hooks_installed
 from framejit.torch_internals.dispatch import default_device, function_mode_count
 from framejit.torch_internals.overrides import pop_mode, push_mode
 
@@ -41,20 +40,25 @@ def is_importing() -> bool:
 def while_worthwhile(segment: Callable[..., Any], record: Record) -> Callable[..., Any]:
     """The first segment of a call, which has no graph. Breaks cost time, and gain nothing unless there is one."""
     turns = itertools.chain(itertools.repeat(True, PATIENCE), itertools.cycle(_NOW_AND_THEN))
-    has_skipped = False
 
     def start(*inputs: Any) -> Any:
-        nonlocal has_skipped
-        # A checkpoint's second run must save the same tensors as its first, which may have been skipped.
-        if (next(turns) or record.counters.graphs) and not (has_skipped and has_saved_tensor_hooks_installed()):
-            return segment(*inputs)
-        has_skipped = True
-        return RUN_ORIGINAL
+        return segment(*inputs) if next(turns) or record.counters.graphs else RUN_ORIGINAL
 
     return start
 
 
-def without_function_modes(runner: Any, site: Site) -> tuple[GuardProgram, Callable[..., Any]] | None:
+def as_arguments(function: FunctionType, /, *parameters: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those of a call that gives a frame these parameters."""
+    code = function.__code__
+    named = code.co_argcount + code.co_kwonlyargcount
+    args, rest = parameters[: code.co_argcount], [*parameters[named:]]
+    kwargs = dict(zip(code.co_varnames[code.co_argcount : named], parameters[code.co_argcount :], strict=False))
+    args += rest.pop(0) if code.co_flags & inspect.CO_VARARGS else ()
+    kwargs |= rest[0] if code.co_flags & inspect.CO_VARKEYWORDS else {}
+    return args, kwargs
+
+
+def without_function_modes(runner: Any, site: Site, guard: Guard) -> tuple[GuardProgram, Callable[..., Any]] | None:
     """Guards and the compiler must not meet the user's modes. So traced code enters them, and they are traced too."""
     state = torch_state.snapshot()
     if state.obstacle != switches.FUNCTION_MODE.name:
@@ -64,12 +68,7 @@ def without_function_modes(runner: Any, site: Site) -> tuple[GuardProgram, Calla
     )
 
     def call(function: FunctionType, /, *parameters: Any) -> Any:
-        code = function.__code__
-        named = code.co_argcount + code.co_kwonlyargcount
-        args, rest = parameters[: code.co_argcount], [*parameters[named:]]
-        kwargs = dict(zip(code.co_varnames[code.co_argcount : named], parameters[code.co_argcount :], strict=False))
-        args += rest.pop(0) if code.co_flags & inspect.CO_VARARGS else ()
-        kwargs |= rest[0] if code.co_flags & inspect.CO_VARKEYWORDS else {}
+        args, kwargs = as_arguments(function, *parameters)
         modes = [pop_mode() for _ in range(function_mode_count())][::-1]
         try:
             return call_users(enter, modes, function, args, kwargs)
@@ -77,7 +76,7 @@ def without_function_modes(runner: Any, site: Site) -> tuple[GuardProgram, Calla
             for mode in modes:
                 push_mode(mode)
 
-    guards = [TorchStateIs(state), Is(Computed(default_device), None)]
+    guards = [TorchStateIs(state), Is(Computed(default_device), None), guard]
     return GuardProgram(
         guards, [Slot(number, "") for number in range(1 + site.position[0].listing.parameter_count)]
     ), call

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from framejit.frames import detours, limits, loop, snapshot, trampoline
+from framejit.frames import checkpointed, detours, limits, loop, snapshot, trampoline
 from framejit.frames.background import Job, worker
 from framejit.frames.compile import compile_segment
 from framejit.frames.hook import RUN_ORIGINAL, Failure, hurrying
@@ -28,7 +28,7 @@ from framejit.support import cache, collector, interrupts, original_builtins, pr
 from framejit.support.backend_contract import CannotUndo
 from framejit.support.errors import FramejitError, FramejitWarning, GraphBreakError, NotCompiledError
 from framejit.support.records import Break, Location, Recompile, Record
-from framejit.torch_internals import profiler
+from framejit.torch_internals import checkpoints, profiler
 from framejit.torch_internals.autograd_state import has_saved_tensor_hooks_installed
 from framejit.torch_internals.native import is_out_of_memory
 from framejit.tracer import breaks
@@ -152,18 +152,29 @@ class Runner:
             site.compiles = -1
 
     def _on_miss(self, site: Site, *slots: Any) -> Any:
+        compile_version = functools.partial(self._compile_on_miss, site, slots)
+        if (now := checkpoints.current_pass()) is not None:
+            return checkpointed.run(now, site, slots, compile_version, lambda: self._report_checkpointed(site, slots))
+        return RUN_ORIGINAL if (found := compile_version()) is None else found[0](*found[1])
+
+    def _report_checkpointed(self, site: Site, slots: Sequence[Any]) -> None:
+        cause = describe(breaks.SUBGRAPH("`checkpoint` has a break or an effect"), [_place(site, slots)])
+        if cause not in self.record.breaks:
+            self.record.add_break(cause)
+
+    def _compile_on_miss(self, site: Site, slots: Sequence[Any]) -> Call | None:
         if self.on_miss == "eager":
-            return RUN_ORIGINAL
+            return None
         if self.on_miss == "background":
             self._raise_from_background()
             self._submit(site, slots)
-            return RUN_ORIGINAL
+            return None
         if self.on_miss == "raise" and not site.history.expects_miss():
             raise NotCompiledError(self.record.name, _place(site, slots), _why_missed(site, slots, {}))
         lock = _compile_lock
         if not lock.acquire(blocking=False):
             if detours.is_importing():
-                return RUN_ORIGINAL
+                return None
             interrupts.unheld(hurrying, lock.acquire)
         try:
             found = site.cache.find(*slots)  # another thread may just have compiled it
@@ -175,10 +186,10 @@ class Runner:
             raise
         except BaseException as error:
             carried = error.error if isinstance(error, interrupts.Interrupted) else error
-            return Failure(functools.partial(loop.after_interrupted_compile, site), carried)
+            return Failure, (functools.partial(loop.after_interrupted_compile, site), carried)
         finally:
             lock.release()
-        return RUN_ORIGINAL if found is None else found[0](*found[1])
+        return found
 
     def _submit(self, site: Site, slots: Sequence[Any]) -> None:
         if site.compiles < 0 or original_builtins.replaced() or (site.is_full and self._is_full(site)):
@@ -284,7 +295,8 @@ class Runner:
     def _build(
         self, site: Site, slots: Sequence[Any], policy: Policy, copies: Copies
     ) -> tuple[GuardProgram, Callable[..., Any]]:
-        if site.is_start and (detour := detours.without_function_modes(self, site)):
+        if site.is_start and (detour := detours.without_function_modes(self, site, checkpointed.OUTSIDE)):
+            checkpointed.note_guarded(detour[1])
             return detour
         with self.record.phase("trace"):
             segment = trace_segment(site.position, slots, policy, site.history, copies)
@@ -305,10 +317,13 @@ class Runner:
         on_failure = functools.partial(self._on_failure, site)
         segment.code.namespace[START_AGAIN] = functools.partial(loop.start_again, site)
         backend, place = self.options.backend, _place(site, slots)
-        program, function = compile_segment(segment, backend, self.record, place, pause, on_failure)
+        guards = checkpointed.guards_for(site, segment)
+        program, function = compile_segment(segment, backend, self.record, place, pause, on_failure, guards)
         is_idle_start = site.is_start and ending is not None and not segment.tx.graph.operator_count
         if is_idle_start and pause is not _run_original and not self.options.fullgraph:
             function = detours.while_worthwhile(function, self.record)
+        if guards:
+            checkpointed.note_guarded(function, segment)
         return program, function
 
     def _report(self, cause: Break, place: Location, is_early: bool) -> None:

@@ -61,7 +61,9 @@ def finish(tx: Tracer, roots: Iterable[Value]) -> tuple[Rebuilder, list[str]]:
     effects = code.effects()
     writer = _Writer(tx, code)
     code.fill()  # new objects are whole before another thread can reach them
-    code.lines += [*writer.lines(), *effects]
+    effects = [*writer.lines(), *effects]
+    code.lines += effects
+    code.has_effects = bool(effects)
     return code, results
 
 

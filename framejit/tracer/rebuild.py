@@ -85,6 +85,7 @@ class Rebuilder:
         self.namespace: dict[str, Any] = {}
         self.outputs: dict[TensorValue | Scalar, str] = {}
         self.lines: list[str] = []
+        self.has_effects = False  # the lines do more than build new objects
         self._names: dict[Value, str] = {}
         self._unfilled: deque[Object] = deque()
         self._escaping: list[Object] = []
