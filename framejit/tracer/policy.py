@@ -22,6 +22,7 @@ class Policy:
     regions: bool = False
     refused_regions: dict[tuple[Listing, int], str] = field(default_factory=dict)  # why, for each loop or branch
     wanted_loops: set[tuple[Listing, int]] = field(default_factory=set)  # to be regions, however few their trips
+    latest_items: set[tuple[Listing, int]] = field(default_factory=set)  # loops whose lists' ends are read later
     long_loops: set[tuple[Listing, int]] = field(default_factory=set)  # loop heads not to unroll again
     eager_frames: set[Listing] = field(default_factory=set)  # code that is told `is_compiling()` is False
     contended: set[tuple[str, int]] = field(default_factory=set)  # lines that update what other threads do too

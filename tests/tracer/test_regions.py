@@ -495,3 +495,46 @@ def test_a_loop_in_a_handler_and_second_derivatives():
         (gradient,) = torch.autograd.grad(function(xs, w / 4)[0].sum(), w, create_graph=True)
         penalties.append(torch.autograd.grad(gradient.square().sum(), w))
     assert_same(*penalties)
+
+
+def overwrites(xs):
+    for x in xs:
+        root = x.sqrt()
+    return root * 1
+
+
+def takes_the_last_item(xs):
+    roots = [x.sqrt() for x in xs]
+    return roots[-1] * 1
+
+
+def lags(xs):
+    earlier = latest = xs[-1] * 1
+    for x in xs:
+        earlier, latest = latest, x.sqrt()
+    return earlier * 1
+
+
+def alternates(xs):
+    first, second = xs[0].sqrt(), xs[-1] * 1
+    for x in xs:
+        first, second = second * x.cos(), first * 1
+    return second * 1
+
+
+@pytest.mark.parametrize("function", [overwrites, takes_the_last_item, lags, alternates])
+def test_a_trip_whose_result_is_unused_spreads_no_nan(function):
+    xs = rand(70, 3).abs().index_fill(0, torch.tensor([0, 1, 30]), 0).requires_grad_()
+    same_gradients(function, xs, backend="aten")
+
+
+def test_a_branch_may_pass_on_an_argument():
+    def function(x):
+        if x.sum() > 0:
+            x = x.sin()
+        return x * x.scale if hasattr(x, "scale") else x * 1
+
+    x = -rand(3).abs()
+    run = keeps("branch", function, x, also=[(-x,)], backend="aten")
+    x.scale = 3
+    run.check(x)

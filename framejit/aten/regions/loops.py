@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+import framejit.aten.regions.absence as absence
 import framejit.aten.regions.ways as ways
 from framejit.aten.autograd.partition import choose_saved
 from framejit.aten.record import layouts
@@ -77,6 +79,7 @@ class _Backward:
     stretch: Stretch
     tangents: dict[int, TapeValue]  # inputs, by the position of a result
     gradients: dict[int, TapeValue]  # by the position of an operand
+    flags: dict[int, TapeValue]  # inputs that tell whether each tangent is there in eager, if that matters
 
     @property
     def roots(self) -> list[TapeValue]:
@@ -170,7 +173,7 @@ class _Loop:
     def _add_counting(self, states: States) -> Any:
         """Add the loop, and give the number of trips that it made."""
         tape = self._tape
-        count = tape.input(tape.shapes.empty_strided((), (), torch.int64, torch.device("cpu")))
+        count = tape.input(self._scalar(torch.int64))
         zero = tape.full(tape.shapes.fresh_like(count.example), 0)
         position = states.add(zero, count, tape.call(aten.add.Tensor, count, 1))
         self._add(states, self._run.stretch.effects, self._trips, self._flag)
@@ -197,14 +200,21 @@ class _Loop:
 
     # The backward
 
-    def _record_backward(self, live: Iterable[int]) -> _Backward:
-        recorder = self._recorder
-        with ways.apart(recorder) as stretch:
+    def _record_backward(self, live: Iterable[int], masked: Mapping[Any, Collection[int]] | None = None) -> _Backward:
+        """Each of autograd's nodes in `masked` gives zeros on the trips where none of some results has a gradient."""
+        recorder, masked = self._recorder, masked or {}
+        with ways.apart(recorder) as stretch, contextlib.ExitStack() as hooks:
             with recorder.own_code():
                 tangents = {at: recorder.input(self._tangent_like(at)) for at in live}
                 inputs = {at: recorder.value_of(tangent) for at, tangent in tangents.items()}
+                flags = {at: recorder.input(self._scalar(torch.bool)) for at in tangents if masked}
+            for node, results in masked.items():
+                hooks.enter_context(node.register_hook(functools.partial(absence.mask, [flags[at] for at in results])))
             gradients = self._run.backward((self._results[at], tangent) for at, tangent in tangents.items())
-        return _Backward(stretch, inputs, gradients)
+        return _Backward(stretch, inputs, gradients, {at: recorder.value_of(flag) for at, flag in flags.items()})
+
+    def _scalar(self, dtype: torch.dtype) -> torch.Tensor:
+        return self._recorder.shapes.empty_strided((), (), dtype, torch.device("cpu"))
 
     def _tangent_like(self, at: int) -> torch.Tensor:
         shapes, result = self._recorder.shapes, self._results[at]
@@ -212,16 +222,13 @@ class _Loop:
             return shapes.fresh_like(self._run.inputs[at].example)
         return layouts.dense(shapes, result, range(result.dim()))
 
-    def _reached(self, whole: _Backward, results: Collection[int]) -> list[int]:
-        """These results, and the states that their gradients reach over all the trips."""
-        found = set(results)
-        while True:
-            values = ways.dependents([whole.tangents[at] for at in found], whole.stretch.values)
-            new = {at for at, place in enumerate(self._places) if whole.gradients.get(place) in values}
-            new -= found
-            if not new:
-                return sorted(found)
-            found |= new
+    def _presence(self, whole: _Backward, given: Collection[int]) -> absence.Presence:
+        feeds = {}
+        for result, tangent in whole.tangents.items():
+            values = ways.dependents([tangent], whole.stretch.values)
+            feeds[result] = {at for at, place in enumerate(self._places) if whole.gradients.get(place) in values}
+            feeds[result] |= {result} if result >= len(self._places) else set()  # every row of a stack has one
+        return absence.Presence(feeds, given)
 
     def _choose_saved(self) -> list[TapeValue]:
         """No number is saved. The backward computes it again, from the counter or from the tensors that gave it."""
@@ -243,13 +250,19 @@ class _Loop:
     def _backward(self, given: dict[int, torch.Tensor]) -> list[TapeValue | None]:
         recorder, whole = self._recorder, self._whole
         assert whole is not None
-        incoming, live = {at: recorder.value_of(x) for at, x in given.items()}, self._reached(whole, given)
-        trip = whole if live == list(whole.tangents) else self._record_backward(live)
+        incoming, presence = {at: recorder.value_of(x) for at, x in given.items()}, self._presence(whole, given)
+        masked = presence.endangered({at: self._run.nodes_behind([self._results[at]]) for at in presence.ever})
+        is_whole = presence.ever == list(whole.tangents) and not masked
+        trip = whole if is_whole else self._record_backward(presence.ever, masked)
         with recorder.own_code():
-            gradients = self._add_backward(trip, incoming)
-        return [gradients.get(at) for at in self._run.edges]
+            gradients = self._add_backward(trip, incoming, presence)
+            reached = presence.after(self.made)
+        missed = {place for at, place in enumerate(self._places) if at not in reached}
+        return [None if at in missed else gradients.get(at) for at in self._run.edges]
 
-    def _add_backward(self, trip: _Backward, incoming: dict[int, TapeValue]) -> dict[int, TapeValue]:
+    def _add_backward(
+        self, trip: _Backward, incoming: dict[int, TapeValue], presence: absence.Presence
+    ) -> dict[int, TapeValue]:
         states = States(self._tape, self._counter, self._trips)
         with ways.apart(self._recorder) as stretch:
             substitutes = {value: states.row(stack, value) for value, stack in self._stacks.items()}
@@ -262,7 +275,9 @@ class _Loop:
                 for at, tangent in trip.tangents.items()
                 if at not in rows
             }
-            varying = ways.dependents({*self._varying, *trip.tangents.values()}, trip.stretch.values)
+            presence.carry(states, trip.flags)
+            seeds = {*self._varying, *trip.tangents.values(), *trip.flags.values()}
+            varying = ways.dependents(seeds, trip.stretch.values)
             sums = Sums(states, varying, self._stacks if self.is_full else None)
             totals = {at: sums.total(value) for at, value in trip.gradients.items() if at not in self._places}
         self._add(states, [*trip.stretch.effects, *stretch.effects], self.made, None, substitutes)

@@ -96,7 +96,7 @@ class Run:
         if not roots:
             return {}
         with (
-            following_eager(self._recorder, self._nodes_behind(roots)),
+            following_eager(self._recorder, self.nodes_behind(result for result, _ in pairs)),
             torch.autograd.set_multithreading_enabled(False),
             autograd_state.without_autocast_or_anomaly_checks(),
         ):
@@ -104,9 +104,9 @@ class Run:
         gradients = zip(self.edges, found, strict=True)
         return {at: self._recorder.value_of(gradient) for at, gradient in gradients if gradient is not None}
 
-    def _nodes_behind(self, roots: Iterable[GradientEdge]) -> list[Any]:
+    def nodes_behind(self, results: Iterable[torch.Tensor]) -> list[Any]:
         ends, found = {edge.node for edge in self.edges.values()}, dict[Any, None]()
-        pending: list[Any] = [root.node for root in roots]
+        pending: list[Any] = [result.grad_fn for result in results]
         while pending:
             if (node := pending.pop()) is not None and node not in ends and node not in found:
                 found[node] = None

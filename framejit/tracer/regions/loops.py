@@ -196,7 +196,7 @@ class Roller:
         end = self._lists[holder]
         latest = given.get((holder, end), list(self._before.contents[holder].values())[end])
         if isinstance(latest, rows.Rows):
-            latest = latest.end(end)
+            latest = latest.end()
         items: Any = rows.Growing(self._tx, self._site, end, latest)
         holder.items = items
         return items  # type: ignore[no-any-return]
@@ -302,9 +302,9 @@ class Roller:
         for name in self._dead:
             if name not in self._live:
                 frame.variables.pop(name, None)
-        for (holder, end), stack, shown in zip(self._lists.items(), stacks, sources[len(carried) :], strict=True):
+        for (holder, end), stack in zip(self._lists.items(), stacks, strict=True):
             parts = list(self._before.contents[holder].values())
-            added = rows.Rows(tx, self._site, stack, end == 0, self._may_be_empty, shown)
+            added = rows.Rows(tx, self._site, stack, end == 0, last.get((holder, end)))
             rows.set_parts(holder, [added, *parts] if end == 0 else [*parts, added])
         for changed in (*self._changed, *self._lists):
             if isinstance(changed, Object):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import UserList
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 
-from framejit.tracer import constants
+from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles
 from framejit.tracer.regions.ledger import Site
 from framejit.tracer.state import Tracer
@@ -27,8 +26,7 @@ class Rows(Value):
     site: Site
     stack: TensorValue
     is_reversed: bool
-    may_be_empty: bool
-    sources: set[Hashable]  # the storages that the last row may share with the loop's other results
+    latest: Value | None  # the item that was added last, if the loop has carried it
     type = torch.Tensor
 
     def refuse(self) -> NoReturn:
@@ -39,13 +37,14 @@ class Rows(Value):
         count = self.tx.graph.example(self.stack).shape[0]
         return count if isinstance(count, int) else self.refuse()
 
-    def end(self, at: int) -> Value:
-        if self.may_be_empty:
+    def end(self) -> Value:
+        """A row of the stack would not do: its gradient gives the other trips zeros, and `0 * inf` is NaN."""
+        if self.latest is not None:
+            return self.latest
+        if self.site in self.tx.policy.latest_items:
             self.refuse()
-        tx, graph = self.tx, self.tx.graph
-        row = _call(tx, torch.clone, _call(tx, torch.select, self.stack, 0, ~at if self.is_reversed else at))
-        graph.regions.add_twin(self.site, graph.example(row), self.sources, graph.scope.written)
-        return row
+        self.tx.policy.latest_items.add(self.site)
+        raise breaks.Retrace
 
     def in_order(self) -> TensorValue:
         return _call(self.tx, torch.flip, self.stack, (0,)) if self.is_reversed else self.stack
@@ -81,7 +80,7 @@ class _Rolled(_Partial):
             copy.reverse()
             return copy
         part = (self.parts if key in (0, -1) else self.data)[key]
-        return part.end(key) if isinstance(part, Rows) else part
+        return part.end() if isinstance(part, Rows) else part
 
 
 class Growing(_Partial):
@@ -92,7 +91,7 @@ class Growing(_Partial):
         self.earlier = Constant(None)
         super().__init__([self.earlier])
         self._tx, self._site, self._end, self._latest = tx, site, end, latest
-        self.reads_latest = False
+        self.reads_latest = site in tx.policy.latest_items
 
     @property
     def data(self) -> NoReturn:  # type: ignore[override]

@@ -14,8 +14,10 @@ from torch.fx import Node
 from framejit.shapes import Inferred, storage_key
 from framejit.support.strides import has_no_gaps
 from framejit.tracer import breaks, constants, interpreter
+from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame, FramePosition
 from framejit.tracer.origins import is_users
+from framejit.tracer.protocols import attributes
 from framejit.tracer.regions import places
 from framejit.tracer.regions.flow import flow_of
 from framejit.tracer.regions.ledger import Site, Unfit, Ways
@@ -138,12 +140,17 @@ def mismatch(tx: Tracer, first: Value, second: Value) -> str | None:
         return None
     if not (isinstance(first, TensorValue) and isinstance(second, TensorValue)):
         return "is not always a tensor, nor always a number of one type"
-    if any(x.type is not torch.Tensor or (x.attributes and x.attributes.entries) for x in (first, second)):
+    if any(x.type is not torch.Tensor or _has_attributes(tx, x) for x in (first, second)):
         return "may be a parameter, or has attributes"
     one, other = tx.graph.example(first), tx.graph.example(second)
     if layout(one) != layout(other) or not is_dense(one) or any(x.is_conj() or x.is_neg() for x in (one, other)):
         return "changes its sizes, strides or dtype"
     return None if one.requires_grad == other.requires_grad else "needs gradients only at times"
+
+
+def _has_attributes(tx: Tracer, tensor: TensorValue) -> bool:
+    own = attributes.instance_dict(tx, tensor)
+    return own is not None and not storage.is_empty(tx, own)
 
 
 def stand_in(tx: Tracer, example: torch.Tensor) -> torch.Tensor:
@@ -182,8 +189,8 @@ def add_region(
 
 def note_twins(tx: Tracer, site: Site, results: dict[TensorValue, set[Hashable]]) -> None:
     """Each result may show some storages in eager. Those count that anything else can still show."""
-    uses = Counter(storage for storages in results.values() for storage in storages)
+    uses = Counter(key for storages in results.values() for key in storages)
     in_use = places.storages_in_use(tx, results) if uses else None
     for tensor, storages in results.items():
-        shared = {storage for storage in storages if uses[storage] > 1 or in_use is None or storage in in_use}
+        shared = {key for key in storages if uses[key] > 1 or in_use is None or key in in_use}
         tx.graph.regions.add_twin(site, tx.graph.example(tensor), shared, tx.graph.scope.written)
