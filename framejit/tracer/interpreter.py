@@ -202,7 +202,10 @@ def _check_budgets(tx: Tracer) -> None:
 def jump(tx: Tracer, frame: Frame, target: int) -> None:
     """A loop of many trips is not unrolled: the segment ends after its first, and the body is compiled once."""
     frame.next_offset = target
-    if target > frame.offset or tx.nesting or tx.policy.fullgraph:
+    if tx.nesting:
+        return
+    tx.jumps.append(tx.step)
+    if target > frame.offset or tx.policy.fullgraph:
         return
     if frame.listing.instructions[target].op == "FOR_ITER" and getattr(frame.stack[-1], "is_counted", False):
         return  # its other trips become a region

@@ -24,6 +24,10 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.state import Tracer
 from framejit.variables import CONTENTS, Access, ClassValue, Constant, DictValue, Scalar, Unread, Value
 
+_OTHER_THREADS = Computed(_thread._count, template="the number of other threads")
+_CALLER = Computed(threading.get_ident, template="the calling thread")
+_EMPTYING = ("DELETE_SUBSCR", "STORE_SLICE", "STORE_SUBSCR")
+_LONGEST_UPDATE = 16  # instructions
 _MOST_OPERATIONS = 32  # in the arithmetic on a counter
 
 
@@ -98,6 +102,20 @@ def to_check(tx: Tracer, passed_on: Iterable[Source]) -> list[Access]:
     return updates
 
 
+def start_of_split_update(tx: Tracer, is_about_length: bool) -> int | None:
+    """If a break here would come in the middle of an update, the step from which CPython must take over instead.
+
+    Such are `if jobs: jobs.pop()` on a set or a heap, and `batch = jobs[:]; del jobs[:]` at ever new lengths.
+    """
+    ahead = tx.frame.listing.instructions[tx.frame.offset : tx.frame.offset + _LONGEST_UPDATE]
+    is_slicing = is_about_length and ahead[0].op in ("BINARY_SUBSCR", "BINARY_SLICE", "BINARY_OP")
+    is_draining = is_slicing and any(step.op in _EMPTYING or step.arg == "clear" for step in ahead)
+    is_popping = tx.last_use_before_pop is not None and 0 < tx.step - tx.last_use_before_pop <= _LONGEST_UPDATE
+    if not (is_draining or is_popping) or not _has_changed(tx, _OTHER_THREADS, 0):
+        return None
+    return tx.last_use_before_pop if is_popping else tx.step
+
+
 def can_start_again(tx: Tracer) -> bool:
     """Whether the graph's results can be thrown away. Writes, custom operators and collectives would show it."""
     graphs: list[Any] = [tx.graph.scope.graph]
@@ -123,14 +141,16 @@ def _may_be_shared(tx: Tracer, update: Access) -> bool:
     counts = is_counter(update) if update.is_users else final is not None and final.type in (bool, int, float)
     is_repeated = (counts or update.is_in_optimizer) and (update.is_in_loop or not update.is_users)
     if update.takes or not is_repeated:
-        question, usual = Computed(_thread._count, template="the number of other threads"), 0
-    elif update.is_users and update.is_first and tx.copies is not None:
-        return True  # this thread is not the caller
-    elif update.is_users and update.is_first:
-        question = Computed(threading.get_ident, template="the calling thread")
-        usual = threading.get_ident() if tx.history.variety(question, "thread", threading.get_ident()) == 1 else -1
-    else:
+        return _has_changed(tx, _OTHER_THREADS, 0)
+    if not (update.is_users and update.is_first):
         return False
+    is_background = tx.copies is not None  # then this thread is not the caller
+    has_others = is_background or tx.history.variety(_CALLER, "thread", threading.get_ident()) > 1
+    return has_others or _has_changed(tx, _CALLER, threading.get_ident())
+
+
+def _has_changed(tx: Tracer, question: Computed, usual: int) -> bool:
+    """A no is guarded."""
     if question.function() != usual:
         return True
     if (question, TypeIs) not in tx.guards:

@@ -18,7 +18,7 @@ from framejit.guards.sources import Slot
 from framejit.support.errors import GraphBreakError
 from framejit.support.records import Break, Location
 from framejit.torch_internals.dispatch import default_device, function_mode_count
-from framejit.tracer import breaks, commit, constants, interpreter, rules  # noqa: F401  (`rules` fills the handlers)
+from framejit.tracer import breaks, commit, constants, interpreter, races, rules  # noqa: F401  (`rules` fills the handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
 from framejit.tracer.decoder import Listing
 from framejit.tracer.exits import Spot
@@ -35,6 +35,7 @@ from framejit.variables import NULL, Constant, Object, Unread, Value
 
 _RECURSION_LEVELS = 2  # a break under more levels than this leaves the recursive call to CPython
 _STACK_RESERVE = 50
+_MOST_DETOURS = 8  # attempts that are thrown away, as `_has_strayed` says
 _ABANDONED_GUARDS = 64  # enough to tell a small job from the large one that was given up
 
 
@@ -103,7 +104,7 @@ def trace_segment(
     if state.obstacle is not None:
         cause = describe(breaks.TORCH_STATE(state.obstacle), [frame.location for frame in position])
         ending = _checked(policy, Ending(0, Action.FINISH_FRAME, cause))
-    idle_work = 0
+    idle_work, way, detours = 0, list[int](), 0
     while True:
         tx = Tracer(policy, history, headroom)
         tx.copies = copies
@@ -114,6 +115,9 @@ def trace_segment(
         tx.stop = -1 if ending is None else ending.step
         outcome = _attempt(tx, ending)
         idle_work += 0 if tx.graph.operator_count else tx.work
+        if ending is not None and detours < _MOST_DETOURS and _has_strayed(tx, way):
+            outcome, detours = None, detours + 1
+        way = tx.jumps
         if isinstance(outcome, Segment):
             history.has_tensors = True
             outcome.idle_work = idle_work
@@ -121,6 +125,12 @@ def trace_segment(
         if outcome is not None and (misled := _misled_frames(tx, outcome)):
             policy, outcome = replace(policy, eager_frames=policy.eager_frames | misled), None
         ending = outcome and _checked(policy, outcome)
+
+
+def _has_strayed(tx: Tracer, way: list[int]) -> bool:
+    """Whether another thread's write has sent this attempt another way, on which the ending's step means nothing."""
+    reached = min(tx.step, tx.stop)
+    return [step for step in tx.jumps if step < reached] != [step for step in way if step < reached]
 
 
 def _misled_frames(tx: Tracer, ending: Ending) -> set[Listing]:
@@ -271,6 +281,8 @@ def _ending_for_break(tx: Tracer, graph_break: GraphBreak) -> Ending:
     step = min((frame.called_at for frame in _atomic_frames(frames) if frame.called_at >= 0), default=tx.step)
     if kind is breaks.DEBUGGER and (step < tx.step or tx.is_nested):
         return Ending(step, Action.STEP, cause, _guards(tx))  # it is a library's frame that is needed
+    if (start := races.start_of_split_update(tx, kind is breaks.KEEPS_CHANGING)) is not None:
+        return Ending(start, Action.FINISH_FRAME, cause, _guards(tx))
     # DICT_MERGE cannot run alone: it looks far down the stack to word its errors.
     if kind.abandons_frame or (step == tx.step and instruction.op == "DICT_MERGE"):
         return Ending(step, Action.FINISH_FRAME, cause, _guards(tx))

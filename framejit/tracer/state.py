@@ -84,6 +84,7 @@ class Tracer:
         self.nesting = 0
         self.step = 0  # how many instructions the resumable frames have completed
         self.stop = -1  # the step at which to pause
+        self.jumps: list[int] = []  # the steps at which they jumped
         self.work = 0  # instructions run, nested ones included
         self.work_before_step = 0
         self.writes = 0  # to objects of any age
@@ -101,6 +102,7 @@ class Tracer:
         self.graph = GraphBuilder(self)
         self.changed: dict[Object, None] = {}  # outside objects that the trace wrote to
         self.updates: list[Access] = []  # to outside objects: a read and a write with no operator between them
+        self.last_use_before_pop: int | None = None  # the step, if untraceable code takes from an outside container
         self.compared: dict[Object, None] = {}  # outside objects whose identity it relied on
         self.effects: list[tuple[Callable[..., Any], tuple[Value, ...]]] = []  # calls to make after the graph
         self.used_by_effects: set[int] = set()  # ids of real objects that those read, or for lists also change

@@ -77,6 +77,7 @@ class Object(Value):
     """An object with an identity. One made while tracing has no `source`, and was `born` at some step."""
 
     attributes: DictValue | None = None  # its __dict__
+    contents: Any = None  # of an outside container: its items, as the trace first found them
     born = 0
     birthplace: tuple[Any, int]  # the code and the instruction
     serial = 0  # its place in the order of creation

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable
@@ -12,6 +13,7 @@ import torch
 
 from framejit.guards.kinds import Equals, Is, KeysAre, LengthIs
 from framejit.guards.sources import MISSING, Computed, Item, Member, Source
+from framejit.support.type_facts import find_in_mro
 from framejit.tracer import breaks
 from framejit.tracer.builtin.keys import (
     MOST_OPEN,
@@ -84,8 +86,23 @@ def _field(tx: Tracer, owner: Value, kind: type, name: str) -> Value:
     return tx.realize(owner.fields[name])
 
 
+def _contents(container: Object) -> Any:
+    """A copy, made at the first look, so that all of one trace sees the same items whatever other threads do."""
+    if container.contents is None:
+        base, real = base_of(container), container.real
+        is_short = base.__len__(real) <= MAX_LENGTH
+        if is_short and base in (list, deque):
+            real = base(base.__iter__(real))
+        elif is_short and base is dict and find_in_mro(type(real).__mro__, "__iter__", None) is dict.__iter__:
+            real = dict.copy(real)
+        elif is_short and base is OrderedDict:
+            real = _ordered_copy(real)
+        container.contents = real
+    return container.contents
+
+
 def _real_length(container: Object) -> int:
-    length: int = base_of(container).__len__(container.real)
+    length: int = base_of(container).__len__(_contents(container))
     return length
 
 
@@ -94,22 +111,23 @@ def _require_short(container: Object) -> None:
         raise breaks.LIMIT(f"`{container.source}` has more than {MAX_LENGTH:,} items")
 
 
-def _is_safe_to_walk(ordered: OrderedDict[Any, Any]) -> bool:
-    """Walking one hashes its keys, and fails if it was changed through `dict`'s methods."""
+def _ordered_copy(real: OrderedDict[Any, Any]) -> OrderedDict[Any, Any]:
+    """Or `real` itself. Walking one hashes its keys, and fails if it was changed through `dict`'s methods."""
+    if not all(is_native_hasher(type(key).__hash__) for key in list(dict.keys(real))):
+        return real
     try:
-        keys = dict.keys(ordered)
-        is_safe = all(is_native_hasher(type(key).__hash__) for key in keys)
-        return is_safe and len(list(OrderedDict.values(ordered))) == len(keys)
+        *pairs, count = itertools.chain(OrderedDict.items(real), map(dict.__len__, [real]))  # with no switch of threads
     except KeyError:
-        return False
+        return real
+    return OrderedDict(pairs) if len(pairs) == count else real
 
 
 def _snapshot(container: Object, method: str = "__iter__") -> tuple[Source, tuple[Any, ...]]:
     """The items of an outside container that cannot be indexed, as a tuple."""
     _require_short(container)
-    if base_of(container) is OrderedDict and not _is_safe_to_walk(container.real):
+    if base_of(container) is OrderedDict and _contents(container) is container.real:
         raise breaks.OPAQUE_OBJECT(f"the keys of `{container.source}`")
-    return snapshot_source(container, method), tuple(getattr(base_of(container), method)(container.real))
+    return snapshot_source(container, method), tuple(getattr(base_of(container), method)(_contents(container)))
 
 
 def snapshot_source(container: Object, method: str) -> Source:
@@ -204,7 +222,7 @@ def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value
     if at < 0 and isinstance(source, Item):
         source = Computed(base_of(sequence).__getitem__, sequence.source, at, template="{}[{}]")
     _note_peek(tx, sequence, base_of(sequence).__getitem__, source.arguments[1] if isinstance(source, Computed) else at)
-    return tx.read(source, base_of(sequence).__getitem__(sequence.real, at))
+    return tx.read(source, base_of(sequence).__getitem__(_contents(sequence), at))
 
 
 def _note_peek(tx: Tracer, container: Object, method: Any, key: Any) -> None:
@@ -226,7 +244,7 @@ def pop_unread(tx: Tracer, sequence: ListValue, *, from_start: bool) -> Value | 
         return None
     at, sequence.popped = (first, (first + 1, last)) if from_start else (-1 - last, (first, last + 1))
     _note_peek(tx, sequence, get, at)
-    item = tx.read(Computed(get, sequence.source, at, template="{}[{}]"), get(sequence.real, at))
+    item = tx.read(Computed(get, sequence.source, at, template="{}[{}]"), get(_contents(sequence), at))
     log(tx, sequence, *(("pop",) if not from_start else ("popleft",) if get is deque.__getitem__ else ("pop", 0)))
     return item
 
@@ -365,7 +383,7 @@ def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = Fal
         if (source := entry_source(mapping, key, label)) is None:
             entries(tx, mapping)
             return get_entry(tx, mapping, key, read=read)
-        real = dict.get(mapping.real, real_key, MISSING)
+        real = dict.get(mapping.real if mapping.contents is None else mapping.contents, real_key, MISSING)
         value = mapping.entries[key] = tx.read(source, real) if read else tx.guard_presence(source, real)
     return tx.realize(value) if read else value
 

@@ -21,7 +21,18 @@ from framejit.tracer.handlers import TORCH_RULES, handler_for
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.protocols import assignment, attributes, exceptions, folding, iteration, late_reads
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, IteratorValue, Object, TupleValue, Value
+from framejit.variables import (
+    ABSENT,
+    CONTENTS,
+    NONE,
+    ClassValue,
+    Constant,
+    DictValue,
+    IteratorValue,
+    Object,
+    TupleValue,
+    Value,
+)
 
 Keywords = Mapping[str, Value]
 
@@ -124,6 +135,9 @@ def _call_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> 
         for arg in args[:1] if type(real) in C_METHODS else ():
             if isinstance(arg, Object) and (refusal := attributes.unknown_object(arg, "")).kind.abandons_frame:
                 raise refusal
+        use = args[0].accesses.get(CONTENTS) if args and isinstance(args[0], Object) else None
+        if use is not None and use.operators == tx.graph.operator_count and "pop" in constants.name_of(real):
+            tx.last_use_before_pop = use.last_step
         kind = breaks.SIDE_EFFECT if folding.has_side_effects(real) else breaks.NATIVE_CALL
         raise kind(constants.name_of(real))
     return result
