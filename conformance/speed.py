@@ -1,11 +1,14 @@
 """Times each OpInfo operator that becomes generated code against ATen, alone.
 
 A sample is taken as it is (small) and tiled to about a million elements (large). The large one is also transposed, and
-reduced along its first and last dim. It fails if a large case stays below `--least` times ATen's speed.
+reduced along its first and last dim. Noise only ever adds time, so each contender's best time counts. A large case below
+`--least` times ATen's speed is timed for longer, and again after all the others. The sweep fails if it is still below.
 Run as `python -m conformance.speed [--only NAME ...] [--every N] [--dtypes NAME ...] [--threads N]`.
 """
 
 import argparse
+import ctypes
+import functools
 import itertools
 import math
 import statistics
@@ -23,11 +26,18 @@ ELEMENTS = 1 << 20
 MOST_ELEMENTS = 1 << 23  # in all the arguments
 SLOWEST = 0.25  # seconds
 TOO_SLOW = {"nn.functional.linear_cross_entropy"}  # tiled, a call takes minutes
-SECONDS, FEWEST_CALLS = 0.005, 3  # for each contender and attempt
+SECONDS, SECONDS_IN_DOUBT, FEWEST_CALLS = 0.004, 0.3, 3
+CLEAR_WIN = 1.5  # times `--least`, which two calls are enough to show
+TRIM_THRESHOLD, MMAP_MAX = -1, -4  # glibc's options
 
 
 def tensors(arguments):
     return [x for x in tree_leaves(arguments) if torch.is_tensor(x)]
+
+
+@functools.cache
+def noise(dtype):
+    return 1 - 0.01 * torch.rand(MOST_ELEMENTS, dtype=dtype, generator=torch.Generator().manual_seed(0))
 
 
 def tiled(arguments, factor_of):
@@ -35,7 +45,7 @@ def tiled(arguments, factor_of):
 
     def tile(x):
         large = x.repeat([factor_of(dim, size) for dim, size in enumerate(x.shape)]) if x.dim() else x
-        return large * (1 - 0.01 * torch.rand_like(large)) if x.is_floating_point() else large
+        return large * noise(large.dtype)[: large.numel()].view(large.shape) if x.is_floating_point() else large
 
     counts = (x.numel() * math.prod(itertools.starmap(factor_of, enumerate(x.shape))) for x in tensors(arguments))
     return tree_map_only(torch.Tensor, tile, arguments) if sum(counts) <= MOST_ELEMENTS else None
@@ -80,48 +90,81 @@ def transposed(x):
     return x.permute(order).contiguous().permute(order)
 
 
-def cases(op, dtype):
+def small_cases(op, dtype):
     torch.manual_seed(0)
     samples = [(sample.input, sample.args, sample.kwargs) for sample in op.sample_inputs("cpu", dtype)]
     usable = [s for s in samples if tensors(s) and all(x.numel() and x.layout is torch.strided for x in tensors(s))]
     usable.sort(key=lambda sample: (tensors(sample)[0].dim() < 2, -min(tensors(sample)[0].shape, default=0)))
-    for small in usable[:3]:
-        if large := next((large for large in enlargements(small) if works(op.op, large)), None):
-            yield "small", small
-            yield "large", large
-            if tensors(large)[0].dim() > 1 and works(op.op, turned := tree_map_only(torch.Tensor, transposed, large)):
-                yield "transposed", turned
-            if isinstance(op, ReductionOpInfo) or "dim" in small[2]:
-                along = {f"dim {dim}": (*large[:2], {**large[2], "dim": dim}) for dim in (0, -1)}
-                yield from ((name, case) for name, case in along.items() if works(op.op, case))
+    return usable[:3]
+
+
+def large_cases(op, small):
+    if large := next((large for large in enlargements(small) if works(op.op, large)), None):
+        yield "large", large
+        if tensors(large)[0].dim() > 1 and works(op.op, turned := tree_map_only(torch.Tensor, transposed, large)):
+            yield "transposed", turned
+        if isinstance(op, ReductionOpInfo) or "dim" in small[2]:
+            along = {f"dim {dim}": (*large[:2], {**large[2], "dim": dim}) for dim in (0, -1)}
+            yield from ((name, case) for name, case in along.items() if works(op.op, case))
+
+
+class Race:
+    """One call of an operator, jitted and in eager."""
+
+    def __init__(self, op, name, arguments):
+        def call(*args, **kwargs):
+            return op.op(*args, **kwargs)
+
+        self.name, self.arguments = f"{op.full_name} {tensors(arguments)[0].dtype} {name}", arguments
+        self.contenders, self.best = (framejit.jit(call, dynamic=False), call), [math.inf, math.inf]
+
+    def is_generated(self):
+        framejit.reset()
+        seconds_of(self.contenders[0], self.arguments)
+        stats = framejit.stats(self.contenders[0])
+        return stats.kernels and not (stats.breaks or stats.fallbacks)
+
+    @property
+    def ratio(self):
+        return self.best[1] / self.best[0]
+
+    def run(self, least):
+        """The contenders take turns."""
+        spent = 0
+        for calls in itertools.count(1):
+            times = [seconds_of(function, self.arguments) for function in self.contenders]
+            self.best, spent = [*map(min, self.best, times)], spent + sum(times)
+            fewest = 2 if self.ratio > CLEAR_WIN * least else FEWEST_CALLS
+            if calls >= fewest and spent > (SECONDS if self.ratio >= least else SECONDS_IN_DOUBT):
+                return self
+
+    def __str__(self):
+        sizes = [tuple(x.shape) for x in tensors(self.arguments)]
+        return f"{self.name} {sizes}: {self.ratio:.2f} of ATen's {self.best[1] * 1e6:.0f} us"
+
+
+def races(op, dtype, least):
+    """Those of the first sample that can be enlarged, each with its kind."""
+    for small in small_cases(op, dtype):
+        if not works(op.op, small):
+            continue
+        if not (first := Race(op, "small", small)).is_generated():
+            return
+        first.run(0)
+        cases = list(large_cases(op, small))
+        for race in (Race(op, *case) for case in cases):
+            if race.is_generated():
+                yield "large", race.run(least)
+        if cases:
+            yield "small", first
             return
 
 
-def speedup(ours, theirs, arguments):
-    """The contenders take turns, and each one's best time counts."""
-    best, spent, calls = [math.inf, math.inf], 0, 0
-    while spent < 2 * SECONDS or calls < FEWEST_CALLS:
-        times = [seconds_of(function, arguments) for function in (ours, theirs)]
-        best, spent, calls = [*map(min, best, times)], spent + sum(times), calls + 1
-    return best[1] / best[0], best[1]
-
-
-def measure(op, arguments, least):
-    """The speed as a multiple of ATen's, and ATen's time; or None if it is not generated code alone."""
-
-    def call(*args, **kwargs):
-        return op.op(*args, **kwargs)
-
-    framejit.reset()
-    jitted = framejit.jit(call, dynamic=False)
-    seconds_of(jitted, arguments)
-    stats = framejit.stats(jitted)
-    if stats.breaks or stats.fallbacks or not stats.kernels:
-        return None
-    for _ in range(3):
-        if (found := speedup(jitted, call, arguments))[0] >= least:
-            break
-    return found
+def keep_freed_memory():
+    """Or the C library would hand pages back to the system, and only one contender would pay to get them again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(TRIM_THRESHOLD, 1 << 30)
+        mallopt(MMAP_MAX, 0)
 
 
 def main():
@@ -132,27 +175,30 @@ def main():
     parser.add_argument("--list", action="store_true", help="print every case")
     options, chosen = start(parser)
     torch.set_num_threads(options.threads)
-    small, large, timed, slow = [], [], set(), set()
-    for op in (op for op in chosen if op.name not in UNDEFINED | TOO_SLOW):
-        for dtype in (getattr(torch, name) for name in options.dtypes):
-            for name, arguments in cases(op, dtype) if dtype in op.supported_dtypes("cpu") else ():
-                if (found := measure(op, arguments, 0 if name == "small" else options.least)) is None:
-                    break
-                (small if name == "small" else large).append(found[0])
-                timed.add(op.full_name)
-                if is_slow := name != "small" and found[0] < options.least:
-                    slow.add(op.full_name)
-                if is_slow or options.list:
-                    sizes = [tuple(x.shape) for x in tensors(arguments)]
-                    text = f"{op.full_name} {dtype} {name} {sizes}: {found[0]:.2f} of ATen's {found[1] * 1e6:.0f} us"
-                    print("slow:" if is_slow else "     ", text, flush=True)
-    for name, ratios in (("small", small), ("large", large)):
-        if ratios:
-            below = sum(ratio < options.least for ratio in ratios)
-            mean = statistics.geometric_mean(ratios)
-            print(f"{len(ratios)} {name} cases: {mean:.2f} times ATen; {below} below {options.least}")
-    print(f"{len(timed)} operators timed; slow: {sorted(slow) or 'none'}")
-    return bool(slow)
+    keep_freed_memory()
+    ratios, timed, doubtful = {"small": [], "large": []}, set(), []
+    for op, dtype in itertools.product(chosen, (getattr(torch, name) for name in options.dtypes)):
+        if op.name in UNDEFINED | TOO_SLOW or dtype not in op.supported_dtypes("cpu"):
+            continue
+        for kind, race in races(op, dtype, options.least):
+            timed.add(op.full_name)
+            if options.list:
+                print(race, flush=True)
+            if kind == "large" and race.ratio < options.least:
+                doubtful.append(race)
+            else:
+                ratios[kind].append(race.ratio)
+    for race in doubtful:
+        assert race.is_generated()
+        ratios["large"].append(race.run(options.least).ratio)
+        if race.ratio < options.least:
+            print("slow:", race, flush=True)
+    for kind, found in ratios.items():
+        if found:
+            mean, below = statistics.geometric_mean(found), sum(ratio < options.least for ratio in found)
+            print(f"{len(found)} {kind} cases: {mean:.2f} times ATen; {below} below {options.least}")
+    print(f"{len(timed)} operators timed")
+    return any(race.ratio < options.least for race in doubtful)
 
 
 if __name__ == "__main__":
