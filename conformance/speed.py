@@ -1,8 +1,8 @@
 """Times each OpInfo operator that becomes generated code against ATen, alone.
 
 A sample is taken as it is (small) and tiled to about a million elements (large). The large one is also transposed, and
-reduced along its first and last dim. Noise only ever adds time, so each contender's best time counts. A large case below
-`--least` times ATen's speed is timed for longer, and again after all the others. The sweep fails if it is still below.
+reduced along its first and last dim. Noise only ever adds time, so each contender's best time counts. A large case
+below `--least` times ATen's speed is timed for longer, and again at the end. The sweep fails if it is still below.
 Run as `python -m conformance.speed [--only NAME ...] [--every N] [--dtypes NAME ...] [--threads N]`.
 """
 

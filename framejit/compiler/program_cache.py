@@ -22,7 +22,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from framejit.compiler.cpu import library
 from framejit.compiler.cpu.target import current_target
-from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Snippet
+from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Prediction
 from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
 from framejit.shapes.helpers import number_function
@@ -31,6 +31,7 @@ from framejit.support.floats import is_negative_nan
 from framejit.support.nested import leaves
 from framejit.support.records import GraphRecord, KernelRecord
 from framejit.support.regions import Region
+from framejit.torch_internals.bindings import NativeFunction
 from framejit.torch_internals.functions import HIDDEN_OPERATORS
 from framejit.torch_internals.switches import fills_empty_tensors
 from framejit.torch_internals.tensors import has_symbolic_sizes
@@ -42,7 +43,7 @@ _EXACT_IN_REPR = frozenset(
 _HOMES = ("torch", "_operator", "math", "builtins")
 _FLAGS = ("should_fallback", "fallible", "effect")  # all that the compiler reads of a node's meta, besides "val"
 _NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Allocator, Snippet, KernelRecord)}
+_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Allocator, Prediction, NativeFunction, KernelRecord)}
 
 
 class NotStorable(Exception):

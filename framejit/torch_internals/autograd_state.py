@@ -15,9 +15,12 @@ from torch.autograd.graph import GradientEdge
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _C: Any = torch._C
-_AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-for _device in ("CUDA", "XPU", "MPS", "HPU", "PrivateUse1"):
-    _AUTOCAST_KEYS = _AUTOCAST_KEYS.add(getattr(torch._C.DispatchKey, f"Autocast{_device}"))
+_SKIPPED_NAMES = [
+    *("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"),
+    *(f"Autocast{device}" for device in ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")),
+]
+_SKIPPED = functools.reduce(operator.or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)) for key in _SKIPPED_NAMES))
+SKIPPED_KEYS: int = _SKIPPED.raw_repr()  # the dispatch keys that `below_autograd` excludes
 
 set_grad_enabled = torch._C._set_grad_enabled
 without_autocast = torch._C._DisableAutocast
@@ -33,10 +36,9 @@ def bare_kernels() -> Iterator[None]:
 
 def below_autograd(function: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
     """The operators that it calls record no history, bump no version counter and are not autocast."""
-    without_autograd, without = torch._C._AutoDispatchBelowADInplaceOrView, torch._C._ExcludeDispatchKeyGuard
 
     def run(*inputs: Any) -> tuple[Any, ...]:
-        with without_autograd(), without(_AUTOCAST_KEYS):
+        with torch._C._ExcludeDispatchKeyGuard(_SKIPPED):
             return function(*inputs)
 
     return run

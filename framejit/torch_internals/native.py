@@ -10,9 +10,10 @@ from collections.abc import Callable
 import torch
 
 # In the order of the launcher's structs. Without the first group kernels run on one thread; without the second,
-# tensors come from `torch.empty_strided`.
+# tensors come from `torch.empty_strided`; without the third, a Python function keeps autograd out of ATen's calls.
 _THREADING = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _ALLOCATION = ("aoti_torch_empty_strided", "_Z16THPVariable_WrapRKN2at10TensorBaseE", "aoti_torch_delete_tensor_object")
+_KEY_GUARD = tuple(f"_ZN3c104impl23ExcludeDispatchKeyGuard{name}" for name in ("C1ENS_14DispatchKeySetE", "D1Ev"))
 _ALLOCATOR_MESSAGES = ("DefaultCPUAllocator", "std::bad_alloc", "could not allocate memory")
 _SOFT_PAUSE = 1
 
@@ -42,6 +43,11 @@ def threading_addresses() -> list[int]:
 
 def allocation_addresses() -> list[int]:
     return _all_or_zeros([*map(torch_function_address, _ALLOCATION)])
+
+
+@functools.cache
+def key_guard_addresses() -> list[int]:
+    return _all_or_zeros([*map(torch_function_address, _KEY_GUARD)])
 
 
 def _all_or_zeros(addresses: list[int | None]) -> list[int]:

@@ -25,6 +25,8 @@ class RandomFill:
         self._is_dense = is_dense
         self._is_mask = op is torch.ops.aten.bernoulli_.float and is_dense and options["device"].type == "cpu"
         self.__name__ = traits(op).name
+        # The kernel compiler allocates the tensor and calls this itself, if that is all there is to do.
+        self.only_calls = op if is_dense and not self._is_mask and options["device"].type == "cpu" else None
 
     def __call__(self, sizes: Sequence[int], strides: Sequence[int], *args: Any, **kwargs: Any) -> torch.Tensor:
         tensor = torch.empty_strided(sizes, strides, **self._options)

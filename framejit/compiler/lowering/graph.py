@@ -145,10 +145,15 @@ class _GraphLowering:
                 return self._view(node, args[0])
             return self._settle(node, self._lower(node, args, kwargs))
         except Unsupported:
-            self.context.name = (str(target) if hasattr(target, "_schema") else "call") + node.meta.get(
-                "line_label", ""
-            )
-            return self.calls.call(target, args, kwargs, _results_read(node), node.meta.get("fallible", True))
+            return self._call(node, args, kwargs)
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        target = node.target
+        if (fill := getattr(target, "only_calls", None)) is not None:  # its first arguments are the result's layout
+            blank = self.context.buffer(self.symbols.layout(node.meta["val"]), node.meta["val"].device)
+            target, args = fill, (self.context.stored(blank), *args[2:])
+        self.context.name = (str(target) if hasattr(target, "_schema") else "call") + node.meta.get("line_label", "")
+        return self.calls.call(target, args, kwargs, _results_read(node), node.meta.get("fallible", True))
 
     def _settle(self, node: fx.Node, value: Any) -> Any:
         """Store a value with several readers. Fusion takes the store out again where it can."""

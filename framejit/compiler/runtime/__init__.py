@@ -11,6 +11,7 @@ from framejit.torch_internals import native, profiler
 _launcher.connect(
     struct.pack("4P", *native.threading_addresses()),
     struct.pack("3P", *native.allocation_addresses()),
+    struct.pack("2P", *native.key_guard_addresses()),
     torch.get_num_threads,
     interrupts.deliver,
     vars(torch.autograd.profiler),

@@ -1,4 +1,4 @@
-/* Runs a compiled graph: a flat program that allocates tensors, launches runs of kernels and calls back into Python.
+/* Runs a compiled graph: a flat program that allocates tensors, launches runs of kernels and calls torch's bindings.
  *
  * program.py writes the programs, and nothing here checks them. A call has two register files: `objects`, which starts
  * with the inputs, and `slots`, which holds the addresses, sizes and scalars that kernels read.
@@ -16,6 +16,11 @@ static struct {
     PyObject *(*wrap)(void *tensor);
     int32_t (*delete_tensor)(void *tensor);
 } torch;
+/* The constructor and the destructor of c10's ExcludeDispatchKeyGuard, which holds two words. */
+static struct {
+    void (*enter)(void *guard, uint64_t keys);
+    void (*leave)(void *guard);
+} key_guard;
 static PyObject *get_thread_count, *profiler_globals, *profiler_flag, *profiler_range;
 
 #define TRIPS_PER_TURN 4096 /* of a loop that holds the GIL, before other threads get it */
@@ -29,6 +34,7 @@ typedef struct {
     const Launch *launches;
     const int64_t *initial_slots;
     Py_ssize_t input_count, object_count, slot_count, launch_count;
+    unsigned long long skipped_keys; /* of torch's dispatcher, during a call */
     PyObject *weak_references;
 } Program;
 
@@ -116,11 +122,11 @@ static void undo(Frame *frame)
     PyErr_Restore(type, value, traceback);
 }
 
-static PyObject *int_tuple(const int64_t *numbers, int count)
+static PyObject *int_tuple(Frame *frame, const int32_t *slots, int count)
 {
     PyObject *tuple = PyTuple_New(count);
     for (int i = 0; tuple && i < count; i++) {
-        PyObject *number = PyLong_FromLongLong(numbers[i]);
+        PyObject *number = PyLong_FromLongLong(frame->slots[slots[i]]);
         if (number)
             PyTuple_SET_ITEM(tuple, i, number);
         else
@@ -153,29 +159,52 @@ static PyObject *allocate(Frame *frame, PyObject *allocator, int dtype, int ndim
             prefer_huge_pages(view.data, elements * view.itemsize);
         return object;
     }
-    return PyObject_CallFunction(allocator, "NN", int_tuple(shape, ndim), int_tuple(shape + ndim, ndim));
+    return PyObject_CallFunction(allocator, "NN", int_tuple(frame, dims, ndim), int_tuple(frame, dims + ndim, ndim));
 }
 
-static PyObject *object_tuple(Frame *frame, const int32_t *registers, int count)
+static inline PyObject *value_of(Frame *frame, int32_t value)
 {
-    PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++)
-        PyTuple_SET_ITEM(tuple, i, Py_NewRef(frame->objects[registers[i]]));
-    return tuple;
+    return value < 0 ? PyTuple_GET_ITEM(frame->program->constants, ~value) : frame->objects[value];
 }
 
-/* The function returns a tuple, whose items go to consecutive registers. */
-static int call(Frame *frame, PyObject *function, int first_result, const int32_t *registers, int count)
+static PyObject *pack(Frame *frame, int kind, const int32_t *values, int count)
 {
-    PyObject *arguments = object_tuple(frame, registers, count);
-    PyObject *results = arguments ? PyObject_Call(function, arguments, NULL) : NULL;
-    Py_XDECREF(arguments);
-    if (!results)
-        return -1;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(results); i++)
-        Py_XSETREF(frame->objects[first_result + i], Py_NewRef(PyTuple_GET_ITEM(results, i)));
-    Py_DECREF(results);
-    return 0;
+    PyObject *sequence = kind == LIST ? PyList_New(count) : PyTuple_New(count);
+    for (int i = 0; sequence && i < count; i++)
+        PySequence_Fast_ITEMS(sequence)[i] = Py_NewRef(value_of(frame, values[i]));
+    return sequence;
+}
+
+static PyObject *call(Frame *frame, PyObject *function, PyObject *keywords, const int32_t *values, int count)
+{
+    PyObject *arguments[count + 1];
+    for (int i = 0; i < count; i++)
+        arguments[i] = value_of(frame, values[i]);
+    return PyObject_Vectorcall(function, arguments, count - (keywords ? PyTuple_GET_SIZE(keywords) : 0), keywords);
+}
+
+/* `prediction` is a dtype's code, and a function that copies or refuses a tensor that is not as predicted. */
+static PyObject *expect(Frame *frame, PyObject *tensor, PyObject *prediction, int ndim, const int32_t *dims, int count)
+{
+    TensorView view;
+    int status = tensor_view_read(tensor, &view);
+    if (status < 0)
+        return NULL;
+    bool same = status && view.ndim == ndim && view.dtype == PyLong_AsLong(PyTuple_GET_ITEM(prediction, 0));
+    for (int i = 0; same && i < count; i++)
+        same = i < ndim ? view.sizes[i] == frame->slots[dims[i]]
+                        : view.strides[i - ndim] == frame->slots[dims[i]] || view.sizes[i - ndim] < 2;
+    if (same)
+        return Py_NewRef(tensor);
+    return PyObject_CallFunction(PyTuple_GET_ITEM(prediction, 1), "ONN", tensor, int_tuple(frame, dims, ndim),
+                                 int_tuple(frame, dims + ndim, count - ndim));
+}
+
+/* Puts a new object in a register. True if making it has failed. */
+static inline bool put(PyObject **place, PyObject *object)
+{
+    Py_XSETREF(*place, object);
+    return !object;
 }
 
 static int read_tensor(int operation, PyObject *tensor, int detail, int64_t *slot)
@@ -203,14 +232,14 @@ static int read_tensor(int operation, PyObject *tensor, int detail, int64_t *slo
 static PyObject *interpret(Frame *frame)
 {
     int64_t *slots = frame->slots;
-    PyObject **objects = frame->objects, *constants = frame->program->constants;
+    PyObject **objects = frame->objects, **constants = PySequence_Fast_ITEMS(frame->program->constants);
     for (const int32_t *next = frame->program->code;;) {
         const int32_t operation = next[0], count = next[1], *x = next + 2;
         bool failed = false;
         int32_t distance = 0;
         switch (operation) {
         case RETURN:
-            return object_tuple(frame, x, count);
+            return pack(frame, TUPLE, x, count);
         case RUN:
             failed = run_launches(frame, x[0], x[1], NULL, 0) < 0;
             break;
@@ -232,15 +261,24 @@ static PyObject *interpret(Frame *frame)
         case FLAG:
             slots[x[0]] = *(const char *)(intptr_t)slots[x[1]] != 0;
             break;
-        case CALL:
-            failed = call(frame, PyTuple_GET_ITEM(constants, x[0]), x[1], x + 2, count - 2) < 0;
+        case CALL: {
+            PyObject *keywords = x[2] < 0 ? NULL : constants[x[2]];
+            failed = put(objects + x[0], call(frame, constants[x[1]], keywords, x + 3, count - 3));
+            break;
+        }
+        case TUPLE:
+        case LIST:
+            failed = put(objects + x[0], pack(frame, operation, x + 1, count - 1));
+            break;
+        case EXPECT:
+            failed = put(objects + x[0], expect(frame, objects[x[0]], constants[x[1]], x[2], x + 3, count - 3));
             break;
         case ALLOCATE:
-            Py_XSETREF(objects[x[0]], allocate(frame, PyTuple_GET_ITEM(constants, x[1]), x[2], (count - 3) / 2, x + 3));
-            failed = !objects[x[0]];
+            failed = put(objects + x[0], allocate(frame, constants[x[1]], x[2], (count - 3) / 2, x + 3));
             break;
         case RELEASE:
-            Py_CLEAR(objects[x[0]]);
+            for (int i = 0; i < count; i++)
+                Py_CLEAR(objects[x[i]]);
             break;
         case ARENA:
             failed = take_block(&frame->arena, Py_MAX(slots[x[1]], CACHE_LINE)) < 0;
@@ -261,8 +299,7 @@ static PyObject *interpret(Frame *frame)
             break;
         }
         case BOX:
-            Py_XSETREF(objects[x[0]], PyLong_FromLongLong(slots[x[1]]));
-            failed = !objects[x[0]];
+            failed = put(objects + x[0], PyLong_FromLongLong(slots[x[1]]));
             break;
         default:
             slots[x[0]] = arithmetic(operation, slots[x[1]], slots[x[2]]);
@@ -289,7 +326,12 @@ static PyObject *program_call(PyObject *self, PyObject *const *inputs, size_t fl
     for (Py_ssize_t i = 0; i < program->object_count; i++)
         objects[i] = i < program->input_count ? Py_NewRef(inputs[i]) : NULL;
 
+    uint64_t guard[8];
+    if (program->skipped_keys)
+        key_guard.enter(guard, program->skipped_keys);
     PyObject *outputs = interpret(&frame);
+    if (program->skipped_keys)
+        key_guard.leave(guard);
     if (!outputs)
         undo(&frame);
 
@@ -305,8 +347,9 @@ static PyObject *program_new(PyTypeObject *type, PyObject *parts, PyObject *keyw
 {
     PyObject *code, *arguments, *launches, *slots, *constants;
     Py_ssize_t input_count, object_count;
-    if (!PyArg_ParseTuple(parts, "SSSSO!nn", &code, &arguments, &launches, &slots, &PyTuple_Type, &constants,
-                          &input_count, &object_count))
+    unsigned long long skipped_keys;
+    if (!PyArg_ParseTuple(parts, "SSSSO!nnK", &code, &arguments, &launches, &slots, &PyTuple_Type, &constants,
+                          &input_count, &object_count, &skipped_keys))
         return NULL;
     Program *program = (Program *)type->tp_alloc(type, 0);
     if (!program)
@@ -320,6 +363,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *parts, PyObject *keyw
     program->initial_slots = (const int64_t *)PyBytes_AS_STRING(slots);
     program->input_count = input_count;
     program->object_count = object_count;
+    program->skipped_keys = skipped_keys;
     program->slot_count = PyBytes_GET_SIZE(slots) / sizeof(int64_t);
     program->launch_count = PyBytes_GET_SIZE(launches) / sizeof(Launch);
     return (PyObject *)program;
@@ -359,14 +403,16 @@ static PyTypeObject ProgramType = {
 
 static PyObject *connect_to_torch(PyObject *module, PyObject *arguments)
 {
-    PyObject *threading, *allocation;
-    if (!PyArg_ParseTuple(arguments, "SSOOO!UO", &threading, &allocation, &get_thread_count, &deliver_signals,
+    PyObject *threading, *allocation, *guard;
+    if (!PyArg_ParseTuple(arguments, "SSSOOO!UO", &threading, &allocation, &guard, &get_thread_count, &deliver_signals,
                           &PyDict_Type, &profiler_globals, &profiler_flag, &profiler_range))
         return NULL;
-    if (PyBytes_GET_SIZE(threading) != sizeof openmp || PyBytes_GET_SIZE(allocation) != sizeof torch)
+    if (PyBytes_GET_SIZE(threading) != sizeof openmp || PyBytes_GET_SIZE(allocation) != sizeof torch ||
+        PyBytes_GET_SIZE(guard) != sizeof key_guard)
         return PyErr_Format(PyExc_ValueError, "the tables of addresses have the wrong sizes");
     memcpy(&openmp, PyBytes_AS_STRING(threading), sizeof openmp);
     memcpy(&torch, PyBytes_AS_STRING(allocation), sizeof torch);
+    memcpy(&key_guard, PyBytes_AS_STRING(guard), sizeof key_guard);
     Py_INCREF(arguments); /* kept for good */
     Py_RETURN_NONE;
 }
@@ -380,7 +426,7 @@ static PyObject *idle_bytes(PyObject *module, PyObject *unused)
 }
 
 static PyMethodDef functions[] = {
-    {"connect", connect_to_torch, METH_VARARGS, "Say where torch's threads, allocator and profiler are."},
+    {"connect", connect_to_torch, METH_VARARGS, "Say where torch's threads, allocator, dispatcher and profiler are."},
     {"idle_bytes", idle_bytes, METH_NOARGS, "How much memory is being kept for later calls."},
     {NULL},
 };

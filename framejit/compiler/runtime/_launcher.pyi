@@ -11,6 +11,7 @@ class Program:
         constants: tuple[object, ...],
         input_count: int,
         object_count: int,
+        skipped_keys: int,
         /,
     ) -> None: ...
     def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...
@@ -18,6 +19,7 @@ class Program:
 def connect(
     threading: bytes,
     allocation: bytes,
+    key_guard: bytes,
     thread_count: Callable[[], int],
     deliver_signals: Callable[[], None],
     profiler_globals: dict[str, Any],

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from framejit.compiler.runtime import _launcher
-from framejit.torch_internals.autograd_state import below_autograd
+from framejit.torch_internals import autograd_state, native
+from framejit.torch_internals.bindings import NativeFunction
+from framejit.torch_internals.tensor_layout import dtype_code
 
 
 class Code(Protocol):
@@ -25,11 +27,10 @@ class Allocator(NamedTuple):
     device: torch.device
 
 
-class Snippet(NamedTuple):
-    """A step that runs in Python. Its source defines `make(*constants)`, which returns the step."""
+class Prediction(NamedTuple):
+    """Of a call's result."""
 
-    source: str
-    constants: tuple[Any, ...]
+    dtype: torch.dtype
 
 
 class Blueprint(NamedTuple):
@@ -45,44 +46,28 @@ class Blueprint(NamedTuple):
 
     def link(self) -> Callable[..., tuple[Any, ...]]:
         slots = array("q", self.slots)
-        for slot, code in self.code.items():
-            slots[slot] = code.address
-        tables = [array("i", table).tobytes() for table in (self.instructions, self.arguments, self.launches)]
+        for slot, loaded in self.code.items():
+            slots[slot] = loaded.address
+        code, arguments, launches = (array("i", table) for table in (self.instructions, self.arguments, self.launches))
+        tables = code.tobytes(), arguments.tobytes(), launches.tobytes(), slots.tobytes()
         constants = (*map(_linked, self.constants), *self.code.values())
-        instructions, arguments, launches = tables
-        program = _launcher.Program(
-            instructions, arguments, launches, slots.tobytes(), constants, self.input_count, self.object_count
-        )
-        return below_autograd(program) if self.calls_torch else program
+        skipped_keys = autograd_state.SKIPPED_KEYS if self.calls_torch and all(native.key_guard_addresses()) else 0
+        program = _launcher.Program(*tables, constants, self.input_count, self.object_count, skipped_keys)
+        return autograd_state.below_autograd(program) if self.calls_torch and not skipped_keys else program
 
 
 def _linked(constant: object) -> object:
     if isinstance(constant, Allocator):
         return functools.partial(torch.empty_strided, dtype=constant.dtype, device=constant.device)
-    return _maker(constant.source)(*constant.constants) if isinstance(constant, Snippet) else constant
+    if isinstance(constant, Prediction):
+        return dtype_code(constant.dtype), functools.partial(_conformed, constant.dtype)
+    return constant.find() if isinstance(constant, NativeFunction) else constant
 
 
-@functools.lru_cache(maxsize=1024)
-def _maker(source: str) -> Callable[..., object]:
-    namespace: dict[str, Any] = {"view": _view, "check": _check, "laid_out": _laid_out}
-    exec(compile(source, "<framejit call>", "exec"), namespace)
-    return namespace["make"]  # type: ignore[no-any-return]
-
-
-def _view(base: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
-    return torch.as_strided(base, sizes, strides, base.storage_offset() + offset)
-
-
-def _check(tensor: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...]) -> None:
-    """Inferred metadata is only a prediction."""
+def _conformed(dtype: torch.dtype, tensor: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """For a result that is unlike its prediction: puts its elements where kernels will look for them."""
     if tensor.dtype is not dtype or tensor.shape != sizes:
         raise RuntimeError(f"an operator gave {tensor.dtype} {list(tensor.shape)}, not {dtype} {list(sizes)}")
-
-
-def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """The tensor, with its elements where kernels will look for them."""
-    tensor = tensor.resolve_neg()
-    actual = tensor.stride()
-    if actual == strides or all(a == b or size < 2 for a, b, size in zip(actual, strides, tensor.shape, strict=True)):
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    if all(a == b or size < 2 for a, b, size in zip(tensor.stride(), strides, sizes, strict=False)):
+        return tensor.resolve_neg()
+    return tensor.new_empty_strided(sizes, strides).copy_(tensor)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from framejit.compiler.index import Index, substitute
 from framejit.compiler.program import viewed
 from framejit.compiler.runtime.blueprint import Blueprint
-from framejit.compiler.runtime.calls import write_call, write_outputs
+from framejit.compiler.runtime.calls import write_call
 from framejit.compiler.runtime.program import ProgramWriter
 from framejit.compiler.schedule import Buffer, Call, Enter, Launch, Leave, Schedule, Step, TemplateLaunch, View
 from framejit.support.records import GraphRecord
-from framejit.torch_internals import profiler
 
 # All that the runtime knows of a device. It writes the first of these steps, which is one of its kernels or templates,
 # and says how many it took: it may run the next few as part of the same launch.
@@ -29,7 +26,7 @@ def write_blueprint(schedule: Schedule, record: GraphRecord, devices: Mapping[st
         addressed.update(viewed(schedule.outputs))  # a backward graph may read one
         for position, step in enumerate(steps):
             if isinstance(step, Call):
-                write_call(writer, _in_range(step) if "@" in step.label else step, addressed)
+                write_call(writer, step, addressed)
             elif isinstance(step, Enter):
                 writer.enter(step)
             elif isinstance(step, Leave):
@@ -40,12 +37,7 @@ def write_blueprint(schedule: Schedule, record: GraphRecord, devices: Mapping[st
                     written = position + devices[step.device.type](writer, steps[position : position + _MOST_JOINED])
             writer.release(schedule.releases.get(position, ()))
         calls_torch = any(_addressed(schedule.outputs)) or any(isinstance(step, Call) for step in steps)
-        return writer.finish(write_outputs(writer, schedule.outputs), calls_torch)
-
-
-def _in_range(call: Call) -> Call:
-    """For a profile, which needs to know its line."""
-    return replace(call, function=functools.partial(profiler.in_range, call.label, call.function))
+        return writer.finish(calls_torch)
 
 
 def _extents(step: Launch | TemplateLaunch) -> list[Index]:

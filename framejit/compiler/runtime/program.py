@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 
 from framejit.compiler import index as indexing
-from framejit.compiler.index import Apply, Atom, Index, Size
+from framejit.compiler.index import Apply, Atom, Expr, Index, Size
 from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.runtime import _launcher
-from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Code, Snippet
-from framejit.compiler.schedule import Binding, Buffer, Enter, Kind, Leave, Pointer, Schedule
+from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Code, Prediction
+from framejit.compiler.schedule import Binding, Buffer, Enter, Kind, Leave, Pointer, Schedule, View
+from framejit.support.nested import leaves
+from framejit.torch_internals.bindings import tensor_method
 from framejit.torch_internals.native import allocator_code
 
 Named: TypeAlias = (
@@ -26,13 +29,16 @@ NativeCall: TypeAlias = "tuple[str, Code, Sequence[Pointer | Index | ScalarArgum
 
 
 class Op(enum.IntEnum):
-    """In the order of `_launcher.c`, with their operands."""
+    """In the order of `_launcher.c`, with their operands. A value is an object, or `~n` for the nth constant."""
 
-    RETURN = 0  # objects
+    RETURN = 0  # values
     RUN = enum.auto()  # first launch, count
-    CALL = enum.auto()  # function constant, first result object, argument objects
+    CALL = enum.auto()  # object, function constant, constant with the names of the last values or -1, values
+    TUPLE = enum.auto()  # object, values
+    LIST = enum.auto()
+    EXPECT = enum.auto()  # object, prediction constant, rank, size slots, perhaps stride slots
     ALLOCATE = enum.auto()  # object, allocator constant, dtype code, size slots, stride slots
-    RELEASE = enum.auto()  # object
+    RELEASE = enum.auto()  # objects
     ARENA = enum.auto()  # slot, slot with the bytes
     POINTER = enum.auto()  # slot, object, whether it will be written to
     SIZE = enum.auto()  # slot, object, dim
@@ -54,6 +60,7 @@ class Op(enum.IntEnum):
 
 _APPLIED = {"//": Op.DIV, "%": Op.MOD, "min": Op.MINIMUM, "max": Op.MAXIMUM}
 _READ_OBJECTS = (Op.POINTER, Op.SIZE, Op.STRIDE, Op.INT, Op.FLOAT)
+_IN_REGISTERS = (Buffer, Expr, ScalarArgument, Pointer)
 _NEEDS_PYTHON = frozenset(op for op in Op if op < Op.NATIVE and op is not Op.RUN)
 
 
@@ -74,13 +81,9 @@ def _direct_allocator(dtype: torch.dtype) -> int:
     """`allocator_code`, once the private route has been seen to give the tensor that the public one gives."""
     code, dims = allocator_code(dtype), array("q", [2, 3, 1, 2])
     instructions = array("i", [Op.ALLOCATE, 7, 0, 0, code, 0, 1, 2, 3, Op.RETURN, 1, 0])
-    (made,) = _launcher.Program(instructions.tobytes(), b"", b"", dims.tobytes(), (lambda *shape: None,), 0, 1)()
+    (made,) = _launcher.Program(instructions.tobytes(), b"", b"", dims.tobytes(), (lambda *shape: None,), 0, 1, 0)()
     works = type(made) is torch.Tensor and made.is_cpu and (made.dtype, *made.shape, *made.stride()) == (dtype, *dims)
     return code if works else -1
-
-
-def _read_flag(flag: torch.Tensor) -> tuple[bool]:
-    return (bool(flag),)
 
 
 class ProgramWriter:
@@ -105,6 +108,8 @@ class ProgramWriter:
         self._constants: list[object] = []
         self._objects: dict[Named, int] = {name: n for n, name in enumerate(schedule.inputs) if name is not None}
         self._object_count = len(schedule.inputs)
+        self._temporaries: list[int] = []  # the objects that only the current call needs
+        self._views: dict[int, int] = {}  # those among them for each `View`, by its identity
         self._slots: dict[Hashable, int] = {}
         self._bindings: dict[Size, Binding] = {binding.symbol: binding for binding in schedule.bindings}
 
@@ -185,13 +190,13 @@ class ProgramWriter:
 
     # Objects
 
-    def _new_objects(self, count: int) -> int:
-        self._object_count += count
-        return self._object_count - count
+    def _new_object(self) -> int:
+        self._object_count += 1
+        return self._object_count - 1
 
     def _object(self, name: Named) -> int:
         if name not in self._objects:
-            register, depth = self._new_objects(1), len(self._blocks) - 1
+            register, depth = self._new_object(), len(self._blocks) - 1
             if isinstance(name, Buffer):
                 self._allocate(name, register)
             else:
@@ -209,6 +214,44 @@ class ProgramWriter:
         allocator = self._keep(Allocator(buffer.dtype, buffer.device))
         code = _direct_allocator(buffer.dtype) if buffer.device.type == "cpu" else -1
         self._emit(Op.ALLOCATE, register, allocator, code, *map(self._number, buffer.sizes + buffer.strides))
+
+    def _temporary(self, op: Op, *operands: int) -> int:
+        self._emit(op, register := self._new_object(), *operands)
+        self._temporaries.append(register)
+        return register
+
+    def _apply(self, function: object, *values: int, keywords: tuple[str, ...] = ()) -> int:
+        return self._temporary(Op.CALL, self._keep(function), self._keep(keywords) if keywords else -1, *values)
+
+    def _value(self, argument: Any) -> int:
+        if isinstance(argument, View):
+            return self._view(argument)
+        if isinstance(argument, _IN_REGISTERS):
+            return self._object(argument)
+        if not any(isinstance(leaf, (View, *_IN_REGISTERS)) for leaf in leaves(argument)):
+            return ~self._keep(argument)
+        return self._temporary(Op.LIST if isinstance(argument, list) else Op.TUPLE, *map(self._value, argument))
+
+    def _view(self, view: View) -> int:
+        base = self._object(view.buffer)
+        if view == view.buffer.whole:
+            return base
+        if id(view) not in self._views:
+            layout = [self._value(view.sizes), self._value(view.strides)]
+            if view.offset != 0:
+                start = self._apply(tensor_method("storage_offset"), base)
+                layout.append(self._apply(operator.add, start, self._value(view.offset)))
+            self._views[id(view)] = self._apply(tensor_method("as_strided"), base, *layout)
+        return self._views[id(view)]
+
+    def _unpack(self, pattern: Any, register: int) -> None:
+        if isinstance(pattern, _IN_REGISTERS):
+            self._temporaries.remove(register)
+            self._remember_object(pattern, register, len(self._blocks) - 1)
+            return
+        for position, item in enumerate(pattern or ()):
+            if item is not None:
+                self._unpack(item, self._apply(operator.getitem, register, self._value(position)))
 
     # Steps
 
@@ -232,20 +275,23 @@ class ProgramWriter:
         if self._launched < len(self._launches):
             self._emit(Op.RUN, self._launched, len(self._launches) - self._launched)
             self._launched = len(self._launches)
-        for buffer in self._releases:
-            if buffer in self._objects:
-                self._emit(Op.RELEASE, self._objects.pop(buffer))
+        if dead := [self._objects.pop(buffer) for buffer in self._releases if buffer in self._objects]:
+            self._emit(Op.RELEASE, *dead)
         self._releases.clear()
 
-    def call(
-        self, function: Snippet | Callable[..., tuple[Any, ...]], arguments: Sequence[Named], results: Sequence[Named]
-    ) -> None:
-        """Call a Python function, which returns a tuple with an item for each result."""
+    def call(self, function: object, args: Sequence[Any], result: Any, kwargs: Mapping[str, Any] = {}) -> None:
+        """The arguments and the result are as in a `Call`. A `Pointer` is passed as its address."""
         self._flush()
-        registers, first = [self._object(name) for name in arguments], self._new_objects(len(results))
-        self._emit(Op.CALL, self._keep(function), first, *registers)
-        for register, name in enumerate(results, first):
-            self._remember_object(name, register, len(self._blocks) - 1)
+        values = [self._value(argument) for argument in (*args, *kwargs.values())]
+        self._unpack(result, self._apply(function, *values, keywords=tuple(kwargs)))
+        if self._temporaries:
+            self._emit(Op.RELEASE, *self._temporaries)
+        self._temporaries, self._views = [], {}
+
+    def expect(self, buffer: Buffer, with_strides: bool) -> None:
+        """Inferred metadata is only a prediction: check a call's result before a kernel reads it."""
+        numbers = map(self._number, buffer.sizes + buffer.strides if with_strides else buffer.sizes)
+        self._emit(Op.EXPECT, self._objects[buffer], self._keep(Prediction(buffer.dtype)), len(buffer.sizes), *numbers)
 
     # Regions
 
@@ -277,7 +323,7 @@ class ProgramWriter:
             self._emit(Op.FLAG, slot := self._new_slot(), self._argument(Pointer(condition, 0)))
             return slot
         if isinstance(condition, Buffer):
-            self.call(_read_flag, [condition], [condition := ScalarArgument(f"flag {self._object_count}")])
+            self.call(bool, [condition], condition := ScalarArgument(f"flag {self._object_count}"))
         if isinstance(condition, ScalarArgument):
             return self._slot(Op.INT, self._objects[condition])
         return self._number(condition)
@@ -308,9 +354,9 @@ class ProgramWriter:
             self._blocks[-1].code += block.code
             self._blocks[-1].is_native &= block.is_native
 
-    def finish(self, outputs: Sequence[Named], calls_torch: bool) -> Blueprint:
+    def finish(self, calls_torch: bool) -> Blueprint:
         self._flush()
-        self._emit(Op.RETURN, *map(self._object, outputs))
+        self._emit(Op.RETURN, *map(self._value, self._schedule.outputs))
         launches: list[int] = []
         for *fields, undo in self._launches + self._undo_launches:
             launches += (*fields, undo if undo < 0 else len(self._launches) + undo)

@@ -14,6 +14,7 @@ from framejit.compiler import index, ir, ops
 from framejit.compiler.cpu import kernels, library
 from framejit.compiler.runtime import _launcher, program
 from framejit.compiler.schedule import Binding, Buffer, Call, Kind, Launch, Pointer, Schedule, View
+from framejit.torch_internals import bindings, native
 from tests.helpers.hand_kernels import CPU, load, threads
 
 aten = torch.ops.aten
@@ -99,7 +100,34 @@ def test_a_result_unlike_its_prediction_is_never_read(function):
         run(torch.ones(4), 1.0)
 
 
-def test_calls_see_neither_autograd_nor_autocast():
+def test_calls_of_aten_run_no_python():
+    x = vector(Kind.INPUT)
+    values, order, head = vector(Kind.RESULT, SIZE - 1), vector(Kind.RESULT, SIZE - 1), vector(Kind.RESULT, 2)
+    order.dtype, number = torch.int64, ops.ScalarArgument("number")
+    steps = [
+        Call(aten.sort.stable, (View(x, (SIZE - 1,), (1,), 1),), {"stable": True, "descending": True}, [values, order]),
+        Call(aten.index.Tensor, (values.whole, [View(order, (2,), (1,))]), {}, head),  # it has no binding of its own
+        Call(aten._local_scalar_dense.default, (View(head, (), ()),), {}, number),
+    ]
+    run, data, events = compiled(x, steps, [head.whole, number]), torch.tensor([0.0, 9, 1, 3, 2])[1:], []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        found = run(data, 1.0)
+    finally:
+        sys.setprofile(None)
+    assert (found[0].tolist(), found[1]) == ([2, 1], 2) and "call" not in events
+
+
+def test_a_binding_is_used_only_if_it_reaches_the_same_overload():
+    x = torch.ones(2)
+    assert bindings.fastest(aten.median.dim, (x, 0), {}).find() is torch.median
+    assert bindings.fastest(aten.add.Scalar, (x, 1), {}).name is aten.add.Scalar  # `torch.add` calls `add.Tensor`
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_calls_see_neither_autograd_nor_autocast(direct, monkeypatch):
+    if not direct:
+        monkeypatch.setattr(native, "key_guard_addresses", lambda: [0, 0])
     x, product = vector(Kind.INPUT), Buffer("product", Kind.RESULT, torch.float32, CPU, (1, 1), (1, 1))
     call = Call(aten.mm.default, (View(x, (1, SIZE), (SIZE, 1)), View(x, (SIZE, 1), (1, 1))), {}, product)
     with torch.autocast("cpu"):
