@@ -7,6 +7,7 @@ apart in it, and the next tile takes the row after each: memory sees a few long 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -127,28 +128,34 @@ def _multiply_tile(
     _store(f, rest.values[1:], addresses, accumulate)
 
 
+Reader = Callable[[LlvmValue, LlvmValue | None], Iterable[LlvmValue]]
+
+
 class Rows(Protocol):
     """The rows of a left operand, as vectors along the depth."""
 
     @property
     def vectors_at_once(self) -> int: ...
 
-    def reader(self, f: KernelFunction, row: LlvmValue) -> Callable[[LlvmValue, LlvmValue | None], Iterable[LlvmValue]]:
+    def reader(self, f: KernelFunction, row: LlvmValue) -> Reader:
         """A function of a position in the row, and of a mask if the row ends within the vector."""
 
-    def prefetch(self, f: KernelFunction, row: LlvmValue, position: LlvmValue) -> None: ...
+    def prefetch_next(self, f: KernelFunction, row: LlvmValue, position: LlvmValue) -> None:
+        """Ask for this position of the row after `row`."""
 
 
 class _StoredRows(NamedTuple):
     matrix: Matrix
-    vectors_at_once: int = 1
+    vectors_at_once: int
 
-    def reader(self, f: KernelFunction, row: LlvmValue) -> Callable[[LlvmValue, LlvmValue | None], Iterable[LlvmValue]]:
+    def reader(self, f: KernelFunction, row: LlvmValue) -> Reader:
         start, element = self.matrix.address(row), self.matrix.element
-        return lambda position, mask: [load(start, element, Tile.of(f, element).lanes, position, mask)]
+        lanes = Tile.of(f, element).lanes
+        offsets = range(0, self.vectors_at_once * lanes, lanes)
+        return lambda at, mask: (load(f.offset(start, at, element), element, lanes, n, mask) for n in offsets)
 
-    def prefetch(self, f: KernelFunction, row: LlvmValue, position: LlvmValue) -> None:
-        f.prefetch(f.offset(self.matrix.address(row), position, self.matrix.element), level=2)
+    def prefetch_next(self, f: KernelFunction, row: LlvmValue, position: LlvmValue) -> None:
+        f.prefetch(f.offset(self.matrix.address(row), position + self.matrix.row_stride, self.matrix.element), level=2)
 
 
 @routine
@@ -165,7 +172,8 @@ def dot_block(
     kernel: Microkernel = FLOAT,
 ) -> None:
     """`out = left @ right`, or `+=`, for few columns. Both operands are contiguous in depth."""
-    write_dots(f, _StoredRows(left), right, out, (rows, columns, depth), accumulate, kernel)
+    lines = _StoredRows(left, CACHE_LINE // left.element.bytes // Tile.of(f, left.element).lanes)
+    write_dots(f, lines, right, out, (rows, columns, depth), accumulate, kernel, _StoredRows(left, 1))
 
 
 def write_dots(
@@ -176,19 +184,22 @@ def write_dots(
     sizes: tuple[Int, Int, Int],
     accumulate: Int,
     kernel: Microkernel,
+    ends: Rows | None = None,
 ) -> None:
-    """Several columns at once share the work of reading a row. Rows and columns past the last repeat it."""
+    """Several columns at once share the work of reading a row. Rows and columns past the last repeat it.
+
+    `ends` reads what is left of a row, a vector at a time, if the depth may be no multiple of what `left` reads.
+    """
     tile, (rows, columns, depth) = Tile.of(f, out.element), sizes
+    step = left.vectors_at_once * tile.lanes
+    whole = depth - depth % step if ends else depth
 
     def write_tile(chosen_rows: Sequence[LlvmValue], chosen_columns: Sequence[LlvmValue], halved: Int = 0) -> None:
-        readers = [left.reader(f, row) for row in chosen_rows]
         starts = [right.address(0, column) for column in chosen_columns]
 
-        def add_products(position: LlvmValue, mask: LlvmValue | None, sums: list[LlvmValue]) -> list[LlvmValue]:
-            # If there are two passes over these rows, each fetches half of the rows that come next.
-            ahead = (position + f.select(chosen_columns[0] > 0, depth * halved, 0)) >> halved
-            for row in chosen_rows:
-                left.prefetch(f, row + 1, ahead)
+        def add_products(
+            readers: Sequence[Reader], position: LlvmValue, mask: LlvmValue | None, sums: list[LlvmValue]
+        ) -> list[LlvmValue]:
             for number, parts in enumerate(zip(*(read(position, mask) for read in readers), strict=True)):
                 factors = (
                     f.load(f.offset(at, position, right.element), tile.vector, number * tile.lanes, mask)
@@ -199,13 +210,17 @@ def write_dots(
             return sums
 
         addresses = [out.address(row, column) for column in chosen_columns for row in chosen_rows]
-        zeros, step = [kernel.zeros(f, tile.vector)] * len(addresses), left.vectors_at_once * tile.lanes
-        if left.vectors_at_once == 1:
-            sums = f.vector_loop(0, depth, step, add_products, zeros)
-        else:
-            with f.loop(0, depth, step, zeros) as whole:
-                whole.values = add_products(whole.index, None, whole.values)
-            sums = whole.values
+        readers = [left.reader(f, row) for row in chosen_rows]
+        # If there are two passes over these rows, each fetches half of the rows that come next.
+        fetched = f.select(chosen_columns[0] > 0, depth * halved, 0)
+        with f.loop(0, whole, step, [kernel.zeros(f, tile.vector)] * len(addresses)) as main:
+            for row in chosen_rows:
+                left.prefetch_next(f, row, (main.index + fetched) >> halved)
+            main.values = add_products(readers, main.index, None, main.values)
+        sums = main.values
+        if ends:
+            add_rest = functools.partial(add_products, [ends.reader(f, row) for row in chosen_rows])
+            sums = f.vector_loop(whole, depth, tile.lanes, add_rest, sums)
         _store(f, [f.reduce(total) for total in sums], addresses, accumulate)
 
     apart, half = ceil_div(rows, tile.rows), tile.rows // 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from framejit.compiler.cpu.builder import I64, PTR, Int, LlvmValue, Type
 from framejit.compiler.cpu.elements import narrow_exact, stored_type
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.microkernels import WORD, Microkernel
-from framejit.compiler.cpu.matmul.multiply import write_dots
+from framejit.compiler.cpu.matmul.multiply import Reader, write_dots
 from framejit.compiler.cpu.matmul.product import (
     Blocking,
     Columns,
@@ -140,9 +140,11 @@ class _DecodedRows(NamedTuple):
     def vectors_at_once(self) -> int:
         return PIECE // self.kernel.per_word // self.scope.k.target.lanes()
 
-    def reader(self, f: KernelFunction, row: LlvmValue) -> Callable[[LlvmValue, LlvmValue | None], Iterator[LlvmValue]]:
+    def reader(self, f: KernelFunction, row: LlvmValue) -> Reader:
         (row_variable, piece, position), result = self.scope.kernel.parallel, self.scope.kernel.result
         outer, width = self.scope.at({row_variable: self.first_row + row}).hoist(), PIECE // self.vectors_at_once
+        for load in outer.kernel.values:  # the builder then reuses the row's part of each address inside the loop
+            outer.at({piece: 0, position: 0}).index(load.index or 0)
 
         def read(word: LlvmValue, _: LlvmValue | None) -> Iterator[LlvmValue]:
             assert result is not None
@@ -153,15 +155,15 @@ class _DecodedRows(NamedTuple):
 
         return read
 
-    def prefetch(self, f: KernelFunction, row: LlvmValue, word: LlvmValue) -> None:
+    def prefetch_next(self, f: KernelFunction, row: LlvmValue, word: LlvmValue) -> None:
         row_variable, piece, position = self.scope.kernel.parallel
         scope = self.scope.at({row_variable: self.first_row + row, piece: self._piece_at(word), position: 0})
-        for value in scope.kernel.values:
-            if value.op == "load" and stride(value.index or 0, position) == 1:
-                element = stored_type(value.dtype)
-                address = f.offset(scope.pointer(value.detail), scope.index(value.index or 0), element)
+        for load in scope.kernel.values:
+            index, element = load.index or 0, stored_type(load.dtype)
+            if load.op == "load" and stride(index, position) == 1:
+                below = scope.index(index) + scope.index(stride(index, row_variable) or 0)
                 for line in range(0, PIECE * element.bytes, CACHE_LINE):
-                    f.prefetch(f.offset(address, line), level=2)
+                    f.prefetch(f.offset(f.offset(scope.pointer(load.detail), below, element), line), level=2)
 
     def _piece_at(self, word: LlvmValue) -> LlvmValue:
         return (self.first_word + word) // (PIECE // self.kernel.per_word)

@@ -125,7 +125,7 @@ class Blocking(NamedTuple):
         kept_steps = f.select(depth * width * element.bytes <= _KEPT_BYTES, steps, 1)
         tallest = f.select(f.value(copies_left) > 0, cached // 4 // step, _WIDEST_BLOCK)
         height = round_up(f.minimum(_RESULT_BYTES // element.bytes // width, tallest + 1), _row_multiple(tile))
-        enough = round_up(_LEAST_PRODUCTS // (depth * width) + 1, _row_multiple(tile))
+        enough = round_up(_LEAST_PRODUCTS // (depth * f.minimum(width, columns)) + 1, _row_multiple(tile))
         least_height = f.select(kept_steps.eq(steps), f.minimum(enough, height), height)
         return Blocking(blocks, width, least_height, height, step, kept_steps, copies_left)
 
@@ -213,7 +213,10 @@ def write_product(
     """Give the epilogue `left @ right`, or its transpose."""
     element, tile = computed(left.element), Tile.of(f, left.element)
     packed, result_start, flipped_start, copy_start = carve(f, given.private, element, *blocking.arrays(f, element))
-    result, flipped = Matrix(element, result_start, blocking.width), Matrix(element, flipped_start, blocking.height)
+    # One thin column is written as the row that its transpose is.
+    is_vector = (f.value(transposed) > 0) & f.value(shape.columns).eq(1) & has_panels(f, element, shape).eq(0)
+    result = Matrix(element, f.select(is_vector, flipped_start, result_start), f.select(is_vector, 1, blocking.width))
+    flipped = Matrix(element, flipped_start, blocking.height)
     copy = Matrix(element, copy_start, blocking.step + tile.columns)
     row_counts = (shape.rows, blocking.least_height, blocking.height)
     work = Work(shape.batches * blocking.column_blocks, *(ceil_div(rows, tile.lanes) for rows in row_counts))
@@ -230,7 +233,8 @@ def write_product(
                 block.pack(f, right, batch, depth, columns.start)
             left.multiply(f, block, copy, result, batch, rows, depth)
         with f.when(f.value(transposed) > 0):
-            copy_matrix(f, result.transposed(), flipped, columns.size, rows.size)
+            with f.when(~is_vector):
+                copy_matrix(f, result.transposed(), flipped, columns.size, rows.size)
             finish(f, given, flipped, batch, columns, rows)
         with f.when(f.value(transposed).eq(0)):
             finish(f, given, result, batch, rows, columns)
