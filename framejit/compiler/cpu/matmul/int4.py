@@ -13,17 +13,21 @@ from typing import NamedTuple
 
 import torch
 
-from framejit.compiler.cpu.builder import F32, I8, I32, Int, LlvmValue, Type
+from framejit.compiler.cpu.builder import F32, I8, I32, I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.product import Blocking, Matrices, Resources, Shape, Span, finish, write_product
-from framejit.compiler.cpu.templates.blocks import Matrix, Panels, load, scratch_bytes
+from framejit.compiler.cpu.nest import CACHE_LINE
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, carve, load, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall
 from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.cpu.templates.work_sharing import counter_bytes
+from framejit.compiler.cpu.vector_math import absolute
 
-_MOST_STREAMED_ROWS = 2
+_MOST_STREAMED_ROWS = 24
+_ROWS_TOGETHER = 4
+_MODERATE = 2.0**64
 _STEPS_AT_ONCE = 4
-_BYTES_PREFETCHED = 2048
+_BYTES_PREFETCHED = 4096
 
 
 @functools.cache
@@ -51,15 +55,20 @@ class Int4Matmul:
         shape = Shape(*call.space(f), x.sizes[2])
         left = Matrices(Matrix(x.element, x.pointer, x.strides[1]), 0)
         weights = _Weights(packed.pointer, scales.element, scales.pointer, shape, self.group, self.block)
-        blocking, streams = Blocking.choose(f, F32, shape), f.value(shape.rows) <= _MOST_STREAMED_ROWS
-        private, shared = f.reserve(shape.work, scratch_bytes(F32, *blocking.arrays(f, F32)), counter_bytes(f))
-        given = Resources(private, shared, call.epilogue(f, F32))
-        if streams.constant != 0:
-            with f.when(streams):
-                _stream(f, left.first, weights, given, block=self.block)
-        if (~streams).constant != 0:
-            with f.when(~streams):
-                _unpack_and_multiply(f, left, weights, blocking, given)
+        blocking, groups = Blocking.choose(f, F32, shape), shape.depth // self.group
+        streamed = _MOST_STREAMED_ROWS * self.block, _MOST_STREAMED_ROWS * groups
+        private_bytes = f.maximum(scratch_bytes(F32, *blocking.arrays(f, F32)), scratch_bytes(F32, *streamed))
+        given = Resources(*f.reserve(shape.work, private_bytes, counter_bytes(f)), call.epilogue(f, F32))
+        is_few = f.value(shape.rows) <= _MOST_STREAMED_ROWS
+        if is_few.constant != 0:
+            with f.when(is_few):
+                sums, is_moderate = Matrix(F32, carve(f, given.private, F32, *streamed)[1], groups), f.stack(I64.bytes)
+                _sum_groups(f, left.first, weights, sums, is_moderate)
+                streams = f.load(is_moderate, I64) > 0
+                with f.when(streams):
+                    _stream(f, left.first, sums, weights, given, block=self.block)
+                f.return_if(streams)
+        _unpack_and_multiply(f, left, weights, blocking, given)
 
 
 class _Weights(NamedTuple):
@@ -72,10 +81,13 @@ class _Weights(NamedTuple):
 
     def scale_and_offset(self, f: KernelFunction, group: Int, column: Int) -> tuple[LlvmValue, LlvmValue]:
         """For a vector of columns. A weight is its number times the first, plus the second."""
-        lanes, start = f.target.lanes(), 2 * (group * self.shape.columns + column)
-        pairs = [load(self.scales, self.scale_element, lanes, start + half) for half in (0, lanes)]
+        lanes, start = f.target.lanes(), self.scales_at(f, group, column)
+        pairs = [load(start, self.scale_element, lanes, half) for half in (0, lanes)]
         scale, zero = (f.shuffle(pairs[0], pairs[1], range(first, 2 * lanes, 2)) for first in (0, 1))
         return scale, f.fma(scale, -8.0, zero)
+
+    def scales_at(self, f: KernelFunction, group: Int, column: Int) -> LlvmValue:
+        return f.offset(self.scales, 2 * (group * self.shape.columns + column), self.scale_element)
 
     def bytes_at(self, f: KernelFunction, step: Int, column: Int) -> LlvmValue:
         half = self.block // 2
@@ -108,27 +120,72 @@ def _unpack_and_multiply(
 
 
 @routine
-def _stream(f: KernelFunction, left: Matrix, weights: _Weights, given: Resources, *, block: int) -> None:
-    """Decode each weight in a register. A task is one row times one block."""
-    shape, lanes = weights.shape, f.target.lanes()
-    with f.loop(*f.share(shape.columns // block * shape.rows)) as task:
-        row, column = task.index % shape.rows, task.index // shape.rows * block
-        first, zeros = weights.bytes_at(f, 0, column), [f.constant(0, F32.of(lanes))] * (block // lanes)
-        with f.loop(0, shape.depth // weights.group, 1, zeros) as group:
-            factors = [weights.scale_and_offset(f, group.index, column + at) for at in range(0, block, lanes)]
-            top = group.index * weights.group
-            with f.loop(top, top + weights.group, _STEPS_AT_ONCE, group.values) as steps:
-                start, inputs = f.offset(first, steps.index * (block // 2)), left.address(row, steps.index)
-                for line in range(0, _STEPS_AT_ONCE * block // 2, 64):
-                    f.prefetch(f.offset(start, _BYTES_PREFETCHED + line))
-                for step in range(_STEPS_AT_ONCE):
-                    both = [_bytes(f, start, step * block // 2 + at) for at in range(0, block // 2, lanes)]
-                    numbers = [*(pair & 15 for pair in both), *(pair >> 4 for pair in both)]
-                    steps.values = [
-                        f.fma(f.fma(f.cast("sitofp", number, F32), *factor), f.load(inputs, F32, step), total)
-                        for number, factor, total in zip(numbers, factors, steps.values, strict=True)
-                    ]
-            group.values = steps.values
-        for number, total in enumerate(group.values):
-            f.store(total, given.private, number * lanes)
-        finish(f, given, Matrix(F32, given.private, block), 0, Span(row, 1), Span(column, block))
+def _sum_groups(f: KernelFunction, left: Matrix, weights: _Weights, sums: Matrix, is_moderate: LlvmValue) -> None:
+    """Sum each group of inputs, and say whether all are small enough that no part of a product can overflow."""
+    vector, groups = F32.of(f.target.lanes()), weights.shape.depth // weights.group
+    zero = f.constant(0, vector)
+    with f.loop(0, weights.shape.rows * groups, carried=[zero]) as task:
+        row, group = task.index // groups, task.index % groups
+        with f.loop(0, weights.group, vector.lanes, [zero, *task.values]) as step:
+            inputs = f.load(left.address(row, group * weights.group), vector, step.index)
+            step.values = [step.values[0] + inputs, step.values[1] + absolute(inputs)]
+        f.store(f.reduce(step.values[0]), sums.address(row, group))
+        task.values = step.values[1:]
+    f.store(f.select(f.reduce(task.values[0]) < _MODERATE, 1, 0), is_moderate)
+
+
+@routine
+def _stream(f: KernelFunction, left: Matrix, sums: Matrix, weights: _Weights, given: Resources, *, block: int) -> None:
+    """Multiply by the numbers as they are read, and apply scales and offsets to each group's sum."""
+    rows, lanes, result = weights.shape.rows, f.target.lanes(), Matrix(F32, given.private, block)
+    together = f.minimum((rows + 1) // _ROWS_TOGETHER * _ROWS_TOGETHER, rows)
+
+    def write_tiles(chosen: list[LlvmValue], column: LlvmValue, vectors: int) -> None:
+        with f.loop(0, block // 2, vectors * lanes) as part:
+            tile = [(left.at(row), sums.at(row), result.at(row, part.index)) for row in chosen]
+            _stream_tile(f, tile, weights._replace(block=block), column + part.index, vectors)
+
+    tasks = f.share(weights.shape.columns // block)
+    with f.loop(0, weights.shape.depth // weights.group) as group:  # each block asks for the next one's
+        for column in range(0, block, lanes):
+            f.prefetch(weights.scales_at(f, group.index, tasks[0] * block + column), level=2)
+    with f.loop(*tasks) as task:
+        column = task.index * block
+        with f.loop(0, together, _ROWS_TOGETHER) as top:
+            write_tiles([f.minimum(top.index + number, together - 1) for number in range(_ROWS_TOGETHER)], column, 1)
+        with f.loop(together, rows) as row:
+            write_tiles([row.index], column, min(block // 2 // lanes, 2))
+        finish(f, given, result, 0, Span(0, rows), Span(column, block))
+
+
+def _stream_tile(
+    f: KernelFunction, rows: list[tuple[Matrix, Matrix, Matrix]], weights: _Weights, column: LlvmValue, vectors: int
+) -> None:
+    """For some vectors of bytes, and for rows that each have their inputs, those inputs' sums and their results."""
+    assert isinstance(weights.block, int)
+    lanes, half = f.target.lanes(), weights.block // 2
+    places = [vector * lanes + side for vector in range(vectors) for side in (0, half)]
+    first, zeros = weights.bytes_at(f, 0, column), [f.constant(0, F32.of(lanes))] * (len(rows) * len(places))
+    with f.loop(0, weights.shape.depth // weights.group, 1, zeros) as group:
+        top = group.index * weights.group
+        for place in places:
+            f.prefetch(weights.scales_at(f, group.index, column + place + weights.block), level=2)
+        with f.loop(top, top + weights.group, _STEPS_AT_ONCE, zeros) as steps:
+            start = f.offset(first, steps.index * half)
+            for line in range(0, _STEPS_AT_ONCE * half, CACHE_LINE):
+                f.prefetch(f.offset(start, _BYTES_PREFETCHED + line))
+            for step in range(_STEPS_AT_ONCE):
+                both = [_bytes(f, start, step * half + vector * lanes) for vector in range(vectors)]
+                numbers = [f.cast("sitofp", number, F32) for pair in both for number in (pair & 15, pair >> 4)]
+                inputs = (f.load(x.address(0, steps.index), F32, step) for x, _, _ in rows)
+                pairs = ((x, number) for x in inputs for number in numbers)
+                steps.values = [f.fma(*pair, total) for pair, total in zip(pairs, steps.values, strict=True)]
+        factors = [weights.scale_and_offset(f, group.index, column + place) for place in places]
+        terms = ((f.load(sums.pointer, F32, group.index), *factor) for _, sums, _ in rows for factor in factors)
+        group.values = [
+            f.fma(product, scale, f.fma(x_sum, offset, total))
+            for (x_sum, scale, offset), product, total in zip(terms, steps.values, group.values, strict=True)
+        ]
+    targets = (result.address(0, place) for _, _, result in rows for place in places)
+    for total, target in zip(group.values, targets, strict=True):
+        f.store(total, target)

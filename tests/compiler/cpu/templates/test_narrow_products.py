@@ -131,7 +131,8 @@ def test_atens_packed_int4_weights(isa, dtype, group):
         pytest.skip("ATen packs them in another way on this processor")
     packed = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (320, 1280), dtype=torch.int32), 1)
     scales = torch.randn(1280 // group, 320, 2).to(dtype)
-    calls = [(torch.randn(rows, 1280).to(dtype), packed, group, scales) for rows in (1, 2, 7, 70)]
+    calls = [(torch.randn(rows, 1280).to(dtype), packed, group, scales) for rows in (1, 6, 7, 70)]
+    calls.append((calls[2][0].index_fill(1, torch.tensor(5), torch.inf), packed, group, scales))
     compiled(torch._weight_int4pack_mm_for_cpu, *calls)
 
 
