@@ -60,6 +60,13 @@ def _resized_backward(gradient: Tensor, output_size: Any, input_size: Sequence[A
     return [input_size]
 
 
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None, *options: Any) -> Sizes | None:
+    """Its meta rule knows only bfloat16. The kernel pads rows to 16 bytes, so only whole ones have plain strides."""
+    if not left.is_cpu or offsets is None or right.shape[-1] * right.element_size() % 16 or left.dim() != 2:
+        return None
+    return [(*offsets.shape[: right.dim() == 2], left.shape[0], right.shape[-1])]
+
+
 RESIZING = frozenset(
     [
         *(f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
@@ -69,6 +76,7 @@ RESIZING = frozenset(
 )
 # By the operator's name. They are for its default overload.
 RULES: dict[str, Callable[..., Sizes | None]] = {
+    "_grouped_mm": _grouped_product,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     **dict.fromkeys(RESIZING, _resized),

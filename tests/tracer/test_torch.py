@@ -265,6 +265,17 @@ def test_a_write_made_only_for_tracing_is_never_visible_at_a_break():
     assert seen == [None]
 
 
+@torch.no_grad()
+def test_a_library_that_has_a_stand_in_for_compilers_takes_eagers_path():
+    moe = pytest.importorskip("transformers.integrations.moe")
+    jitted, weights = framejit.jit(lambda x, offsets: moe._grouped_mm(x, weights, offsets) + 1), torch.randn(2, 8, 8)
+    for count in (4, 6, 9):
+        x, offsets = torch.randn(count, 8), torch.tensor([3, count], dtype=torch.int32)
+        assert_same(jitted(x, offsets), moe._grouped_mm(x, weights, offsets) + 1)
+    graphs = framejit.report(jitted).graphs
+    assert len(graphs) == 2 and not any("grouped_mm_fallback" in graph.code for graph in graphs)
+
+
 def test_a_backward_that_reads_outside_state_sees_it_when_it_runs():
     class Reverse(torch.autograd.Function):
         strength = 1.0

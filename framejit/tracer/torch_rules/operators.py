@@ -82,8 +82,18 @@ def _call_registered(op: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> V
     if owner is CodeOwner.USER and not tx.policy.fullgraph:
         raise breaks.Cut(tx.step, runs_instruction=True)
     if not kernel.is_composite and owner is not CodeOwner.RUNTIME:
+        _avoid_stand_in(tx)
         tx.graph.exits.python_operators.add(op)
     return call_operator(tx, op, args, kwargs)
+
+
+def _avoid_stand_in(tx: Tracer) -> None:
+    """A library may call its operator only because it is being compiled. What eager does instead can be fused."""
+    filename = tx.frame.listing.code.co_filename
+    askers = {frame.listing for frame in tx.asked_if_compiling if frame.listing.code.co_filename == filename}
+    if askers and origin_of(filename) is CodeOwner.PACKAGE and not tx.policy.fullgraph:  # that path may have a break
+        tx.policy.eager_frames.update(askers)
+        raise breaks.Retrace
 
 
 def call_for_constant(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
