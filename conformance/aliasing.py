@@ -5,12 +5,8 @@ python -m conformance.aliasing [--count N] [--first SEED] [--backend NAME]
 
 from __future__ import annotations
 
-import argparse
-import os
 import random
 import sys
-import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -18,6 +14,7 @@ from unittest import mock
 import torch
 
 import framejit
+from conformance.seeds import parser_for, sweep
 from framejit.aten import pipeline
 from framejit.aten.autograd import stages
 from framejit.support.errors import InternalError
@@ -103,7 +100,7 @@ def observe(program: Callable[..., Any], seed: int) -> list[Any]:
 
 def compare(seed: int, backend: str) -> str:
     namespace: dict[str, Any] = {"torch": torch, "F": torch.nn.functional}
-    exec(source := write_program(random.Random(seed)), namespace)
+    exec(write_program(random.Random(seed)), namespace)
     expected = observe(namespace["program"], seed)
     if isinstance(expected[0], RuntimeError):
         return "refused by eager"
@@ -111,31 +108,17 @@ def compare(seed: int, backend: str) -> str:
     with mock.patch.object(stages, "_LEAST_STAGE_BYTES", seed % 2 << 20):  # half are cut wherever they can be
         actual = observe(framejit.jit(namespace["program"], backend=backend), seed)
     for step, (ours, eagers) in enumerate(zip(actual, expected, strict=False)):
-        if isinstance(eagers, RuntimeError):
-            if isinstance(ours, RuntimeError):
-                break
-            print(f"seed {seed}, step {step}: eager raises {eagers}\n{source}\n")
-            return "different"
-        try:
-            torch.testing.assert_close(ours, eagers, atol=1e-3, rtol=1e-3)
-        except (AssertionError, TypeError) as difference:
-            print(f"seed {seed}, step {step}: {ours if isinstance(ours, RuntimeError) else difference}\n{source}\n")
-            return "different"
+        if isinstance(eagers, RuntimeError) or isinstance(ours, RuntimeError):
+            assert isinstance(ours, RuntimeError) == isinstance(eagers, RuntimeError), f"step {step}: {ours}, {eagers}"
+            break
+        torch.testing.assert_close(ours, eagers, atol=1e-3, rtol=1e-3)
     return SAME if framejit.stats().graphs else "with no operator"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--backend", default="native")
-    options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
+def main():
+    options = parser_for(__doc__, 2000, backend="native").parse_args()
     pipeline.MOST_EAGER_OPERATORS = 0  # or the shortest programs would be left to eager
-    warnings.simplefilter("ignore", UserWarning)
-    outcomes = Counter(compare(seed, options.backend) for seed in range(options.first, options.first + options.count))
-    print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
-    return int(outcomes["different"] > 0)
+    return sweep(options, lambda seed: compare(seed, options.backend), lambda seed: write_program(random.Random(seed)))
 
 
 if __name__ == "__main__":

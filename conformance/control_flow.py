@@ -1,16 +1,13 @@
 """Compares random programs with eager: loops and branches on data, with writes, gradients and failures."""
 
-import argparse
-import collections
-import os
 import random
 import sys
-import traceback
 import warnings
 
 import torch
 
 import framejit
+from conformance.seeds import parser_for, sweep
 
 TENSORS = ("a", "b", "c", "state['h']")
 UNARY = ("torch.tanh({x})", "({x} * 0.5)", "torch.sin({x}) * 0.7", "({x} @ w).tanh() * 0.5", "{x}.softmax(-1)", "{x}")
@@ -180,7 +177,7 @@ def observe(function, seed, call):
 
 
 def check(seed):
-    """Raises if the jitted program differs from eager. Gives its report."""
+    """Raises if the jitted program differs from eager. Says what its graphs hold."""
     scope = {"torch": torch}
     exec(compile(generate(seed), f"/program {seed}.py", "exec"), scope)
     jitted = framejit.jit(scope["program"])
@@ -189,28 +186,13 @@ def check(seed):
             actual, expected = (observe(function, seed, call) for function in (jitted, scope["program"]))
         assert actual[0] == expected[0], f"call {call}: {actual[0]} is not {expected[0]}"
         torch.testing.assert_close(actual[1], expected[1], rtol=1e-7, atol=1e-7)
-    return framejit.report(jitted)
+    report = framejit.report(jitted)
+    regions = {f"with a {kind} in a graph": 1 for graph in report.graphs for kind, _ in graph.regions}
+    return {**regions, "with no break": int(not report.breaks)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
-    failed, totals = [], collections.Counter()
-    for seed in range(options.first, options.first + options.count):
-        try:
-            report = check(seed)
-        except Exception:
-            failed.append(seed)
-            print(f"seed {seed}:\n{generate(seed)}\n{traceback.format_exc(limit=-3)}", flush=True)
-        else:
-            totals.update({kind for graph in report.graphs for kind, _ in graph.regions})
-            totals["whole"] += not report.breaks
-    print(f"{options.count - len(failed)} of {options.count} programs match eager; failed: {failed or 'none'}")
-    print(f"{totals['loop']} have a loop in a graph, {totals['branch']} a branch, and {totals['whole']} have no break")
-    return bool(failed)
+    return sweep(parser_for(__doc__, 2000).parse_args(), check, generate)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ MODULES = """
     ordered_dict patma positional_only_arg property raise range richcmp scope set setcomps slice sort subclassinit super
     tuple unary with yield_from collections funcattrs
 """.split()  # noqa: SIM905
-TARGET_SHARE = 0.65
+TARGET_SHARE = 0.75
 TIME_LIMIT_S = 20
 DIED = "the process died"
 

@@ -8,17 +8,13 @@ arrives at a random time, during the compile or a later call, and must leave a s
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import dis
 import itertools
-import os
 import random
 import signal
 import sys
 import time
-import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -26,6 +22,7 @@ from typing import Any
 import torch
 
 import framejit
+from conformance.seeds import parser_for, sweep
 
 FAULTS = ("signal", "index", "operator", "allocation")
 SIZE = 64
@@ -221,23 +218,14 @@ def check(seed: int, backend: str) -> str:
             # A graph may draw before it allocates, and draws are not taken back while another thread could repeat them.
             del ours[NEXT_DRAW], eagers[NEXT_DRAW]
         is_right = is_same(ours, eagers)
-    if not (is_right and is_same(observe(fast, places, -1), observe(program, places, -1))):
-        print(f"seed {seed}, {fault}:\n{source}")
-        return "different"
-    return f"same after a fault of the kind `{fault}`" if framejit.stats(fast).graphs else "without a graph"
+    assert is_right and is_same(observe(fast, places, -1), observe(program, places, -1)), f"{fault} in\n{source}"
+    assert framejit.stats(fast).graphs
+    return f"with a fault of the kind `{fault}`"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--backend", default="native")
-    options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
-    warnings.simplefilter("ignore", UserWarning)
-    outcomes = Counter(check(seed, options.backend) for seed in range(options.first, options.first + options.count))
-    print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
-    return int(outcomes["different"] + outcomes["without a graph"] > 0)
+def main():
+    options = parser_for(__doc__, 2000, backend="native").parse_args()
+    return sweep(options, lambda seed: check(seed, options.backend))
 
 
 if __name__ == "__main__":

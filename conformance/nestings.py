@@ -3,12 +3,8 @@
 Run as `python -m conformance.nestings [--count N] [--first SEED]`.
 """
 
-import argparse
-import os
 import random
 import sys
-import traceback
-import warnings
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +13,7 @@ from torch.autograd import forward_ad, functional
 
 import framejit
 from conformance.derivatives import CAPTURED
+from conformance.seeds import parser_for, sweep
 
 # Each keeps the shape of its operands, which are vectors. `w` is a matrix, and `picks` a permutation.
 STEPS = """
@@ -142,25 +139,9 @@ def check(seed, backend="native"):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--backend", default="native")
-    options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
-    warnings.simplefilter("ignore")
-    outcomes = {True: [], False: [], None: [], "failed": []}
-    for seed in range(options.first, options.first + options.count):
-        framejit.reset()
-        try:
-            outcomes[check(seed, options.backend)].append(seed)
-        except Exception:
-            outcomes["failed"].append(seed)
-            print(f"seed {seed}:\n{generate(seed)[0]}\n{traceback.format_exc(limit=-3)}", flush=True)
-    failed = outcomes["failed"]
-    print(f"{options.count - len(failed)} of {options.count} nestings match eager; failed: {failed or 'none'}")
-    print(f"{len(outcomes[True])} compile whole, eager refuses {len(outcomes[None])}; not whole: {outcomes[False]}")
-    return bool(failed)
+    options = parser_for(__doc__, 2000, backend="native").parse_args()
+    outcomes = {True: "compile whole", False: "have a break", None: "that eager refuses"}
+    return sweep(options, lambda seed: outcomes[check(seed, options.backend)], lambda seed: generate(seed)[0])
 
 
 if __name__ == "__main__":

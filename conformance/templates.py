@@ -3,7 +3,6 @@
 python -m conformance.templates [--cases N] [--seed S]; FRAMEJIT_CPU_ISA picks another vector width.
 """
 
-import argparse
 import ctypes
 import math
 import mmap
@@ -17,6 +16,7 @@ import torch.nn.functional as F
 os.environ["FRAMEJIT_STRICT"] = "1"
 
 import framejit
+from conformance.seeds import parser_for, sweep
 from framejit.aten import pipeline
 from tests.helpers.tolerances import TOLERANCES
 
@@ -138,29 +138,23 @@ def matches(actual, expected, exact):
     return actual.dtype == expected.dtype and strides[0] == strides[1] and bool((actual - exact).abs().max() <= bound)
 
 
+def check(seed):
+    rng, kind = random.Random(seed), (product, convolution, attention, window)[seed % 4]
+    torch.manual_seed(seed)
+    torch.set_num_threads(rng.choice([1, 2, 3]))
+    dtype = rng.choice([torch.float32] * 5 + [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+    (function, tensors, details), trains = kind(rng, dtype), rng.random() < (0.6 if kind is convolution else 0.3)
+    jitted = framejit.jit(function, fullgraph=True, dynamic=rng.random() < 0.2)
+    actual, expected = (results(contender, tensors, trains, kind) for contender in (jitted, function))
+    exact = results(function, [tensor.double() for tensor in tensors], trains, kind)
+    layouts = [(tensor.shape, tensor.stride()) for tensor in tensors]
+    assert all(map(matches, actual, expected, exact)), f"{kind.__name__} {dtype} {layouts} {details}"
+    return {"with no call of ATen": int(framejit.stats(jitted).fallbacks == 0)}
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=1200)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
     pipeline.MOST_EAGER_OPERATORS = 0  # or small cases with gradients would be left to eager
-    failed = generated = 0
-    for seed in range(options.seed, options.seed + options.cases):
-        rng, kind = random.Random(seed), (product, convolution, attention, window)[seed % 4]
-        torch.manual_seed(seed)
-        torch.set_num_threads(rng.choice([1, 2, 3]))
-        dtype = rng.choice([torch.float32] * 5 + [torch.float64, torch.float32, torch.bfloat16, torch.float16])
-        (function, tensors, details), trains = kind(rng, dtype), rng.random() < (0.6 if kind is convolution else 0.3)
-        framejit.reset()
-        jitted = framejit.jit(function, fullgraph=True, dynamic=rng.random() < 0.2)
-        actual, expected = (results(contender, tensors, trains, kind) for contender in (jitted, function))
-        exact = results(function, [tensor.double() for tensor in tensors], trains, kind)
-        generated += framejit.stats(jitted).fallbacks == 0
-        if not all(map(matches, actual, expected, exact)):
-            failed += 1
-            print(f"seed {seed}: {kind.__name__} {dtype} {[(x.shape, x.stride()) for x in tensors]} {details}")
-    print(f"{options.cases - failed} of {options.cases} match eager; {generated} ran without a call to ATen")
-    return failed > 0
+    return sweep(parser_for(__doc__, 1200).parse_args(), check)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,9 @@
 Run as `python -m conformance.tensor_programs [--count N] [--first SEED] [--dynamic]`.
 """
 
-import argparse
 import math
-import os
 import random
 import sys
-import traceback
 import warnings
 from dataclasses import dataclass
 
@@ -16,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import framejit
+from conformance.seeds import parser_for, sweep
 
 SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 6, 8, 12, 17, 33, 64)
 DTYPES = (torch.float32,) * 6 + (torch.float64, torch.int64, torch.int32, torch.bfloat16, torch.float16, torch.bool)
@@ -183,26 +181,15 @@ def check(program, dynamic=False):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=5000)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser = parser_for(__doc__, 5000)
     parser.add_argument("--dynamic", action="store_true", help="make every size symbolic; by default, in one of five")
     options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
-    failed = []
-    for seed in range(options.first, options.first + options.count):
-        program = generate(seed)
-        try:
-            check(program, options.dynamic or seed % 5 == 4)
-        except Exception:
-            failed.append(seed)
-            print(f"seed {seed}:\n{program.source}\n{traceback.format_exc(limit=-3)}", flush=True)
-    totals = framejit.stats()
-    print(f"{options.count - len(failed)} of {options.count} programs match eager; failed: {failed or 'none'}")
-    print(
-        f"{totals.kernels} kernels generated, {totals.fallbacks} operators left to ATen, {totals.breaks} graph breaks"
-    )
-    return bool(failed)
+
+    def tallied(seed):
+        stats = check(generate(seed), options.dynamic or seed % 5 == 4)
+        return {"kernels": stats.kernels, "operators left to ATen": stats.fallbacks, "graph breaks": stats.breaks}
+
+    return sweep(options, tallied, lambda seed: generate(seed).source)
 
 
 if __name__ == "__main__":
