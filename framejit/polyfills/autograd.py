@@ -43,6 +43,24 @@ def context_with(context: FunctionContext, saved_tensors: tuple[Any, ...]) -> Fu
     return twin
 
 
+def call_vmap_method(
+    method: Callable[..., Any], info: Any, dims: tuple[Any, ...], arguments: tuple[Any, ...]
+) -> tuple[Any, list[Any]]:
+    """The result of a custom Function's `vmap`, and the batch dim of each output. `dims` are those of the tensors."""
+    remaining = iter(dims)
+    in_dims = map_tree(lambda leaf: next(remaining) if isinstance(leaf, torch.Tensor) else None, arguments)
+    pair = method(info, in_dims, *arguments)
+    if type(pair) is not tuple or len(pair) != 2:
+        give_up("a `vmap` method that does not return outputs and their dims")
+    result, out_dims = pair
+    count = len(result) if type(result) is tuple else 1
+    if out_dims is None or type(out_dims) is int:
+        return result, [out_dims] * count
+    if type(result) is not tuple or type(out_dims) is not tuple or len(out_dims) != count:
+        give_up("a `vmap` method whose dims do not match its outputs")
+    return result, list(out_dims)
+
+
 def make_tangents(outputs: Sequence[Any], given: Sequence[Any], is_grads_batched: bool) -> tuple[Any, ...]:
     """The gradient of each output with which `torch.autograd.grad` starts."""
     if len(outputs) != len(given):

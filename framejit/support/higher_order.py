@@ -136,11 +136,13 @@ def transformable_function(
     saved: Sequence[int],
     saved_for_forward: Sequence[int],
     non_differentiable: Sequence[int],
+    vmap: tuple[Subgraph, Sequence[int | None], Sequence[int | None]] | None = None,
 ) -> tuple[Any, ...]:
-    """A custom `autograd.Function` inside a transform. The last three are positions among the arguments and outputs.
+    """A custom `autograd.Function` inside a transform. `saved` and the next two index the arguments and outputs.
 
     `forward(*arguments, *numbers)` returns the outputs. `backward(*output_gradients, *saved, *numbers)` returns a
     gradient or None for each argument, and `jvp(*tangents, *saved_for_forward, *numbers)` a tangent for each output.
+    `vmap` holds a subgraph like `forward` for a whole batch, and the batch dims of its arguments and of its outputs.
     """
 
     def follow(rule: Subgraph | None, ctx: Any, *derivatives: torch.Tensor) -> tuple[Any, ...]:
@@ -160,9 +162,19 @@ def transformable_function(
         "backward": functools.partial(follow, backward),
         "jvp": functools.partial(follow, jvp),
     }
-    members = {name: staticmethod(method) for name, method in methods.items()} | {"generate_vmap_rule": True}
+    if vmap is not None:
+        methods["vmap"] = functools.partial(_map_batch, *vmap, numbers)
+    members = {name: staticmethod(method) for name, method in methods.items()} | {"generate_vmap_rule": vmap is None}
     function: Any = type("TracedFunction", (torch.autograd.Function,), members)
     return tuple(function.apply(*arguments))
+
+
+def _map_batch(
+    rule: Subgraph, traced: Sequence[Any], out_dims: Any, numbers: Sequence[Any], info: Any, dims: Any, *inputs: Any
+) -> tuple[Any, Any]:
+    if tuple(dims) != tuple(traced):
+        raise RuntimeError(f"the vmap method of an autograd.Function was traced for the dims {traced}, not {dims}")
+    return tuple(rule(*inputs, *numbers)), tuple(out_dims)
 
 
 def attention_by(enabled: Sequence[bool], /, *args: Any, **kwargs: Any) -> torch.Tensor:

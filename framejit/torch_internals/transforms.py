@@ -9,11 +9,11 @@ from __future__ import annotations
 import functools
 import importlib
 import threading
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
-from torch._functorch import eager_transforms, predispatch
+from torch._functorch import autograd_function, eager_transforms, predispatch
 from torch.autograd import forward_ad
 from torch.fx.node import has_side_effect
 
@@ -51,6 +51,7 @@ WRAP, UNWRAP = _named("_wrap_for_grad", _FUNCTORCH), _named("_unwrap_for_grad", 
 OPERATORS = {wrapper: getattr(torch, name) for name in ("_make_dual", "_unpack_dual") for wrapper in _named(name)}
 LEVEL_COUNTERS = (vars(forward_ad), vars(eager_transforms))  # the globals in which they count open levels
 MAKE_DUAL = torch._make_dual
+VMAP_INFO = autograd_function.VmapInfo
 TENSOR_QUESTIONS = (_FUNCTORCH.is_batchedtensor, _FUNCTORCH.is_functorch_wrapped_tensor)
 ARE_ACTIVE = _C._are_functorch_transforms_active
 MAKE_DIFFERENTIABLE, GRADIENTS_OR_ZEROS = _EAGER._create_differentiable, _EAGER._autograd_grad
@@ -115,6 +116,33 @@ class DormantLevels(Levels):
     def depth(self) -> int:
         """The number of the innermost level of `torch.func`."""
         return len(self._layers)
+
+    def lower_to_batch(self, tensors: Sequence[torch.Tensor]) -> Lowered | None:
+        """What a custom Function's `vmap` method sees, at the innermost level that batches any of its tensors."""
+        lowered, grad_enabled = DormantLevels(), None
+        lowered.kinds, lowered._layers = list(self.kinds), list(self._layers)
+        with self:
+            interpreters = _FUNCTORCH.get_interpreter_stack() or []
+        for interpreter in reversed(interpreters):
+            kind, level = interpreter.key().name.lower(), interpreter.level()
+            del lowered._layers[0], lowered.kinds[len(lowered.kinds) - 1 - lowered.kinds[::-1].index(kind)]
+            if kind != "vmap":
+                tensors = [_FUNCTORCH._unwrap_for_grad(tensor, level) for tensor in tensors]
+                grad_enabled = kind == "jvp" or _FUNCTORCH.CGradInterpreterPtr(interpreter).prevGradMode()
+                continue
+            tensors, dims = zip(*(_FUNCTORCH._unwrap_batched(tensor, level) for tensor in tensors), strict=True)
+            if any(dim is not None for dim in dims):
+                randomness = _FUNCTORCH.CVmapInterpreterPtr(interpreter).randomness().name.lower()
+                return Lowered(lowered, tensors, dims, randomness, grad_enabled)
+        return None
+
+
+class Lowered(NamedTuple):
+    levels: DormantLevels  # the outer ones, which stay open
+    tensors: Sequence[torch.Tensor]
+    dims: Sequence[int | None]
+    randomness: str
+    grad_enabled: bool | None  # None if the grad mode stays as it is
 
 
 class _RunningLevels(Levels, threading.local):

@@ -92,7 +92,19 @@ class Mapped(Scaled):
 
     @staticmethod
     def vmap(info, dims, x, factor):
-        return (x * factor, x.argmin(1)), (0, 0)
+        assert dims[1] is None and info.randomness == "error"
+        y, at = Mapped.apply(x.movedim(dims[0], -1) / info.batch_size, factor + 1)
+        return (y, at), (-1, None)
+
+
+class Remapped(Mapped):
+    @staticmethod
+    def vmap(info, dims, x, factor):
+        return func.vmap(lambda row: (row.sin() * factor, row.argmin()), dims[0])(x), 0
+
+
+def mapped(x):
+    return Mapped.apply(x, 2)[0].sum()
 
 
 def scaled(x):
@@ -231,10 +243,24 @@ def test_a_pullback_that_is_returned_is_real():
     assert [cause.kind for cause in framejit.report(jitted).breaks] == ["derivative"]
 
 
-def test_a_functions_own_vmap_rule_runs():
-    run = Differential(lambda x: func.vmap(lambda row: Mapped.apply(row, 2))(x * 2))
-    run.check(torch.randn(3, 4))
-    assert run.break_kinds == ["derivative"]
+@pytest.mark.parametrize(
+    "function",
+    [
+        func.vmap(lambda row: Mapped.apply(row, 2), 1),
+        func.vmap(func.vmap(mapped)),
+        func.vmap(func.grad(mapped)),
+        lambda x: func.grad(lambda x: func.vmap(mapped)(x).sum())(x).contiguous(),
+        func.vmap(func.jacfwd(mapped)),
+        func.vmap(lambda x: func.vmap(lambda y: mapped(x) * y)(x)),
+        lambda x: func.vmap(lambda y: mapped(x) * y)(x),
+        func.vmap(func.grad(lambda row: Remapped.apply(row, 2)[0].sum())),
+    ],
+)
+def test_a_functions_own_vmap_rule(function):
+    run = Differential(function, fullgraph=True, backend="aten")
+    for rows, needs_gradients in ((3, False), (3, True), (5, False), (6, False)):
+        run.check(torch.randn(rows, 4, requires_grad=needs_gradients))
+    assert run.stats.graphs > 0
 
 
 def caught(x):

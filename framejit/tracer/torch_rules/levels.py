@@ -41,9 +41,9 @@ class Derivatives:
         self.tangents: set[Any] = set()  # the storages of those that dual tensors were made with
         self.spent: set[Any] = set()  # autograd's nodes that have freed their saved tensors
 
-    def close(self) -> None:
+    def close(self, kept: int = 0) -> None:
         with self.levels:
-            while self.levels.kinds:
+            while len(self.levels.kinds) > kept:
                 self.levels.leave()
 
     def unfinished(self, outputs: Iterable[TensorValue | Scalar]) -> Call | None:

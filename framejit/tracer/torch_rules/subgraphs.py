@@ -110,9 +110,9 @@ def call_inside(tx: Tracer, function: Value, args: Sequence[Value], **kwargs: Va
     except breaks.Raised as raised:
         raise breaks.SUBGRAPH(f"{scope.purpose} raises {raised.exception.type.__name__}") from None
     outside = [node.meta["example_value"] for node in scope.graph.find_nodes(op="placeholder")]
-    storages = {storage_key(example) for example in outside if isinstance(example, torch.Tensor)}
+    storages = {storage_key(transforms.unwrapped(example)) for example in outside if isinstance(example, torch.Tensor)}
     changes_state = tx.graph.modes != scope.first_modes or tx.effects != effects
-    if changes_state or any(storage_key(written) in storages for written in scope.written):
+    if changes_state or any(storage_key(transforms.unwrapped(written)) in storages for written in scope.written):
         raise breaks.SUBGRAPH(f"{scope.purpose} writes to a tensor that it did not make, or changes a mode")
     _refuse_leaks(tx, result)
     return result
