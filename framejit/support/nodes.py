@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
@@ -16,3 +19,37 @@ def add_call(
     if kwargs:
         node.kwargs = kwargs
     return node
+
+
+@contextlib.contextmanager
+def with_exact_numbers(graph: fx.Graph) -> Iterator[None]:
+    """FX generates code with `repr`, which loses the sign of a NaN, and cannot spell every complex number."""
+    changed = {node: (node.args, node.kwargs) for node in graph.nodes if any(map(_is_misspelled, _arguments(node)))}
+    for node, arguments in changed.items():
+        node.args, node.kwargs = fx.node.map_aggregate(arguments, _exact)
+    try:
+        yield
+    finally:
+        for node, arguments in changed.items():
+            node.args, node.kwargs = arguments
+
+
+def _arguments(node: fx.Node) -> list[Any]:
+    found: list[Any] = []
+    fx.node.map_aggregate((node.args, node.kwargs), found.append)
+    return found
+
+
+def _is_misspelled(item: Any) -> bool:
+    return type(item) is complex or (type(item) is float and math.isnan(item) and math.copysign(1, item) < 0)
+
+
+def _exact(item: Any) -> Any:
+    if not _is_misspelled(item):
+        return item
+    return _Code("(-nan)" if type(item) is float else f"complex({_exact(item.real)!r}, {_exact(item.imag)!r})")
+
+
+class _Code(str):
+    __slots__ = ()
+    __repr__ = str.__str__

@@ -439,3 +439,12 @@ def test_packed_sequences_of_changing_lengths(wrap):
     gru = nn.GRU(3, 4)
     fast = wrap(lambda packed: pad_packed_sequence(gru(packed)[0])[0] * 2)
     return [fast(pack_sequence([torch.randn(n, 3), torch.randn(2, 3)])) for n in (3, 4, 5)]
+
+
+@pytest.mark.parametrize("number", [-float("nan"), complex(1, float("inf")), complex(-0.0, -float("nan"))])
+def test_generated_code_spells_every_number(number):
+    def signs(x):
+        filled = x.new_full((2,), number)
+        return torch.view_as_real(filled).signbit(), filled
+
+    traces_whole(signs, torch.ones(2, dtype=torch.complex64), backend="eager")

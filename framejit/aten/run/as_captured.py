@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from framejit.support.backend_contract import CompiledGraph
+from framejit.support.nodes import with_exact_numbers
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul)
 
@@ -26,7 +27,10 @@ def with_ready_constants(module: fx.GraphModule) -> CompiledGraph:
                 with graph.inserting_before(first):
                     node.update_arg(position, graph.placeholder(f"constant_{len(constants)}"))
                 constants.append(torch.tensor(number, dtype=torch.float64, device="cpu").to(_example(node).dtype))
-    return functools.partial(fx.GraphModule(module, graph).forward, *constants) if constants else module.forward
+    if not constants:
+        return module.forward
+    with with_exact_numbers(graph):
+        return functools.partial(fx.GraphModule(module, graph).forward, *constants)
 
 
 def _is_float_arithmetic(node: fx.Node) -> bool:

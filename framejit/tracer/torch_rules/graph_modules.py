@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.fx.graph import magic_methods
 
+from framejit.support.nodes import with_exact_numbers
 from framejit.torch_internals.functions import HIDDEN_OPERATORS, qualified_name
 from framejit.torch_internals.modules import GRAPH_MODULE_CODE
 
@@ -24,7 +25,10 @@ class CapturedModule(fx.GraphModule):
         del self._defers
 
     def recompile(self) -> Any:
-        return None if self._defers else super().recompile()
+        if self._defers:
+            return None
+        with with_exact_numbers(self.graph):
+            return super().recompile()
 
     def __getattr__(self, name: str) -> Any:
         if name == GRAPH_MODULE_CODE and not self._defers:
