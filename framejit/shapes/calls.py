@@ -16,7 +16,7 @@ from framejit.shapes.float_options import STAND_INS
 from framejit.shapes.subclass_paths import require_eagers_path
 from framejit.support.dtypes import FLOATS
 from framejit.support.nested import tensors_in
-from framejit.torch_internals import transforms
+from framejit.torch_internals import functions, transforms
 from framejit.torch_internals.accelerators import GPU
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
 from framejit.torch_internals.functions import network_function
@@ -69,6 +69,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
     elif function in _RECURRENT and any(x.device.type == GPU for x in tensors_in((args, kwargs))):
         # On the way to cuDNN, torch would keep an example as the dropout state of the whole process.
         raise CannotInfer(f"on a GPU, {function.__name__} looks at its weights' memory")
+    elif function in (functions.CROSS_ENTROPY, functions.NLL_LOSS) and not kwargs:
+        _assume_one_class_for_each_place(*args[:2])
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     require_eagers_path(function, args, kwargs)
@@ -85,6 +87,14 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
     # torch has Python versions of some composite operators whose C++ refuses symbolic sizes, or fixes them.
     with python_dispatcher():
         return function(*args, **kwargs)
+
+
+def _assume_one_class_for_each_place(scores: torch.Tensor, target: torch.Tensor) -> None:
+    """The losses' C++ compares these sizes outright, and raises if they differ. One may depend on data."""
+    if scores.dim() == target.dim() + 1 > 2:
+        for size, expected in zip(scores.shape[2:], target.shape[1:], strict=True):
+            if any(isinstance(n, torch.SymInt) and n.node.hint is None for n in (size, expected)):
+                torch._check(size == expected)
 
 
 def _index_by_numbers(index: Any) -> Any:

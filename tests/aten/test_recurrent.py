@@ -52,21 +52,37 @@ def test_a_given_state_without_a_batch():
     assert_same(observe(framejit.jit(module, fullgraph=True), module, *args), observe(module, module, *args))
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_packed_sequences(kind):
-    module = kind(3, 4, bidirectional=True).double()
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: nn.LSTM(3, 4, bidirectional=True), {"batch_first": True, "total_length": 6, "padding_value": -2.0}),
+        (lambda: nn.GRU(3, 4, 2, dropout=0.3), {}),
+    ],
+)
+def test_packed_sequences(make, options):
+    module = make().double()
 
     def function(x, lengths):
         output, state = module(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
-        return pad_packed_sequence(output, batch_first=True), state
+        return pad_packed_sequence(output, **options), state
 
-    jitted = framejit.jit(function)
+    jitted = framejit.jit(function, fullgraph=True)
     for lengths in ([2, 5, 3], [1, 1, 4]):
         args = sequence(3, 5, 3), torch.tensor(lengths)
         assert_same(observe(jitted, module, *args), observe(function, module, *args))
     assert [kind for graph in framejit.report(jitted).graphs for kind, _ in graph.regions] == ["loop"]
     with pytest.raises(RuntimeError, match="greater than 0"):
         jitted(args[0], torch.tensor([2, 0, 3]))
+
+
+def test_a_loss_over_as_many_steps_as_the_longest_sequence_has():
+    def function(x, lengths, tags):
+        scores = pad_packed_sequence(pack_padded_sequence(x, lengths))[0]
+        return nn.functional.cross_entropy(scores.permute(1, 2, 0), tags)
+
+    run, x, tags = Differential(function, "aten", fullgraph=True), torch.randn(4, 2, 3), torch.ones(2, 3).long()
+    run.check(x, torch.tensor([3, 1]), tags)
+    assert isinstance(run.check(x, torch.tensor([4, 1]), tags, new_graphs=0), RuntimeError)
 
 
 def test_wrong_sizes_raise_eagers_error():

@@ -24,16 +24,20 @@ def record_recurrent(function: Any, recorder: Recorder, *args: Any, **kwargs: An
         None if call.batch_sizes is None else _Packing(call.batch_sizes, call.data.shape[0], call.states[0].shape[1])
     )
     data = call.data.transpose(0, 1).contiguous() if call.batch_first else call.data
+    data, is_present = (packing.padded(data), packing.is_present) if packing else (data, None)
     lasts: list[State] = []
     for depth, layer in enumerate(call.layers):
-        data, outputs = F.dropout(data, call.dropout) if depth and call.dropout else data, []
+        if depth and call.dropout:  # eager draws a number for each element of the packed tensor
+            dropped = F.dropout(packing.packed(data) if packing else data, call.dropout)
+            data = packing.padded(dropped) if packing else dropped
+        outputs = []
         for direction, weights in enumerate(layer):
             first = [state[len(lasts)].contiguous() for state in call.states]
-            *last, output = _one_direction(recorder, call, weights, data, first, packing, is_reversed=bool(direction))
+            *last, output = _one_direction(recorder, call, weights, data, first, is_present, bool(direction))
             lasts.append(last)
             outputs.append(output)
         data = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
-        data = packing.packed(data) if packing else data
+    data = packing.packed(data) if packing else data
     output = data.transpose(0, 1) if call.batch_first else data
     return output, *(torch.stack(column) for column in zip(*lasts, strict=True))
 
@@ -52,10 +56,10 @@ class _Packing:
         self._places = places.new_zeros(count + 1).scatter(0, targets, places)[:count]
 
     def padded(self, data: torch.Tensor) -> torch.Tensor:
-        return F.embedding(self._rows, data)
+        return data.index_select(0, self._rows.flatten()).unflatten(0, self._rows.shape)
 
     def packed(self, data: torch.Tensor) -> torch.Tensor:
-        return F.embedding(self._places, data.flatten(0, 1))
+        return data.flatten(0, 1).index_select(0, self._places)
 
 
 def _one_direction(
@@ -64,7 +68,7 @@ def _one_direction(
     weights: Weights,
     data: torch.Tensor,
     first: State,
-    packing: _Packing | None,
+    is_present: torch.Tensor | None,
     is_reversed: bool,
 ) -> tuple[torch.Tensor, ...]:
     """The last state, and the hidden state after each step."""
@@ -72,8 +76,7 @@ def _one_direction(
     if call.function is not torch.gru and bias is not None and state_bias is not None:
         bias, state_bias = bias + state_bias, None
     from_inputs = F.linear(data, weights.of_input, bias)
-    from_inputs = packing.padded(from_inputs) if packing else from_inputs
-    captured = [from_inputs, weights.of_state, state_bias, weights.projection, packing and packing.is_present]
+    captured = [from_inputs, weights.of_state, state_bias, weights.projection, is_present]
 
     def step(time: Any, *operands: Any) -> tuple[torch.Tensor, ...]:
         *state, from_inputs, of_state, state_bias, projection, is_present = operands

@@ -105,8 +105,9 @@ class Symbols:
             return example
         expression = example.node.expr
         if expression not in self._strides:
-            simpler, known = without_floors(expression), self._known.get(expression)
-            self._strides[expression] = self._convert(simpler, example.node.shape_env) if known is None else known
+            simpler = without_floors(expression)
+            is_given = expression in self._known and not simpler.free_symbols <= self._known.keys()
+            self._strides[expression] = self._convert(expression if is_given else simpler, example.node.shape_env)
         return self._strides[expression]
 
     def _convert(self, expression: Any, shape_env: Any) -> Index:

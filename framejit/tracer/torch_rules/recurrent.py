@@ -12,7 +12,7 @@ from framejit.shapes import CannotInfer, Inferred
 from framejit.shapes.recurrent import GATES, Recurrence, read_recurrence
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import tensors_in
-from framejit.torch_internals.functions import PACK_SEQUENCES
+from framejit.torch_internals.functions import PACK_SEQUENCES, PAD_SEQUENCES
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import calls
 from framejit.tracer.state import Tracer
@@ -59,3 +59,8 @@ for _function in GATES:
 @handles(PACK_SEQUENCES)
 def _pack(tx: Tracer, /, *args: Value) -> Value | None:
     return calls.call_polyfill(tx, packing.pack, *args) if tx.policy.keeps_regions and len(args) == 3 else None
+
+
+@handles(PAD_SEQUENCES)
+def _pad(tx: Tracer, /, *args: Value) -> Value | None:
+    return calls.call_polyfill(tx, packing.pad, *args) if tx.policy.keeps_regions and len(args) == 5 else None
