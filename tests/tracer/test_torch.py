@@ -447,4 +447,5 @@ def test_generated_code_spells_every_number(number):
         filled = x.new_full((2,), number)
         return torch.view_as_real(filled).signbit(), filled
 
+    framejit.reset()
     traces_whole(signs, torch.ones(2, dtype=torch.complex64), backend="eager")
