@@ -69,6 +69,7 @@ class Recovery:
         is_undone = not isinstance(error, NotUndone)
         error = error if is_undone else error.__cause__ or error
         is_undone &= not (self.writes and isinstance(error, torch.OutOfMemoryError))  # a GPU allocates between writes
+        is_undone &= not (self.writes and interrupts.is_from_another_thread(error))  # it may come as the graph returns
         match self._cause_of(error):
             case Cause.SIGNAL if self.landing is not None and is_undone:
                 return Landing({self.landing}, self.work, states, _without_our_frames(error))

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from framejit.shapes.contract import CannotInfer, NeedsData
+from framejit.support import interrupts
 from framejit.torch_internals.sym_nodes import LOGGERS, needs_data
 
 _PROGRAMMING_ERRORS = (AssertionError, AttributeError, ImportError, KeyError, NameError, TypeError)
@@ -65,7 +66,7 @@ def refusing() -> Iterator[None]:
     except (CannotInfer, MemoryError):
         raise
     except Exception as error:
-        if is_our_fault(error):
+        if is_our_fault(error) or interrupts.is_from_another_thread(error):
             raise
         refusal = NeedsData if needs_data(error) else CannotInfer
         summary = str(error).strip().partition("\n")[0]

@@ -27,10 +27,10 @@ def paused() -> Iterator[None]:
             gc.disable()
         yield
     finally:
+        gc.collect(0)  # first, or another thread might begin that collection, and end it only after the call
         if was_enabled:
             gc.enable()
             _paused_by.discard(threading.get_ident())
-        gc.collect(0)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import opcode
 import os
 import signal
 import threading
@@ -77,11 +78,25 @@ def call_foreign(function: Callable[..., Result], /, *args: Any, **kwargs: Any) 
 
 def is_from_signal(error: BaseException) -> bool:
     """Whether a signal handler raised it. What is no `Exception`, such as KeyboardInterrupt, is never ours either."""
-    if not isinstance(error, Exception):
+    if not isinstance(error, Exception) or is_from_another_thread(error):
         return True
     handlers = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(frame.f_code in handlers or _was_given(frame, caller) for caller, frame in itertools.pairwise(frames))
+
+
+def is_from_another_thread(error: BaseException) -> bool:
+    """Whether it looks like the work of `PyThreadState_SetAsyncExc`, with which time-outs for threads are built.
+
+    That cannot be held back. It raises a bare class, between two instructions.
+    """
+    kind, entry = type(error), error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        entry = entry.tb_next
+    is_ordinary = kind is not TimeoutError and kind.__module__.partition(".")[0] in ("builtins", "framejit", "torch")
+    if entry is None or entry.tb_lasti < 0 or error.args or is_ordinary:
+        return False
+    return opcode.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] not in ("RAISE_VARARGS", "RERAISE")
 
 
 def _code_of(handler: Any) -> object:

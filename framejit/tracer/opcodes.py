@@ -48,7 +48,7 @@ def _nothing(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
 
 @opcode("POP_TOP")
 def _pop_top(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    interpreter.release(tx, frame.stack.pop())
+    _release(tx, frame.stack.pop())
 
 
 @opcode("PUSH_NULL")

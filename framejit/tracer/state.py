@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import itertools
 import types
 import weakref
 from collections import Counter, deque
@@ -57,15 +59,23 @@ ObjectT = TypeVar("ObjectT", bound=Object)
 
 _MOST_FIXED_VALUES = 4
 _BOUND_C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
-_MOST_DROPPED = 100  # items of a container that are looked at
+_MOST_DROPPED = 100  # objects that are looked at, of those that one holds
+_LONG_LIVED = (type, torch.nn.Module, torch.nn.Parameter, types.FunctionType, types.ModuleType)
 
 
 def _is_watched(real: Any) -> bool:
-    kind = type(real)
-    if kind in SCALARS or issubclass(kind, (type, torch.Tensor, torch.nn.Module, types.FunctionType)):
-        return False
-    has_finalizer = find_in_mro(kind.__mro__, "__del__", None) is not None
-    return has_finalizer or any(type(reference) is not Weak for reference in weakref.getweakrefs(real))
+    """Whether a finalizer or a weak reference could notice the end of this object, or of one that it holds."""
+    pending = [real]
+    for item in itertools.islice(pending, _MOST_DROPPED):
+        if (kind := type(item)) in SCALARS or issubclass(kind, _LONG_LIVED):
+            continue
+        is_tensor = issubclass(kind, torch.Tensor)
+        if not is_tensor and find_in_mro(kind.__mro__, "__del__", None) is not None:
+            return True
+        if any(type(reference) is not Weak for reference in weakref.getweakrefs(item)):
+            return True
+        pending += [] if is_tensor or len(pending) > _MOST_DROPPED else gc.get_referents(item)[:_MOST_DROPPED]
+    return False
 
 
 class Tracer:
@@ -189,8 +199,7 @@ class Tracer:
 
     def drop(self, real: Any) -> None:
         """An outside object has lost a reference. If its end could be noticed, no later code may run ahead of it."""
-        parts = real[:_MOST_DROPPED] if type(real) in (list, tuple) else ()
-        if self.stop != self.step + 1 and any(map(_is_watched, (real, *parts))):
+        if self.stop != self.step + 1 and _is_watched(real):
             raise breaks.Cut(self.step + 1, runs_instruction=False)
 
     def note_read(self, target: Object, key: Any = CONTENTS) -> Access | None:

@@ -1,6 +1,7 @@
 """A graph that does not finish: bad data, an operator's own error, a signal, short memory, or a fault."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import os
@@ -93,6 +94,17 @@ def test_a_signal_waits_for_writes_and_effects(kind, backend):
     with raising_on_signal(kind), pytest.raises(kind):
         framejit.jit(step, backend=signal_in_first_graph(backend))(x, log)
     assert (x.tolist(), log) == ([1, 2, 3, 4], ["written"])
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, type("Expired", (Exception,), {})])
+def test_an_exception_that_another_thread_sends_arrives_and_repeats_no_write(kind):
+    def send():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(kind))
+
+    x = X.clone()
+    with pytest.raises(kind):
+        framejit.jit(lambda x: x.add_(1).sin(), backend=disturbed("native", send))(x)
+    assert x.tolist() == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("kind", [TimeoutError, KeyboardInterrupt])

@@ -198,6 +198,20 @@ def test_code_after_a_drop_sees_that_the_object_has_gone(wrap):
     return wrap(close)(torch.ones(1))
 
 
+@scenario
+def test_so_does_code_after_the_drop_of_its_holder(wrap):
+    state = {"job": types.SimpleNamespace(parts={"data": torch.ones(1)}), "mask": torch.ones(1)}
+    cache = weakref.WeakValueDictionary(data=state["job"].parts["data"], mask=state["mask"])
+
+    def finish(x):
+        state["job"] = None
+        x = x * len(cache)
+        state.pop("mask")
+        return x + len(cache)
+
+    return wrap(finish)(torch.ones(1))
+
+
 @pytest.mark.filterwarnings("ignore::framejit.FramejitWarning")
 def test_a_function_without_graphs_is_left_to_cpython_until_it_finds_one():
     def sometimes(x, flags):
