@@ -19,7 +19,10 @@ typedef struct {
     int64_t number;    /* a second register, a length or an address; for READ_ITEM, the version of the dict last read */
     PyObject *operand; /* borrowed from Program.instructions */
     PyObject *found;   /* borrowed: what READ_ITEM found at that version, or the bytes that a check expects */
+    const char *ahead; /* memory that a later step is likely to read: see lookahead.h */
 } Step;
+
+#define STEP_BYTES_AHEAD 4096
 
 typedef struct {
     PyObject_HEAD
@@ -30,6 +33,7 @@ typedef struct {
     PyObject *outputs;      /* bytes that hold registers as int64 */
     PyObject *deaths;       /* a list that grows when an object dies whose address the program holds */
     Py_ssize_t hits;
+    size_t passes;
 } Program;
 
 static PyTypeObject program_type;
@@ -40,6 +44,7 @@ static PyObject *missing;
 
 /* Owned references, on the C stack while they are few. */
 #define INLINE_VALUES 32
+#define VALUES_AHEAD 48
 typedef struct {
     PyObject **items;
     Py_ssize_t count;
@@ -55,8 +60,11 @@ static int values_open(Values *values, Py_ssize_t capacity)
 
 static void values_close(Values *values)
 {
-    for (Py_ssize_t i = 0; i < values->count; i++)
+    for (Py_ssize_t i = 0; i < values->count; i++) {
+        if (i + VALUES_AHEAD < values->count)
+            __builtin_prefetch(values->items[i + VALUES_AHEAD], 1);
         Py_DECREF(values->items[i]);
+    }
     if (values->items != values->inline_items)
         PyMem_Free(values->items);
 }
@@ -170,8 +178,8 @@ static PyObject *read_call(PyObject *const *registers, PyObject *call)
 
 static int check_meeting(const Step *step, PyObject *const *registers)
 {
-    int meet = any_meet(registers, NUMBERS(step->operand), NUMBER_COUNT(step->operand), step->number,
-                        step->op != CHECK_UNALIASED);
+    int meet = (step->op == CHECK_UNALIASED ? any_repeats : any_meet)(registers, NUMBERS(step->operand),
+                                                                     NUMBER_COUNT(step->operand), step->number);
     return meet < 0 ? -1 : meet == (step->op == CHECK_OVERLAPPING);
 }
 
@@ -198,6 +206,8 @@ run_steps_on(Program *program, Py_ssize_t first, PyObject *const *slots, Py_ssiz
 #define READ(value) if ((*next = copies ? copy_or_itself(copies, (value)) : (value))) { next++; continue; } break
 #define CHECK(condition) if (condition) continue; break
     for (; step < end; step++) {
+        __builtin_prefetch(__atomic_load_n(&step->ahead, __ATOMIC_RELAXED));
+        __builtin_prefetch((const char *)step + STEP_BYTES_AHEAD);
         switch (step->op) {
         case READ_SLOT: READ(step->subject < slot_count ? Py_NewRef(slots[step->subject]) : NULL);
         case READ_CONSTANT: READ(Py_NewRef(step->operand));
@@ -314,6 +324,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *arguments, PyObject *
         }
         step->op = op;
         step->number = number;
+        step->ahead = (const char *)step;
         if (op == CHECK_TENSOR || op == CHECK_SETTINGS)
             step->found = PyTuple_GET_ITEM(step->operand, 0); /* the rest is there to explain a failure */
         self->register_count += op <= READ_CALL;
@@ -361,6 +372,7 @@ static PyTypeObject program_type = {
     .tp_getset = (PyGetSetDef[]){{"is_dead", (getter)program_is_dead}, {NULL}},
 };
 
+#include "guards/lookahead.h"
 #include "guards/versions.h"
 
 /* ---- The module */
@@ -389,7 +401,7 @@ static PyObject *tensors_meet(PyObject *module, PyObject *arguments)
     Py_ssize_t written;
     if (!PyArg_ParseTuple(arguments, "O!n", &PyTuple_Type, &tensors, &written))
         return NULL;
-    int meet = any_meet(PySequence_Fast_ITEMS(tensors), NULL, PyTuple_GET_SIZE(tensors), written, true);
+    int meet = any_meet(PySequence_Fast_ITEMS(tensors), NULL, PyTuple_GET_SIZE(tensors), written);
     return meet < 0 ? NULL : PyBool_FromLong(meet);
 }
 

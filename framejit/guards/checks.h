@@ -187,10 +187,9 @@ static bool written_extent_meets_another(Extent *extents, Py_ssize_t count)
     return false;
 }
 
-/* Whether one of the first `written` values meets any other: as tensors in memory, or else by being the same object.
+/* Whether one of the first `written` tensors meets any other in memory.
  * `chosen` picks them from `values`; if it is NULL, they are the first `count`. */
-static int any_meet(PyObject *const *values, const int64_t *chosen, Py_ssize_t count, Py_ssize_t written,
-                    bool in_memory)
+static int any_meet(PyObject *const *values, const int64_t *chosen, Py_ssize_t count, Py_ssize_t written)
 {
     Extent *extents = PyMem_New(Extent, count);
     if (!extents) {
@@ -199,15 +198,39 @@ static int any_meet(PyObject *const *values, const int64_t *chosen, Py_ssize_t c
     }
     int status = 0;
     for (Py_ssize_t i = 0; status == 0 && i < count; i++) {
-        PyObject *value = values[chosen ? chosen[i] : i];
-        extents[i] = (Extent){(uintptr_t)value, (uintptr_t)value + 1, i < written};
-        if (in_memory)
-            status = find_memory(value, &extents[i]);
+        extents[i].is_written = i < written;
+        status = find_memory(values[chosen ? chosen[i] : i], &extents[i]);
     }
     if (status == 0)
         status = written_extent_meets_another(extents, count);
     PyMem_Free(extents);
     return status;
+}
+
+/* Whether one of the first `written` of the chosen values is the same object as any other. */
+static int any_repeats(PyObject *const *values, const int64_t *chosen, Py_ssize_t count, Py_ssize_t written)
+{
+    int bits = 3;
+    while ((Py_ssize_t)1 << bits < 4 * written)
+        bits++;
+    size_t size = (size_t)1 << bits;
+    PyObject **table = PyMem_Calloc(size, sizeof *table); /* a hash set of the written ones */
+    if (!table) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    bool repeats = false;
+    for (Py_ssize_t i = 0; !repeats && i < count; i++) {
+        PyObject *value = values[chosen[i]];
+        size_t place = (uintptr_t)value * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits);
+        while (table[place] && table[place] != value)
+            place = (place + 1) % size;
+        repeats = table[place];
+        if (i < written)
+            table[place] = value;
+    }
+    PyMem_Free(table);
+    return repeats;
 }
 
 /* The two halves of switches.all_codes. */

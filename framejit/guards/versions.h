@@ -150,6 +150,7 @@ static int cache_search(Cache *self, PyObject *const *slots, Py_ssize_t slot_cou
         Py_ssize_t passed = run_steps(program, first_step, slots, slot_count, &registers);
         bool is_dead = PyList_GET_SIZE(program->deaths);
         if (passed == program->step_count && !is_dead) {
+            note_pass(program, registers.items);
             status = values_pick(outputs, registers.items, program->outputs) < 0 ? -1 : 1;
             *entry = status == 1 ? Py_NewRef(PyTuple_GET_ITEM(entries, i)) : NULL;
             break;

@@ -117,7 +117,22 @@ static inline int tensor_view_read_unchecked(PyObject *tensor, TensorView *view)
     return 1;
 }
 
-/* The same for any object: 0 if it is not a tensor. */
+#define TENSOR_ADDRESSES 6
+
+/* Where reading a plain tensor's view looks, for prefetching only. Returns how many addresses it has written. */
+static inline int tensor_view_addresses(PyObject *tensor, const char **addresses)
+{
+    const char *impl = tensor_layout_is_known ? TENSOR_FIELD(const char *, tensor, impl) : NULL;
+    if (!impl)
+        return 0;
+    const char *const *storage = &TENSOR_FIELD(const char *, impl, storage), *autograd = storage[1];
+    const char *all[TENSOR_ADDRESSES] = {impl, impl + 64, impl + 128, impl + tensor_layout.keys,
+                                         *storage + tensor_layout.data, autograd};
+    memcpy(addresses, all, sizeof all);
+    return TENSOR_ADDRESSES - !autograd;
+}
+
+/* `tensor_view_read_unchecked` for any object: 0 if it is not a tensor. */
 static inline int tensor_view_read(PyObject *object, TensorView *view)
 {
     return PyObject_TypeCheck(object, tensor_base_type) ? tensor_view_read_unchecked(object, view) : 0;

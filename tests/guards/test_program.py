@@ -158,6 +158,23 @@ def test_identity_and_overlap():
     assert GuardProgram([kinds.SameObject(X, Y, False)], []).explain(base, base) == "x is now the same object as y"
 
 
+def test_any_repeat_of_a_written_object_is_found():
+    items = [Item(X, number) for number in range(200)]
+    program = GuardProgram([kinds.Unaliased(tuple(items[:40]), tuple(items[40:]))], [])
+    things = [Thing() for _ in items]
+    for first, second in itertools.combinations(range(0, 200, 7), 2):
+        assert (program([*things[:second], things[first], *things[second + 1 :]]) is None) == (first < 40)
+
+
+def test_a_long_program_outlives_the_objects_that_it_prefetches():
+    guards = [matches(Item(X, number), torch.ones(2)) for number in range(400)]
+    cache = SegmentCache(lambda _: "missed")
+    cache.add(GuardProgram(guards, []), lambda: "hit")
+    for _ in range(70):
+        assert cache([torch.ones(2) for _ in guards]) == "hit"
+    assert cache([*torch.ones(399, 2), torch.ones(3)]) == "missed"
+
+
 def test_sources_are_read_once_and_only_when_reached():
     calls = []
     sources = [Computed(calls.append, Slot(0, "x")) for _ in range(2)]
