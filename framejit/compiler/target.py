@@ -20,3 +20,5 @@ class Target:
     missing: frozenset[str] = frozenset()
     # Whether temporaries go in the arena, rather than in tensors from torch's allocator.
     arena: bool = True
+    # For an operator with a size that depends on data: takes what its lowering does, and gives that size beforehand.
+    sizes: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)

@@ -1,10 +1,11 @@
-"""Turns ATen's products, convolutions and attention into templates."""
+"""The lowerings that only the CPU has. Each turns an operator into a template, with loops around it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+from framejit.compiler.cpu import bags, masks
 from framejit.compiler.cpu.attention import lowering as attention
 from framejit.compiler.cpu.attention import written_out
 from framejit.compiler.cpu.convolution import lowering as convolution
@@ -25,6 +26,8 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "sort sort.stable": sorting.sort,
     "topk": sorting.topk,
     **linalg.BY_NAME,
+    **masks.BY_NAME,
+    **bags.BY_NAME,
     "convolution": convolution.convolution,
     "convolution_backward": convolution.convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": attention.flash_attention,
@@ -32,4 +35,5 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
 }
 _LOWERINGS = {operator: lower for names, lower in _BY_NAME.items() for operator in overloads(names)}
 _LOWERINGS[written_out.plain_attention] = written_out.lower
-TARGET = Target(_LOWERINGS, [padding.absorb_padding, written_out.find_attention])
+_SIZES = {operator: size for name, size in masks.SIZES_BY_NAME.items() for operator in overloads(name)}
+TARGET = Target(_LOWERINGS, [padding.absorb_padding, written_out.find_attention], sizes=_SIZES)

@@ -43,6 +43,7 @@ class Calls:
         self._context, self._program, self._on_fallback = context, context.program, on_fallback
         self._scalar_names: Iterator[str] = outer._scalar_names if outer else (f"x{n}" for n in itertools.count())
         self.symbols: Symbols = Symbols(self._add_arithmetic, outer.symbols if outer else None)
+        context.new_name = self.symbols.new_name
 
     def inputs(self, examples: list[Any]) -> Any:
         """Declare the program's inputs. Returns what lowerings see of them."""

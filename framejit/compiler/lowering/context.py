@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Expr, Index, Var, at_most, dot, hint, product, var
+from framejit.compiler.index import Expr, Index, Size, Var, at_most, dot, hint, product, symbol, var
 from framejit.compiler.ir import Mode, Store
 from framejit.compiler.layout import (
     Layout,
@@ -27,7 +27,7 @@ from framejit.compiler.lowering.operand import Operand, Storage
 from framejit.compiler.lowering.registry import LOWERINGS
 from framejit.compiler.ops import Scalar, ScalarArgument, in_order
 from framejit.compiler.program import Function, Loop, Program, TemplateNode
-from framejit.compiler.schedule import Buffer, Kind, Template, TemplateLaunch, View
+from framejit.compiler.schedule import Buffer, Call, Kind, Template, TemplateLaunch, View
 from framejit.compiler.target import Target
 
 Number: TypeAlias = bool | int | float | Expr | ScalarArgument  # a Python number, perhaps known only at run time
@@ -54,7 +54,9 @@ def variables(position: Iterable[Index]) -> tuple[Var, ...]:
 class Context:
     def __init__(self, program: Program) -> None:
         self.program = program
+        self.new_name: Callable[[], str]  # for a size symbol
         self._buffer_count = 0
+        self._sizes_read: dict[Buffer, Size] = {}
         self._computed: dict[Hashable, Buffer] = {}
         self._launched: dict[Hashable, list[Buffer]] = {}
         self._checked: set[Hashable] = set()
@@ -265,6 +267,14 @@ class Context:
         """Eager raises if this is negative."""
         require(not at_most(size, -1))
         self.check((), lambda _: ops.nonnegative(size))
+
+    def read_size(self, count: Buffer, typical: int) -> Size:
+        """The one element of a buffer, which is never negative, as a size."""
+        if count not in self._sizes_read:
+            size = self._sizes_read[count] = symbol(self.new_name(), 0, typical)
+            self.program.nodes.append(Call(torch.ops.aten._local_scalar_dense.default, (count.whole,), {}, size))
+            self.program.late.add(size)
+        return self._sizes_read[count]
 
     def view(self, x: Operand, order: Sequence[int] | None = None, unit: Sequence[int] = ()) -> View:
         """`x` in memory: dense with the dims in `order`; or with stride 1 in one of the `unit` dims; or anyhow."""

@@ -20,7 +20,7 @@ from framejit.compiler.lowering.context import Context, Unsupported, require
 from framejit.compiler.lowering.elements import common_dtype
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.regions import lower_region
-from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS
+from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, overloads
 from framejit.compiler.lowering.results import Results
 from framejit.compiler.lowering.views import REPEATING_VIEWS, RESHAPES, SIZE, STRIDE, VIEWS, count_readers
 from framejit.compiler.ops import ScalarArgument
@@ -32,7 +32,8 @@ from framejit.support.nested import leaves, map_leaves
 from framejit.support.regions import Region
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
-_WRITE, _CAT = torch.ops.aten.copy_.default, torch.ops.aten.cat.default
+_WRITE = torch.ops.aten.copy_.default
+_TAKE_EMPTY = overloads("cat _embedding_bag_backward")
 
 
 def lower_graph(graph: fx.Graph, targets: Mapping[str, Target], on_fallback: Callable[[str], None]) -> Program:
@@ -183,7 +184,7 @@ class _GraphLowering:
             self.context.reused(x)
         return view
 
-    def _enter(self, node: fx.Node, operands: Sequence[Operand]) -> None:
+    def _enter(self, node: fx.Node, operands: Sequence[Operand], with_results: bool = True) -> None:
         """Point the context at a node, if there is a target that can handle all its tensors."""
         examples = [example for example in leaves(node.meta.get("val")) if example is not None]
         require((examples or operands) and all(map(fits_buffer, examples)))
@@ -193,7 +194,7 @@ class _GraphLowering:
         require(all(example.device == device and example.dtype in dtypes for example in examples))
         require(all(x.storage.device == device and x.dtype in dtypes for x in operands))
         context = self.context
-        context.results = [self.symbols.layout(example) for example in examples]
+        context.results = [self.symbols.layout(example) for example in examples] if with_results else []
         context.device, context.target = device, self.targets[device.type]
         context.name, context.operands = _short_name(node.target) + node.meta.get("line_label", ""), operands
         context.is_inlined = self.readers[node].number <= 1 and self.readers[node].all_inline
@@ -211,10 +212,11 @@ class _GraphLowering:
         operands = []
         for argument in leaves((args, kwargs)):
             if isinstance(argument, Operand):
-                require(0 not in argument.sizes or node.target is _CAT)
+                require(0 not in argument.sizes or node.target in _TAKE_EMPTY)
                 operands.append(argument)
             elif isinstance(argument, (Opaque, Flag)):
                 raise Unsupported
+        self._learn_size(node, operands, args)
         self._enter(node, operands)
         function, layouts = context.target.lowerings.get(node.target, common), context.results
         has_complex_tensor = any(x.dtype in COMPLEX for x in (*operands, *layouts))  # type: ignore[attr-defined]
@@ -229,6 +231,14 @@ class _GraphLowering:
             return None
         conformed = map(self._conform, (x for x in returned if x is not None), layouts)
         return [None if example is None else next(conformed) for example in node.meta["val"]]
+
+    def _learn_size(self, node: fx.Node, operands: Sequence[Operand], args: Any) -> None:
+        """The layout of a result may have a size that only its lowering can work out."""
+        if any(node.target in target.sizes for target in self.targets.values()):
+            for size in filter(self.symbols.is_new, node.meta["val"].shape):
+                self._enter(node, operands, with_results=False)
+                require(node.target in self.context.target.sizes and all(x.dtype in DTYPES for x in operands))
+                self.symbols.define(size, self.context.target.sizes[node.target](self.context, *args))
 
     def _with_tensors(self, operator: Any, args: Sequence[Any], has_tensor: bool) -> Sequence[Any]:
         """A Python number may stand for a tensor. Only pointwise lowerings take one as it is, beside a real tensor."""

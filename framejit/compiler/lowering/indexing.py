@@ -77,7 +77,7 @@ def gather(cx: Context, x: Operand, dim: int, indices: Operand, *, sparse_grad: 
     return _gathered(cx, x, lambda index: replaced(index, dim, pick(index)))
 
 
-def _broadcast(shapes: Sequence[Sizes]) -> Sizes:
+def broadcast(shapes: Sequence[Sizes]) -> Sizes:
     sizes: list[Index] = []
     for back in range(max(map(len, shapes)), 0, -1):
         found = {shape[-back] for shape in shapes if len(shape) >= back} - {1}
@@ -92,7 +92,7 @@ class _Subscript:
     def __init__(self, cx: Context, x: Operand, indices: Sequence[Operand | None]) -> None:
         given = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
         require(given and len(indices) <= x.rank)
-        common = _broadcast([tensor.sizes for tensor in given.values()])
+        common = broadcast([tensor.sizes for tensor in given.values()])
         start = min(given) if max(given) - min(given) + 1 == len(given) else 0
         rest = [size for dim, size in enumerate(x.sizes) if dim not in given]
         self.sizes = (*rest[:start], *common, *rest[start:])
@@ -111,7 +111,7 @@ def subscript(cx: Context, x: Operand, indices: Sequence[Operand | None]) -> Ope
     return _gathered(cx, x, _Subscript(cx, x, indices).source)
 
 
-def _scatter_into(
+def scatter_into(
     cx: Context,
     base: Operand,
     source: Operand,
@@ -133,12 +133,21 @@ def _constant(cx: Context, number: Number, dtype: torch.dtype) -> Operand:
     return cx.pointwise(lambda _: cx.number(number, dtype, checked=True), Layout((), (), dtype))
 
 
+def only_mask(x: Operand, indices: Sequence[Operand | None]) -> Operand | None:
+    """The mask, if the subscript is `x[mask]`, `x[:, mask]` or the like."""
+    *skipped, mask = indices
+    if mask is None or mask.dtype != torch.bool or any(skipped):
+        return None
+    require(mask.sizes == x.sizes[len(skipped) : len(skipped) + mask.rank])
+    return mask
+
+
 def _masked_put(cx: Context, x: Operand, first: int, mask: Operand, values: Operand, accumulate: bool) -> Operand:
     """Only with the same values for every selected position: otherwise their number depends on data."""
     stop = first + mask.rank
     rest = x.sizes[stop:]
-    require(mask.sizes == x.sizes[first:stop] and values.dtype == x.dtype and (not accumulate or x.dtype in NUMBERS))
-    require(_broadcast([rest, values.sizes]) == rest)
+    require(values.dtype == x.dtype and (not accumulate or x.dtype in NUMBERS))
+    require(broadcast([rest, values.sizes]) == rest)
 
     def element(index: Position) -> Scalar:
         old, new = x.load(index), values.load(index[stop:])
@@ -151,12 +160,11 @@ def _masked_put(cx: Context, x: Operand, first: int, mask: Operand, values: Oper
 def index_put(
     cx: Context, x: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool = False
 ) -> Operand:
-    *skipped, mask = indices
-    if mask and mask.dtype == torch.bool and not any(skipped):
-        return _masked_put(cx, x, len(skipped), mask, values, accumulate)
+    if mask := only_mask(x, indices):
+        return _masked_put(cx, x, len(indices) - 1, mask, values, accumulate)
     where = _Subscript(cx, x, indices)
-    require(_broadcast([where.sizes, values.sizes]) == where.sizes)
-    return _scatter_into(
+    require(broadcast([where.sizes, values.sizes]) == where.sizes)
+    return scatter_into(
         cx, x, values, where.sizes, where.looked_up, where.source, Mode.SCATTER_ADD if accumulate else Mode.SCATTER
     )
 
@@ -169,7 +177,7 @@ def _scatter_slices(
     sizes = replaced(x.sizes, dim, indices.numel)
     require(source.sizes == (() if wraps else sizes))
     pick = lookup(cx, indices, x.sizes[dim], wraps=wraps)
-    return _scatter_into(
+    return scatter_into(
         cx, x, source, sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick([index[dim]])), mode
     )
 
@@ -208,7 +216,7 @@ def scatter(
     else:
         source = _constant(cx, source, x.dtype)
     pick = lookup(cx, indices, x.sizes[dim])
-    return _scatter_into(
+    return scatter_into(
         cx, x, source, indices.sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick(index)), mode
     )
 
@@ -299,7 +307,7 @@ def scattered_sum(
     """Zeros, with each element of `source` added at its target."""
     require(source.dtype in FLOATS)
     zeros = cx.pointwise(lambda _: ops.constant(0, source.dtype))
-    return _scatter_into(cx, zeros, source, source.sizes, looked_up, target, mode=Mode.SCATTER_ADD)
+    return scatter_into(cx, zeros, source, source.sizes, looked_up, target, mode=Mode.SCATTER_ADD)
 
 
 @lowering("embedding_dense_backward")

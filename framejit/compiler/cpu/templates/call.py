@@ -12,6 +12,7 @@ from framejit.compiler.cpu.invocation import Argument, launch_arguments
 from framejit.compiler.cpu.scope import Scope
 from framejit.compiler.cpu.templates.blocks import Matrix
 from framejit.compiler.index import Index
+from framejit.compiler.ir import Kernel
 from framejit.compiler.schedule import Pointer, TemplateLaunch, View
 
 # A block of finished elements and its row stride; its batch; the start and stop of its rows, and of its columns.
@@ -42,7 +43,11 @@ class TemplateCall:
         symbolic = dict.fromkeys(number for number in numbers if not isinstance(number, int))
         self._positions = {number: position for position, number in enumerate(symbolic, len(self._views))}
         self._launches = (*step.functions, *filter(None, [step.epilogue]))
-        self.inlined = self._launches[0].kernel  # attention's score function or a weight's decoder, if there is one
+
+    @property
+    def inlined(self) -> Kernel:
+        """Attention's score function, or a weight's decoder."""
+        return self._launches[0].kernel
 
     def arguments(self) -> list[Argument]:
         pointers = [Pointer(view.buffer, view.offset) for view in self._views]
