@@ -57,6 +57,9 @@ class Pointer(NamedTuple):
     offset: Index  # in elements
 
 
+Argument: TypeAlias = "Pointer | Index | ScalarArgument"  # a kernel gets an address, an int64 or a float64
+
+
 class Binding(NamedTuple):
     """Gives a size symbol its value, from a tensor as it arrives."""
 
@@ -78,6 +81,10 @@ class Launch:
     # If this step is complete and a later one fails, these run before the graph raises, the latest step's first.
     undo: Launch | None = None
     label: str = ""  # for a profile: its operators, with their lines
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return [*self.pointers, *self.sizes, *self.scalars]
 
 
 class Template(Hashable, Protocol):

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 from framejit.compiler import index as indexing
 from framejit.compiler import ir
 from framejit.compiler.cpu.analysis import has_fixed_order, unroll_short_dim, vector_dim
 from framejit.compiler.cpu.columns import Columns
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.invocation import Invocation, launch_arguments
 from framejit.compiler.cpu.pointwise import Pointwise
 from framejit.compiler.cpu.rows import Rows
 from framejit.compiler.cpu.scope import Scope
-from framejit.compiler.schedule import Launch
 
 _LONGEST_IN_REGISTERS = 32
 _LARGEST_WINDOW = 256  # as of a pool
-
-
-def invocation(launch: Launch) -> Invocation:
-    kernel = launch.kernel
-    return Invocation(
-        launch.label or kernel.name, kernel.text, functools.partial(write_kernel, kernel), launch_arguments(launch)
-    )
 
 
 def write_kernel(kernel: ir.Kernel, k: KernelFunction) -> None:

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
 
 from framejit.compiler.cpu.engine import LLVM_VERSION, LoadedCode, compile_object
 from framejit.compiler.cpu.function import ENTRY, KernelFunction, Routine
 from framejit.compiler.cpu.target import Target
 from framejit.support import cache
 
-if TYPE_CHECKING:
-    from framejit.compiler.cpu.invocation import Invocation
-
 # Code lives as long as some compiled graph uses it.
 _loaded: weakref.WeakValueDictionary[tuple[Target, str], LoadedCode] = weakref.WeakValueDictionary()
 
 
-def load_kernel(invocation: Invocation, target: Target) -> LoadedCode:
-    return _load(invocation.key, Routine(ENTRY, (), invocation.write), target)
+def load_kernel(key: str, write: Callable[[KernelFunction], None], target: Target) -> LoadedCode:
+    """The key holds all that `write` depends on, besides the target."""
+    return _load(key, Routine(ENTRY, (), write), target)
 
 
 def find_kernel(key: str, target: Target) -> LoadedCode | None:

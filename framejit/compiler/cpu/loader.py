@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from framejit.compiler.cpu import kernels
-from framejit.compiler.cpu.invocation import Argument, Invocation
 from framejit.compiler.cpu.library import load_kernel
 from framejit.compiler.cpu.matmul.narrow import NarrowMatmul
 from framejit.compiler.cpu.matmul.template import Matmul
@@ -15,21 +14,22 @@ from framejit.compiler.cpu.target import current_target
 from framejit.compiler.cpu.templates.call import TemplateCall
 from framejit.compiler.runtime.loader import Device
 from framejit.compiler.runtime.program import NativeCall, ProgramWriter
-from framejit.compiler.schedule import Launch, Step, TemplateLaunch
+from framejit.compiler.schedule import Argument, Launch, Step, TemplateLaunch
 
 
 def _write(writer: ProgramWriter, steps: Sequence[Step]) -> int:
     first = steps[0]
     if isinstance(first, Launch):
-        writer.launch(*(_loaded(kernels.invocation(launch)) for launch in (first, first.undo) if launch))
+        writer.launch(*(_kernel(launch) for launch in (first, first.undo) if launch))
         return 1
     group: list[Any] = [first, *itertools.takewhile(lambda step: _can_join(first, step), steps[1:])]
-    writer.launch(_loaded(_invocation(group)))
+    writer.launch(_templates(group))
     return len(group)
 
 
-def _loaded(invocation: Invocation) -> NativeCall:
-    return invocation.name, load_kernel(invocation, current_target()), invocation.arguments
+def _kernel(launch: Launch) -> NativeCall:
+    code = load_kernel(launch.kernel.text, lambda f: kernels.write_kernel(launch.kernel, f), current_target())
+    return launch.label or launch.kernel.name, code, launch.arguments
 
 
 def _can_join(first: Any, step: Step) -> bool:
@@ -44,7 +44,7 @@ def _can_join(first: Any, step: Step) -> bool:
     )
 
 
-def _invocation(group: Sequence[TemplateLaunch]) -> Invocation:
+def _templates(group: Sequence[TemplateLaunch]) -> NativeCall:
     calls: list[TemplateCall] = []
     arguments: list[Argument] = []
     for step in group:
@@ -53,7 +53,7 @@ def _invocation(group: Sequence[TemplateLaunch]) -> Invocation:
     template: Any = group[0].template
     key = "\n".join(call.key() for call in calls)
     name = " ".join(step.label for step in group) if "@" in group[0].label else template.name
-    return Invocation(name, key, lambda f: template.write(f, *calls), arguments)
+    return name, load_kernel(key, lambda f: template.write(f, *calls), current_target()), arguments
 
 
 CPU: Mapping[str, Device] = {"cpu": _write}

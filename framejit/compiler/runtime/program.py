@@ -17,15 +17,13 @@ from framejit.compiler.index import Apply, Atom, Expr, Index, Size
 from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.runtime import _launcher
 from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Code, Prediction
-from framejit.compiler.schedule import Binding, Buffer, Enter, Kind, Leave, Pointer, Schedule, View
+from framejit.compiler.schedule import Argument, Binding, Buffer, Enter, Kind, Leave, Pointer, Schedule, View
 from framejit.support.nested import leaves
 from framejit.torch_internals.bindings import tensor_method
 from framejit.torch_internals.native import allocator_code
 
-Named: TypeAlias = (
-    "Buffer | Index | ScalarArgument | Pointer"  # what a Python object can stand for; an address is an int
-)
-NativeCall: TypeAlias = "tuple[str, Code, Sequence[Pointer | Index | ScalarArgument]]"  # with a name and arguments
+Named: TypeAlias = "Buffer | Argument"  # what a Python object can stand for; an address is an int
+NativeCall: TypeAlias = tuple[str, Code, Sequence[Argument]]  # the name is for the profiler
 
 
 class Op(enum.IntEnum):
@@ -174,7 +172,7 @@ class ProgramWriter:
             return self._slot(Op.INT, self._objects[atom])
         return self._slot(Op.SIZE if binding.part == "size" else Op.STRIDE, self._objects[binding.buffer], binding.dim)
 
-    def _argument(self, argument: Pointer | Index | ScalarArgument) -> int:
+    def _argument(self, argument: Argument) -> int:
         if isinstance(argument, ScalarArgument):
             return self._slot(Op.FLOAT, self._objects[argument])
         if not isinstance(argument, Pointer):

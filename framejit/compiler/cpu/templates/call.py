@@ -8,12 +8,11 @@ from typing import NamedTuple
 from framejit.compiler.cpu.builder import I64, PTR, Int, LlvmValue, Type
 from framejit.compiler.cpu.elements import stored_type
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.invocation import Argument, launch_arguments
 from framejit.compiler.cpu.scope import Scope
 from framejit.compiler.cpu.templates.blocks import Matrix
 from framejit.compiler.index import Index
 from framejit.compiler.ir import Kernel
-from framejit.compiler.schedule import Pointer, TemplateLaunch, View
+from framejit.compiler.schedule import Argument, Pointer, TemplateLaunch, View
 
 # A block of finished elements and its row stride; its batch; the start and stop of its rows, and of its columns.
 EPILOGUE_PARAMETERS = (PTR, *[I64] * 6)
@@ -51,7 +50,7 @@ class TemplateCall:
 
     def arguments(self) -> list[Argument]:
         pointers = [Pointer(view.buffer, view.offset) for view in self._views]
-        return [*pointers, *self._positions, *(each for launch in self._launches for each in launch_arguments(launch))]
+        return [*pointers, *self._positions, *(each for launch in self._launches for each in launch.arguments)]
 
     def key(self) -> str:
         def spell(numbers: Iterable[Index]) -> list[int | str]:
@@ -83,7 +82,7 @@ class TemplateCall:
 
     def scope(self, f: KernelFunction, number: int = 0) -> Scope:
         """The outermost scope of an inlined kernel. The epilogue is the last."""
-        earlier = sum(len(launch_arguments(launch)) for launch in self._launches[:number])
+        earlier = sum(len(launch.arguments) for launch in self._launches[:number])
         return Scope(f, self._launches[number].kernel, self._first + len(self._views) + len(self._positions) + earlier)
 
     def epilogue(self, f: KernelFunction, element: Type) -> LlvmValue:
