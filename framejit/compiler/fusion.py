@@ -80,6 +80,7 @@ class Group:
     needs: dict[Group, None] = field(default_factory=dict)  # ordered sets
     needed_by: dict[Group, None] = field(default_factory=dict)
     absorbed_by: Group | None = None
+    undo: Group | None = None  # puts back what this step has saved of an input
 
     @property
     def current(self) -> Group:

@@ -7,7 +7,6 @@ can fail, and a part of it is overwritten earlier only once that part has been s
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 import torch
 
@@ -20,20 +19,11 @@ from framejit.compiler.program import Loop, Program, RegionNode, viewed
 from framejit.compiler.schedule import Buffer, Call, Kind
 
 
-@dataclass
-class Plan:
-    steps: list[Group] = field(default_factory=list)
-    homes: dict[Buffer, Buffer] = field(default_factory=dict)  # a buffer lives in another's memory
-    undo: dict[Group, Group] = field(default_factory=dict)
+def share_memory(program: Program, groups: list[Group], must_undo: bool) -> tuple[list[Group], dict[Buffer, Buffer]]:
+    """Gives the steps, and the home of each buffer that lives in another's memory.
 
-    def home(self, buffer: Buffer) -> Buffer:
-        while buffer in self.homes:
-            buffer = self.homes[buffer]
-        return buffer
-
-
-def share_memory(program: Program, groups: list[Group], must_undo: bool = True) -> Plan:
-    """The inputs of a region's program are its state, which nothing sees after a failure."""
+    The inputs of a region's program are its state, which nothing sees after a failure, so it needs no undo.
+    """
     if program.write_backs and must_undo:
         # Checks of the inputs themselves go first, so that fewer writes come before a step that can fail.
         groups = sorted(groups, key=lambda group: not (group.body and not group.needs and _can_fail(group)))
@@ -54,7 +44,7 @@ class _Sharing:
     def __init__(self, program: Program, groups: list[Group], must_undo: bool) -> None:
         self.steps = groups + [single(node) for node in program.write_backs]
         self.first_write_back = len(groups)
-        self.plan = Plan()
+        self.homes: dict[Buffer, Buffer] = {}
         self.kept = program.pinned | set(viewed(program.outputs))
         self.dropped: set[int] = set()
         self.saves: defaultdict[int, list[Group]] = defaultdict(list)
@@ -70,26 +60,28 @@ class _Sharing:
             for buffer in step.writes:
                 self.writers[buffer].append(number)
 
-    def run(self) -> Plan:
+    def run(self) -> tuple[list[Group], dict[Buffer, Buffer]]:
         for number, step in enumerate(self.steps):
             if source := _copied(step):
                 share = self._update_temporary if number < self.first_write_back else self._update_input
                 share(number, source, step.writes[0])
+        steps = []
         for number, step in enumerate(self.steps):
-            self.plan.steps += self.saves[number]
-            if number not in self.dropped:
-                self.plan.steps.append(step)
-        return self.plan
+            steps += self.saves[number] + [step] * (number not in self.dropped)
+        return steps, {buffer: self.home(buffer) for buffer in self.homes}
+
+    def home(self, buffer: Buffer) -> Buffer:
+        return self.home(self.homes[buffer]) if buffer in self.homes else buffer
 
     def _update_temporary(self, copy: int, source: Buffer, result: Buffer) -> None:
         """The copy starts `result`, which later steps update in part. Update `source` instead if it is dead."""
-        home, updates = self.plan.home(source), self.writers[result][1:]
+        home, updates = self.home(source), self.writers[result][1:]
         if home.kind is not Kind.ARENA or home in self.kept or not updates:
             return
         is_unchanged = all(writer < copy for writer in self.writers[home])  # another copy may have moved in
         if is_unchanged and self._may_overwrite(updates[0], source, result):
             self.dropped.add(copy)
-            self.plan.homes[result] = home
+            self.homes[result] = home
             self.writers[home] += updates
             self.readers[home] += self.readers[result]
             if result in self.kept:
@@ -97,7 +89,7 @@ class _Sharing:
 
     def _update_input(self, copy: int, source: Buffer, destination: Buffer) -> None:
         """The copy gives an input its new value. Compute that in the input instead, if the old one is dead by then."""
-        value = self.plan.home(source)
+        value = self.home(source)
         if value.kind is not Kind.ARENA or value in self.kept or destination in self.kept:
             return
         first, *updates = self.writers[value]
@@ -112,11 +104,11 @@ class _Sharing:
         elif first <= self.last_failure or not self._may_overwrite(first, destination, value):
             return
         self.dropped.add(copy)
-        self.plan.homes[value] = destination
+        self.homes[value] = destination
 
     def _may_overwrite(self, number: int, old: Buffer, new: Buffer) -> bool:
         """Whether a step may write `new` over `old`: no later step reads that, and it reads only what it replaces."""
-        readers, step = self.readers[self.plan.home(old)], self.steps[number]
+        readers, step = self.readers[self.home(old)], self.steps[number]
         if not readers or readers[-1] < number:
             return True
         if readers[-1] > number or step.anchor or step.body is None or step.body.width is not None:
@@ -127,13 +119,11 @@ class _Sharing:
     def _save_region(self, number: int, value: Buffer, destination: Buffer) -> None:
         """Before a step updates part of an input, note the addresses that it will write and what they hold."""
         for loop in self.steps[number].loops:
-            if loop.store and self.plan.home(loop.store.target) is value:
-                save, restore = _undo_log(loop, loop.store, destination)
-                self.saves[number] += save
-                self.plan.undo[save[-1]] = restore
+            if loop.store and self.home(loop.store.target) is value:
+                self.saves[number] += _undo_log(loop, loop.store, destination)
 
 
-def _undo_log(update: Loop, store: Store, destination: Buffer) -> tuple[list[Group], Group]:
+def _undo_log(update: Loop, store: Store, destination: Buffer) -> list[Group]:
     index = update.parallel + update.reduced
     sizes, strides, _ = Layout.dense([variable.size for variable in index], destination.dtype)
     old, where = (
@@ -148,4 +138,5 @@ def _undo_log(update: Loop, store: Store, destination: Buffer) -> tuple[list[Gro
     entry = var("entry", product(sizes))
     address = ops.indirect(ops.load(where, entry), extent(destination.sizes, destination.strides))
     restore = Store(destination, address, ops.load(old, entry), Mode.SCATTER)
-    return save, single(Loop((), (entry,), restore, update.device, ("restore",)))
+    save[-1].undo = single(Loop((), (entry,), restore, update.device, ("restore",)))
+    return save

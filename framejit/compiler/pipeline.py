@@ -45,22 +45,22 @@ def _write_steps(
     program: Program, outer: KernelBuilder | None = None, state: Mapping[Any, Buffer] | None = None
 ) -> KernelBuilder:
     """For a region's program, `state` has the outer buffer that each input stands for."""
-    plan = share_memory(program, fuse(program), must_undo=outer is None)
-    needed = {buffer for group in (*plan.steps, *plan.undo.values()) for buffer in group.reads}
-    needed.update(viewed(program.outputs), program.written, plan.homes, plan.homes.values())
+    groups, homes = share_memory(program, fuse(program), must_undo=outer is None)
+    needed = {buffer for group in groups for part in (group, group.undo) if part for buffer in part.reads}
+    needed.update(viewed(program.outputs), program.written, homes, homes.values())
 
     def home(buffer: Buffer) -> Buffer:
-        buffer = plan.home(buffer)
+        buffer = homes.get(buffer, buffer)
         return outer.home(state.get(buffer, buffer)) if outer and state is not None else buffer
 
     builder = KernelBuilder(home, needed, outer)
-    for group in plan.steps:
+    for group in groups:
         if isinstance(group.anchor, RegionNode):
             program.steps += _region_steps(group.anchor, builder)
             continue
         program.steps.append(step := builder.step(group))
-        if isinstance(step, Launch) and group in plan.undo and (body := plan.undo[group].body):
-            step.undo = builder.launch(body)
+        if isinstance(step, Launch) and group.undo and group.undo.body:
+            step.undo = builder.launch(group.undo.body)
     program.outputs = builder.rehomed(program.outputs)
     return builder
 
