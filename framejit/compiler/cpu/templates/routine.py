@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
 from framejit.compiler.cpu.builder import I64, LlvmValue, Type
@@ -22,32 +22,25 @@ def routine(write: Writer[P]) -> Writer[P]:
 
     @functools.wraps(write)
     def call(f: KernelFunction, /, *arguments: P.args, **fixed: P.kwargs) -> None:
-        leaves = list(_leaves(arguments))
+        leaves: list[Any] = []
+        _map_leaves(leaves.append, arguments)
         passed = [leaf for leaf in leaves if not isinstance(leaf, Type)]
         elements = [leaf.element for leaf in leaves if isinstance(leaf, Type)]
         name = ".".join(map(str, [write.__name__, *elements, len(passed), *sorted(fixed.items())]))
         types = [leaf.type if isinstance(leaf, LlvmValue) else I64 for leaf in passed]
 
         def write_body(body: KernelFunction) -> None:
-            write(body, *_replace_leaves(arguments, iter(body.parameters)), **fixed)
+            given = iter(body.parameters)
+            write(body, *_map_leaves(lambda leaf: leaf if isinstance(leaf, Type) else next(given), arguments), **fixed)
 
         f.invoke(f.routine(Routine(name, types, write_body)), *passed)
 
     return call
 
 
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, tuple) and not isinstance(tree, Type):
-        for item in tree:
-            yield from _leaves(item)
-    else:
-        yield tree
-
-
-def _replace_leaves(tree: Any, parameters: Iterator[LlvmValue]) -> Any:
-    if isinstance(tree, Type):
-        return tree
-    if not isinstance(tree, tuple):
-        return next(parameters)
-    items = [_replace_leaves(item, parameters) for item in tree]
+def _map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Unlike `support.nested`, it enters named tuples."""
+    if isinstance(tree, Type) or not isinstance(tree, tuple):
+        return change(tree)
+    items = [_map_leaves(change, item) for item in tree]
     return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
