@@ -49,6 +49,8 @@ def assert_same(actual, expected, where="result", seen=None):
         type(expected).__eq__ is object.__eq__ or dataclasses.is_dataclass(expected)
     ):
         assert_same(vars(actual), vars(expected), f"vars({where})", seen)
+    elif type(expected).__name__ == "ndarray":
+        assert_same(actual.tolist(), expected.tolist(), where)
     elif isinstance(expected, float):
         assert repr(actual) == repr(expected) or math.isclose(actual, expected, rel_tol=1e-5), f"{where}: {actual}"
     else:

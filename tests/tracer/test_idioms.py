@@ -1,6 +1,7 @@
 """Small idioms of real code, which must not break a graph or keep recompiling it."""
 
 import copy
+import math
 import threading
 import warnings
 import weakref
@@ -186,3 +187,41 @@ def test_keys_that_change_are_still_told_apart():
     run = Differential(tally)
     for first, second in [(0, 1), (1, 2), (4, 5), (5, 5), (3, 6), (6, 3), (7, 9), (9, 8)]:
         run.check(torch.ones(1), {9: 100}, first, second)
+
+
+def test_an_array_from_outside_is_an_input_of_the_graph():
+    def convert(x, array, rows):
+        shared, own = torch.from_numpy(array), torch.tensor(array)
+        shared.add_(1)
+        x[rows, 0] = 2
+        return x[rows] + torch.as_tensor(array, dtype=torch.float32), own, torch.FloatTensor(array), shared * 2
+
+    run = Differential(convert, backend="native", fullgraph=True)
+    for step in range(2):
+        array = np.arange(6.0).reshape(3, 2).T + step
+        run.check(torch.randn(4, 3), array, np.array([step, 3]), new_graphs=1 - step)
+
+
+def test_a_tensor_of_an_array_shares_its_memory_unless_eager_refuses():
+    convert, array = framejit.jit(lambda array: (torch.from_numpy(array), torch.ones(1) + 1)[0]), np.zeros(2)
+    convert(array).fill_(3)
+    assert array.tolist() == [3, 3]
+    with pytest.raises(ValueError, match="negative"):
+        convert(array[::-1])
+
+
+def test_resizing_a_new_empty_tensor():
+    def fill(x):
+        noise = x.new()
+        noise.resize_(x.size(0), 2).fill_(1)
+        return noise, torch.Tensor().resize_as_(x).zero_() + x
+
+    traces_whole(fill, torch.ones(3), backend="native")
+
+
+def test_tensors_where_python_wants_numbers():
+    def scale(x):
+        return x / math.sqrt(x.abs().sum()) + math.exp(x[0]), torch.Tensor([x.sum(), 1, x.mean()])
+
+    traces_whole(scale, torch.randn(3), backend="native")
+    traces_whole(lambda x: x + (torch.__version__ >= "1.2"), torch.ones(1))

@@ -21,10 +21,10 @@ _PURE = frozenset(
     """
     all allclose amax amin any append arange argmax argmin argsort around array array_equal array_split asarray
     ascontiguousarray astype broadcast_to clip concatenate copy count_nonzero cumprod cumsum diag diff dot expand_dims
-    eye flatten flip full full_like geomspace hamming hanning hstack identity indices interp isclose isin isscalar item
-    kron linspace logspace max mean median meshgrid min ndim nonzero ones ones_like outer pad prod ravel repeat reshape
-    roll round searchsorted shape size split squeeze stack std sum swapaxes take tile tolist trace transpose tri tril
-    tril_indices triu triu_indices unique var vstack where zeros zeros_like
+    eye flatten flip full full_like geomspace hamming hanning hstack identity indices interp isclose isin isscalar ix_
+    item kron linspace logspace max mean median meshgrid min ndim nonzero ones ones_like outer pad prod ravel repeat
+    reshape roll round searchsorted shape size split squeeze stack std sum swapaxes take tile tolist trace transpose
+    tri tril tril_indices triu triu_indices unique var vstack where zeros zeros_like
     """.split()  # noqa: SIM905
 )
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -36,6 +36,11 @@ _FIELDS = ("shape", "ndim", "size", "dtype", "T")
 
 def is_array(value: Value) -> bool:
     return type(value) is Object and value.source is None and _is_numpys(value.type, "ndarray")
+
+
+def is_any_array(value: Value) -> bool:
+    """One of those, or a plain array from outside."""
+    return type(value) is Object and value.type is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
 def _is_numpys(kind: type, name: str) -> bool:

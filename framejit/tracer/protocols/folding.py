@@ -104,7 +104,8 @@ def try_fold(
     is_method = type(real) in C_METHODS
     if is_method and real.__objclass__ is not object:
         # The method reads an int's or a str's contents directly, whatever a subclass overrides.
-        keeps = real.__objclass__ not in (*_NUMBERS, str) or "format" in real.__name__ or real is str.__mod__
+        is_formatting = "format" in real.__name__ or real is str.__mod__
+        keeps = is_formatting or real.__objclass__ not in (*_NUMBERS, str, re.Pattern)
         args = [constants.payload(tx, arg) if place == 0 or not keeps else arg for place, arg in enumerate(args)]
     given = (*args, *kwargs.values())
     if all(constants.is_plain(tx, arg, mutable=is_last_resort) for arg in given):

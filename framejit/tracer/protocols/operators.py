@@ -275,16 +275,21 @@ def search(tx: Tracer, iterable: Value, wanted: Value) -> bool:
 
 
 def _tensor_index(tx: Tracer, index: Value) -> Value:
-    """A tensor's index, with tensors for constant arrays. A list of `uint8` is a mask, which one of ints is not."""
+    """A tensor's index, with tensors for arrays. A list of `uint8` is a mask, which one of ints is not."""
     if "numpy" not in sys.modules:
         return index
     if isinstance(index, (TupleValue, ListValue)):
         if any(leaf.type is sys.modules["numpy"].uint8 for leaf in constants.leaves_of(tx, index)):
             raise breaks.OPAQUE_OBJECT("an index that holds a `numpy.uint8`")
-        if index.type is tuple and any(map(numpy_arrays.is_array, parts := storage.items(tx, index))):
-            return tx.new_tuple([_tensor_index(tx, tx.realize(part)) for part in parts])
-    is_array = numpy_arrays.is_array(index) and numpy_arrays.array_of(tx, index).ndim
-    return calls.call(tx, Constant(torch.tensor), [index]) if is_array else index
+        parts = [*map(tx.realize, storage.items(tx, index))] if index.type is tuple else []
+        if any(map(numpy_arrays.is_any_array, parts)):
+            return tx.new_tuple([_tensor_index(tx, part) for part in parts])
+    if not numpy_arrays.is_any_array(index):
+        return index
+    tensor = calls.call(tx, Constant(torch.tensor), [index])
+    assert isinstance(tensor, TensorValue)
+    example = tx.graph.example(tensor)
+    return tensor if example.dim() and example.dtype in (torch.int64, torch.int32, torch.bool) else index
 
 
 def _has_subclass(tx: Tracer, *values: Value) -> bool:

@@ -1,4 +1,4 @@
-"""The old ways to make a tensor, and tensors of NumPy's constant arrays."""
+"""The old ways to make a tensor, and tensors of NumPy's arrays."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from typing import Any, cast
 import torch
 
 from framejit.torch_internals import accelerators
+from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import constants
 from framejit.tracer.builtin import numpy_arrays
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.operators import call_operator
-from framejit.variables import FALSE, ClassValue, Constant, TensorValue, Value
+from framejit.tracer.torch_rules.tensors import shape_of
+from framejit.variables import FALSE, ClassValue, Constant, Object, TensorValue, Value
 
+_MAKE_EMPTY = ("new", "new_empty", torch.empty, torch.tensor)
 _CPU = torch.device("cpu")
 _TYPED = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()  # noqa: SIM905
 
@@ -34,6 +37,28 @@ def _named_results(tx: Tracer, kind: ClassValue, results: Value, /) -> Value | N
     return tx.new_tuple(items, kind.real) if len(items) == len(kind.real.__match_args__) else None
 
 
+@handles(TensorBase.resize_)
+def _resize(tx: Tracer, tensor: Value, /, *sizes: Value) -> Value | None:
+    """As in `x.new().resize_(2, 3)`: an empty tensor that nothing else shows can simply become a new one."""
+    if not isinstance(tensor, TensorValue) or tensor.source is not None or tx.graph.derivatives.levels.kinds:
+        return None
+    example = tx.graph.example(tensor)
+    is_new = tensor.node is not None and tensor.node.target in _MAKE_EMPTY and not tensor.node.users
+    if not (is_new and sizes) or example.requires_grad or not all(type(n) is int and n == 0 for n in example.shape):
+        return None
+    if example.dim() == 0 or example.is_inference() != tx.graph.modes.inference:
+        return None
+    tx.write_to(tensor)
+    successor = call_operator(tx, torch.Tensor.new_empty, [tensor, *sizes], {})
+    assert isinstance(successor, TensorValue)
+    return tx.graph.replace(tensor, successor)
+
+
+@handles(TensorBase.resize_as_)
+def _resize_as(tx: Tracer, tensor: Value, model: Value, /) -> Value | None:
+    return _resize(tx, tensor, shape_of(tx, model)) if isinstance(model, TensorValue) else None
+
+
 def _typed_tensor(dtype: torch.dtype | None, tx: Tracer, /, *args: Value) -> Value | None:
     """`torch.FloatTensor` and the like take sizes, data or a tensor. They ignore the default device."""
     if dtype is None and torch.Tensor().device != _CPU:
@@ -48,11 +73,18 @@ def _typed_tensor(dtype: torch.dtype | None, tx: Tracer, /, *args: Value) -> Val
         example = tx.graph.example(data)
         fits = example.device == _CPU and (dtype is None or example.dtype == dtype)
         return call_operator(tx, torch.ops.aten.alias.default, [data], {}) if fits else None
-    if numpy_arrays.is_array(data):
+    if numpy_arrays.is_any_array(data):
         return _convert(torch.as_tensor, tx, data, **options)
     data = tx.new_list(iteration.unpack(tx, data)) if data.type is range else data
-    is_numbers = all(leaf.type in (bool, int, float) for leaf in constants.leaves_of(tx, data))
+    is_numbers = all(_is_number(tx, leaf, options["dtype"].value) for leaf in constants.leaves_of(tx, data))
     return call_operator(tx, torch.tensor, [data], options) if data.type in (list, tuple) and is_numbers else None
+
+
+def _is_number(tx: Tracer, value: Value, dtype: torch.dtype) -> bool:
+    if not isinstance(value, TensorValue):
+        return value.type in (bool, int, float)
+    example = tx.graph.example(value)
+    return example.dim() == 0 and example.dtype == dtype
 
 
 handles(torch.Tensor)(functools.partial(_typed_tensor, None))
@@ -69,7 +101,26 @@ def _is_typed_tensor(tx: Tracer, kind: ClassValue, value: Value, /) -> Value | N
     return constants.boolean(is_there and example.dtype is typed.dtype and example.layout is typed.layout)
 
 
+def _tensor_on(array: Any) -> torch.Tensor | None:
+    """None where `torch.from_numpy` would warn or raise."""
+    try:
+        return torch.from_numpy(array) if array.flags.writeable else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _from_outside_array(tx: Tracer, array: Object, *, shares: bool) -> Value | None:
+    """The guards make a tensor on its memory, which is an input of the graph."""
+    if tx.graph.modes.inference != tx.graph.entry_modes.inference:
+        return None
+    if not isinstance(tensor := tx.query(_tensor_on, array, template="{}"), TensorValue):
+        return None
+    return call_operator(tx, torch.Tensor.detach if shares else torch.Tensor.clone, [tensor], {})
+
+
 def _from_array(tx: Tracer, value: Value, *, shares: bool) -> Value | None:
+    if isinstance(value, Object) and value.source is not None:
+        return _from_outside_array(tx, value, shares=shares)
     array = numpy_arrays.array_of(tx, value)
     if not (array.flags.writeable and array.dtype.isnative and array.size and min(array.strides, default=1) > 0):
         return None
@@ -83,11 +134,11 @@ def _from_array(tx: Tracer, value: Value, *, shares: bool) -> Value | None:
 
 @handles(torch.from_numpy)
 def _from_numpy(tx: Tracer, array: Value, /) -> Value | None:
-    return _from_array(tx, array, shares=True) if numpy_arrays.is_array(array) else None
+    return _from_array(tx, array, shares=True) if numpy_arrays.is_any_array(array) else None
 
 
 def _convert(function: Any, tx: Tracer, data: Value, /, **options: Value) -> Value | None:
-    if not numpy_arrays.is_array(data) or not options.keys() <= {"dtype", "device"}:
+    if not numpy_arrays.is_any_array(data) or not options.keys() <= {"dtype", "device"}:
         return None
     tensor = _from_array(tx, data, shares=function is not torch.tensor)
     return tensor and call_operator(tx, torch.as_tensor, [tensor], options)

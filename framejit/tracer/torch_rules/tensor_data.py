@@ -1,7 +1,9 @@
-"""Assignments to `Tensor.data`, and comparisons of `data_ptr()`."""
+"""Python's ways to a tensor's data: assigning `data`, comparing `data_ptr()`, and the functions of `math`."""
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from typing import Any
 
@@ -11,6 +13,7 @@ from framejit.shapes import storage_key
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import scalars
 from framejit.tracer.handlers import handles
+from framejit.tracer.protocols import calls
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.tracer.torch_rules.subgraphs import layout
@@ -61,3 +64,14 @@ def _address(tx: Tracer, tensor: Value, /) -> Value | None:
         return tx.addresses.setdefault((storage_key(example), offset), tx.new(Address()))
     address = _address(tx, owner)
     return address and scalars.compute(tx, operator.add, address, Constant(offset))
+
+
+def _on_floats(function: Any, tx: Tracer, /, *args: Value) -> Value | None:
+    if not any(isinstance(arg, TensorValue) for arg in args):
+        return None
+    numbers = [calls.call_method(tx, arg, "__float__") if isinstance(arg, TensorValue) else arg for arg in args]
+    return calls.call(tx, Constant(function), numbers)
+
+
+for _name in "sqrt exp log log2 log10 log1p pow sin cos tan tanh atan2 fabs isnan isinf isfinite".split():  # noqa: SIM905
+    handles(getattr(math, _name))(functools.partial(_on_floats, getattr(math, _name)))
