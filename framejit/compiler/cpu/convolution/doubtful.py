@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,11 +25,10 @@ _LEAST_SHARE = 2.0**-11  # of the largest point. About one result in 2,500 is sm
 _RESULTS_PER_MENDED = 32  # with more to mend than this allows, the direct method is faster for all
 
 
-def largest(values: Sequence[LlvmValue]) -> LlvmValue:
-    return functools.reduce(values[0].builder.maximum, map(absolute, values))
+Square = Sequence[Sequence[LlvmValue]]
 
 
-def is_doubtful(result: LlvmValue, largest_point: LlvmValue) -> LlvmValue:
+def _is_doubtful(result: LlvmValue, largest_point: LlvmValue) -> LlvmValue:
     f = result.builder
     margin = f.fma(result, 0, f.fma(largest_point, -_LEAST_SHARE, absolute(result)))  # NaN unless it is finite
     return f.compare("ult", margin, 0)
@@ -47,16 +47,35 @@ class Allowance(NamedTuple):
         return Allowance(left, failed)
 
     @contextlib.contextmanager
-    def each(self, f: KernelFunction, doubtful: LlvmValue, lanes: Int) -> Iterator[LlvmValue]:
-        """Loop over those of the first lanes that are set. Returns from the function if there are too many."""
-        flags = f.resize(doubtful, I64, signed=False)
-        with f.loop(0, f.minimum(lanes, flags.type.lanes)) as lane, f.when(f.extract(flags, lane.index).ne(0)):
-            left = f.load(self.left, I64)
-            with f.when(left.eq(0)):
-                f.store(f.constant(1), self.failed)
-            f.return_if(left.eq(0))
-            f.store(left - 1, self.left)
-            yield lane.index
+    def each(
+        self, f: KernelFunction, results: Square, largest_points: Square, lanes: Int
+    ) -> Iterator[tuple[LlvmValue, LlvmValue]]:
+        """Loop over the doubtful results in the first lanes: the number of each one's vector, and its lane.
+
+        Returns from the function if there are too many.
+        """
+        flags = list(map(_is_doubtful, itertools.chain(*results), itertools.chain(*largest_points)))
+        vector = results[0][0].type.as_integer
+        stored = f.stack(len(flags) * vector.lanes * vector.bytes)
+        with f.when(f.any(functools.reduce(operator.or_, flags)), rare=True):
+            for number, flag in enumerate(flags):
+                f.store(f.resize(flag, vector), f.offset(stored, number * vector.lanes, vector))
+            with f.loop(0, len(flags)) as which:
+                doubtful = f.load(stored, vector, which.index * vector.lanes)
+                with (
+                    f.when(f.any(doubtful.ne(0))),
+                    f.loop(0, f.minimum(lanes, vector.lanes)) as lane,
+                    f.when(f.extract(doubtful, lane.index).ne(0)),
+                ):
+                    self._spend(f)
+                    yield which.index, lane.index
+
+    def _spend(self, f: KernelFunction) -> None:
+        left = f.load(self.left, I64)
+        with f.when(left.eq(0)):
+            f.store(f.constant(1), self.failed)
+        f.return_if(left.eq(0))
+        f.store(left - 1, self.left)
 
 
 @routine

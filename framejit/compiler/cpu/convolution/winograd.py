@@ -7,14 +7,11 @@ a direct sum whose terms cancel. Results that are small beside that error, or no
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import I64, Int, LlvmValue, Type
-from framejit.compiler.cpu.convolution.doubtful import Allowance, convolve_pixel, correlate_tap, is_doubtful, largest
+from framejit.compiler.cpu.convolution.doubtful import Allowance, convolve_pixel, correlate_tap
 from framejit.compiler.cpu.convolution.patches import Patches, load_spaced
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.product import Columns, Matrices, Resources, Span, finish, thin_columns
@@ -128,7 +125,8 @@ def _convolve(
                 block = Columns(Panels.over(f, right), wide, thin_rows, thin)
                 block.multiply(f, left, out, rows.size, Span(step.index, depth))
         pixels = Matrix(element, pixel_start, 4 * row)
-        _transform_results(f, results, weights.at(top), patches, plan, strips, rows.size, pixels, failed)
+        _transform_results(f, results, weights.at(top), patches, plan, strips, rows.size, failed)
+        _arrange_pixels(f, results, patches, plan, strips, rows.size, pixels)
         finish(f, given, pixels, 0, rows, pixels_of(patches, plan, strips))
 
 
@@ -236,38 +234,50 @@ def _transform_results(
     plan: Plan,
     strips: Span,
     rows: Int,
-    pixels: Matrix,
     failed: LlvmValue,
+) -> None:
+    """The four pixels of each square take the place of its first four points. Vectors run across strips."""
+    vector, squares = Tile.of(f, weights.element).vector, strips.size * plan.squares_in_strip
+    allowance = Allowance.for_results(f, rows * 4 * squares, failed)
+
+    def peaks(a: LlvmValue, b: LlvmValue, c: LlvmValue, d: LlvmValue) -> list[LlvmValue]:
+        middle = f.maximum(b, c)
+        return [f.maximum(a, middle), f.maximum(middle, d)]
+
+    with f.loop(0, rows) as row, f.loop(0, squares, vector.lanes) as first:
+        start = results.first.address(row.index, first.index)
+        points = [[f.load(start, vector, (4 * y + x) * results.batch_stride) for x in range(4)] for y in range(4)]
+        pixels = _both_ways(lambda a, b, c, d: [a + (b + c), (b - c) - d], points)
+        bounds = _both_ways(peaks, [list(map(absolute, line)) for line in points])
+        _store_points(f, pixels, start, results.batch_stride)
+        with allowance.each(f, pixels, bounds, squares - first.index) as (corner, lane):
+            square = first.index + lane
+            strip = strips.start + square // plan.squares_in_strip
+            y, x = 2 * (strip % plan.strips_in_image) + corner // 2, 2 * (square % plan.squares_in_strip) + corner % 2
+            out = results.matrix(corner).address(row.index, square)
+            convolve_pixel(f, weights.at(row.index), patches, strip // plan.strips_in_image, y, x, out)
+
+
+@routine
+def _arrange_pixels(
+    f: KernelFunction, results: Matrices, patches: Patches, plan: Plan, strips: Span, rows: Int, pixels: Matrix
 ) -> None:
     """A vector may run past the end of its row of pixels. What it stores there, the next one overwrites."""
     (_, down, across), vector = patches.axes, Tile.of(f, pixels.element).vector
     lanes = vector.lanes
     zipped = [lane // 2 + lanes * (lane & 1) for lane in range(2 * lanes)]
     origin = _first_pixel(patches, plan, strips.start)
-    allowance = Allowance.for_results(f, rows * pixels_of(patches, plan, strips).size, failed)
     with (
         f.loop(0, rows) as row,
         _strips(f, plan, strips) as (place, image, top),
         f.loop(0, f.minimum(down.outputs - top, 2)) as lower,
     ):
-        source = results.matrix(4 * lower.index).at(row.index, place)
+        source = results.matrix(2 * lower.index).at(row.index, place)
         target = pixels.at(row.index, (image * down.outputs + top + lower.index) * across.outputs - origin)
-        sign = f.select(lower.index.eq(0), f.constant(1, vector), -1)
         with f.loop(0, plan.squares_in_strip, lanes) as square:
-            points = [f.load(source.address(0, square.index), vector, n * results.batch_stride) for n in range(12)]
-            a, b, c, d = (f.fma(points[n + 4] + points[n + 8], sign, points[n]) for n in range(4))
-            even, odd = a + b + c, b - c - d
+            even, odd = (f.load(source.address(0, square.index), vector, n * results.batch_stride) for n in range(2))
             for half in (0, lanes):
                 f.store(f.shuffle(even, odd, zipped[half : half + lanes]), target.address(0, 2 * square.index + half))
-            peaks = [largest(points[n::4]) for n in range(4)]
-            inner = f.maximum(peaks[1], peaks[2])
-            doubts = is_doubtful(even, f.maximum(peaks[0], inner)), is_doubtful(odd, f.maximum(peaks[3], inner))
-            with (
-                f.when(f.any(doubts[0] | doubts[1]), rare=True),
-                allowance.each(f, f.shuffle(*doubts, zipped), across.outputs - 2 * square.index) as lane,
-            ):
-                x = 2 * square.index + lane
-                convolve_pixel(f, weights.at(row.index), patches, image, top + lower.index, x, target.address(0, x))
 
 
 @routine
@@ -301,7 +311,6 @@ def transform_sums(
     """The transpose of `_transform_filters`. `out` gets a row for each channel and tap."""
     vector = Tile.of(f, out.element).vector
     allowance = Allowance.for_results(f, patches.channels * filters * _TAPS, failed)
-    doubts = f.stack(_TAPS * vector.lanes * vector.bytes)
 
     def transform(a: LlvmValue, b: LlvmValue, c: LlvmValue, d: LlvmValue) -> list[LlvmValue]:
         middle = (b + c) * 0.5
@@ -316,12 +325,7 @@ def transform_sums(
         points = [[f.load(start, vector, (4 * y + x) * sums.batch_stride) for x in range(4)] for y in range(4)]
         taps, bounds = _both_ways(transform, points), _both_ways(peaks, [list(map(absolute, row)) for row in points])
         _store_points(f, taps, target.pointer, out.row_stride)
-        flags = list(map(is_doubtful, itertools.chain(*taps), itertools.chain(*bounds)))
-        with f.when(f.any(functools.reduce(operator.or_, flags)), rare=True):
-            _store_points(f, [[f.resize(flag, vector.as_integer) for flag in flags]], doubts, vector.lanes)
-            with f.loop(0, _TAPS) as tap:
-                doubtful = f.load(doubts, vector.as_integer, tap.index * vector.lanes).ne(0)
-                with f.when(f.any(doubtful)), allowance.each(f, doubtful, filters - column.index) as lane:
-                    upstream = gradients._replace(first=gradients.first.at(0, column.index + lane))
-                    plane = patches.of_channels(f, channel.index, 1)
-                    correlate_tap(f, upstream, plane, pixel_rows, tap.index, target.address(tap.index, lane))
+        with allowance.each(f, taps, bounds, filters - column.index) as (tap, lane):
+            upstream = gradients._replace(first=gradients.first.at(0, column.index + lane))
+            plane = patches.of_channels(f, channel.index, 1)
+            correlate_tap(f, upstream, plane, pixel_rows, tap, target.address(tap, lane))
