@@ -41,6 +41,14 @@ def _correlation(input: torch.Tensor) -> Any:
     return (covariance / deviation.view(-1, 1) / deviation.view(1, -1)).clamp(-1, 1)
 
 
+def _dropout(input: torch.Tensor, p: Any, train: bool) -> Any:
+    """Eager asks whether the tensor is empty, which makes no difference to the result."""
+    is_sized_by_data = any(isinstance(size, torch.SymInt) and size.node.hint is None for size in input.shape)
+    if not (is_sized_by_data and input.is_cpu and train and type(p) is float and 0 < p < 1):
+        return NotImplemented
+    return input * torch.empty_like(input).bernoulli_(1 - p).div_(1 - p)
+
+
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "allclose": _all_close,
     "corrcoef": _correlation,
@@ -49,3 +57,4 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
 }
 # Each returns NotImplemented for a call that it does not cover.
 COMPARISONS = {getattr(home, name): stand_in for name, stand_in in _BY_NAME.items() for home in (torch, torch.Tensor)}
+COMPARISONS[torch.dropout] = _dropout

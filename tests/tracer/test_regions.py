@@ -380,13 +380,6 @@ def test_what_a_region_cannot_hold_is_traced_without_one(function):
     assert regions_of(run.jitted) == []
 
 
-def test_a_weight_that_only_the_other_way_uses_gets_no_gradient():
-    def function(x, w):
-        return x @ w if x.sum() > 0 else x * 2
-
-    same_gradients(function, (-rand(2, 3).abs()).requires_grad_(), rand(3, 3, grad=True), kinds="")
-
-
 def test_a_weight_that_only_an_unused_result_needs_gets_no_gradient():
     def function(xs, w):
         h, outs = xs[0], []

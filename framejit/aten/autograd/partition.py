@@ -36,8 +36,8 @@ def choose_saved(
     `free` ones are read as they are by then, as in eager, so nothing is computed from them again. The forward has no
     way to compute the `given` ones.
     """
-    needed = {operand for value in backward for operand in value.operands if operand in in_forward}
-    needed.update(value for value in backward if value in in_forward)
+    read = {operand for value in backward if value not in in_forward for operand in value.operands}
+    needed = {value for value in (*read, *backward) if value in in_forward}
     unfused = [
         value for value in backward if not (value in in_forward or value.is_view) and _reads_memory(value, is_fused)
     ]

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from framejit.aten.autograd.gates import entrances
 from framejit.aten.record import layouts
 from framejit.aten.record.functionalization import Alias, Storage
 from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable
@@ -67,6 +68,7 @@ def split_into_stages(
     for node in nodes:
         for other in upstream[node]:
             leads_to[other] |= leads_to[node]
+    entered_by = entrances(nodes, roots, views)
     if not keeps_order:
         nodes.sort(key=lambda node: (leads_to[node].bit_count(), leads_to[node]))
     delivered = {node: _delivered_bytes(node, inputs) for node in upstream}
@@ -75,7 +77,7 @@ def split_into_stages(
     most_delivered = autograd_state.gradient_bucket_bytes() or most_weight
 
     stages: list[Stage] = []
-    for _, region in itertools.groupby(nodes, leads_to.__getitem__):
+    for _, region in itertools.groupby(nodes, lambda node: (leads_to[node], entered_by[node])):
         stages.append(Stage())
         weight = delivery = 0
         for node in region:

@@ -11,6 +11,7 @@ import torch
 
 from framejit.aten.autograd.backward import Backward
 from framejit.aten.autograd.exposed_tensors import Visible
+from framejit.aten.autograd.gates import Gating
 from framejit.aten.autograd.late import Late
 from framejit.aten.autograd.partial_backward import Paths, Routes, Saved
 from framejit.aten.autograd.partition import choose_saved
@@ -63,6 +64,7 @@ class Training:
         self.checked = counters & {counter for stage in self.stages for counter in stage.checks_of(stage.nodes)}
         self.shared = (self._reads & self._roots.keys()) | {counter.storage for counter in self.checked}
         self._saved = self._partition()
+        self._gating = Gating()
         self.attached: dict[Stage, Attached] = {}
         self._slots: dict[Edge, int] = {}  # of the real tensors that have these edges
         self._stand_ins: dict[Edge, int] = {}
@@ -150,7 +152,8 @@ class Training:
         slots, saved = self._saved_slots(planner, stage)
         routes = Routes(self._recorder, self.backward, self.paths, stage, (entries, sources), saved, self.context.late)
         compiled = self._compiled_stage(stage, routes, roots)
-        reads = [self._source(planner, edge) for edge in sources]
+        exits = {edge: edge in visible.places for edge in sources if edge in stage.gradients}
+        reads = self._gating.kept(planner, stage.nodes, exits, {edge: self._source(planner, edge) for edge in sources})
         reads += [*(self._output(planner, edge, stage) for edge in entries), *slots]
         reads += map(planner.number, saved.numbers)
         stand_ins = [edge for edge in sources if roots and edge in visible.places and edge not in visible.inputs]

@@ -12,14 +12,12 @@ import torch
 
 import framejit.aten.regions.absence as absence
 import framejit.aten.regions.ways as ways
-from framejit.aten.autograd.partition import choose_saved
 from framejit.aten.record import layouts
 from framejit.aten.record.graphs import RecordedRegion
 from framejit.aten.record.recorder import Recorder
-from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
+from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.aten.regions.stacks import States, Sums, with_rows_added_in_place
 from framejit.aten.regions.ways import Run, Stretch
-from framejit.shapes.contract import Symbolic
 from framejit.support.higher_order import Subgraph
 
 aten = torch.ops.aten
@@ -143,7 +141,8 @@ class _Loop:
         return states
 
     def _add_forward(self) -> list[TapeValue]:
-        collected, saved = self._values[len(self._places) :], self._choose_saved()
+        collected, whole = self._values[len(self._places) :], self._whole
+        saved = ways.saved_for(self._recorder, self._origin, self._varying, whole.stretch, whole.roots) if whole else []
         must_count = self._flag is not None and bool(collected or self._whole)
         if must_count and (self._trips is None or self._would_waste_memory([*collected, *saved])):
             self._count_first()
@@ -229,23 +228,6 @@ class _Loop:
             feeds[result] = {at for at, place in enumerate(self._places) if whole.gradients.get(place) in values}
             feeds[result] |= {result} if result >= len(self._places) else set()  # every row of a stack has one
         return absence.Presence(feeds, given)
-
-    def _choose_saved(self) -> list[TapeValue]:
-        """No number is saved. The backward computes it again, from the counter or from the tensors that gave it."""
-        if self._whole is None:
-            return []
-        forward = set(self._tape.values[: self._whole.stretch.start])
-        backward = [value for value in ways.needed_of(self._origin, self._whole.roots) if value not in forward]
-        numbers = {value for value in self._varying if isinstance(value.example, Symbolic)}
-        free = numbers | (forward - self._varying)
-        is_fused = self._recorder.consumer.generates_code or (lambda op: True)
-        needed = [*backward, *forward.intersection(self._whole.roots)]
-        while True:
-            saved = choose_saved(needed, forward, free, (), is_fused)
-            behind = ancestry(saved & numbers, forward - numbers)
-            if not (sources := {value for value in behind if value not in free}.difference(needed)):
-                return sorted(saved - free, key=lambda value: value.position)
-            needed += sources
 
     def _backward(self, given: dict[int, torch.Tensor]) -> list[TapeValue | None]:
         recorder, whole = self._recorder, self._whole

@@ -56,7 +56,7 @@ class _Packing:
         self._places = places.new_zeros(count + 1).scatter(0, targets, places)[:count]
 
     def padded(self, data: torch.Tensor) -> torch.Tensor:
-        return data.index_select(0, self._rows.flatten()).unflatten(0, self._rows.shape)
+        return torch.unflatten(data.index_select(0, self._rows.flatten()), 0, self._rows.shape)
 
     def packed(self, data: torch.Tensor) -> torch.Tensor:
         return data.flatten(0, 1).index_select(0, self._places)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from framejit.aten.autograd.gates import Gate
+from framejit.aten.autograd.partition import choose_saved
 from framejit.aten.record import layouts
 from framejit.aten.record.eager_gradients import following_eager
 from framejit.aten.record.functionalization import Alias
@@ -18,6 +20,7 @@ from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.tape import Tape
 from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
 from framejit.aten.run.autograd_nodes import graft
+from framejit.shapes.contract import Symbolic
 from framejit.support.nested import tensors_in
 from framejit.torch_internals import autograd_state
 
@@ -92,7 +95,7 @@ class Run:
     def backward(self, tangents: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> dict[int, TapeValue]:
         """The gradients of the operands, by position, given one for each of some results. Call it `apart`."""
         pairs = [(result, tangent) for result, tangent in tangents if result.requires_grad]
-        roots: list[GradientEdge] = [get_gradient_edge(result) for result, _ in pairs]
+        roots = [self._edge(result) for result, _ in pairs]
         if not roots:
             return {}
         with (
@@ -103,6 +106,11 @@ class Run:
             found = autograd_state.run_backward(roots, [tangent for _, tangent in pairs], [*self.edges.values()])
         gradients = zip(self.edges, found, strict=True)
         return {at: self._recorder.value_of(gradient) for at, gradient in gradients if gradient is not None}
+
+    def _edge(self, result: torch.Tensor) -> GradientEdge:
+        """`get_gradient_edge` takes a view of an operand, which would count as a read."""
+        own = (edge for at, edge in self.edges.items() if self.given[at] is result and result.is_leaf)
+        return next(own, None) or GradientEdge(result.grad_fn, result.output_nr)  # type: ignore[arg-type]
 
     def nodes_behind(self, results: Iterable[torch.Tensor]) -> list[Any]:
         ends, found = {edge.node for edge in self.edges.values()}, dict[Any, None]()
@@ -198,17 +206,18 @@ def attach(
     sources: Sequence[torch.Tensor],
     read: Sequence[torch.Tensor],
     backward: Callable[[dict[int, torch.Tensor]], list[TapeValue | None]],
+    gates: Mapping[int, Gate] | None = None,
 ) -> list[torch.Tensor]:
     """Give the results at the positions in `live` one autograd node.
 
     `backward` takes their gradients by position, and gives a value or None for each of `sources`. Autograd checks that
-    the tensors which it will `read` are not written to before.
+    the tensors which it will `read` are not written to before. `gates` are by position among `sources`.
     """
 
     def by_position(gradients: Sequence[Any]) -> list[TapeValue | None]:
         return backward({at: gradient for at, gradient in zip(live, gradients, strict=True) if gradient is not None})
 
-    attached = _apply_region((recorder, by_position, [results[at] for at in live], read), *sources)
+    attached = _apply_region((recorder, by_position, [results[at] for at in live], read, gates or {}), *sources)
     return [attached[live.index(at)] if at in live else result for at, result in enumerate(results)]
 
 
@@ -217,14 +226,27 @@ def draws_or_calls_out(values: Iterable[TapeValue]) -> bool:
     return any(value.effect and tensors_in(value.example) for value in values)
 
 
-def needed_of(stretch: Stretch, roots: Iterable[TapeValue]) -> list[TapeValue]:
-    return [value for value in ancestry(roots, stretch) if value not in stretch]
+def saved_for(
+    recorder: Recorder, first: Stretch, own: Collection[TapeValue], backward: Stretch, roots: Sequence[TapeValue]
+) -> list[TapeValue]:
+    """Which of a way's `own` tensors to save for its backward. That computes numbers again, from what gave them."""
+    forward = set(recorder.tape.values[: backward.start])
+    numbers = {value for value in own if isinstance(value.example, Symbolic)}
+    free = numbers | forward.difference(own)
+    is_fused = recorder.consumer.generates_code or (lambda op: True)
+    needed = [*(value for value in ancestry(roots, first) if value not in forward), *forward.intersection(roots)]
+    while True:
+        saved = choose_saved(needed, forward, free, (), is_fused)
+        behind = ancestry(saved & numbers, forward - numbers)
+        if not (sources := {value for value in behind if value not in free}.difference(needed)):
+            return sorted(saved - free, key=lambda value: value.position)
+        needed += sources
 
 
 class _Region(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: tuple[Any, ...], *operands: Any) -> tuple[torch.Tensor, ...]:
-        ctx.recorder, ctx.record_backward, results, read = parts
+        ctx.recorder, ctx.record_backward, results, read, ctx.gates = parts
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*read)
         return tuple(results)

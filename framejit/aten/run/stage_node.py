@@ -246,7 +246,8 @@ def _saved_behind(ctx: Any) -> dict[CompiledStage, _Saved]:
     while pending:
         if (stage := (node := pending.pop()).saved.stage) not in found:
             found[stage] = node.saved
-            pending += [other for bit, (other, _) in zip(stage.bits, node.next_functions, strict=True) if not bit]
+            edges = zip(stage.bits, node.next_functions, strict=True)
+            pending += [other for bit, (other, _) in edges if other and not bit]
     return found
 
 

@@ -50,6 +50,7 @@ def fork(tx: Tracer, frame: Frame, site: Site, condition: Value, sides: Sequence
 class _Merge:
     def __init__(self, tx: Tracer, site: Site, before: Snapshot, condition: Value, sides: list[_Way]) -> None:
         self._tx, self._site, self._before, self._condition, self._sides = tx, site, before, condition, sides
+        self._is_nested = len(tx.graph.scopes) > 1  # then both ways must give gradients to the same tensors
         self._leaves: list[Leaf] = []
         self._containers: set[Value] = set()
 
@@ -79,7 +80,7 @@ class _Merge:
             raise Unfit("only one of its ways adds to a container, or sets a variable")
         for key in first:
             for leaf in places.differences(self._tx, (holder, key), first[key], second[key], self._are_new):
-                if (reason := scopes.mismatch(self._tx, leaf.first, leaf.second)) is not None:
+                if (reason := scopes.mismatch(self._tx, leaf.first, leaf.second, self._is_nested)) is not None:
                     raise Unfit(f"{places.name_of(leaf.path)} {reason}")
                 self._leaves.append(leaf)
         return first
@@ -135,7 +136,7 @@ class _Merge:
         return {storage for x in tensors for storage in graph.regions.storages(graph.example(x))}
 
     def _require_same_sources(self) -> None:
-        """Eager leaves no gradient at all for what only the other way uses, which an optimizer can tell from zeros."""
+        """Eager leaves no gradient at all for what only the other way uses. Only an outermost branch can do so too."""
         graph, sources = self._tx.graph, []
         self._outputs: list[list[Node]] = []
         for number, side in enumerate(self._sides):
@@ -147,7 +148,8 @@ class _Merge:
         is_differentiated = any(map(_needs_gradient, self._outputs[0])) or any(
             tensor.requires_grad for side in self._sides for tensor in side.scope.written
         )
-        if is_differentiated and sources[0] != sources[1]:
+        self._is_two_sided = sources[0] == sources[1] and all(side.scope.written for side in self._sides)
+        if self._is_nested and is_differentiated and sources[0] != sources[1]:
             raise Unfit("a tensor would get a gradient from only one of its ways")
 
     def _add_node(self) -> list[TensorValue]:
@@ -155,9 +157,15 @@ class _Merge:
         inner = [side.scope for side in self._sides]
         captured = list(dict.fromkeys(node for scope in inner for node in scope.captured))
         written = scopes.written_positions(inner, captured)
-        if any(_needs_gradient(captured[at]) for at in written) and not all(scope.written for scope in inner):
+        writes_history = any(_needs_gradient(captured[at]) for at in written)
+        if self._is_nested and writes_history and not all(scope.written for scope in inner):
             raise Unfit("only one of its ways writes to a tensor that needs gradients")
-        examples = [scopes.stand_in(tx, node.meta["example_value"]) for node in self._outputs[0]]
+        pairs = [sorted(pair, key=_needs_gradient) for pair in zip(*self._outputs, strict=True)]
+        if (writes_history and not self._is_two_sided) or any(
+            _needs_gradient(a) != _needs_gradient(b) for a, b in pairs
+        ):
+            graph.regions.may_lack_history.append(self._site)
+        examples = [scopes.stand_in(tx, node.meta["example_value"]) for _, node in pairs]
         if any(not tx.graph.shapes.is_known_outside(x, inner[0].unknowns) for x in examples):
             raise Unfit("the size of its result depends on data")
         changed = {storage for at in written for storage in graph.regions.storages(captured[at].meta["example_value"])}

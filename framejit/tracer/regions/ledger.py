@@ -43,6 +43,7 @@ class Ledger:
         self.exploring: list[tuple[Frame, Collection[int]]] = []  # each frame that runs until one of some offsets
         self.pending: Ways | None = None  # the frame has stopped at several of those
         self.stand_ins: dict[Hashable, Site] = {}  # the storages of carried tensors, inside their loops
+        self.may_lack_history: list[Site] = []  # branches whose result needs gradients after one way alone
         self._sources: dict[Hashable, set[Hashable]] = {}
         self._twins: list[_Twin] = []
 
@@ -58,6 +59,11 @@ class Ledger:
         """From now on the site is traced as it is without regions."""
         self._policy.refused_regions[site] = reason
         return breaks.Retrace()
+
+    def require_certain_history(self) -> None:
+        """The trace is about to rely on whether a tensor that it has computed needs gradients."""
+        if self.may_lack_history:
+            raise self.refuse(self.may_lack_history[0], "whether its result needs gradients matters afterwards")
 
     def storages(self, example: torch.Tensor) -> set[Hashable]:
         """Those that the tensor may show in eager."""

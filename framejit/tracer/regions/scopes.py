@@ -134,7 +134,7 @@ def is_dense(example: torch.Tensor) -> bool:
     return has_no_gaps(example.shape, strides, sorted(range(example.dim()), key=lambda d: -typical(strides[d])), same)
 
 
-def mismatch(tx: Tracer, first: Value, second: Value) -> str | None:
+def mismatch(tx: Tracer, first: Value, second: Value, histories: bool = True) -> str | None:
     """Why one tensor of a region cannot stand for both values, if it cannot."""
     if is_number(first) and is_number(second) and first.type is second.type:
         return None
@@ -145,7 +145,7 @@ def mismatch(tx: Tracer, first: Value, second: Value) -> str | None:
     one, other = tx.graph.example(first), tx.graph.example(second)
     if layout(one) != layout(other) or not is_dense(one) or any(x.is_conj() or x.is_neg() for x in (one, other)):
         return "changes its sizes, strides or dtype"
-    return None if one.requires_grad == other.requires_grad else "needs gradients only at times"
+    return "needs gradients only at times" if histories and one.requires_grad != other.requires_grad else None
 
 
 def _has_attributes(tx: Tracer, tensor: TensorValue) -> bool:
@@ -180,6 +180,8 @@ def add_region(
 ) -> list[TensorValue]:
     graph = tx.graph
     inferred = Inferred(tuple(examples), written=tuple(node.meta["example_value"] for node in written))
+    if sum(x.requires_grad for x in (*examples, *inferred.written)) > 1:
+        graph.regions.require_certain_history()  # they share an autograd node, which would give each a history
     node = graph.add_operator(target, args, {}, inferred)
     graph.needs_transaction = True  # so a backend that cannot hold the region asks for a trace without any
     place = FramePosition(*site, ()).location

@@ -27,6 +27,7 @@ def set_requires_grad(tx: Tracer, tensor: Value, /, requires_grad: Value = TRUE)
     example = graph.example(tensor)
     if graph.derivatives.levels.depth:
         return None  # eager refuses
+    require_certain_history(tx, tensor)
     if example.requires_grad == flag:
         return tensor
     is_dual = "dual" in graph.derivatives.levels.kinds and _has_tangent(tx, example)
@@ -34,6 +35,12 @@ def set_requires_grad(tx: Tracer, tensor: Value, /, requires_grad: Value = TRUE)
         raise breaks.Cut(tx.step, runs_instruction=True)
     set_leaf_flag(tx, tensor, flag)
     return tensor
+
+
+def require_certain_history(tx: Tracer, tensor: TensorValue) -> None:
+    is_computed = tensor.source is None or tensor in tx.graph.written_inputs
+    if tx.graph.regions.may_lack_history and is_computed and tx.graph.example(tensor).requires_grad:
+        tx.graph.regions.require_certain_history()
 
 
 def _has_tangent(tx: Tracer, example: torch.Tensor) -> bool:

@@ -82,6 +82,7 @@ def fresh_example(tx: Tracer, like: torch.Tensor, requires_grad: bool) -> torch.
 
 def require_real_history(tx: Tracer, leaves: Sequence[torch.Tensor]) -> None:
     """The history from `fresh_example` leads nowhere, so no derivative can be taken through it."""
+    tx.graph.regions.require_certain_history()
     if tx.graph.derivatives.stand_ins.keys().isdisjoint(map(id, leaves)):
         return
     if not tx.history.runs_subgraphs:

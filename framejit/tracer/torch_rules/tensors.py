@@ -13,7 +13,7 @@ from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import assignment, attributes
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules.derivatives import is_leaf, set_requires_grad
+from framejit.tracer.torch_rules.derivatives import is_leaf, require_certain_history, set_requires_grad
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.tracer.torch_rules.tensor_data import set_data
 from framejit.variables import ABSENT, FALSE, NONE, Constant, Scalar, TensorValue, Value
@@ -45,6 +45,8 @@ def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
         return call_operator(tx, getattr, [(name == "data" and tensor.new_data) or tensor, Constant(name)], {})
     if name == "requires_grad" and tensor.source is not None and _may_have_gained_history(tx, tensor):
         raise breaks.Cut(tx.step, runs_instruction=False)
+    if name == "requires_grad" or name in _HISTORY:
+        require_certain_history(tx, tensor)
     if name in _METADATA or (name.startswith("is_") and name != "is_leaf"):
         return Constant(getattr(tx.graph.example(tensor), name))
     if name in _HISTORY and tensor.source is not None and (name == "grad" or not tx.graph.written_inputs):
