@@ -8,6 +8,7 @@ import argparse
 import builtins
 import contextlib
 import fnmatch
+import gc
 import importlib
 import io
 import multiprocessing
@@ -122,6 +123,7 @@ def main():
     options = parser.parse_args()
     os.environ["FRAMEJIT_STRICT"] = "1"
     framejit.jit(abs)  # imports the package once, before forking
+    gc.freeze()  # many tests collect, which would walk all of torch each time
     total = whole = failed = exempt = 0
     first_causes = Counter()
     for name in options.modules:

@@ -49,3 +49,10 @@ def test_bisection_among_objects():
         return x + 1, found, bisect.bisect([], x), bisect.bisect(rows, 3, 1, 2, key=len)
 
     traces_whole(search, torch.ones(2), [[0], [0, 0], [0, 0], [0, 0, 0]])
+
+
+def test_einsum_contracts_in_the_order_that_opt_einsum_chooses():
+    pytest.importorskip("opt_einsum")
+    run = Differential(lambda *tensors: torch.einsum("ij,jk,kl->il", *tensors), fullgraph=True)
+    for rows, new_graphs in ((2, 1), (3, 1), (4, 0), (90, 1)):
+        run.check(torch.randn(rows, 30), torch.randn(30, 30), torch.randn(30, 9), new_graphs=new_graphs)
