@@ -34,10 +34,11 @@ from framejit.torch_internals.native import is_out_of_memory
 from framejit.tracer import breaks
 from framejit.tracer.commit import START_AGAIN
 from framejit.tracer.decoder import decode
+from framejit.tracer.explanations import describe
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import Policy
-from framejit.tracer.segment import Action, describe, stack_headroom, trace_segment
+from framejit.tracer.segment import Action, stack_headroom, trace_segment
 
 globals()["__builtins__"] = original_builtins.BUILTINS
 

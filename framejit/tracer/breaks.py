@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from framejit.variables import Object
 
@@ -12,20 +13,22 @@ class BreakKind:
     name: str
     why: str  # `{}` is the thing in question
     fix: str
+    in_library: str = ""  # replaces `why` inside a function of torch's or Python's, whose name goes first
     abandons_frame: bool = False  # CPython runs the rest of the frame, not just one instruction
     may_be_an_error: bool = False  # perhaps eager raises here, and then it is no break at all
 
     def __call__(self, subject: object = "") -> GraphBreak:
-        return GraphBreak(self, self.why.format(subject))
+        return GraphBreak(self, self.why.format(subject), str(subject))
 
 
 class GraphBreak(Exception):
     """CPython has to run this instruction."""
 
-    def __init__(self, kind: BreakKind, reason: str) -> None:
+    def __init__(self, kind: BreakKind, reason: str, subject: str = "") -> None:
         super().__init__(reason)
         self.kind = kind
         self.reason = reason
+        self.subject = subject
 
 
 class WholeSegment(GraphBreak):
@@ -55,35 +58,45 @@ class Raised(Exception):
 CATALOGUE: list[BreakKind] = []
 
 
-def _kind(name: str, why: str, fix: str, **flags: bool) -> BreakKind:
-    CATALOGUE.append(BreakKind(name, why, fix, **flags))
+def _kind(name: str, why: str, fix: str, **details: Any) -> BreakKind:
+    CATALOGUE.append(BreakKind(name, why, fix, **details))
     return CATALOGUE[-1]
 
 
 _MOVE_OUT = "move it out of the jitted function, or to its start or end, where it splits no graph"
+IN_LIBRARY = "do the same with plain tensor operators, or " + _MOVE_OUT
 
 EXPLICIT = _kind("explicit", "`graph_break()` was called", "remove the call when it has served its purpose")
-DISABLED = _kind("disabled", "`{}` is marked as not to be compiled", "remove the mark if the function can be traced")
+DISABLED = _kind(
+    "disabled",
+    "`{}` is marked as not to be compiled",
+    "remove the mark if the function is your own and can be traced, or " + _MOVE_OUT,
+    in_library="`{}` calls a function that is marked as not to be compiled",
+)
 TENSOR_BRANCH = _kind(
     "tensor-branch",
     "the branch depends on the contents of a tensor, unknown until it runs",
     "let both ways only compute new tensors of the same sizes, or use torch.where or torch.cond",
+    in_library="`{}` branches on the contents of a tensor, unknown until it runs",
 )
 TENSOR_DATA = _kind(
     "tensor-data",
     "{} needs the contents of a tensor, unknown until it runs",
     "keep the value in a tensor, or use it after the jitted function returns",
+    in_library="`{}` needs the contents of a tensor, unknown until it runs",
 )
 TENSOR_OPERATOR = _kind(
     "tensor-operator",
     "the result of {} cannot be worked out without running it",
     "if eager accepts this call, " + _MOVE_OUT,
+    in_library="the result of `{}`{} cannot be worked out without running it",
     may_be_an_error=True,
 )
 TENSOR_INTERNALS = _kind(
     "tensor-internals",
     "`{}` reads or changes a tensor's storage, metadata or autograd history",
-    "use an out-of-place form, or " + _MOVE_OUT,
+    _MOVE_OUT + "; for a change of shape in place, use the form that returns a new tensor",
+    in_library="`{}` works on a tensor's storage, type, metadata or autograd history",
 )
 UNUSUAL_TENSOR = _kind(
     "unusual-tensor",
@@ -112,11 +125,13 @@ DERIVATIVE = _kind(
     "this derivative or transform is left to eager, because {}",
     "compute all that is differentiated inside the jitted function, with no graph break on the way",
 )
-SIDE_EFFECT = _kind("side-effect", "`{}` has an effect that cannot be undone or delayed", _MOVE_OUT)
+_HAS_EFFECT = "`{}` has an effect that cannot be undone or delayed"
+SIDE_EFFECT = _kind("side-effect", _HAS_EFFECT, _MOVE_OUT, in_library=_HAS_EFFECT)
 NATIVE_CALL = _kind(
     "native-call",
     "`{}` is written in C, and framejit does not know what it does with these arguments",
     "use torch operators in its place, or " + _MOVE_OUT,
+    in_library="`{}` runs code written in C, and framejit does not know what that does",
 )
 OPAQUE_OBJECT = _kind("opaque-object", "framejit cannot follow {}", _MOVE_OUT)
 LIVE_ITERATOR = _kind(
@@ -151,6 +166,13 @@ DEBUGGER = _kind(
     "debugger",
     "`{}` needs the real frame from here on",
     "remove the call when it has served its purpose",
+    in_library="`{}` looks at the frames of its callers",
     abandons_frame=True,
 )
-BYTECODE = _kind("bytecode", "{} is not traced", "move the statement into a function of its own", abandons_frame=True)
+BYTECODE = _kind(
+    "bytecode",
+    "{} is not traced",
+    "move the statement into a function of its own",
+    in_library="`{}` has a statement that is not traced",
+    abandons_frame=True,
+)

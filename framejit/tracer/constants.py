@@ -261,6 +261,10 @@ def _stand_in(tx: Tracer, value: Value) -> Any:
 
 
 def name_of(function: Any) -> str:
+    """As the user would write it."""
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None) or type(function).__name__
-    name = re.sub(r"^(pybind11_\w+|PyCapsule)\.", "", name)
+    name, module = re.sub(r"^(pybind11_\w+|PyCapsule)\.", "", name), getattr(function, "__module__", None)
+    if "." not in name and type(module) is str and module != "builtins" and type(function) is not types.FunctionType:
+        name = re.sub(r"^torch\._C\._(linalg|fft|special)\.\1_", r"torch.\1.", f"{module}.{name}")
+        name = re.sub(r"\._\w+(?=\.)", "", name.replace("._C._nn.", ".nn.functional.")).lstrip("_")
     return re.sub(r"^(_VariableFunctionsClass|TensorBase)\.", lambda m: "torch." if m[1][0] == "_" else "Tensor.", name)

@@ -16,14 +16,15 @@ from framejit.guards import torch_state
 from framejit.guards.kinds import Guard, MemoryOverlapIs, TorchStateIs, Unaliased
 from framejit.guards.sources import Slot
 from framejit.support.errors import GraphBreakError
-from framejit.support.records import Break, Location
+from framejit.support.records import Break
 from framejit.torch_internals.dispatch import default_device, function_mode_count
 from framejit.tracer import breaks, commit, constants, interpreter, races, rules  # noqa: F401  (`rules` fills the handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
 from framejit.tracer.decoder import Listing
 from framejit.tracer.exits import Spot
+from framejit.tracer.explanations import describe
 from framejit.tracer.frame import Frame, FramePosition, Position, pending_name
-from framejit.tracer.origins import CodeOwner, is_users, origin_of
+from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.policy import History, Policy
 from framejit.tracer.protocols import iteration
 from framejit.tracer.rebuild import Escapes, Rebuilder
@@ -86,13 +87,6 @@ def _subject(guard: Guard) -> object:
 
 def _guards(tx: Tracer) -> list[Guard]:
     return [*tx.all_guards(), *tx.graph.shape_guards(), *tx.graph.gradient_guards()]
-
-
-def describe(graph_break: GraphBreak, stack: Sequence[Location]) -> Break:
-    """A break as the user sees it: at the innermost line of their own code."""
-    visible = [place for place in stack if is_users(place.filename)]
-    kind, where = graph_break.kind, (visible or stack)[-1]
-    return Break(kind.name, graph_break.reason, kind.fix, *where, stack=tuple(visible))
 
 
 def trace_segment(

@@ -139,8 +139,18 @@ def _call_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> 
         if use is not None and use.operators == tx.graph.operator_count and "pop" in constants.name_of(real):
             tx.last_use_before_pop = use.last_step
         kind = breaks.SIDE_EFFECT if folding.has_side_effects(real) else breaks.NATIVE_CALL
-        raise kind(constants.name_of(real))
+        raise kind(_name_of_call(real, args))
     return result
+
+
+def _name_of_call(real: Any, args: list[Value]) -> str:
+    """A method goes by its receiver's type, and a callable object such as `numpy.sin` by its own name."""
+    if type(real) not in C_METHODS or not args:
+        return constants.name_of(real)
+    receiver = args[0]
+    if real.__name__ == "__call__" and isinstance(receiver, Object) and receiver.type is real.__objclass__:
+        return constants.name_of(receiver.real if receiver.source else receiver.type)
+    return f"{receiver.type.__name__}.{real.__name__}"
 
 
 def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> Value | Frame | None:

@@ -185,6 +185,8 @@ def infer_on_examples(tx: Tracer, target: Any, args: Sequence[Any], kwargs: Mapp
             tx.history.needs_fixed_sizes = True  # the sizes in question need not be among this call's arguments
             raise breaks.Retrace from None
         detail = str(refusal.__cause__ or refusal).strip().partition("\n")[0]
+        if "its data is not allocated" in detail:  # torch's words for reading an example
+            raise breaks.TENSOR_DATA(f"`{constants.name_of(target)}`") from None
         raise breaks.TENSOR_OPERATOR(f"`{constants.name_of(target)}` ({detail[:200]})") from None
     if fixed := [number.hint for number in free if number.is_fixed]:
         subject = f"a size or number that `{constants.name_of(target)}` takes"
