@@ -55,7 +55,7 @@ class Session:
         self.runner = Runner(
             Options(backend, request.fullgraph, request.dynamic, request.on_miss, request.max_versions), self.record
         )
-        self.finish = self.runner.finish
+        self.finish, self.rest = self.runner.finish, self.runner.rest
         self.key: Hashable = None
         self.owners: list[weakref.ref[Any]] = []
         self.is_quiet = dynamo.is_disabled(target)

@@ -355,6 +355,7 @@ typedef struct {
     PyObject *first; /* an argument to put before the caller's, or NULL */
     PyObject *runner;
     PyObject *code, *cache; /* what `runner.entry` last answered, valid while `generation` is current */
+    PyObject *rest;         /* `runner.rest` or NULL: a bytearray whose byte says how many calls to leave to CPython */
     size_t generation;
     bool has_been_called;
 } Entry;
@@ -417,10 +418,19 @@ static PyObject *entry_run_by_position(Entry *self, PyObject *cache, PyObject *c
     return result;
 }
 
+static inline bool entry_rests(Entry *self)
+{
+    volatile unsigned char *calls = self->rest ? (unsigned char *)PyByteArray_AS_STRING(self->rest) : NULL;
+    unsigned char left = calls ? *calls : 0; /* threads may lose a count, which does no harm */
+    if (left)
+        *calls = left - 1;
+    return left;
+}
+
 static PyObject *entry_run(Entry *self, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
 {
     /* The last half of the stack is kept for plain calls, which need far less of it than compiling does. */
-    if (stack_is_below(2) || dynamo_is_watching())
+    if (entry_rests(self) || stack_is_below(2) || dynamo_is_watching())
         return stack_is_exhausted() ? NULL : PyObject_Vectorcall(self->function, arguments, count, keywords);
     PyObject *cache = entry_find_cache(self), *result;
     if (!cache)
@@ -493,6 +503,8 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
     self->runner = Py_NewRef(runner);
     self->function = Py_NewRef(function);
     self->first = Py_XNewRef(first);
+    if (PyObject_HasAttrString(runner, "rest") && !(self->rest = PyObject_GetAttrString(runner, "rest")))
+        Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -510,6 +522,7 @@ static void entry_dealloc(Entry *self)
     PyObject_GC_UnTrack(self);
     Py_DECREF(self->function);
     Py_XDECREF(self->first);
+    Py_XDECREF(self->rest);
     Py_DECREF(self->runner);
     Py_XDECREF(self->code);
     Py_XDECREF(self->cache);

@@ -5,7 +5,8 @@ from typing import Any, Self
 class Entry:
     """Calls `function`, with `first` before the caller's arguments, and hands its frame to the runner.
 
-    Besides `entry` and `finish`, this runner has `after_first_call()`.
+    Besides `entry` and `finish`, this runner has `after_first_call()`. It may have `rest`, a bytearray whose one byte
+    counts down the calls that go straight to `function`.
     """
 
     def __new__(cls, runner: Any, function: FunctionType | Callable[..., Any], first: Any = ..., /) -> Self: ...

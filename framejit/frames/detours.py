@@ -26,7 +26,8 @@ globals()["__builtins__"] = original_builtins.BUILTINS
 
 PATIENCE = 64  # calls without a graph, after which most run in CPython alone
 LOOK_AGAIN_EVERY = 1024  # calls
-_NOW_AND_THEN = (*[False] * (LOOK_AGAIN_EVERY - 1), True)
+CHECK_EVERY = 32  # calls: the others skip the guards too
+_NOW_AND_THEN = (*[False] * (LOOK_AGAIN_EVERY // CHECK_EVERY - 1), True)
 
 
 def is_importing() -> bool:
@@ -37,12 +38,15 @@ def is_importing() -> bool:
     return frame is not None
 
 
-def while_worthwhile(segment: Callable[..., Any], record: Record) -> Callable[..., Any]:
+def while_worthwhile(segment: Callable[..., Any], record: Record, rest: bytearray) -> Callable[..., Any]:
     """The first segment of a call, which has no graph. Breaks cost time, and gain nothing unless there is one."""
     turns = itertools.chain(itertools.repeat(True, PATIENCE), itertools.cycle(_NOW_AND_THEN))
 
     def start(*inputs: Any) -> Any:
-        return segment(*inputs) if next(turns) or record.counters.graphs else RUN_ORIGINAL
+        if next(turns) or record.counters.graphs:
+            return segment(*inputs)
+        rest[0] = CHECK_EVERY - 1
+        return RUN_ORIGINAL
 
     return start
 

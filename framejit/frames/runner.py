@@ -101,6 +101,7 @@ class Runner:
         self._background_errors: list[Exception] = []
         self.finish = _Callees(self).finish
         self.submodules = _Submodules(self)
+        self.rest = bytearray(1)  # how many of the next calls the hook leaves to CPython at once
         self.reset()
 
     def reset(self) -> None:
@@ -114,7 +115,7 @@ class Runner:
             site.cache.clear()
         self._sites = {}
         self._foreseen: set[Break] = set()
-        self._compiles = self._idle_work = 0
+        self._compiles = self._idle_work = self.rest[0] = 0
         self._has_warned = False
 
     @property
@@ -321,8 +322,8 @@ class Runner:
         guards = checkpointed.guards_for(site, segment)
         program, function = compile_segment(segment, backend, self.record, place, pause, on_failure, guards)
         is_idle_start = site.is_start and ending is not None and not segment.tx.graph.operator_count
-        if is_idle_start and pause is not _run_original and not self.options.fullgraph:
-            function = detours.while_worthwhile(function, self.record)
+        if is_idle_start and not self.options.fullgraph:
+            function = detours.while_worthwhile(function, self.record, self.rest)
         if guards:
             checkpointed.note_guarded(function, segment)
         return program, function

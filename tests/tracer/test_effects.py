@@ -225,6 +225,16 @@ def test_a_function_without_graphs_is_left_to_cpython_until_it_finds_one():
     assert all(traced[-10:]) and framejit.stats(jitted).graphs == 1
 
 
+@pytest.mark.filterwarnings("ignore::framejit.FramejitWarning")
+def test_a_function_without_graphs_seldom_checks_its_guards():
+    jitted, dense = framejit.jit(lambda x: x * 2, backend="eager"), torch.eye(2)
+    for _ in range(detours.PATIENCE + 4 * detours.CHECK_EVERY):
+        jitted(dense.to_sparse())
+    assert framejit.stats(jitted).cache_hits < detours.PATIENCE + 5
+    assert all(torch.equal(jitted(dense), dense * 2) for _ in range(detours.CHECK_EVERY))
+    assert framejit.stats(jitted).graphs == 1
+
+
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_from_an_imported_package_import_a_new_submodule(tmp_path, monkeypatch, fullgraph):
     package = tmp_path / f"package_{fullgraph}"
