@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ from framejit.aten.wrapper import Planner
 from framejit.shapes import ShapeContext
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.nested import leaves, tensors_in
-from framejit.torch_internals import autograd_state, switches, transforms
+from framejit.torch_internals import autograd_state, switches, transforms, wrappers
 
 # One autograd node in Python costs as much as this many of eager's, with their operators, on small tensors.
 MOST_EAGER_OPERATORS = 5
@@ -60,7 +61,9 @@ class _Pipeline:
     def plan(self) -> Callable[[], CompiledGraph]:
         recorder, memory = self._recorder, self._recorder.memory
         with self._runner.modes():
-            values = [self._add_input(node) for node in self._module.graph.find_nodes(op="placeholder")]
+            placeholders = self._module.graph.find_nodes(op="placeholder")
+            values = [*map(self._add_input, placeholders)]
+            self._add_wrappers([node.meta.get("example_value") for node in placeholders])
             with recorder.recording():
                 outputs = transforms.unwinding_after(self._runner.run)(self._module, *self._inputs)
             results, writes = self._results(outputs), self._writes()
@@ -70,6 +73,9 @@ class _Pipeline:
             training = self._training(visible, seen) if visible.roots else None
 
         planner = Planner(memory, values, [alias.storage for alias in self._aliases.values()])
+        for position, alias in self._aliases.items():
+            if alias.parts:
+                planner.give(alias, position)
         planner.take_lone_views(made, training.shared if training else ())
         if training:
             training.prepare(planner, self._rerun(training), range(len(values)))
@@ -91,26 +97,47 @@ class _Pipeline:
 
         return finish
 
-    def _add_input(self, node: fx.Node) -> TapeValue:
+    def _add_input(self, node: fx.Node) -> TapeValue | None:
         recorder, position = self._recorder, len(self._inputs)
         real = self._real_inputs[position]
         example = node.meta.get("example_value", real)
+        self._inputs.append(example)
         if not isinstance(example, torch.Tensor):
-            self._inputs.append(example)
             return recorder.tape.input(example)
-        tensor = recorder.input(recorder.shapes.fresh_like(example))
+        if wrappers.has_parts(example):
+            return None
+        self._add_tensor(position, lambda: recorder.shapes.fresh_like(example), recorder.input)
+        return self._aliases[position].storage.initial
+
+    def _add_tensor(self, position: int, make: Callable[[], torch.Tensor], register: Callable[..., Any]) -> None:
+        recorder, real = self._recorder, self._real_inputs[position]
+        register(tensor := make())
         if real.requires_grad and real.is_leaf:
             tensor.requires_grad_().grad_dtype = real.grad_dtype
         elif real.requires_grad:
+            earlier = make().requires_grad_()
             with recorder.recording(), torch.enable_grad():
-                autograd_nodes.graft(recorder.shapes.fresh_like(example).requires_grad_(), tensor)
+                autograd_nodes.graft(earlier, tensor)
                 self._histories[position] = get_gradient_edge(tensor)
-        self._inputs.append(tensor)
-        self._aliases[position] = recorder.memory.alias(tensor)
-        return self._aliases[position].storage.initial
+        self._inputs[position], self._aliases[position] = tensor, recorder.memory.alias(tensor)
+
+    def _add_wrappers(self, examples: Sequence[Any]) -> None:
+        """The plain tensors inside a wrapper subclass are inputs too. The compiled graph takes only those."""
+        self._recorder.has_wrappers = self._module.meta.get("has_wrappers", False)
+        successors = dict(zip(map(id, examples), self._inputs, strict=True))
+        for position, example in enumerate(examples):
+            if wrappers.has_parts(example):
+                structure, parts = wrappers.take_apart(example)
+                if not successors.keys() >= {*map(id, parts)}:
+                    raise Unrecordable("the tensors inside a subclass are not among the inputs")
+                make = functools.partial(_around, structure, [successors[id(part)] for part in parts])
+                self._add_tensor(position, make, functools.partial(self._recorder.memory.wrapper, is_input=True))
 
     def _results(self, outputs: Sequence[Any]) -> list[Alias]:
         results = [self._recorder.memory.alias(output) for output in outputs if isinstance(output, torch.Tensor)]
+        if self._recorder.has_wrappers:
+            _require_unrelated(tensors_in(self._inputs), tensors_in(outputs))
+            results += [part for alias in results for part in alias.parts]
         if any(is_under_way(alias.storage.value) for alias in results):
             raise Unrecordable("a collective is still under way when the graph ends")
         for copy in self._recorder.uncertain_copies:
@@ -128,6 +155,8 @@ class _Pipeline:
         return {storage.initial: storage.value for storage in written.values()}
 
     def _training(self, visible: Visible, seen: Sequence[Alias]) -> Training:
+        if self._recorder.has_wrappers and any(alias.is_input for alias in visible.roots.values()):
+            raise Unrecordable("an input gets a history in a graph with tensor subclasses")
         context = Context(self._recorder, Late(self._recorder.tape), self._runner.origin_of, Derivatives)
         training = Training(context, visible, seen)
         saved = [self._real_inputs[at] for at, alias in self._aliases.items() if alias in training.checked]
@@ -140,6 +169,8 @@ class _Pipeline:
     def _is_too_small(self, training: Training) -> bool:
         tape = self._recorder.tape
         if self._recorder.consumer.generates_code is None or self._module.meta.get("needs_transaction"):
+            return False
+        if self._recorder.has_wrappers:
             return False
         calls = [node for node in self._module.graph.nodes if node.op not in ("placeholder", "output")]
         count = max(len(calls), sum(len(stage.nodes) for stage in training.stages))
@@ -156,9 +187,12 @@ class _Pipeline:
         written = [position for position, storage in storages.items() if storage.is_written]
         unwritten = [position for position, storage in storages.items() if not storage.is_written]
         needed = training.behind_gradients()
+        inside = {part for alias in self._aliases.values() for part in alias.parts}
+        if any(part.storage.is_written for part in inside):
+            raise Unrecordable("a tensor subclass is written to in a graph with gradients")
         checked = set(ancestry(tape.effects)) if written else set()  # other data could make these fail
         unchecked = [at for at in unwritten if self._aliases[at] not in training.checked]
-        unsaved = [at for at in unchecked if storages[at].initial in needed]
+        unsaved = [at for at in unchecked if storages[at].initial in needed and self._aliases[at] not in inside]
         drawn = [item for value in tape.effects if value.effect for item in leaves(value.example)]
         module = self._module
         return Rerun(
@@ -172,6 +206,21 @@ class _Pipeline:
             [at for at in unsaved if not layouts.may_overlap_itself(self._aliases[at].tensor)],
             list({item.device for item in drawn if isinstance(item, torch.Tensor)}),
         )
+
+
+def _around(structure: wrappers.Structure, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return structure.around(iter(parts))
+
+
+def _require_unrelated(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+    """An output is put together from its parts, so autograd would not know it for a view of another tensor."""
+    bases = Counter(id(autograd_state.view_base(tensor)) for tensor in (*inputs, *outputs))
+    for output in outputs:
+        if wrappers.has_mask(output):
+            raise Unrecordable("a DTensor keeps a tensor of the graph in its placement")
+        base = autograd_state.view_base(output)
+        if base.requires_grad and bases[id(base)] > 1 and (wrappers.has_parts(base) or wrappers.has_parts(output)):
+            raise Unrecordable("a tensor subclass with a history shares it with a view")
 
 
 def _bump_versions(*tensors: torch.Tensor) -> tuple[()]:

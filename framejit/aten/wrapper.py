@@ -15,6 +15,7 @@ from framejit.shapes.contract import Symbolic
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.nested import leaves, map_leaves
 from framejit.torch_internals import autograd_state
+from framejit.torch_internals.wrappers import take_apart
 
 
 class Planner:
@@ -79,6 +80,8 @@ class Planner:
     def tensor(self, alias: Alias) -> int:
         """The tensor, with no history but what it gets by being a view of an input."""
         root = alias.root
+        if alias.parts and alias not in self._tensors:
+            (self._tensors[alias],) = self.step(take_apart(alias.tensor)[0], [*map(self.tensor, alias.parts)])
         if alias not in self._tensors and root not in self._tensors:
             self._tensors[root] = self._storage(root)
         return self.view(alias, self._tensors)

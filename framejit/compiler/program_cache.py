@@ -208,7 +208,7 @@ def _is_aten(function: Any) -> bool:
 
 def _describe_captured(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
     """All that recording depends on, which is what the guards of a segment check."""
-    if "settings" not in module.meta:
+    if "settings" not in module.meta or module.meta.get("has_wrappers"):  # their code may have changed
         raise NotStorable
     lines = [f"{_machine()} {torch.get_num_threads() > 1}", module.meta["settings"]]
     for node, real in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):

@@ -22,7 +22,7 @@ from framejit.guards.program import GuardProgram, memory_overlaps
 from framejit.support import interrupts
 from framejit.support.backend_contract import Backend, CannotUndo, CompiledGraph
 from framejit.support.records import GraphRecord, Location, Record
-from framejit.torch_internals import transforms
+from framejit.torch_internals import transforms, wrappers
 from framejit.tracer import scalars
 from framejit.tracer.segment import Segment
 from framejit.tracer.torch_rules import graph_modules, modes
@@ -51,7 +51,8 @@ def compile_segment(
     if graph.operator_count:
         graph_record = GraphRecord(record, location, operators=graph.operators, regions=graph.regions.kept)
         graph_record.unrolled = graph.regions.refused_loops()
-        recovery, lines = _compile_graph(segment, backend, graph_record, guards, on_failure)
+        with wrappers.without_overrides() if graph.has_wrappers else contextlib.nullcontext():
+            recovery, lines = _compile_graph(segment, backend, graph_record, guards, on_failure)
     result = segment.results[0] if pause is None else f"{code.constant(pause)}([{', '.join(segment.results)}])"
     with record.phase("guards"):
         program = GuardProgram([*segment.guards(), *guards], list(code.parameters))
@@ -74,6 +75,7 @@ def _compile_graph(
         module = graph.scope.finish([graph.argument(output) for output in code.outputs])
         record.code = graph_modules.listing(module.graph)
     module.meta.update(shapes=graph.shapes, record=record, needs_transaction=graph.needs_transaction)
+    module.meta["has_wrappers"] = graph.has_wrappers
     inputs = list(graph.inputs.values())
     reals = [value.hint if isinstance(value, Scalar) else value.real for value in inputs]
     if segment.tx.copies is not None:
@@ -94,6 +96,8 @@ def _compile_graph(
         compiled = types.MethodType(interrupts.interruptible, compiled)
     elif graph.written_inputs and (graph.exits.has_gradients or not backend.transactional):
         compiled = noticing_writes(compiled, [at for at, value in enumerate(inputs) if value in graph.written_inputs])
+    if graph.has_wrappers:
+        compiled = wrappers.below_overrides(compiled)
     if graph.derivatives.transforms:
         compiled = transforms.unwinding_after(compiled)
     run = modes.running_under(graph.entry_modes, under, compiled, graph.changes_modes)
@@ -154,6 +158,7 @@ def _remaining_time(record: Record, phase: str) -> Iterator[None]:
 
 def _overlap_guard(written: list[TensorValue], inputs: list[TensorValue | Scalar]) -> MemoryOverlapIs | None:
     others = [value for value in inputs if isinstance(value, TensorValue) and value not in set(written)]
+    written, others = ([value for value in group if not wrappers.has_parts(value.real)] for group in (written, others))
     if not written or len(written) + len(others) < 2:
         return None
     overlaps = memory_overlaps([value.real for value in written], [value.real for value in others])

@@ -16,7 +16,9 @@ from framejit.shapes.contract import CannotInfer, Inferred, Symbolic, SymbolSour
 from framejit.shapes.examples import (
     Example,
     Metadata,
+    is_for_others,
     make_example,
+    passed_on,
     reshape_example,
     storage_key,
 )
@@ -28,6 +30,7 @@ from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import leaves, tensors_in
 from framejit.torch_internals import autograd_state, release
 from framejit.torch_internals.dispatch import active, decompose, needs_static_sizes, only_kernels
+from framejit.torch_internals.functions import COLLECTIVES
 from framejit.torch_internals.transforms import unwrapped
 
 if TYPE_CHECKING:
@@ -103,7 +106,7 @@ class ShapeContext(Scope):
             if key is not None:
                 self._repeats.keep(key, (args, kwargs), inferred)
             return inferred
-        self._make_static([*args, *kwargs.values()])
+        self.make_static([*args, *kwargs.values()])
         return _Observer(self).observe(function, args, kwargs)
 
     def run_operator(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -117,7 +120,7 @@ class ShapeContext(Scope):
         """The symbolic sizes and numbers among the arguments that no guard has fixed yet."""
         if not self.has_solver:
             return []
-        sizes = [size for tensor in tensors_in(arguments) for size in tensor.shape]
+        sizes = [size for tensor in tensors_in(arguments) if type(tensor) is Example for size in tensor.shape]
         numbers = [self.solver.intern(item.node) for item in (*sizes, *arguments) if isinstance(item, Symbolic)]
         return [number for number in numbers if number.hint is not None and not number.is_fixed]
 
@@ -134,13 +137,13 @@ class ShapeContext(Scope):
         release.warn_of_losses()  # here, at the end of a trace, warnings are no longer dropped
         return self.solver.guards() if self.has_solver else []
 
-    def _make_static(self, value: Any) -> None:
+    def make_static(self, value: Any) -> None:
         """Give up the symbols in a call's arguments."""
         for item in leaves(value):
             if isinstance(item, Symbolic):
                 self.decide(item)
             elif isinstance(item, Example):
-                self._make_static([*item.shape, *item.stride(), item.storage_offset()])
+                self.make_static([*item.shape, *item.stride(), item.storage_offset()])
                 reshape_example(item, self.metadata(item), self.extent(item.storage_offset()))
 
 
@@ -183,6 +186,7 @@ class _Observer:
         self._written: list[torch.Tensor] = []
         self._made: set[Hashable] = set()  # storages
         self._fallible = self._random = self._irreversible = self._heavy = False
+        self._collective: OpOverload | None = None
         self._selects_left = math.inf
         self._bug: Exception | None = None
 
@@ -208,9 +212,12 @@ class _Observer:
             data_dependent=self._shapes.unknown_count() > unknowns,
             heavy=self._heavy,
             irreversible=self._irreversible,
+            collective=self._collective,
         )
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_for_others(types):
+            return passed_on(op, args, kwargs)
         kwargs = kwargs or {}
         known = traits(op)
         if known.is_composite:  # under inference mode these arrive whole
@@ -221,6 +228,8 @@ class _Observer:
             raise CannotInfer("torch has no rule to batch it, and would loop over a large batch")
         try:
             self._written += written_arguments(op, args, kwargs)
+            if self._collective is None and op.namespace.startswith(COLLECTIVES):
+                self._collective = op
             self._fallible |= is_fallible(op, args, kwargs)
             self._random |= is_random(op, args, kwargs)
             self._heavy |= known.facts.cost is Cost.HEAVY

@@ -32,6 +32,7 @@ class Inferred(NamedTuple):
     data_dependent: bool = False  # a size or number in `value` is known only once it runs
     heavy: bool = False  # it has a matrix product or the like
     irreversible: bool = False  # it has an effect outside its arguments and results, as an in-place collective does
+    collective: Any = None  # the first functional collective among its operators
 
 
 class SymbolSource(NamedTuple):

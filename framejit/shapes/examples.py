@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from framejit.shapes.contract import CannotInfer
 from framejit.support.nested import tensors_in
-from framejit.torch_internals import tensors
+from framejit.torch_internals import tensors, wrappers
 from framejit.torch_internals.autograd_state import inference_mode
 
 if TYPE_CHECKING:
@@ -52,12 +52,23 @@ class Example(tensors.Wrapper):
 
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(map(wrappers.is_wrapper_class, types)):
+            return NotImplemented
         kwargs = kwargs or {}
         first = next(tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, Example))
         return first._shapes.run_operator(op, args, kwargs)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Example({self.dtype}, {self.device}, size={tuple(self.shape)}, stride={self.stride()})"
+
+
+def passed_on(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """What a dispatch mode answers if `is_for_others`. A wrapper subclass then calls operators on its parts."""
+    return op(*args, **kwargs or {}) if wrappers.faking() else NotImplemented
+
+
+def is_for_others(types: Any) -> bool:
+    return wrappers.faking() or any(map(wrappers.is_wrapper_class, types))
 
 
 def make_example(shapes: Owner, metadata: Metadata, offset: Extent = 0, base: torch.Tensor | None = None) -> Example:

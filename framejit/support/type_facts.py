@@ -29,6 +29,7 @@ IDENTITY_CONSTANTS = frozenset(
         torch.dtype,
         torch.layout,
         torch.memory_format,
+        torch.FunctionSchema,
     }
 )
 C_METHODS = frozenset({types.MethodDescriptorType, types.WrapperDescriptorType})
@@ -40,7 +41,12 @@ _TP_GETATTRO, _TP_SETATTRO = 58, 69  # slot numbers of the stable ABI
 
 
 def is_value_constant(real: Any) -> bool:
-    return type(real) in _VALUE_CONSTANTS
+    return type(real) in _VALUE_CONSTANTS or is_placement(type(real))
+
+
+def is_placement(kind: type) -> bool:
+    """Whether it is `Shard`, `Replicate` or `Partial`, which say how a DTensor lies on its mesh."""
+    return kind.__name__ in ("Shard", "Replicate", "Partial") and kind.__module__.startswith("torch.distributed.tensor")
 
 
 def is_immutable_class(kind: type) -> bool:

@@ -34,7 +34,11 @@ def has_constant_result(function: types.FunctionType) -> bool:
     return vars(function).get("_dynamo_marked_constant") is True and not hasattr(wrapped, "_dynamo_marked_constant")
 
 
+# A jagged tensor marks its values with one of the last two.
+_DYNAMIC_DIMS = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_propagated_dynamic_indices")
+
+
 def dynamic_dims(tensor: torch.Tensor) -> frozenset[int]:
     """The dimensions marked by `framejit.mark_dynamic`, or by torch.compile's function of that name."""
     attributes = vars(tensor)
-    return frozenset((*attributes.get(marks.DYNAMIC_DIMS, ()), *attributes.get("_dynamo_dynamic_indices", ())))
+    return frozenset(dim for name in (marks.DYNAMIC_DIMS, *_DYNAMIC_DIMS) for dim in attributes.get(name, ()))

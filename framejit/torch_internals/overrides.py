@@ -9,6 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
+from framejit.torch_internals import wrappers
+from framejit.torch_internals.tensor_layout import is_plain_tensor
+
 _C: Any = torch._C
 
 # What is switched off, in rising order.
@@ -28,11 +31,22 @@ def switched_off() -> int:
 def outline_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """The metadata of a subclass's instance, read without running its code."""
     with _C.DisableTorchFunction():
-        return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+        sizes, strides = ((), ()) if wrappers.is_jagged(type(tensor)) else (tuple(tensor.shape), tensor.stride())
+        return sizes, strides, tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_inference()
+
+
+def has_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not NO_DISPATCH_OVERRIDE
+
+
+def has_own_data(tensor: Any) -> bool:
+    return is_plain_tensor(wrappers.arrived(tensor))
 
 
 def answers_for_its_sizes(tensor: torch.Tensor) -> bool:
     """Whether asking for the metadata of a wrapper would call its `__torch_dispatch__`."""
+    if wrappers.is_jagged(type(tensor)):
+        return False
     asked = _Recorder()
     with _C.DisableTorchFunction(), asked.refusing():
         try:
@@ -51,6 +65,28 @@ def recast(tensor: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
             return torch.Tensor.as_subclass(tensor, kind)
         with torch.inference_mode(False), torch.enable_grad():
             return torch.Tensor.as_subclass(tensor, kind)
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    return recast(tensor, torch.Tensor)
+
+
+class _Arrived(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> Any:
+        return wrappers.arrived(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient
+
+
+def arrived(tensor: torch.Tensor) -> Any:
+    """The same for the result of a collective."""
+    if not tensor.requires_grad:
+        return wrappers.arrived(tensor).detach()
+    with torch.inference_mode(False), torch.enable_grad():
+        return _Arrived.apply(tensor)  # type: ignore[no-untyped-call]
 
 
 class Overriding(torch.Tensor):

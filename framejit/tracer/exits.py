@@ -155,7 +155,9 @@ def _work_of(node: Node) -> int:
         return 1 << 62
     elements = 1
     for tensor in tensors_in([part.meta.get("example_value") for part in (node, *node.all_input_nodes)]):
-        elements += math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in tensor.shape)
+        elements += math.prod(
+            size if isinstance(size, int) else getattr(size.node, "hint", None) or 1 for size in tensor.shape
+        )
     return elements
 
 

@@ -23,6 +23,7 @@ class TorchRules:
     intercept: Callable[..., Value | None]  # a call that a mode or a subclass has a say in
     get_item: Callable[..., Value]
     get_attribute: Callable[..., Value]
+    own_attribute: Callable[..., Value]  # of a wrapper subclass that the graph has made
     set_attribute: Callable[..., None]
     call_for_constant: Callable[..., Value]
     ask: Callable[..., Value | None]  # a call of one of torch's getters

@@ -168,6 +168,8 @@ class Rebuilder:
         if isinstance(value, TensorValue):
             return self._output(value)
         if isinstance(value, SubclassValue):
+            if value.parts is not None and value.plain is not None:
+                return self._output(value.plain)
             function, args, kwargs = value.recipe
             named = (f"{name}={self.expression(arg)}" for name, arg in kwargs.items())
             return self.spell_call(function, *map(self.expression, args), *named)

@@ -21,6 +21,7 @@ from framejit.tracer.torch_rules import (
     custom_functions,
     distributed,
     einsum,
+    jagged,
     linearize,
     modules,
     operators,
@@ -30,12 +31,14 @@ from framejit.tracer.torch_rules import (
     settings,
     tensors,
     transforms,
+    wrappers,
 )
 
 TORCH_RULES.call_operator, TORCH_RULES.is_operator = operators.call_operator, operators.is_operator
 TORCH_RULES.get_item, TORCH_RULES.call_for_constant = operators.get_item, operators.call_for_constant
 TORCH_RULES.get_attribute, TORCH_RULES.set_attribute = tensors.get_attribute, tensors.set_attribute
 TORCH_RULES.ask, TORCH_RULES.intercept = settings.ask, overrides.intercept
+TORCH_RULES.own_attribute = wrappers.own_attribute
 TORCH_RULES.finders = (operators.rule_for_object, distributed.rule_for)
 
 __all__ = [
@@ -49,6 +52,7 @@ __all__ = [
     "evaluation",
     "functions",
     "hashing",
+    "jagged",
     "linearize",
     "mappings",
     "modules",

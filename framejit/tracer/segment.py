@@ -18,6 +18,7 @@ from framejit.guards.sources import Slot
 from framejit.support.errors import GraphBreakError
 from framejit.support.records import Break
 from framejit.torch_internals.dispatch import default_device, function_mode_count
+from framejit.torch_internals.wrappers import without_overrides
 from framejit.tracer import breaks, commit, constants, interpreter, races, rules  # noqa: F401  (`rules` fills the handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
 from framejit.tracer.decoder import Listing
@@ -175,7 +176,7 @@ def _frames(position: Position, slots: Sequence[Any]) -> list[Frame]:
 def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
     """Trace once. Gives the segment, or the ending with which to try again."""
     try:
-        with modes.applied(tx.graph.entry_modes):
+        with modes.applied(tx.graph.entry_modes), without_overrides():
             try:
                 result = interpreter.run(tx)
                 if (call := tx.graph.derivatives.unfinished(())) is not None:

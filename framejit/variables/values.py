@@ -141,10 +141,14 @@ class TensorValue(Object):
 
 
 class SubclassValue(Object):
-    """An instance of a subclass of Tensor. `plain` has its data, or for a wrapper only its metadata."""
+    """An instance of a subclass of Tensor. `plain` has its data.
+
+    For a wrapper it has only the metadata, until an operator of the graph takes the wrapper. Then it is that.
+    """
 
     plain: TensorValue | None = None
     recipe: tuple[Callable[..., Any], tuple[Value, ...], dict[str, Value]]  # the call that makes a new one
+    parts: dict[str, Value] | None = None  # of a wrapper that an operator has made: the tensors inside it
 
 
 class Address(Object):

@@ -12,11 +12,11 @@ from torch.autograd.graph import GradientEdge
 
 from framejit.aten.autograd.exposed_tensors import Visible
 from framejit.aten.autograd.stages import Edge, Node, Stage
-from framejit.aten.record import layouts
+from framejit.aten.record import layouts, wrapped_forms
 from framejit.aten.record.eager_gradients import following_eager
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext
-from framejit.torch_internals import autograd_state
+from framejit.torch_internals import autograd_state, wrappers
 
 
 class Backward:
@@ -60,9 +60,13 @@ class Backward:
             self._run(dict.fromkeys(nodes, part), roots, targets, lambda *_: None, create_graph=wanted is not None)
         return part
 
-    def tangent(self, like: torch.Tensor, form: layouts.Form | None = None) -> torch.Tensor:
-        shapes = self._recorder.shapes
-        if form is None or form == layouts.form_of(like):
+    def tangent(self, like: torch.Tensor, form: Any = None) -> torch.Tensor:
+        shapes, usual = self._recorder.shapes, wrapped_forms.form_of(like)
+        if wrappers.is_jagged(type(like)):
+            return wrappers.jagged_like(like)(self.tangent(wrappers.values_of(like), form))
+        if type(wrapped := usual if form is None else form) is wrapped_forms.WrappedForm:
+            return wrapped.structure.around(self._recorder.input(shapes.empty_strided(*part)) for part in wrapped.parts)
+        if form is None or form == usual:
             return self._recorder.input(layouts.dense_like(shapes, like))
         return self._recorder.input(layouts.dense(shapes, like, form or range(like.dim())))
 

@@ -13,7 +13,7 @@ from typing import Any
 from framejit.aten.autograd.backward import Backward
 from framejit.aten.autograd.late import Guarded, Late
 from framejit.aten.autograd.stages import Edge, Node, Stage
-from framejit.aten.record import layouts
+from framejit.aten.record import wrapped_forms
 from framejit.aten.record.functionalization import Alias, Storage
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.record.recorder import Recorder
@@ -25,6 +25,7 @@ from framejit.aten.wrapper import Planner
 from framejit.operators import facts_of_node
 from framejit.support.backend_contract import CompiledGraph
 from framejit.torch_internals import autograd_state
+from framejit.torch_internals.wrappers import values_of
 
 # A loop over `autograd.grad(loss, parameter)` asks for a new route each time, and runs each just once.
 _MOST_COMPILED_ROUTES = {"partial": 3, "variant": 6}
@@ -79,6 +80,10 @@ def union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
 
 
+def _plain(gradients: Mapping[Edge, Alias]) -> list[Alias]:
+    return [part for alias in gradients.values() for part in alias.parts or [alias]]
+
+
 @dataclass(frozen=True)
 class Saved:
     """What a stage takes from the forward."""
@@ -115,7 +120,7 @@ class Routes:
         self.spent = self._bits(recorder.spent.__contains__)
         using = self._saving | self._bits(lambda node: bool(stage.reads[node]))
         self.spends = {path & self._saving for edge in self._exits if (path := paths.above(stage, edge)) & using}
-        self.forms = tuple(layouts.form_of(stage.tangents[edge]) for edge in self.entries)
+        self.forms = tuple(wrapped_forms.form_of(stage.tangents[edge]) for edge in self.entries)
         self._routes: dict[tuple[tuple[Edge, ...], Forms | None], Guarded[Route]] = {}
         self._exits_towards = functools.lru_cache(_MOST_KEPT_ROUTES)(self._find_exits)
         self._counts: Counter[str] = Counter()
@@ -126,7 +131,7 @@ class Routes:
         exits = self._exits_towards(wanted)
         if forms is not None:
             usual = self.towards(wanted, None, numbers)
-            forms = self._with_harmless_zeros(forms)
+            forms = forms if self._recorder.has_wrappers else self._with_harmless_zeros(forms)
             return usual if forms == usual.forms else self._find(exits, forms).given(numbers) or usual
         if len(exits) == len(self._exits):
             return self.whole
@@ -173,14 +178,14 @@ class Routes:
             if form is not None
         }
         variant = self._backward.record_part(stage.nodes, tangents)
-        results = [*map(self._recorder.memory.read, self._gradients(variant, exits).values())]
+        results = [*map(self._recorder.memory.read, _plain(self._gradients(variant, exits)))]
         given = {*self.saved.tensors, *self.saved.numbers}
         self._late.require_computable([*results, *variant.effects_of(stage.nodes)], given, first_new)
         return self._route(variant, exits, forms, consumer)
 
     def _gradients(self, stage: Stage, exits: Collection[Edge]) -> dict[Edge, Alias]:
         alias = self._recorder.memory.alias
-        return {edge: alias(tensor) for edge in exits if (tensor := stage.gradients.get(edge)) is not None}
+        return {edge: alias(values_of(tensor)) for edge in exits if (tensor := stage.gradients.get(edge)) is not None}
 
     def _nodes(self, exits: Collection[Edge]) -> list[Node]:
         return self._stage.nodes if len(exits) == len(self._exits) else self._paths.nodes(self._stage, exits)
@@ -188,10 +193,11 @@ class Routes:
     def _route(self, stage: Stage, exits: Collection[Edge], forms: Forms, consumer: Consumer) -> Route:
         saved, memory = self.saved, self._recorder.memory
         gradients, effects = self._gradients(stage, exits), stage.effects_of(self._nodes(exits))
-        used = ancestry([*map(memory.read, gradients.values()), *effects], {*saved.tensors, *saved.numbers})
+        used = ancestry([*map(memory.read, _plain(gradients)), *effects], {*saved.tensors, *saved.numbers})
         tensors = [value for value in used if value in saved.tensors]
         taken = [edge for edge, form in zip(self.entries, forms, strict=True) if form is not None]
-        tangents = [memory.alias(stage.tangents[edge]).storage for edge in taken]
+        parts = [part for edge in taken for part in wrapped_forms.parts_of(stage.tangents[edge])]
+        tangents = [memory.alias(part).storage for part in parts]
         finish = self._plan(tangents, gradients, [*tensors, *saved.numbers], effects)
         # With symbolic sizes the compiler may add guards, and those have to be known now.
         has_symbols = self._recorder.tape.numbers.has_symbols
@@ -218,10 +224,12 @@ class Routes:
         memory = self._recorder.memory
         inputs = [*(storage.initial for storage in tangents), *saved]
         planner = Planner(memory, inputs, [storage for storage in tangents if not storage.is_written])
-        planner.take_lone_views(dict.fromkeys(gradients.values()))
+        planner.take_lone_views(dict.fromkeys(_plain(gradients)))
         nothing = planner.constant(None)
 
         def slot(alias: Alias) -> int:
+            if alias.parts:
+                return planner.tensor(alias)
             return planner.tensor(alias) if alias.root.has_own_layout else planner.result(memory.read(alias))
 
         outputs = [slot(gradients[edge]) if edge in gradients else nothing for edge in self.sources]

@@ -16,7 +16,7 @@ from framejit.aten.autograd.late import Late
 from framejit.aten.autograd.partial_backward import Paths, Routes, Saved
 from framejit.aten.autograd.partition import choose_saved
 from framejit.aten.autograd.stages import Edge, Node, Stage, reorders_effects, split_into_stages
-from framejit.aten.record import layouts
+from framejit.aten.record import layouts, wrapped_forms
 from framejit.aten.record.functionalization import Alias, Storage
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable, ancestry
@@ -24,7 +24,7 @@ from framejit.aten.run import autograd_nodes
 from framejit.aten.run.rerun import Gradients, Place, Rerun, Snapshot
 from framejit.aten.run.stage_node import CompiledStage
 from framejit.aten.wrapper import Planner
-from framejit.torch_internals import autograd_state
+from framejit.torch_internals import autograd_state, wrappers
 
 
 class Context(NamedTuple):
@@ -78,7 +78,12 @@ class Training:
 
     def needed_inputs(self, reads: Collection[Storage] | None = None) -> set[int]:
         behind = self.behind_gradients(reads)
-        return {position for value, position in self._inputs.items() if value in behind}
+        needed = {position for value, position in self._inputs.items() if value in behind}
+        return (
+            needed | {*range(self.input_count)}.difference(self._inputs.values())
+            if self._recorder.has_wrappers
+            else needed
+        )
 
     def prepare(self, planner: Planner, rerun: Rerun, held: Sequence[int]) -> None:
         """Add the steps that come before the compiled forward. A snapshot is taken of the `held` slots."""
@@ -132,7 +137,8 @@ class Training:
 
     def _results(self, stage: Stage) -> list[TapeValue]:
         gradients = [gradient for gradient in stage.gradients.values() if gradient is not None]
-        return [*map(self._recorder.value_of, gradients), *stage.effects_of(stage.nodes)]
+        parts = [part for gradient in gradients for part in wrapped_forms.parts_of(gradient)]
+        return [*map(self._recorder.value_of, parts), *stage.effects_of(stage.nodes)]
 
     def _partition(self) -> set[TapeValue]:
         results = [value for stage in self.stages for value in self._results(stage)]
@@ -186,6 +192,7 @@ class Training:
             saved_outputs=[position for position, flag in enumerate(is_read) if flag],
             shared=sorted({*routes.saved.shared.values()}),
             counts=(routes.saved.count, len(routes.saved.numbers)),
+            has_wrappers=self._recorder.has_wrappers,
             has_custom_function=any(map(autograd_state.is_custom, stage.nodes)),
         )
 
@@ -249,7 +256,8 @@ class Training:
 
     def _stage_inputs(self, stage: Stage) -> tuple[list[TapeValue], list[TapeValue]]:
         """The tensors and the numbers that a stage's backward takes from the forward."""
-        used = ancestry([*self._results(stage), *map(self._tangent_value, stage.tangents.values())], self._saved)
+        tangents = [part for tangent in stage.tangents.values() for part in wrapped_forms.parts_of(tangent)]
+        used = ancestry([*self._results(stage), *map(self._tangent_value, tangents)], self._saved)
         saved = [value for value in used if value in self._saved and value.constant is None]
         # A route that is recorded later may add guards on any symbol.
         symbols = [*self._recorder.tape.numbers.symbols_in(used), *self._recorder.tape.numbers.input_symbols().values()]
@@ -281,7 +289,11 @@ class Training:
         if alias is not None and not alias.is_input:
             return planner.tensor(alias)
         make = functools.partial(autograd_nodes.carrier, tangent.dtype, tangent.device)
-        return planner.step(make, [planner.number(size) for size in tangent.shape])[0]
+        (carrier,) = planner.step(make, [planner.number(size) for size in wrappers.values_of(tangent).shape])
+        if wrappers.is_jagged(type(tangent)):
+            structure, (_, *rows) = wrappers.take_apart(tangent)
+            (carrier,) = planner.step(structure, [carrier, *(planner.tensor(planner.memory.alias(t)) for t in rows)])
+        return carrier
 
 
 def _age(alias: Alias) -> tuple[int, int]:

@@ -25,6 +25,7 @@ class Builder:
         self.tape = Tape(shapes)
         self.memory = Memory(self.tape)
         self.uncertain_copies: list[UncertainCopy] = []
+        self.has_wrappers = False  # whether any tensor is a wrapper subclass
 
     def input(self, example: torch.Tensor) -> torch.Tensor:
         """Make a new example an input of the program."""

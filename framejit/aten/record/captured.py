@@ -23,6 +23,7 @@ from framejit.support.nested import map_leaves, tensors_in
 from framejit.torch_internals import autograd_state, gradients, switches
 from framejit.torch_internals.autograd_state import set_grad_enabled
 from framejit.torch_internals.transforms import is_wrapper
+from framejit.torch_internals.wrappers import plain_parts
 
 
 class CapturedRunner:
@@ -113,7 +114,7 @@ class CapturedRunner:
         """Mark the block's values, so that the backward computes them again from its operands."""
         tape, memory = self.recorder.tape, self.recorder.memory
         outer = tape.origin
-        aliases = frozenset(map(memory.alias, tensors_in(operands)))
+        aliases = frozenset(memory.alias(part) for tensor in tensors_in(operands) for part in plain_parts(tensor))
         tape.origin = outer._replace(checkpoint=aliases | (outer.checkpoint or frozenset()))
         results = body(*operands)
         for tensor in tensors_in(results):  # or the next block's backward would run this one too

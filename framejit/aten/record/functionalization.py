@@ -6,7 +6,7 @@ and other views are taken again when they are next read.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from framejit.aten.record.tape import Tape, options_of
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.shapes import Example
 from framejit.support.nested import map_leaves
+from framejit.torch_internals import wrappers
 from framejit.torch_internals.transforms import is_wrapper
 
 aten = torch.ops.aten
@@ -59,6 +60,7 @@ class Alias:
     is_data: bool = False  # taken by `.data`, so it has a version counter of its own
     value: TapeValue | None = None
     value_from: TapeValue | None = None  # what the storage held when `value` was taken
+    parts: Sequence[Alias] = ()  # of a wrapper subclass, whose own storage holds nothing: the plain tensors inside it
 
     def lineage(self, is_known: Callable[[Alias], bool] = lambda alias: False) -> list[Alias]:
         """The root, or the nearest known ancestor, and then the views that lead from it to this alias."""
@@ -92,16 +94,29 @@ class Memory:
         self.reads: set[Alias] = set()  # where tensors that are read are listed
         self.frozen_before = 0  # storages born before this position on the tape may not be written
         self._aliases: dict[int, Alias] = {}
+        self._wrappers: dict[Storage, list[Alias]] = {}  # by the storage of their first part
 
     def alias(self, tensor: torch.Tensor) -> Alias:
         if (alias := self._aliases.get(id(tensor))) is not None:
             return alias
+        if wrappers.has_parts(tensor):
+            return self.wrapper(tensor)
         if isinstance(tensor, Example) or is_wrapper(tensor):
             raise Unrecordable("a tensor was made without an operator")
         return self._constant(tensor)
 
-    def known(self, tensors: Iterable[torch.Tensor]) -> list[Alias]:
-        return [self._aliases[id(tensor)] for tensor in tensors if id(tensor) in self._aliases]
+    def known(self, tensors: Collection[torch.Tensor]) -> list[Alias]:
+        """A wrapper counts as each that is known and shares its memory, since it may be a view of those."""
+        inside = [self.alias(wrappers.plain_parts(tensor)[0]) for tensor in tensors if wrappers.has_parts(tensor)]
+        related = [wrapper for part in inside for wrapper in self._wrappers.get(part.storage, ())]
+        return related + [self._aliases[id(tensor)] for tensor in tensors if id(tensor) in self._aliases]
+
+    def wrapper(self, tensor: torch.Tensor, is_input: bool = False) -> Alias:
+        nothing, parts = self.tape.add(None, (), {}, None), [*map(self.alias, wrappers.plain_parts(tensor))]
+        storage = Storage(nothing, nothing, nothing.position, is_input)
+        alias = self._aliases[id(tensor)] = Alias(tensor, storage, parts=parts)
+        self._wrappers.setdefault(parts[0].storage, []).append(alias)
+        return alias
 
     def allocate(self, tensor: torch.Tensor, value: TapeValue, is_input: bool = False) -> torch.Tensor:
         """Make a tensor the root of a new storage."""

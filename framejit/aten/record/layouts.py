@@ -23,6 +23,8 @@ def estimate(size: int | torch.SymInt) -> int:
     if isinstance(size, int):
         return size
     node = size.node
+    if node.is_nested_int():
+        return _TYPICAL_UNKNOWN
     if node.hint is not None:
         return int(node.hint)
     typical = node.expr * 0 + _TYPICAL_UNKNOWN  # as a sympy number, which the `Max` of older torch needs

@@ -21,6 +21,7 @@ from framejit.aten.record.values import Unrecordable
 from framejit.operators import argument, call_meets, traits, written_arguments
 from framejit.shapes import CannotInfer, Example, ShapeContext
 from framejit.shapes.contract import Symbolic
+from framejit.shapes.examples import is_for_others, passed_on
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import map_leaves, tensors_in
 from framejit.torch_internals.dispatch import active, decompose, paused
@@ -66,6 +67,8 @@ class Recorder(Builder):
         return paused(self)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_for_others(types):
+            return passed_on(op, args, kwargs)
         if traits(op).is_composite:
             with active(self):
                 return decompose(op, *args, **kwargs or {})

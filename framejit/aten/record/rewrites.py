@@ -229,6 +229,9 @@ def _cudnn_batch_norm_backward(recorder: Builder, op: OpOverload, x: torch.Tenso
 
 
 def _collective(recorder: Builder, op: OpOverload, *args: Any) -> Any:
+    if traits(op).name == "_wrap_tensor_autograd":  # eager waits when the result is first used, and so does the graph
+        waited = recorder.call(torch.ops._c10d_functional.wait_tensor.default, args[0])
+        return recorder.call(aten.clone.default, waited)
     if traits(op).name == "wait_tensor":
         alias = recorder.memory.alias(args[0]).root
         if not is_under_way(alias.storage.value):

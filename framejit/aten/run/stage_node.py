@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from framejit.aten.record import layouts
+from framejit.aten.record import layouts, wrapped_forms
 from framejit.aten.record.layouts import Form
 from framejit.aten.run.rerun import OVERWRITTEN, SPENT, Gradients, Snapshot
-from framejit.torch_internals import autograd_state, dispatch
+from framejit.torch_internals import autograd_state, dispatch, wrappers
 from framejit.torch_internals.tensor_layout import is_plain_gradient
 
 EVERYTHING = -1  # as a set of bits
@@ -62,6 +62,7 @@ class CompiledStage:
     shared: Sequence[int]  # the positions of the saved tensors that the user has too
     counts: tuple[int, int]  # of the saved tensors and numbers
     has_custom_function: bool  # which makes zeros of the gradients that it does not get
+    has_wrappers: bool  # its gradients may be wrapper subclasses
 
     def __call__(self, *values: Any) -> tuple[torch.Tensor, ...]:
         """Takes the sources of gradients, the outputs, and tensors, numbers, a snapshot and stand-ins to save."""
@@ -69,6 +70,8 @@ class CompiledStage:
         saved_at = outputs_at + len(self.forms)
         hooks = autograd_state.saved_tensor_hooks()
         hidden = _Saved(self, values[saved_at:], hooks), values[outputs_at:saved_at]
+        if self.has_wrappers:
+            hidden[0].rows = [wrappers.jagged_like(t) if t.is_nested else None for t in values[:outputs_at]]
         if hooks is None:
             return _apply_compiled(hidden, *values[:outputs_at])  # type: ignore[no-any-return]
         with dispatch.without_saved_tensor_hooks():
@@ -78,7 +81,8 @@ class CompiledStage:
 class _Saved:
     """What one call keeps for one stage. Autograd would check and free every tensor, where a route needs a few."""
 
-    __slots__ = ("history", "numbers", "output", "spent", "stage", "tensors", "unpack", "versions", "wanted")
+    __slots__ = ("history", "numbers", "output", "rows", "spent", "stage", "tensors", "unpack", "versions", "wanted")
+    rows: Sequence[Callable[[torch.Tensor], torch.Tensor] | None]  # makes the gradient of each source that is jagged
 
     def __init__(self, stage: CompiledStage, values: Sequence[Any], hooks: Any) -> None:
         tensor_count, number_count = stage.counts
@@ -167,6 +171,9 @@ class Compiled(torch.autograd.Function):
             saved.wanted, route = EVERYTHING, stage.whole
         else:
             route = stage.route_towards(saved.wanted, None, saved.numbers)
+        if stage.has_wrappers:
+            with wrappers.without_overrides():
+                return (None, *_wrapped_gradients(ctx, route, [*map(wrappers.arrived, tangents)], tangents))
         for tangent in tangents[: stage.visible_count]:
             if tangent is not None and (autograd_state.backward_is_transformed() or not is_plain_gradient(tangent)):
                 return (None, *_transformed_gradients(ctx, route, tangents))
@@ -200,6 +207,48 @@ def _unexpected_gradients(ctx: Any, route: Route, tangents: Gradients, always_ru
     return route.backward(*_laid_out(ctx, tangents, route.forms), *tensors, *saved.numbers)
 
 
+def _wrapped_gradients(ctx: Any, route: Route, tangents: Gradients, as_given: Gradients) -> Gradients:
+    """What compiled code cannot take comes from a rerun, which is possible only for the visible outputs."""
+    saved: _Saved = ctx.saved
+    count, history = saved.stage.visible_count, saved.history
+    is_usual = all(wrapped_forms.can_take(tangent) for tangent in tangents if tangent is not None)
+    is_usual = is_usual and not autograd_state.backward_is_transformed()
+    if is_usual and (gradients := _gradients_of_parts(saved, route, tangents)) is not None:
+        return gradients
+    saved.check(route)
+    hidden = _gradients_of_parts(saved, route, [*[None] * count, *tangents[count:]])
+    if hidden is None:
+        raise RuntimeError("framejit has no backward for these gradients of a tensor subclass: use backend='eager'")
+    if not count:
+        return hidden
+    return _summed(saved.stage.eager_backward(saved.wanted, history[0] if history else None, as_given[:count]), hidden)
+
+
+def _gradients_of_parts(saved: _Saved, route: Route, tangents: Gradients) -> Gradients | None:
+    forms = tuple(
+        None if tangent is None or usual is None else wrapped_forms.form_of_real(tangent, usual)
+        for tangent, usual in zip(tangents, route.forms, strict=True)
+    )
+    if all(form is None for form in forms):
+        saved.take(route, ())
+        return [None] * len(saved.stage.bits)
+    if forms != route.forms:
+        route = saved.stage.route_towards(saved.wanted, forms, saved.numbers)
+        if not all(map(wrapped_forms.suits, forms, route.forms)):
+            return None
+    given = [pair for pair in zip(tangents, route.forms, strict=True) if pair[1] is not None]
+    parts = [part for pair in given for part in wrapped_forms.laid_out(*pair)]  # type: ignore[arg-type]
+    gradients = route.backward(*parts, *saved.take(route, route.takes), *saved.numbers)
+    return [g if g is None or rows is None else rows(g) for g, rows in zip(gradients, saved.rows, strict=True)]
+
+
+def _summed(some: Gradients, others: Gradients) -> Gradients:
+    return [
+        first if second is None else second if first is None else first + second
+        for first, second in zip(some, others, strict=True)
+    ]
+
+
 def _transformed_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradients:
     """The visible outputs' gradients are to have a history, or are batched or dual. They skip the hidden stages."""
     saved: _Saved = ctx.saved
@@ -209,10 +258,7 @@ def _transformed_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradi
     hidden = _plain_gradients(ctx, route, [*[None] * count, *tangents[count:]], always_runs=False)
     if visible is None:
         visible = saved.stage.eager_backward(saved.wanted, history[0] if history else None, tangents[:count])
-    return [
-        first if second is None else second if first is None else first + second
-        for first, second in zip(visible, hidden, strict=True)
-    ]
+    return _summed(visible, hidden)
 
 
 def _with_history(ctx: Any, route: Route, tangents: Gradients) -> Gradients | None:

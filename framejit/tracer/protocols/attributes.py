@@ -39,6 +39,7 @@ from framejit.variables import (
     Constant,
     DictValue,
     Object,
+    SubclassValue,
     TensorValue,
     TupleValue,
     Value,
@@ -279,6 +280,8 @@ def instance_dict(tx: Tracer, owner: Value) -> DictValue | None:
     if not isinstance(owner, Object):
         return None
     if owner.attributes is None:
+        if isinstance(owner, SubclassValue) and owner.parts is not None:
+            raise breaks.UNUSUAL_TENSOR(f"the `__dict__` of a `{owner.type.__name__}`")
         if owner.source is not None and issubclass(owner.type, threading.local):
             found = tx.query(threading.local.__getattribute__, owner, Constant("__dict__"), template="{}.__dict__")
         elif not owner.type.__dictoffset__:
@@ -307,7 +310,10 @@ def _overrides_instance(tx: Tracer, attribute: Value) -> bool:
 def _generic_get(tx: Tracer, owner: Value, name: str) -> Value:
     """_PyObject_GenericGetAttrWithDict."""
     attribute = lookup(tx, owner.type, name)
-    if not _overrides_instance(tx, attribute) and (attributes := instance_dict(tx, owner)):
+    if isinstance(owner, SubclassValue) and owner.parts is not None:
+        if (found := TORCH_RULES.own_attribute(tx, owner, name)) is not ABSENT:
+            return found
+    elif not _overrides_instance(tx, attribute) and (attributes := instance_dict(tx, owner)):
         found = storage.get_entry(tx, attributes, name, read=True)
         if found is not ABSENT:
             return found

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from framejit.support.type_facts import C_METHODS
+from framejit.support.type_facts import C_METHODS, is_placement
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import GeneratorValue
@@ -60,7 +60,7 @@ _CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdic
 
 
 def is_pure(real: Any) -> bool:
-    if id(real) in _FUNCTIONS:
+    if id(real) in _FUNCTIONS or (isinstance(real, type) and is_placement(real)):
         return True
     if type(real) in C_METHODS or type(real) is types.ClassMethodDescriptorType:
         return real.__objclass__ in _IMMUTABLE and real.__name__ not in _IMPURE_METHODS
@@ -95,7 +95,7 @@ def has_side_effects(real: Any) -> bool:
 def try_fold(
     tx: Tracer, real: Any, args: list[Value], kwargs: Mapping[str, Value], *, is_last_resort: bool
 ) -> Value | None:
-    if not is_pure(real):
+    if not (is_pure(real) or _is_bound_method(real, args)):
         return None
     if id(real) in _TAKE_ITERABLES:
         args = [_listed(tx, arg) if place == len(args) - 1 else arg for place, arg in enumerate(args)]
@@ -114,6 +114,12 @@ def try_fold(
     if is_method and len(args) == 2 and _ARITHMETIC.fullmatch(real.__name__) and _declines(real, args[1].type):
         return NOT_IMPLEMENTED
     return None
+
+
+def _is_bound_method(real: Any, args: list[Value]) -> bool:
+    """Whether it is a method or property, made by pybind11, of a constant of torch's."""
+    is_constant = bool(args) and (args[0].type is torch.FunctionSchema or is_placement(args[0].type))
+    return is_constant and type(real) is types.BuiltinFunctionType and (real.__module__ or "torch").startswith("torch")
 
 
 def _as_index(tx: Tracer, value: Value) -> Value:

@@ -21,6 +21,7 @@ from framejit.support.records import Location
 from framejit.torch_internals import autograd_state, dynamo, transforms
 from framejit.torch_internals.modules import MEMBER_TABLES
 from framejit.torch_internals.tensors import TensorBase
+from framejit.torch_internals.wrappers import has_parts
 from framejit.tracer import breaks
 from framejit.tracer.exits import Exits, Trace
 from framejit.tracer.origins import is_users
@@ -130,6 +131,7 @@ class GraphBuilder:
         self.entry_modes = self.modes = Modes.current()
         self.changes_modes = self.has_left_autocast = False
         self.caches_casts = True
+        self.has_wrappers = False  # some values are instances of wrapper subclasses
         self.default_device: torch.device | None = None
         self.scope = Scope(None)
         self.scopes = [self.scope]
@@ -199,6 +201,11 @@ class GraphBuilder:
         value = self._by_example[id(example)] = self._tx.new(TensorValue(torch.Tensor))
         value.example, value.node = example, node
         return value
+
+    def adopt(self, tensor: TensorValue, example: torch.Tensor) -> TensorValue:
+        """An input whose guards are not those of a plain tensor."""
+        tensor.example, self._by_example[id(example)] = example, tensor
+        return tensor
 
     def replace(self, tensor: TensorValue, successor: TensorValue) -> TensorValue:
         """Give a tensor another's place in the graph. It keeps its identity and its attributes."""
@@ -318,7 +325,7 @@ class GraphBuilder:
         return [
             Is(Computed(_gradient_dtype, tensor.source, template="{}.grad_dtype"), _gradient_dtype(tensor.real))
             for tensor in tensors
-            if tensor.real.requires_grad
+            if not has_parts(tensor.real) and tensor.real.requires_grad
         ]
 
     # Nodes
@@ -389,7 +396,7 @@ class GraphBuilder:
         if inferred.fallible and self.scope.private_from is not None and self._is_in_try():
             raise breaks.SUBGRAPH(f"{self.scope.purpose} has a backward that handles an operator's error")
         writes_input = any(storage_key(example) in self._inputs_by_storage for example in inferred.written)
-        self.exits.admit(target, inferred, writes_input, has_written=bool(self.written_inputs))
+        self.exits.admit(inferred.collective or target, inferred, writes_input, has_written=bool(self.written_inputs))
         if inferred.fallible and self.written_inputs:
             if not self._tx.policy.transactional:
                 raise breaks.Cut(self._tx.step, runs_instruction=False)

@@ -64,6 +64,10 @@ def is_operator(real: Any) -> bool:
     return type(real) is types.BuiltinFunctionType and functions.is_operator_function(real)
 
 
+def concerns_memory(name: str) -> bool:
+    return name in _INTERNALS or name in _RESHAPE_IN_PLACE or name.startswith("as_strided")
+
+
 def rule_for_object(real: Any) -> Callable[..., Value] | None:
     """A handler, if an object that is not written in C is an operator all the same."""
     op = functions.registered_operator(real)

@@ -98,6 +98,8 @@ def _stand_in(tx: Tracer, value: Value) -> Any:
         return value.type(1) if value.depends_on_data else value.hint
     if isinstance(value, (TupleValue, ListValue)):
         return (tuple if isinstance(value, TupleValue) else list)(_stand_in(tx, v) for v in storage.items(tx, value))
+    if value.type is torch.SymInt:  # a ragged size
+        return 1
     if value.type is slice:
         return slice(*(_stand_in(tx, bound) for bound in storage.bounds(tx, value)))
     if isinstance(value, TensorValue):

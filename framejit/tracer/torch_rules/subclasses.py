@@ -1,46 +1,43 @@
 """Tensor subclasses, below their `__torch_function__`.
 
 A subclass with data of its own is a plain tensor in the graph. A wrapper only has metadata, and its operators go to its
-`__torch_dispatch__`, which is traced where no gradient is needed.
+`__torch_dispatch__`, which is traced. Where gradients are needed, `wrappers` takes over.
 """
 
 from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from framejit.guards.kinds import Equals
-from framejit.guards.sources import Computed
 from framejit.support.nested import leaves
 from framejit.torch_internals import overrides as native
-from framejit.torch_internals.tensor_layout import is_plain_tensor
 from framejit.torch_internals.tensors import TensorBase
+from framejit.torch_internals.wrappers import is_in_flight, is_jagged, is_torchs_own
 from framejit.tracer import breaks, constants
-from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import tensors
+from framejit.tracer.torch_rules import subgraphs, tensors, wrappers
 from framejit.tracer.torch_rules.operators import call_operator
+from framejit.tracer.torch_rules.wrappers import refusal
 from framejit.variables import (
     ABSENT,
     FALSE,
     NONE,
     ClassValue,
     Constant,
-    ListValue,
     SubclassValue,
     TensorValue,
-    TupleValue,
     Value,
 )
 
 CONSTRUCTORS = (TensorBase.as_subclass, native.make_subclass, native.make_wrapper_subclass)
 
+_DISPATCH = "`__torch_dispatch__`"
 # The plain tensor is an alias, with a history of its own.
 _ABOUT_HISTORY = ("grad", "grad_fn", "is_leaf", "retains_grad", "requires_grad_")
 _ABOUT_METADATA = """
@@ -48,10 +45,7 @@ _ABOUT_METADATA = """
     shape ndim dtype device layout requires_grad itemsize nbytes is_cpu is_cuda is_meta is_xpu is_mps is_sparse
     is_nested is_quantized is_mkldnn
 """.split()  # noqa: SIM905
-
-
-def _refusal(value: Value) -> breaks.GraphBreak:
-    return breaks.UNUSUAL_TENSOR(f"`{value.source or value.type.__name__}`")
+_ALSO_OF_JAGGED = ("dtype", "device", "requires_grad")
 
 
 def most_derived_first(values: Sequence[Value]) -> list[Value]:
@@ -75,76 +69,50 @@ def overrides_off(tx: Tracer) -> Iterator[None]:
 
 def _is_wrapper(tx: Tracer, kind: type) -> bool:
     method = attributes.lookup(tx, kind, "__torch_dispatch__")
-    return not (isinstance(method, Constant) and method.value is native.NO_DISPATCH_OVERRIDE)
+    return not (is_in_flight(kind) or (isinstance(method, Constant) and method.value is native.NO_DISPATCH_OVERRIDE))
 
 
 def plain_of(tx: Tracer, value: Value) -> TensorValue:
-    """The tensor that has its data, or for a wrapper just its metadata."""
+    """The tensor that has its data, or for a wrapper its metadata."""
     if isinstance(value, TensorValue):
         return value
     if not isinstance(value, SubclassValue):
-        raise _refusal(value)
-    if value.plain is None:
-        value.plain = _outline(tx, value) if _is_wrapper(tx, value.type) else _alias(tx, value)
-        value.plain.shown_as = value
-    return value.plain
-
-
-def _alias(tx: Tracer, value: SubclassValue) -> TensorValue:
-    if not is_plain_tensor(value.real):
-        raise _refusal(value)
-    source = Computed(native.recast, value.source, torch.Tensor, template="{}")
-    alias = tx.read(source, native.recast(value.real, torch.Tensor))
-    assert isinstance(alias, TensorValue)
-    return alias
-
-
-def _outline(tx: Tracer, value: SubclassValue) -> TensorValue:
-    if native.answers_for_its_sizes(value.real):
-        raise _refusal(value)
-    sizes, strides, dtype, device, requires_grad = outline = native.outline_of(value.real)
-    tx.require_steady(value.source, sizes, f"the shape of `{value.source}`")
-    tx.guard(Equals(Computed(native.outline_of, value.source, template="the metadata of {}"), outline))
-    return tx.graph.tensor(
-        tx.graph.shapes.empty_strided(sizes, strides, dtype, device).requires_grad_(requires_grad), None
-    )
-
-
-def _map(tx: Tracer, value: Value, change: Callable[[Value], Value]) -> Value:
-    value = tx.realize(value)
-    if not isinstance(value, (TupleValue, ListValue)) or value.type is torch.Size:
-        return change(value)
-    items = [_map(tx, item, change) for item in storage.items(tx, value)]
-    return tx.new_tuple(items, value.type) if isinstance(value, TupleValue) else tx.new_list(items)
+        raise refusal(value)
+    return (wrappers.outline_of if _is_wrapper(tx, value.type) else wrappers.alias_of)(tx, value)
 
 
 def call_below_overrides(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
     """An operator, or an attribute's getter, with a subclass among its arguments."""
-    is_getter, found = type(real) is types.MethodWrapperType, []
+    is_getter = type(real) is types.MethodWrapperType
     name = getattr(real.__self__ if is_getter else real, "__name__", "")
-
-    def plain(value: Value) -> Value:
-        if isinstance(value, SubclassValue):
-            found.append(value)
-            return plain_of(tx, value)
-        return value
-
-    args, kwargs = [_map(tx, arg, plain) for arg in args], {key: _map(tx, arg, plain) for key, arg in kwargs.items()}
+    parts = constants.leaves_of(tx, tx.new_list([*args, *kwargs.values()]))
+    found = [part for part in parts if isinstance(part, SubclassValue)]
+    if name == "grad" and found and found[0].source is not None:
+        return found[0].fields.get(name) or attributes.read_field(tx, found[0], real.__self__)
     if not found or name in _ABOUT_HISTORY:
-        raise _refusal(found[0]) if found else breaks.UNUSUAL_TENSOR(f"an argument of `{constants.name_of(real)}`")
-    if name not in _ABOUT_METADATA and any(_is_wrapper(tx, value.type) for value in found):
-        with overrides_off(tx):
-            return _dispatch_each(tx, real, args, kwargs, found[0])
+        raise refusal(found[0]) if found else breaks.UNUSUAL_TENSOR(f"an argument of `{constants.name_of(real)}`")
+    wrapped = [value for value in found if _is_wrapper(tx, value.type)]
+    if wrapped and (name not in _ABOUT_METADATA or (is_jagged(wrapped[0].type) and name not in _ALSO_OF_JAGGED)):
+        return _call_on_wrappers(tx, real, args, kwargs, wrapped, parts)
+    plain_args, plain_kwargs = _plain_arguments(tx, args, kwargs)
     modes, tx.function_modes = tx.function_modes, []
     try:
-        first = args[0] if args else None
-        if is_getter and isinstance(first, TensorValue):
+        if is_getter and isinstance(first := plain_args[0], TensorValue):
             result = tensors.get_attribute(tx, first, real.__self__)
         else:
-            result = calls.call(tx, tx.pin(real), args, kwargs)
+            result = calls.call(tx, tx.pin(real), plain_args, plain_kwargs)
     finally:
         tx.function_modes = modes
-    return _map(tx, result, _shown)
+    if any(is_in_flight(value.type) and value.plain in tx.graph.written_inputs for value in found):
+        raise refusal(found[0])  # only its alias would get the new history
+    return wrappers.map_values(tx, result, _shown)
+
+
+def _plain_arguments(tx: Tracer, args: Sequence[Value], kwargs: Mapping[str, Value]) -> tuple[list[Value], Any]:
+    def plain(value: Value) -> Value:
+        return wrappers.map_values(tx, value, lambda v: plain_of(tx, v) if isinstance(v, SubclassValue) else v)
+
+    return [*map(plain, args)], {name: plain(value) for name, value in kwargs.items()}
 
 
 def _shown(value: Value) -> Value:
@@ -152,6 +120,31 @@ def _shown(value: Value) -> Value:
 
 
 # Wrappers
+
+
+def _call_on_wrappers(
+    tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str, Value], found: list[Any], parts: list[Value]
+) -> Value:
+    """Tracing gives plain operators, and replays effects. But it gives no gradients, and torch's own are too large."""
+    graph = tx.graph
+    if all(is_torchs_own(value.type) for value in found):
+        return wrappers.call(tx, real, args, kwargs)
+    given = [plain_of(tx, part) for part in parts if isinstance(part, (TensorValue, SubclassValue))]
+    if not (graph.modes.grad and any(graph.example(tensor).requires_grad for tensor in given)):
+        with overrides_off(tx):
+            return _dispatch_each(tx, real, *_plain_arguments(tx, args, kwargs), found[0])
+    # A trace that is thrown away guards what the method reads, and shows that it has no effects.
+    wrappers.require_plain_scope(tx)
+    for part in parts:
+        if isinstance(part, (TensorValue, SubclassValue)):
+            graph.argument(wrappers.whole_of(tx, part))
+    before = len(graph.inputs), len(tx.effects), graph.operator_count, graph.operators.copy()
+    with overrides_off(tx), subgraphs.under(tx, graph.modes._replace(grad=False)), graph.subgraph(_DISPATCH):
+        _dispatch_each(tx, real, *_plain_arguments(tx, args, kwargs), found[0])
+    if (len(graph.inputs), len(tx.effects)) != before[:2]:
+        raise refusal(found[0])
+    graph.operator_count, graph.operators = before[2:]
+    return wrappers.call(tx, real, args, kwargs)
 
 
 def _dispatch_each(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str, Value], wrapper: Value) -> Value:
@@ -163,9 +156,9 @@ def _dispatch_each(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping
             return constants.unwrap(tx, value)
         example = tx.graph.example(value)
         if example.requires_grad and tx.graph.modes.grad:
-            raise _refusal(wrapper)
-        sizes, strides = (constants.unwrap(tx, calls.call_method(tx, value, name)) for name in ("size", "stride"))
-        tensor = torch.empty_strided(sizes, strides, dtype=example.dtype, device="meta")
+            raise refusal(wrapper)
+        wrappers.fix_sizes(tx, value)
+        tensor = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device="meta")
         known[id(tensor)], devices[0] = _shown(value), example.device
         return tensor
 
@@ -173,7 +166,7 @@ def _dispatch_each(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping
         if isinstance(real, (list, tuple)):
             return (tx.new_list if isinstance(real, list) else tx.new_tuple)([*map(tracked, real)])
         if isinstance(real, torch.Tensor) and id(real) not in known:
-            raise _refusal(wrapper)
+            raise refusal(wrapper)
         is_meta = isinstance(real, torch.device) and real.type == "meta"
         return (
             known[id(real)] if isinstance(real, torch.Tensor) else constants.wrap(tx, devices[0] if is_meta else real)
@@ -181,17 +174,17 @@ def _dispatch_each(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping
 
     devices: dict[int, torch.device] = {}
     if tx.function_modes or any(is_on for is_on, _ in tx.graph.modes.autocast):
-        raise _refusal(wrapper)
+        raise refusal(wrapper)
     stand_ins = constants.copy(tx, tx.new_tuple([tx.new_list(list(args)), tx.new_dict(dict(kwargs))]), stand_in)
     try:
         result, operators = native.dispatched_calls(real, *stand_ins)
     except (RuntimeError, TypeError, ValueError, IndexError):
-        raise _refusal(wrapper) from None
+        raise refusal(wrapper) from None
     for op, op_args, op_kwargs, outputs in operators:
         values = _dispatch(tx, op, [*map(tracked, op_args)], {key: tracked(arg) for key, arg in op_kwargs.items()})
         reals, parts = leaves(outputs), constants.leaves_of(tx, values)
         if len(reals) != len(parts) or not all(isinstance(output, torch.Tensor) for output in reals):
-            raise _refusal(wrapper)
+            raise refusal(wrapper)
         known |= dict(zip(map(id, reals), parts, strict=True))
     return tracked(result)
 
@@ -199,18 +192,18 @@ def _dispatch_each(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping
 def _dispatch(tx: Tracer, op: Any, args: list[Value], kwargs: dict[str, Value]) -> Value:
     given = tx.new_tuple(args), tx.new_dict(dict(kwargs))
     parts = [part for group in given for part in constants.leaves_of(tx, group) if isinstance(part, SubclassValue)]
-    wrappers = most_derived_first([part for part in parts if _is_wrapper(tx, part.type)])
-    if not wrappers:
+    askable = most_derived_first([part for part in parts if _is_wrapper(tx, part.type)])
+    if not askable:
         return calls.call(tx, tx.pin(op), args, kwargs)
-    kinds = tx.new_tuple([tx.class_value(value.type) for value in wrappers])
-    for value in wrappers:
+    kinds = tx.new_tuple([tx.class_value(value.type) for value in askable])
+    for value in askable:
         result = calls.call_method(tx, value, "__torch_dispatch__", tx.pin(op), kinds, *given)
         outputs = [part for part in constants.leaves_of(tx, result) if isinstance(part, TensorValue)]
         if tx.graph.modes.grad and any(tx.graph.example(output).requires_grad for output in outputs):
             break  # eager runs it below autograd
         if result.type is not types.NotImplementedType:
             return result
-    raise _refusal(wrappers[0])
+    raise refusal(askable[0])
 
 
 @handles(native.correct_aliasing)
