@@ -217,7 +217,7 @@ class _Observer:
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_for_others(types):
-            return passed_on(op, args, kwargs)
+            return passed_on(op, types, args, kwargs)
         kwargs = kwargs or {}
         known = traits(op)
         if known.is_composite:  # under inference mode these arrive whole

@@ -62,13 +62,13 @@ class Example(tensors.Wrapper):
         return f"Example({self.dtype}, {self.device}, size={tuple(self.shape)}, stride={self.stride()})"
 
 
-def passed_on(op: OpOverload, args: Any, kwargs: Any) -> Any:
+def passed_on(op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
     """What a dispatch mode answers if `is_for_others`. A wrapper subclass then calls operators on its parts."""
-    return op(*args, **kwargs or {}) if wrappers.faking() else NotImplemented
+    return op(*args, **kwargs or {}) if wrappers.is_planning(types) else NotImplemented
 
 
 def is_for_others(types: Any) -> bool:
-    return wrappers.faking() or any(map(wrappers.is_wrapper_class, types))
+    return any(kind is not Example and wrappers.is_wrapper_class(kind) for kind in types) or wrappers.is_planning(types)
 
 
 def make_example(shapes: Owner, metadata: Metadata, offset: Extent = 0, base: torch.Tensor | None = None) -> Example:

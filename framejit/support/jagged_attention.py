@@ -30,7 +30,7 @@ def _results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, rows: Tensor, columns: Tensor, scale: Any) -> Any:
-    if (rows[0], rows[-1], columns[0], columns[-1]) != (0, len(query), 0, len(key)):
+    if [int(offsets[end]) for offsets in (rows, columns) for end in (0, -1)] != [0, len(query), 0, len(key)]:
         raise RuntimeError("the offsets of a jagged tensor do not cover its values")
     results = _results(query)
     q, k, v, output, log_sums = _batched(query, key, value, *results)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,21 +21,21 @@ _C: Any = torch._C
 _JAGGED = "torch.nested._internal.nested_tensor"
 _DTENSOR = "torch.distributed.tensor"
 _IN_FLIGHT = "torch.distributed._functional_collectives"
+_PLANNERS = ("propagate_op_sharding_non_cached", "local_shard_size_and_offset")
 
 JAGGED_MODULE, DTENSOR_MODULE = _JAGGED, "torch.distributed.tensor._api"
 JAGGED_PARTS = ("_values", "_offsets")
-has_math_attention = torch.backends.cuda.math_sdp_enabled  # which also holds for the CPU
+has_math_attention: Any = torch.backends.cuda.math_sdp_enabled  # which also holds for the CPU
 without_overrides = _C.DisableTorchFunctionSubclass
 
 
-@functools.lru_cache(maxsize=256)
-def is_wrapper_class(kind: type) -> bool:
-    has_parts = hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
-    return has_parts and getattr(kind, "__torch_dispatch__", None) is not _C._disabled_torch_dispatch_impl
+def is_wrapper_class(kind: Any) -> bool:
+    can_flatten = hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
+    return can_flatten and kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
 
 def has_parts(item: Any) -> bool:
-    return isinstance(item, torch.Tensor) and is_wrapper_class(type(item))
+    return issubclass(type(item), torch.Tensor) and is_wrapper_class(type(item))
 
 
 def is_torchs_own(kind: type) -> bool:
@@ -91,8 +92,8 @@ def take_apart(wrapper: Any) -> tuple[Structure, list[torch.Tensor]]:
         elif isinstance(part, torch.Tensor):
             parts[name] = torch.Tensor
             tensors.append(part)
-    geometry = ((), ()) if is_jagged(type(wrapper)) else (wrapper.shape, wrapper.stride())
-    return Structure(type(wrapper), *geometry, context, parts), tensors
+    sizes, strides = ((), ()) if is_jagged(type(wrapper)) else (wrapper.shape, wrapper.stride())
+    return Structure(type(wrapper), sizes, strides, context, parts), tensors
 
 
 def layout_of(wrapper: Any) -> Any:
@@ -109,7 +110,7 @@ def is_like(original: Any, rebuilt: Any) -> bool:
     if is_torchs_own(type(original)):  # the gradient of a jagged tensor with holes need not have the same holes
         return not is_jagged(type(original)) or original.lengths() is None
     named = {name for name in vars(original) if not name.startswith("_")}
-    return named <= vars(rebuilt).keys() and layout_of(original) == layout_of(rebuilt)
+    return named <= vars(rebuilt).keys() and bool(layout_of(original) == layout_of(rebuilt))
 
 
 def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -126,6 +127,17 @@ def below_overrides(graph: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+class _History(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, hidden: list[torch.Tensor]) -> torch.Tensor:
+        return hidden[0]
+
+
+def give_history(wrapper: torch.Tensor) -> None:
+    """A history that must never run. No operator is called, so the wrapper keeps its parts."""
+    _History.apply(torch.empty((), device="meta", requires_grad=True), [wrapper])  # type: ignore[no-untyped-call]
+
+
 def has_mask(wrapper: Any) -> bool:
     """Whether it is a DTensor that keeps a tensor in its placement, as after a lookup in a sharded table."""
     return type(wrapper).__module__ == _DTENSOR and any(hasattr(one, "mask_buffer") for one in wrapper.placements)
@@ -133,18 +145,23 @@ def has_mask(wrapper: Any) -> bool:
 
 def keep_masks_apart(wrapper: Any) -> None:
     """torch uses such a placement again for later calls, so an example's mask must not stay in it."""
-    placements = list(wrapper.placements)
+    placements: list[Any] = list(wrapper.placements)
     for at, shared in enumerate(placements):
         if (buffer := getattr(shared, "mask_buffer", None)) is not None and isinstance(buffer.data, Wrapper):
-            own = type(buffer)(buffer.data, 1)
+            own = dataclasses.replace(buffer, refcount=1)
             placements[at] = type(shared)(shared.reduce_op, own, shared.offset_shape, shared.offset_dim)
             buffer.release_mask()
     wrapper._spec = dataclasses.replace(wrapper._spec, placements=tuple(placements))
 
 
-def faking() -> bool:
-    """DTensor finds the shapes of results with fake tensors, whose operators are not part of the program."""
-    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+def is_planning(types: Sequence[type]) -> bool:
+    """Whether DTensor calls an operator only to work out shapes and offsets, on fake tensors or on real ones."""
+    if _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None:
+        return True
+    if types or _DTENSOR not in sys.modules:
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code.co_name.lstrip("_") in _PLANNERS for frame in frames)
 
 
 def values_of(tensor: Any) -> torch.Tensor:

@@ -16,6 +16,9 @@ JOBS = [
     "jit_outside_fsdp",
     "functional_collectives",
     "failure_on_one_rank_repeats_no_collective",
+    "dtensor_operators",
+    "tensor_and_sequence_parallelism",
+    "context_parallelism",
 ]
 
 

@@ -6,12 +6,18 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import framejit
 from framejit.aten import pipeline
@@ -130,6 +136,64 @@ def failure_on_one_rank_repeats_no_collective():
         assert_close(jitted(x * 2, good, good), step(x * 2, good, good))
     # Inside a `try`, the collective has a graph of its own.
     assert ["all_reduce" in graph.fallbacks for graph in framejit.report(jitted).graphs[:3]] == [False, True, False]
+
+
+def observed(function, inputs, parameters):
+    """The results and gradients, with the placements of those that are DTensors."""
+    results = function(*inputs)
+    loss = (results[-1] if isinstance(results, tuple) else results).square().sum()
+    leaves = [tensor for tensor in (*inputs, *parameters) if tensor.requires_grad]
+    tensors = tree_leaves([results, torch.autograd.grad(loss, leaves)])
+    placements = [getattr(tensor, "placements", None) for tensor in tensors]
+    return placements, [getattr(tensor, "to_local", tensor.clone)().detach() + 0 for tensor in tensors]
+
+
+def compare_sharded(function, *inputs, collective):
+    parameters = list(getattr(function, "parameters", list)())
+    jitted = framejit.jit(function, fullgraph=True)
+    (placements, values), expected = (observed(run, inputs, parameters) for run in (jitted, function))
+    assert placements == expected[0]
+    assert_close(values, expected[1], atol=1e-4, rtol=1e-4)
+    (graph,) = framejit.report(jitted).graphs
+    assert graph.kernels and collective in graph.fallbacks, graph.fallbacks
+
+
+def dtensor_operators():
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+
+    def step(local, weight):
+        rows = DTensor.from_local(local.sin(), mesh, [Shard(0)]).redistribute(placements=[Shard(1)])
+        hidden = (rows @ weight).tanh()
+        return hidden.full_tensor() * rows.placements[0].dim, hidden.cos()
+
+    torch.manual_seed(0)
+    weight = distribute_tensor(torch.randn(6, 4), mesh, [Shard(0)]).requires_grad_()
+    local = (torch.randn(2, 6) + dist.get_rank()).requires_grad_()
+    compare_sharded(step, local, weight, collective="all_gather_into_tensor")
+
+
+def tensor_and_sequence_parallelism():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(10, 8), nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+    plan = {
+        "0": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+        "1": SequenceParallel(),
+        "2": ColwiseParallel(),
+        "4": RowwiseParallel(),
+    }
+    parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
+    compare_sharded(model, torch.randint(10, (2, 4)), collective="reduce_scatter_tensor")
+
+
+def context_parallelism():
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    torch.manual_seed(dist.get_rank())
+    x = torch.randn(1, 2, 4, 4, requires_grad=True)
+    # On the CPU, torch has no rule to shard its other attention kernel.
+    with sdpa_kernel(SDPBackend.MATH), context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]):
+        compare_sharded(
+            lambda x: F.scaled_dot_product_attention(x, x.sin(), x.cos()), x, collective="all_gather_into_tensor"
+        )
 
 
 if __name__ == "__main__":

@@ -198,7 +198,7 @@ def test_a_wrapper_is_a_result():
     assert type(result) is Scaled and result.shape == (3, 2) and torch.equal(result + 0, torch.full((3, 2), 6.0))
 
 
-def test_a_wrapper_under_autograd_runs_in_eager():
+def test_a_wrapper_that_cannot_be_put_together_runs_in_eager_under_autograd():
     weight, x = Scaled(torch.ones(3, 3), 2.0), torch.ones(2, 3, requires_grad=True)
     framejit.jit(lambda x: F.linear(x * 2, weight).sum(), backend="aten")(x).backward()
     assert torch.equal(x.grad, torch.full((2, 3), 12.0))

@@ -68,7 +68,7 @@ class Recorder(Builder):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_for_others(types):
-            return passed_on(op, args, kwargs)
+            return passed_on(op, types, args, kwargs)
         if traits(op).is_composite:
             with active(self):
                 return decompose(op, *args, **kwargs or {})

@@ -27,6 +27,7 @@ from framejit.variables import (
 _CONTAINERS = (DictValue, ListValue, SetValue)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _UP_TO_AUTOGRAD = ("requires_grad", "is_contiguous", "stride", "is_sparse", "layout")
+_OF_SUBCLASSES = ("__torch_function__", "__torch_dispatch__")  # taken to act in the backward as they would now
 _PLAIN = (int, float, complex, str, types.NoneType, enum.Enum, torch.dtype, torch.device)
 
 
@@ -37,6 +38,8 @@ def checked(tx: Tracer, owner: Value, name: str, value: Value) -> Value:
         return value
     if _asks_about_gradient(tx, owner, name):
         raise breaks.SUBGRAPH(f"{scope.purpose} reads a gradient's `{name}`, which is unknown until it runs")
+    if any(frame.listing.code.co_name in _OF_SUBCLASSES for frame in tx.frames):
+        return value
     if isinstance(owner, TensorValue) and name != "grad" and attributes.lookup(tx, owner.type, name) is not ABSENT:
         return value
     is_fixed = isinstance(owner, TupleValue) or _is_private(owner, scope.private_from) or _is_library(owner)

@@ -11,11 +11,12 @@ import torch
 from framejit.polyfills.autograd import FunctionContext
 from framejit.support import higher_order
 from framejit.support.type_facts import find_in_mro
+from framejit.torch_internals.wrappers import is_torchs_own, is_wrapper_class
 from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import subgraphs, transformed_functions
+from framejit.tracer.torch_rules import subgraphs, transformed_functions, wrappers
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.variables import NONE, Object, SubclassValue, TensorValue, TupleValue, Value
 
@@ -52,7 +53,7 @@ def _apply(tx: Tracer, kind: Value, /, *args: Value) -> Value:
         return transformed_functions.apply(tx, kind, args)
     if graph.derivatives.is_in_rule or (graph.scope.private_from is not None and tx.history.runs_subgraphs):
         raise breaks.DERIVATIVE("it goes through an `autograd.Function` that applies another")
-    if graph.modes.grad and (tx.sees_modes or any(isinstance(arg, SubclassValue) for arg in args)):
+    if graph.modes.grad and (tx.sees_modes or not all(_is_frozen_or_plain(tx, arg) for arg in args)):
         raise breaks.SUBGRAPH(f"{_PURPOSE} meets a tensor subclass or a function mode")
     needs = [isinstance(arg, TensorValue) and graph.example(arg).requires_grad for arg in args]
     if graph.modes.grad and any(needs):
@@ -61,6 +62,14 @@ def _apply(tx: Tracer, kind: Value, /, *args: Value) -> Value:
         result, _ = _forward(tx, kind, args, needs, calls.call)
         outputs = [_passed_on(tx, out) if out in args else out for out in subgraphs.as_list(tx, result)]
     return tx.new_tuple(outputs) if isinstance(result, TupleValue) else outputs[0]
+
+
+def _is_frozen_or_plain(tx: Tracer, argument: Value) -> bool:
+    """A quantised weight may be among the arguments. The backward is traced for gradients that are plain."""
+    if not isinstance(argument, SubclassValue):
+        return True
+    is_weight = argument.source is not None and is_wrapper_class(argument.type) and not is_torchs_own(argument.type)
+    return is_weight and not (tx.switched_off or tx.graph.example(wrappers.outline_of(tx, argument)).requires_grad)
 
 
 def _passed_on(tx: Tracer, argument: Value) -> Value:
@@ -86,7 +95,8 @@ def _apply_with_backward(tx: Tracer, kind: Value, args: Sequence[Value], needs: 
         excluded = subgraphs.as_list(tx, attributes.get_attribute(tx, context, "non_differentiable"))
         examples = {out: graph.example(out) for out in outputs}
         differentiable = [out not in excluded and examples[out].dtype.is_floating_point for out in outputs]
-        saved = subgraphs.tensors_of(tx, attributes.get_attribute(tx, context, "saved_tensors"))
+        saved = subgraphs.as_list(tx, attributes.get_attribute(tx, context, "saved_tensors"))
+        saved = [wrappers.whole_of(tx, tensor) for tensor in saved if tensor is not NONE]
         saved_nodes = list(dict.fromkeys(map(graph.argument, saved)))
         function, is_once = _backward_of(tx, kind)
         backward, gradients = _trace_backward(tx, function, context, [examples[out] for out in outputs], args)

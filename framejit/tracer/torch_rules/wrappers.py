@@ -165,9 +165,10 @@ def _input(tx: Tracer, value: SubclassValue) -> TensorValue:
     structure, inside = _take_apart(tx, value)
     with autograd_state.inference_mode(real.is_inference()):
         example = _rebuilt(tx, value, structure, [*map(graph.example, inside)], real)
-        example.requires_grad_(real.requires_grad)
-        if not real.is_leaf:
-            example = graph.shapes.run(autograd_state.with_history, (example,), {}).value
+        if real.is_leaf:
+            example.requires_grad_(real.requires_grad)
+        else:
+            native.give_history(example)
     for tensor in inside:
         graph.argument(tensor)
     return graph.adopt(TensorValue(torch.Tensor, value.source, real), example)
