@@ -3,7 +3,7 @@
 from framejit.shapes.calls import call_on_examples
 from framejit.shapes.context import ShapeContext
 from framejit.shapes.contract import SMALL_INT, CannotInfer, Inferred, NeedsData, SymbolSource
-from framejit.shapes.examples import Example, storage_key
+from framejit.shapes.examples import Example, storage_key, usual_elements
 
 __all__ = [
     "SMALL_INT",
@@ -15,4 +15,5 @@ __all__ = [
     "SymbolSource",
     "call_on_examples",
     "storage_key",
+    "usual_elements",
 ]

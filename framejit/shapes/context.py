@@ -92,6 +92,11 @@ class ShapeContext(Scope):
         if not self._has_symbols():
             raise CannotInfer("symbolic numbers do not work with this release of torch")
 
+    def recall(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred | None:
+        """The same as `run`, if a call like this one has been run and can be repeated without torch."""
+        key = self._repeats.key(function, args, kwargs)
+        return None if key is None else self._repeats.recall(key, self)
+
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
         """What a call does, under the thread's grad, inference and autocast state."""
         key = self._repeats.key(function, args, kwargs)
@@ -120,8 +125,9 @@ class ShapeContext(Scope):
         """The symbolic sizes and numbers among the arguments that no guard has fixed yet."""
         if not self.has_solver:
             return []
-        sizes = [size for tensor in tensors_in(arguments) if type(tensor) is Example for size in tensor.shape]
-        numbers = [self.solver.intern(item.node) for item in (*sizes, *arguments) if isinstance(item, Symbolic)]
+        shapes = [tensor._metadata.sizes for tensor in tensors_in(arguments) if type(tensor) is Example]
+        numbers: list[Any] = [size for shape in shapes for size in shape if type(size) is not int]
+        numbers += [self.solver.intern(item.node) for item in arguments if isinstance(item, Symbolic)]
         return [number for number in numbers if number.hint is not None and not number.is_fixed]
 
     def limit(self, value: torch.SymInt, bound: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -95,6 +96,18 @@ def reshape_example(example: Example, metadata: Metadata, offset: Extent) -> Non
 def storage_key(example: torch.Tensor) -> Hashable:
     """Equal for examples that share memory."""
     return example.untyped_storage()
+
+
+def usual_elements(tensor: torch.Tensor) -> int:
+    """How many it has in this call, with 1 for each size that depends on data."""
+    if type(tensor) is Example:
+        return _product_of_hints(tensor._metadata.sizes)
+    sizes: Any = tensor.shape
+    return _product_of_hints([size if type(size) is int else size.node for size in sizes])
+
+
+def _product_of_hints(sizes: Sequence[Any]) -> int:
+    return math.prod([size if type(size) is int else getattr(size, "hint", None) or 1 for size in sizes])
 
 
 def require_strided(tensor: torch.Tensor) -> None:

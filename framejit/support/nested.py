@@ -21,8 +21,14 @@ def map_leaves(change: Callable[[Any], Any], item: Any) -> Any:
 
 
 def leaves(item: Any) -> list[Any]:
+    if not isinstance(item, _CONTAINERS) or hasattr(item, "_asdict"):
+        return [item]
     found: list[Any] = []
-    map_leaves(found.append, item)
+    for part in item.values() if isinstance(item, dict) else item:
+        if isinstance(part, _CONTAINERS):
+            found += leaves(part)
+        else:
+            found.append(part)
     return found
 
 

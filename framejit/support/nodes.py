@@ -15,9 +15,9 @@ def add_call(
 ) -> fx.Node:
     """Given arguments or no name, `create_node` spends most of its time on a walk through pytrees and on regexes."""
     node = graph.create_node(op, target, name=name)
-    node.args = args
+    object.__setattr__(node, "args", args)  # a node's own `__setattr__` files it anew under its target
     if kwargs:
-        node.kwargs = kwargs
+        object.__setattr__(node, "kwargs", kwargs)
     return node
 
 

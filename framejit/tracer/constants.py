@@ -23,6 +23,7 @@ from framejit.support.type_facts import (
 from framejit.tracer import breaks
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
+from framejit.tracer.journal import step
 from framejit.tracer.regions.ledger import Unfit
 from framejit.tracer.state import Tracer
 from framejit.variables import (
@@ -177,6 +178,7 @@ def wrap(tx: Tracer, real: Any) -> Value:
     raise breaks.OPAQUE_OBJECT(f"an object of type `{kind.__name__}`")
 
 
+@step
 def as_query_arguments(tx: Tracer, *values: Value) -> list[Object | Constant] | None:
     """The values as `tx.query` takes them, if all are constants or outside objects that the trace has not changed."""
     known: list[Object | Constant] = []

@@ -19,6 +19,7 @@ from bytecode.instr import CellVar, Compare, FreeVar, Instr, Label, TryBegin, Tr
 
 from framejit.polyfills.statements import exit_with_exception, special_method
 from framejit.tracer import plain_iterators
+from framejit.tracer.origins import origin_of
 from framejit.tracer.stored_listings import StoredListing
 
 VERSION = sys.version_info[:2]
@@ -46,6 +47,7 @@ class Listing:
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
+        self.owner = origin_of(code.co_filename)
         self.local_names = tuple(dict.fromkeys(code.co_varnames + code.co_cellvars))
         self.parameter_count = code.co_argcount + code.co_kwonlyargcount
         self.parameter_count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)

@@ -7,7 +7,6 @@ been done yet. Writes to inputs can be undone by some backends. A collective or 
 from __future__ import annotations
 
 import builtins
-import math
 import types
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.fx import Node
 
-from framejit.shapes import Inferred
+from framejit.shapes import Inferred, usual_elements
 from framejit.support import higher_order
 from framejit.support.nested import tensors_in
 from framejit.support.records import Location
@@ -118,7 +117,7 @@ class Exits:
 
     def note_operator(self, node: Node, is_heavy: bool, operator_count: int) -> None:
         tx = self._tx
-        own = [frame for frame in tx.frames if origin_of(frame.listing.code.co_filename) is CodeOwner.USER]
+        own = [frame for frame in tx.frames if frame.listing.owner is CodeOwner.USER]
         work = _work_of(node) * (_HEAVY_FACTOR if is_heavy else 1)
         self.work += work
         if own:
@@ -153,12 +152,8 @@ def _work_of(node: Node) -> int:
     """A rough guess, which only has to rank lines."""
     if node.target in (higher_order.while_loop, higher_order.loop):
         return 1 << 62
-    elements = 1
-    for tensor in tensors_in([part.meta.get("example_value") for part in (node, *node.all_input_nodes)]):
-        elements += math.prod(
-            size if isinstance(size, int) else getattr(size.node, "hint", None) or 1 for size in tensor.shape
-        )
-    return elements
+    tensors = tensors_in([part.meta.get("example_value") for part in (node, *node.all_input_nodes)])
+    return 1 + sum(map(usual_elements, tensors))
 
 
 def blocks_around(frames: Sequence[Frame]) -> list[Block]:

@@ -79,7 +79,7 @@ class Frame:
     snapshot: DictValue | None = None  # what `locals()` last gave
     called_at = -1  # the step of the call, if it was traced in this segment
     generator: GeneratorValue | None = None
-    skips_module_frames = False  # it is a `forward`, which was called without tracing `nn.Module.__call__`
+    module: Object | None = None  # if it is a `forward`, which was called without tracing `nn.Module.__call__`
 
     def __init__(self, function: Value, listing: Listing, variables: dict[str, Value]) -> None:
         self.function = function

@@ -8,7 +8,7 @@ from typing import Any
 
 from framejit.guards.sources import Slot
 from framejit.support import handled_exception, interrupts
-from framejit.tracer import breaks
+from framejit.tracer import breaks, layers
 from framejit.tracer.breaks import Raised
 from framejit.tracer.decoder import Instruction
 from framejit.tracer.frame import Frame, Loop
@@ -115,8 +115,13 @@ def _run(tx: Tracer, base: int, *, resumable: bool, has_arrived: Callable[[], bo
         elif isinstance(outcome, Frame):
             if len(frames) >= min(MAX_CALL_DEPTH, tx.headroom):
                 raise breaks.WholeSegment(breaks.LIMIT, f"calls nest more than {len(frames)} deep")
-            frames.append(outcome)
+            if outcome.module is not None and (result := layers.enter(tx, outcome, outcome.module)) is not None:
+                frame.stack.append(result)
+            else:
+                frames.append(outcome)
         else:
+            if tx.journal is not None and tx.journal.frame is frame:
+                layers.leave(tx, tx.journal, outcome.value)
             frames.pop()
             if len(frames) == base:
                 return outcome.value

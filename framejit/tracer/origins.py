@@ -61,6 +61,7 @@ def is_optimizers(filename: str) -> bool:
     return filename.startswith(str(_TORCH / "optim") + os.sep)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
     """Whether a report should point at this file, and not at its caller."""
     return origin_of(filename) in (CodeOwner.USER, CodeOwner.PACKAGE)

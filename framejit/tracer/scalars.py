@@ -15,6 +15,7 @@ from framejit.guards.kinds import TypeIs
 from framejit.guards.sources import Computed, Source
 from framejit.support.type_facts import SCALARS
 from framejit.tracer import breaks, constants
+from framejit.tracer.journal import step, step_unless_own
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SIZE_ARITHMETIC
 from framejit.tracer.torch_rules.integers import are_modest_ints
@@ -56,6 +57,11 @@ def is_scalar(value: Value) -> bool:
 
 def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value:
     """`function(*operands)`, for a pure function and operands that are all `is_scalar`."""
+    return _compute(tx, function, operands) if Scalar in map(type, operands) else constants.fold(tx, function, operands)
+
+
+@step
+def _compute(tx: Tracer, function: Callable[..., Any], operands: Sequence[Value]) -> Value:
     if function not in _TEXT_BUILDERS:
         for operand in operands:
             # Text that is examined, and not just pieced together, is configuration: its value is the clearest guard.
@@ -128,6 +134,7 @@ def _compute_in_graph(tx: Tracer, function: Callable[..., Any], operands: Sequen
     return tx.graph.add_number(function, operands, kind, fallible=function not in _NEVER_RAISES)
 
 
+@step_unless_own
 def truth(tx: Tracer, value: Value) -> bool:
     if not (isinstance(value, Scalar) and not value.settled):
         return bool(hint_of(value))

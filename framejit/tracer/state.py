@@ -29,6 +29,7 @@ from framejit.torch_internals import overrides
 from framejit.torch_internals.tensor_layout import is_plain_tensor
 from framejit.tracer import breaks
 from framejit.tracer.frame import Frame, GeneratorValue
+from framejit.tracer.journal import Journal, Layers, reading_step, step
 from framejit.tracer.origins import CodeOwner, is_optimizers, origin_of
 from framejit.tracer.policy import History, Policy
 from framejit.tracer.torch_rules.graph import GraphBuilder
@@ -80,6 +81,7 @@ def _is_watched(real: Any) -> bool:
 
 class Tracer:
     copies: dict[int, Any] | None = None  # in the background: containers as the call found them, by the original's id
+    journal: Journal | None = None  # of the layer that is being interpreted
 
     def __init__(self, policy: Policy, history: History, headroom: int) -> None:
         self.policy = policy
@@ -125,6 +127,7 @@ class Tracer:
         self.function_modes: list[tuple[Value, Object]] = []
         self.function_blocks: list[tuple[Object, int, torch.device | None]] = []  # with the state to go back to
 
+        self.layers = Layers()
         self.class_attributes: dict[tuple[type, str], Value] = {}
         self.written_class_names: set[str] = set()
         self.object_keys: dict[Value, ObjectKey] = {}
@@ -152,6 +155,13 @@ class Tracer:
     @property
     def sees_modes(self) -> bool:
         return bool(self.function_modes) and self.switched_off != overrides.EVERYTHING
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether no mode, transform, subgraph or region has a say in what code does."""
+        if self.function_modes or self.function_blocks or self.switched_off or self.graph.derivatives.levels.kinds:
+            return False
+        return len(self.graph.scopes) == 1 and not self.graph.regions.is_in_use
 
     def new(self, value: ObjectT) -> ObjectT:
         """Register an object that the traced program creates."""
@@ -184,6 +194,8 @@ class Tracer:
 
     def write_to(self, target: Object) -> None:
         self.writes += 1
+        if self.journal is not None:
+            self.journal.note_write(target)
         if id(target.real) in self.used_by_effects:
             raise breaks.Cut(self.step, runs_instruction=False)
         if target.source is not None:
@@ -203,6 +215,8 @@ class Tracer:
             raise breaks.Cut(self.step + 1, runs_instruction=False)
 
     def note_read(self, target: Object, key: Any = CONTENTS) -> Access | None:
+        if self.journal is not None:
+            self.journal.note_use(target)
         if target.source is None:
             return None
         if key is CONTENTS and id(target.real) in self.used_by_effects:
@@ -255,18 +269,24 @@ class Tracer:
 
     def guard(self, guard: Any) -> None:
         """Add a guard on one source. Is and Equals imply the type, so they take the place of its guard."""
+        if self.journal is not None:
+            self.journal.note_guard(guard.source)
         if isinstance(guard, (Is, Equals)):
             self.guards[guard.source, TypeIs] = guard
         else:
             self.guards.setdefault((guard.source, type(guard)), guard)
 
     def guard_same(self, source: Source, other: Source, expected: bool) -> None:
+        if self.journal is not None:
+            self.journal.note_guard(source, other)
         self.guards.setdefault((source, other), SameObject(source, other, expected))
 
     def guard_presence(self, source: Source, real: Any) -> Value:
         """A lazy value for something that may be MISSING, guarded only on whether it is."""
         if real is MISSING:
             return self.read(source, real)
+        if self.journal is not None:
+            self.journal.note_guard(source)
         if source not in self._by_source:
             self.guard(IsPresent(source))
         return Unread(source, real)
@@ -287,12 +307,15 @@ class Tracer:
         return self._interned.setdefault(source, source)
 
     def realize(self, value: Value) -> Value:
-        if type(value) is not Unread:
-            return value
+        return self._read_now(value) if type(value) is Unread else value
+
+    @reading_step
+    def _read_now(self, value: Unread) -> Value:
         if value.read_as is None:
             value.read_as = self.read(value.source, value.real)
         return value.read_as
 
+    @step
     def settle(self, scalar: Scalar) -> Any:
         """This call's value of a scalar, which a guard now fixes."""
         if not scalar.settled:
@@ -318,6 +341,8 @@ class Tracer:
         return self.read(Computed(function, *sources, template=template), function(*reals))
 
     def read(self, source: Source, real: Any) -> Value:
+        if self.journal is not None:
+            self.journal.note_guard(source)
         value = self._by_source.get(source)
         if value is None:
             value = self._by_source[source] = self._track(source, real)

@@ -44,6 +44,7 @@ def _locals(tx: Tracer, /) -> Value:
 
 
 def _variables(tx: Tracer, frame: Frame) -> Value:
+    tx.journal = None  # its steps are taken without the frames' variables
     if frame.namespace is not None:
         return frame.namespace
     code, values = frame.listing.code, {}

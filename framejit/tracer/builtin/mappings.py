@@ -14,6 +14,7 @@ from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
+from framejit.tracer.journal import step_unless_own
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, TRUE, ClassValue, Constant, DictValue, IteratorValue, Object, Scalar, Value
@@ -62,6 +63,7 @@ def _update(tx: Tracer, self: DictValue, other: Value = ABSENT, /, **kwargs: Val
     return NONE
 
 
+@step_unless_own
 def _look_up(tx: Tracer, mapping: DictValue, key: Value, *, read: bool) -> Value:
     """A name that keeps changing, as that of a model's active adapter does, stays open: the guards look it up."""
     key = tx.realize(key)

@@ -21,6 +21,7 @@ from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import mappings, storage
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, methods
+from framejit.tracer.journal import step_unless_own
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, Value
@@ -88,6 +89,7 @@ def _call_static(tx: Tracer, wrapper: Value, /, *args: Value, **kwargs: Value) -
     return calls.begin_call(tx, attributes.field(tx, wrapper, "__func__"), args, kwargs)
 
 
+@step_unless_own
 def _partial_parts(tx: Tracer, partial: Value) -> tuple[Value, list[Value], dict[Any, Value]]:
     args = iteration.unpack(tx, attributes.field(tx, partial, "args"))
     keywords = dict(mappings.pairs(tx, attributes.field(tx, partial, "keywords")))

@@ -17,6 +17,7 @@ from framejit.support.type_facts import is_python_class, native_base
 from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, methods
+from framejit.tracer.journal import step_unless_own
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.variables import (
@@ -128,6 +129,11 @@ def _length(tx: Tracer, self: Object, /) -> Value:
 
 @handles(*methods("__getitem__", list, tuple, deque, torch.Size))
 def _get_item(tx: Tracer, self: Sequence, key: Value, /) -> Value:
+    return _item(tx, self, key)
+
+
+@step_unless_own
+def _item(tx: Tracer, self: Sequence, key: Value) -> Value:
     if key.type is int and (item := storage.peek(tx, self, key)) is not None:
         return item
     subscript = _subscript(tx, key)

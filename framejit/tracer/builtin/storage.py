@@ -26,6 +26,7 @@ from framejit.tracer.builtin.keys import (
     tell_apart,
 )
 from framejit.tracer.handlers import handler_for
+from framejit.tracer.journal import reading_step, step_unless_own
 from framejit.tracer.state import Tracer
 from framejit.variables import (
     ABSENT,
@@ -47,6 +48,7 @@ from framejit.variables import (
 
 PLAIN_CONTAINERS = frozenset({tuple, torch.Size, list, dict, OrderedDict, defaultdict})
 MUTABLE_CONTAINERS = (list, deque, set, dict)
+_BASES = (list, tuple, OrderedDict, dict, deque, set, frozenset)
 MAX_LENGTH = 100_000  # of an outside container that is read whole
 
 _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
@@ -59,9 +61,8 @@ def real_instance_dict(real: object) -> Any:
 
 
 def base_of(container: Object) -> Any:
-    return next(
-        base for base in (list, tuple, OrderedDict, dict, deque, set, frozenset) if issubclass(container.type, base)
-    )
+    kind = container.type
+    return kind if type(kind) is type and kind in _BASES else next(base for base in _BASES if issubclass(kind, base))
 
 
 def _fixed(tx: Tracer, value: Value) -> Any:
@@ -152,6 +153,7 @@ def _unread_items(tx: Tracer, source: Source, reals: tuple[Any, ...]) -> list[Va
     return [Unread(Item(source, position), real) for position, real in enumerate(reals)]
 
 
+@reading_step
 def length(tx: Tracer, container: Object) -> Value:
     """The number of items. That of an outside container stays open."""
     tx.note_read(container)
@@ -169,6 +171,7 @@ def length(tx: Tracer, container: Object) -> Value:
     return counted
 
 
+@reading_step
 def is_empty(tx: Tracer, container: Object) -> bool:
     if container.source is not None and container not in tx.changed and not _real_length(container):
         tx.note_read(container)
@@ -180,6 +183,7 @@ def is_empty(tx: Tracer, container: Object) -> bool:
 # Sequences
 
 
+@reading_step
 def items(tx: Tracer, sequence: TupleValue | ListValue) -> list[Value]:
     """All the items, some perhaps unread. Any change to the list needs a call of `log`."""
     tx.note_read(sequence)
@@ -200,6 +204,7 @@ def limit(tx: Tracer, sequence: ListValue) -> int | None:
     return _fixed(tx, _field(tx, sequence, deque, "maxlen")) if base_of(sequence) is deque else None
 
 
+@step_unless_own
 def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value | None:
     """One item of an outside list or tuple, with no guard on its length or the position. None if that can't be."""
     if sequence.source is None or sequence in tx.changed or base_of(sequence) is deque:
@@ -249,6 +254,7 @@ def pop_unread(tx: Tracer, sequence: ListValue, *, from_start: bool) -> Value | 
     return item
 
 
+@step_unless_own
 def append(tx: Tracer, sequence: ListValue, item: Value) -> None:
     log(tx, sequence, "append", item)
     (sequence.appended if sequence.items is None else sequence.items).append(item)
@@ -364,6 +370,7 @@ def _tell_apart(tx: Tracer, mapping: DictValue, key: Hashable) -> None:
     tell_apart(tx, key, [*mapping.entries, *mapping.changes])
 
 
+@reading_step
 def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = False, label: str | None = None) -> Value:
     """The value for a key, or ABSENT. Unless `read`, it may be left unread."""
     if mapping.has_open_keys or type(key) is OpenKey:
@@ -388,6 +395,7 @@ def get_entry(tx: Tracer, mapping: DictValue, key: Hashable, *, read: bool = Fal
     return tx.realize(value) if read else value
 
 
+@reading_step
 def entries(tx: Tracer, mapping: DictValue) -> dict[Hashable, Value]:
     """All the entries in order, some values perhaps unread. Change them only through `set_entry`."""
     tx.note_read(mapping)
@@ -410,6 +418,7 @@ def entries(tx: Tracer, mapping: DictValue) -> dict[Hashable, Value]:
     return mapping.entries
 
 
+@step_unless_own
 def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> None:
     """Store a value. ABSENT deletes."""
     tx.write_to(mapping)
@@ -461,6 +470,7 @@ def members(tx: Tracer, container: SetValue) -> set[Hashable]:
     return container.keys
 
 
+@reading_step
 def has_member(tx: Tracer, container: SetValue, key: Hashable) -> bool:
     if container.keys is not None or not is_constant_key(key):
         return key in members(tx, container)

@@ -52,7 +52,7 @@ def _warn(tx: Tracer, /, message: Value, category: Value = NONE, stacklevel: Val
     tx.used_by_effects.update(map(id, watched))
     frames = [frame for frame in tx.frames if not is_ours(frame.location.filename)]
     level = max(1, operators.as_int(tx, stacklevel))
-    if not tx.history.needs_module_frames and any(frame.skips_module_frames for frame in frames[::-1][: level - 1]):
+    if not tx.history.needs_module_frames and any(frame.module for frame in frames[::-1][: level - 1]):
         tx.history.needs_module_frames = True
         raise breaks.Retrace
     if level > len(frames):

@@ -64,6 +64,8 @@ def _generic_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
         if len(tx.graph.scopes) > 1:  # a subgraph cannot have this write, but may have what eager does in its place
             tx.policy.eager_frames.add(tx.frame.listing)
             raise breaks.Retrace
+    if own.source is not None and isinstance(value, TensorValue):
+        tx.graph.note_stored(own.source, own.entries.get(name), value)
     storage.set_entry(tx, own, name, value)
 
 

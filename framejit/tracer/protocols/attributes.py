@@ -29,6 +29,7 @@ from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import numpy_arrays, storage
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import TORCH_RULES
+from framejit.tracer.journal import reading_step, step_unless_own
 from framejit.tracer.protocols import calls, exceptions, late_reads
 from framejit.tracer.state import Tracer
 from framejit.variables import (
@@ -161,6 +162,7 @@ def true_type(value: Value) -> type:
     return value.type if function is None else _BOUND_TYPES.get(function.type, value.type)
 
 
+@step_unless_own
 def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     name, defined_in = descriptor.__name__, descriptor.__objclass__
     if name == "__class__" and defined_in is object:
@@ -210,6 +212,7 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
     raise unknown_object(owner, f"`{defined_in.__name__}.{name}`")
 
 
+@step_unless_own
 def note_field_read(tx: Tracer, owner: Value, descriptor: Any) -> None:
     """Of a slot or cell that has a value."""
     assert isinstance(owner, Object)
@@ -276,6 +279,7 @@ def unknown_object(value: Value, what: str) -> breaks.GraphBreak:
     return breaks.OPAQUE_OBJECT(what)
 
 
+@reading_step
 def instance_dict(tx: Tracer, owner: Value) -> DictValue | None:
     if not isinstance(owner, Object):
         return None

@@ -38,6 +38,8 @@ Keywords = Mapping[str, Value]
 
 _ANONYMOUS = re.compile(r"target|(kw)?args\[[^]]*\]")
 _ARITY_ERROR = re.compile(r"(expected|takes|have|missing) [\w ]*arguments?\b|keyword argument")
+# The modules whose handlers only use the protocols. A call of any other handler is one step of a layer's journal.
+_TAKE_THEIR_OWN_STEPS = re.compile(r"\.protocols\.|\.(functions|mappings|sequences|sets|text|objects|counted|modules)$")
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
@@ -119,6 +121,8 @@ def _rule_from_marks(function: Object) -> Callable[..., Any] | None:
 
 
 def _apply(tx: Tracer, handler: Callable[..., Any], args: Sequence[Value], kwargs: Keywords) -> Value | Frame | None:
+    if tx.journal is not None and not tx.journal.is_in_step and not _TAKE_THEIR_OWN_STEPS.search(handler.__module__):
+        return tx.journal.take(_apply, (handler, args, kwargs))  # type: ignore[no-any-return]
     try:
         result: Value | Frame | None = handler(tx, *args, **kwargs)
     except TypeError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 import types
@@ -15,6 +16,7 @@ from framejit.support.type_facts import C_CALLABLES
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.builtin import numpy_arrays, numpy_scalars, storage
 from framejit.tracer.handlers import TORCH_RULES
+from framejit.tracer.journal import step
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
@@ -163,7 +165,7 @@ def compare(tx: Tracer, name: str, left: Value, right: Value) -> Value:
 def equal(tx: Tracer, left: Value, right: Value) -> bool:
     """PyObject_RichCompareBool: identity counts as equality."""
     left, right = tx.realize(left), tx.realize(right)
-    if left is right or ((isinstance(left, Object) or _is_nan(left)) and identical(tx, left, right)):
+    if ((isinstance(left, Object) or _is_nan(left)) and identical(tx, left, right)) or left is right:
         return True
     return truth(tx, compare(tx, "eq", left, right))
 
@@ -173,6 +175,7 @@ def _is_nan(value: Value) -> bool:
     return isinstance(real, (float, complex)) and real != real
 
 
+@functools.partial(step, subjects=2)
 def identical(tx: Tracer, left: Value, right: Value) -> bool:
     if left is right:
         return True

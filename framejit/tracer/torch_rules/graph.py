@@ -24,6 +24,7 @@ from framejit.torch_internals.tensors import TensorBase
 from framejit.torch_internals.wrappers import has_parts
 from framejit.tracer import breaks
 from framejit.tracer.exits import Exits, Trace
+from framejit.tracer.journal import Journal
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import History
 from framejit.tracer.regions.ledger import Ledger, Unfit
@@ -98,10 +99,10 @@ def _is_argument(source: Source) -> bool:
 
 def _is_passed_in(source: Source) -> bool:
     """Whether it is an argument, or inside an object that is, but for a module's parameters and buffers."""
-    while isinstance(source, (Item, InstanceDict)):
+    while isinstance(source, (Item, InstanceDict)) or getattr(source, "function", None) is list.__getitem__:
         if isinstance(source, Item) and source.index in MEMBER_TABLES:
             return False
-        source = source.base
+        source = source.arguments[0] if isinstance(source, Computed) else getattr(source, "base")  # noqa: B009
     return isinstance(source, Slot)
 
 
@@ -109,6 +110,7 @@ class _Trace(Trace, Protocol):
     """What a graph needs of the tracer that owns it."""
 
     history: History
+    journal: Journal | None
     work: int
     created: int
 
@@ -162,6 +164,8 @@ class GraphBuilder:
 
     def example(self, tensor: TensorValue) -> torch.Tensor:
         """The tensor without its data. For an input, asking is what guards its metadata."""
+        if self._tx.journal is not None:
+            self._tx.journal.abandon()
         if tensor.example is None:
             source, real = tensor.source, tensor.real
             assert source is not None
@@ -196,6 +200,15 @@ class GraphBuilder:
             history.carries_state = True
             raise breaks.Retrace
         return history.carries_state
+
+    def note_stored(self, place: Source, replaced: Value | None, tensor: TensorValue) -> None:
+        """`cache.keys = cat([cache.keys, new])` shows at the first call already that sizes are going to change."""
+        policy, history, node = self._tx.policy, self._tx.history, tensor.node
+        if history.carries_state or policy.dynamic is False or not policy.symbolic_sizes or not _is_passed_in(place):
+            return
+        if node and node.target is torch.cat and getattr(replaced, "node", None) in node.all_input_nodes:
+            history.carries_state = True
+            raise breaks.Retrace
 
     def tensor(self, example: torch.Tensor, node: Node | None) -> TensorValue:
         value = self._by_example[id(example)] = self._tx.new(TensorValue(torch.Tensor))
@@ -332,6 +345,8 @@ class GraphBuilder:
 
     def argument(self, value: Value) -> Any:
         """A tensor or number as the current scope's nodes take it."""
+        if type(value) is TensorValue and value.node and value.node.graph is self.scope.graph and not value.new_data:
+            return value.node
         if isinstance(value, TensorValue) and value.new_data is not None:
             raise breaks.Cut(self._tx.step, runs_instruction=False)
         example = self.example(value) if isinstance(value, TensorValue) else self.number_example(value)
@@ -363,6 +378,8 @@ class GraphBuilder:
         return scope.captured[outer]
 
     def add_node(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> Node:
+        if self._tx.journal is not None:
+            self._tx.journal.abandon()
         if getattr(target, "__objclass__", None) is TensorBase:
             op, target, name = "call_method", target.__name__, target.__name__
         else:
@@ -389,13 +406,16 @@ class GraphBuilder:
         frames = self._tx.frames
         if not frames:  # the function has returned, and this is a number among its results
             return next(reversed(self._stack_traces))
-        return next((f for f in reversed(frames) if is_users(f.listing.code.co_filename)), frames[-1]).location
+        for frame in reversed(frames):
+            if is_users(frame.listing.code.co_filename):
+                return frame.location
+        return frames[-1].location
 
     def note_effects(self, inferred: Inferred, target: Any = None) -> None:
         """A failed graph is run again in CPython, so it must not yet have done what cannot be undone."""
         if inferred.fallible and self.scope.private_from is not None and self._is_in_try():
             raise breaks.SUBGRAPH(f"{self.scope.purpose} has a backward that handles an operator's error")
-        writes_input = any(storage_key(example) in self._inputs_by_storage for example in inferred.written)
+        writes_input = bool(inferred.written) and any(map(self.input_holding, inferred.written))
         self.exits.admit(inferred.collective or target, inferred, writes_input, has_written=bool(self.written_inputs))
         if inferred.fallible and self.written_inputs:
             if not self._tx.policy.transactional:

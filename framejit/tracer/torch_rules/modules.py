@@ -13,6 +13,7 @@ from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, handles_named
+from framejit.tracer.journal import step
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, DictValue, Object, Value
@@ -23,29 +24,38 @@ def _is_empty_table(tx: Tracer, namespace: DictValue, name: str) -> bool:
     return isinstance(table, DictValue) and table.type in storage.PLAIN_CONTAINERS and storage.is_empty(tx, table)
 
 
+@step
+def _has_no_hooks(tx: Tracer, module: Value) -> bool:
+    own = attributes.instance_dict(tx, module)
+    if own is None or attributes.find_attribute(tx, module, COMPILED_CALL) is not NONE:
+        return False
+    return all(_is_empty_table(tx, own, name) for name in HOOK_TABLES)
+
+
 @handles(torch.nn.Module.__call__)
 def _call(tx: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Value | Frame | None:
-    own, shared = attributes.instance_dict(tx, module), attributes.instance_dict(tx, tx.pin(torch.nn.modules.module))
-    if tx.history.needs_module_frames:
+    shared = attributes.instance_dict(tx, tx.pin(torch.nn.modules.module))
+    if tx.history.needs_module_frames or shared is None or not _has_no_hooks(tx, module):
         return None
-    if own is None or shared is None or attributes.find_attribute(tx, module, COMPILED_CALL) is not NONE:
-        return None
-    if not all(
-        _is_empty_table(tx, own, name) and _is_empty_table(tx, shared, HOOK_TABLES[name]) for name in HOOK_TABLES
-    ):
+    if not all(_is_empty_table(tx, shared, name) for name in HOOK_TABLES.values()):
         return None
     implementation = attributes.lookup(tx, module.type, CALL)
     if not isinstance(implementation, Object) or implementation.real is not STANDARD_CALL:
         return None
     begun = calls.begin_call(tx, attributes.get_attribute(tx, module, "forward"), args, kwargs)
-    if isinstance(begun, Frame):
-        begun.skips_module_frames = True
+    if isinstance(begun, Frame) and isinstance(module, Object):
+        begun.module = module
     return begun
 
 
 @handles(torch.nn.Module.__getattr__)
 def _attribute(tx: Tracer, module: Value, name: Value, /) -> Value | None:
-    own, key = attributes.instance_dict(tx, module), constants.unwrap(tx, name)
+    return _member(tx, module, constants.unwrap(tx, name))
+
+
+@step
+def _member(tx: Tracer, module: Value, key: str) -> Value | None:
+    own = attributes.instance_dict(tx, module)
     if own is None:
         return None
     label = None if module.source is None else f"{module.source}.{key}"

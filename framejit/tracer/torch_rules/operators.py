@@ -25,6 +25,7 @@ from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.builtin.numpy_scalars import is_numpy_number
+from framejit.tracer.journal import step
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
@@ -54,6 +55,7 @@ _INTERNALS = frozenset(
     """.split()  # noqa: SIM905
 ).union(functions.PRIVATE_METHODS)
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_PASSED_AS_THEY_ARE = frozenset({int, float, bool, types.NoneType, types.EllipsisType, torch.dtype})
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 _RESHAPE_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
 
@@ -116,6 +118,8 @@ def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
     """The structure of an argument as real lists, tuples and slices, with `leaf` of each tensor and number."""
     if type(value) is TensorValue:
         return leaf(value)
+    if type(value) is Constant and value.type in _PASSED_AS_THEY_ARE:
+        return value.value
     value = constants.payload(tx, tx.realize(value))
     if isinstance(value, Constant):
         return value.value.item() if _is_numpy(value.type) else value.value
@@ -160,7 +164,8 @@ def _is_numpy(kind: type) -> bool:
 def _convert_all(
     tx: Tracer, args: Sequence[Value], kwargs: Mapping[str, Value], leaf: Callable[[Value], Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return tuple(_convert(tx, a, leaf) for a in args), {name: _convert(tx, a, leaf) for name, a in kwargs.items()}
+    converted = tuple([leaf(a) if type(a) is TensorValue else _convert(tx, a, leaf) for a in args])
+    return converted, {name: _convert(tx, a, leaf) for name, a in kwargs.items()} if kwargs else {}
 
 
 def examples_of(tx: Tracer, args: Sequence[Value]) -> tuple[Any, ...]:
@@ -177,6 +182,8 @@ def infer(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, V
 
 def infer_on_examples(tx: Tracer, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inferred:
     graph = tx.graph
+    if not graph.derivatives.levels.kinds and (known := graph.shapes.recall(target, args, kwargs)) is not None:
+        return known
     free = graph.shapes.free_numbers([*args, *kwargs.values()])
     try:
         with graph.derivatives.levels:
@@ -206,6 +213,8 @@ def infer_on_examples(tx: Tracer, target: Any, args: Sequence[Any], kwargs: Mapp
 
 def _is_free_number(value: Value) -> bool:
     """Eager refuses some values that no guard excludes, such as a negative integer power or one that overflows."""
+    if type(value) is TensorValue or type(value) is Constant:
+        return False
     if isinstance(value, (TupleValue, ListValue)):
         return any(map(_is_free_number, value.items or ()))
     if isinstance(value, Unread) and value.read_as is not None:
@@ -215,6 +224,7 @@ def _is_free_number(value: Value) -> bool:
     return value.source is not None or value.depends_on_data
 
 
+@step
 def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
     name = getattr(target, "__name__", "")
     if name in _RESHAPE_IN_PLACE and isinstance(args[0], TensorValue) and args[0].source is None:
@@ -253,6 +263,9 @@ def add_call(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str
     """The result of a call that has been inferred, with a node if it needs one."""
     if any(map(_is_free_number, (*args, *kwargs.values()))):
         inferred = inferred._replace(fallible=True)
+    if isinstance(inferred.value, torch.Tensor) and not tx.graph.known_tensor(inferred.value):  # the usual case
+        node = tx.graph.add_operator(target, *_convert_all(tx, args, kwargs, tx.graph.argument), inferred)
+        return tx.graph.tensor(inferred.value, node)
     results = leaves(inferred.value)
     has_effect = inferred.written or inferred.fallible or inferred.random or inferred.data_dependent
     is_new = [

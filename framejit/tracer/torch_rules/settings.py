@@ -13,6 +13,7 @@ from framejit.torch_internals import accelerators, dynamo, functions, profiler
 from framejit.torch_internals.autograd_state import set_grad_enabled
 from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles, handles_named
+from framejit.tracer.journal import step
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import assignment, attributes, operators
 from framejit.tracer.state import Tracer
@@ -66,6 +67,11 @@ def ask(tx: Tracer, real: Any, args: list[Value]) -> Value | None:
     module = getattr(real, "__module__", None) or ""
     if not functions.is_native_module(module) or not _GETTER.fullmatch(real.__name__):
         return None
+    return _ask(tx, real, args)
+
+
+@step
+def _ask(tx: Tracer, real: Any, args: list[Value]) -> Value | None:
     if not all(constants.is_plain(tx, arg, mutable=False) for arg in args):
         return None
     if _ABOUT_MODES.search(real.__name__) and tx.graph.modes != tx.graph.entry_modes:

@@ -11,6 +11,7 @@ import torch
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.handlers import handles
+from framejit.tracer.journal import step
 from framejit.tracer.protocols import assignment, attributes
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.derivatives import is_leaf, require_certain_history, set_requires_grad
@@ -34,6 +35,7 @@ def shape_of(tx: Tracer, tensor: TensorValue) -> Value:
     return tx.new_tuple([_size(tx, tensor, dim) for dim in range(tx.graph.example(tensor).dim())], torch.Size)
 
 
+@step
 def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
     name = descriptor.__name__
     if name == "shape":
@@ -66,6 +68,7 @@ def _may_have_gained_history(tx: Tracer, tensor: TensorValue) -> bool:
     )
 
 
+@step
 def set_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any, value: Value) -> None:
     name, graph = descriptor.__name__, tx.graph
     if name == "requires_grad" and is_leaf(tx, tensor) and set_requires_grad(tx, tensor, value):
