@@ -11,9 +11,11 @@ import argparse
 import dataclasses
 import gc
 import itertools
+import os
 import random
 import statistics
 import sys
+import tempfile
 import time
 import timeit
 import warnings
@@ -21,6 +23,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import peft
 import torch
@@ -116,23 +119,25 @@ def mixed(options: argparse.Namespace) -> bool:
 
 
 def background(options: argparse.Namespace) -> bool:
-    """Threads share the GIL unevenly, so a request is held against the slowest of its round in eager."""
+    """Threads share the GIL unevenly, so eager's time for a request is the median of three runs."""
     model, rounds = language_model(options.small, ADAPTERS), rounds_of_requests(options.requests)
-    expected, again = list(serve(model, rounds)), list(serve(model, rounds))
-    fast = framejit.jit(model, on_miss="background")
-    served = list(serve(fast, rounds))
+    *runs, again = ([*itertools.chain(*serve(model, rounds))] for _ in range(4))
+    usual = [statistics.median(one.seconds for one in answers) for answers in zip(*runs, strict=True)]
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FRAMEJIT_CACHE_DIR=folder):
+        fast = framejit.jit(model, on_miss="background")
+        served, graphs = [*itertools.chain(*serve(fast, rounds))], framejit.stats(fast).graphs
+        framejit.reset()
 
-    def slowdowns(timed: list[list[Answer]]) -> list[float]:
-        limits = [max(one.seconds for one in answers) for answers in expected]
-        return sorted(max(one.seconds for one in answers) / limit for answers, limit in zip(timed, limits, strict=True))
+    def worst(name: str, answers: list[Answer]) -> float:
+        ratios = [one.seconds / seconds for one, seconds in zip(answers, usual, strict=True)]
+        median, over = statistics.median(ratios), sum(ratio > 2 for ratio in ratios)
+        print(f"  {name}, over eager's time: median {median:.2f}, worst {max(ratios):.2f}, {over} requests over 2")
+        return max(ratios)
 
-    pairs = zip(itertools.chain(*served), itertools.chain(*expected), strict=True)
-    wrong, ratios = sum(ours.tokens != eagers.tokens for ours, eagers in pairs), slowdowns(served)
-    print(f"background: {wrong} requests differ from eager, {framejit.stats(fast).graphs} graphs compiled meanwhile")
-    print(f"  time over eager's: median {statistics.median(ratios):.2f}, worst {ratios[-1]:.2f}")
-    print(f"  eager's own second run: worst {slowdowns(again)[-1]:.2f}")
-    framejit.reset()
-    return not wrong and ratios[-1] <= 2
+    wrong = sum(ours.tokens != eagers.tokens for ours, eagers in zip(served, again, strict=True))
+    print(f"background: {wrong} of {len(served)} requests differ from eager, {graphs} graphs compiled meanwhile")
+    worst("a fourth run of eager", again)
+    return worst("framejit", served) <= 2 and not wrong and graphs > 0
 
 
 def _marked(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

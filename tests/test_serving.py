@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import itertools
 import subprocess
 import sys
 import threading
@@ -199,6 +200,36 @@ def test_max_versions(limit):
     with pytest.warns(framejit.FramejitWarning, match="name changed"):
         assert all(fast(X, f"a{number}")[0] == 1 for number in range(25))
     assert framejit.stats(fast).graphs == limit
+
+
+def test_names_that_are_compared_or_put_in_a_set_share_a_version():
+    def mixed(x, names):
+        result = x[:, :2] * 0
+        for name in set(names):
+            if name != "base":
+                rows = [row for row, other in enumerate(names) if other == name]
+                result[rows] += adapters[name](x[rows])
+        return result, {name for name in names if name != "base"} if names[0] == "adapter9" else None
+
+    adapters = nn.ModuleDict({f"adapter{number}": nn.Linear(4, 2) for number in range(10)})
+    run, x = Differential(mixed), torch.randn(2, 4)
+    for number in range(9):
+        run.check(x, [f"adapter{number}"] * 2)
+    assert run.stats.graphs == 2
+    for first, second in itertools.permutations(range(5), 2):
+        run.check(x, [f"adapter{first}", f"adapter{second}"])
+    assert run.stats.graphs <= 4  # a set of two has two orders
+    for names in (["base", "adapter1"], ["base", "base"], ["adapter9", "adapter1"], ["adapter9", "adapter2"]):
+        run.check(x, names)
+
+
+def test_the_backward_graph_is_compiled_in_the_background_too():
+    fast, x = framejit.jit(lambda x: (x.sin() * x).tanh().sum(), on_miss="background"), torch.randn(8).requires_grad_()
+    expected = torch.autograd.grad(fast(x), x)
+    framejit.wait(fast)
+    kernels = framejit.stats(fast).kernels
+    torch.testing.assert_close(torch.autograd.grad(fast(x), x), expected)
+    assert (framejit.stats(fast).cache_hits, framejit.stats(fast).kernels) == (1, kernels)
 
 
 def test_adapters_of_one_shape_share_a_version():

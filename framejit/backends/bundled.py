@@ -79,7 +79,8 @@ def _compile_native(
         program, blueprints[program] = compiler.compile_graph(graph, record, shapes, cuda_graphs)
         return program
 
-    consumer = Consumer(compile_graph, compiler.is_lowered, fallbacks, fuses_attention_on=frozenset({GPU}))
+    defers = not module.meta.get("in_background")
+    consumer = Consumer(compile_graph, compiler.is_lowered, fallbacks, defers, fuses_attention_on=frozenset({GPU}))
     compiled = compile_functional(module, inputs, consumer)
     if len(blueprints) == 1:
         ((program, only),) = blueprints.items()

@@ -79,6 +79,7 @@ def _compile_graph(
     inputs = list(graph.inputs.values())
     reals = [value.hint if isinstance(value, Scalar) else value.real for value in inputs]
     if segment.tx.copies is not None:
+        module.meta["in_background"] = True
         reals = [_as_guarded(segment, value, real) for value, real in zip(inputs, reals, strict=True)]
     overlap = _overlap_guard(list(graph.written_inputs), inputs)
     if overlap is not None:

@@ -210,7 +210,7 @@ class Rebuilder:
         return self.spell_call(base.__new__, self.expression(self._tx.class_value(value.type)), *contents)
 
     def _create_set(self, value: SetValue) -> str:
-        history, keys = value.history, value.keys or set()
+        history, keys = value.history, storage.members(self._tx, value)
         assert history is not None
         has_shown_order = value.was_walked and len(keys) > 1  # which a real set must then be sure to have
         if history.size > _MOST_SET_STEPS or (has_shown_order and not history.is_exact):

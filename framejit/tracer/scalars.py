@@ -15,6 +15,7 @@ from framejit.guards.kinds import TypeIs
 from framejit.guards.sources import Computed, Source
 from framejit.support.type_facts import SCALARS
 from framejit.tracer import breaks, constants
+from framejit.tracer.builtin.keys import is_changing_name
 from framejit.tracer.journal import step, step_unless_own
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SIZE_ARITHMETIC
@@ -65,7 +66,8 @@ def _compute(tx: Tracer, function: Callable[..., Any], operands: Sequence[Value]
     if function not in _TEXT_BUILDERS:
         for operand in operands:
             # Text that is examined, and not just pieced together, is configuration: its value is the clearest guard.
-            if isinstance(operand, Scalar) and operand.type is str:
+            is_name = function in (operator.eq, operator.ne) and is_changing_name(tx, operand)
+            if isinstance(operand, Scalar) and operand.type is str and not is_name:
                 tx.settle(operand)
     opened = [operand for operand in operands if isinstance(operand, Scalar) and not operand.settled]
     if not opened:

@@ -217,6 +217,7 @@ class SetValue(Object):
 
     original: tuple[Hashable, ...] = ()  # the keys at its source, in order
     history: SetStep | None = None
+    names: tuple[Scalar, ...] | None = None  # what was added to a new set, while all of it is strings from outside
     was_walked = False
     edits = 0
 

@@ -22,7 +22,9 @@ class Slot:
     keys = None
 
     def update(self, new):
-        self.keys = torch.cat([new[:0] if self.keys is None else self.keys, new])
+        if self.keys is None:
+            self.keys = new[:0]
+        self.keys = torch.cat([self.keys, new])
         return self.keys
 
 

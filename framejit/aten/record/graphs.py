@@ -30,6 +30,7 @@ class Consumer:
     compile: Callable[[fx.Graph], CompiledGraph]
     generates_code: Callable[[OpOverload], bool] | None = None  # None if it calls ATen for everything
     fallbacks: frozenset[str] = frozenset()  # names of operators that must call ATen
+    defers: bool = True  # a backward graph is compiled only when it first runs
     fuses_attention_on: frozenset[str] = frozenset()  # the device types on which it takes `fused_attention`'s nodes
 
 

@@ -25,6 +25,8 @@ class Deferred:
         self._pending: tuple[Compile, Consumer] | None = compile_for, consumer
         self._compiled: CompiledGraph
         self._lock = lock
+        if not consumer.defers:
+            self._compiled, self._pending = compile_for(consumer), None
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if self._pending is not None:

@@ -88,6 +88,13 @@ def if_changing(tx: Tracer, value: Value) -> OpenKey | None:
     return open_key(value) if value.is_key or tx.history.variety(value.source, "key", value.hint) > 1 else None
 
 
+def is_changing_name(tx: Tracer, value: Value) -> bool:
+    """Whether it is a string that has had several values, as the name of a model's active adapter has."""
+    if not (isinstance(value, Scalar) and value.type is str and value.source is not None and not value.settled):
+        return False
+    return tx.policy.dynamic is not False and tx.history.variety(value.source, "key", value.hint) > 1
+
+
 def tell_apart(tx: Tracer, key: Hashable, keys: Iterable[Hashable]) -> None:
     """Guard which of `keys` it equals, where that may change. The guards on objects already cover two ids."""
     if not _may_be_a_number(key):

@@ -13,6 +13,7 @@ from framejit.guards.sources import MISSING, Computed
 from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage
+from framejit.tracer.builtin.keys import is_changing_name
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.journal import step_unless_own
 from framejit.tracer.protocols import attributes, calls, iteration, operators
@@ -65,15 +66,13 @@ def _update(tx: Tracer, self: DictValue, other: Value = ABSENT, /, **kwargs: Val
 
 @step_unless_own
 def _look_up(tx: Tracer, mapping: DictValue, key: Value, *, read: bool) -> Value:
-    """A name that keeps changing, as that of a model's active adapter does, stays open: the guards look it up."""
+    """A name that keeps changing stays open: the guards look it up."""
     key = tx.realize(key)
-    is_name = isinstance(key, Scalar) and key.type is str and not key.settled
-    if is_name and key.source is not None and mapping.source is not None and mapping not in tx.changed:
+    if mapping.source is not None and mapping not in tx.changed and is_changing_name(tx, key):
         assert isinstance(key, Scalar)
-        if tx.policy.dynamic is not False and tx.history.variety(key.source, "key", key.hint) > 1:
-            tx.note_read(mapping, key.hint)
-            source = tx.intern(Computed(dict.get, mapping.source, key.source, MISSING, template="{}[{}]"))
-            return (tx.read if read else tx.guard_presence)(source, dict.get(mapping.real, key.hint, MISSING))
+        tx.note_read(mapping, key.hint)
+        source = tx.intern(Computed(dict.get, mapping.source, key.source, MISSING, template="{}[{}]"))
+        return (tx.read if read else tx.guard_presence)(source, dict.get(mapping.real, key.hint, MISSING))
     return storage.get_entry(tx, mapping, storage.to_dict_key(tx, key), read=read)
 
 

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+from framejit.guards.kinds import Equals
+from framejit.guards.sources import Computed
 from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
-from framejit.tracer.builtin.keys import hash_of_key, runs_users_code
+from framejit.tracer.builtin.keys import MOST_OPEN, hash_of_key, is_changing_name, runs_users_code
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, iteration
 from framejit.tracer.state import Tracer
@@ -20,8 +22,11 @@ from framejit.variables import (
     ClassValue,
     DictValue,
     IteratorValue,
+    ListValue,
     OpenKey,
+    Scalar,
     SetValue,
+    TupleValue,
     Value,
 )
 
@@ -81,7 +86,9 @@ class _Operand:
 
 def from_items(tx: Tracer, kind: type, items: list[Value]) -> SetValue:
     keys = [storage.to_key(tx, item) for item in items]
-    return storage.new_set(tx, kind, set(keys), storage.set_step(None, "set", keys))
+    made = storage.new_set(tx, kind, set(keys), storage.set_step(None, "set", keys))
+    made.names = None if items else ()
+    return made
 
 
 @handles(set.__new__)
@@ -104,6 +111,12 @@ def _new_frozenset(tx: Tracer, kind: Value, iterable: Value = ABSENT, /) -> Valu
 def _init(tx: Tracer, self: SetValue, iterable: Value = ABSENT, /) -> Value:
     if self.source is not None or self.edits:
         _call("clear", tx, self)
+    if self.names == () and iterable.type in (list, tuple) and isinstance(iterable, ListValue | TupleValue):
+        items = storage.items(tx, iterable)
+        if all(item.type is str for item in items) and len(items) <= MOST_OPEN:
+            for item in items:
+                _add(tx, self, tx.realize(item))
+            return NONE
     return NONE if iterable is ABSENT else _call("update", tx, self, iterable)
 
 
@@ -121,6 +134,12 @@ def _contains(tx: Tracer, self: SetValue, item: Value, /) -> Value:
 
 @handles(set.add)
 def _add(tx: Tracer, self: SetValue, item: Value, /) -> Value | None:
+    if isinstance(item, Scalar) and item.type is str and self.names is not None and len(self.names) < MOST_OPEN:
+        assert self.keys is not None
+        self.names += (item,)
+        self.keys.add(item.hint if is_changing_name(tx, item) else tx.settle(item))
+        storage.log_set(tx, self, "update", [item.hint])
+        return NONE
     key = storage.to_key(tx, item)
     if self.source is not None and runs_users_code(key):
         return None
@@ -151,8 +170,30 @@ def _pop(tx: Tracer, self: SetValue, /) -> Value | None:
     return storage.from_key(tx, key)
 
 
+def _places_in_set(*names: str) -> tuple[int, ...]:
+    """For each member of the set of these, in its order, the first of them that is equal to it."""
+    return tuple(map(names.index, set(names)))
+
+
+def _iterate_names(tx: Tracer, self: SetValue, names: tuple[Scalar, ...]) -> Value:
+    """Only which of the names are equal, and their order in the set, is guarded."""
+    places, edits = _places_in_set(*(name.hint for name in names)), self.edits
+    template = f"the order of {{{{{', '.join(['{}'] * len(names))}}}}}"
+    tx.guard(Equals(Computed(_places_in_set, *(name.source for name in names), template=template), places))
+    walk, self.was_walked = (names[place] for place in places), True
+
+    def advance() -> Value | None:
+        if self.edits != edits:
+            raise breaks.OPAQUE_OBJECT("a set that changes during a loop over it")
+        return next(walk, None)
+
+    return tx.new(IteratorValue(type(iter(set())), advance))
+
+
 @handles(*methods("__iter__", set, frozenset))
 def _iterate(tx: Tracer, self: SetValue, /) -> Value:
+    if self.names and not all(name.settled for name in self.names):
+        return _iterate_names(tx, self, self.names)
     keys, self.was_walked = storage.members(tx, self), True
     if self.source is not None and self.edits and len(keys) > 1:
         raise breaks.OPAQUE_OBJECT("the order of a set that the traced code has changed")

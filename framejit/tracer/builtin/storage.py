@@ -463,6 +463,9 @@ def replace_entries(tx: Tracer, mapping: DictValue, replacement: dict[Hashable, 
 def members(tx: Tracer, container: SetValue) -> set[Hashable]:
     """The keys. Any change to them needs a call of `log_set`."""
     tx.note_read(container)
+    for name in container.names or ():
+        tx.settle(name)
+    container.names = None
     if container.keys is None:
         container.original = _read_keys(tx, container)
         removed = {key for key, is_added in container.changes.items() if not is_added}
