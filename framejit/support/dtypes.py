@@ -15,6 +15,7 @@ BOOLS = frozenset({torch.bool})
 NUMBERS = FLOATS | INTEGERS
 DTYPES = HALVES | NUMBERS | BOOLS
 COMPLEX = frozenset({torch.complex64, torch.complex128})  # kernels see these as pairs of floats
+FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})  # on the CPU, kernels only cast from these
 REALS = FLOATS | HALVES
 
 

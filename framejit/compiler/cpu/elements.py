@@ -7,13 +7,14 @@ import torch
 from framejit.compiler.cpu.builder import F16, F32, F64, I1, I8, I16, I32, I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.target import Target
 from framejit.compiler.cpu.vector_math import absolute, bits, is_nan
-from framejit.support.dtypes import HALVES
+from framejit.support.dtypes import FLOAT8, HALVES
 
 _STORED = {
     **{torch.bool: I8, torch.uint8: I8, torch.int8: I8, torch.int16: I16, torch.int32: I32, torch.int64: I64},
     **{torch.float16: F16, torch.bfloat16: I16, torch.float32: F32, torch.float64: F64},
+    **dict.fromkeys(FLOAT8, I8),
 }
-_HELD = {**_STORED, torch.bool: I1, **dict.fromkeys(HALVES, F32)}
+_HELD = {**_STORED, torch.bool: I1, **dict.fromkeys(HALVES | FLOAT8, F32)}
 
 
 def stored_type(dtype: torch.dtype) -> Type:
@@ -31,6 +32,8 @@ def widen(stored: LlvmValue, dtype: torch.dtype) -> LlvmValue:
         return stored.ne(0)
     if dtype == torch.bfloat16:
         return b.cast("bitcast", b.resize(stored, I32, signed=False) << 16, F32)
+    if dtype in FLOAT8:
+        return _from_float8(b.resize(stored, I16), dtype)
     if dtype == torch.float16 and _lacks_float16(b.target):
         return _from_float16(b.resize(b.cast("bitcast", stored, I16), I32))
     return b.resize(stored, _HELD[dtype])
@@ -44,6 +47,15 @@ def narrow(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:
     if dtype == torch.float16 and _lacks_float16(b.target):
         return b.cast("bitcast", b.resize(_float16_bits(held), I16), F16)
     return b.resize(held, _STORED[dtype], signed=False)
+
+
+def _from_float8(code: LlvmValue, dtype: torch.dtype) -> LlvmValue:
+    """By way of float16, which processors convert. The code's sign is extended to 16 bits."""
+    if dtype == torch.float8_e5m2:
+        return widen(code.builder.cast("bitcast", code << 8, F16), torch.float16)
+    # The exponent's top bit holds a copy of the sign. It must be clear, except for NaN, from which the sum carries.
+    shifted = code << 7
+    return widen(code.builder.cast("bitcast", shifted ^ (shifted + 0x80 & 0x4000), F16), torch.float16) * 256.0
 
 
 def _lacks_float16(target: Target) -> bool:

@@ -27,11 +27,12 @@ from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.program import Program
 from framejit.compiler.target import Target
 from framejit.operators import traits
-from framejit.support.dtypes import COMPLEX, DTYPES
+from framejit.support.dtypes import COMPLEX, DTYPES, FLOAT8, REALS
 from framejit.support.nested import leaves, map_leaves
 from framejit.support.regions import Region
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
+_CAST = torch.ops.aten._to_copy.default
 _WRITE = torch.ops.aten.copy_.default
 _TAKE_EMPTY = overloads("cat _embedding_bag_backward")
 
@@ -192,6 +193,8 @@ class _GraphLowering:
         require(device.type in self.targets)
         dtypes = DTYPES | COMPLEX if device.type == "cpu" else DTYPES
         require(all(example.device == device and example.dtype in dtypes for example in examples))
+        if node.target is _CAST and device.type == "cpu" and examples[0].dtype in REALS:
+            dtypes |= FLOAT8
         require(all(x.storage.device == device and x.dtype in dtypes for x in operands))
         context = self.context
         context.results = [self.symbols.layout(example) for example in examples] if with_results else []
