@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from framejit.compiler.cpu import bags, masks
+from framejit.compiler.cpu import bags, halves, masks
 from framejit.compiler.cpu.attention import lowering as attention
 from framejit.compiler.cpu.attention import written_out
 from framejit.compiler.cpu.convolution import lowering as convolution
@@ -20,6 +20,7 @@ from framejit.compiler.target import Target
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "mm bmm mv dot": matmul.multiply,
     "addmm baddbmm addmv": matmul.multiply_add,
+    "_grouped_mm": matmul.multiply_groups,
     "_int_mm": narrow_lowering.multiply_int8,
     "_weight_int8pack_mm": matmul.multiply_by_int8,
     "_weight_int4pack_mm_for_cpu": matmul.multiply_by_int4,
@@ -36,4 +37,4 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
 _LOWERINGS = {operator: lower for names, lower in _BY_NAME.items() for operator in overloads(names)}
 _LOWERINGS[written_out.plain_attention] = written_out.lower
 _SIZES = {operator: size for name, size in masks.SIZES_BY_NAME.items() for operator in overloads(name)}
-TARGET = Target(_LOWERINGS, [padding.absorb_padding, written_out.find_attention], sizes=_SIZES)
+TARGET = Target(_LOWERINGS, [padding.absorb_padding, written_out.find_attention, halves.leave_to_aten], sizes=_SIZES)

@@ -11,7 +11,7 @@ import torch
 from framejit.compiler import ops
 from framejit.compiler.cpu.attention.backward import AttentionBackward
 from framejit.compiler.cpu.attention.forward import Attention
-from framejit.compiler.cpu.matmul.lowering import require_broadcast, require_floats, require_no_faster_library, widened
+from framejit.compiler.cpu.matmul.lowering import require_broadcast, require_floats, widened
 from framejit.compiler.index import hint, var
 from framejit.compiler.layout import dim_order
 from framejit.compiler.lowering.context import Context, Number, Position, Unsupported, require
@@ -39,7 +39,6 @@ def _rows(cx: Context, *operands: Operand) -> list[View]:
 def require_heads(query: Operand, key: Operand, value: Operand) -> torch.dtype:
     require(query.rank == key.rank == value.rank == 4 and key.sizes[:3] == value.sizes[:3])
     require(query.sizes[::3] == key.sizes[::3] and query.sizes[1] % key.sizes[1] == 0)
-    require_no_faster_library(query.dtype, query.sizes[2])
     return require_floats(query, key, value)
 
 

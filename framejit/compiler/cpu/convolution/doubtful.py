@@ -17,7 +17,7 @@ from framejit.compiler.cpu.builder import I64, Int, LlvmValue
 from framejit.compiler.cpu.convolution.patches import Patches, load_spaced
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.product import Matrices, Span
-from framejit.compiler.cpu.templates.blocks import Matrix, Tile
+from framejit.compiler.cpu.templates.blocks import Matrix, Tile, load
 from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.cpu.vector_math import absolute
 
@@ -94,7 +94,7 @@ def convolve_pixel(
             taps = weights.address(0, channel.index * patches.channel_step + 3 * tap_row.index * patches.tap_step)
             plane = planes.address(channel.index)
             channel.values = [
-                f.fma(f.load(taps, element, tap * patches.tap_step), f.load(plane, element, place), total)
+                f.fma(load(taps, weights.element, 1, tap * patches.tap_step), f.load(plane, element, place), total)
                 for tap, place, total in zip(itertools.count(), places, channel.values)
             ]
         sums = [f.select(has, total, 0) for has, total in zip(inside, channel.values, strict=True)]

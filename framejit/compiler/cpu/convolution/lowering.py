@@ -9,6 +9,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
 from framejit.compiler import ops
 from framejit.compiler.cpu.convolution import winograd
@@ -23,7 +24,8 @@ from framejit.compiler.cpu.convolution.tap_sums import (
 )
 from framejit.compiler.cpu.convolution.template import Convolution
 from framejit.compiler.cpu.convolution.weight_gradient import WeightGradient
-from framejit.compiler.cpu.matmul.lowering import product, require_floats, require_no_faster_library, widened, with_dim
+from framejit.compiler.cpu.matmul.lowering import product, require_floats, widened, with_dim
+from framejit.compiler.cpu.matmul.narrow_lowering import pairs_for
 from framejit.compiler.index import Index, at_most, dot, hint
 from framejit.compiler.index import product as product_of
 from framejit.compiler.layout import Layout, Sizes, dense_strides, is_dense, positions
@@ -116,19 +118,28 @@ def convolution_backward(
 def _weight_gradient(cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes) -> Operand:
     if window.groups > 1 and sizes[1] == 1:
         return depthwise_weight_gradient(cx, upstream, images, window, sizes)
-    require_no_faster_library(images.dtype, upstream.numel, or_pairs=True)
     require(0 not in sizes)
-    upstream, images = widened(cx, upstream), widened(cx, images)
-    (count, filters, *pixel), planar = upstream.sizes, range(images.rank)
-    flat = (count, filters, product_of(pixel))
-    inputs = [cx.view(upstream, planar)._replace(sizes=flat, strides=dense_strides(flat)), cx.view(images, planar)]
-    pixels = hint(count * flat[2])
+    count, filters, *pixel = upstream.sizes
+    pixels = hint(count * product_of(pixel))
     is_winograd = _suits_winograd_gradient(sizes, window, min(map(hint, pixel)), pixels)
     template = WeightGradient.choose(window, tuple(map(hint, sizes)), pixels, is_winograd)
+    if not is_winograd and (pairs := pairs_for(images.dtype, count)):
+        template, inputs = replace(template, kernel=pairs), [_paired(cx, x, 0) for x in (upstream, images)]
+    else:
+        inputs = [cx.view(widened(cx, x), range(x.rank)) for x in (upstream, images)]
+    flat = (*inputs[0].sizes[:2], product_of(pixel), *inputs[0].sizes[upstream.rank :])
+    inputs[0] = inputs[0]._replace(sizes=flat, strides=dense_strides(flat))
     space = (template.parts * window.groups, filters // window.groups, product_of(sizes[1:]))
-    parts = cx.reshape(cx.template(template, inputs, [(space, images.dtype)])[0], (template.parts, *sizes))
+    parts = cx.reshape(cx.template(template, inputs, [(space, require_floats(images))])[0], (template.parts, *sizes))
     rows = Rows.of(cx, parts, [0])
     return cx.reshape(parts if template.parts == 1 else rows.keep(rows.reduce("add", parts.load(rows.index))), sizes)
+
+
+def _paired(cx: Context, x: Operand, dim: int) -> View:
+    """Planar, with each two neighbours along `dim` side by side in a new last dim."""
+    sizes = (*x.sizes[:dim], x.sizes[dim] // 2, *x.sizes[dim + 1 :], 2)
+    strides = (*x.strides[:dim], 2 * x.strides[dim], *x.strides[dim + 1 :], x.strides[dim])
+    return cx.view(replace(x, sizes=sizes, strides=strides), range(len(sizes)))
 
 
 def _convolve_transposed(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
@@ -216,20 +227,21 @@ def _convolve(cx: Context, images: Operand, weight: Operand, window: Window, siz
     if is_narrow and set(window.stride) == {1} and _suits_shares(images, by_channel, window):
         places = itertools.product(*(range(hint(size)) for size in weight.sizes[2:]))
         return sum_of_shares(cx, shares_of_taps(cx, images, by_channel), {at: at for at in places}, window, sizes)
-    require_no_faster_library(images.dtype, count * pixels if window.groups == 1 else 1, or_pairs=True)
-    images, weight = widened(cx, images), widened(cx, weight)
     choose = _stencil if _suits_stencil(images, weight, window, pixels) else _patch_product
     template, inputs = choose(cx, images, weight, window, count * pixels)
-    return cx.reshape(cx.template(template, inputs, [((count, filters, pixels), images.dtype)])[0], sizes)
+    return cx.reshape(cx.template(template, inputs, [((count, filters, pixels), require_floats(images))])[0], sizes)
 
 
 def _patch_product(
     cx: Context, images: Operand, weight: Operand, window: Window, pixels: Index
 ) -> tuple[Template, list[View]]:
     planar, last = tuple(range(images.rank)), (0, *range(2, images.rank), 1)
+    is_winograd = _suits_winograd(weight, window, pixels)  # it saves more multiplications than pairs do
+    if not is_winograd and (pairs := pairs_for(images.dtype, weight.sizes[1])):
+        return Convolution(window, True, False, pairs), [_paired(cx, images, 1), cx.view(weight, last)]
     channels_last = is_dense(weight.sizes, weight.strides, last) and not is_dense(weight.sizes, weight.strides, planar)
-    template = Convolution(window, channels_last, _suits_winograd(weight, window, pixels))
-    return template, [cx.view(images, planar), cx.view(weight, last if channels_last else planar)]
+    template = Convolution(window, channels_last, is_winograd)
+    return template, [cx.view(widened(cx, images), planar), cx.view(weight, last if channels_last else planar)]
 
 
 def _suits_stencil(images: Operand, weight: Operand, window: Window, pixels: Index) -> bool:
@@ -243,6 +255,7 @@ def _suits_stencil(images: Operand, weight: Operand, window: Window, pixels: Ind
 def _stencil(
     cx: Context, images: Operand, weight: Operand, window: Window, pixels: Index
 ) -> tuple[Template, list[View]]:
+    images, weight = widened(cx, images), widened(cx, weight)
     if images.rank == 3:
         images, weight = with_dim(images, 2), with_dim(weight, 2)
         window = Window(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import F64, I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.matmul.microkernels import WORD
 from framejit.compiler.cpu.matmul.product import Span
 from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, copy_matrix
@@ -57,6 +58,11 @@ class Window(NamedTuple):
         channels = images.sizes[1] // self.groups
         channel_step, tap_step = (1, channels) if channels_last else (math.prod(extents), 1)
         return Patches(images.element, images.pointer, images.strides[1], channels, channel_step, tap_step, tuple(axes))
+
+
+def as_words(pairs: Tensor) -> Tensor:
+    """A tensor whose last dim holds two halves, as one without that dim."""
+    return Tensor(WORD, pairs.pointer, pairs.sizes[:-1], tuple(stride // 2 for stride in pairs.strides[:-1]))
 
 
 class Patches(NamedTuple):

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import I64, Int, LlvmValue
 from framejit.compiler.cpu.convolution import winograd
-from framejit.compiler.cpu.convolution.patches import Patches, Window
+from framejit.compiler.cpu.convolution.patches import Patches, Window, as_words
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.matmul.microkernels import FLOAT, Microkernel
 from framejit.compiler.cpu.matmul.multiply import clear, multiply_block
 from framejit.compiler.cpu.matmul.product import Matrices, Resources, Shape, Span, finish
 from framejit.compiler.cpu.nest import ceil_div, round_up
@@ -31,7 +32,10 @@ _FEW_TASKS, _MOST_TASKS = 8, 64
 
 @dataclass(frozen=True)
 class WeightGradient:
-    """From the result's gradient as `[image, filter, pixel]` and the images, `[part and group, filter, patch]`."""
+    """From the result's gradient as `[image, filter, pixel]` and the images, `[part and group, filter, patch]`.
+
+    For dot products of pairs, both inputs have half as many images, and a last dim that holds two of them.
+    """
 
     window: Window
     extents: tuple[int, ...]
@@ -39,6 +43,7 @@ class WeightGradient:
     filters: int
     parts: int
     winograd: bool
+    kernel: Microkernel = FLOAT
     name: str = "convolution_weight_gradient"
 
     @staticmethod
@@ -54,7 +59,7 @@ class WeightGradient:
         return WeightGradient(window, extents, *block, parts, is_winograd)
 
     def write(self, f: KernelFunction, call: TemplateCall) -> None:
-        upstream, images = call.inputs(f)
+        upstream, images = map(as_words, call.inputs(f)) if self.kernel.per_word > 1 else call.inputs(f)
         element, (_, filters, patch), groups = images.element, call.space(f), self.window.groups
         tile, taps = Tile.of(f, element), math.prod(self.extents)
         patches = self.window.patches(images, self.extents, channels_last=False)
@@ -90,7 +95,7 @@ class WeightGradient:
                 _by_winograd(f, own, gradients, plan, strips, sums, spare, is_left)
                 span = winograd.pixels_of(patches, plan, strips)
             with f.when(f.load(is_left, I64).ne(0)):
-                _directly(f, own, gradients, span, sums, spare)
+                _directly(f, own, gradients, span, sums, spare, kernel=self.kernel)
             copy_matrix(f, sums.transposed(), flipped, gradients.filters, channels * taps)
             columns = Span(first_channel * taps, channels * taps)
             finish(f, given, flipped, batch, Span(first_filter, gradients.filters), columns)
@@ -123,7 +128,14 @@ def _direct_arrays(tile: Tile, rows: Int, width: Int) -> list[Int]:
 
 @routine
 def _directly(
-    f: KernelFunction, patches: Patches, gradients: Gradients, span: Span, sums: Matrix, spare: LlvmValue
+    f: KernelFunction,
+    patches: Patches,
+    gradients: Gradients,
+    span: Span,
+    sums: Matrix,
+    spare: LlvmValue,
+    *,
+    kernel: Microkernel,
 ) -> None:
     element, tile = sums.element, Tile.of(f, sums.element)
     rows = patches.channels * patches.channel_step
@@ -136,7 +148,7 @@ def _directly(
         pixels = Span(span.start + step.index, f.minimum(span.size - step.index, _PIXEL_STEP))
         patches.pack(f, Panels.over(f, left), 0, Span(0, rows), pixels)
         gradients.pack(f, right, pixels)
-        multiply_block(f, left, right, sums, rows, gradients.filters, pixels.size, step.index)
+        multiply_block(f, left, right, sums, rows, gradients.filters, pixels.size, step.index, kernel=kernel)
 
 
 def _point_lengths(tile: Tile, plan: winograd.Plan) -> list[Int]:

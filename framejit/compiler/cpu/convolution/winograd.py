@@ -16,7 +16,7 @@ from framejit.compiler.cpu.convolution.patches import Patches, load_spaced
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.product import Columns, Matrices, Resources, Span, finish, thin_columns
 from framejit.compiler.cpu.nest import ceil_div
-from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, copy_matrix
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, copy_matrix, load
 from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.cpu.templates.work_sharing import Work, claims, counter_bytes
 from framejit.compiler.cpu.vector_math import absolute
@@ -94,7 +94,7 @@ def _convolve(
     *,
     channels_last: bool,
 ) -> None:
-    element, tile = weights.element, Tile.of(f, weights.element)
+    element, tile = patches.element, Tile.of(f, patches.element)
     *starts, pixel_start, thin_start = carve(f, given.private, element, *plan.arrays(f, element))
     row = plan.row_length(tile)
     inputs, filters, results = (
@@ -204,12 +204,13 @@ def _transform_filters(
 
     with f.loop(0, rows) as row, f.loop(0, depth, vector.lanes) as channel:
         if channels_last:
-            taps = [f.load(weights.address(row.index, channel.index), vector, tap * tap_step) for tap in range(_TAPS)]
+            start = weights.address(row.index, channel.index)
+            taps = [load(start, weights.element, vector.lanes, tap * tap_step) for tap in range(_TAPS)]
         else:
             start = weights.address(row.index, channel.index * _TAPS)
             for line in range(0, _TAPS * vector.lanes, 16):
-                f.prefetch(f.offset(start, weights.row_stride + line, vector), level=2)
-            taps = _taps_by_channel(f, start, vector)
+                f.prefetch(f.offset(start, weights.row_stride + line, weights.element), level=2)
+            taps = _taps_by_channel(f, start, weights.element.of(vector.lanes))
         points = _both_ways(transform, [taps[:3], taps[3:6], taps[6:]])
         _store_points(f, points, filters.first.address(row.index, channel.index), filters.batch_stride)
 
@@ -220,8 +221,8 @@ def _taps_by_channel(f: KernelFunction, start: LlvmValue, vector: Type) -> list[
     while len(taps) < _TAPS:
         first = max(min(len(taps), _TAPS - vector.lanes), 0)
         mask = f.first_lanes(_TAPS, vector.lanes)
-        columns = f.transpose([f.load(start, vector, lane * _TAPS + first, mask) for lane in range(vector.lanes)])
-        taps[first:] = columns
+        rows = [load(start, vector.of(1), vector.lanes, lane * _TAPS + first, mask) for lane in range(vector.lanes)]
+        taps[first:] = f.transpose(rows)
     return taps[:_TAPS]
 
 

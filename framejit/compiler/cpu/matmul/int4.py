@@ -147,8 +147,8 @@ def _stream(f: KernelFunction, left: Matrix, sums: Matrix, weights: _Weights, gi
 
     tasks = f.share(weights.shape.columns // block)
     with f.loop(0, weights.shape.depth // weights.group) as group:  # each block asks for the next one's
-        for column in range(0, block, lanes):
-            f.prefetch(weights.scales_at(f, group.index, tasks[0] * block + column), level=2)
+        for place in range(0, block, lanes):
+            f.prefetch(weights.scales_at(f, group.index, tasks[0] * block + place), level=2)
     with f.loop(*tasks) as task:
         column = task.index * block
         with f.loop(0, together, _ROWS_TOGETHER) as top:

@@ -10,11 +10,10 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.cpu.matmul import int4
-from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, INSTRUCTIONS
+from framejit.compiler.cpu.matmul.grouped import GroupedMatmul
 from framejit.compiler.cpu.matmul.narrow_lowering import narrow_product
 from framejit.compiler.cpu.matmul.template import Matmul
-from framejit.compiler.cpu.target import current_target
-from framejit.compiler.index import Index, hint
+from framejit.compiler.index import Index, at_most, hint
 from framejit.compiler.layout import Layout, dense_strides, dim_order
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.operand import Operand
@@ -26,9 +25,6 @@ from framejit.support.dtypes import FLOATS, HALVES
 _ALWAYS_UNROLLED, _UNROLLED_IF_TINY = 2, 8
 _TINY = 64
 _MOST_SUMMED = 1 << 14  # elements of a matrix that multiplies a vector
-# Instructions for half precision that ATen uses and no template does.
-_BEYOND_TEMPLATES = {torch.bfloat16: ["amx-bf16"], torch.float16: ["avx512fp16", "amx-fp16"]}
-_MOST_HALF_REUSE = 16
 
 
 def require_floats(*operands: Operand | None) -> torch.dtype:
@@ -36,17 +32,6 @@ def require_floats(*operands: Operand | None) -> torch.dtype:
     dtypes = {x.dtype for x in operands if x is not None}
     require(len(dtypes) == 1 and dtypes <= FLOATS | HALVES)
     return torch.promote_types(dtypes.pop(), torch.float32)
-
-
-def require_no_faster_library(dtype: torch.dtype, reuse: Index, *, or_pairs: bool = False) -> None:
-    """ATen's kernels for such instructions win if each element is used often enough.
-
-    `or_pairs` is for a template that would lose to ATen's dot products of bfloat16 pairs too.
-    """
-    features = _BEYOND_TEMPLATES.get(dtype, [])
-    if or_pairs and dtype == torch.bfloat16:
-        features = [*features, *(instruction.feature for instruction in INSTRUCTIONS[BFLOAT16_PAIRS])]
-    require(hint(reuse) <= _MOST_HALF_REUSE or not any(map(current_target().machine.has, features)))
 
 
 def widened(cx: Context, x: Operand) -> Operand:
@@ -82,10 +67,8 @@ def product(cx: Context, left: Operand, right: Operand) -> Operand:
         return cx.pointwise(element, Layout.dense(sizes, dtype))
     if left.dtype == dtype and 1 in (rows, columns) and _suits_sum(*((right, left) if rows == 1 else (left, right))):
         return _summed(cx, left, right)
-    require_no_faster_library(left.dtype, min(hint(rows), hint(columns)))
     if (narrow := narrow_product(cx, left, right)) is not None:
         return narrow
-    require_no_faster_library(left.dtype, min(hint(rows), hint(columns)), or_pairs=True)
     return cx.template(Matmul(), [cx.view(left), cx.view(right)], [(sizes, dtype)])[0]
 
 
@@ -133,6 +116,26 @@ def multiply_by_int4(cx: Context, x: Operand, packed: Operand, group: int, scale
     views = [cx.view(t, order=range(t.rank)) for t in (with_dim(widened(cx, x), 0), packed, scales)]
     (result,) = cx.template(int4.Int4Matmul(block, group), views, [((1, rows, columns), torch.float32)])
     return cx.reshape(result, cx.result.sizes)
+
+
+def multiply_groups(
+    cx: Context, x: Operand, weights: Operand, offs: Operand | None = None, bias: None = None, out_dtype: None = None
+) -> Operand:
+    """`torch._grouped_mm`, with the rows in groups."""
+    require(require_floats(x, weights) == torch.float32 and bias is None and out_dtype in (None, x.dtype))
+    require(offs and x.rank == 2 and weights.rank == 3 and x.sizes[1] == weights.sizes[1])
+    assert offs
+    require(offs.dtype == torch.int32 and offs.sizes == weights.sizes[:1] and all(map(_is_aligned, (x, weights))))
+    views = [cx.view(with_dim(x, 0), unit=(-1,)), cx.view(weights), cx.view(offs)]
+    template, sizes = GroupedMatmul(views[1].strides[1] == 1), (1, x.sizes[0], weights.sizes[2])
+    return cx.reshape(cx.template(template, views, [(sizes, torch.float32)])[0], cx.result.sizes)
+
+
+def _is_aligned(x: Operand) -> bool:
+    """Eager's grouped product refuses matrices whose rows or columns do not start every 16 bytes."""
+    (rows, columns), (down, across) = x.sizes[-2:], x.strides[-2:]
+    step, length = (across, rows) if down == 1 else (down, columns)
+    return 1 in (down, across) and at_most(length, step) and step * x.dtype.itemsize % 16 == 0
 
 
 def multiply_add(

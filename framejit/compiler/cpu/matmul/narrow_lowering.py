@@ -8,8 +8,10 @@ from framejit.compiler import ops
 from framejit.compiler.cpu.matmul import microkernels
 from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, FLOAT, INT8_FOURS, INT16_PAIRS, Microkernel
 from framejit.compiler.cpu.matmul.narrow import PIECE, NarrowMatmul
+from framejit.compiler.cpu.matmul.paired import PairedMatmul
+from framejit.compiler.cpu.matmul.template import MOST_COMBINED_ROWS
 from framejit.compiler.cpu.target import current_target
-from framejit.compiler.index import hint, stride, var
+from framejit.compiler.index import Index, at_most, hint, stride, var
 from framejit.compiler.layout import Layout
 from framejit.compiler.lowering.context import Context, Unsupported, require
 from framejit.compiler.lowering.operand import Operand
@@ -19,19 +21,26 @@ from framejit.compiler.schedule import Kind, View
 
 _FEWEST_DECODED = 16  # columns: with fewer, the weights are better packed than broadcast
 _LONGEST_DECODER = 32
-_REUSE_THAT_PAYS_FOR_A_COPY = 16
 
 
 def narrow_product(cx: Context, left: Operand, right: Operand) -> Operand | None:
     """`[batch, rows, depth] @ [batch, depth, columns]`, if a decoder or a dot-product instruction serves it."""
     weights, (_, rows, depth) = right.permute((0, 2, 1)), left.sizes
-    pairs = microkernels.available(BFLOAT16_PAIRS, current_target()) if left.dtype == torch.bfloat16 else None
+    pairs = pairs_for(left.dtype, depth)
     if left.dtype != torch.float64 and (decoder := _decoder(weights, pairs or FLOAT)):
         return _multiply(cx, pairs or FLOAT, left, weights, decoder)
-    is_worth_copying = min(hint(rows), hint(weights.sizes[1])) > _REUSE_THAT_PAYS_FOR_A_COPY
-    if pairs and depth % 2 == 0 and (is_worth_copying or weights.strides[2] == 1):
+    if pairs and right.strides[1] == 1:
         return _multiply(cx, pairs, left, weights)
+    if pairs and right.strides[2] == 1 and not at_most(rows, MOST_COMBINED_ROWS):
+        views = [_in_words(cx, left, pairs), cx.view(right, unit=(-1,))]
+        return cx.template(PairedMatmul(pairs), views, [((*left.sizes[:2], right.sizes[2]), torch.float32)])[0]
     return None
+
+
+def pairs_for(dtype: torch.dtype, depth: Index) -> Microkernel | None:
+    """The processor's dot product of pairs, if it has one that can sum this many products."""
+    is_possible = dtype == torch.bfloat16 and depth % 2 == 0
+    return microkernels.available(BFLOAT16_PAIRS, current_target()) if is_possible else None
 
 
 def _decoder(weights: Operand, kernel: Microkernel) -> Function | None:

@@ -129,6 +129,11 @@ class Blocking(NamedTuple):
         least_height = f.select(kept_steps.eq(steps), f.minimum(enough, height), height)
         return Blocking(blocks, width, least_height, height, step, kept_steps, copies_left)
 
+    def narrowed(self, f: KernelFunction, element: Type, columns: Int) -> Blocking:
+        """The same scratch memory, for a product with no more columns than this was chosen for."""
+        panel = Tile.of(f, element).columns
+        return self._replace(column_blocks=ceil_div(ceil_div(columns, panel), ceil_div(self.width, panel)))
+
     def _panel_stride(self, f: KernelFunction, tile: Tile) -> Int:
         # The extra row keeps the panels out of each other's cache sets.
         return (self.step + 1) * f.minimum(self.width, tile.columns)
@@ -197,6 +202,7 @@ class Resources(NamedTuple):
     private: LlvmValue
     shared: LlvmValue
     epilogue: LlvmValue
+    first_row: Int = 0  # of the epilogue's rows, where the product gives only some of them
 
 
 def write_product(
@@ -252,5 +258,5 @@ def _place(
 
 
 def finish(f: KernelFunction, given: Resources, result: Matrix, batch: Int, rows: Span, columns: Span) -> None:
-    bounds = rows.start, rows.stop, columns.start, columns.stop
+    bounds = given.first_row + rows.start, given.first_row + rows.stop, columns.start, columns.stop
     f.invoke(given.epilogue, result.pointer, result.row_stride, batch, *bounds)

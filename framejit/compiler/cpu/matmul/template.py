@@ -27,13 +27,13 @@ from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
 from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.cpu.templates.work_sharing import NO_BLOCK, counter_bytes
 
-_MOST_COMBINED_ROWS = 3
+MOST_COMBINED_ROWS = 3
 _MOST_STREAMED_ROWS = 32
 _STREAMED_COLUMNS = 1280
 _STREAMED_DEPTH = 32
 
 
-def _matrices(f: KernelFunction, tensor: Tensor) -> Matrices:
+def matrices_of(f: KernelFunction, tensor: Tensor) -> Matrices:
     # A dim of size 1 is as contiguous as it needs to be.
     pairs = zip(tensor.sizes[1:], tensor.strides[1:], strict=True)
     strides = (f.select(f.value(size).eq(1), 1, stride) for size, stride in pairs)
@@ -54,13 +54,13 @@ class Problem(NamedTuple):
     def can_stream(self, f: KernelFunction) -> LlvmValue:
         """Whether a few rows meet a right operand with long contiguous rows."""
         _, rows, columns, _ = map(f.value, self.shape)
-        is_few = (rows <= _MOST_COMBINED_ROWS) & (rows < columns) | self.streams_tiles(f)
+        is_few = (rows <= MOST_COMBINED_ROWS) & (rows < columns) | self.streams_tiles(f)
         return is_few & f.value(self.right.first.column_stride).eq(1)
 
     def streams_tiles(self, f: KernelFunction) -> LlvmValue:
         _, rows, columns, _ = map(f.value, self.shape)
         is_direct = self.copies_left(f).eq(0) & (self.left.element == computed(self.left.element))
-        return is_direct & (rows > _MOST_COMBINED_ROWS) & (rows <= _MOST_STREAMED_ROWS) & (columns >= 8 * rows)
+        return is_direct & (rows > MOST_COMBINED_ROWS) & (rows <= _MOST_STREAMED_ROWS) & (columns >= 8 * rows)
 
     def cost(self, f: KernelFunction) -> Int:
         """The time that a blocked product takes, in multiply-adds of one vector."""
@@ -90,7 +90,7 @@ class Strategy(NamedTuple):
     @staticmethod
     def choose(f: KernelFunction, left: Tensor, right: Tensor) -> Strategy:
         element, shape = computed(left.element), Shape(left.sizes[0], left.sizes[1], right.sizes[2], left.sizes[2])
-        direct, is_vector = Problem(_matrices(f, left), _matrices(f, right), shape), f.value(shape.columns).eq(1)
+        direct, is_vector = Problem(matrices_of(f, left), matrices_of(f, right), shape), f.value(shape.columns).eq(1)
         # The right operand is packed. Where that is the larger one, as weights are, compute the transpose instead.
         flipped = direct.transposed()
         is_cheaper = f.value(flipped.cost(f) + shape.rows * shape.columns) < direct.cost(f)
@@ -101,7 +101,7 @@ class Strategy(NamedTuple):
         return Strategy(problem, transposed, problem.can_stream(f) & (~transposed | is_vector), blocking)
 
     def private_bytes(self, f: KernelFunction, element: Type) -> LlvmValue:
-        streamed = scratch_bytes(element, self.problem.shape.rows * _STREAMED_COLUMNS)
+        streamed = streamed_bytes(f, element, self.problem.shape.rows)
         return f.select(self.streams, streamed, scratch_bytes(element, *self.blocking.arrays(f, element)))
 
     def packs_input(self) -> LlvmValue:
@@ -134,21 +134,25 @@ class Matmul:
                 with f.when(strategy.streams):
                     if number:
                         f.barrier()  # the epilogue may read earlier results; a blocked product waits by itself
-                    _streamed_product(f, strategy.problem, given, transposed)
+                    streamed_product(f, strategy.problem, given, transposed)
             if (~strategy.streams).constant != 0:
                 with f.when(~strategy.streams):
-                    _blocked_product(f, strategy.problem, strategy.blocking, given, transposed, packed_block)
+                    blocked_product(f, strategy.problem, strategy.blocking, given, transposed, packed_block)
 
 
 @routine
-def _blocked_product(
+def blocked_product(
     f: KernelFunction, problem: Problem, blocking: Blocking, given: Resources, transposed: Int, packed_block: LlvmValue
 ) -> None:
     write_product(f, *problem, blocking, given, transposed, packed_block)
 
 
+def streamed_bytes(f: KernelFunction, element: Type, rows: Int) -> Int:
+    return scratch_bytes(element, f.minimum(rows, _MOST_STREAMED_ROWS) * _STREAMED_COLUMNS)
+
+
 @routine
-def _streamed_product(f: KernelFunction, problem: Problem, given: Resources, transposed: Int) -> None:
+def streamed_product(f: KernelFunction, problem: Problem, given: Resources, transposed: Int) -> None:
     """Read the right operand once, where it lies. Only a single row may be transposed."""
     left, right, shape = problem
     lanes = Tile.of(f, left.element).lanes

@@ -13,7 +13,7 @@ from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.multiply import multiply_block
 from framejit.compiler.cpu.target import INSTRUCTION_SETS, Target
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels
-from tests.helpers.templates import check, laid_out
+from tests.helpers.templates import assert_matches, check, laid_out
 
 
 @pytest.mark.parametrize("layouts", ["rr", "rc", "cr", "cc", "ss"])
@@ -120,3 +120,27 @@ def test_tiles_use_the_vectors_of_other_processors(name, instruction):
         function = KernelFunction(target, routine.name, routine.parameters)
         routine.write(function)
     assert len(re.findall(instruction, compile_assembly(function.module(), target.machine))) >= 8 * 3
+
+
+def experts(x, weights, stops):
+    rows = torch.arange(len(x))[:, None]
+    return torch.where(rows < stops[-1], torch._grouped_mm(x, weights, stops).relu() + x[:, :1], 0)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_grouped_products(dtype, transposed, templates_only):
+    weights = torch.randn(5, 264, 72).to(dtype)
+    weights = weights.mT.contiguous().mT if transposed else weights
+    framejit.reset()
+    jitted = framejit.jit(experts, fullgraph=True)
+    for rows, stops in [(9, [1, 1, 3, 9, 9]), (70, [0, 5, 45, 46, 60]), (600, [590, 590, 600, 600, 999])]:
+        arguments = torch.randn(rows, 264).to(dtype), weights, torch.tensor(stops, dtype=torch.int32)
+        assert_matches(jitted(*arguments), experts(*arguments))
+    assert (framejit.stats(jitted).graphs, framejit.stats(jitted).fallbacks) == (2, 0)
+
+
+def test_grouped_products_refuse_what_eager_refuses():
+    arguments = torch.randn(4, 6), torch.randn(2, 6, 8), torch.tensor([1, 4], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="16 bytes"):
+        framejit.jit(experts)(*arguments)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import framejit
-from framejit.compiler.cpu import engine
+from framejit.compiler.cpu import engine, halves
 from framejit.compiler.cpu.matmul import int4, microkernels
 from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, INSTRUCTIONS, INT8_FOURS, INT16_PAIRS
 from framejit.compiler.cpu.target import INSTRUCTION_SETS, Target, current_target
@@ -70,6 +70,24 @@ def test_weights_with_a_scale_and_a_zero_for_each_group(instructions, isa, group
     assert set(names) == {"function", "mm"}
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_float8_code_is_cast_as_eager_casts_it(isa, dtype):
+    def casts(codes):
+        return [codes.to(wide) for wide in (torch.float32, torch.bfloat16, torch.float16, torch.float64)]
+
+    codes, jitted = torch.arange(259).byte().view(dtype), framejit.jit(casts, fullgraph=True)
+    for actual, expected in zip(jitted(codes), casts(codes), strict=True):
+        torch.testing.assert_close((actual, 1 / actual), (expected, 1 / expected), rtol=0, atol=0, equal_nan=True)
+    assert framejit.stats(jitted).fallbacks == 0
+
+
+@with_instructions("host", "signed")
+def test_float8_weights_are_never_stored_wide(instructions):
+    weight, scale = torch.randn(70, 96).to(torch.float8_e4m3fn), torch.rand(70, 1).bfloat16()
+    calls = [(torch.randn(rows, 96).bfloat16(), weight, scale) for rows in (1, 7)]
+    assert set(compiled(lambda x, w, s: x @ (w.to(x.dtype) * s).T, *calls)) == {"function", "mm_copy"}
+
+
 @with_instructions("host")
 def test_weights_deeper_than_one_step(instructions):
     weight = int8(17, 8256)
@@ -104,12 +122,43 @@ def test_int8_products_of_other_layouts(instructions):
     compiled(torch._int_mm, (int8(20, 36), int8(36, 24)), (int8(36, 20).T, int8(24, 37)[:, 1:].T), exact=True)
 
 
-@with_instructions("signed")
-def test_bfloat16_pairs_forward_and_backward(instructions, monkeypatch):
-    monkeypatch.setattr("framejit.compiler.cpu.matmul.lowering._BEYOND_TEMPLATES", {})
+@with_instructions("host", "signed")
+def test_bfloat16_pairs_forward_and_backward(instructions, templates_only):
     check_gradients(F.linear, [torch.randn(sizes).bfloat16() for sizes in [(34, 70), (50, 70), (50,)]])
-    names = compiled(torch.bmm, (torch.randn(3, 20, 18).bfloat16(), torch.randn(3, 18, 21).bfloat16()))
-    assert names[0] == "copy"  # it makes the right operand contiguous along the depth
+
+
+@with_instructions("signed")
+def test_a_row_major_operand_is_paired_as_it_is_packed(instructions, templates_only, isa):
+    sizes = [(3, 20, 18, 21), (1, 5, 600, 67), (1, 7, 600, 3)]
+    calls = [(torch.randn(b, m, k).bfloat16(), torch.randn(b, k, n).bfloat16()) for b, m, k, n in sizes]
+    assert all(compiled(torch.bmm, call) == ["bmm_copy"] for call in calls)
+
+
+@with_instructions("host", "signed")
+@pytest.mark.parametrize(
+    ("images", "weight", "options"),
+    [
+        ((4, 20, 9, 11), (24, 20, 3, 3), {"stride": 2, "padding": 1}),
+        ((2, 36, 40), (20, 18, 5), {"groups": 2, "dilation": 2}),
+        ((3, 32, 8, 8), (16, 32, 3, 3), {"padding": 1}),
+    ],
+)
+def test_bfloat16_convolutions_forward_and_backward(instructions, templates_only, images, weight, options):
+    convolve = F.conv2d if len(images) == 4 else F.conv1d
+    check_gradients(lambda x, w: convolve(x, w, **options), [torch.randn(s).bfloat16() for s in (images, weight)])
+
+
+def test_the_choice_of_aten_follows_each_calls_rows(monkeypatch, tmp_path):
+    monkeypatch.setenv("FRAMEJIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(halves, "_has_faster_library", lambda *_: True)
+    for order in [(5, 40, 9, 60), (40, 5, 60, 9)]:
+        framejit.reset()
+        jitted, weight = framejit.jit(lambda x, w: F.linear(x, w), dynamic=True), torch.randn(32, 32).bfloat16()
+        for rows in order:
+            x = torch.randn(rows, 32).bfloat16()
+            assert_matches(jitted(x, weight), F.linear(x, weight))
+        stats = framejit.stats(jitted)
+        assert (stats.graphs, stats.fallbacks) == (2, 1)
 
 
 @with_instructions("host")
