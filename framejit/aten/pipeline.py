@@ -12,6 +12,7 @@ from torch import fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from framejit.aten import regions
+from framejit.aten.autograd import custom_backwards
 from framejit.aten.autograd.exposed_tensors import Visible
 from framejit.aten.autograd.late import Late
 from framejit.aten.autograd.second_order import Derivatives
@@ -47,7 +48,11 @@ def plan_graph(
 
     `module.meta["written_inputs"]` is set to the positions of the inputs that the graph writes to.
     """
-    return _Pipeline(module, real_inputs, Recorder(shapes, consumer)).plan()
+    try:
+        return _Pipeline(module, real_inputs, Recorder(shapes, consumer)).plan()
+    except custom_backwards.HiddenResults as hidden:
+        extended, count = custom_backwards.with_outputs(module, hidden.results), len(hidden.results)
+    return _Pipeline(extended, real_inputs, Recorder(shapes, consumer)).plan(unreturned=count)
 
 
 class _Pipeline:
@@ -58,7 +63,8 @@ class _Pipeline:
         self._aliases: dict[int, Alias] = {}  # of the tensors among them, by position
         self._histories: dict[int, GradientEdge] = {}
 
-    def plan(self) -> Callable[[], CompiledGraph]:
+    def plan(self, unreturned: int = 0) -> Callable[[], CompiledGraph]:
+        """The last outputs, which are not returned, are there only for their places in autograd's graph."""
         recorder, memory = self._recorder, self._recorder.memory
         with self._runner.modes():
             placeholders = self._module.graph.find_nodes(op="placeholder")
@@ -71,6 +77,10 @@ class _Pipeline:
             made = {visible.bases.get(alias, alias): None for alias in results}
             seen = [*self._aliases.values(), *made]
             training = self._training(visible, seen) if visible.roots else None
+        if training and not unreturned:
+            custom_backwards.require_visible(
+                training.backward.nonlinear, visible, self._runner.custom_results, self._module
+            )
 
         planner = Planner(memory, values, [alias.storage for alias in self._aliases.values()])
         for position, alias in self._aliases.items():
@@ -87,7 +97,7 @@ class _Pipeline:
         tensor_slot = functools.partial(training.tensor, planner) if training else planner.tensor
         slots = [
             tensor_slot(memory.alias(item)) if isinstance(item, torch.Tensor) else planner.number(item)
-            for item in outputs
+            for item in outputs[: len(outputs) - unreturned]
         ]
         needs_grad_mode = training is not None and not torch.is_grad_enabled()
 

@@ -116,7 +116,7 @@ class Planner:
             return self.inputs[storage.initial]
         if not root.has_own_layout:
             raise Unrecordable("an output has gaps between its elements")
-        return self.result(storage.value, storage)
+        return self.result(self.memory.read(root), storage)
 
 
 def _view_step(view: Alias) -> ViewStep:

@@ -24,6 +24,7 @@ class Facts(NamedTuple):
     same_on_gpu: Condition = False  # its results there have the sizes, strides and dtypes that they have on the CPU
     takes_cpu_scalar: bool = False  # beside a tensor on a GPU, either operand may be a CPU tensor with no dims
     takes_zeros: bool = False  # its backward gives the same for a gradient of zeros as for a missing one
+    linear_in: tuple[tuple[int, ...], ...] = ()  # the positions of each group of arguments, taken together
     # Called with a function that infers an operator's result, then with the operator's arguments. It states with
     # `torch._check` what eager requires of sizes and numbers, where FakeTensor lets symbolic ones pass.
     precondition: Callable[..., None] | None = None

@@ -402,6 +402,16 @@ _amend("addmm amax amin bmm cat embedding mean mm nll_loss_forward sum _log_soft
 # With half precision, only the GPU gives its statistics in float32.
 _amend("native_layer_norm", same_on_gpu=lambda arguments: arguments("input").dtype.itemsize > 2)
 
+# Linear maps
+
+_amend(
+    "_to_copy cat clone cumsum div flip gather index index_select masked_select mean neg roll sum", linear_in=((0,),)
+)
+_amend("bmm mm mul mv", linear_in=((0,), (1,)))
+_amend("add select_scatter slice_scatter sub", linear_in=((0, 1),))
+_amend("index_put masked_fill", linear_in=((0, 2),))
+_amend("where", linear_in=((1, 2),))
+
 # What holds for every operator of another namespace. A custom operator need not declare that it draws.
 CUSTOM = Facts(draws=True)
 NAMESPACES = {

@@ -65,6 +65,14 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def own_history(tensor: torch.Tensor) -> Any:
+    """Its `grad_fn`, or None if it is a custom Function's view whose base has since been written to."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def with_history(tensor: torch.Tensor) -> Any:
     """The result of an autograd node that raises if it is ever run."""
     return _C._functions.DelayedError("an example has no history", 1)(tensor)
@@ -122,6 +130,17 @@ def next_sequence_number() -> int:
 
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def nodes_made_since(first: int, tensors: Iterable[torch.Tensor | None]) -> set[Any]:
+    """The nodes in these tensors' history that this thread has just made, from a sequence number on."""
+    found, numbers = set(), range(first, next_sequence_number())
+    pending = [tensor.grad_fn for tensor in tensors if tensor is not None]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found and sequence_number(node) in numbers:
+            found.add(node)
+            pending += (following for following, _ in node.next_functions)
+    return found
 
 
 def gradient_shapes(node: Any) -> list[tuple[Sequence[Any], torch.dtype]]:
@@ -191,6 +210,7 @@ def run_backward(
     )
 
 
+current_backward_pass: Callable[[], int] = _C._current_graph_task_id
 # Whether the backward pass now running was asked to retain the graph.
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 # False if the backward pass now running, or one that it is inside, was given `inputs`.

@@ -90,6 +90,7 @@ class Saved:
 
     tensors: Mapping[TapeValue, int]  # their positions
     shared: Mapping[Alias, int]  # the positions of those that the user could write to
+    live: Sequence[int]  # of the inputs whose `.data` eager would read anew in the backward
     count: int
     numbers: Sequence[TapeValue]
 
@@ -205,14 +206,18 @@ class Routes:
         if effects and not any(value.effect for value in effects):  # it can fail, and can run twice
             interpreter = dataclasses.replace(consumer, compile=interpret)
             backward = WithEagersErrors(backward, Deferred(finish, interpreter, self._late.lock))
-        return self._with_checks(Route(backward, forms, [saved.tensors[value] for value in tensors], (), 0), exits)
+        transparent = dataclasses.replace(consumer, compile=functools.partial(interpret, is_transformed=True))
+        takes = [saved.tensors[value] for value in tensors]
+        return self._with_checks(Route(backward, Deferred(finish, transparent, self._late.lock), forms, takes), exits)
 
     def _with_checks(self, route: Route, exits: Collection[Edge]) -> Route:
         """An output's own node also runs if only that output's `.grad` is asked for."""
         nodes = [*self._nodes(exits), *(edge[0] for edge in self.entries if edge in self._paths.bits)]
         shared = self.saved.shared
         watches = [shared[counter] for counter in self._stage.checks_of(nodes) if counter in shared]
-        return route._replace(watches=watches, spends=self._saving & self._bits(set(nodes).__contains__))
+        spends = self._saving & self._bits(set(nodes).__contains__)
+        freeing = frozenset(node for bit, node in enumerate(self._stage.nodes) if spends >> bit & 1)
+        return route._replace(watches=watches, spends=spends, freeing=freeing)
 
     def _plan(
         self,

@@ -24,6 +24,7 @@ from framejit.aten.run import autograd_nodes
 from framejit.aten.run.rerun import Gradients, Place, Rerun, Snapshot
 from framejit.aten.run.stage_node import CompiledStage
 from framejit.aten.wrapper import Planner
+from framejit.shapes import Example
 from framejit.torch_internals import autograd_state, wrappers
 
 
@@ -49,6 +50,9 @@ class Training:
         """Record the backward and partition it. `seen` are the inputs and outputs."""
         self.context, self.visible = context, visible
         self._recorder = recorder = context.recorder
+        for alias in seen:
+            if alias.is_input and not alias.storage.is_written and type(alias.tensor) is Example:
+                recorder.memory.read_anew(alias)
         self._forward = set(recorder.tape.values)
         self.backward = Backward(recorder, visible, context.origin_of, context.custom_nodes)
         self.stages = [stage for stage in self._recorded_stages() if stage.tangents]
@@ -145,6 +149,7 @@ class Training:
         forward = self._forward
         backward = [value for value in ancestry(results, forward) if value not in forward]
         free = {storage.value for storage in self._reads & self.shared if self._roots[storage].has_own_layout}
+        free.update(root.value for root in self._roots.values() if root.value and root.storage.value in free)
         copied = {value for storage in self._roots for value in (storage.initial, storage.value)}
         is_fused = self._recorder.consumer.generates_code or (lambda op: True)
         needed = [*backward, *forward.intersection(results)]
@@ -191,6 +196,7 @@ class Training:
             owns_outputs=all(self._is_alone(self.visible.roots[edge]) for edge in roots),
             saved_outputs=[position for position, flag in enumerate(is_read) if flag],
             shared=sorted({*routes.saved.shared.values()}),
+            live=routes.saved.live,
             counts=(routes.saved.count, len(routes.saved.numbers)),
             has_wrappers=self._recorder.has_wrappers,
             has_custom_function=any(map(autograd_state.is_custom, stage.nodes)),
@@ -237,14 +243,27 @@ class Training:
         aliases = sorted(roots | (stage.checks_of(stage.nodes) & self.checked), key=_age)
         kept = {alias: self._kept(planner, alias) for alias in aliases}
         slots = {root.storage.value: kept[root] for root in aliases if root in roots and root.has_own_layout}
+        live = [root for root in aliases if root in roots and root.value and self._is_live(root, stage, values)]
+        for root in live:
+            slots[root.value] = kept[root]  # type: ignore[index]
+            if root.storage.value in values and not self._is_recomputed_from(root, stage):
+                (slots[root.storage.value],) = planner.step(_detached, [kept[root]])
         taken = {value: slots[value] if value in slots else self._copy(planner, value) for value in values}
         positions = {slot: at for at, slot in enumerate(dict.fromkeys([*kept.values(), *taken.values()]))}
         return list(positions), Saved(
             {value: positions[slot] for value, slot in taken.items()},
             {alias: positions[slot] for alias, slot in kept.items()},
+            [positions[kept[root]] for root in live],
             len(positions),
             numbers,
         )
+
+    def _is_live(self, root: Alias, stage: Stage, values: Collection[TapeValue]) -> bool:
+        """If a node saves an input itself, it sees data that is assigned later. A view of it keeps the old data."""
+        return root.value in values or self._is_recomputed_from(root, stage)
+
+    def _is_recomputed_from(self, root: Alias, stage: Stage) -> bool:
+        return any(root in (self.context.origin_of(node).checkpoint or ()) for node in stage.nodes)
 
     def _copy(self, planner: Planner, value: TapeValue) -> int:
         """The value, in memory that the user cannot reach."""
@@ -277,7 +296,7 @@ class Training:
 
     def _kept(self, planner: Planner, root: Alias) -> int:
         if root.is_input and self.visible.edges.get(root) in self.visible.roots:
-            return planner.step(lambda tensor: (tensor.detach(),), [planner.tensor(root)])[0]
+            return planner.step(_detached, [planner.tensor(root)])[0]
         return planner.tensor(root)
 
     def _source(self, planner: Planner, edge: Edge) -> int:
@@ -294,6 +313,10 @@ class Training:
             structure, (_, *rows) = wrappers.take_apart(tangent)
             (carrier,) = planner.step(structure, [carrier, *(planner.tensor(planner.memory.alias(t)) for t in rows)])
         return carrier
+
+
+def _detached(tensor: torch.Tensor) -> tuple[torch.Tensor]:
+    return (tensor.detach(),)
 
 
 def _age(alias: Alias) -> tuple[int, int]:

@@ -33,6 +33,7 @@ class CapturedRunner:
         self.is_inference_mode = torch.is_inference_mode_enabled()
         self._sequence_numbers: list[int] = []
         self._origins: list[NodeContext] = []
+        self.custom_results: dict[fx.Node, Sequence[torch.Tensor]] = {}  # of the calls of custom Functions
         self._replacements: dict[Any, Callable[..., Any]] = {
             getattr: self._getattr,
             gradients.gradients: self._gradients,
@@ -65,6 +66,8 @@ class CapturedRunner:
             elif node.op not in ("placeholder", "output"):
                 self._enter(self._origin(node, outer))
                 values[node] = self._call(node, *_filled((node.args, node.kwargs), values))
+                if node.target is higher_order.autograd_function:
+                    self.custom_results[node] = values[node]
                 with self.recorder.own_code():
                     tape.numbers.check_assumptions()
         self._enter(outer)

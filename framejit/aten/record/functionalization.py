@@ -145,6 +145,10 @@ class Memory:
                 value.example = map_leaves(lambda item: twin if item is tensor else item, value.example)
         return alias
 
+    def read_anew(self, root: Alias) -> None:
+        """From now on this input has a value apart from that of its earlier views, as if `.data` were assigned."""
+        root.value = root.value or self.tape.add(aten.alias.default, (root.storage.value,), {}, root.tensor)
+
     def read(self, alias: Alias) -> TapeValue:
         self.reads.add(alias)
         return self._value(alias)
@@ -152,7 +156,7 @@ class Memory:
     def _value(self, alias: Alias) -> TapeValue:
         storage = alias.storage
         if alias.parent is None:
-            return storage.value
+            return alias.value or storage.value
         if alias.value_from is not storage.value:
             first, *views = alias.lineage(lambda ancestor: ancestor.value_from is storage.value)
             value = self._value(first)

@@ -116,7 +116,7 @@ def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
         return tensor.contiguous()
     if tensor.permute(order).is_contiguous():
         return tensor
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return tensor.permute(order).contiguous().permute(sorted(range(len(order)), key=order.__getitem__))
 
 
 def conformed(

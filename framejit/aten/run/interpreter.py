@@ -18,7 +18,8 @@ from framejit.torch_internals import autograd_state
 aten = torch.ops.aten
 
 
-def interpret(graph: fx.Graph) -> CompiledGraph:
+def interpret(graph: fx.Graph, is_transformed: bool = False) -> CompiledGraph:
+    """If it `is_transformed`, its inputs may be batched or dual, and autograd sees its operators."""
     placeholders = graph.find_nodes(op="placeholder")
     calls = [node for node in graph.nodes if node.op == "call_function"]
     results: Any = graph.output_node().args[0]
@@ -26,10 +27,11 @@ def interpret(graph: fx.Graph) -> CompiledGraph:
     spent = {node: [operand for operand in node.all_input_nodes if last_users[operand] is node] for node in calls}
     functions = {node: _function(node.target) for node in calls}
     orders = {node: _order(node) for node in calls}
+    modes = autograd_state.without_autocast if is_transformed else autograd_state.bare_kernels
 
     def run(*inputs: Any) -> Sequence[Any]:
         values = dict(zip(placeholders, inputs, strict=True))
-        with autograd_state.bare_kernels():
+        with modes():
             for node in calls:
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 result = functions[node](*args, **kwargs)

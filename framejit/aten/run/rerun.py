@@ -17,7 +17,7 @@ from framejit.aten.run.autograd_nodes import graft
 from framejit.torch_internals import autograd_state, switches
 
 _MOST_COPIED_BYTES = 16 << 10
-_REASON = "For these gradients, a compiled graph runs again from its inputs."
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 SPENT = (
     "Trying to backward through the graph a second time, but its saved tensors have been freed. "
     "Give retain_graph=True to the first backward() or autograd.grad()."
@@ -25,6 +25,11 @@ SPENT = (
 OVERWRITTEN = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 Gradients = Sequence[torch.Tensor | None]
+
+
+class InputsLost(RuntimeError):
+    def __str__(self) -> str:
+        return f"{self.args[0]} For these gradients, a compiled graph has to run again from its inputs."
 
 
 class Place(NamedTuple):
@@ -37,6 +42,7 @@ class Place(NamedTuple):
 @dataclass(slots=True)
 class Snapshot:
     inputs: list[Any]
+    data: dict[int, torch.Tensor]  # of the leaves among them, which can be given other data
     copies: dict[int, torch.Tensor]
     versions: list[int]  # of the unwritten inputs first
     random_states: Sequence[torch.Tensor]
@@ -57,7 +63,7 @@ class Rerun:
 
     def snapshot(self, *inputs: Any) -> tuple[Snapshot]:
         """Holding an input itself would make a cycle if a result were later written into it."""
-        held, copies, versions = list(inputs), {}, []
+        held, data, copies, versions = list(inputs), {}, {}, []
         for position in self.unwritten + self.written:
             tensor = inputs[position]
             versions.append(autograd_state.version(tensor))
@@ -65,13 +71,15 @@ class Rerun:
                 held[position] = tensor.detach()
             elif not tensor.is_leaf:
                 held[position] = graft(tensor, tensor.detach())
+            elif type(tensor) in _PLAIN_TYPES:
+                data[position] = tensor.detach()
         for position in self.preserved:
             copies[position] = inputs[position].detach().clone()
         for position in self.unsaved:
             if inputs[position].nbytes <= _MOST_COPIED_BYTES:
                 copies[position] = inputs[position].detach().clone()
         random_states = list(map(_random_state, self.random_devices)) if self.random_devices else ()
-        return (Snapshot(held, copies, versions, random_states),)
+        return (Snapshot(held, data, copies, versions, random_states),)
 
     def backward(
         self,
@@ -103,15 +111,18 @@ class Rerun:
 
     def _run(self, snapshot: Snapshot | None, needed: Callable[[], Collection[int]]) -> Callable[[Place], GradientEdge]:
         if snapshot is None:
-            raise RuntimeError(f"{SPENT} {_REASON}")
+            raise InputsLost(SPENT)
         versions = zip(self.unwritten, snapshot.versions, strict=False)
         changed = {position for position, old in versions if autograd_state.version(snapshot.inputs[position]) != old}
         if (lost := changed - snapshot.copies.keys()) and not lost.isdisjoint(needed()):
-            raise RuntimeError(f"{OVERWRITTEN}. {_REASON}")
+            raise InputsLost(f"{OVERWRITTEN}.")
         inputs = self._restored_inputs(snapshot)
         before = {position: get_gradient_edge(inputs[position]) for position in self.differentiable}
         with self._modes(snapshot):
             outputs, earlier = self.forward(*inputs)
+        for position, old in snapshot.data.items():
+            if not (leaf := snapshot.inputs[position]).is_set_to(old):
+                inputs[position].data = leaf.detach()
 
         def edge_at(place: Place) -> GradientEdge:
             if place.kind in ("input", "earlier"):
@@ -125,7 +136,7 @@ class Rerun:
         inputs = list(snapshot.inputs)
         for position in self.unwritten + self.written:
             tensor = inputs[position]
-            data = tensor.detach()
+            data = snapshot.data.get(position, tensor).detach()
             if position in snapshot.copies or position in self.written:
                 # Whether `reshape` or `contiguous` makes a copy depends on the strides.
                 data = data.new_empty_strided(data.shape, data.stride()).copy_(snapshot.copies.get(position, data))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ import torch
 
 from framejit.aten.record import layouts, wrapped_forms
 from framejit.aten.record.layouts import Form
-from framejit.aten.run.rerun import OVERWRITTEN, SPENT, Gradients, Snapshot
+from framejit.aten.run.ledger import Ledger
+from framejit.aten.run.rerun import OVERWRITTEN, SPENT, Gradients, InputsLost, Snapshot
 from framejit.torch_internals import autograd_state, dispatch, wrappers
 from framejit.torch_internals.tensor_layout import is_plain_gradient
 
@@ -23,10 +25,12 @@ class Route(NamedTuple):
     """The part of a stage's backward that leads from some tangents to the gradients that are wanted."""
 
     backward: Callable[..., Gradients]  # from tangents, saved tensors and numbers to a gradient for each source
+    interpreted: Callable[..., Gradients]  # the same by ATen's operators, which also take batched and dual tangents
     forms: Forms
     takes: Sequence[int]  # positions among the saved tensors
-    watches: Sequence[int]  # of those that must not have been written to
-    spends: int  # as bits, eager's nodes on it that free their saved tensors
+    watches: Sequence[int] = ()  # of those that must not have been written to
+    freeing: frozenset[Any] = frozenset()  # eager's nodes on it that free their saved tensors
+    spends: int = 0  # the same as bits
 
 
 class Derivative(NamedTuple):
@@ -60,6 +64,7 @@ class CompiledStage:
     owns_outputs: bool  # none is a view, or is saved by a stage, which must not come to own its history
     saved_outputs: Sequence[int]  # the visible ones that the backward reads
     shared: Sequence[int]  # the positions of the saved tensors that the user has too
+    live: Sequence[int]  # those of them that are read as they are by then, should `.data` have been assigned
     counts: tuple[int, int]  # of the saved tensors and numbers
     has_custom_function: bool  # which makes zeros of the gradients that it does not get
     has_wrappers: bool  # its gradients may be wrapper subclasses
@@ -81,7 +86,6 @@ class CompiledStage:
 class _Saved:
     """What one call keeps for one stage. Autograd would check and free every tensor, where a route needs a few."""
 
-    __slots__ = ("history", "numbers", "output", "rows", "spent", "stage", "tensors", "unpack", "versions", "wanted")
     rows: Sequence[Callable[[torch.Tensor], torch.Tensor] | None]  # makes the gradient of each source that is jagged
 
     def __init__(self, stage: CompiledStage, values: Sequence[Any], hooks: Any) -> None:
@@ -92,10 +96,14 @@ class _Saved:
         self.stage, self.spent, self.wanted = stage, stage.spent, EVERYTHING
         self.versions: dict[int, int] = {}
         self.unpack = None
+        self.live: dict[int, torch.Tensor] = {}
+        self.ledgers: Sequence[Ledger] = ()
         self.output: Callable[[], torch.Tensor | None] | None = None
         if hooks is None:
             for position in stage.whole.watches:
                 self.versions[position] = autograd_state.saved_version(tensors[position])
+            for position in stage.live:
+                self.live[position] = tensors[position]
             for position in stage.shared:
                 tensors[position] = tensors[position].detach()  # or assigning to `.data` could change its shape
         else:
@@ -105,7 +113,7 @@ class _Saved:
 
     def check(self, route: Route) -> None:
         """Raises where eager's nodes on a route would."""
-        if route.spends & self.spent:
+        if route.spends & self.spent or (self.ledgers and any(book.has_freed(route.freeing) for book in self.ledgers)):
             raise RuntimeError(SPENT)
         if self.tensors and self.versions:
             for position in route.watches:
@@ -115,12 +123,16 @@ class _Saved:
     def take(self, route: Route, positions: Sequence[int]) -> list[torch.Tensor]:
         """Some of the tensors, for a route that runs now. Frees them all if no other route can use them."""
         self.check(route)
+        if self.live:
+            self._follow_new_data(positions)
         tensors = list(map(self.tensors.__getitem__ if self.unpack is None else self._unpacked, positions))
         if not autograd_state.backward_keeps_graph():
             self.spent = spent = self.spent | route.spends
+            for ledger in self.ledgers:
+                ledger.note_freed(route.freeing)
             stage = self.stage
             if (route is stage.whole and 0 not in stage.spends) or all(path & spent for path in stage.spends):
-                self.tensors = []
+                self.tensors, self.live = [], {}
                 if spent or self.wanted == EVERYTHING or all(bit & self.wanted for bit in stage.bits if bit):
                     self.history = ()
         return tensors
@@ -129,7 +141,13 @@ class _Saved:
         """All the tensors. A checkpoint gives each back only once in a backward pass, so they stay unpacked."""
         if self.unpack is not None:
             self.tensors, self.unpack = list(map(self._unpacked, range(len(self.tensors)))), None
+        self._follow_new_data(self.live)
         return self.tensors
+
+    def _follow_new_data(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            if (now := self.live.get(position)) is not None and not now.is_set_to(old := self.tensors[position]):
+                self.tensors[position] = layouts.conformed(now.detach(), old.shape, old.stride(), old.dtype, old.device)
 
     def _unpacked(self, position: int) -> torch.Tensor:
         """Hooks may give a tensor back in another layout or dtype, which eager's operators would accept."""
@@ -174,13 +192,17 @@ class Compiled(torch.autograd.Function):
         if stage.has_wrappers:
             with wrappers.without_overrides():
                 return (None, *_wrapped_gradients(ctx, route, [*map(wrappers.arrived, tangents)], tangents))
-        for tangent in tangents[: stage.visible_count]:
-            if tangent is not None and (autograd_state.backward_is_transformed() or not is_plain_gradient(tangent)):
-                return (None, *_transformed_gradients(ctx, route, tangents))
+        if not _are_ordinary(tangents):
+            return (None, *_transformed_gradients(ctx, route, tangents))
         return (None, *_plain_gradients(ctx, route, tangents, stage.has_custom_function and stage.visible_count > 0))
 
 
 _apply_compiled = autograd_state.bare_apply(Compiled)
+
+
+def _are_ordinary(tangents: Gradients) -> bool:
+    given = [tangent for tangent in tangents if tangent is not None]
+    return not given or (all(map(is_plain_gradient, given)) and not autograd_state.backward_is_transformed())
 
 
 def _plain_gradients(ctx: Any, route: Route, tangents: Gradients, always_runs: bool) -> Gradients:
@@ -250,15 +272,32 @@ def _summed(some: Gradients, others: Gradients) -> Gradients:
 
 
 def _transformed_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradients:
-    """The visible outputs' gradients are to have a history, or are batched or dual. They skip the hidden stages."""
+    """The gradients are to have a history, or are batched or dual. If they can, they skip the hidden stages."""
     saved: _Saved = ctx.saved
     count, history = saved.stage.visible_count, saved.history
     saved.check(route)
-    visible = _with_history(ctx, route, tangents[:count])
-    hidden = _plain_gradients(ctx, route, [*[None] * count, *tangents[count:]], always_runs=False)
+    visible: Gradients | None = None
+    if any(tangent is not None for tangent in tangents[:count]):
+        with contextlib.suppress(InputsLost):
+            visible = _with_history(ctx, route, tangents[:count])
+            visible = visible or saved.stage.eager_backward(saved.wanted, next(iter(history), None), tangents[:count])
     if visible is None:
-        visible = saved.stage.eager_backward(saved.wanted, history[0] if history else None, tangents[:count])
-    return _summed(visible, hidden)
+        return _interpreted_gradients(ctx, route, tangents)
+    if _are_ordinary(rest := [*[None] * count, *tangents[count:]]):
+        return _summed(visible, _plain_gradients(ctx, route, rest, always_runs=False))
+    return _summed(visible, _interpreted_gradients(ctx, route, rest))
+
+
+def _interpreted_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradients:
+    """The graph cannot run again. What the stage has saved is enough, unless that needs its history."""
+    saved: _Saved = ctx.saved
+    forms = tuple(None if tangent is None else form for tangent, form in zip(tangents, route.forms, strict=True))
+    if forms != route.forms:
+        route = saved.stage.route_towards(saved.wanted, forms, saved.numbers)
+    if torch.is_grad_enabled() and route.takes:
+        raise InputsLost(f"{OVERWRITTEN}.")
+    dense = [tangent.to_dense() if tangent is not None and tangent.is_sparse else tangent for tangent in tangents]
+    return route.interpreted(*_laid_out(ctx, dense, route.forms), *saved.take(route, route.takes), *saved.numbers)
 
 
 def _with_history(ctx: Any, route: Route, tangents: Gradients) -> Gradients | None:
@@ -283,8 +322,22 @@ def _with_history(ctx: Any, route: Route, tangents: Gradients) -> Gradients | No
         stand_ins = [*snapshot.inputs, *stand_ins, *(ctx.saved_tensors if saved.stage.saved_outputs else ())]
     else:
         stand_ins = [None] * derivative.stand_in_count
+    first_new = autograd_state.next_sequence_number()
     with autograd_state.without_autocast():
-        return derivative.run(*_laid_out(ctx, tangents, forms), *values, *stand_ins, snapshot)
+        gradients = derivative.run(*_laid_out(ctx, tangents, forms), *values, *stand_ins, snapshot)
+    _share_ledgers([behind[stage] for stage in derivative.stages], gradients, first_new)
+    return gradients
+
+
+def _share_ledgers(earlier: Sequence[_Saved], gradients: Gradients, first_new: int) -> None:
+    """The stages of a derivative stand for some of the same nodes as the earlier ones."""
+    for saved in earlier:
+        if not any(ledger.nodes is saved.stage.whole.freeing for ledger in saved.ledgers):
+            saved.ledgers = [*saved.ledgers, Ledger(saved.stage.whole.freeing)]
+    ledgers = list(dict.fromkeys(ledger for saved in earlier for ledger in saved.ledgers))
+    for node in autograd_state.nodes_made_since(first_new, gradients):
+        if type(getattr(node, "saved", None)) is _Saved:
+            node.saved.ledgers = ledgers
 
 
 def _saved_behind(ctx: Any) -> dict[CompiledStage, _Saved]:
