@@ -436,7 +436,7 @@ def _unpack(tx: Tracer, frame: Frame, instruction: Instruction, iterable: Value)
 
 @opcode("JUMP")
 def _jump(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    interpreter.jump(tx, frame, instruction.target)
+    steering.jump(tx, frame, instruction.target)
 
 
 def _only_complains(frame: Frame) -> bool:
@@ -458,7 +458,7 @@ def _jump_if(tx: Tracer, frame: Frame, instruction: Instruction, condition: Valu
     if (is_check and tensors.require(tx, condition, jumps_if)) or (
         not steering.branch(tx, frame, condition, *ways) and operators.truth(tx, condition) == jumps_if
     ):
-        interpreter.jump(tx, frame, instruction.target)
+        steering.jump(tx, frame, instruction.target)
 
 
 @opcode("POP_JUMP_IF_NONE", "POP_JUMP_IF_NOT_NONE", pops=1)

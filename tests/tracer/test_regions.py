@@ -531,3 +531,76 @@ def test_a_branch_may_pass_on_an_argument():
     run = keeps("branch", function, x, also=[(-x,)], backend="aten")
     x.scale = 3
     run.check(x)
+
+
+def counts_by_data(xs, count):
+    h = xs[0] * 1
+    for t in range(count.item()):
+        h = h.sin() + xs[t]
+    return h
+
+
+def test_a_count_that_depends_on_data():
+    xs, counts = rand(9, 3), [torch.tensor(count) for count in (9, 1, 0, -2)]
+    run = keeps("branch loop", counts_by_data, xs, counts[0], also=[(xs, count) for count in counts])
+    assert isinstance(run.check(xs, torch.tensor(10)), IndexError)
+    same_gradients(counts_by_data, rand(9, 3, grad=True), counts[0], kinds="branch loop", backend="aten")
+
+
+def counts_up(xs):
+    h, t = xs[0], 0
+    while t < len(xs):
+        h, t = h.sin() + xs[t], t + 1
+    return h, t
+
+
+def counts_down(xs):
+    t, outs = len(xs) - 1, []
+    while t >= 0:
+        outs.append(xs[t] * 2)
+        t -= 2
+    return torch.stack(outs), t
+
+
+def adds_up_time(xs):
+    h, time = xs[0], 0.0
+    while time < 2.7:
+        h, time = h.sin() + time, time + 0.01
+    return h, time
+
+
+@pytest.mark.parametrize("function", [counts_up, counts_down, adds_up_time])
+def test_while_on_plain_numbers(function):
+    run = Differential(function, backend="aten")
+    for length in (20, 30, 41, 50):
+        run.check(rand(length, 2))
+    assert (set(regions_of(run.jitted)), run.stats.graphs, run.stats.breaks) == ({"loop"}, 2, 0)
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.h, self.steps = rand(3), 0
+        self.register_buffer("mean", rand(3))
+
+
+def test_a_loop_assigns_attributes():
+    def function(module, xs, count):
+        for t in range(count):
+            module.h = torch.tanh(module.h + xs[t])
+            module.mean = module.mean * 0.9 + module.h
+            module.steps += 1
+
+    keeps("loop", function, Stateful(), rand(70, 3), 70, backend="aten")
+    run = Differential(function, backend="aten")
+    assert isinstance(run.check(Stateful(), rand(70, 3), 75), IndexError)
+
+
+def test_an_attribute_that_only_a_late_trip_assigns():
+    def function(module, xs):
+        for t in range(len(xs)):
+            module.h = module.h + xs[t]
+            if t == 5:
+                module.early = module.h * 1
+
+    keeps("", function, Stateful(), rand(64, 3), backend="aten")

@@ -223,7 +223,13 @@ def attach(
 
 def draws_or_calls_out(values: Iterable[TapeValue]) -> bool:
     """Whether running these again could give other tensors."""
-    return any(value.effect and tensors_in(value.example) for value in values)
+    return any(
+        any(draws_or_calls_out(way.values) for way in value.target.ways)
+        if isinstance(value.target, RecordedRegion)
+        else tensors_in(value.example)
+        for value in values
+        if value.effect
+    )
 
 
 def saved_for(

@@ -45,6 +45,8 @@ class Counted(IteratorValue):
 
         super().__init__(kind, refuse)
         self.site, self.items, self.position = site, items, 0
+        self.may_be_empty = _may_be_empty(tx, items.length)
+        self.is_guarded = False  # its first trip is about to start, in a branch on whether it has any
         self.first_operators = tx.graph.operator_count
         self.fields.update((str(at), tensor) for at, tensor in enumerate(items.tensors))
 
@@ -99,11 +101,22 @@ def _site(tx: Tracer, *iterables: Value) -> Site | None:
     return None if head is None or (frame.listing, head) in tx.policy.refused_regions else (frame.listing, head)
 
 
+def _may_be_empty(tx: Tracer, count: Value) -> bool:
+    if not (isinstance(count, Scalar) and count.depends_on_data):
+        return False
+    is_started = _arithmetic(tx, operator.gt, count, 0)  # an outer loop's counter may tell
+    return not (isinstance(is_started, Constant) and is_started.value)
+
+
+def entry_of(site: Site) -> Site:
+    """Of the branch on whether a loop has any trips. If that is refused, the loop can still be rolled after a break."""
+    return site[0], site[1] + 1
+
+
 def _is_worth_rolling(tx: Tracer, site: Site, count: Value) -> bool:
     """A short loop is faster unrolled, but one whose count keeps changing must not compile for each."""
     if isinstance(count, Scalar) and count.depends_on_data:
-        is_started = _arithmetic(tx, operator.gt, count, 0)  # an outer loop's counter may tell
-        return isinstance(is_started, Constant) and bool(is_started.value)
+        return not _may_be_empty(tx, count) or entry_of(site) not in tx.policy.refused_regions
     trips, variety = scalars.hint_of(count), 1
     if isinstance(count, Scalar) and not count.settled and tx.policy.dynamic is not False:
         variety = max(tx.history.variety(site, "count", trips), 2 * (count.varies or count.source is None))

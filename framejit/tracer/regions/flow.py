@@ -65,6 +65,9 @@ class Flow:
         body = self._bodies[loop]
         return frozenset({loop, *(to for offset in body for to in self._next(offset) if to not in body)})
 
+    def exits(self, loop: int) -> frozenset[int]:
+        return self.ends(loop) - {loop}
+
     def join(self, starts: Collection[int], loop: int | None) -> int | None:
         """The first instruction that all ways from `starts` come to before the trip ends, if there is one."""
         ends = self.ends(loop)

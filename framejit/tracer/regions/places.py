@@ -1,4 +1,8 @@
-"""The places that a region may change: a frame's variables and stack, and the containers that the trace has made."""
+"""The places that a region may change.
+
+They are a frame's variables and stack, the containers that the trace has made, and the
+attributes and entries of outside objects that it has already assigned.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ from framejit.variables import (
     IteratorValue,
     ListValue,
     Object,
+    SetValue,
     TensorValue,
     TupleValue,
     Value,
@@ -40,6 +45,8 @@ def contents_of(holder: Holder) -> Contents:
         return {**holder.variables, **dict(enumerate(holder.stack))}
     if isinstance(holder, ListValue):
         return dict(enumerate(rows.parts_of(holder)))
+    if isinstance(holder, DictValue) and holder.source is not None:
+        return {key: holder.entries.get(key, ABSENT) for key in holder.changes}
     return dict(holder.entries if isinstance(holder, DictValue) else holder.fields)
 
 
@@ -51,7 +58,7 @@ def fill(holder: Holder, contents: Contents) -> None:
     elif isinstance(holder, ListValue):
         rows.set_parts(holder, list(contents.values()))
     elif isinstance(holder, DictValue):
-        holder.entries = dict(contents)
+        holder.entries = dict(contents) if holder.source is None else holder.entries | contents
     else:
         holder.fields = dict(contents)
 
@@ -97,14 +104,26 @@ class Snapshot:
 
     def __init__(self, tx: Tracer, frame: Frame) -> None:
         self.frame, self._loops = frame, dict(frame.loops)
-        objects = reachable(value for outer in tx.frames for value in outer.values())
-        holders: list[Holder] = [frame, *(value for value in objects if _can_be_restored(value))]
+        objects = reachable([*(value for outer in tx.frames for value in outer.values()), *tx.changed])
+        self._outside: dict[Holder, list[Any]] = {x: keys for x in tx.changed if (keys := _keys_of(x)) is not None}
+        holders: list[Holder] = [frame, *(value for value in objects if _can_be_restored(value)), *self._outside]
         self.contents = {holder: contents_of(holder) for holder in holders}
 
     def restore(self, changed: Iterable[Holder]) -> None:
         self.frame.loops = dict(self._loops)
         for holder in (self.frame, *changed):
+            if holder in self._outside and _keys_of(holder) != self._outside[holder]:
+                raise Unfit("it assigns an attribute or an entry of an outside object only at times, or deletes one")
             fill(holder, self.contents[holder])
+
+
+def _keys_of(outside: Holder) -> list[Any] | None:
+    """Of an outside dict that was only assigned to, or a set that was never read, as assigning a buffer changes one."""
+    if isinstance(outside, SetValue) and outside.keys is None:
+        return [*outside.changes.items()]
+    if isinstance(outside, DictValue) and not (outside.rewritten or outside.has_open_keys):
+        return None if any(outside.changes.values()) else [*outside.changes]
+    return None
 
 
 def _can_be_restored(value: Object) -> bool:

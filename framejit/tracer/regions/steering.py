@@ -12,8 +12,8 @@ from framejit.shapes import storage_key
 from framejit.tracer import breaks, interpreter, scalars
 from framejit.tracer.exits import blocks_around
 from framejit.tracer.frame import Frame
-from framejit.tracer.regions import branches, rows, scopes
-from framejit.tracer.regions.counted import Counted, may_hold_regions
+from framejit.tracer.regions import branches, rows, scopes, whiles
+from framejit.tracer.regions.counted import Counted, entry_of, may_hold_regions
 from framejit.tracer.regions.flow import flow_of
 from framejit.tracer.regions.ledger import Site, Unfit, Ways
 from framejit.tracer.regions.loops import Roller, Unsettled, exhausted
@@ -27,9 +27,14 @@ _MOST_UNROLLED = 3
 def next_item(tx: Tracer, frame: Frame, iterator: Counted) -> Value | None:
     """FOR_ITER. After the first trip, or the first few, the rest of the loop is one region."""
     head = frame.offset
+    if iterator.may_be_empty:
+        _enter_if_any(tx, frame, iterator)
+        return None
     with scopes.attempt(tx, iterator.site):
         if not (may_hold_regions(tx, frame) and flow_of(frame.listing).is_loop(head)):
             raise Unfit("it is in a generator or an exception handler, or never makes a second trip")
+        if iterator.is_guarded:
+            _recount(tx, iterator)
         if iterator.position and tx.graph.operator_count - iterator.first_operators <= len(iterator.items.tensors):
             raise Unfit("it has no tensor operators")
         if not _has_more(tx, iterator):
@@ -49,6 +54,46 @@ def next_item(tx: Tracer, frame: Frame, iterator: Counted) -> Value | None:
     return iterator.items.at(Constant(iterator.position - 1))
 
 
+def _enter_if_any(tx: Tracer, frame: Frame, iterator: Counted) -> None:
+    """The number of trips depends on data. The whole loop is one way of a branch on whether there are any."""
+    head, flow, count = frame.offset, flow_of(frame.listing), iterator.items.length
+    site = entry_of(iterator.site)
+    with scopes.attempt(tx, site):
+        if not (may_hold_regions(tx, frame) and flow.is_loop(head)):
+            raise Unfit("it is in a generator or an exception handler, or never makes a second trip")
+        iterator.may_be_empty, iterator.is_guarded = False, True
+        ways = {head: scalars.compute(tx, operator.gt, count, Constant(0)), exhausted(head): TRUE}
+        _dispatch(tx, frame, site, ways, flow.loop_around(head, outside=head))
+
+
+def _recount(tx: Tracer, iterator: Counted) -> None:
+    """Inside that branch the count is a new unknown, since what is assumed of the old one would hold outside too."""
+    count = scopes.like(tx, Constant(0), scopes.as_tensor(tx, iterator.items.length))
+    scopes.operate(tx, torch._check, scalars.compute(tx, operator.gt, count, Constant(0)))
+    iterator.items, iterator.is_guarded = iterator.items._replace(length=count), False
+
+
+def jump(tx: Tracer, frame: Frame, target: int) -> None:
+    """Back at the head of a long `while` loop, most of its other trips become one region."""
+    site, exploring = (frame.listing, target), tx.graph.regions.exploring
+    is_wanted = target <= frame.offset and site in tx.policy.wanted_loops and site not in tx.policy.refused_regions
+    if (
+        not (is_wanted and may_hold_regions(tx, frame))
+        or frame.listing.instructions[target].op == "FOR_ITER"
+        or any(other is frame and target in stops for other, stops in exploring)
+    ):
+        interpreter.jump(tx, frame, target)
+        return
+    with scopes.attempt(tx, site):
+        if not flow_of(frame.listing).is_loop(target):
+            raise Unfit("it is in an exception handler, or never ends")
+        ways = whiles.WhileRoller(tx, frame, target).roll()
+        if ways:
+            _dispatch(tx, frame, site, ways, flow_of(frame.listing).loop_around(target, outside=target))
+        else:
+            frame.next_offset = target
+
+
 def _has_more(tx: Tracer, iterator: Counted) -> bool:
     """A count that follows from an outer loop's counter is known to be at least 1. The region may then be empty."""
     more = scalars.compute(tx, operator.gt, iterator.items.length, Constant(iterator.position))
@@ -58,8 +103,16 @@ def _has_more(tx: Tracer, iterator: Counted) -> bool:
 def branch(tx: Tracer, frame: Frame, condition: Value, if_true: int, if_false: int) -> bool:
     """A conditional jump. Gives False if it is not one on data, or must be a graph break."""
     site = frame.listing, frame.offset
-    if not _is_on_data(tx, condition) or not may_hold_regions(tx, frame):
+    is_on_data = _is_on_data(tx, condition)
+    if isinstance(condition, Constant) or not may_hold_regions(tx, frame):
         return False
+    if not is_on_data:
+        if whiles.notice_changing_limit(tx, frame, condition, (if_true, if_false)):
+            raise breaks.Retrace
+        return False
+    if (decide := tx.graph.scope.decide) and (way := decide(frame, condition, if_true, if_false)) is not None:
+        frame.next_offset = way
+        return True
     if (reason := tx.policy.refused_regions.get(site)) is not None:
         raise breaks.GraphBreak(breaks.TENSOR_BRANCH, f"{breaks.TENSOR_BRANCH.why}, and is not in the graph: {reason}")
     flow = flow_of(frame.listing)

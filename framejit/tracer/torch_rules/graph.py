@@ -48,6 +48,7 @@ class Scope:
     private_from: int | None = None  # if it runs later: the first serial of the objects that nothing else can change
     may_change: Container[Any] = ()  # of a region: the older objects that it can put back as they were
     unknowns: Set[Any] = frozenset()  # of a region: the symbols from data that are older
+    decide: Callable[..., int | None] | None = None  # of a loop's body: it may choose the way of a branch
     is_elementwise = False  # its tensors stand for one element each, so indexing with them must read no data
 
     def __init__(self, modes: Modes | None, first_serial: int = 0, purpose: str = "") -> None:
