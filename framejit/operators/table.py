@@ -130,13 +130,18 @@ def _alpha_keeps_signs(infer: Infer, gradient: Any, alpha: Any, *rest: Any, **_:
 
 
 def _factor_fits(infer: Infer, base: torch.Tensor, *tensors: Any, value: Any = 1, **_: Any) -> None:
-    """One that comes from data goes unchecked: a step that can fail would keep an optimiser from writing in place."""
     if isinstance(value, torch.SymFloat) and value.node.hint is not None and base.dtype != torch.float64:
         torch._check(value <= torch.finfo(torch.float32).max)
         torch._check(value >= torch.finfo(torch.float32).min)
 
 
-_record("addcdiv addcmul", _ELEMENTWISE, precondition=_factor_fits)
+def _factor_may_not_fit(arguments: Arguments) -> bool:
+    """The recorder checks one that comes from data. Assumptions about an optimiser's many would be slow to solve."""
+    value = arguments("value")
+    return isinstance(value, torch.SymFloat) and value.node.hint is None and arguments("self").dtype != torch.float64
+
+
+_record("addcdiv addcmul", _ELEMENTWISE, precondition=_factor_fits, fails=_factor_may_not_fit)
 _record("leaky_relu_backward", _ELEMENTWISE, precondition=_slope_keeps_signs)
 _record("elu_backward", _ELEMENTWISE, precondition=_alpha_keeps_signs)
 _record(

@@ -58,6 +58,12 @@ def test_a_symbolic_factor_must_still_fit():
     assert isinstance(results[-1], RuntimeError)
 
 
+def test_a_factor_from_data_must_fit_too():
+    run = Differential(lambda x, factor: x.add_(1).addcmul_(x, x, value=factor.item()), backend="native")
+    results = [run.check(torch.ones(3), torch.tensor(factor, dtype=torch.float64)) for factor in (2, torch.inf, -1e300)]
+    assert [isinstance(result, RuntimeError) for result in results] == [False, False, True] and run.stats.graphs == 1
+
+
 @pytest.mark.parametrize("other", [torch.ones(3, 4), torch.ones(4), torch.arange(12).view(3, 4)])
 def test_whole_tensors_are_compared_in_the_graph(other):
     def compare(x, y):

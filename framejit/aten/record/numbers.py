@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from framejit.support.nested import leaves
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
 aten = torch.ops.aten
+
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 class Numbers:
@@ -168,3 +171,8 @@ def _measure_view(op: OpOverload, position: int, sizes: list[int], strides: list
 def _require(condition: bool) -> None:
     if not condition:
         raise UnusualData("a size or number that depends on data is not what the operators around it need")
+
+
+def require_float32_range(number: float) -> None:
+    if _LARGEST_FLOAT32 < abs(number) < math.inf:
+        raise UnusualData("a number that depends on data overflows float32")

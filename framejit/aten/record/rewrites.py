@@ -16,11 +16,12 @@ from framejit.aten.record import layouts
 from framejit.aten.record.builder import Builder
 from framejit.aten.record.collectives import Start, is_under_way, wait
 from framejit.aten.record.mutations import out_names, reallocate, require_apart
+from framejit.aten.record.numbers import require_float32_range
 from framejit.aten.record.tape import options_of
 from framejit.aten.record.uncertain_copies import UncertainCopy, may_be_a_view
 from framejit.aten.record.values import Unrecordable
 from framejit.aten.run.random_fills import RandomFill
-from framejit.operators import argument, traits
+from framejit.operators import argument, is_fallible, traits
 from framejit.shapes import absent
 from framejit.support.nested import map_leaves
 from framejit.torch_internals import autograd_state
@@ -149,6 +150,14 @@ def _fill(recorder: Builder, op: OpOverload, target: torch.Tensor, fill: Any = 0
     if not isinstance(fill, torch.Tensor):
         fill = recorder.call(aten.full_like.default, target, fill)
     return recorder.assign(target, fill)
+
+
+@_rewrite("addcdiv addcmul")
+def _with_checked_factor(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """ATen refuses a factor that overflows, but the operators that these are decomposed into do not."""
+    if is_fallible(op, args, kwargs):
+        recorder.tape.add(require_float32_range, (kwargs["value"],), {}, None, effect=True)
+    return NotImplemented
 
 
 @_rewrite("_index_put_impl_")
