@@ -120,6 +120,7 @@ class Matmul:
         strategies = [Strategy.choose(f, *call.inputs(f)) for call in calls]
         element = computed(strategies[0].problem.left.element)
         work = functools.reduce(operator.add, (strategy.problem.shape.work for strategy in strategies))
+        work *= element.bytes // 4  # a vector holds half as many doubles
         private_bytes = functools.reduce(f.maximum, (strategy.private_bytes(f, element) for strategy in strategies))
         private, shared = f.reserve(work, private_bytes, len(calls) * counter_bytes(f))
         packed_block, is_packed = f.stack(I64.bytes), f.constant(False, I1)
