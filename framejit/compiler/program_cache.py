@@ -30,7 +30,7 @@ from framejit.support import cache
 from framejit.support.floats import is_negative_nan
 from framejit.support.nested import leaves
 from framejit.support.records import GraphRecord, KernelRecord
-from framejit.support.regions import Region
+from framejit.support.regions import Region, graphs_in
 from framejit.torch_internals.bindings import NativeFunction
 from framejit.torch_internals.functions import HIDDEN_OPERATORS
 from framejit.torch_internals.switches import fills_empty_tensors
@@ -74,7 +74,7 @@ class CachedProgram:
 
     @staticmethod
     def of_functional(graph: fx.Graph, record: GraphRecord, shapes: ShapeContext) -> CachedProgram:
-        functions = list(dict.fromkeys(node.target for node in graph.nodes if node.op == "call_function"))
+        functions = list(dict.fromkeys(node.target for node in _all_nodes(graph) if node.op == "call_function"))
         return CachedProgram(lambda: _describe_functional(graph, functions), record, shapes, functions)
 
     @staticmethod
@@ -164,11 +164,15 @@ def _machine() -> str:
     return f"{current_target()} {torch.backends.cpu.get_cpu_capability()}"
 
 
+def _all_nodes(graph: fx.Graph) -> list[fx.Node]:
+    return [node for part in graphs_in(graph) for node in part.nodes]
+
+
 def _describe_functional(graph: fx.Graph, functions: Sequence[Any]) -> str:
     places = {id(function): place for place, function in enumerate(functions)}
     lines = [f"{_machine()} {torch.get_default_dtype()} {fills_empty_tensors()}"]
     lines += map(_describe_function, functions)
-    for node in graph.nodes:
+    for node in _all_nodes(graph):
         if any(map(is_negative_nan, leaves((node.args, node.kwargs)))):
             raise NotStorable
         flags, place = [*map(node.meta.get, _FLAGS)], places.get(id(node.target))
@@ -179,7 +183,7 @@ def _describe_functional(graph: fx.Graph, functions: Sequence[Any]) -> str:
 def _describe_function(function: Any) -> str:
     """The compiler only calls what is not an operator, so all that matters of it is the name that it reports."""
     if isinstance(function, Region):
-        raise NotStorable
+        return f"{function.__name__} {function.state_count} {function.flag} {function.is_reversed}"
     return str(function._schema) if isinstance(function, OpOverload) else getattr(function, "__name__", "call")
 
 

@@ -46,6 +46,17 @@ def test_another_constant_or_layout_is_another_entry(x, factor):
     assert run(lambda x: x * factor, x)[1]
 
 
+def test_loops_and_branches_come_back_only_with_the_same_insides():
+    def function(xs, step):
+        h = xs[0] * 1
+        for t in range(len(xs)):
+            h = h + xs[t] if t == 0 or h.sum() > 0 else step(h)
+        return h
+
+    xs = torch.randn(70, 3)
+    assert [run(function, xs, step)[1] for step in (torch.cos, torch.cos, torch.neg)] == [True, False, True]
+
+
 def test_another_instruction_set_is_another_entry(monkeypatch):
     monkeypatch.setenv("FRAMEJIT_CPU_ISA", "avx2")
     run(lambda x: x * 2, torch.ones(9))
