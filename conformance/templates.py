@@ -62,7 +62,9 @@ def convolution(rng, dtype):
     elif rng.random() < 0.2:
         channels, filters = rng.sample([size(rng, 4), size(rng, 300)], 2)
     elif rng.random() < 0.2:
-        groups, channels, filters = size(rng, 20), 1, rng.choice([1, 1, 2])
+        groups, channels, filters = size(rng, 20) + rng.choice([0, 16]), 1, rng.choice([1, 1, 2])
+    elif rng.random() < 0.2:
+        channels, taps[-1], stride[-1] = size(rng, 9), size(rng, 40), size(rng, 6)
     pixels = [(n - 1) * gap + size(rng, (3000, 60, 9)[axes - 1]) for n, gap in zip(taps, dilation, strict=True)]
     transposed, order = rng.random() < 0.3, rng.choice([None, None, (0, *range(2, axes + 2), 1)])
     padding = [rng.randrange(n // 2 + 1 if transposed else n + 1) * (n > 2 or not transposed) for n in taps]

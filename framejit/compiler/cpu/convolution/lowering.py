@@ -17,6 +17,7 @@ from framejit.compiler.cpu.convolution.patches import Window
 from framejit.compiler.cpu.convolution.stencil import Stencil
 from framejit.compiler.cpu.convolution.tap_sums import (
     FEWEST_PIXELS_ALONE,
+    channel_order,
     depthwise,
     depthwise_weight_gradient,
     shares_of_taps,
@@ -36,6 +37,7 @@ from framejit.compiler.ops import Scalar
 from framejit.compiler.schedule import Template, View
 
 _MOST_UNROLLED_TAPS, _MOST_SUMMED_TAPS, _MOST_SUMMED_FILTERS = 9, 49, 4
+_MOST_UNROLLED_TAPS_BY_CHANNEL = 25
 _MOST_STENCIL_FILTERS, _MOST_STENCIL_CHANNELS, _FEWEST_STENCIL_PIXELS = 8, 16, 25
 _MOST_PHASES = 8
 _FEWEST_WINOGRAD_CHANNELS, _FEWEST_WINOGRAD_PIXELS = 16, 49
@@ -151,7 +153,8 @@ def _convolve_transposed(cx: Context, images: Operand, weight: Operand, window: 
     shares = shares_of_taps(cx, images, weight) if _suits_shares(images, weight, window) else None
     if not is_strided:
         return _phase(cx, images, weight, window, sizes, (0,) * len(window.stride), shares)
-    whole = cx.buffer(Layout.dense(sizes, require_floats(images)))
+    order = channel_order(images) if weight.sizes[0] == window.groups else None
+    whole = cx.buffer(Layout.dense(sizes, require_floats(images), order))
     for phase in itertools.product(*map(range, window.stride)):
         part = _phase(cx, images, weight, window, sizes, phase, shares)
         index = positions(part.sizes)
@@ -210,7 +213,8 @@ def _phase(
 
 def _convolve(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
     (count, filters), pixels, taps = sizes[:2], product_of(sizes[2:]), hint(product_of(weight.sizes[2:]))
-    if weight.sizes[1] == 1 and filters == window.groups and taps <= _MOST_UNROLLED_TAPS:
+    is_depthwise = weight.sizes[1] == 1 and filters == window.groups
+    if is_depthwise and taps <= (_MOST_UNROLLED_TAPS_BY_CHANNEL if channel_order(images) else _MOST_UNROLLED_TAPS):
         return depthwise(cx, images, weight, window, sizes)
     if taps == 1 and window.groups == 1 and set(window.stride) == {1} and not window.is_padded:
         matrix, last = cx.reshape(weight, weight.sizes[:2]), (0, *range(2, images.rank), 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from framejit.compiler.cpu.builder import F64, I64, Int, LlvmValue, Type
@@ -18,6 +18,7 @@ from framejit.compiler.cpu.templates.routine import routine
 
 _PIXELS_PREFETCHED = 48
 _SHORTEST_RUN = 4
+_FEW_CHANNELS = 8
 
 
 class Axis(NamedTuple):
@@ -92,28 +93,73 @@ class Patches(NamedTuple):
 
 @routine
 def _pack_patches(f: KernelFunction, patches: Patches, target: Panels, rows: Span, columns: Span) -> None:
-    lanes = Tile.of(f, patches.element).lanes
+    lanes, across = Tile.of(f, patches.element).lanes, patches.axes[-1]
     is_part = f.value(rows.size) < patches.channels * math.prod(axis.taps for axis in patches.axes)
-    with f.loop(0, columns.size, lanes) as column, contextlib.ExitStack() as tap_loops:
+    with f.loop(0, columns.size, lanes) as column:
         into = target.from_column(f, column.index)
         corners = _corners(f, patches.axes, columns.start + column.index, lanes)
         distances = [corner * _real(f, axis.memory_stride) for corner, axis in zip(corners, patches.axes, strict=True)]
-        pixels = _Pixels.at(
-            f, f.cast("fptosi", sum(distances[1:], distances[0]), I64), patches.axes[-1], columns.start + column.index
-        )
-        source, tap = Matrix(patches.element, patches.pointer, patches.channel_stride), f.constant(0)
-        inside = f.first_lanes(columns.size - column.index, lanes)
+        offsets = f.cast("fptosi", sum(distances[1:], distances[0]), I64)
+        pixels = _Pixels.at(f, offsets, across, columns.start + column.index)
+        inside = is_clear = f.first_lanes(columns.size - column.index, lanes)
         for axis, corner in zip(patches.axes, corners, strict=True):
+            is_clear &= (corner >= 0) & (corner < _real(f, axis.size - (axis.taps - 1) * axis.dilation))
+        is_clear = ~f.any(~is_clear) & ~is_part
+        has_few = f.value(patches.channels) <= _FEW_CHANNELS
+        by_runs = is_clear & has_few & (pixels.gap <= 2) & (pixels.gap > 0) & pixels.are_one_run
+        has_rows = f.value(across.dilation * across.memory_stride).eq(1) & (f.value(across.taps) >= lanes // 2)
+        by_rows = is_clear & has_rows & (pixels.gap > 2)
+        with f.when(by_runs):
+            _copy_clear_runs(f, patches, into, pixels)
+        with f.when(by_rows):
+            _copy_clear_rows(f, patches, into, pixels)
+        with f.when(~(by_runs | by_rows)), contextlib.ExitStack() as tap_loops:
+            source, tap = Matrix(patches.element, patches.pointer, patches.channel_stride), f.constant(0)
+            for axis, corner in zip(patches.axes, corners, strict=True):
+                step = tap_loops.enter_context(f.loop(0, axis.taps)).index
+                position = corner + _real(f, step * axis.dilation)
+                inside &= (position >= 0) & (position < _real(f, axis.size))
+                source, tap = source.at(0, step * axis.dilation * axis.memory_stride), tap * axis.taps + step
+            first_row = tap * patches.tap_step
+            with f.when(is_part, [f.constant(0), f.value(patches.channels)]) as channels:
+                starts = (f.maximum(row - first_row, 0) for row in (rows.start, rows.stop))
+                channels.values = [f.minimum(ceil_div(row, patches.channel_step), patches.channels) for row in starts]
+            into = into.at(first_row - rows.start)._replace(row_stride=into.row_stride * patches.channel_step)
+            _copy_tap(f, source, into, pixels, inside, *channels.values)
+
+
+@contextlib.contextmanager
+def _rows_of_taps(f: KernelFunction, patches: Patches, into: Matrix) -> Iterator[tuple[LlvmValue, Matrix]]:
+    """Loop over the channels and all axes but the last. Gives the first tap's address, and a row for each tap."""
+    with f.loop(0, patches.channels) as channel, contextlib.ExitStack() as tap_loops:
+        distance, tap = channel.index * patches.channel_stride, f.constant(0)
+        for axis in patches.axes[1:-1]:
             step = tap_loops.enter_context(f.loop(0, axis.taps)).index
-            position = corner + _real(f, step * axis.dilation)
-            inside &= (position >= 0) & (position < _real(f, axis.size))
-            source, tap = source.at(0, step * axis.dilation * axis.memory_stride), tap * axis.taps + step
-        first_row = tap * patches.tap_step
-        with f.when(is_part, [f.constant(0), f.value(patches.channels)]) as channels:
-            starts = (f.maximum(row - first_row, 0) for row in (rows.start, rows.stop))
-            channels.values = [f.minimum(ceil_div(row, patches.channel_step), patches.channels) for row in starts]
-        into = into.at(first_row - rows.start)._replace(row_stride=into.row_stride * patches.channel_step)
-        _copy_tap(f, source, into, pixels, inside, *channels.values)
+            distance, tap = distance + step * axis.dilation * axis.memory_stride, tap * axis.taps + step
+        first = into.at(channel.index * patches.channel_step + tap * patches.axes[-1].taps * patches.tap_step)
+        source = f.offset(patches.pointer, distance, patches.element)
+        yield source, first._replace(row_stride=first.row_stride * patches.tap_step)
+
+
+def _copy_clear_runs(f: KernelFunction, patches: Patches, into: Matrix, pixels: _Pixels) -> None:
+    """Patches that touch no padding need no masks. With few channels, those would cost more than the copies."""
+    vector, across, start = Tile.of(f, patches.element).vector, patches.axes[-1], f.extract(pixels.offsets, 0)
+    taps, step = across.taps, across.dilation * across.memory_stride
+    for gap in (1, 2):
+        with f.when(pixels.gap.eq(gap)), _rows_of_taps(f, patches, into) as (source, rows), f.loop(0, taps) as tap:
+            address = f.offset(source, start + tap.index * step, vector)
+            f.store(_load_run(f, address, vector, gap, None), rows.address(tap.index))
+
+
+def _copy_clear_rows(f: KernelFunction, patches: Patches, into: Matrix, pixels: _Pixels) -> None:
+    """With a wide stride the pixels are far apart, but the taps of each are side by side: load those, and transpose."""
+    vector, taps = Tile.of(f, patches.element).vector, patches.axes[-1].taps
+    starts = [f.extract(pixels.offsets, lane) for lane in range(vector.lanes)]
+    with _rows_of_taps(f, patches, into) as (source, rows), f.loop(0, taps, vector.lanes) as first:
+        mask, block = f.first_lanes(taps - first.index, vector.lanes), f.offset(source, first.index, vector)
+        columns = f.transpose([f.load(block, vector, start, mask) for start in starts])
+        for number in reversed(range(vector.lanes)):  # those past the last tap go to its row first
+            f.store(columns[number], rows.address(f.minimum(first.index + number, taps - 1)))
 
 
 def _real(f: KernelFunction, number: Int) -> LlvmValue:
@@ -141,6 +187,10 @@ class _Pixels(NamedTuple):
     gap: LlvmValue
     first_run: LlvmValue  # the lane at which the first run would start
     run: LlvmValue  # the length of a run
+
+    @property
+    def are_one_run(self) -> LlvmValue:
+        return self.first_run.eq(0) & (self.run >= self.offsets.type.lanes)
 
     @staticmethod
     def at(f: KernelFunction, offsets: LlvmValue, across: Axis, first_pixel: LlvmValue) -> _Pixels:
@@ -173,7 +223,7 @@ def _copy_tap(
 
         copy(start, load)
 
-    is_whole = ~f.any(~inside) & pixels.first_run.eq(0) & (pixels.run >= lanes)
+    is_whole = ~f.any(~inside) & pixels.are_one_run
     has_runs = (pixels.gap > 0) & (pixels.gap <= 2) & (pixels.run >= _SHORTEST_RUN)
     for gap in (1, 2):
         with f.when(pixels.gap.eq(gap) & is_whole):

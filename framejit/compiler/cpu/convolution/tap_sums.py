@@ -10,15 +10,17 @@ from collections.abc import Mapping, Sequence
 from framejit.compiler import ops
 from framejit.compiler.cpu.convolution.patches import Window
 from framejit.compiler.cpu.matmul.lowering import product, widened, with_dim
-from framejit.compiler.index import Index, hint
+from framejit.compiler.index import Index, dot, hint
 from framejit.compiler.index import product as product_of
-from framejit.compiler.layout import Layout, Sizes, is_dense
+from framejit.compiler.layout import Layout, Sizes, affine_strides, dense_strides, is_dense, positions
 from framejit.compiler.lowering.context import Context, Position
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
-from framejit.compiler.ops import Scalar
+from framejit.compiler.ops import Scalar, in_order
 
 FEWEST_PIXELS_ALONE = 128  # images with fewer are multiplied together
+_FEWEST_CHANNELS_LAST = 16
+_MOST_SUMS_TOGETHER = 9
 
 
 def _under_tap(
@@ -31,9 +33,23 @@ def _under_tap(
     return images.load((*plane, *source), inside), inside
 
 
+def channel_order(images: Operand) -> tuple[int, ...] | None:
+    """The order of the dims if many channels lie side by side in memory, so that vectors should run along them."""
+    index = positions(images.sizes)
+    loads = [value for value in in_order([images.load(index)]) if value.op == "load" and value.index is not None]
+    steps = [affine_strides(load.index or 0, index, images.strides) for load in loads]
+    is_last = [step[1] == 1 for step in steps if step is not None and 0 not in step]
+    has_many = hint(images.sizes[1]) >= _FEWEST_CHANNELS_LAST and product_of(images.sizes[2:]) != 1
+    return (0, *range(2, images.rank), 1) if has_many and is_last and all(is_last) else None
+
+
 def depthwise(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
     """With one channel and one filter in each group, a pixel is a short formula."""
-    images, weight = cx.reused(widened(cx, images)), cx.reused(widened(cx, weight))
+    images, weight = cx.reused(widened(cx, images)), widened(cx, weight)
+    if order := channel_order(images):
+        weight = cx.relaid(weight, Layout.dense(weight.sizes, weight.dtype, (*range(1, weight.rank), 0)))
+        cx.realize(weight.storage)
+    weight = cx.reused(weight)
 
     def element(index: Position) -> Scalar:
         image, channel, *pixel = index
@@ -44,18 +60,34 @@ def depthwise(cx: Context, images: Operand, weight: Operand, window: Window, siz
             total = ops.apply("fma", value, weight.load((channel, 0, *tap)), total)
         return total
 
-    return cx.pointwise(element, Layout.dense(sizes, images.dtype))
+    result = cx.pointwise(element, Layout.dense(sizes, images.dtype, order))
+    if order:  # a reader that wants planar images would gather each tap
+        cx.realize(result.storage)
+    return result
 
 
 def depthwise_weight_gradient(cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes) -> Operand:
-    """It would fill no tile of a product, so each tap is a sum over the pixels."""
+    """It would fill no tile of a product, so each tap is a sum over the pixels. Several share one pass."""
     upstream, images = (cx.reused(widened(cx, x)) for x in (upstream, images))
     rank = len(sizes)
-    rows = Rows(cx, (*sizes, upstream.sizes[0], *upstream.sizes[2:]), range(rank, 2 * rank - 1))
-    (filter, _, *tap), (image, *pixel) = rows.index[:rank], rows.index[rank:]
-    value, inside = _under_tap(images, (image, filter // (sizes[0] // window.groups)), pixel, tap, window)
-    total = rows.reduce("add", ops.where(inside, value * upstream.load((image, filter, *pixel)), 0))
-    return cx.reshape(rows.keep(total), sizes)
+    split = next(dim for dim in range(2, rank + 1) if hint(product_of(sizes[dim:])) <= _MOST_SUMS_TOGETHER)
+    order = (*range(split, split + rank - 1), *range(1, split), 0) if channel_order(images) else None
+    rows = Rows(cx, (*sizes[:split], upstream.sizes[0], *upstream.sizes[2:]), range(split, split + rank - 1), order)
+    (filter, _, *outer), (image, *pixel) = rows.index[:split], rows.index[split:]
+    plane, factor = (image, filter // (sizes[0] // window.groups)), upstream.load((image, filter, *pixel))
+    sums = []
+    for inner in itertools.product(*(range(hint(size)) for size in sizes[split:])):
+        value, inside = _under_tap(images, plane, pixel, (*outer, *inner), window)
+        sums.append(rows.keep(rows.reduce("add", ops.where(inside, value * factor, 0))))
+
+    def element(index: Position) -> Scalar:
+        number, kept = dot(index[split:], dense_strides(sizes[split:])), (*index[:split], *[0] * (rank - 1))
+        result = sums[0].load(kept)
+        for place, total in enumerate(sums[1:], 1):
+            result = ops.where(ops.nonnegative(number - place), total.load(kept), result)
+        return result
+
+    return cx.pointwise(element, Layout.dense(sizes, images.dtype))
 
 
 def shares_of_taps(cx: Context, images: Operand, weight: Operand) -> Operand:

@@ -23,6 +23,7 @@ GEOMETRIES = {
     "few pixels strided": ((2, 20, 5, 4), (40, 20, 3, 3), {"padding": 1, "stride": 2}),
     "few filters": ((2, 40, 12, 17), (3, 40, 3, 5), {"padding": 2, "dilation": (2, 1)}),
     "1d": ((2, 5, 300), (9, 5, 4), {"stride": 2, "padding": 1}),
+    "wide stride": ((2, 2, 21, 90), (9, 2, 5, 19), {"stride": (2, 4), "padding": 1}),
     "3d": ((1, 3, 5, 6, 7), (4, 3, 3, 2, 3), {"padding": 1}),
 }
 DEPTHWISE = {
@@ -55,7 +56,7 @@ def test_depthwise(name):
     check(*case(name))
 
 
-@pytest.mark.parametrize("name", ["stem", "winograd", "grouped"])
+@pytest.mark.parametrize("name", ["stem", "winograd", "grouped", "wide stride"])
 def test_other_vector_widths(name, isa):
     check_gradients(*case(name))
 
@@ -71,6 +72,13 @@ def test_dtypes(name, dtype, monkeypatch):
 def test_channels_last_keeps_eagers_strides(name):
     function, (images, weight, bias) = case(name)
     check(function, (*(x.contiguous(memory_format=torch.channels_last) for x in (images, weight)), bias))
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2), (7, 1)])
+def test_depthwise_along_the_channels(taps, stride):
+    images = torch.randn(2, 9, 8, 19).permute(0, 3, 1, 2)
+    weight = torch.randn(19, 1, taps, taps)
+    check_gradients(lambda x, w: F.conv2d(x.relu(), w, None, stride, taps // 2, groups=19), (images, weight))
 
 
 @pytest.mark.parametrize(
