@@ -1,5 +1,6 @@
 """Forks, greenlets and limits that the process puts on itself."""
 
+import contextlib
 import ctypes
 import gc
 import subprocess
@@ -62,8 +63,14 @@ def test_a_process_that_may_not_generate_code_warns_and_runs():
         fast = framejit.jit(lambda x: x.exp() * 0 + 5)
         return x.grad.tolist(), fast(X).tolist(), framejit.stats(fast).graphs
 
+    def can_differentiate():
+        with contextlib.suppress(RuntimeError):
+            return bool(torch.autograd.grad(x.sum(), x))
+
     x = X.clone().requires_grad_()
     before = framejit.jit(lambda x: x * x)(x)
+    if not in_forked_child(can_differentiate):
+        pytest.skip("this build of torch has started autograd's threads, and runs no backward after a fork")
     if (answer := in_forked_child(child)) is None:
         pytest.skip("this kernel has no PR_SET_MDWE")
     assert answer == ([0, 2, 4, 6], [5] * 4, 1)

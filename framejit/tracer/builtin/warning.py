@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import types
 import warnings
+from contextvars import ContextVar
 from typing import Any
 
 from framejit.tracer import breaks, constants
@@ -45,7 +46,10 @@ def _warn(tx: Tracer, /, message: Value, category: Value = NONE, stacklevel: Val
         return None
     # What decides where a warning goes, and the list of a `catch_warnings` that records.
     watched = [vars(sys), vars(warnings), warnings.filters, getattr(vars(warnings)["_showwarnmsg_impl"], "__self__", 0)]
-    if any(changed.real is real for changed in tx.changed for real in watched):
+    if (context := vars(warnings).get("_warnings_context")) is not None:  # from Python 3.14 on
+        watched += [vars(own := vars(warnings)["_get_context"]()), own.log, vars(warnings)["_get_filters"]()]
+    sets_context = any(call is ContextVar.set and getattr(args[0], "real", 0) is context for call, args in tx.effects)
+    if sets_context or any(changed.real is real for changed in tx.changed for real in watched):
         return None
     if not issubclass(message.type, (str, Warning)) or operators.truth(tx, tx.query(_may_raise, category)):
         return None
