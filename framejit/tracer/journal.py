@@ -337,7 +337,7 @@ class Journal:
                 return False
             registers.append(value)
             registers.held.add(value)
-            return fields is None or fields(registers, value.fields)
+            return fields is None or fields(registers, vars(value)["fields"])
 
         return test
 
@@ -351,7 +351,7 @@ def _all_pass(tests: list[Test], registers: Registers, values: Any) -> bool:
     return True
 
 
-def _look_of(value: Value) -> Hashable:
+def _look_of(value: Value) -> tuple[object, ...]:
     """What the interpreter can tell of a tracker without a step."""
     is_open = isinstance(value, Scalar) and (not value.settled, value.depends_on_data)
     return type(value), value.type, value.source is None, type(value.source) is Slot, is_open

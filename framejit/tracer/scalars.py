@@ -62,7 +62,7 @@ def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value
 
 
 @step
-def _compute(tx: Tracer, function: Callable[..., Any], operands: Sequence[Value]) -> Value:
+def _compute(tx: Tracer, function: Callable[..., Any], operands: tuple[Value, ...]) -> Value:
     if function not in _TEXT_BUILDERS:
         for operand in operands:
             # Text that is examined, and not just pieced together, is configuration: its value is the clearest guard.
