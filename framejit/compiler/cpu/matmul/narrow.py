@@ -30,7 +30,7 @@ from framejit.compiler.cpu.templates.blocks import Matrix, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
 from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.cpu.templates.work_sharing import NO_BLOCK, counter_bytes
-from framejit.compiler.index import stride
+from framejit.compiler.index import Var, stride
 
 PIECE = 32  # a decoder gives this many weights along the depth at a time; they usually share a scale
 # With more rows, a longer formula is cheaper evaluated once into scratch memory than in registers for each few rows.
@@ -58,19 +58,32 @@ class NarrowMatmul:
         blocking = Blocking.choose(f, WORD, shapes[0], uses_spare, step_multiple=PIECE)
         work = functools.reduce(operator.add, (shape.work for shape in shapes))
         private, shared = f.reserve(work, scratch_bytes(WORD, *blocking.arrays(f, WORD)), len(calls) * counter_bytes(f))
-        packed_block, right = f.stack(I64.bytes), self._matrices(inputs).transposed()
+        packed_block, right = f.stack(I64.bytes), words_of(inputs, self.kernel).transposed()
         f.store(f.constant(NO_BLOCK), packed_block)
         for number, (call, shape) in enumerate(zip(calls, shapes, strict=True)):
             epilogue = call.epilogue(f, stored_type(self.kernel.total))
             given = Resources(private, f.offset(shared, number * counter_bytes(f)), epilogue)
             stored = call.inputs(f)[1:]
-            weights = self._matrices(stored[0]) if stored else _write_helpers(f, call, self.kernel, uses_spare)
+            weights = words_of(stored[0], self.kernel) if stored else _write_helpers(f, call, self.kernel, uses_spare)
             _product(f, weights, right, shape, blocking, given, packed_block, kernel=self.kernel)
 
-    def _matrices(self, tensor: Tensor) -> Matrices:
-        per_word = self.kernel.per_word
-        first = Matrix(tensor.element if per_word == 1 else WORD, tensor.pointer, tensor.strides[1] // per_word)
-        return Matrices(first, tensor.strides[0] // per_word)
+
+def words_of(tensor: Tensor, kernel: Microkernel) -> Matrices:
+    """The matrices of a tensor with contiguous rows, in the units that the microkernel multiplies."""
+    per_word = kernel.per_word
+    first = Matrix(tensor.element if per_word == 1 else WORD, tensor.pointer, tensor.strides[1] // per_word)
+    return Matrices(first, tensor.strides[0] // per_word)
+
+
+def prefetch_ahead(scope: Scope, along: Var, count: int, across: Var, rows: int) -> None:
+    """Ask for `count` elements of each input that a decoder reads `along`, some `rows` further `across`."""
+    f = scope.k
+    for load in scope.kernel.values:
+        index, element = load.index or 0, stored_type(load.dtype)
+        if load.op == "load" and stride(index, along) == 1:
+            later = scope.index(index) + scope.index((stride(index, across) or 0) * rows)
+            for line in range(0, count * element.bytes, CACHE_LINE):
+                f.prefetch(f.offset(f.offset(scope.pointer(load.detail), later, element), line), level=2)
 
 
 @routine
@@ -158,12 +171,7 @@ class _DecodedRows(NamedTuple):
     def prefetch_next(self, f: KernelFunction, row: LlvmValue, word: LlvmValue) -> None:
         row_variable, piece, position = self.scope.kernel.parallel
         scope = self.scope.at({row_variable: self.first_row + row, piece: self._piece_at(word), position: 0})
-        for load in scope.kernel.values:
-            index, element = load.index or 0, stored_type(load.dtype)
-            if load.op == "load" and stride(index, position) == 1:
-                below = scope.index(index) + scope.index(stride(index, row_variable) or 0)
-                for line in range(0, PIECE * element.bytes, CACHE_LINE):
-                    f.prefetch(f.offset(f.offset(scope.pointer(load.detail), below, element), line), level=2)
+        prefetch_ahead(scope, position, PIECE, row_variable, 1)
 
     def _piece_at(self, word: LlvmValue) -> LlvmValue:
         return (self.first_word + word) // (PIECE // self.kernel.per_word)

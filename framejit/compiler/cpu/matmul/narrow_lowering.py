@@ -8,14 +8,15 @@ from framejit.compiler import ops
 from framejit.compiler.cpu.matmul import microkernels
 from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, FLOAT, INT8_FOURS, INT16_PAIRS, Microkernel
 from framejit.compiler.cpu.matmul.narrow import PIECE, NarrowMatmul
-from framejit.compiler.cpu.matmul.paired import PairedMatmul
+from framejit.compiler.cpu.matmul.row_major import RowMajorMatmul
 from framejit.compiler.cpu.matmul.template import MOST_COMBINED_ROWS
 from framejit.compiler.cpu.target import current_target
-from framejit.compiler.index import Index, at_most, hint, stride, var
+from framejit.compiler.index import Index, Var, at_most, hint, stride, var
 from framejit.compiler.layout import Layout
 from framejit.compiler.lowering.context import Context, Unsupported, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
+from framejit.compiler.ops import Scalar
 from framejit.compiler.program import Function
 from framejit.compiler.schedule import Kind, View
 
@@ -25,16 +26,24 @@ _LONGEST_DECODER = 32
 
 def narrow_product(cx: Context, left: Operand, right: Operand) -> Operand | None:
     """`[batch, rows, depth] @ [batch, depth, columns]`, if a decoder or a dot-product instruction serves it."""
+    if left.dtype == torch.float64:
+        return None
     weights, (_, rows, depth) = right.permute((0, 2, 1)), left.sizes
     pairs = pairs_for(left.dtype, depth)
-    if left.dtype != torch.float64 and (decoder := _decoder(weights, pairs or FLOAT)):
-        return _multiply(cx, pairs or FLOAT, left, weights, decoder)
-    if pairs and right.strides[1] == 1:
-        return _multiply(cx, pairs, left, weights)
-    if pairs and right.strides[2] == 1 and not at_most(rows, MOST_COMBINED_ROWS):
-        views = [_in_words(cx, left, pairs), cx.view(right, unit=(-1,))]
-        return cx.template(PairedMatmul(pairs), views, [((*left.sizes[:2], right.sizes[2]), torch.float32)])[0]
-    return None
+    kernel = pairs or FLOAT
+    if (decoder := _decoder(weights, kernel)) or (pairs and right.strides[1] == 1):
+        return _multiply(cx, kernel, left, weights, decoder)
+    if right.strides[2] != 1:
+        return None
+    variables = tuple(var(name, size) for name, size in zip(("batch", "step", "column"), right.sizes, strict=True))
+    position = [0 if variable.size == 1 else variable for variable in variables]
+    if hint(right.sizes[2]) < _FEWEST_DECODED or not _is_decoder(right.load(position), variables[2], FLOAT):
+        if not pairs or at_most(rows, MOST_COMBINED_ROWS):
+            return None
+        cx.realize(right.storage)
+    packer = Function(variables, ops.cast(right.load(position), kernel.dtype))
+    result = ((*left.sizes[:2], right.sizes[2]), torch.float32)
+    return cx.template(RowMajorMatmul(kernel), [_in_words(cx, left, kernel)], [result], functions=[packer])[0]
 
 
 def pairs_for(dtype: torch.dtype, depth: Index) -> Microkernel | None:
@@ -50,14 +59,17 @@ def _decoder(weights: Operand, kernel: Microkernel) -> Function | None:
         return None
     variables = column, piece, position = var("column", columns), var("piece", depth // PIECE), var("position", PIECE)
     value = weights.load((0, column, (piece * PIECE if depth > PIECE else 0) + position))
+    return Function(variables, ops.cast(value, kernel.dtype)) if _is_decoder(value, position, kernel) else None
+
+
+def _is_decoder(value: Scalar, along: Var, kernel: Microkernel) -> bool:
+    """Whether it is a short formula, or must be widened, and reads an input whose elements lie `along` in a row."""
     values = ops.in_order([value])
     loads = [load for load in values if load.op == "load"]
     is_formula = len(values) > 1 or value.dtype.itemsize < kernel.dtype.itemsize == 2
     if not is_formula or len(values) > _LONGEST_DECODER or any(load.inputs for load in loads):
-        return None
-    if not any(stride(load.index or 0, position) == 1 and load.detail.kind is Kind.INPUT for load in loads):
-        return None
-    return Function(variables, ops.cast(value, kernel.dtype))
+        return False
+    return any(stride(load.index or 0, along) == 1 and load.detail.kind is Kind.INPUT for load in loads)
 
 
 def _multiply(

@@ -95,6 +95,15 @@ def test_weights_deeper_than_one_step(instructions):
 
 
 @with_instructions("host", "signed")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cast_of_row_major_weights_is_never_stored(instructions, templates_only, dtype):
+    weight, scale = int8(70, 243), torch.rand(70, 1).to(dtype)
+    calls = [(torch.randn(rows, 70).to(dtype), weight, scale) for rows in (1, 7, 90)]
+    names = compiled(lambda x, w, s: x @ (w.to(x.dtype) * s), *calls)
+    assert all(name.startswith(("function", "mm")) for name in names)
+
+
+@with_instructions("host", "signed")
 def test_autocast_rounds_the_weights_as_they_are_read(instructions):
     def layer(x, weight):
         with torch.autocast("cpu", torch.bfloat16):
@@ -131,7 +140,7 @@ def test_bfloat16_pairs_forward_and_backward(instructions, templates_only):
 def test_a_row_major_operand_is_paired_as_it_is_packed(instructions, templates_only, isa):
     sizes = [(3, 20, 18, 21), (1, 5, 600, 67), (1, 7, 600, 3)]
     calls = [(torch.randn(b, m, k).bfloat16(), torch.randn(b, k, n).bfloat16()) for b, m, k, n in sizes]
-    assert all(compiled(torch.bmm, call) == ["bmm_copy"] for call in calls)
+    assert all(compiled(torch.bmm, call) == ["function", "bmm_copy"] for call in calls)
 
 
 @with_instructions("host", "signed")
