@@ -46,10 +46,8 @@ def channel_order(images: Operand) -> tuple[int, ...] | None:
 def depthwise(cx: Context, images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Operand:
     """With one channel and one filter in each group, a pixel is a short formula."""
     images, weight = cx.reused(widened(cx, images)), widened(cx, weight)
-    if order := channel_order(images):
-        weight = cx.relaid(weight, Layout.dense(weight.sizes, weight.dtype, (*range(1, weight.rank), 0)))
-        cx.realize(weight.storage)
-    weight = cx.reused(weight)
+    order = channel_order(images)
+    weight = _stored(cx, weight, (*range(1, weight.rank), 0)) if order else cx.reused(weight)
 
     def element(index: Position) -> Scalar:
         image, channel, *pixel = index
@@ -69,10 +67,11 @@ def depthwise(cx: Context, images: Operand, weight: Operand, window: Window, siz
 def depthwise_weight_gradient(cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes) -> Operand:
     """It would fill no tile of a product, so each tap is a sum over the pixels. Several share one pass."""
     upstream, images = (cx.reused(widened(cx, x)) for x in (upstream, images))
+    if order := channel_order(images):
+        return _weight_gradient_by_channel(cx, _stored(cx, upstream, order), images, window, sizes)
     rank = len(sizes)
     split = next(dim for dim in range(2, rank + 1) if hint(product_of(sizes[dim:])) <= _MOST_SUMS_TOGETHER)
-    order = (*range(split, split + rank - 1), *range(1, split), 0) if channel_order(images) else None
-    rows = Rows(cx, (*sizes[:split], upstream.sizes[0], *upstream.sizes[2:]), range(split, split + rank - 1), order)
+    rows = Rows(cx, (*sizes[:split], upstream.sizes[0], *upstream.sizes[2:]), range(split, split + rank - 1))
     (filter, _, *outer), (image, *pixel) = rows.index[:split], rows.index[split:]
     plane, factor = (image, filter // (sizes[0] // window.groups)), upstream.load((image, filter, *pixel))
     sums = []
@@ -88,6 +87,25 @@ def depthwise_weight_gradient(cx: Context, upstream: Operand, images: Operand, w
         return result
 
     return cx.pointwise(element, Layout.dense(sizes, images.dtype))
+
+
+def _weight_gradient_by_channel(
+    cx: Context, upstream: Operand, images: Operand, window: Window, sizes: Sizes
+) -> Operand:
+    """Each row of pixels is summed first, in registers."""
+    rank = len(sizes)
+    order = (*range(rank, 2 * rank - 1), *range(1, rank), 0)
+    rows = Rows(cx, (*sizes, upstream.sizes[0], *upstream.sizes[2:]), [2 * rank - 2], order)
+    (filter, _, *tap), (image, *pixel) = rows.index[:rank], rows.index[rank:]
+    value, inside = _under_tap(images, (image, filter // (sizes[0] // window.groups)), pixel, tap, window)
+    parts = rows.keep(rows.reduce("add", ops.where(inside, value * upstream.load((image, filter, *pixel)), 0)))
+    rows = Rows.of(cx, parts, range(rank, 2 * rank - 1))
+    return cx.reshape(rows.keep(rows.reduce("add", parts.load(rows.index))), sizes)
+
+
+def _stored(cx: Context, x: Operand, order: Sequence[int]) -> Operand:
+    view = cx.view(x, order)
+    return Operand(cx.stored(view.buffer).storage, view.sizes, view.strides, view.offset)
 
 
 def shares_of_taps(cx: Context, images: Operand, weight: Operand) -> Operand:
