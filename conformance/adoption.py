@@ -5,22 +5,16 @@ It needs the `adoption` extra, and downloads two small models.
 
 from __future__ import annotations
 
-import argparse
 import logging
-import os
 import sys
 import tempfile
-import time
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-import framejit
-
-Jit = Callable[[Any], Any]
+from conformance.jobs import Jit, parser_for, run_jobs
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GENERATOR = "distilbert/distilgpt2"
@@ -127,40 +121,14 @@ def lightning_fit(jit: Jit) -> Any:
 JOBS = [sentence_transformers_encode, transformers_pipeline, transformers_trainer, peft_lora, lightning_fit]
 
 
-def check(job: Callable[[Jit], Any], backend: str) -> str:
+def check(job: Callable[[Jit], Any], jit: Jit) -> None:
     def run(jit: Jit) -> Any:
         torch.manual_seed(0)
         return job(jit)
 
     expected = run(lambda target: target)
-    framejit.reset()
-    torch.testing.assert_close(
-        run(lambda target: framejit.jit(target, backend=backend)), expected, rtol=1e-3, atol=1e-4
-    )
-    stats = framejit.stats()
-    assert stats.graphs, "nothing was compiled"
-    return f"{stats.graphs} graphs, {stats.breaks} breaks, {stats.kernels} kernels, {stats.cache_hits} cache hits"
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-k", default="", help="only the jobs whose name contains this")
-    parser.add_argument("--backend", default="native")
-    options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
-    jobs, failed = [job for job in JOBS if options.k in job.__name__], 0
-    for job in jobs:
-        start = time.perf_counter()
-        try:
-            print(
-                f"ok   {job.__name__}: {check(job, options.backend)} ({time.perf_counter() - start:.0f} s)", flush=True
-            )
-        except Exception:
-            failed += 1
-            print(f"FAIL {job.__name__}\n{traceback.format_exc()}", flush=True)
-    print(f"{len(jobs) - failed} of {len(jobs)} jobs agree with eager")
-    return int(failed > 0 or not jobs)
+    torch.testing.assert_close(run(jit), expected, rtol=1e-3, atol=1e-4)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_jobs({job.__name__: job for job in JOBS}, check, parser_for(__doc__).parse_args()))

@@ -6,13 +6,9 @@ It needs the `libraries` extra. The weights are random, so nothing is downloaded
 
 from __future__ import annotations
 
-import argparse
 import functools
-import os
 import sys
 import time
-import traceback
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import framejit
+from conformance.jobs import Jit, parser_for, run_jobs
 
-Jit = Callable[[Any], Any]
 Step = Callable[[], Any]
 JOBS: dict[str, Callable[[Jit], Step]] = {}  # each builds its model, and gives what a user would call repeatedly
 
@@ -227,50 +222,20 @@ def seconds(step: Step) -> float:
     return time.perf_counter() - start
 
 
-def check(make: Callable[[Jit], Step], backend: str, rounds: int) -> str:
+def check(rounds: int, make: Callable[[Jit], Step], jit: Jit) -> str | None:
     def seeded(function: Callable[..., Any], seed: int, *args: Any) -> Any:
         torch.manual_seed(seed)
         return function(*args)
 
-    framejit.reset()
-    jitted: list[Any] = []
-
-    def jit(target: Any) -> Any:
-        jitted.append(framejit.jit(target, backend=backend))
-        return jitted[-1]
-
     eager, ours = seeded(make, 0, lambda target: target), seeded(make, 0, jit)
     for seed in range(3):
         assert_close(seeded(ours, seed), seeded(eager, seed))
-    stats = framejit.stats()
-    assert stats.graphs, "nothing was compiled"
-    lines = [f"{stats.graphs} graphs, {stats.breaks} breaks, {stats.recompiles} recompiles"]
-    if rounds:
-        times = [(seeded(seconds, seed % 3, eager), seeded(seconds, seed % 3, ours)) for seed in range(rounds)]
-        lines[0] += f", {sorted(theirs / mine for theirs, mine in times)[rounds // 2]:.2f} times eager's speed"
-    causes = dict.fromkeys(cause for target in jitted for cause in framejit.report(target).breaks)
-    lines += [f"{os.path.basename(cause.filename)}:{cause.lineno} [{cause.kind}] {cause.reason}" for cause in causes]
-    return "\n       ".join(lines)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-k", nargs="+", default=[""], help="only the jobs whose name contains one of these")
-    parser.add_argument("--backend", default="native")
-    parser.add_argument("--rounds", type=int, default=9, help="of timing")
-    options = parser.parse_args()
-    os.environ["FRAMEJIT_STRICT"] = "1"
-    warnings.simplefilter("ignore")
-    names, failed = [name for name in JOBS if any(word in name for word in options.k)], 0
-    for name in names:
-        try:
-            print(f"ok   {name}: {check(JOBS[name], options.backend, options.rounds)}", flush=True)
-        except Exception:
-            failed += 1
-            print(f"FAIL {name}\n{traceback.format_exc()}", flush=True)
-    print(f"{len(names) - failed} of {len(names)} jobs agree with eager")
-    return int(failed > 0 or not names)
+    ratios = sorted(seeded(seconds, seed % 3, eager) / seeded(seconds, seed % 3, ours) for seed in range(rounds))
+    return f"{ratios[rounds // 2]:.2f} times eager's speed" if rounds else None
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    parser = parser_for(__doc__)
+    parser.add_argument("--rounds", type=int, default=9, help="of timing")
+    options = parser.parse_args()
+    sys.exit(run_jobs(JOBS, functools.partial(check, options.rounds), options))
