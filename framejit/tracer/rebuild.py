@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -47,6 +48,7 @@ _CONSTRUCTOR_FIELDS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
+    weakref.ref: ("referent",),
 }
 _MADE_EMPTY = (object, list, dict, OrderedDict, defaultdict, types.SimpleNamespace)
 _MOST_SET_STEPS = 100_000

@@ -132,6 +132,7 @@ class Tracer:
         self.written_class_names: set[str] = set()
         self.object_keys: dict[Value, ObjectKey] = {}
         self.tuple_keys: dict[int, tuple[Hashable, Value]] = {}  # so that a tuple comes out as the one that went in
+        self.weak_references: dict[Object, Object] = {}  # to the objects that the trace has made
         self.addresses: dict[Hashable, Address] = {}
         self.identified: dict[int, Source] = {}  # outside objects whose `id` is a key, by that id
         self.code_constants: dict[int, Value] = {}
@@ -158,10 +159,10 @@ class Tracer:
 
     @property
     def is_ordinary(self) -> bool:
-        """Whether no mode, transform, subgraph or region has a say in what code does."""
+        """Whether no mode, wrapper subclass, transform, subgraph or region has a say in what code does."""
         if self.function_modes or self.function_blocks or self.switched_off or self.graph.derivatives.levels.kinds:
             return False
-        return len(self.graph.scopes) == 1 and not self.graph.regions.is_in_use
+        return len(self.graph.scopes) == 1 and not (self.graph.regions.is_in_use or self.graph.has_wrappers)
 
     def new(self, value: ObjectT) -> ObjectT:
         """Register an object that the traced program creates."""

@@ -178,7 +178,7 @@ def tensor_and_sequence_parallelism():
     plan = {
         "0": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "1": SequenceParallel(),
-        "2": ColwiseParallel(),
+        "2": ColwiseParallel(input_layouts=Shard(1)),
         "4": RowwiseParallel(),
     }
     parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)

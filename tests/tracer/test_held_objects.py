@@ -94,3 +94,25 @@ def test_a_scaled_product_of_float8():
     args, jitted = (torch.randn(16, 32), torch.randn(16, 32), torch.tensor(0.5)), framejit.jit(product, fullgraph=True)
     assert_same(jitted(*args), product(*args))
     assert framejit.stats(jitted).graphs == 1
+
+
+def test_generators_that_are_made_inside():
+    def draw(x, seed):
+        first, second = torch.Generator().manual_seed(seed), torch.Generator(x.device)
+        second.manual_seed(1)
+        noise = [torch.randn(2, generator=generator) for generator in (first, second, first, torch.Generator())]
+        return x + torch.stack(noise), first
+
+    jitted = framejit.jit(draw, backend="aten", fullgraph=True)
+    for seed in (0, 0, 5, 6):
+        (actual, ours), (expected, eagers) = jitted(torch.ones(2), seed), draw(torch.ones(2), seed)
+        assert torch.equal(actual, expected) and torch.equal(ours.get_state(), eagers.get_state())
+    assert framejit.stats(jitted).graphs == 1
+
+
+def test_a_generator_that_is_seeded_again_after_a_draw():
+    def draw(x):
+        generator = torch.Generator().manual_seed(3)
+        return x + torch.rand(2, generator=generator), torch.rand(2, generator=generator.manual_seed(4))
+
+    assert all(map(torch.equal, framejit.jit(draw, backend="aten")(torch.ones(2)), draw(torch.ones(2))))

@@ -43,6 +43,9 @@ IDIOMS = {
     "masked": lambda x: [getattr(torch.masked, name)(x, 1, mask=x > 0) for name in ("sum", "mean", "amax", "softmax")],
     "locks": locked,
     "weak": lambda x: weakref.ref(LAYER)()(x) + BY_NAME["a"](x) + (LAYER in LAYERS),
+    "new weak": lambda x: (lambda y: weakref.ref(y)() + (weakref.ref(y) is weakref.ref(y)))(x * 2),
+    "subclasses": lambda x: x + (nn.LazyLinear in nn.Linear.__subclasses__()),
+    "deep copies": lambda x: copy.deepcopy({"a": x, "b": [y := x.t() * 2, y]})["b"][0].add_(y),
     "proxy": lambda x: PROXY(x) + PROXY.bias + isinstance(PROXY, nn.Linear),
     "numpy numbers": lambda x: x * np.mean([1.0, 2.0]) * np.clip(5, 0, 1) + np.cumsum([1, 2])[1],
     "numpy arrays": lambda x: x[:, np.array([0, 2, 1])].permute(*np.argsort([1, 0])).t() + torch.tensor(np.eye(3)[0]),
@@ -169,6 +172,26 @@ def test_hooks_that_are_registered_again_compile_twice(is_inside):
     for _ in range(20):
         assert_same(jitted(model, x) if is_inside else with_a_new_hook(jitted, x), with_a_new_hook(model, x))
     assert framejit.stats(jitted).graphs == 2 and not model[0]._forward_hooks
+
+
+def test_deep_copies_of_tensors_share_memory_as_their_originals_do():
+    def change_copy(x, y):
+        first, second = copy.deepcopy([x, y])
+        return first.add_(1), second * 1
+
+    jitted, x = framejit.jit(change_copy, backend="eager"), torch.ones(2)
+    for y in (torch.ones(2), x.view(2), torch.ones(3)[1:], x):
+        torch.testing.assert_close(jitted(x, y), change_copy(x, y))
+
+
+def test_a_weak_reference_does_not_keep_a_new_tensor_alive():
+    def refer(x):
+        kept, dropped = x + 1, weakref.ref(x + 2)
+        return kept, weakref.ref(kept), dropped
+
+    kept, alive, dead = framejit.jit(refer, backend="eager", fullgraph=True)(torch.ones(2))
+    assert alive() is kept and dead() is None
+    assert framejit.jit(lambda x: weakref.ref(x + 1)(), backend="eager")(torch.ones(2)) is None
 
 
 def test_deepcopy_compiles_once_for_each_pattern_of_aliases():

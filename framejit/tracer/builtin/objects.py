@@ -136,7 +136,6 @@ _function: Any
 for _function in (
     sys.getrecursionlimit,
     threading.get_ident,
-    weakref.ref.__call__,
     weakref.WeakKeyDictionary.get,
     weakref.WeakKeyDictionary.__getitem__,
     weakref.WeakKeyDictionary.__contains__,

@@ -1,4 +1,4 @@
-"""Weak references to outside objects, and locks."""
+"""Weak references, and locks."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import threading
 import weakref
 from typing import Any
 
+from framejit.support.type_facts import is_python_class
 from framejit.tracer import breaks, constants
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, methods
@@ -19,11 +20,28 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 def _maker(kind: Any) -> Any:
     def make(tx: Tracer, target: Value, callback: Value = NONE, /) -> Value | None:
-        """Only CPython can tell when an object that the trace has made would be freed."""
-        is_outside = isinstance(target, Object) and target.source is not None
-        return constants.attempt(tx, tx.query, kind, target) if is_outside and callback is NONE else None
+        if not isinstance(target, Object) or callback is not NONE:
+            return None
+        if target.source is not None:
+            return constants.attempt(tx, tx.query, kind, target)  # type: ignore[no-any-return]
+        if kind is not weakref.ref or not (is_python_class(target.type) and target.type.__weakrefoffset__):
+            return None
+        tx.journal = None
+        if target not in tx.weak_references:
+            tx.weak_references[target] = tx.new_object(kind, referent=target)
+        return tx.weak_references[target]
 
     return make
+
+
+@handles(weakref.ref.__call__)
+def _follow(tx: Tracer, reference: Value, /) -> Value | None:
+    """Only CPython can tell whether a new object is still alive, unless a variable holds it."""
+    assert isinstance(reference, Object)
+    if reference.source is not None:
+        return tx.query(weakref.ref.__call__, reference, template="{}()")
+    tx.journal, target = None, reference.fields["referent"]
+    return target if any(value is target for frame in tx.frames for value in frame.values()) else None
 
 
 for _kind in (weakref.ref, weakref.proxy):

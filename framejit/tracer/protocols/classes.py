@@ -219,3 +219,19 @@ def _abstract_subclass_check(tx: Tracer, kind: ClassValue, subclass: Value, /) -
     if not isinstance(subclass, ClassValue):
         raise constants.raised(tx, TypeError, "issubclass() arg 1 must be a class")
     return constants.boolean(_is_abstract_subclass(tx, kind, subclass.real))
+
+
+def _subclasses_of(kind: type) -> tuple[type, ...]:
+    return tuple(type.__subclasses__(kind))
+
+
+@handles(type.__subclasses__)
+def _subclasses(tx: Tracer, kind: Value, /) -> Value | None:
+    """A class that the trace has made would be listed as its model."""
+    if not isinstance(kind, ClassValue) or kind.source is None:
+        return None
+    if any(tx.class_value(subclass).source is None for subclass in _subclasses_of(kind.real)):
+        return None
+    found = tx.query(_subclasses_of, kind, template="{}.__subclasses__()")
+    assert isinstance(found, TupleValue)
+    return tx.new_list([*map(tx.realize, storage.items(tx, found))])

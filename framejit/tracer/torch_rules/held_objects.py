@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from framejit.guards.kinds import Is
+from framejit.guards.sources import Computed
 from framejit.support import held_objects
 from framejit.support.held_objects import Call, Hole
 from framejit.support.nested import tensors_in
@@ -16,6 +18,7 @@ from framejit.support.strides import has_no_gaps
 from framejit.torch_internals.functions import sparse_mm
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
+from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
@@ -109,6 +112,32 @@ def _draw(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str, Val
         return None
     sizes = [_size_among(tx, size, [*args, *kwargs.values()]) for size in example.shape]
     return _add(tx, held_objects.DRAW, real, (args, kwargs), [_contiguous(tx, sizes)], [example])[0]
+
+
+class _NewGenerator(functools.partial[torch.Generator]):
+    """The guards make the generator, anew on each call. No two of these are the same source."""
+
+
+@handles(torch.Generator)
+def _new_generator(tx: Tracer, /, device: Value = Constant("cpu")) -> Value | None:  # noqa: B008
+    if len(tx.graph.scopes) > 1 or tx.graph.default_device is not None:
+        return None
+    tx.journal = None
+    make = _NewGenerator(torch.Generator, constants.unwrap(tx, device))
+    return constants.attempt(tx, tx.query, make, template="torch.Generator()")  # type: ignore[no-any-return]
+
+
+@handles(torch.Generator.manual_seed)
+def _seed(tx: Tracer, generator: Value, seed: Value, /) -> Value | None:
+    """The guards also seed it, as long as nothing has used it."""
+    source = generator.source
+    if not (isinstance(source, Computed) and type(source.function) is _NewGenerator and isinstance(generator, Object)):
+        return None
+    if seed.type is not int or len(tx.graph.scopes) > 1 or tx.already_read(Computed(held_objects.hold, source)):
+        return None
+    number = seed.hint if isinstance(seed, Scalar) and seed.source else constants.unwrap(tx, seed)
+    seeded = Computed(functools.partial(torch.Generator.manual_seed), source, seed.source or number, template="{0}")
+    return tx.read(seeded, constants.attempt(tx, generator.real.manual_seed, number))
 
 
 def _size_among(tx: Tracer, size: Any, args: list[Value]) -> Value:

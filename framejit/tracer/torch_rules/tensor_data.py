@@ -1,4 +1,4 @@
-"""Python's ways to a tensor's data: assigning `data`, comparing `data_ptr()`, and the functions of `math`."""
+"""Python's ways to a tensor's data: assigning `data`, `deepcopy`, comparing `data_ptr()`, and `math`."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from framejit.shapes import storage_key
+from framejit.support.strides import has_no_gaps
 from framejit.torch_internals.tensors import TensorBase
-from framejit.tracer import scalars
+from framejit.tracer import constants, scalars
+from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles
-from framejit.tracer.protocols import calls
+from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.tracer.torch_rules.subgraphs import layout
-from framejit.variables import Address, Constant, TensorValue, Value
+from framejit.variables import NONE, Address, Constant, DictValue, TensorValue, Value
 
 _SET_DATA = vars(TensorBase)["data"].__set__
 
@@ -64,6 +66,32 @@ def _address(tx: Tracer, tensor: Value, /) -> Value | None:
         return tx.addresses.setdefault((storage_key(example), offset), tx.new(Address()))
     address = _address(tx, owner)
     return address and scalars.compute(tx, operator.add, address, Constant(offset))
+
+
+@handles(torch.Tensor.__deepcopy__)
+def _deep_copy(tx: Tracer, tensor: Value, memo: Value, /) -> Value | None:
+    """Eager copies the storage, once for all the tensors that share it. That is a clone if no other does."""
+    graph, tx.journal = tx.graph, None
+    if not (isinstance(tensor, TensorValue) and isinstance(memo, DictValue) and memo.source is None):
+        return None
+    example, own = graph.example(tensor), attributes.instance_dict(tx, tensor)
+    if example.requires_grad or graph.derivatives.levels.kinds or tx.sees_modes or (own and storage.entries(tx, own)):
+        return None
+    if not has_no_gaps(example.shape, example.stride(), sorted(range(example.dim()), key=example.stride, reverse=True)):
+        return None
+    has_gradient = (tensor.source is not None) and attributes.get_attribute(tx, tensor, "grad") is not NONE
+    if has_gradient or str(example.storage_offset()) != "0" or example.is_conj() or example.is_neg():
+        return None
+    memory: Any = storage_key(example)
+    if (owner := graph.input_holding(example)) is not None:
+        if constants.unwrap(tx, tx.query(TensorBase.storage_offset, owner)):
+            return None
+        memory = tx.query(TensorBase.untyped_storage, owner)
+        tx.compared[memory] = None
+    if (name := f"copied {id(memory)}") in memo.fields:
+        return None
+    memo.fields[name] = tensor
+    return call_operator(tx, torch.clone, [tensor], {})
 
 
 def _on_floats(function: Any, tx: Tracer, /, *args: Value) -> Value | None:

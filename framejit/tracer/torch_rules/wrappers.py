@@ -19,7 +19,7 @@ from framejit.guards.sources import Computed
 from framejit.shapes import Example
 from framejit.support import higher_order
 from framejit.support.nested import leaves
-from framejit.support.type_facts import find_in_mro
+from framejit.support.type_facts import find_in_mro, native_base
 from framejit.torch_internals import autograd_state, overrides
 from framejit.torch_internals import wrappers as native
 from framejit.tracer import breaks, constants
@@ -72,6 +72,11 @@ def fixed(tx: Tracer, value: Value) -> Any:
     def other(tx: Tracer, value: Value) -> Any:
         if isinstance(value, TupleValue):
             return tuple.__new__(value.type, [fixed(tx, item) for item in storage.items(tx, value)])
+        if type(value) is Object and value.source is None and native_base(value.type) is object and not value.fields:
+            twin = object.__new__(value.type)
+            if value.attributes is not None:
+                vars(twin).update(fixed(tx, value.attributes))
+            return twin
         if not isinstance(value, Object) or value.source is None or issubclass(value.type, torch.Tensor):
             raise breaks.OPAQUE_OBJECT(f"a `{value.type.__name__}` as a setting of a tensor subclass")
         if isinstance(value, ClassValue) or value.type.__eq__ is object.__eq__ or native.is_mesh(value.type):  # type: ignore[comparison-overlap]
@@ -208,7 +213,7 @@ def call(
     require_plain_scope(tx)
     if concerns_memory(function.__name__) or operators.truth(tx, kwargs.get("requires_grad", FALSE)):
         raise breaks.TENSOR_INTERNALS(constants.name_of(function))
-    graph.has_wrappers = True
+    graph.has_wrappers, tx.journal = True, None
     if function is scaled_dot_product_attention and tx.effects and (enabled := attention_backends.chosen(tx)):
         function, args = higher_order.attention_by, [constants.wrap(tx, enabled), *args]
     target, operands = _bound(tx, function, args, kwargs)
