@@ -35,6 +35,10 @@ def outline_of(tensor: torch.Tensor) -> tuple[Any, ...]:
         return sizes, strides, tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_inference()
 
 
+def has_override(kind: Any) -> bool:
+    return kind.__torch_function__ is not NO_FUNCTION_OVERRIDE
+
+
 def has_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not NO_DISPATCH_OVERRIDE
 

@@ -164,6 +164,23 @@ def test_a_write_to_a_saved_wrapper_is_noticed(position):
     compare(layer, INPUTS["a trained weight"], then=overwrite)
 
 
+def test_a_compiled_update_of_a_wrapper_counts_as_a_write():
+    weight = wrapper(Pair, 3, 3)
+    (weight * weight).sum().backward()
+    loss, expected = (weight * weight).sum(), weight.first * -1
+    framejit.jit(torch.no_grad()(lambda: weight.sub_(weight.grad)), backend="aten", fullgraph=True)()
+    assert_close(weight.first, expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_repeated_layers():
+    layers = nn.Sequential(*(nn.Sequential(nn.Linear(3, 3, bias=False), nn.Tanh()) for _ in range(4)))
+    for linear, _ in layers:
+        linear.weight = nn.Parameter(wrapper(Sum, 3, 3, requires_grad=False))
+    compare(lambda x: [layers(x)], lambda: [plain(2, 3)], parameters=list(layers.parameters()))
+
+
 class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):

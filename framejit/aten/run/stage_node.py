@@ -241,7 +241,7 @@ def _wrapped_gradients(ctx: Any, route: Route, tangents: Gradients, as_given: Gr
     hidden = _gradients_of_parts(saved, route, [*[None] * count, *tangents[count:]])
     if hidden is None:
         raise RuntimeError("framejit has no backward for these gradients of a tensor subclass: use backend='eager'")
-    if not count:
+    if all(tangent is None for tangent in tangents[:count]):
         return hidden
     return _summed(saved.stage.eager_backward(saved.wanted, history[0] if history else None, as_given[:count]), hidden)
 

@@ -15,6 +15,7 @@ import torch
 
 from framejit.support.nested import leaves
 from framejit.torch_internals import overrides as native
+from framejit.torch_internals.autograd_state import bump_versions
 from framejit.torch_internals.tensors import TensorBase
 from framejit.torch_internals.wrappers import is_in_flight, is_jagged, is_torchs_own
 from framejit.tracer import breaks, constants
@@ -87,7 +88,7 @@ def call_below_overrides(tx: Tracer, real: Any, args: Sequence[Value], kwargs: M
     name = getattr(real.__self__ if is_getter else real, "__name__", "")
     parts = constants.leaves_of(tx, tx.new_list([*args, *kwargs.values()]))
     found = [part for part in parts if isinstance(part, SubclassValue)]
-    if name == "grad" and found and found[0].source is not None:
+    if name == "grad" and found and found[0].source is not None and not native.has_override(found[0].type):
         return found[0].fields.get(name) or attributes.read_field(tx, found[0], real.__self__)
     if not found or name in _ABOUT_HISTORY:
         raise refusal(found[0]) if found else breaks.UNUSUAL_TENSOR(f"an argument of `{constants.name_of(real)}`")
@@ -195,6 +196,8 @@ def _dispatch(tx: Tracer, op: Any, args: list[Value], kwargs: dict[str, Value]) 
     askable = most_derived_first([part for part in parts if _is_wrapper(tx, part.type)])
     if not askable:
         return calls.call(tx, tx.pin(op), args, kwargs)
+    if native.writes(op) and args and isinstance(args[0], SubclassValue) and args[0].source is not None:
+        tx.effects.append((bump_versions, (tx.new_list(args[:1]),)))  # the graph only counts writes to its parts
     kinds = tx.new_tuple([tx.class_value(value.type) for value in askable])
     for value in askable:
         result = calls.call_method(tx, value, "__torch_dispatch__", tx.pin(op), kinds, *given)

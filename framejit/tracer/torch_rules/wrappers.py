@@ -126,7 +126,7 @@ def whole_of(tx: Tracer, value: Value) -> TensorValue:
     """A tensor of any class, as the graph's operators take it."""
     if isinstance(value, TensorValue):
         return value
-    if not isinstance(value, SubclassValue) or value.written_fields.keys() - {"grad"} or value.attributes in tx.changed:
+    if not isinstance(value, SubclassValue) or value.written_fields or value.attributes in tx.changed:
         raise refusal(value)
     if native.is_in_flight(value.type) or not overrides.has_dispatch(value.type):
         return alias_of(tx, value)
