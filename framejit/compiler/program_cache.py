@@ -25,6 +25,7 @@ from framejit.compiler.cpu.target import current_target
 from framejit.compiler.runtime.blueprint import Allocator, Blueprint, Prediction
 from framejit.shapes import ShapeContext
 from framejit.shapes.contract import Symbolic
+from framejit.shapes.examples import Example
 from framejit.shapes.helpers import number_function
 from framejit.support import cache
 from framejit.support.floats import is_negative_nan
@@ -188,6 +189,10 @@ def _describe_function(function: Any) -> str:
 
 
 def _describe_example(example: Any) -> str:
+    if type(example) is Example and example.is_cpu:  # its own fields are much quicker to read than its sizes
+        dtype, _, sizes, strides, *bits = example._metadata
+        extents = (n if type(n) is int else _expression_text(n.expr) for n in (*sizes, *strides, example._offset))
+        return f"{dtype} {[*map(str, extents)]} {bits}"
     if isinstance(example, torch.Tensor):
         if not example.is_cpu or example.layout is not torch.strided:
             raise NotStorable

@@ -1,17 +1,21 @@
 """The sizes of results, for operators on whose symbolic sizes FakeTensor would guard although no result changes.
 
-For a convolution it asks which of ATen's kernels will run, and for resizing it fixes the sizes outright. A rule takes
+For a convolution it asks which of ATen's kernels will run, and for resizing it fixes the sizes outright. The commonest
+operators have a rule too, because FakeTensor takes milliseconds over each call with symbolic sizes. A rule takes
 the operator's arguments, and gives the sizes of each result, or None to leave the call to FakeTensor. Dtypes, errors
 and the order of strides come from eager's kernel. Every symbolic size involved is then guarded to be above 1.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from framejit.support.nested import tensors_in
 
 Sizes = list[Sequence[Any]]
 Ints = Sequence[int]
@@ -67,6 +71,54 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None,
     return [(*offsets.shape[: right.dim() == 2], left.shape[0], right.shape[-1])]
 
 
+def _is_same(first: Any, second: Any) -> bool:
+    """Whether two sizes are written alike. It adds no guard."""
+    one, other = (size if type(size) is int else size.node.expr for size in (first, second))
+    return bool(one == other)
+
+
+def _has_steady_order(tensor: Tensor) -> bool:
+    """Whether its strides compare with one another in the same way for all sizes above 1."""
+    dims = list(zip(tensor.shape, tensor.stride(), strict=True))
+    spans = [size * stride for size, stride in dims if not _is_same(size, 1)]
+    # A stride that is an int must lie inside every dim that grows.
+    growing = [stride for size, stride in dims if type(size) is not int and type(stride) is int and stride]
+    return all(
+        stride <= min(growing, default=stride) if type(stride) is int else any(_is_same(stride, span) for span in spans)
+        for _, stride in dims
+    )
+
+
+def broadcast(*arguments: Any) -> Sizes | None:
+    """The rule of every pointwise operator that makes one new tensor."""
+    tensors, sizes = tensors_in(arguments), []
+    for column in itertools.zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1):
+        size, *others = [size for size in column if not _is_same(size, 1)] or [1]
+        if not all(_is_same(size, other) for other in others):
+            return None
+        sizes.append(size)
+    return [sizes[::-1]] if all(map(_has_steady_order, tensors)) else None
+
+
+def _product(left: Tensor, right: Tensor, *options: Any) -> Sizes | None:
+    return [(left.shape[0], right.shape[1])] if _is_same(left.shape[1], right.shape[0]) else None
+
+
+def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, *options: Any) -> Sizes | None:
+    return _product(left, right) if bias.dim() == 1 and _is_same(bias.shape[0], right.shape[1]) else None
+
+
+def _joined(tensors: Sequence[Tensor], dim: int = 0) -> Sizes | None:
+    """An empty vector may stand among tensors of any shape, and is left out."""
+    first, *others = [tensor for tensor in tensors if tensor.dim() > 1 or not _is_same(tensor.shape[0], 0)]
+    sizes, dim = list(first.shape), dim % first.dim()
+    for other in others:
+        if not all(_is_same(*pair) for at, pair in enumerate(zip(sizes, other.shape, strict=True)) if at != dim):
+            return None
+        sizes[dim] += other.shape[dim]
+    return [sizes] if all(map(_has_steady_order, tensors)) else None
+
+
 RESIZING = frozenset(
     [
         *(f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
@@ -77,6 +129,9 @@ RESIZING = frozenset(
 # By the operator's name. They are for its default overload.
 RULES: dict[str, Callable[..., Sizes | None]] = {
     "_grouped_mm": _grouped_product,
+    "addmm": _product_with_bias,
+    "cat": _joined,
+    "mm": _product,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     **dict.fromkeys(RESIZING, _resized),

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
 from framejit.operators import Cost, call_meets, is_fallible, is_sized_by_data, traits
-from framejit.operators.result_sizes import RULES
+from framejit.operators.result_sizes import RULES, broadcast
 from framejit.shapes import absent
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.examples import (
@@ -116,12 +116,17 @@ def _simplified(number: SymNode) -> object:
 def _by_rule(shapes: Scope, call: Call, args: Sequence[Any], fallible: bool) -> Any:
     """The result with the sizes that `operators/result_sizes.py` gives, if it has a rule that applies."""
     signature, known = call.signature, traits(call.signature.op)
-    rule = RULES.get(known.name) if known.is_aten and not signature.kwargs else None
+    rule = broadcast if known.is_pointwise and len(signature.op._schema.returns) == 1 else RULES.get(known.name)
+    if not known.is_aten or signature.kwargs or known.written or known.is_view or known.is_seeded:
+        return _MISSING
     concrete = _at_hints(signature) if rule else None
     if rule is None or concrete is None or concrete == signature or not _suits_kernel(concrete):
         return _MISSING
-    exact = _static_result(shapes, concrete, fallible)
-    if (sizes := rule(*args)) is None:
+    try:
+        exact = _static_result(shapes, concrete, fallible)
+    except (RuntimeError, IndexError):  # FakeTensor guards on what makes it fail
+        return _MISSING
+    if (type(exact) is TensorResult and 0 in exact.metadata.sizes) or (sizes := rule(*args)) is None:
         return _MISSING
     involved = [size for shape in (*sizes, *(tensor.shape for tensor in call.tensors)) for size in shape]
     if not all(size > 1 for size in involved if not isinstance(size, int)):

@@ -1,5 +1,7 @@
 """Sizes stay symbolic through resizing, and across the thresholds at which ATen picks another kernel."""
 
+import random
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -67,3 +69,30 @@ def test_a_long_signal_needs_no_new_graph_and_a_short_one_raises():
     run = Differential(lambda x: F.conv1d(x, weight, stride=5).relu(), backend="native", dynamic=True)
     for length, new_graphs in ((1000, 1), (30_000, 0), (12, 1), (9, None)):
         run.check(torch.randn(1, 1, length), new_graphs=new_graphs)
+
+
+def _laid_out(choices, sizes):
+    """A function that makes a tensor of these sizes, or one that broadcasts to them, in a random layout."""
+    sizes = [size if choices.random() < 0.8 else "1" for size in sizes][choices.choice([0, 0, 1]) :]
+    order, gap = choices.sample(range(len(sizes)), len(sizes)), choices.choice([0, 0, 0, 2])
+
+    def make(**symbols):
+        stored = [eval(sizes[dim], symbols) for dim in order]
+        whole = torch.zeros(*stored[:-1], stored[-1] + gap)
+        return whole[..., : stored[-1]].permute([order.index(dim) for dim in range(len(sizes))])
+
+    return make
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_common_operators_have_eagers_layout_at_other_sizes(seed):
+    def function(x, y):
+        both = x * y
+        return both, x.clone(), torch.where(y > 0, y, x), torch.cat([both, both.exp()], 1), torch.cat([x, x], -1)
+
+    choices = random.Random(seed)
+    for _ in range(3):
+        sizes = choices.choices(["a", "b", "3", "1"], k=choices.choice([3, 4]))
+        makers, run = [_laid_out(choices, sizes) for _ in range(2)], Differential(function, backend="aten")
+        for a, b in ((2, 4), (4, 5), (7, 2), (3, 3)):
+            run.check(*(make(a=a, b=b) for make in makers))
