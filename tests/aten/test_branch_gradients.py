@@ -106,3 +106,16 @@ def test_second_derivatives():
     jitted = framejit.jit(one_sided, backend="aten", fullgraph=True)
     for args in every_way():
         assert_same(derivatives(jitted, *args), derivatives(one_sided, *args))
+
+
+def test_in_a_long_loop_such_a_branch_is_a_break_and_is_not_unrolled():
+    def function(xs, w):
+        h = xs[0] * w
+        for x in xs:
+            if x.sum() > 0:
+                h = (h * w + x).tanh()
+        return h
+
+    jitted, args = framejit.jit(function, backend="aten"), (torch.randn(70, 3), torch.randn(3, requires_grad=True))
+    assert_same(observe(jitted, *args), observe(function, *args))
+    assert framejit.stats(jitted).breaks and not any(graph.regions for graph in framejit.report(jitted).graphs)

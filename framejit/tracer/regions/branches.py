@@ -50,7 +50,6 @@ def fork(tx: Tracer, frame: Frame, site: Site, condition: Value, sides: Sequence
 class _Merge:
     def __init__(self, tx: Tracer, site: Site, before: Snapshot, condition: Value, sides: list[_Way]) -> None:
         self._tx, self._site, self._before, self._condition, self._sides = tx, site, before, condition, sides
-        self._is_nested = len(tx.graph.scopes) > 1  # then both ways must give gradients to the same tensors
         self._leaves: list[Leaf] = []
         self._containers: set[Value] = set()
 
@@ -59,7 +58,8 @@ class _Merge:
         holders = dict.fromkeys(holder for side in sides for holder in side.contents)
         models = {holder: self._merge_contents(holder) for holder in holders}
         ways = {offset: self._merge_condition(offset) for offset in {**sides[0].ways, **sides[1].ways}}
-        self._require_same_sources()
+        self._outputs = [self._outputs_of(number) for number in (0, 1)]
+        self._check_histories()
         results = self._add_node() if self._leaves or any(len(side.scope.graph.nodes) for side in sides) else []
         new = {leaf.path: scopes.like(tx, leaf.first, x) for leaf, x in zip(self._leaves, results, strict=True)}
         for holder, model in models.items():
@@ -80,7 +80,7 @@ class _Merge:
             raise Unfit("only one of its ways adds to a container, or sets a variable")
         for key in first:
             for leaf in places.differences(self._tx, (holder, key), first[key], second[key], self._are_new):
-                if (reason := scopes.mismatch(self._tx, leaf.first, leaf.second, self._is_nested)) is not None:
+                if (reason := scopes.mismatch(self._tx, leaf.first, leaf.second, histories=False)) is not None:
                     raise Unfit(f"{places.name_of(leaf.path)} {reason}")
                 self._leaves.append(leaf)
         return first
@@ -135,36 +135,31 @@ class _Merge:
         tensors = [x for x in leaf[1:] if isinstance(x, TensorValue) and leaf.path[0] is not None]
         return {storage for x in tensors for storage in graph.regions.storages(graph.example(x))}
 
-    def _require_same_sources(self) -> None:
+    def _outputs_of(self, number: int) -> list[Node]:
+        tx = self._tx
+        with tx.graph.again(self._sides[number].scope):
+            return [tx.graph.argument(scopes.as_tensor(tx, x.second if number else x.first)) for x in self._leaves]
+
+    def _check_histories(self) -> None:
         """Eager leaves no gradient at all for what only the other way uses. Only an outermost branch can do so too."""
-        graph, sources = self._tx.graph, []
-        self._outputs: list[list[Node]] = []
-        for number, side in enumerate(self._sides):
-            with graph.again(side.scope):
-                self._outputs.append(
-                    [graph.argument(scopes.as_tensor(self._tx, x.second if number else x.first)) for x in self._leaves]
-                )
-            sources.append({node for node in side.scope.captured if _needs_gradient(node)})
-        is_differentiated = any(map(_needs_gradient, self._outputs[0])) or any(
-            tensor.requires_grad for side in self._sides for tensor in side.scope.written
-        )
-        self._is_two_sided = sources[0] == sources[1] and all(side.scope.written for side in self._sides)
-        if self._is_nested and is_differentiated and sources[0] != sources[1]:
-            raise Unfit("a tensor would get a gradient from only one of its ways")
+        graph, inner = self._tx.graph, [side.scope for side in self._sides]
+        sources = [{node for node in scope.captured if _needs_gradient(node)} for scope in inner]
+        first, second = ([*map(_needs_gradient, outputs)] for outputs in self._outputs)
+        writes = any(tensor.requires_grad for scope in inner for tensor in scope.written)
+        is_one_sided = sources[0] != sources[1] and (writes or any(first))
+        may_lack = first != second or (writes and (is_one_sided or not all(scope.written for scope in inner)))
+        if (is_one_sided or may_lack) and len(graph.scopes) > 1:
+            # If the loop around it were refused instead, it would be unrolled into a branch for each trip.
+            raise graph.regions.refuse(self._site, "it is nested, and only one of its ways gives a tensor a gradient")
+        if may_lack:
+            graph.regions.may_lack_history.append(self._site)
 
     def _add_node(self) -> list[TensorValue]:
         tx, graph = self._tx, self._tx.graph
         inner = [side.scope for side in self._sides]
         captured = list(dict.fromkeys(node for scope in inner for node in scope.captured))
         written = scopes.written_positions(inner, captured)
-        writes_history = any(_needs_gradient(captured[at]) for at in written)
-        if self._is_nested and writes_history and not all(scope.written for scope in inner):
-            raise Unfit("only one of its ways writes to a tensor that needs gradients")
         pairs = [sorted(pair, key=_needs_gradient) for pair in zip(*self._outputs, strict=True)]
-        if (writes_history and not self._is_two_sided) or any(
-            _needs_gradient(a) != _needs_gradient(b) for a, b in pairs
-        ):
-            graph.regions.may_lack_history.append(self._site)
         examples = [scopes.stand_in(tx, node.meta["example_value"]) for _, node in pairs]
         if any(not tx.graph.shapes.is_known_outside(x, inner[0].unknowns) for x in examples):
             raise Unfit("the size of its result depends on data")
