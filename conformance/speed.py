@@ -25,8 +25,10 @@ from conformance.operators import UNDEFINED, start
 ELEMENTS = 1 << 20
 MOST_ELEMENTS = 1 << 23  # in all the arguments
 SLOWEST = 0.25  # seconds
-TOO_SLOW = {"nn.functional.linear_cross_entropy"}  # tiled, a call takes minutes
+# Tiled, a call of the first takes minutes, and the offsets of the second are out of order.
+NOT_TILED = {"nn.functional.linear_cross_entropy", "nn.functional.embedding_bag"}
 SECONDS, SECONDS_IN_DOUBT, FEWEST_CALLS = 0.004, 0.3, 3
+PREEMPTED = 0.001  # seconds: a call that waited less than this is timed by the wall clock
 CLEAR_WIN = 1.5  # times `--least`, which two calls are enough to show
 TRIM_THRESHOLD, MMAP_MAX = -1, -4  # glibc's options
 
@@ -63,10 +65,11 @@ def enlargements(arguments):
 
 def seconds_of(function, arguments):
     first, args, kwargs = arguments
-    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter  # that one suits a busy machine
-    began = clock()
+    wall, processor = time.perf_counter(), time.thread_time()
     function(first, *args, **kwargs)
-    return clock() - began
+    processor, wall = time.thread_time() - processor, time.perf_counter() - wall
+    # One thread's own time leaves out other processes, but in a virtual machine it sometimes stands still.
+    return processor if torch.get_num_threads() == 1 and 0 < processor < wall - PREEMPTED else wall
 
 
 def is_bounded(function, arguments):
@@ -178,7 +181,7 @@ def main():
     keep_freed_memory()
     ratios, timed, doubtful = {"small": [], "large": []}, set(), []
     for op, dtype in itertools.product(chosen, (getattr(torch, name) for name in options.dtypes)):
-        if op.name in UNDEFINED | TOO_SLOW or dtype not in op.supported_dtypes("cpu"):
+        if op.name in UNDEFINED | NOT_TILED or dtype not in op.supported_dtypes("cpu"):
             continue
         for kind, race in races(op, dtype, options.least):
             timed.add(op.full_name)

@@ -23,7 +23,9 @@ from framejit.compiler.lowering.context import Context, require
 from framejit.compiler.lowering.elements import equal, maximum
 from framejit.compiler.lowering.indexing import lookup
 from framejit.compiler.lowering.operand import Operand
-from framejit.compiler.schedule import View
+from framejit.compiler.lowering.rows import Rows
+from framejit.compiler.schedule import Call, View
+from framejit.support.backend_contract import UnusualData
 
 _SUM, _MEAN = 0, 1
 _MOST_REGISTERS = 8
@@ -177,7 +179,10 @@ def embedding_bag(
         return ops.cast(offsets.load([at]), torch.int64)
 
     cx.check((), lambda _: equal(offset(0), 0) & (offset(offsets.numel - 1) <= ops.index(length)))
-    cx.check((offsets.numel - 1,), lambda index: offset(index[0]) <= offset(index[0] + 1))
+    if offsets.numel != 1:
+        pairs = Rows(cx, (offsets.numel - 1,), [0])
+        descents = pairs.reduce("add", ops.cast(offset(pairs.index[0]) > offset(pairs.index[0] + 1), torch.int64))
+        cx.program.nodes.append(Call(_leave_to_eager_if, (cx.view(pairs.keep(descents)),), {}, None, fallible=True))
     # Only FBGEMM leaves out the indices past the last offset.
     template = BagSums(padding_row, include_last_offset and by_fbgemm)
     outputs = [(cx.result.sizes, table.dtype), ((count,), torch.int64), ((length,), torch.int64)]
@@ -188,6 +193,12 @@ def embedding_bag(
     require(mode == _SUM or cx.results[2].sizes == (count,))
     sums, sizes = (_divided(cx, sums, sizes), sizes) if mode == _MEAN else (sums, zero)
     return [sums, *map(cx.pointwise, (owners.load, sizes.load, sizes.load), cx.results[1:])]
+
+
+def _leave_to_eager_if(descents: torch.Tensor) -> None:
+    """Eager accepts offsets that are out of order, with results that depend on the dtype."""
+    if descents:
+        raise UnusualData("the offsets of an embedding bag are out of order")
 
 
 def _divided(cx: Context, x: Operand, sizes: Operand) -> Operand:

@@ -118,15 +118,24 @@ def convert(x: LlvmValue, source: torch.dtype, result: torch.dtype) -> LlvmValue
         return x.ne(0)
     if source.is_floating_point == result.is_floating_point:
         return rounded(b.resize(x, type, signed=signed), result)
+    if source == torch.bool and result.is_floating_point:
+        return b.select(x, b.constant(1, type), 0)
     if result.is_floating_point:
         return rounded(b.cast("sitofp" if signed else "uitofp", x, type), result)
-    return b.resize(_truncate(x, I64 if result in (torch.int64, torch.uint8) else I32), type)
+    # Eager takes uint8 through int64. But a float32 past 32 bits has a low byte of zero, as x86's overflow has.
+    is_wide = result == torch.int64 or (result == torch.uint8 and (x.type.bits == 64 or not _is_x86(b.target)))
+    return b.resize(_truncate(x, I64 if is_wide else I32), type)
+
+
+def _is_x86(target: Target) -> bool:
+    return target.machine.triple.startswith("x86")
 
 
 def _truncate(x: LlvmValue, type: Type) -> LlvmValue:
     """Out of range, C++ leaves the result to the processor; this gives what eager then gets."""
     b = x.builder
     type = type.of(x.type.lanes)
-    if b.target.machine.triple.startswith("x86"):
-        return b.select(absolute(x) < 2.0 ** (type.bits - 1), b.cast("fptosi", x, type), 1 << (type.bits - 1))
+    if _is_x86(b.target):
+        limit = 2.0 ** (type.bits - 1)
+        return b.cast("fptosi", b.select(absolute(x) < limit, x, -limit), type)
     return b.call(f"llvm.fptosi.sat.{type.suffix}.{x.type.suffix}", type, x)

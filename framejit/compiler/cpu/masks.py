@@ -15,11 +15,11 @@ import torch
 from framejit.compiler import ops
 from framejit.compiler.cpu.builder import I1, I8, I32, I64, Int, LlvmValue
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.templates.call import TemplateCall
+from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
 from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.index import Index, at_most, dot, hint, minimum, product
 from framejit.compiler.ir import Mode
-from framejit.compiler.layout import Layout, Sizes, dense_strides, positions, unravel
+from framejit.compiler.layout import Layout, Sizes, dense_strides, dim_order, positions, unravel
 from framejit.compiler.lowering import indexing
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.elements import equal
@@ -41,11 +41,11 @@ class TruePositions:
     def write(self, f: KernelFunction, call: TemplateCall) -> None:
         (mask,), (found,) = call.inputs(f), call.outputs(f)
         _, counts = f.reserve(mask.sizes[0] // _AT_THE_COST_OF_ONE + 1, shared_bytes=f.threads * I64.bytes)
-        _list_true(f, mask.pointer, mask.sizes[0], found.pointer, found.sizes[0], counts)
+        _list_true(f, mask.pointer, mask.sizes[0], found, counts)
 
 
 @routine
-def _list_true(f: KernelFunction, mask: LlvmValue, length: Int, found: LlvmValue, room: Int, counts: LlvmValue) -> None:
+def _list_true(f: KernelFunction, mask: LlvmValue, length: Int, found: Tensor, counts: LlvmValue) -> None:
     """Each thread starts where the lists of those before it end. Another thread of the user's may change the mask."""
 
     def bits(at: LlvmValue, lanes: LlvmValue | None) -> LlvmValue:
@@ -56,10 +56,11 @@ def _list_true(f: KernelFunction, mask: LlvmValue, length: Int, found: LlvmValue
 
     def append(at: LlvmValue, lanes: LlvmValue | None, end: list[LlvmValue]) -> list[LlvmValue]:
         word = bits(at, lanes)
-        stop = f.minimum(end[0] + f.intrinsic("ctpop", word), room)
+        stop = f.minimum(end[0] + f.intrinsic("ctpop", word), found.sizes[0])
         with f.loop(end[0], stop, carried=[word]) as place:
             (left,) = place.values
-            f.store(at + f.call("llvm.cttz.i64", I64, left, f.constant(True, I1)), found, place.index)
+            position = at + f.call("llvm.cttz.i64", I64, left, f.constant(True, I1))
+            f.store(f.resize(position, found.element), found.pointer, place.index)
             place.values = [left & (left - 1)]
         return [stop]
 
@@ -78,11 +79,15 @@ class _Selection:
     def __init__(self, cx: Context, mask: Operand, sizes: Sizes) -> None:
         self._cx, self._sizes, length = cx, sizes, product(sizes)
         if (mask.sizes, mask.dtype) != (sizes, torch.bool):
-            mask = cx.pointwise(mask.load, Layout.dense(sizes, torch.bool))
-        view = cx.view(mask, range(len(sizes)))
+            order = dim_order(mask.strides) if mask.sizes == sizes else None
+            mask = cx.pointwise(mask.load, Layout.dense(sizes, torch.bool, order))
+        # The count goes in the order of memory, and the list in row-major order.
+        stored = cx.view(mask)
+        rows, view = Rows.of(cx, mask, None), cx.view(mask, range(len(sizes)))
         self._flat = View(view.buffer, (length,), (1,), view.offset)
-        rows, dtype = Rows(cx, (length,), [0]), torch.int32 if at_most(length, (1 << 31) - 1) else torch.int64
-        total = rows.reduce("add", ops.cast(ops.load(view.buffer, rows.index[0] + view.offset), dtype))
+        self._dtype = torch.int32 if at_most(length, (1 << 31) - 1) else torch.int64
+        is_true = ops.load(stored.buffer, dot(rows.index, stored.strides) + stored.offset)
+        total = rows.reduce("add", ops.cast(is_true, self._dtype))
         self.count = cx.read_size(cx.realize(rows.keep(total).storage), max(hint(length) // 2, 2))
 
     def along(self, dim: int) -> _Selection:
@@ -90,11 +95,11 @@ class _Selection:
         require(self._cx.result.sizes[dim] == self.count)
         return self
 
-    def listed(self) -> Operand:
-        return self._cx.template(TruePositions(), [self._flat], [((self.count,), torch.int64)], epilogue=False)[0]
+    def listed(self, dtype: torch.dtype) -> Operand:
+        return self._cx.template(TruePositions(), [self._flat], [((self.count,), dtype)], epilogue=False)[0]
 
     def position(self, number: Index) -> Position:
-        flat = ops.indirect(self.listed().load([number]), self._flat.sizes[0])
+        flat = ops.indirect(self.listed(self._dtype).load([number]), self._flat.sizes[0])
         return unravel(flat, self._sizes, dense_strides(self._sizes))
 
     def place(self, index: Position, dim: int) -> Position:
@@ -111,7 +116,7 @@ def nonzero(cx: Context, x: Operand) -> Operand:
     selection = _of_nonzero(cx, x).along(0)
     (number,) = positions((selection.count,))
     if x.rank == 1:
-        return selection.listed().unsqueeze(1)
+        return selection.listed(torch.int64).unsqueeze(1)
     buffer = cx.buffer(cx.result)
     for dim, at in enumerate(selection.position(number)):
         cx.write(buffer, [number], dot((number, dim), buffer.strides), ops.index(at), is_piece=True)

@@ -80,10 +80,13 @@ class Context:
     def result(self) -> Layout:
         return self.results[0]
 
+    @property
+    def is_worth_a_call(self) -> bool:
+        return self.device.type == "cpu" and hint(product(self.result.sizes)) >= _LEAST_WORTH_A_CALL
+
     def require_fusion(self) -> None:
         """For a lowering that is slower than ATen's kernel: it must save a pass over memory, or a call's overhead."""
-        is_small = hint(product(self.result.sizes)) < _LEAST_WORTH_A_CALL
-        require(is_small or self.is_inlined or self.device.type != "cpu" or not all(x.as_view() for x in self.operands))
+        require(not self.is_worth_a_call or self.is_inlined or not all(x.as_view() for x in self.operands))
 
     def number(self, number: Number, dtype: torch.dtype, *, checked: bool = False) -> Scalar:
         """A Python number in a dtype. With `checked`, eager raises if it does not fit."""
@@ -244,6 +247,8 @@ class Context:
         unless each of its elements reads only the `address` that it goes to.
         """
         buffer = self.buffer(self.result)
+        if x.storage.is_undefined and 0 not in source.sizes:
+            return buffer, source
         loop = self.copy_loop(x, buffer)
         view = x.as_view()
         if view and fills(view, buffer) and (view.buffer.kind is Kind.ARENA or view.buffer in self.program.written):

@@ -32,7 +32,9 @@ def zeros(cx: Context, *shape: Any, **options: Any) -> Operand:
 def empty(cx: Context, *shape: Any, **options: Any) -> Operand:
     dtype = cx.result.dtype
     if not fills_empty_tensors():
-        return _filled(cx, 0, options)
+        result = _filled(cx, 0, options)
+        result.storage.is_undefined = True
+        return result
     return _filled(cx, math.nan if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max, options)
 
 

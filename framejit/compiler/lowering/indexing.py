@@ -197,7 +197,7 @@ def index_fill(cx: Context, x: Operand, dim: int, indices: Operand, value: Numbe
 @lowering("index_add")
 def index_add(cx: Context, x: Operand, dim: int, indices: Operand, source: Operand, *, alpha: Number = 1) -> Operand:
     require(source.dtype in NUMBERS)
-    if x.rank > 1 and x.strides[wrap_dim(dim, x.rank)] == 1:  # it would add one element at a time
+    if x.rank > 1 and cx.result.strides[wrap_dim(dim, x.rank)] == 1:  # it would add one element at a time
         cx.require_fusion()
     scale = cx.number(alpha, source.dtype, checked=True)
     scaled = cx.pointwise(lambda index: source.load(index) * scale, Layout.dense(source.sizes, source.dtype))

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from framejit.compiler import ops
-from framejit.compiler.index import Index, at_most, dot, maximum, minimum
+from framejit.compiler.index import Index, at_most, dot, hint, maximum, minimum
 from framejit.compiler.layout import Sizes, extent, is_dense, is_nested, positions, unravel
 from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.elements import wrap_dim
@@ -18,6 +18,7 @@ from framejit.compiler.ops import Scalar, indirect_values
 # An inlined `cat` evaluates every piece for every element.
 _MAX_INLINED_PIECES = 3
 _MAX_FUSED_PIECES = 4
+_SHORTEST_RUN = 4  # shorter pieces of a longer row are stored one element at a time
 
 
 def replaced(index: Sequence[Index], dim: int, *new: Index) -> Position:
@@ -44,6 +45,10 @@ def cat(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
 
     if len(pieces) <= (_MAX_INLINED_PIECES if cx.is_inlined else 1):
         return cx.pointwise(element)
+    if dtype.itemsize == 8 and max(hint(x.sizes[dim] * strides[dim]) for x in pieces) < _SHORTEST_RUN < hint(
+        sizes[dim]
+    ):
+        cx.require_fusion()
     buffer = cx.buffer(cx.result)
     for x, start in zip(pieces, starts, strict=False):
         index = positions(x.sizes)

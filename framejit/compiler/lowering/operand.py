@@ -39,6 +39,7 @@ class Storage:
     formula: Scalar | None = None  # the element at `positions(layout.sizes)`; readers inline it until there is a buffer
     operators: tuple[str, ...] = ()  # those that make up the formula
     patch: Patch | None = None
+    is_undefined: bool = False  # as from `torch.empty`: any contents will do
     parts: tuple[Storage, ...] = ()  # real and imaginary; a complex storage has these instead of a formula
 
     @cached_property

@@ -436,6 +436,8 @@ def hardtanh(cx: Context, x: Operand, low: Number = -1, high: Number = 1) -> Ope
 @lowering("_to_copy clone lift_fresh_copy alias_copy")
 def convert(cx: Context, x: Operand, **options: Any) -> Operand:
     require(not options.get("pin_memory"))
+    if x.dtype == torch.float64 and cx.result.dtype in (torch.int16, torch.uint8):
+        cx.require_fusion()
     return cx.pointwise(x.load)
 
 

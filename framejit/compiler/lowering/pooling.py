@@ -82,6 +82,8 @@ def _max_pool(
     dilation: Numbers = 1,
     ceil_mode: bool = False,
 ) -> tuple[Operand, Operand]:
+    if count == 3 and (x.dtype == torch.float64 or x.strides[-1] != 1):
+        cx.require_fusion()
     windows, plane = _Windows(cx, x, _axes(count, x, kernel, stride, padding, dilation)), x.sizes[-count:]
     rows, inside = windows.rows, windows.inside
     value = ops.where(inside, windows.value, -math.inf)

@@ -175,7 +175,7 @@ def _scan(combiner: str, cx: Context, x: Operand, dim: int, *, dtype: object = N
     if not rows.reduced:
         return cx.pointwise(lambda _: rows.reduce(combiner, value) if x.rank else value)
     if x.strides[dim] == 1 != cx.result.strides[dim]:  # it would scatter its results
-        cx.require_fusion()
+        require(not cx.is_worth_a_call)
     running = ops.cast(ops.scan(combiner, value), cx.result.dtype)
     return cx.stored(cx.compute(cx.result, rows.parallel, rows.reduced, dot(rows.index, cx.result.strides), running))
 

@@ -50,6 +50,13 @@ def test_threads_share_bags_and_rows():
     assert framejit.stats(fast).fallbacks == 0 and framejit.stats(fast).graphs
 
 
+def test_offsets_out_of_order_are_left_to_eager():
+    run = Differential(lambda table, indices, offsets: F.embedding_bag(indices, table, offsets, mode="sum"), "native")
+    for offsets in ([0, 2, 5], [0, 5, 2], [0, 2, 5]):
+        run.check(torch.randn(7, 4, dtype=torch.float64), torch.arange(7), torch.tensor(offsets))
+    assert (run.stats.graphs, run.stats.fallbacks) == (1, 0)
+
+
 def test_bad_indices_and_offsets_raise_as_in_eager():
     run = Differential(lambda table, indices, offsets: F.embedding_bag(indices, table, offsets), backend="native")
     table, indices = torch.randn(7, 4), torch.arange(11) % 7

@@ -39,7 +39,7 @@ from framejit.compiler.schedule import Template, View
 _MOST_UNROLLED_TAPS, _MOST_SUMMED_TAPS, _MOST_SUMMED_FILTERS = 9, 49, 4
 _MOST_UNROLLED_TAPS_BY_CHANNEL = 25
 _MOST_STENCIL_FILTERS, _MOST_STENCIL_CHANNELS, _FEWEST_STENCIL_PIXELS = 8, 16, 25
-_MOST_PHASES = 8
+_MOST_PHASES, _MOST_CHANNELS_PER_PIXEL = 8, 2
 _FEWEST_WINOGRAD_CHANNELS, _FEWEST_WINOGRAD_PIXELS = 16, 49
 _FEWEST_WINOGRAD_GRADIENT_CHANNELS, _FEWEST_WINOGRAD_GRADIENT_PIXELS = 2, 100
 
@@ -149,6 +149,9 @@ def _convolve_transposed(cx: Context, images: Operand, weight: Operand, window: 
     is_strided = set(window.stride) != {1}
     require(not is_strided or (set(window.dilation) == {1} and math.prod(window.stride) <= _MOST_PHASES))
     require(not is_strided or all(map(at_most, window.stride, sizes[2:])))
+    pixels = hint(product_of([images.sizes[0], *images.sizes[2:]]))
+    # So few pixels do not repay rearranging the weights, and only a single group can do without that.
+    require(window.groups == 1 or pixels >= hint(weight.sizes[0]) // window.groups // _MOST_CHANNELS_PER_PIXEL)
     images = cx.reused(images) if is_strided else images
     shares = shares_of_taps(cx, images, weight) if _suits_shares(images, weight, window) else None
     if not is_strided:

@@ -12,7 +12,7 @@ from framejit.compiler.cpu.convolution.patches import Window
 from framejit.compiler.cpu.matmul.lowering import product, widened, with_dim
 from framejit.compiler.index import Index, dot, hint
 from framejit.compiler.index import product as product_of
-from framejit.compiler.layout import Layout, Sizes, affine_strides, dense_strides, is_dense, positions
+from framejit.compiler.layout import Layout, Sizes, affine_strides, dense_strides, dim_order, positions
 from framejit.compiler.lowering.context import Context, Position
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
@@ -114,8 +114,7 @@ def shares_of_taps(cx: Context, images: Operand, weight: Operand) -> Operand:
     `weight` is `[channel, filter, *tap]`.
     """
     rank, (count, channels, *pixel) = images.rank, images.sizes
-    last = (0, *range(2, rank), 1)
-    order = last if is_dense(weight.sizes, weight.strides, last) else tuple(range(rank))
+    order = (0, *filter(None, dim_order(weight.strides)))  # so that the matrix is a view
     weight = weight.permute(order)
     matrix = cx.reshape(weight, (channels, product_of(weight.sizes[1:]))).permute((1, 0))
     if hint(product_of(pixel)) >= FEWEST_PIXELS_ALONE:

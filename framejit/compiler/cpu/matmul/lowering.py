@@ -24,6 +24,7 @@ from framejit.support.dtypes import FLOATS, HALVES
 # A product this shallow is written out as a formula: always, and where its matrices are tiny.
 _ALWAYS_UNROLLED, _UNROLLED_IF_TINY = 2, 8
 _TINY = 64
+_LEAST_TRANSPOSED, _MOST_TRANSPOSED = 256, 1 << 22  # the length of a side, and the elements in a copy
 _MOST_SUMMED = 1 << 14  # elements of a matrix that multiplies a vector
 
 
@@ -69,7 +70,15 @@ def product(cx: Context, left: Operand, right: Operand) -> Operand:
         return _summed(cx, left, right)
     if (narrow := narrow_product(cx, left, right)) is not None:
         return narrow
-    return cx.template(Matmul(), [cx.view(left), cx.view(right)], [(sizes, dtype)])[0]
+    unit = [2] if _is_worth_transposing(left, right) else []
+    return cx.template(Matmul(), [cx.view(left, unit=unit), cx.view(right)], [(sizes, dtype)])[0]
+
+
+def _is_worth_transposing(left: Operand, right: Operand) -> bool:
+    """If neither operand is contiguous in depth, the template transposes one again for each block of the other."""
+    (batches, rows, depth), columns = map(hint, left.sizes), hint(right.sizes[2])
+    is_large = min(rows, depth, columns // 2) >= _LEAST_TRANSPOSED and batches * rows * depth <= _MOST_TRANSPOSED
+    return is_large and left.strides[2] != 1 and right.strides[1] != 1
 
 
 def _suits_sum(matrix: Operand, vector: Operand) -> bool:

@@ -193,6 +193,8 @@ def write_dots(
     tile, (rows, columns, depth) = Tile.of(f, out.element), sizes
     step = left.vectors_at_once * tile.lanes
     whole = depth - depth % step if ends else depth
+    # With one column and nothing to decode, the processor's own prefetching is faster alone.
+    is_plain = isinstance(left, _StoredRows) and left.matrix.element == out.element
 
     def write_tile(chosen_rows: Sequence[LlvmValue], chosen_columns: Sequence[LlvmValue], halved: Int = 0) -> None:
         starts = [right.address(0, column) for column in chosen_columns]
@@ -214,7 +216,7 @@ def write_dots(
         # If there are two passes over these rows, each fetches half of the rows that come next.
         fetched = f.select(chosen_columns[0] > 0, depth * halved, 0)
         with f.loop(0, whole, step, [kernel.zeros(f, tile.vector)] * len(addresses)) as main:
-            for row in chosen_rows:
+            for row in () if is_plain and len(chosen_columns) == 1 else chosen_rows:
                 left.prefetch_next(f, row, (main.index + fetched) >> halved)
             main.values = add_products(readers, main.index, None, main.values)
         sums = main.values
