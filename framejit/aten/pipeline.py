@@ -78,9 +78,7 @@ class _Pipeline:
             seen = [*self._aliases.values(), *made]
             training = self._training(visible, seen) if visible.roots else None
         if training and not unreturned:
-            custom_backwards.require_visible(
-                training.backward.nonlinear, visible, self._runner.custom_results, self._module
-            )
+            custom_backwards.require_visible(self._runner.custom_calls, visible, self._module)
 
         planner = Planner(memory, values, [alias.storage for alias in self._aliases.values()])
         for position, alias in self._aliases.items():

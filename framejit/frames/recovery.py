@@ -10,7 +10,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch
@@ -99,7 +99,7 @@ class Recovery:
                 error.__traceback__ = _under(self.once.get(name) or next(iter(self.once.values())), error)
                 return Cause.CALLBACK
         has_hooks = autograd_state.has_saved_tensor_hooks_installed()
-        in_hook = has_hooks and any(is_users(f.f_code.co_filename) for f in frames[1:])
+        in_hook = has_hooks and any(map(_is_users, frames[1:]))
         if isinstance(error, FramejitError) or autograd_state.stops_recomputation(error) or in_hook:
             return Cause.CALLBACK
         return Cause.MEMORY if is_out_of_memory(error) else Cause.OTHER
@@ -117,13 +117,13 @@ class Recovery:
 def _without_our_frames(error: BaseException) -> BaseException:
     """They would keep the graph's tensors alive."""
     entry = error.__traceback__
-    while entry is not None and not _is_users(entry):
+    while entry is not None and not _is_users(entry.tb_frame):
         entry = entry.tb_next
     return error.with_traceback(entry)
 
 
-def _is_users(entry: TracebackType) -> bool:
-    filename = entry.tb_frame.f_code.co_filename
+def _is_users(frame: FrameType) -> bool:
+    filename = frame.f_code.co_filename
     return is_users(filename) and not filename.startswith("<framejit")
 
 

@@ -112,10 +112,6 @@ class TracedFunction(torch.autograd.Function):
         return (_backward_once if ctx.is_once_differentiable else _backward)(ctx, *gradients)
 
 
-def is_traced_function(autograd_node: Any) -> bool:
-    return hasattr(autograd_node, "backward_graph")
-
-
 def _backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
     return (None, *ctx.backward_graph(*map(_laid_out, gradients, ctx.strides), *ctx.saved_tensors, *ctx.kept))
 

@@ -65,14 +65,6 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def own_history(tensor: torch.Tensor) -> Any:
-    """Its `grad_fn`, or None if it is a custom Function's view whose base has since been written to."""
-    try:
-        return tensor.grad_fn
-    except RuntimeError:
-        return None
-
-
 def with_history(tensor: torch.Tensor) -> Any:
     """The result of an autograd node that raises if it is ever run."""
     return _C._functions.DelayedError("an example has no history", 1)(tensor)

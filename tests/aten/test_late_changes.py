@@ -1,5 +1,7 @@
 """Gradients after something has changed since the forward, and those that several backward passes share."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,6 +89,15 @@ def test_batched_gradients_of_a_graph_that_saves_nothing_come_again():
     same_story(lambda x: (x + x.flip(0))[1:] - x.sum(), story)
 
 
+def test_batched_gradients_are_added_in_the_grad_dtype():
+    def story(function):
+        weight = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
+        weight.grad_dtype = torch.float32
+        return grad(function(weight), weight, torch.eye(2).to(weight), is_grads_batched=True)
+
+    same_story(lambda weight: sum(weight * factor for factor in (1.0, -256.0, 1.0, 256.0)), story)
+
+
 def custom(backward):
     methods = {"forward": lambda ctx, x: x.view_as(x), "backward": lambda ctx, gradient: backward(gradient)}
     return type("Custom", (torch.autograd.Function,), {name: staticmethod(f) for name, f in methods.items()}).apply
@@ -116,11 +127,18 @@ def test_a_shared_custom_backward_gets_the_sum_of_its_gradients(backward, nodes)
     assert sum(node.name() == "CompiledBackward" for node in seen) == nodes
 
 
-def test_a_custom_backward_that_cannot_be_shown_to_autograd_stays_eager():
+def in_a_long_loop(block, x):
+    for row in torch.ones(65, 4):
+        x = block(x + row) / 4
+    return x
+
+
+@pytest.mark.parametrize("around", [functools.partial(checkpoint, use_reentrant=False), in_a_long_loop])
+def test_a_custom_backward_that_cannot_be_shown_to_autograd_stays_eager(around):
     apply = custom(lambda g: g.clamp(-0.5, 0.5))
 
     def heads(x):
-        shared = checkpoint(lambda x: apply(x.sin()).exp(), x, use_reentrant=False)
+        shared = around(lambda y: apply((x * y).sin()).exp(), x)
         return shared.cos(), shared * x
 
     same_story(heads, penalised, compiles=False)

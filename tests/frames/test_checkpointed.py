@@ -149,6 +149,19 @@ def test_a_function_is_also_called_without_gradients(wrap):
 
 
 @scenario
+def test_the_block_handles_an_operators_error(wrap):
+    @wrap
+    def block(x, index):
+        try:
+            return x.sin()[index].exp()
+        except IndexError:
+            return second_half(x)
+
+    x = leaf()
+    return [torch.autograd.grad(checkpoint(block, x, torch.tensor([at])).sum(), x) for at in (1, 7)]
+
+
+@scenario
 def test_one_of_two_calls_has_had_its_backward(wrap):
     state = {"name": "a"}
     block = wrap(lambda x: second_half(x) if state["name"] else x)

@@ -10,15 +10,12 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 
-from framejit.aten.autograd.custom_backwards import is_linear
 from framejit.aten.autograd.exposed_tensors import Visible
 from framejit.aten.autograd.stages import Edge, Node, Stage
 from framejit.aten.record import layouts, wrapped_forms
 from framejit.aten.record.eager_gradients import following_eager
 from framejit.aten.record.recorder import Recorder
-from framejit.aten.record.values import NodeContext, TapeValue
-from framejit.support import higher_order
-from framejit.support.nested import tensors_in
+from framejit.aten.record.values import NodeContext
 from framejit.torch_internals import autograd_state, wrappers
 
 
@@ -31,7 +28,6 @@ class Backward:
         """`earlier` are the custom Functions of the graphs that this one is a derivative of."""
         self._recorder, self._visible, self.origin_of = recorder, visible, origin_of
         self.custom_nodes = set(earlier)
-        self.nonlinear: set[Node] = set()  # the user's custom backwards that may not be linear in their gradients
 
     def record(self, stages: Sequence[Stage]) -> None:
         """Fill in the stages' tangents, gradients, effects, reads and checks."""
@@ -46,9 +42,7 @@ class Backward:
             tangent = stage_of[edge[0]].tangents[edge] = self.tangent(like)
             return tangent
 
-        with self._on_new_values(), contextlib.ExitStack() as hooks:
-            for node in () if self._recorder.has_wrappers else filter(higher_order.is_traced_function, stage_of):
-                self._watch_linearity(node, hooks)
+        with self._on_new_values():
             tangents = {edge: enter_by(edge, alias.tensor) for edge, alias in visible.roots.items()}
             self._run(stage_of, tangents, visible.inputs, enter_by)
         for node, stage in stage_of.items():
@@ -75,21 +69,6 @@ class Backward:
         if form is None or form == usual:
             return self._recorder.input(layouts.dense_like(shapes, like))
         return self._recorder.input(layouts.dense(shapes, like, form or range(like.dim())))
-
-    def _watch_linearity(self, node: Node, hooks: contextlib.ExitStack) -> None:
-        values, given = self._recorder.tape.values, list[TapeValue]()
-        first_new = 0
-
-        def before(gradients: Any) -> None:
-            nonlocal first_new
-            given[:], first_new = map(self._recorder.value_of, tensors_in(gradients)), len(values)
-
-        def after(results: Any, _: Any) -> None:
-            if given and not is_linear([*map(self._recorder.value_of, tensors_in(results))], given, values[first_new:]):
-                self.nonlinear.add(node)
-
-        hooks.enter_context(node.register_prehook(before))
-        hooks.enter_context(node.register_hook(after))
 
     @contextlib.contextmanager
     def _on_new_values(self) -> Iterator[None]:

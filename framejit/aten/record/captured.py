@@ -7,6 +7,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import fx
 
 from framejit.aten.record import attention
 from framejit.aten.record.eager_gradients import following_eager
+from framejit.aten.record.linearity import is_linear
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext
 from framejit.shapes import call_on_examples
@@ -26,6 +28,16 @@ from framejit.torch_internals.transforms import is_wrapper
 from framejit.torch_internals.wrappers import plain_parts
 
 
+@dataclass
+class CustomCall:
+    """One call of a custom `autograd.Function`."""
+
+    node: fx.Node
+    results: Sequence[torch.Tensor]
+    versions: list[int]  # of the results, when they were made
+    is_linear: bool = True  # in its gradients, as far as its backward has been recorded
+
+
 class CapturedRunner:
     def __init__(self, recorder: Recorder, regions: Mapping[Any, Callable[..., Any]]) -> None:
         """`regions` has what records each kind of loop and branch."""
@@ -33,7 +45,7 @@ class CapturedRunner:
         self.is_inference_mode = torch.is_inference_mode_enabled()
         self._sequence_numbers: list[int] = []
         self._origins: list[NodeContext] = []
-        self.custom_results: dict[fx.Node, Sequence[torch.Tensor]] = {}  # of the calls of custom Functions
+        self.custom_calls: list[CustomCall] = []
         self._replacements: dict[Any, Callable[..., Any]] = {
             getattr: self._getattr,
             gradients.gradients: self._gradients,
@@ -66,8 +78,6 @@ class CapturedRunner:
             elif node.op not in ("placeholder", "output"):
                 self._enter(self._origin(node, outer))
                 values[node] = self._call(node, *_filled((node.args, node.kwargs), values))
-                if node.target is higher_order.autograd_function:
-                    self.custom_results[node] = values[node]
                 with self.recorder.own_code():
                     tape.numbers.check_assumptions()
         self._enter(outer)
@@ -85,6 +95,8 @@ class CapturedRunner:
         if _makes_unknown(node) and any(isinstance(item, Symbolic) for item in args):
             with self.recorder.own_code():
                 return self.recorder.tape.numbers.opaque(function, args, node.meta["example_value"].node.pytype)
+        if function is higher_order.autograd_function and not self.recorder.has_wrappers:
+            function = functools.partial(self._custom_function, node)
         return call_on_examples(self._replacements.get(function, function), args, kwargs)
 
     def _enter(self, origin: NodeContext) -> None:
@@ -112,6 +124,19 @@ class CapturedRunner:
         is_transformed = any(map(is_wrapper, tensors_in((outputs, tangents))))
         with following_eager(self.recorder, () if is_transformed else running):
             return gradients.gradients(outputs, tangents, inputs, True, *options)
+
+    def _custom_function(self, node: fx.Node, forward: Any, backward: Any, *rest: Any) -> Sequence[torch.Tensor]:
+        value_of, values = self.recorder.value_of, self.recorder.tape.values
+
+        def watched(*inputs: Any) -> Any:
+            gradients, first_new = [*map(value_of, inputs[: len(results)])], len(values)
+            given = backward(*inputs)
+            call.is_linear &= is_linear([*map(value_of, tensors_in(given))], gradients, values[first_new:])
+            return given
+
+        results = higher_order.autograd_function(forward, watched, *rest)
+        self.custom_calls.append(call := CustomCall(node, results, [*map(autograd_state.version, results)]))
+        return results
 
     def _checkpoint(self, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Sequence[Any]:
         """Mark the block's values, so that the backward computes them again from its operands."""

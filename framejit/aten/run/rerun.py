@@ -92,7 +92,7 @@ class Rerun:
         """The gradient of each target, by the paths that pass through no other. They depend on the `needed` inputs."""
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), autograd_state.outside_transforms():
-            edge_at = self._run(snapshot, needed)
+            edge_at = self._run(snapshot, needed, create_graph)
             edges = {place: edge_at(place) for place in (*roots, *targets) if place is not None}
         return _gradients(edges.__getitem__, roots, targets, tangents, create_graph)
 
@@ -105,18 +105,20 @@ class Rerun:
         *inputs: Any,
     ) -> tuple[Gradients, dict[int, GradientEdge]]:
         """The `forward` of a derivative of this graph. Its inputs start with the tangents and end with a snapshot."""
-        edge_at = self._run(inputs[-1], needed)
+        edge_at = self._run(inputs[-1], needed, create_graph=True)
         gradients = _gradients(edge_at, roots, targets, inputs[: len(roots)], create_graph=True)
         return gradients, {slot: edge_at(place) for slot, place in earlier.items()}
 
-    def _run(self, snapshot: Snapshot | None, needed: Callable[[], Collection[int]]) -> Callable[[Place], GradientEdge]:
+    def _run(
+        self, snapshot: Snapshot | None, needed: Callable[[], Collection[int]], create_graph: bool
+    ) -> Callable[[Place], GradientEdge]:
         if snapshot is None:
             raise InputsLost(SPENT)
         versions = zip(self.unwritten, snapshot.versions, strict=False)
         changed = {position for position, old in versions if autograd_state.version(snapshot.inputs[position]) != old}
         if (lost := changed - snapshot.copies.keys()) and not lost.isdisjoint(needed()):
             raise InputsLost(f"{OVERWRITTEN}.")
-        inputs = self._restored_inputs(snapshot)
+        inputs = self._restored_inputs(snapshot, create_graph)
         before = {position: get_gradient_edge(inputs[position]) for position in self.differentiable}
         with self._modes(snapshot):
             outputs, earlier = self.forward(*inputs)
@@ -132,7 +134,7 @@ class Rerun:
 
         return edge_at
 
-    def _restored_inputs(self, snapshot: Snapshot) -> list[Any]:
+    def _restored_inputs(self, snapshot: Snapshot, create_graph: bool) -> list[Any]:
         inputs = list(snapshot.inputs)
         for position in self.unwritten + self.written:
             tensor = inputs[position]
@@ -142,7 +144,11 @@ class Rerun:
                 data = data.new_empty_strided(data.shape, data.stride()).copy_(snapshot.copies.get(position, data))
             if not tensor.requires_grad and position in self.differentiable:  # it has been frozen since
                 tensor = tensor.detach().requires_grad_()
-            inputs[position] = graft(tensor, data) if tensor.requires_grad else data
+            if tensor.requires_grad and tensor.is_leaf and not (create_graph or position in self.written):
+                inputs[position] = data.requires_grad_()
+                data.grad_dtype = tensor.grad_dtype  # which only a leaf can have
+            else:
+                inputs[position] = graft(tensor, data) if tensor.requires_grad else data
         return inputs
 
     @contextlib.contextmanager
