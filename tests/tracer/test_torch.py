@@ -449,3 +449,17 @@ def test_generated_code_spells_every_number(number):
 
     framejit.reset()
     traces_whole(signs, torch.ones(2, dtype=torch.complex64), backend="eager")
+
+
+def test_resizing_a_result_to_as_many_elements():
+    def legacy(x):
+        y = x * 2
+        row = y[0]
+        y.resize_(3, 2).add_(1)
+        return y, row, (x + 1).resize_as_(y), (x - 1).resize_((2, 3))
+
+    traces_whole(legacy, torch.randn(2, 3), backend="native")
+    for sizes in [(2, 2), (-1, 2), (-2, -3)]:
+        run = Differential(lambda x, sizes: (x * 2).resize_(sizes))
+        run.check(torch.randn(2, 3), sizes)
+        assert run.break_kinds == ["tensor-internals"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import sys
 import types
@@ -229,6 +230,8 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     name = getattr(target, "__name__", "")
     if name in _RESHAPE_IN_PLACE and isinstance(args[0], TensorValue) and args[0].source is None:
         return _reshape_in_place(tx, name, args[0], args[1:], kwargs)
+    if name in ("resize_", "resize_as_") and not kwargs and (resized := _resize_as_view(tx, name, *args)):
+        return resized
     if name in _FROM_DATA and kwargs.get("dtype", NONE) is NONE:
         dtype = _numpy_dtype(tx, args[0] if args else kwargs.get("data", kwargs.get("obj", NONE)))
         kwargs = kwargs if dtype is None else {**kwargs, "dtype": Constant(dtype)}
@@ -333,6 +336,26 @@ def _reshape_in_place(tx: Tracer, name: str, tensor: TensorValue, args: Sequence
     view = call_operator(tx, getattr(torch.Tensor, name.removesuffix("_")), [tensor, *args], kwargs)
     assert isinstance(view, TensorValue)
     return tx.graph.replace(tensor, view)
+
+
+def _resize_as_view(tx: Tracer, name: str, tensor: Value = NONE, *rest: Value) -> Value | None:
+    """Older code reshapes a result with `resize_`. That is a view if the number of elements stays the same."""
+    if not (isinstance(tensor, TensorValue) and rest) or tensor.source is not None or tx.graph.derivatives.levels.kinds:
+        return None
+    example, given = tx.graph.example(tensor), examples_of(tx, rest)
+    sizes = given[0] if len(given) == 1 and isinstance(given[0], (list, tuple)) else given
+    if name == "resize_as_":
+        if len(given) > 1 or not isinstance(model := given[0], torch.Tensor):
+            return None
+        sizes = model.shape if (model.dtype, model.device) == (example.dtype, example.device) else [-1]
+    if not all(type(size) is int and size > 0 for size in (*sizes, *example.shape, *example.stride())):
+        return None
+    is_frozen = example.requires_grad or example.is_inference() != tx.graph.modes.inference
+    if is_frozen or math.prod(sizes) != example.numel() or not example.is_contiguous():
+        return None
+    if tuple(sizes) == example.shape:
+        return tensor
+    return _reshape_in_place(tx, "view_", tensor, [constants.wrap(tx, tuple(sizes))], {})
 
 
 def track(tx: Tracer, example: Any, node: Node | None) -> Value:
