@@ -8,7 +8,7 @@
 #include "support/threads.h"
 
 #define SLICE_NANOSECONDS 400000
-#define REST_PER_WORK 3
+#define REST_PER_WORK 6
 #define LONGEST_REST_NANOSECONDS 100000000
 
 static Py_ssize_t running_calls, hurrying_threads;

@@ -12,7 +12,7 @@ import torch
 
 from framejit.tracer.builtin.storage import real_instance_dict
 
-_MOST_OBJECTS = 2000  # about a millisecond
+_MOST_OBJECTS, _MOST_MODULES = 2000, 64  # about a millisecond
 _COPIED = frozenset({dict, list, deque})
 _SIZED = _COPIED | {tuple, set, frozenset, OrderedDict}
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.FrameType, types.GeneratorType, torch.Tensor)
@@ -27,24 +27,28 @@ class Snapshot(NamedTuple):
 def take(values: Sequence[Any]) -> Snapshot:
     """Of what can be reached from `values`, nearest first and modules last. It runs none of the user's code."""
     snapshot, seen = Snapshot({}, []), set[int]()
-    pending, modules = deque(values), deque[Any]()
+    pending, modules, modules_left = deque(values), deque[Any](), _MOST_MODULES
+    passed_over = set(_ATOMS)  # types
     for _ in range(_MOST_OBJECTS):
-        if not (pending or modules):
+        if not (pending or (modules and modules_left)):
             break
+        modules_left -= not pending
         value = pending.popleft() if pending else real_instance_dict(modules.popleft())
         kind = type(value)
-        if id(value) in seen or issubclass(kind, _NOT_ENTERED) or (kind in _SIZED and len(value) > _MOST_OBJECTS):
-            continue
-        seen.add(id(value))
-        if issubclass(kind, torch.nn.Module):
-            modules.append(value)
-            continue
-        if kind in _COPIED:
-            snapshot.copies[id(value)] = value.copy()
-            snapshot.originals.append(value)
-        elif kind.__dictoffset__ and kind is not OrderedDict:  # of which each module has a dozen
-            pending.append(real_instance_dict(value))
-        pending += [part for part in gc.get_referents(value) if type(part) not in _ATOMS]
+        if kind not in _SIZED and issubclass(kind, _NOT_ENTERED):
+            passed_over.add(kind)
+        elif id(value) not in seen and not (kind in _SIZED and len(value) > _MOST_OBJECTS):
+            seen.add(id(value))
+            if kind in _COPIED:
+                snapshot.copies[id(value)] = value.copy()
+                snapshot.originals.append(value)
+            elif issubclass(kind, torch.nn.Module):
+                modules.append(value)
+                continue
+            elif kind.__dictoffset__ and kind is not OrderedDict:
+                pending.append(real_instance_dict(value))
+            parts = [part for part in gc.get_referents(value) if type(part) not in passed_over]
+            pending += [part for part in parts if type(part) is not OrderedDict or part]  # a module has a dozen
     return snapshot
 
 
