@@ -24,6 +24,7 @@ GROUPS = {
     "narrow": (
         *("minilm-bf16", "bert-bf16", "distilgpt2-bf16", "resnet50-bf16", "smollm2-bf16"),
         *("minilm-dynamic8", "bert-dynamic8"),
+        *("decode-float32", "prompt-float32"),
         *(f"{job}-{weights}" for job in ("decode", "decode8", "prompt") for weights in ("bf16", "int8", "int4")),
     ),
     "research": (

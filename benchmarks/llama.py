@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.pretrained import MODELS
 
-_TYPES = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+_TYPES = {"float32": "F32", "bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def seconds(program: str, folder: Path, workload: str, tokens: int, threads: int) -> float:
@@ -22,7 +22,7 @@ def seconds(program: str, folder: Path, workload: str, tokens: int, threads: int
         folder.mkdir(parents=True, exist_ok=True)
         _write_model(model.with_suffix(".unfinished"), gguf.GGMLQuantizationType[_TYPES[number_format]]).replace(model)
     prompt, new = (tokens, 0) if job == "prompt" else (0, tokens)
-    command = [program, "-m", model, "-t", str(threads), "-p", str(prompt), "-n", str(new), "-o", "json"]
+    command = [program, "-m", model, "-t", str(threads), "-p", str(prompt), "-n", str(new), "-r", "3", "-o", "json"]
     (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return float(np.median(result["samples_ns"])) / 1e9
 

@@ -22,6 +22,7 @@ from benchmarks.memory import peak_bytes, return_freed_memory
 
 _TURN_SECONDS = 0.03
 _SPIN_SECONDS = 0.3  # idle threads of each pool spin for a while, and would slow another pool's
+_SLOW_SECONDS = 2  # an eager step that takes longer is timed only once
 _TOLERANCE = 2e-3  # of the largest magnitude in a tensor
 # Of the length of the whole change to the weights. Adam scales up gradients that are mere rounding, so it is wide.
 _TRAINING_TOLERANCE = 0.03
@@ -70,9 +71,15 @@ class Entrant:
 
     def warm_up(self) -> list[list[torch.Tensor]]:
         """Make the first calls, and keep their results."""
-        results = (self.step(number) if number else self.first_call() for number in range(self.case.checked_steps))
+        results = []
         with contenders.compiling(self.name):
-            return [_kept(result) for result in results]
+            for number in range(self.case.checked_steps):
+                start = time.perf_counter()
+                results.append(_kept(self.step(number) if number else self.first_call()))
+                seconds = time.perf_counter() - start
+        if self.name == catalog.EAGER and seconds > _SLOW_SECONDS and not self.case.distinct_steps:
+            self.times.append(seconds)
+        return results
 
     def learnt(self) -> torch.Tensor:
         return _flat(self.weights) - self._first_weights
@@ -178,13 +185,15 @@ def steady(job: Job, case: Case) -> dict[str, dict[str, Any]]:
     wrong = {name: {"note": "differs from eager"} for name in _warm_up(entrants, case)}
     entrants = [entrant for entrant in entrants if entrant.name not in wrong]
 
+    untimed = [entrant for entrant in entrants if not entrant.times]
     if case.distinct_steps:
         numbers = list(range(case.checked_steps, case.checked_steps + case.distinct_steps))
     else:
         numbers = [0] * job.rounds
-        for entrant in entrants:
+        for entrant in untimed:
             entrant.calibrate()
-    _take_turns(entrants, numbers)
+    if untimed:
+        _take_turns(untimed, numbers)
 
     average = statistics.fmean if case.distinct_steps else statistics.median
     for entrant in entrants:

@@ -50,6 +50,8 @@ def _case(model: torch.nn.Module, number_format: str, use: Use, **options: objec
 
         return use(model, framejit.jit)
 
+    if number_format == "float32":
+        return Case(functools.partial(use, model), **options)
     bind = functools.partial(use, _narrowed(model, number_format))
     reference, variants = use(model, lambda target: target), {"framejit, float32": in_float32}
     return Case(bind, number_format=number_format, reference=reference, variants=variants, **options)
@@ -79,4 +81,4 @@ def _language_model(job: str, number_format: str, setting: Setting) -> Case:
         return lambda _: wrapped.generate(prompt, **options).logits[0]
 
     tokens = prompt.numel() if job == "prompt" else batch * new_tokens
-    return _case(pretrained.load("smollm2", setting), number_format, use, tokens=tokens)
+    return _case(pretrained.load("smollm2", setting), number_format, use, tokens=tokens, checked_steps=1)
