@@ -64,7 +64,7 @@ class WhileRoller(Roller):
         if not isinstance(slope, Constant) or slope.type is not int or not slope.value:
             return None
         gap = scalars.compute(tx, operator.mul, first, Constant(-1 if slope.value > 0 else 1))
-        goes_on_if_equal = compare(0, 0) == (if_false in exits)  # type: ignore[misc]
+        goes_on_if_equal = compare(0, 0) == (if_false in exits)
         gap = scalars.compute(tx, operator.add, gap, Constant(abs(slope.value) - 1 + goes_on_if_equal))
         trips = (
             gap if abs(slope.value) == 1 else scalars.compute(tx, operator.floordiv, gap, Constant(abs(slope.value)))
