@@ -91,8 +91,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
 
 def _assume_one_class_for_each_place(scores: torch.Tensor, target: torch.Tensor) -> None:
     """The losses' C++ compares these sizes outright, and raises if they differ. One may depend on data."""
-    if scores.dim() == target.dim() + 1 > 2:
-        for size, expected in zip(scores.shape[2:], target.shape[1:], strict=True):
+    if scores.dim() == target.dim() + 1 > 1:
+        for size, expected in zip((scores.shape[0], *scores.shape[2:]), target.shape, strict=True):
             if any(isinstance(n, torch.SymInt) and n.node.hint is None for n in (size, expected)):
                 torch._check(size == expected)
 
