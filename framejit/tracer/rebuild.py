@@ -254,6 +254,8 @@ class Rebuilder:
         if type(operand) not in (list, dict):
             return operand
         kept = [key for key in operand if not holds_new_object(key) or key in (result.keys or ())]
+        if result.source is None and any(map(runs_users_code, kept)):  # also those that have left the set since
+            self._escape(result)
         return kept if type(operand) is list else dict.fromkeys(kept)
 
     def _set_operand(self, method: str, operand: Any, result: SetValue) -> str:

@@ -95,6 +95,25 @@ def test_a_set_has_cpythons_order(seed):
     assert seen[1] == seen[0], body
 
 
+@scenario
+def test_a_former_member_is_not_compared_again(wrap):
+    class Key:
+        def __hash__(self):
+            return 0
+
+        def __eq__(self, other):
+            compared.append(1)
+            return self is other
+
+    def make(x):
+        keys = {Key(), Key()}
+        keys.clear()
+        return x + 1, keys
+
+    compared = []
+    return wrap(make)(torch.ones(1)), compared
+
+
 def test_adding_to_an_outside_set_needs_no_compile_for_each_size():
     seen = set()
     jitted = framejit.jit(lambda x: (seen.add("jitted"), x + 1), backend="eager", fullgraph=True)

@@ -11,7 +11,7 @@ from framejit.guards.sources import Computed
 from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
-from framejit.tracer.builtin.keys import MOST_OPEN, hash_of_key, is_changing_name, runs_users_code
+from framejit.tracer.builtin.keys import MOST_OPEN, hash_of_key, is_changing_name, is_constant_key, runs_users_code
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, iteration
 from framejit.tracer.state import Tracer
@@ -64,7 +64,8 @@ class _Operand:
         if isinstance(value, SetValue):
             self.real, self.logged = storage.members(tx, value), value.history
             if value.source is not None:
-                is_itself = not value.edits and value.type in (set, frozenset) and self.real == value.real
+                is_plain = not value.edits and value.type in (set, frozenset) and all(map(is_constant_key, self.real))
+                is_itself = is_plain and self.real == value.real  # which would run an object's own `__eq__`
                 self.real = value.real if is_itself else self.real
                 self.logged = (
                     storage.set_step(None, "set", list(self.real))
