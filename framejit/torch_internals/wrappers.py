@@ -172,7 +172,7 @@ def values_of(tensor: Any) -> torch.Tensor:
 def jagged_like(tensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """What puts other values into the same rows. Tensors have the same ragged size only if they share their offsets."""
     options = {"offsets": tensor._offsets, "_ragged_idx": tensor._ragged_idx, "_metadata_cache": tensor._metadata_cache}
-    return functools.partial(type(tensor), **options)
+    return functools.partial(sys.modules[_JAGGED].NestedTensor, **options)
 
 
 def ragged_dim(tensor: Any) -> int:
