@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 TensorBase: Any = torch._C.TensorBase  # the C class that has a tensor's methods
+FunctionContext: Any = torch._C._FunctionBase  # and the one that has the fields of a custom Function's `ctx`
 
 
 class Wrapper(torch.Tensor):

@@ -7,6 +7,7 @@ from collections import OrderedDict
 import pytest
 import torch
 
+import framejit
 from tests.helpers.differential import Differential, traces_whole
 
 
@@ -56,3 +57,28 @@ def test_einsum_contracts_in_the_order_that_opt_einsum_chooses():
     run = Differential(lambda *tensors: torch.einsum("ij,jk,kl->il", *tensors), fullgraph=True)
     for rows, new_graphs in ((2, 1), (3, 1), (4, 0), (90, 1)):
         run.check(torch.randn(rows, 30), torch.randn(30, 30), torch.randn(30, 9), new_graphs=new_graphs)
+
+
+def test_a_custom_function_that_breaks_has_no_more_breaks_at_its_context():
+    class Exponential(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale):
+            y = x * scale
+            framejit.graph_break()
+            result = y.exp() * (2 if ctx.needs_input_grad[1] else 1)
+            ctx.save_for_backward(result, scale)
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            result, scale = ctx.saved_tensors
+            return gradient * result * scale, None
+
+    jitted, x = framejit.jit(lambda x, scale: Exponential.apply(x.sin(), scale), backend="aten"), torch.ones(2)
+    for needs_gradient in (False, True):
+        scale, observed = torch.tensor(3.0, requires_grad=needs_gradient), []
+        for function in (jitted, jitted.__wrapped__):
+            result = function(x.requires_grad_(), scale)
+            observed.append((result, torch.autograd.grad(result.sum(), x)))
+        torch.testing.assert_close(*observed)
+    assert {cause.kind for cause in framejit.report(jitted).breaks} == {"explicit"}

@@ -14,6 +14,7 @@ from framejit.support.type_facts import (
     is_immutable_class,
     is_python_class,
 )
+from framejit.torch_internals.tensors import FunctionContext
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import TORCH_RULES, handles, methods
@@ -30,7 +31,7 @@ from framejit.variables import (
     Value,
 )
 
-_WRITABLE = (types.FunctionType, types.CellType, BaseException, collections.defaultdict, StopIteration)
+_WRITABLE = (types.FunctionType, types.CellType, BaseException, collections.defaultdict, StopIteration, FunctionContext)
 
 
 def set_attribute(tx: Tracer, owner: Value, name: str, value: Value) -> None:
@@ -138,7 +139,7 @@ def _accepts(descriptor: Any, value: Value) -> bool:
     expected: dict[str, Any] = {
         **dict.fromkeys(("__name__", "__qualname__"), str),
         **dict.fromkeys(("__doc__", "__module__", "__annotate__", "cell_contents", "default_factory", "value"), object),
-        **dict.fromkeys(("__type_params__", "args"), tuple),
+        **dict.fromkeys(("__type_params__", "args", "to_save", "non_differentiable"), tuple),
         "__annotations__": dict,
         "__kwdefaults__": dict | None,
         "__defaults__": tuple | None,

@@ -23,7 +23,7 @@ from framejit.support.type_facts import (
     is_immutable_class,
     is_python_class,
 )
-from framejit.torch_internals.tensors import TensorBase
+from framejit.torch_internals.tensors import FunctionContext, TensorBase
 from framejit.tracer import breaks, constants
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import numpy_arrays, storage
@@ -207,7 +207,11 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
             return calls.call_polyfill(tx, polyfills.any_is_abstract, *parts)
         if defined_in is BaseException and name in _EXCEPTION_DEFAULTS:
             return _EXCEPTION_DEFAULTS[name]
-    elif type(descriptor) is types.MemberDescriptorType or (defined_in in _READABLE and name not in _COMPUTED):
+    elif (
+        type(descriptor) is types.MemberDescriptorType
+        or (defined_in in _READABLE and name not in _COMPUTED)
+        or (defined_in is FunctionContext and name == "needs_input_grad")
+    ):
         return read_field(tx, owner, descriptor)
     raise unknown_object(owner, f"`{defined_in.__name__}.{name}`")
 
