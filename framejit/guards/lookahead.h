@@ -18,6 +18,13 @@ static int addresses_of_step(const Step *step, PyObject *const *registers, PyObj
         addresses[0] = (const char *)step->found;
         addresses[1] = PyBytes_AS_STRING(step->found) + PyBytes_GET_SIZE(step->found);
         return 2 + tensor_view_addresses(registers[step->subject], addresses + 2);
+    case CHECK_EQUALS: {
+        int count = 0;
+        addresses[count++] = (const char *)step->operand;
+        for (; PyTuple_Check(step->operand) && count <= Py_MIN(Py_SIZE(step->operand), 4); count++)
+            addresses[count] = (const char *)PyTuple_GET_ITEM(step->operand, count - 1);
+        return count;
+    }
     case READ_CALL:
         addresses[0] = (const char *)&PyTuple_GET_ITEM(step->operand, 0);
         addresses[1] = PyBytes_AS_STRING(PyTuple_GET_ITEM(step->operand, 1));

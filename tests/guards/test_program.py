@@ -168,10 +168,11 @@ def test_any_repeat_of_a_written_object_is_found():
 
 def test_a_long_program_outlives_the_objects_that_it_prefetches():
     guards = [matches(Item(X, number), torch.ones(2)) for number in range(400)]
+    guards += [kinds.Equals(Computed(tuple, range(size)), tuple(range(size))) for size in (0, 9)]
     cache = SegmentCache(lambda _: "missed")
     cache.add(GuardProgram(guards, []), lambda: "hit")
     for _ in range(70):
-        assert cache([torch.ones(2) for _ in guards]) == "hit"
+        assert cache([torch.ones(2) for _ in range(400)]) == "hit"
     assert cache([*torch.ones(399, 2), torch.ones(3)]) == "missed"
 
 
