@@ -1,12 +1,12 @@
 """A break is reported at the user's line, by the name of what that line calls."""
 
-import copy
 import heapq
 import io
 import json
 import random
 import re
 import time
+import uuid
 
 import numpy as np
 import pytest
@@ -34,7 +34,7 @@ def offloading(x):
         (lambda x: np.random.rand(), "native-call", "rand"),
         (lambda x: json.dumps(x.tolist()), "native-call", "dumps"),
         (lambda x: heapq.nlargest(2, x[0].tolist()), "native-call", "nlargest"),
-        (lambda x: copy.deepcopy(x * 2), "native-call", "deepcopy"),
+        (lambda x: uuid.uuid4(), "native-call", "uuid4"),
         (lambda x: torch.save(x, io.BytesIO()), "native-call", "save"),
         (lambda x: torch.set_default_dtype(torch.float32), "native-call", "set_default_dtype"),
         (offloading, "native-call", "saved_tensors_hooks"),

@@ -140,6 +140,8 @@ def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
         return leaf(tx.query(sys.modules["numpy"].generic.item, value, template="{}"))
     if constants.is_plain(tx, value):
         return constants.unwrap(tx, value)
+    if isinstance(value, ClassValue):
+        raise breaks.OPAQUE_OBJECT(f"a torch call with the class `{value.real.__name__}` as an argument")
     raise attributes.unknown_object(value, f"a torch call with an argument of type `{value.type.__name__}`")
 
 
