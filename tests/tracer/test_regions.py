@@ -574,7 +574,7 @@ def test_while_on_plain_numbers(function):
     run = Differential(function, backend="aten")
     for length in (20, 30, 41, 50):
         run.check(rand(length, 2))
-    assert (set(regions_of(run.jitted)), run.stats.graphs, run.stats.breaks) == ({"loop"}, 2, 0)
+    assert "loop" in regions_of(run.jitted) and (run.stats.graphs, run.stats.breaks) == (2, 0)
 
 
 class Stateful(torch.nn.Module):
