@@ -47,7 +47,7 @@ def opaque(x):
 
 def broken_up(x):
     y = opaque(x + 1)
-    if y.sum() > 0:
+    if opaque(y.sum() > 0):
         y = smooth(y)
     return y * 2
 

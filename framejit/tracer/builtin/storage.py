@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable
@@ -116,11 +115,12 @@ def _ordered_copy(real: OrderedDict[Any, Any]) -> OrderedDict[Any, Any]:
     """Or `real` itself. Walking one hashes its keys, and fails if it was changed through `dict`'s methods."""
     if not all(is_native_hasher(type(key).__hash__) for key in list(dict.keys(real))):
         return real
+    views: list[Any] = [OrderedDict.items(real), dict.keys(real)]
     try:
-        *pairs, count = itertools.chain(OrderedDict.items(real), map(dict.__len__, [real]))  # with no switch of threads
+        pairs, keys = map(list, views)  # with no switch of threads
     except KeyError:
         return real
-    return OrderedDict(pairs) if len(pairs) == count else real
+    return OrderedDict(pairs) if len(pairs) == len(keys) else real
 
 
 def _snapshot(container: Object, method: str = "__iter__") -> tuple[Source, tuple[Any, ...]]:

@@ -61,6 +61,12 @@ def test_bad_indices_and_offsets_raise_as_in_eager():
     run = Differential(lambda table, indices, offsets: F.embedding_bag(indices, table, offsets), backend="native")
     table, indices = torch.randn(7, 4), torch.arange(11) % 7
     run.check(table, indices, OFFSETS)
-    for bad in [(indices + 10**12, OFFSETS), (indices - 1, OFFSETS), (indices, OFFSETS + 1), (indices, OFFSETS * 9)]:
+    one = F.one_hot(torch.tensor(7), 11)  # of several bad indices, eager's threads may report any
+    for bad in [
+        (indices + one * 10**12, OFFSETS),
+        (indices - one, OFFSETS),
+        (indices, OFFSETS + 1),
+        (indices, OFFSETS * 9),
+    ]:
         assert isinstance(run.check(table, *bad), RuntimeError | IndexError)
     assert (run.stats.graphs, run.stats.fallbacks) == (1, 0)
