@@ -129,12 +129,21 @@ def _by_rule(shapes: Scope, call: Call, args: Sequence[Any], fallible: bool) -> 
     if (type(exact) is TensorResult and 0 in exact.metadata.sizes) or (sizes := rule(*args)) is None:
         return _MISSING
     involved = [size for shape in (*sizes, *(tensor.shape for tensor in call.tensors)) for size in shape]
-    if not all(size > 1 for size in involved if not isinstance(size, int)):
+    may_guard = not (known.is_pointwise or known.name == "cat")  # FakeTensor does these two with no guard
+    if not all(size > 1 if may_guard else _is_above_one(size) for size in involved if not isinstance(size, int)):
         return _MISSING
     items = exact if isinstance(exact, tuple) else (exact,)
     results = tuple(item and _resized(shapes, item, shape) for item, shape in zip(items, sizes, strict=True))
     result = shapes.results[signature] = results if isinstance(exact, tuple) else results[0]
     return result
+
+
+def _is_above_one(size: Any) -> bool:
+    """A size such as `n - 1` gets no guard, which would keep a loop of two trips out of the graph for all lengths."""
+    is_above = size > 1
+    if isinstance(is_above, bool) or size.node.expr.is_Symbol:
+        return bool(is_above)
+    return bool(is_above.node.statically_known_true("", 0))
 
 
 def _resized(shapes: Scope, exact: TensorResult, sizes: Sequence[Any]) -> Any:

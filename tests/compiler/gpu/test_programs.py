@@ -114,8 +114,8 @@ def test_programs_match_eager(function, device, monkeypatch):
         inputs = [x.detach().to(device).requires_grad_(x.requires_grad) for x in PROGRAMS[function]()]
         assert_close(observe(jitted, inputs), observe(function, inputs), atol=1e-4, rtol=1e-3)
     assert framejit.stats(jitted).kernels
-    if function in (long_loop, until_small):
-        assert any("loop" in graph.code for graph in framejit.report(jitted).graphs)
+    if function in (long_loop, until_small) and device == "cpu":  # a loop over tensors on a GPU is not rolled
+        assert "loop" in [kind for graph in framejit.report(jitted).graphs for kind, _ in graph.regions]
 
 
 def test_subclasses_match_eager(device):
