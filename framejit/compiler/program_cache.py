@@ -191,7 +191,7 @@ def _describe_function(function: Any) -> str:
 def _describe_example(example: Any) -> str:
     if type(example) is Example and example.is_cpu:  # its own fields are much quicker to read than its sizes
         dtype, _, sizes, strides, *bits = example._metadata
-        extents = (n if type(n) is int else _expression_text(n.expr) for n in (*sizes, *strides, example._offset))
+        extents = (n if isinstance(n, int) else _expression_text(n.expr) for n in (*sizes, *strides, example._offset))
         return f"{dtype} {[*map(str, extents)]} {bits}"
     if isinstance(example, torch.Tensor):
         if not example.is_cpu or example.layout is not torch.strided:
