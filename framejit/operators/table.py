@@ -233,7 +233,14 @@ def _unique_runs(x: torch.Tensor, inverse: bool = False, counts: bool = False, d
     return values.movedim(0, dim), *rest
 
 
+def _unique_slices(x: torch.Tensor, dim: int, *options: bool) -> Any:
+    """FakeTensor's rule does not put the dim outermost in memory."""
+    values, *rest = aten.unique_dim(x.movedim(dim, 0), 0, *options)
+    return values.movedim(0, dim), *rest
+
+
 _record("unique_consecutive", _TOTAL, empty_result=_unique_runs)
+_record("unique_dim", _TOTAL, empty_result=_unique_slices)
 _record("cat cumprod cumsum sort topk", _ON_DEVICE)
 _record("std_mean var_mean", _TOTAL)
 _record("searchsorted", _TOTAL, fails=_is_tensor("sorter"))
@@ -247,7 +254,7 @@ _record(
     _log_softmax _log_softmax_backward_data _masked_softmax _masked_softmax_backward _safe_softmax _softmax
     _softmax_backward_data
     _unique _unique2 bucketize isin kthvalue masked_select median mode nanmedian nonzero nonzero_static
-    unique_dim unique_dim_consecutive
+    unique_dim_consecutive
     _chunk_cat _stack block_diag channel_shuffle col2im constant_pad_nd diag_embed flip im2col native_channel_shuffle
     pixel_shuffle pixel_unshuffle repeat roll rot90 stack tril triu
     reflection_pad1d reflection_pad1d_backward reflection_pad2d reflection_pad2d_backward reflection_pad3d

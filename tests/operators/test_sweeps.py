@@ -85,6 +85,7 @@ def test_runs_of_equal_slices_have_eagers_layout(dim):
     traces_whole(
         lambda x: x.unique_consecutive(True, True, dim), torch.arange(60.0).view(3, 4, 5) // 2, backend="native"
     )
+    traces_whole(lambda x: x.unique(True, True, True, dim), torch.arange(60.0).view(3, 4, 5) // 2, backend="native")
 
 
 def test_one_hot_counts_its_classes_in_the_graph():
