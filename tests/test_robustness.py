@@ -4,7 +4,6 @@ import contextlib
 import cProfile
 import gc
 import io
-import multiprocessing
 import os
 import pdb
 import re
@@ -25,6 +24,7 @@ import framejit
 from framejit.frames import _hook
 from framejit.support import progress
 from framejit.support.records import Record
+from tests.helpers.forks import in_forked_child
 
 X = torch.arange(8.0)
 
@@ -69,18 +69,6 @@ def test_eight_threads_calling_cold_compile_once(function, graphs):
         sys.setswitchinterval(interval)
     torch.testing.assert_close(results, [function(X + number) for number in range(8)])
     assert framejit.stats(fast).graphs == graphs
-
-
-def in_forked_child(function):
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: writer.send(function()))
-    child.start()
-    try:
-        return reader.recv() if reader.poll(30) else "hung"
-    finally:
-        child.kill()
-        child.join()
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")

@@ -16,7 +16,7 @@ from torch import nn
 import framejit
 from framejit.frames import _hook
 from tests.helpers.differential import Differential
-from tests.test_robustness import in_forked_child
+from tests.helpers.forks import in_forked_child
 
 X = torch.arange(4.0)
 

@@ -122,6 +122,7 @@ def tolerance_of(nodes: Iterable[torch.fx.Node]) -> float:
     return _TOLERANCE[min(sizes, default=8)]
 
 
+@dispatch.without_saved_tensor_hooks()  # comparing two results would save them, as if for a backward
 def difference(eager: Runnable, compiled: Runnable, inputs: Sequence[Any], tolerance: float) -> str | None:
     """The first way in which `compiled` departs from `eager` by more than rounding explains, or None."""
     try:

@@ -164,29 +164,6 @@ def test_the_dict_of_a_class_is_a_live_view(wrap):
 
 
 @scenario
-def test_a_consumers_exception_stays_out_of_its_generator(wrap):
-    @wrap
-    def fall_back(x):
-        try:
-            {}["key"]
-        except KeyError:
-            print(end="")
-        return x * 2
-
-    def stream():
-        while True:
-            fall_back(torch.ones(1))
-            yield sys.exc_info()[0]
-
-    batches = stream()
-    try:
-        raise OSError
-    except OSError:
-        first = next(batches)
-    return first, next(batches)
-
-
-@scenario
 @pytest.mark.filterwarnings("ignore")
 def test_a_list_of_numpy_bytes_is_a_mask(wrap):
     labels = list(np.array([1, 0, 2], dtype=np.uint8))

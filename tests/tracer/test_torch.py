@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import framejit
 from tests.helpers.differential import Differential, assert_same, outcome, scenario, traces_whole
+from tests.helpers.forks import in_forked_child
 
 X = torch.linspace(-1, 2, 4)
 
@@ -368,13 +369,18 @@ def test_reshaping_in_place_without_gradients_keeps_the_history(wrap):
         ("__getitem__", lambda x: x[0]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 def test_a_patched_method_of_tensors_counts_once_and_only_while_it_is_there(name, function):
-    original, fast = getattr(torch.Tensor, name), framejit.jit(lambda x: function(x).abs())
-    for _ in range(2):
-        with mock.patch.object(torch.Tensor, name, lambda *args: original(*args).add(100)):
-            assert torch.equal(fast(X), function(X).abs())
-        assert torch.equal(fast(X), function(X).abs())
-    assert framejit.stats(fast).graphs >= 2
+    def compare():
+        original, fast, agreements = getattr(torch.Tensor, name), framejit.jit(lambda x: function(x).abs()), []
+        for _ in range(2):
+            with mock.patch.object(torch.Tensor, name, lambda *args: original(*args).add(100)):
+                agreements.append(torch.equal(fast(X), function(X).abs()))
+            agreements.append(torch.equal(fast(X), function(X).abs()))
+        return all(agreements) and framejit.stats(fast).graphs >= 2
+
+    # Once `__getitem__` has been patched, CPython takes tensors for sequences for good.
+    assert (in_forked_child(compare) if name == "__getitem__" else compare()) is True
 
 
 @scenario
