@@ -14,7 +14,7 @@ import torch
 import framejit
 from framejit.frames import _hook
 from framejit.support import interrupts
-from tests.test_robustness import in_forked_child
+from tests.helpers.forks import in_forked_child
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
