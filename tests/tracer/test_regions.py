@@ -604,3 +604,21 @@ def test_an_attribute_that_only_a_late_trip_assigns():
                 module.early = module.h * 1
 
     keeps("", function, Stateful(), rand(64, 3), backend="aten")
+
+
+def test_a_state_that_the_body_only_overwrites_has_its_gradient_after_one_trip():
+    def overwrite(fuel, b, h):
+        b, h, fuel = b * 1, h * 1, fuel * 1
+        while fuel > 0.5:
+            fuel, h = fuel - 1, b * 0.9
+        return h * 1
+
+    jitted = framejit.jit(overwrite, fullgraph=True)
+    for trips in range(4):
+        gradients = []
+        for function in (jitted, overwrite):
+            b, h = (torch.ones(3, requires_grad=True) for _ in range(2))
+            function(torch.tensor(float(trips)), b, h).sum().backward()
+            gradients.append([b.grad, h.grad])
+        torch.testing.assert_close(*gradients)
+    assert "loop" in regions_of(jitted)

@@ -263,7 +263,8 @@ class _Loop:
             sums = Sums(states, varying, self._stacks if self.is_full else None)
             totals = {at: sums.total(value) for at, value in trip.gradients.items() if at not in self._places}
         self._add(states, [*trip.stretch.effects, *stretch.effects], self.made, None, substitutes)
-        lasts = {at: states.last[position] for at, position in carried.items() if at in trip.gradients}
+        # A state that the body never reads has a gradient too, if the loop makes no trip.
+        lasts = {at: states.last[position] for at, position in carried.items()}
         return lasts | {at: total() for at, total in totals.items()}
 
     def _carry_gradient(
