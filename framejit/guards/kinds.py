@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from framejit.guards.sources import Source
-
-if TYPE_CHECKING:
-    import torch
 
 
 class Guard:

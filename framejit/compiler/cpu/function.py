@@ -85,6 +85,11 @@ class KernelFunction(Builder):
         with self.when(self.threads > 1):
             self.lines.append(f"  call void {self._field(_BARRIER, PTR).name}()")
 
+    def variable(self, first: Int) -> LlvmValue:
+        """The address of an I64 on the stack, which is set here."""
+        self.store(self.value(first), address := self.stack(I64.bytes))
+        return address
+
     def fail_if(self, failed: LlvmValue, code: int) -> None:
         """Report an error if any lane of `failed` is set. The kernel runs on, so it must stay within bounds."""
         with self.when(self.any(failed), rare=True):

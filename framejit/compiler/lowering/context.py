@@ -156,10 +156,8 @@ class Context:
 
     def _follows_template(self, storage: Storage, layout: Layout) -> bool:
         """Whether it reads a template's result, or what followed from one, in the order of this layout's dims."""
-        index = positions(layout.sizes)
-        loads = (value for value in storage.values if value.op == "load" and value.detail in self._template_results)
-        found = (affine_strides(load.index or 0, index, layout.strides) for load in loads)
-        return any(steps and 0 not in steps and dim_order(steps) == dim_order(layout.strides) for steps in found)
+        read = storage.whole.strides_read(layout.strides)
+        return dim_order(layout.strides) in (dim_order(steps) for x, steps in read if x in self._template_results)
 
     def realize(self, storage: Storage) -> Buffer:
         """Put a storage in memory, where all later readers find it."""

@@ -140,6 +140,13 @@ class Operand:
         rewriter.values(storage.values)
         return rewriter.value(storage.formula)
 
+    def strides_read(self, defaults: Sizes) -> list[tuple[Buffer, Sizes]]:
+        """The buffers that it reads by strides and without broadcasting, and how. See `affine_strides`."""
+        own = positions(self.sizes)
+        loads = (value for value in in_order([self.load(own)]) if value.op == "load")
+        found = ((load.detail, affine_strides(load.index or 0, own, defaults)) for load in loads)
+        return [(buffer, strides) for buffer, strides in found if strides and 0 not in strides]
+
     def as_view(self) -> View | None:
         """Its elements where they already lie, if strides can describe that: a copy of a view is just that view."""
         if self.storage.buffer:

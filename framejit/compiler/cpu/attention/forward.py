@@ -145,8 +145,7 @@ def _attend(
     scores = Matrix(element, score_start, KEY_BLOCK)
     running = _Running(Matrix(element, sums[0], round_up(heads.value_width, tile.lanes)), *sums[1:])
     query_blocks = ceil_div(heads.queries, _QUERY_BLOCK)
-    may_skip = f.stack(I64.bytes)
-    f.store(f.constant(0), may_skip)
+    may_skip = f.variable(0)
     with claims(f, shared, Work(heads.batches * heads.key_heads, heads.group * query_blocks)) as claim:
         batch, key_head = claim.block // heads.key_heads, claim.block % heads.key_heads
         head, first = key_head * heads.group + claim.start // query_blocks, claim.start % query_blocks * _QUERY_BLOCK

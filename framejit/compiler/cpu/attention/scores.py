@@ -40,8 +40,7 @@ class Scoring(NamedTuple):
 
     def given(self, f: KernelFunction, rows: Int, columns: Int, *matrices: Matrix) -> Scoring:
         """Stop skipping hidden keys if these hold NaN or huge numbers, which a weight of zero does not hide."""
-        skips = f.stack(I64.bytes)
-        f.store(f.value(self.skips), skips)
+        skips = f.variable(self.skips)
         with f.when(f.value(self.skips) > 0):
             for matrix in matrices:
                 _clear_unless_moderate(f, matrix, rows, columns, skips)

@@ -42,9 +42,7 @@ class Allowance(NamedTuple):
 
     @staticmethod
     def for_results(f: KernelFunction, count: Int, failed: LlvmValue) -> Allowance:
-        left = f.stack(I64.bytes)
-        f.store(f.value(count // _RESULTS_PER_MENDED + 4), left)
-        return Allowance(left, failed)
+        return Allowance(f.variable(count // _RESULTS_PER_MENDED + 4), failed)
 
     @contextlib.contextmanager
     def each(

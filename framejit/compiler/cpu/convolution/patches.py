@@ -12,7 +12,7 @@ from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.microkernels import WORD
 from framejit.compiler.cpu.matmul.product import Span
 from framejit.compiler.cpu.nest import ceil_div
-from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, copy_matrix
+from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile
 from framejit.compiler.cpu.templates.call import Tensor
 from framejit.compiler.cpu.templates.routine import routine
 
@@ -83,12 +83,6 @@ class Patches(NamedTuple):
 
     def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
         _pack_patches(f, self.of_channels(f, batch * self.channels, self.channels), target, rows, columns)
-
-    def pack_thin(
-        self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
-    ) -> None:
-        self.pack(f, spare, batch, rows, columns)
-        copy_matrix(f, spare.from_column(f, 0).transposed(), target, columns.size, rows.size)
 
 
 @routine

@@ -18,7 +18,7 @@ from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.templates.blocks import Matrix, Tile, carve, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall
 from framejit.compiler.cpu.templates.routine import routine
-from framejit.compiler.cpu.templates.work_sharing import Work, claims, counter_bytes
+from framejit.compiler.cpu.templates.work_sharing import Work, claims
 
 _BAND_PIXELS = 2048
 _ACCUMULATORS = 8
@@ -61,8 +61,8 @@ class Stencil:
         images, weight = call.inputs(f)
         element, patches = images.element, self.window.patches(images, weight.sizes[2:], channels_last=False)
         shape, band = Shape(*call.space(f), math.prod(weight.sizes[1:])), Band.choose(f, patches)
-        scratch = f.reserve(shape.work, scratch_bytes(element, *band.arrays(f, patches)), counter_bytes(f))
-        filters, given = Matrix(element, weight.pointer, shape.depth), Resources(*scratch, call.epilogue(f, element))
+        given = Resources.reserve(f, call, element, shape.work, scratch_bytes(element, *band.arrays(f, patches)))
+        filters = Matrix(element, weight.pointer, shape.depth)
         _convolve(f, filters, patches, self.window.groups, shape, band, given, stride=self.window.stride[1])
 
 

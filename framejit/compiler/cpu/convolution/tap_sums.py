@@ -12,11 +12,11 @@ from framejit.compiler.cpu.convolution.patches import Window
 from framejit.compiler.cpu.matmul.lowering import product, widened, with_dim
 from framejit.compiler.index import Index, dot, hint
 from framejit.compiler.index import product as product_of
-from framejit.compiler.layout import Layout, Sizes, affine_strides, dense_strides, dim_order, positions
+from framejit.compiler.layout import Layout, Sizes, dense_strides, dim_order
 from framejit.compiler.lowering.context import Context, Position
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.rows import Rows
-from framejit.compiler.ops import Scalar, in_order
+from framejit.compiler.ops import Scalar
 
 FEWEST_PIXELS_ALONE = 128  # images with fewer are multiplied together
 _FEWEST_CHANNELS_LAST = 16
@@ -35,10 +35,7 @@ def _under_tap(
 
 def channel_order(images: Operand) -> tuple[int, ...] | None:
     """The order of the dims if many channels lie side by side in memory, so that vectors should run along them."""
-    index = positions(images.sizes)
-    loads = [value for value in in_order([images.load(index)]) if value.op == "load" and value.index is not None]
-    steps = [affine_strides(load.index or 0, index, images.strides) for load in loads]
-    is_last = [step[1] == 1 for step in steps if step is not None and 0 not in step]
+    is_last = [strides[1] == 1 for _, strides in images.strides_read(images.strides)]
     has_many = hint(images.sizes[1]) >= _FEWEST_CHANNELS_LAST and product_of(images.sizes[2:]) != 1
     return (0, *range(2, images.rank), 1) if has_many and is_last and all(is_last) else None
 

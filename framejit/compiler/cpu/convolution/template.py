@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 from framejit.compiler.cpu.builder import Int, LlvmValue, Type
 from framejit.compiler.cpu.convolution import winograd
-from framejit.compiler.cpu.convolution.patches import Patches, Window, as_words
+from framejit.compiler.cpu.convolution.patches import Window, as_words
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.microkernels import FLOAT, WORD, Microkernel
-from framejit.compiler.cpu.matmul.product import Blocking, Matrices, Resources, Shape, write_product
+from framejit.compiler.cpu.matmul.product import Blocking, Matrices, Resources, Shape, multiply_in_blocks
 from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.templates.blocks import Matrix, scratch_bytes
 from framejit.compiler.cpu.templates.call import EPILOGUE_PARAMETERS, TemplateCall, Tensor
-from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.cpu.templates.work_sharing import counter_bytes
 
 
@@ -53,7 +52,7 @@ class Convolution:
         if self.winograd:
             first_try = given._replace(shared=f.offset(shared, counter_bytes(f)))
             f.return_if(winograd.try_convolve(f, filters.first, patches, plan, first_try, self.channels_last))
-        _convolve(f, filters, patches, shape, blocking, given, kernel=self.kernel)
+        multiply_in_blocks(f, filters, patches, shape, blocking, given, kernel=self.kernel)
 
 
 def _by_image(f: KernelFunction, call: TemplateCall, element: Type, filters_in_group: Int) -> LlvmValue:
@@ -67,17 +66,3 @@ def _by_image(f: KernelFunction, call: TemplateCall, element: Type, filters_in_g
         part = Matrix(element, start, row_stride).at(0, origin + columns[0] - first)
         call.write_epilogue(helper, part, image.index, filters + first_row, filters + row_stop, *columns)
     return helper.address
-
-
-@routine
-def _convolve(
-    f: KernelFunction,
-    filters: Matrices,
-    patches: Patches,
-    shape: Shape,
-    blocking: Blocking,
-    given: Resources,
-    *,
-    kernel: Microkernel,
-) -> None:
-    write_product(f, filters, patches, shape, blocking, given, kernel=kernel)

@@ -22,7 +22,7 @@ from framejit.compiler.cpu.nest import ceil_div, round_up
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, copy_block, copy_matrix, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall
 from framejit.compiler.cpu.templates.routine import routine
-from framejit.compiler.cpu.templates.work_sharing import Work, claims, counter_bytes
+from framejit.compiler.cpu.templates.work_sharing import Work, claims
 
 _PIXEL_STEP = 256
 _MOST_FILTERS, _MOST_WINOGRAD_CHANNELS, _MOST_PATCH_ROWS = 128, 64, 288  # in a block
@@ -71,12 +71,11 @@ class WeightGradient:
             spare_bytes = f.maximum(spare_bytes, scratch_bytes(element, *_winograd_arrays(tile, plan)))
         arrays = rows * width, width * round_up(rows, tile.columns)
         needs = Shape(groups, filters, patch, pixels).work + 1, scratch_bytes(element, *arrays) + spare_bytes
-        given = Resources(*f.reserve(*needs, counter_bytes(f)), call.epilogue(f, element))
+        given = Resources.reserve(f, call, element, *needs)
         sums_start, flipped_start, spare = carve(f, given.private, element, *arrays, 0)
         sums = Matrix(element, sums_start, width)
         flipped = Matrix(element, flipped_start, round_up(rows, tile.columns))
         filter_blocks, channel_blocks = ceil_div(filters, self.filters), ceil_div(patches.channels, self.channels)
-        is_left = f.stack(I64.bytes)
         with claims(f, given.shared, Work(self.parts * groups * filter_blocks, channel_blocks)) as claim:
             batch, first_filter = claim.block // filter_blocks, claim.block % filter_blocks * self.filters
             part, group, first_channel = batch // groups, batch % groups, claim.start * self.channels
@@ -88,8 +87,7 @@ class WeightGradient:
                 upstream.sizes[2],
                 f.minimum(filters - first_filter, self.filters),
             )
-            f.store(f.constant(1), is_left)
-            span = self._part_of(pixels, part)
+            span, is_left = self._part_of(pixels, part), f.variable(1)
             if plan is not None:
                 strips = self._part_of(plan.strips, part)
                 _by_winograd(f, own, gradients, plan, strips, sums, spare, is_left)

@@ -6,17 +6,10 @@ from dataclasses import dataclass
 
 from framejit.compiler.cpu.builder import I32, I64, Int
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.matmul.product import Blocking, Matrices, Resources, Shape
-from framejit.compiler.cpu.matmul.template import (
-    Problem,
-    blocked_product,
-    matrices_of,
-    streamed_bytes,
-    streamed_product,
-)
+from framejit.compiler.cpu.matmul.product import Blocking, Matrices, Resources, Shape, multiply_in_blocks
+from framejit.compiler.cpu.matmul.template import Problem, matrices_of, streamed_bytes, streamed_product
 from framejit.compiler.cpu.templates.blocks import Matrix, computed, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall
-from framejit.compiler.cpu.templates.work_sharing import NO_BLOCK, counter_bytes
 
 
 @dataclass(frozen=True)
@@ -44,25 +37,21 @@ class GroupedMatmul:
         blocking = Blocking.choose(f, element, largest.shape, largest.copies_left(f) | int(x.element != element))
         private_bytes = scratch_bytes(element, *blocking.arrays(f, element))
         private_bytes = f.maximum(private_bytes, streamed_bytes(f, element, all_rows))
-        scratch = f.reserve(largest.shape.work, private_bytes, counter_bytes(f))
-        epilogue, packed_block = call.epilogue(f, element), f.stack(I64.bytes)
+        resources = Resources.reserve(f, call, element, largest.shape.work, private_bytes)
         with f.loop(0, groups + 1, carried=[f.constant(0)]) as group:
             (first,), is_rest = group.values, group.index.eq(groups)
             number = f.minimum(group.index, groups - 1)
             stop = f.select(is_rest, all_rows, f.resize(f.load(stops.address(number), I32), I64))
             stop = f.maximum(f.minimum(stop, all_rows), first)
             with f.when(stop > first):
-                part, given = (
-                    problem(first, stop - first, number, f.select(is_rest, 0, depth)),
-                    Resources(*scratch, epilogue, first),
-                )
+                part = problem(first, stop - first, number, f.select(is_rest, 0, depth))
+                given = resources._replace(first_row=first)
                 streams = part.can_stream(f) & (not self.transposed)
                 if streams.constant != 0:
                     with f.when(streams):
                         streamed_product(f, part, given, 0)
                 with f.when(~streams):
-                    f.store(f.constant(NO_BLOCK), packed_block)
                     narrowed = blocking.narrowed(f, element, part.shape.columns)
-                    blocked_product(f, part, narrowed, given, int(self.transposed), packed_block)
+                    multiply_in_blocks(f, *part, narrowed, given, int(self.transposed))
                 f.barrier()  # the next group shares out its work with the same counters
             group.values = [stop]

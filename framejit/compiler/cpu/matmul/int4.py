@@ -15,12 +15,11 @@ import torch
 
 from framejit.compiler.cpu.builder import F32, I8, I32, I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.matmul.product import Blocking, Matrices, Resources, Shape, Span, finish, write_product
+from framejit.compiler.cpu.matmul.product import Blocking, Matrices, Resources, Shape, Span, finish, multiply_in_blocks
 from framejit.compiler.cpu.nest import CACHE_LINE
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, carve, load, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall
 from framejit.compiler.cpu.templates.routine import routine
-from framejit.compiler.cpu.templates.work_sharing import counter_bytes
 from framejit.compiler.cpu.vector_math import absolute
 
 _MOST_STREAMED_ROWS = 24
@@ -58,7 +57,7 @@ class Int4Matmul:
         blocking, groups = Blocking.choose(f, F32, shape), shape.depth // self.group
         streamed = _MOST_STREAMED_ROWS * self.block, _MOST_STREAMED_ROWS * groups
         private_bytes = f.maximum(scratch_bytes(F32, *blocking.arrays(f, F32)), scratch_bytes(F32, *streamed))
-        given = Resources(*f.reserve(shape.work, private_bytes, counter_bytes(f)), call.epilogue(f, F32))
+        given = Resources.reserve(f, call, F32, shape.work, private_bytes)
         is_few = f.value(shape.rows) <= _MOST_STREAMED_ROWS
         if is_few.constant != 0:
             with f.when(is_few):
@@ -68,7 +67,7 @@ class Int4Matmul:
                 with f.when(streams):
                     _stream(f, left.first, sums, weights, given, block=self.block)
                 f.return_if(streams)
-        _unpack_and_multiply(f, left, weights, blocking, given)
+        multiply_in_blocks(f, left, weights, shape, blocking, given)
 
 
 class _Weights(NamedTuple):
@@ -104,19 +103,9 @@ class _Weights(NamedTuple):
                     numbers = _bytes(f, first, step.index * (self.block // 2)) >> shift & 15
                     f.store(f.fma(f.cast("sitofp", numbers, F32), *factors), into.address(step.index - rows.start))
 
-    def pack_thin(self, f: KernelFunction, target: Matrix, spare: Panels, _: Int, rows: Span, columns: Span) -> None:
-        """Whole blocks leave no odd columns."""
-
 
 def _bytes(f: KernelFunction, start: LlvmValue, index: Int) -> LlvmValue:
     return f.resize(f.load(start, I8.of(f.target.lanes()), index), I32, signed=False)
-
-
-@routine
-def _unpack_and_multiply(
-    f: KernelFunction, left: Matrices, weights: _Weights, blocking: Blocking, given: Resources
-) -> None:
-    write_product(f, left, weights, weights.shape, blocking, given)
 
 
 @routine

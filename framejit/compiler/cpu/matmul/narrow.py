@@ -16,19 +16,17 @@ from framejit.compiler.cpu.matmul.multiply import Reader, write_dots
 from framejit.compiler.cpu.matmul.product import (
     Blocking,
     Columns,
-    Left,
     Matrices,
     Resources,
     Shape,
     Span,
     has_panels,
-    write_product,
+    multiply_in_blocks,
 )
 from framejit.compiler.cpu.nest import CACHE_LINE
 from framejit.compiler.cpu.scope import Scope
 from framejit.compiler.cpu.templates.blocks import Matrix, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
-from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.cpu.templates.work_sharing import NO_BLOCK, counter_bytes
 from framejit.compiler.index import Var, stride
 
@@ -58,14 +56,13 @@ class NarrowMatmul:
         blocking = Blocking.choose(f, WORD, shapes[0], uses_spare, step_multiple=PIECE)
         work = functools.reduce(operator.add, (shape.work for shape in shapes))
         private, shared = f.reserve(work, scratch_bytes(WORD, *blocking.arrays(f, WORD)), len(calls) * counter_bytes(f))
-        packed_block, right = f.stack(I64.bytes), words_of(inputs, self.kernel).transposed()
-        f.store(f.constant(NO_BLOCK), packed_block)
+        packed_block, right = f.variable(NO_BLOCK), words_of(inputs, self.kernel).transposed()
         for number, (call, shape) in enumerate(zip(calls, shapes, strict=True)):
             epilogue = call.epilogue(f, stored_type(self.kernel.total))
             given = Resources(private, f.offset(shared, number * counter_bytes(f)), epilogue)
             stored = call.inputs(f)[1:]
             weights = words_of(stored[0], self.kernel) if stored else _write_helpers(f, call, self.kernel, uses_spare)
-            _product(f, weights, right, shape, blocking, given, packed_block, kernel=self.kernel)
+            multiply_in_blocks(f, weights, right, shape, blocking, given, 1, packed_block, kernel=self.kernel)
 
 
 def words_of(tensor: Tensor, kernel: Microkernel) -> Matrices:
@@ -84,21 +81,6 @@ def prefetch_ahead(scope: Scope, along: Var, count: int, across: Var, rows: int)
             later = scope.index(index) + scope.index((stride(index, across) or 0) * rows)
             for line in range(0, count * element.bytes, CACHE_LINE):
                 f.prefetch(f.offset(f.offset(scope.pointer(load.detail), later, element), line), level=2)
-
-
-@routine
-def _product(
-    f: KernelFunction,
-    weights: Left,
-    inputs: Matrices,
-    shape: Shape,
-    blocking: Blocking,
-    given: Resources,
-    packed_block: LlvmValue,
-    *,
-    kernel: Microkernel,
-) -> None:
-    write_product(f, weights, inputs, shape, blocking, given, 1, packed_block, kernel)
 
 
 class Decoded(NamedTuple):

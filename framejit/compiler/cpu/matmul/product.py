@@ -10,7 +10,9 @@ from framejit.compiler.cpu.matmul.microkernels import FLOAT, Microkernel
 from framejit.compiler.cpu.matmul.multiply import dot_block, multiply_block
 from framejit.compiler.cpu.nest import ceil_div, round_up
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, computed, copy_block, copy_matrix
-from framejit.compiler.cpu.templates.work_sharing import Claim, Work, claims
+from framejit.compiler.cpu.templates.call import TemplateCall
+from framejit.compiler.cpu.templates.routine import routine
+from framejit.compiler.cpu.templates.work_sharing import Claim, Work, claims, counter_bytes
 
 _NARROWEST_BLOCK, _WIDEST_BLOCK = 128, 512
 _DEEPEST_STEP = 4096
@@ -47,11 +49,6 @@ class Left(Protocol):
 
 class Right(Protocol):
     def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None: ...
-
-    def pack_thin(
-        self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
-    ) -> None:
-        """Pack a few columns as the rows of `target`. `spare` has room for one vector of columns."""
 
 
 class Span(NamedTuple):
@@ -94,11 +91,6 @@ class Matrices(NamedTuple):
 
     def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
         copy_block(f, self.matrix(batch).at(rows.start, columns.start), target, rows.size, columns.size)
-
-    def pack_thin(
-        self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
-    ) -> None:
-        copy_matrix(f, self.matrix(batch).at(rows.start, columns.start).transposed(), target, columns.size, rows.size)
 
 
 class Blocking(NamedTuple):
@@ -184,7 +176,12 @@ class Columns(NamedTuple):
 
     def pack(self, f: KernelFunction, right: Right, batch: Int, depth: Span, first: Int) -> None:
         with f.when(self.thin > 0):
-            right.pack_thin(f, self.thin_rows, self.panels, batch, depth, Span(first + self.wide, self.thin))
+            if isinstance(right, Matrices):
+                source = right.matrix(batch).at(depth.start, first + self.wide)
+            else:  # by way of the panels, which are still free
+                right.pack(f, self.panels, batch, depth, Span(first + self.wide, self.thin))
+                source = self.panels.from_column(f, 0)
+            copy_matrix(f, source.transposed(), self.thin_rows, self.thin, depth.size)
         with f.when(self.wide > 0):
             right.pack(f, self.panels, batch, depth, Span(first, self.wide))
 
@@ -204,8 +201,13 @@ class Resources(NamedTuple):
     epilogue: LlvmValue
     first_row: Int = 0  # of the epilogue's rows, where the product gives only some of them
 
+    @staticmethod
+    def reserve(f: KernelFunction, call: TemplateCall, element: Type, work: Int, private_bytes: Int) -> Resources:
+        return Resources(*f.reserve(work, private_bytes, counter_bytes(f)), call.epilogue(f, element))
 
-def write_product(
+
+@routine
+def multiply_in_blocks(
     f: KernelFunction,
     left: Left,
     right: Right,
@@ -214,6 +216,7 @@ def write_product(
     given: Resources,
     transposed: Int = 0,
     packed_block: LlvmValue | None = None,
+    *,
     kernel: Microkernel = FLOAT,
 ) -> None:
     """Give the epilogue `left @ right`, or its transpose."""

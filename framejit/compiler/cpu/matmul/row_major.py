@@ -10,11 +10,9 @@ from framejit.compiler.cpu.elements import narrow_exact
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.microkernels import WORD, Microkernel
 from framejit.compiler.cpu.matmul.narrow import prefetch_ahead, words_of
-from framejit.compiler.cpu.matmul.product import Blocking, Matrices, Resources, Shape, Span, write_product
-from framejit.compiler.cpu.templates.blocks import Matrix, Panels, copy_matrix, scratch_bytes
+from framejit.compiler.cpu.matmul.product import Blocking, Resources, Shape, Span, multiply_in_blocks
+from framejit.compiler.cpu.templates.blocks import Panels, scratch_bytes
 from framejit.compiler.cpu.templates.call import TemplateCall
-from framejit.compiler.cpu.templates.routine import routine
-from framejit.compiler.cpu.templates.work_sharing import counter_bytes
 
 _ROWS_PREFETCHED = 8
 
@@ -30,11 +28,10 @@ class RowMajorMatmul:
         (x,) = call.inputs(f)
         left, shape = words_of(x, self.kernel), Shape(*call.space(f), x.sizes[2] // self.kernel.per_word)
         blocking = Blocking.choose(f, WORD, shape, int(left.element != WORD))
-        scratch = f.reserve(shape.work, scratch_bytes(WORD, *blocking.arrays(f, WORD)), counter_bytes(f))
+        given = Resources.reserve(f, call, WORD, shape.work, scratch_bytes(WORD, *blocking.arrays(f, WORD)))
         packer = f.helper([PTR, *[I64] * 7])
         self._write_packer(packer, call)
-        given = Resources(*scratch, call.epilogue(f, WORD))
-        _product_with_packer(f, left, _Packer(packer.address), shape, blocking, given, kernel=self.kernel)
+        multiply_in_blocks(f, left, _Packer(packer.address), shape, blocking, given, kernel=self.kernel)
 
     def _write_packer(self, f: KernelFunction, call: TemplateCall) -> None:
         start, row_stride, panel_stride, batch, first_word, words, first_column, columns = f.parameters
@@ -62,23 +59,3 @@ class _Packer(NamedTuple):
 
     def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
         f.invoke(self.helper, target.pointer, target.row_stride, target.panel_stride, batch, *rows, *columns)
-
-    def pack_thin(
-        self, f: KernelFunction, target: Matrix, spare: Panels, batch: Int, rows: Span, columns: Span
-    ) -> None:
-        self.pack(f, spare, batch, rows, columns)
-        copy_matrix(f, spare.from_column(f, 0).transposed(), target, columns.size, rows.size)
-
-
-@routine
-def _product_with_packer(
-    f: KernelFunction,
-    left: Matrices,
-    right: _Packer,
-    shape: Shape,
-    blocking: Blocking,
-    given: Resources,
-    *,
-    kernel: Microkernel,
-) -> None:
-    write_product(f, left, right, shape, blocking, given, kernel=kernel)

@@ -18,8 +18,8 @@ from framejit.compiler.cpu.matmul.product import (
     Span,
     finish,
     has_panels,
+    multiply_in_blocks,
     thin_columns,
-    write_product,
 )
 from framejit.compiler.cpu.nest import ceil_div, round_up
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, computed, scratch_bytes
@@ -123,8 +123,7 @@ class Matmul:
         work *= element.bytes // 4  # a vector holds half as many doubles
         private_bytes = functools.reduce(f.maximum, (strategy.private_bytes(f, element) for strategy in strategies))
         private, shared = f.reserve(work, private_bytes, len(calls) * counter_bytes(f))
-        packed_block, is_packed = f.stack(I64.bytes), f.constant(False, I1)
-        f.store(f.constant(NO_BLOCK), packed_block)
+        packed_block, is_packed = f.variable(NO_BLOCK), f.constant(False, I1)
         for number, (call, strategy) in enumerate(zip(calls, strategies, strict=True)):
             given = Resources(private, f.offset(shared, number * counter_bytes(f)), call.epilogue(f, element))
             transposed = f.select(strategy.transposed, 1, 0)
@@ -138,14 +137,7 @@ class Matmul:
                     streamed_product(f, strategy.problem, given, transposed)
             if (~strategy.streams).constant != 0:
                 with f.when(~strategy.streams):
-                    blocked_product(f, strategy.problem, strategy.blocking, given, transposed, packed_block)
-
-
-@routine
-def blocked_product(
-    f: KernelFunction, problem: Problem, blocking: Blocking, given: Resources, transposed: Int, packed_block: LlvmValue
-) -> None:
-    write_product(f, *problem, blocking, given, transposed, packed_block)
+                    multiply_in_blocks(f, *strategy.problem, strategy.blocking, given, transposed, packed_block)
 
 
 def streamed_bytes(f: KernelFunction, element: Type, rows: Int) -> Int:

@@ -46,9 +46,7 @@ def claims(f: KernelFunction, counters: LlvmValue, work: Work, last_block: LlvmV
 
     `last_block` is memory that keeps the block of this thread's last claim from one such loop to the next.
     """
-    if last_block is None:
-        last_block = f.stack(I64.bytes)
-        f.store(f.constant(NO_BLOCK), last_block)
+    last_block = f.variable(NO_BLOCK) if last_block is None else last_block
     total = work.blocks * work.units
     f.store(f.share(total)[0], f.offset(counters, f.thread * _COUNTER_BYTES))
     f.barrier()
