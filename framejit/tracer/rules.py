@@ -1,5 +1,7 @@
 """Importing this module fills the tables of opcodes and handlers."""
 
+# ruff: noqa: F401
+
 from framejit.tracer import opcodes
 from framejit.tracer.builtin import (
     context_variables,
@@ -40,30 +42,3 @@ TORCH_RULES.get_attribute, TORCH_RULES.set_attribute = tensors.get_attribute, te
 TORCH_RULES.ask, TORCH_RULES.intercept = settings.ask, overrides.intercept
 TORCH_RULES.own_attribute = wrappers.own_attribute
 TORCH_RULES.finders = (operators.rule_for_object, distributed.rule_for)
-
-__all__ = [
-    "classes",
-    "constructors",
-    "context_variables",
-    "control_flow",
-    "custom_functions",
-    "descriptors",
-    "einsum",
-    "evaluation",
-    "functions",
-    "hashing",
-    "jagged",
-    "linearize",
-    "mappings",
-    "modules",
-    "objects",
-    "opcodes",
-    "pytrees",
-    "recurrent",
-    "references",
-    "sequences",
-    "sets",
-    "text",
-    "transforms",
-    "warning",
-]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from framejit import operators
-from framejit.operators import Cost, Facts
+from framejit.operators.facts import Cost, Facts
 from framejit.operators.table import RECORDS
 
 aten = torch.ops.aten

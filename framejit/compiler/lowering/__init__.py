@@ -1,5 +1,7 @@
 """From ATen operators to loops. Importing the package fills the table of lowerings."""
 
+# ruff: noqa: F401
+
 from framejit.compiler.lowering import (
     complex_numbers,
     creation,
@@ -13,17 +15,3 @@ from framejit.compiler.lowering import (
     sampling,
     special,
 )
-
-__all__ = [
-    "complex_numbers",
-    "creation",
-    "indexing",
-    "movement",
-    "normalization",
-    "pointwise",
-    "pooling",
-    "reductions",
-    "resampling",
-    "sampling",
-    "special",
-]

@@ -1,4 +1,7 @@
-"""The trackers. A container with a source is read lazily, so that a trace guards only the part that it used."""
+"""Variable trackers: what the tracer knows about each value. They hold data; behaviour lives in the tracer.
+
+A container with a source is read lazily, so that a trace guards only the part that it used.
+"""
 
 from __future__ import annotations
 
