@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from torch import fx
 
     from framejit.compiler.runtime.blueprint import Blueprint
-    from framejit.compiler.target import Target
+    from framejit.compiler.target import DeviceTarget
     from framejit.shapes import ShapeContext
     from framejit.support.backend_contract import CompiledGraph
     from framejit.support.records import GraphRecord
 
 
-def _targets() -> dict[str, Target]:
+def _targets() -> dict[str, DeviceTarget]:
     from framejit.compiler.cpu.lowering import TARGET
 
     return {"cpu": TARGET}

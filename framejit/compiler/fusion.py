@@ -36,7 +36,7 @@ _SIBLING_DISTANCE = 48
 _SIBLINGS_TRIED = 4
 
 
-class Member(NamedTuple):
+class FusedLoop(NamedTuple):
     loop: Loop
     dims: tuple[Dim, ...]  # they cover all the group's iterations
 
@@ -45,7 +45,7 @@ class Member(NamedTuple):
 class Body:
     """The loops of one kernel, and how they touch memory. A pattern of None matches nothing."""
 
-    members: list[Member]
+    members: list[FusedLoop]
     cuts: tuple[Index, ...]  # the sizes of the kernel's dims
     width: Index | None  # iterations per row; None for a pointwise kernel
     loads: dict[Buffer, set[Pattern | None]]
@@ -63,7 +63,7 @@ class Body:
             can_be_passed_on = store.mode is Mode.SET and not loop.is_piece
             stores[store.target] = pattern_of(store.address, dims) if can_be_passed_on else None
         cuts = tuple(dim.size for dim in dims if dim.size != 1)
-        return Body([Member(loop, dims)], cuts, width, loads, stores, len(loop.values))
+        return Body([FusedLoop(loop, dims)], cuts, width, loads, stores, len(loop.values))
 
     @property
     def has_scan(self) -> bool:

@@ -10,13 +10,13 @@ from framejit.compiler.index import Index, Size, at_most, atoms, hint
 from framejit.compiler.layout import extent
 from framejit.compiler.program import viewed
 from framejit.compiler.schedule import ALIGNMENT, Buffer, Call, Enter, Kind, Launch, Leave, Schedule, Step, View
-from framejit.compiler.target import Target
+from framejit.compiler.target import DeviceTarget
 from framejit.support.nested import leaves
 
 _MOST_PACKED_AT_ONCE = 256  # packing takes time for each pair of buffers that are live together
 
 
-def plan_memory(schedule: Schedule, targets: Mapping[str, Target]) -> None:
+def plan_memory(schedule: Schedule, targets: Mapping[str, DeviceTarget]) -> None:
     """Fill in the buffers' kinds and offsets, and the schedule's `arena_bytes` and `releases`."""
     first, last = _lifetimes(schedule)
     returned = set(viewed(schedule.outputs))

@@ -16,13 +16,13 @@ from framejit.compiler.lowering.graph import lower_graph
 from framejit.compiler.memory_plan import plan_memory
 from framejit.compiler.program import Program, RegionNode, viewed
 from framejit.compiler.schedule import Buffer, Launch, Leave, Schedule, Step
-from framejit.compiler.target import Target
+from framejit.compiler.target import DeviceTarget
 from framejit.compiler.verifier import verify
 from framejit.support.records import GraphRecord, KernelRecord
 from framejit.support.regions import graphs_in
 
 
-def schedule_graph(graph: fx.Graph, record: GraphRecord, targets: Mapping[str, Target]) -> Schedule:
+def schedule_graph(graph: fx.Graph, record: GraphRecord, targets: Mapping[str, DeviceTarget]) -> Schedule:
     """Generate kernels for the device types in `targets`; operators on other devices call ATen."""
     with record.owner.phase("lower"):
         for target in targets.values():

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Target:
+class DeviceTarget:
     # Lowerings that only this device has, by operator. They are tried before the common ones.
     lowerings: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     # Each edits the ATen graph in place, before lowering.

@@ -14,7 +14,7 @@ from framejit.torch_internals.modules import CALL_FRAMES
 
 
 @dataclass(frozen=True)
-class Cause(Break):
+class CountedBreak(Break):
     """A graph break, with its source line and the number of compiled segments that end in it."""
 
     source: str = ""
@@ -37,7 +37,7 @@ class Graph:
 class Findings:
     name: str
     graphs: list[Graph]
-    breaks: list[Cause]
+    breaks: list[CountedBreak]
     recompiles: list[Recompile]
     internal_errors: list[str]
     seconds_by_phase: dict[str, float]
@@ -102,6 +102,8 @@ def _users_frames(stack: Sequence[Location]) -> tuple[Location, ...]:
     )
 
 
-def _cause(cause: Break, count: int) -> Cause:
+def _cause(cause: Break, count: int) -> CountedBreak:
     source = Location(cause.filename, cause.lineno, cause.function).text
-    return dataclasses.replace(Cause(**vars(cause)), stack=_users_frames(cause.stack), source=source, count=count)
+    return dataclasses.replace(
+        CountedBreak(**vars(cause)), stack=_users_frames(cause.stack), source=source, count=count
+    )

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from framejit.diagnostics import phrases
-from framejit.diagnostics.findings import Cause, Findings, Graph
+from framejit.diagnostics.findings import CountedBreak, Findings, Graph
 
 _CONTEXT_LINES = 2
 
@@ -91,7 +91,7 @@ def _folded(heading: str, *parts: str, is_open: bool = False) -> Markup:
     return tag("details", tag("summary", heading), *parts, is_open=is_open)
 
 
-def _cause(cause: Cause) -> Markup:
+def _cause(cause: CountedBreak) -> Markup:
     facts = {"why": cause.reason, "fix": cause.fix}
     if callers := phrases.callers(cause):
         facts["from"] = " ← ".join(map(phrases.place, callers))

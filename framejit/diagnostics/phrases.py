@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from framejit.diagnostics.findings import Cause, Findings
+from framejit.diagnostics.findings import CountedBreak, Findings
 from framejit.diagnostics.timing import duration
 from framejit.support.records import Location
 
@@ -24,11 +24,11 @@ def short_path(filename: str) -> str:
     return re.split(r"[/\\](?:site|dist)-packages[/\\]", filename)[-1].removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def place(location: Location | Cause) -> str:
+def place(location: Location | CountedBreak) -> str:
     return f"{short_path(location.filename)}:{location.lineno} in {location.function}"
 
 
-def callers(cause: Cause) -> list[Location]:
+def callers(cause: CountedBreak) -> list[Location]:
     """Innermost first."""
     return [at for at in reversed(cause.stack) if at[:2] != (cause.filename, cause.lineno)]
 

@@ -100,7 +100,7 @@ def take_profile(eager: Callable[[], object], jitted: Callable[[], object], reco
     return Profile(timing, by_line, sorted(kernels, key=lambda kernel: -kernel.seconds))
 
 
-def _jitted_work(jitted: Callable[[], object], calls: int) -> list[tuple[spans.Span, bool]]:
+def _jitted_work(jitted: Callable[[], object], calls: int) -> list[tuple[spans.TimedSpan, bool]]:
     with spans.recording():
         jitted()  # code that asks whether it is being profiled compiles again
     with spans.recording() as recorded:

@@ -11,11 +11,11 @@ from framejit.torch_internals import profiler
 
 
 @dataclass
-class Span:
+class TimedSpan:
     name: str
     is_builtin: bool  # it was opened by torch's dispatcher or by the launcher, not by `record_function` or autograd
     seconds: float = 0.0
-    inside: list[Span] = field(default_factory=list)
+    inside: list[TimedSpan] = field(default_factory=list)
 
     @property
     def is_operator(self) -> bool:
@@ -32,9 +32,9 @@ class Span:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Span]]:
+def recording() -> Iterator[list[TimedSpan]]:
     """Afterwards the list holds the outermost spans."""
-    spans: list[Span] = []
+    spans: list[TimedSpan] = []
     profiler.start()
     try:
         yield spans
@@ -42,12 +42,12 @@ def recording() -> Iterator[list[Span]]:
         spans += (span for events in profiler.stop() for span in _nested(events))
 
 
-def _nested(events: Iterable[Any]) -> list[Span]:
-    outermost: list[Span] = []
-    unfinished: dict[int, tuple[Span, Any]] = {}
+def _nested(events: Iterable[Any]) -> list[TimedSpan]:
+    outermost: list[TimedSpan] = []
+    unfinished: dict[int, tuple[TimedSpan, Any]] = {}
     for event in events:
         if event.kind() == "push":
-            span = Span(event.name(), profiler.is_builtin(event))
+            span = TimedSpan(event.name(), profiler.is_builtin(event))
             (next(reversed(unfinished.values()))[0].inside if unfinished else outermost).append(span)
             unfinished[event.handle()] = span, event
         elif event.kind() == "pop" and event.handle() in unfinished:
@@ -56,7 +56,9 @@ def _nested(events: Iterable[Any]) -> list[Span]:
     return outermost
 
 
-def work_in(spans: Iterable[Span], within: tuple[Span, ...] = ()) -> Iterator[tuple[Span, tuple[Span, ...]]]:
+def work_in(
+    spans: Iterable[TimedSpan], within: tuple[TimedSpan, ...] = ()
+) -> Iterator[tuple[TimedSpan, tuple[TimedSpan, ...]]]:
     """The kernels, and the operators that no other operator called, each with the spans around it."""
     for span in spans:
         if span.is_operator or span.is_kernel:

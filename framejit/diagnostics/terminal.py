@@ -5,7 +5,7 @@ from __future__ import annotations
 from rich.text import Text
 
 from framejit.diagnostics import phrases
-from framejit.diagnostics.findings import Cause, Findings
+from framejit.diagnostics.findings import CountedBreak, Findings
 
 _MOST_CALLERS = 3
 _MOST_RECOMPILES = 8
@@ -25,7 +25,7 @@ def render(report: Findings) -> Text:
     return Text("\n\n").join(Text("\n").join(lines) for lines in sections if lines)
 
 
-def _cause(cause: Cause) -> list[Text]:
+def _cause(cause: CountedBreak) -> list[Text]:
     heading = Text.assemble((phrases.place(cause), "bold"), ": ", (f"graph break [{cause.kind}]", "yellow"))
     lines = [heading.append(f" ×{cause.count}" * (cause.count > 1))]
     lines += [Text(f"    {cause.source}", "cyan")] if cause.source else []

@@ -31,7 +31,7 @@ class Job:
     signature: Hashable
     compile: Callable[[], object]
     on_error: Callable[[Exception], None]
-    state: torch_state.Snapshot = field(default_factory=torch_state.snapshot)
+    state: torch_state.TorchState = field(default_factory=torch_state.snapshot)
     modes: modes.Modes = field(default_factory=modes.Modes.current)
     caches_casts: bool = field(default_factory=torch.is_autocast_cache_enabled)
     flushes: bool = field(default_factory=switches.flushes_subnormals)

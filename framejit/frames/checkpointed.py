@@ -77,7 +77,7 @@ class _Calls:
 
 
 def run(
-    now: checkpoints.Pass,
+    now: checkpoints.CheckpointPass,
     site: Site,
     slots: Sequence[Any],
     compile_version: Callable[[], Call | None],

@@ -21,7 +21,7 @@ ANY_SIZE = -1
 Instruction = tuple[int, int, int, Any]
 
 
-class Op(enum.IntEnum):
+class GuardOp(enum.IntEnum):
     """Each read fills the next register. The order is that of `Op` in `_evaluator.c`."""
 
     READ_SLOT = 0
@@ -121,37 +121,39 @@ class Assembler:
 
     def _pin(self, target: object, label: str | None) -> int:
         held = self.hold(target)
-        return self._emit(id(target), (Op.READ_CONSTANT if held is target else Op.READ_WEAK, 0, 0, held), label)
+        return self._emit(
+            id(target), (GuardOp.READ_CONSTANT if held is target else GuardOp.READ_WEAK, 0, 0, held), label
+        )
 
     def _argument(self, argument: object) -> int:
         if isinstance(argument, Source):
             return self._register_by_id[id(argument)]
         if _compares_by_identity(argument):
             return self._pin(argument, None)
-        return self._emit((argument, repr(argument)), (Op.READ_CONSTANT, 0, 0, argument), None)
+        return self._emit((argument, repr(argument)), (GuardOp.READ_CONSTANT, 0, 0, argument), None)
 
     def _read(self, source: Any) -> int:
         """Emit the read of a source whose parts have been read."""
         kind, label = type(source), source.label
         if kind is sources.Slot:
-            return self._emit(None, (Op.READ_SLOT, source.index, 0, None), label)
+            return self._emit(None, (GuardOp.READ_SLOT, source.index, 0, None), label)
         if kind is sources.Pinned:
             return self._pin(source.target, label)
         if kind is sources.Computed:
             arguments = pack(map(self._argument, source.arguments))
             call = (source.function, arguments, source.template)
-            return self._emit((source.function, arguments), (Op.READ_CALL, 0, 0, call), label)
+            return self._emit((source.function, arguments), (GuardOp.READ_CALL, 0, 0, call), label)
         base = self._register_by_id[id(source.base)]
         if kind is sources.Item and _compares_by_identity(source.index):
             index = self._pin(source.index, None)
-            return self._emit(index, (Op.READ_ITEM_AT, base, index, None), label)
+            return self._emit(index, (GuardOp.READ_ITEM_AT, base, index, None), label)
         if kind is sources.Item:
-            return self._emit(source.index, (Op.READ_ITEM, base, 0, source.index), label)
+            return self._emit(source.index, (GuardOp.READ_ITEM, base, 0, source.index), label)
         if kind is sources.InstanceDict:
-            return self._emit(None, (Op.READ_DICT, base, 0, None), label)
+            return self._emit(None, (GuardOp.READ_DICT, base, 0, None), label)
         if kind is sources.Member:
-            return self._emit(id(source.descriptor), (Op.READ_MEMBER, base, 0, source.descriptor), label)
-        return self._emit(source.name, (Op.READ_CLASS_ATTRIBUTE, base, 0, sys.intern(source.name)), label)
+            return self._emit(id(source.descriptor), (GuardOp.READ_MEMBER, base, 0, source.descriptor), label)
+        return self._emit(source.name, (GuardOp.READ_CLASS_ATTRIBUTE, base, 0, sys.intern(source.name)), label)
 
 
 def _parts(source: Source) -> list[Source]:
@@ -161,12 +163,12 @@ def _parts(source: Source) -> list[Source]:
     return [] if base is None else [base]
 
 
-def _by_address(op: Op) -> Callable[[Assembler, kinds.TypeIs | kinds.Is], Instruction]:
+def _by_address(op: GuardOp) -> Callable[[Assembler, kinds.TypeIs | kinds.Is], Instruction]:
     return lambda to, guard: (op, to.register(guard.source), id(guard.expected), to.hold(guard.expected))
 
 
 def _same_object(to: Assembler, guard: kinds.SameObject) -> Instruction:
-    op = Op.CHECK_SAME if guard.expected else Op.CHECK_DIFFERENT
+    op = GuardOp.CHECK_SAME if guard.expected else GuardOp.CHECK_DIFFERENT
     return op, to.register(guard.source), to.register(guard.other), None
 
 
@@ -174,24 +176,31 @@ def _tensor(to: Assembler, guard: kinds.TensorMatches) -> Instruction:
     head = (dtype_code(guard.dtype), device_code(guard.device), guard.requires_grad, guard.is_inference)
     dims = (ANY_SIZE if dim is None else dim for dim in (*guard.sizes, *guard.strides))
     expected = (pack((*head, len(guard.sizes), *dims)), to.hold(guard.python_type), guard.dtype, guard.device)
-    return Op.CHECK_TENSOR, to.register(guard.source), id(guard.python_type), expected
+    return GuardOp.CHECK_TENSOR, to.register(guard.source), id(guard.python_type), expected
 
 
-def _meeting(op: Op, to: Assembler, guard: kinds.Unaliased | kinds.MemoryOverlapIs) -> Instruction:
+def _meeting(op: GuardOp, to: Assembler, guard: kinds.Unaliased | kinds.MemoryOverlapIs) -> Instruction:
     written = dict.fromkeys(map(to.register, guard.written))
     return op, 0, len(written), pack(written | dict.fromkeys(map(to.register, guard.others)))
 
 
 _CHECKS: dict[type, Callable[[Assembler, Any], Instruction]] = {
-    kinds.TypeIs: _by_address(Op.CHECK_TYPE),
-    kinds.Is: _by_address(Op.CHECK_IS),
-    kinds.IsPresent: lambda to, guard: (Op.CHECK_PRESENT, to.register(guard.source), 0, None),
-    kinds.Equals: lambda to, guard: (Op.CHECK_EQUALS, to.register(guard.source), 0, to.constant(guard.expected)),
-    kinds.LengthIs: lambda to, guard: (Op.CHECK_LENGTH, to.register(guard.source), guard.expected, None),
-    kinds.KeysAre: lambda to, guard: (Op.CHECK_KEYS, to.register(guard.source), 0, to.constant(tuple(guard.expected))),
+    kinds.TypeIs: _by_address(GuardOp.CHECK_TYPE),
+    kinds.Is: _by_address(GuardOp.CHECK_IS),
+    kinds.IsPresent: lambda to, guard: (GuardOp.CHECK_PRESENT, to.register(guard.source), 0, None),
+    kinds.Equals: lambda to, guard: (GuardOp.CHECK_EQUALS, to.register(guard.source), 0, to.constant(guard.expected)),
+    kinds.LengthIs: lambda to, guard: (GuardOp.CHECK_LENGTH, to.register(guard.source), guard.expected, None),
+    kinds.KeysAre: lambda to, guard: (
+        GuardOp.CHECK_KEYS,
+        to.register(guard.source),
+        0,
+        to.constant(tuple(guard.expected)),
+    ),
     kinds.SameObject: _same_object,
     kinds.TensorMatches: _tensor,
-    kinds.Unaliased: lambda to, guard: _meeting(Op.CHECK_UNALIASED, to, guard),
-    kinds.MemoryOverlapIs: lambda to, g: _meeting(Op.CHECK_OVERLAPPING if g.expected else Op.CHECK_APART, to, g),
-    kinds.TorchStateIs: lambda to, guard: (Op.CHECK_SETTINGS, 0, 0, guard.expected),
+    kinds.Unaliased: lambda to, guard: _meeting(GuardOp.CHECK_UNALIASED, to, guard),
+    kinds.MemoryOverlapIs: lambda to, g: _meeting(
+        GuardOp.CHECK_OVERLAPPING if g.expected else GuardOp.CHECK_APART, to, g
+    ),
+    kinds.TorchStateIs: lambda to, guard: (GuardOp.CHECK_SETTINGS, 0, 0, guard.expected),
 }

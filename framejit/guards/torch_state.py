@@ -13,13 +13,13 @@ from framejit.torch_internals.dispatch import default_device, function_modes_app
 _evaluator.set_settings(*switches.all_codes)
 
 
-class Snapshot(NamedTuple):
+class TorchState(NamedTuple):
     codes: bytes  # what the evaluator compares
     values: tuple[Any, ...]
     obstacle: str | None  # what is active that keeps code from being traced
     default_device: torch.device | None  # not among the codes: it needs a guard of its own
 
-    def change_since(self, earlier: Snapshot) -> str:
+    def change_since(self, earlier: TorchState) -> str:
         for switch, before, after in zip(switches.ALL, earlier.values, self.values, strict=True):
             if before != after and switch.is_obstacle:
                 return f"{switch.name} is {'now' if after > before else 'no longer'} active"
@@ -32,9 +32,9 @@ class Snapshot(NamedTuple):
         return f"grad mode is {'on' if is_on else 'off'}, and torch's other settings are unchanged"
 
 
-def snapshot() -> Snapshot:
+def snapshot() -> TorchState:
     values, device = switches.read(switches.ALL), default_device()
     active = [switch for switch, value in zip(switches.ALL, values, strict=True) if switch.is_obstacle and value]
     if device is not None or not function_modes_apply():
         active = [switch for switch in active if switch is not switches.FUNCTION_MODE]
-    return Snapshot(switches.all_codes(), tuple(values), active[0].name if active else None, device)
+    return TorchState(switches.all_codes(), tuple(values), active[0].name if active else None, device)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from framejit.guards import torch_state
-from framejit.guards.instructions import ANY_SIZE, Instruction, Op, Weak, unpack
+from framejit.guards.instructions import ANY_SIZE, GuardOp, Instruction, Weak, unpack
 from framejit.guards.sources import MISSING, spell_item
 from framejit.torch_internals.dispatch import without_torch_function
 from framejit.torch_internals.tensor_layout import is_plain_tensor
@@ -98,11 +98,11 @@ def _tensor_failure(name: str, operand: tuple[Any, ...], tensor: Any) -> str:
 
 
 def _container_failure(name: str, op: int, expected: Any, value: Any) -> str:
-    kinds = (OrderedDict, dict) if op == Op.CHECK_KEYS else (dict, list, tuple, set, frozenset)
+    kinds = (OrderedDict, dict) if op == GuardOp.CHECK_KEYS else (dict, list, tuple, set, frozenset)
     kind: Any = next((kind for kind in kinds if issubclass(type(value), kind)), None)
     if kind is None:
         return f"{name} changed to {show(value)}"
-    if op == Op.CHECK_LENGTH:
+    if op == GuardOp.CHECK_LENGTH:
         return _changed(f"len({name})", expected, kind.__len__(value))
     keys = tuple(kind.__iter__(value))
     if len(keys) > _MOST_ITEMS and len(keys) != len(expected):
@@ -113,42 +113,44 @@ def _container_failure(name: str, op: int, expected: Any, value: Any) -> str:
 class Wording:
     def __init__(self, instructions: Sequence[Instruction], labels: Sequence[str | None]) -> None:
         self._instructions = instructions
-        self._reads = [instruction for instruction in instructions if instruction[0] <= Op.READ_CALL]
+        self._reads = [instruction for instruction in instructions if instruction[0] <= GuardOp.READ_CALL]
         self._names: list[str] = []
         for read, label in zip(self._reads, labels, strict=True):
             self._names.append(label if label is not None else _shorten(self._spell(read), _LONGEST_NAME))
 
     def conditions(self) -> list[str]:
-        return [self._condition(check) for check in self._instructions if check[0] > Op.READ_CALL]
+        return [self._condition(check) for check in self._instructions if check[0] > GuardOp.READ_CALL]
 
     def failure(self, position: int, registers: Sequence[Any]) -> str:
         """Why the instruction at `position` failed."""
         op, subject, number, operand = self._instructions[position]
-        if op <= Op.READ_CALL:
-            problem = "has been freed" if op == Op.READ_WEAK else "can no longer be read"
+        if op <= GuardOp.READ_CALL:
+            problem = "has been freed" if op == GuardOp.READ_WEAK else "can no longer be read"
             return f"{self._names[len(registers)]} {problem}"
-        if op == Op.CHECK_SETTINGS:
+        if op == GuardOp.CHECK_SETTINGS:
             return torch_state.snapshot().change_since(operand)
-        if op in (Op.CHECK_UNALIASED, Op.CHECK_APART, Op.CHECK_OVERLAPPING):
+        if op in (GuardOp.CHECK_UNALIASED, GuardOp.CHECK_APART, GuardOp.CHECK_OVERLAPPING):
             return f"it is no longer true that {self._condition((op, subject, number, operand))}"
         name, value = self._names[subject], registers[subject]
         match op:
-            case Op.CHECK_TYPE:
+            case GuardOp.CHECK_TYPE:
                 return _changed(f"type({name})", operand, type(value))
-            case Op.CHECK_IS | Op.CHECK_EQUALS:
+            case GuardOp.CHECK_IS | GuardOp.CHECK_EQUALS:
                 return _changed(name, operand, value) + self._arguments(subject, registers)
-            case Op.CHECK_PRESENT:
+            case GuardOp.CHECK_PRESENT:
                 return f"{name} is missing"
-            case Op.CHECK_LENGTH | Op.CHECK_KEYS:
-                return _container_failure(name, op, number if op == Op.CHECK_LENGTH else operand, value)
-            case Op.CHECK_TENSOR:
+            case GuardOp.CHECK_LENGTH | GuardOp.CHECK_KEYS:
+                return _container_failure(name, op, number if op == GuardOp.CHECK_LENGTH else operand, value)
+            case GuardOp.CHECK_TENSOR:
                 return _tensor_failure(name, operand, value)
-        return f"{name} is {'no longer' if op == Op.CHECK_SAME else 'now'} the same object as {self._names[number]}"
+        return (
+            f"{name} is {'no longer' if op == GuardOp.CHECK_SAME else 'now'} the same object as {self._names[number]}"
+        )
 
     def _arguments(self, register: int, registers: Sequence[Any]) -> str:
         """The values that a computed condition was given, where they can be shown."""
         op, _, _, operand = self._reads[register]
-        if op != Op.READ_CALL:
+        if op != GuardOp.READ_CALL:
             return ""
         shown = {self._names[argument]: show(registers[argument]) for argument in unpack(operand[1])}
         values = [f"{name} is {value}" for name, value in shown.items() if name != value and value[0] != "<"]
@@ -156,9 +158,9 @@ class Wording:
 
     def _spell(self, read: Instruction) -> str:
         op, subject, number, operand = read
-        if op in (Op.READ_CONSTANT, Op.READ_WEAK):
+        if op in (GuardOp.READ_CONSTANT, GuardOp.READ_WEAK):
             return show(operand)
-        if op == Op.READ_CALL:
+        if op == GuardOp.READ_CALL:
             function, arguments, template = operand
             names = [self._names[argument] for argument in unpack(arguments)]
             if template is None:
@@ -166,41 +168,41 @@ class Wording:
             return str(template.format(*names))
         base = self._names[subject]
         match op:
-            case Op.READ_ITEM if self._reads[subject][0] == Op.READ_DICT:
+            case GuardOp.READ_ITEM if self._reads[subject][0] == GuardOp.READ_DICT:
                 return f"{self._names[self._reads[subject][1]]}.{operand}"
-            case Op.READ_ITEM:
+            case GuardOp.READ_ITEM:
                 return spell_item(base, operand, show(operand))
-            case Op.READ_ITEM_AT:
+            case GuardOp.READ_ITEM_AT:
                 return f"{base}[{self._names[number]}]"
-            case Op.READ_DICT:
+            case GuardOp.READ_DICT:
                 return f"{base}.__dict__"
-            case Op.READ_MEMBER:
+            case GuardOp.READ_MEMBER:
                 return f"{base}.{getattr(operand, '__name__', '<field>')}"
         return f"{base}.{operand}"
 
     def _condition(self, check: Instruction) -> str:
         op, subject, number, operand = check
-        if op == Op.CHECK_SETTINGS:
+        if op == GuardOp.CHECK_SETTINGS:
             return str(operand)
-        if op in (Op.CHECK_UNALIASED, Op.CHECK_APART, Op.CHECK_OVERLAPPING):
+        if op in (GuardOp.CHECK_UNALIASED, GuardOp.CHECK_APART, GuardOp.CHECK_OVERLAPPING):
             written = _join([self._names[register] for register in unpack(operand)[:number]])
-            if op == Op.CHECK_UNALIASED:
+            if op == GuardOp.CHECK_UNALIASED:
                 return f"no other value is the same object as {written}"
-            return f"{'no other' if op == Op.CHECK_APART else 'another'} tensor shares memory with {written}"
+            return f"{'no other' if op == GuardOp.CHECK_APART else 'another'} tensor shares memory with {written}"
         name = self._names[subject]
         match op:
-            case Op.CHECK_TYPE:
+            case GuardOp.CHECK_TYPE:
                 return f"type({name}) is {show(operand)}"
-            case Op.CHECK_IS:
+            case GuardOp.CHECK_IS:
                 return f"{name} is {show(operand)}"
-            case Op.CHECK_PRESENT:
+            case GuardOp.CHECK_PRESENT:
                 return f"{name} exists"
-            case Op.CHECK_EQUALS:
+            case GuardOp.CHECK_EQUALS:
                 return f"{name} == {show(operand)}"
-            case Op.CHECK_LENGTH:
+            case GuardOp.CHECK_LENGTH:
                 return f"len({name}) == {number}"
-            case Op.CHECK_KEYS:
+            case GuardOp.CHECK_KEYS:
                 return f"the keys of {name} are {show(operand)}"
-            case Op.CHECK_TENSOR:
+            case GuardOp.CHECK_TENSOR:
                 return _tensor_condition(name, operand)
-        return f"{name} is {'' if op == Op.CHECK_SAME else 'not '}{self._names[number]}"
+        return f"{name} is {'' if op == GuardOp.CHECK_SAME else 'not '}{self._names[number]}"

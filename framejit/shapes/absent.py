@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from framejit.operators import traits
 from framejit.shapes.examples import Example, storage_key
-from framejit.shapes.scope import Scope
+from framejit.shapes.scope import SymbolScope
 from framejit.torch_internals import autograd_state, transforms
 
 aten = torch.ops.aten
@@ -21,18 +21,18 @@ aten = torch.ops.aten
 ARITHMETIC = ("add", "sub", "mul", "div", "linalg_cross", "dot", "vdot")
 
 
-def is_absent(shapes: Scope, item: Any) -> bool:
+def is_absent(shapes: SymbolScope, item: Any) -> bool:
     if type(item) is not Example:
         return item is transforms.ZERO_TANGENT
     return storage_key(item) in shapes.absent and not autograd_state.version(item)
 
 
-def mark_absent(shapes: Scope, example: torch.Tensor) -> None:
+def mark_absent(shapes: SymbolScope, example: torch.Tensor) -> None:
     shapes.absent.add(storage_key(example))
     transforms.mark_zero_tangent(example)
 
 
-def terms_left(shapes: Scope, op: OpOverload, args: Sequence[Any]) -> list[Any] | None:
+def terms_left(shapes: SymbolScope, op: OpOverload, args: Sequence[Any]) -> list[Any] | None:
     """Of arithmetic with such zeros: nothing, or the one term of a sum that exists. None for any other call."""
     known = traits(op)
     if known.name not in ARITHMETIC or len(args) != 2 or not str(op).endswith((".Tensor", ".default")):
@@ -45,7 +45,7 @@ def terms_left(shapes: Scope, op: OpOverload, args: Sequence[Any]) -> list[Any] 
     return [term] if isinstance(term := args[1 if first else 0], torch.Tensor) else None
 
 
-def laid_out(shapes: Scope, terms: Sequence[torch.Tensor], usual: torch.Tensor) -> Any:
+def laid_out(shapes: SymbolScope, terms: Sequence[torch.Tensor], usual: torch.Tensor) -> Any:
     """The result of such arithmetic, given the one that other zeros would lead to."""
     options = {"dtype": usual.dtype, "device": usual.device}
     if not terms:

@@ -25,7 +25,7 @@ from framejit.shapes.examples import (
 from framejit.shapes.helpers import NAMESPACE
 from framejit.shapes.inference import infer
 from framejit.shapes.repeats import Repeats
-from framejit.shapes.scope import Scope
+from framejit.shapes.scope import SymbolScope
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import leaves, tensors_in
 from framejit.torch_internals import autograd_state, release
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _MOST_SELECTS = 1024  # in one call. Where `vmap` falls back to a loop, each sample of each argument takes one.
 
 
-class ShapeContext(Scope):
+class ShapeContext(SymbolScope):
     """One per trace."""
 
     namespace: dict[str, Any] = NAMESPACE  # the functions that `spell` and `guards` may call

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 
 
-class Counters:
+class LoopCounters:
     """A counter is an unknown int in `range(trips)`.
 
     What is linear in it is least on the first trip or on the last, so a comparison follows from two that do not mention

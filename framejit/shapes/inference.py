@@ -27,8 +27,8 @@ from framejit.shapes.examples import (
     stride_sources,
 )
 from framejit.shapes.probes import FakeProbe, KernelProbe, span_bytes, tensor_arguments
-from framejit.shapes.scope import Scope
-from framejit.shapes.signatures import Call, Signature, TensorResult, dump_result, load_result
+from framejit.shapes.scope import SymbolScope
+from framejit.shapes.signatures import Signature, SignedCall, TensorResult, dump_result, load_result
 from framejit.shapes.torch_messages import is_our_fault, refusing
 from framejit.support import cache
 from framejit.support.nested import map_leaves
@@ -46,7 +46,7 @@ _MISSING = object()
 _static_results: dict[Signature, Any] = {}
 
 
-def infer(shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def infer(shapes: SymbolScope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The result of an operator that is not composite, as examples."""
     known = traits(op)
     if known.reads_number:
@@ -59,7 +59,7 @@ def infer(shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[st
         raise CannotInfer(f"{op} concerns a tensor's real memory")
     if known.name in ("lift_fresh", "lift_fresh_copy") and type(args[0]) is not Example:
         return shapes.fresh_like(args[0])
-    call = Call(shapes, op, args, kwargs)
+    call = SignedCall(shapes, op, args, kwargs)
     # A signature leaves out the values of symbolic numbers that are only data, so a known one does not vouch for them.
     if known.facts.precondition and any(map(_is_symbolic, (*args, *kwargs.values()))):
         with refusing():
@@ -90,7 +90,7 @@ def _number_type(dtype: torch.dtype) -> type:
     return float if dtype.is_floating_point else bool if dtype is torch.bool else int
 
 
-def _rebuild(shapes: Scope, call: Call, item: Any) -> Any:
+def _rebuild(shapes: SymbolScope, call: SignedCall, item: Any) -> Any:
     if type(item) is not TensorResult:
         return item
     if item.base is None:
@@ -113,7 +113,7 @@ def _simplified(number: SymNode) -> object:
     return number.expr
 
 
-def _by_rule(shapes: Scope, call: Call, args: Sequence[Any], fallible: bool) -> Any:
+def _by_rule(shapes: SymbolScope, call: SignedCall, args: Sequence[Any], fallible: bool) -> Any:
     """The result with the sizes that `operators/result_sizes.py` gives, if it has a rule that applies."""
     signature, known = call.signature, traits(call.signature.op)
     rule = broadcast if known.is_pointwise and len(signature.op._schema.returns) == 1 else RULES.get(known.name)
@@ -146,7 +146,7 @@ def _is_above_one(size: Any) -> bool:
     return bool(is_above.node.statically_known_true("", 0))
 
 
-def _resized(shapes: Scope, exact: TensorResult, sizes: Sequence[Any]) -> Any:
+def _resized(shapes: SymbolScope, exact: TensorResult, sizes: Sequence[Any]) -> Any:
     if 0 in exact.metadata.sizes and tuple(map(_hint, sizes)) != exact.metadata.sizes:
         return exact  # an empty placeholder for a result that was not asked for
     assert tuple(map(_hint, sizes)) == exact.metadata.sizes
@@ -155,7 +155,7 @@ def _resized(shapes: Scope, exact: TensorResult, sizes: Sequence[Any]) -> Any:
     return dataclasses.replace(exact, metadata=metadata)
 
 
-def _find(shapes: Scope, signature: Signature, sized_by_data: bool, fallible: bool) -> Any:
+def _find(shapes: SymbolScope, signature: Signature, sized_by_data: bool, fallible: bool) -> Any:
     if not traits(signature.op).is_aten:  # not remembered, since a custom operator can be redefined
         return FakeProbe(shapes, signature).result()
     concrete = _at_hints(signature)
@@ -178,7 +178,7 @@ def _find(shapes: Scope, signature: Signature, sized_by_data: bool, fallible: bo
     return result
 
 
-def _static_result(shapes: Scope, signature: Signature, fallible: bool) -> Any:
+def _static_result(shapes: SymbolScope, signature: Signature, fallible: bool) -> Any:
     if signature in _static_results:
         return _static_results[signature]
     if traits(signature.op).is_view:  # quicker than the disk
@@ -196,12 +196,12 @@ def _static_result(shapes: Scope, signature: Signature, fallible: bool) -> Any:
     return result
 
 
-def _probe(shapes: Scope, signature: Signature, fallible: bool) -> Any:
+def _probe(shapes: SymbolScope, signature: Signature, fallible: bool) -> Any:
     result = _on_zeros(shapes, signature, fallible) if _suits_kernel(signature) else _on_cpu_instead(shapes, signature)
     return FakeProbe(shapes, signature).result() if result is _MISSING else result
 
 
-def _on_cpu_instead(shapes: Scope, signature: Signature) -> Any:
+def _on_cpu_instead(shapes: SymbolScope, signature: Signature) -> Any:
     """For a small call on a GPU, so that a small function need not wait for FakeTensor's import."""
     op, kwargs, tensors = signature.op, dict(signature.kwargs), tensor_arguments(signature)
     devices, facts = {tensor.device for tensor in tensors}, traits(op).facts
@@ -217,7 +217,7 @@ def _on_cpu_instead(shapes: Scope, signature: Signature) -> Any:
     return map_leaves(lambda x: dataclasses.replace(x, metadata=x.metadata._replace(device=tensors[0].device)), result)
 
 
-def _on_zeros(shapes: Scope, signature: Signature, fallible: bool) -> Any:
+def _on_zeros(shapes: SymbolScope, signature: Signature, fallible: bool) -> Any:
     try:
         return KernelProbe(shapes, signature).result()
     except NotImplementedError:  # for this dtype, whatever the data
@@ -271,7 +271,7 @@ def _map_numbers(value: Any, convert: Callable[[SymNode], object]) -> Any:
     return map_aggregate(value, lambda item: convert(item) if isinstance(item, SymNode) else item)
 
 
-def _corrected(shapes: Scope, predicted: Any, exact: Any) -> Any:
+def _corrected(shapes: SymbolScope, predicted: Any, exact: Any) -> Any:
     """FakeTensor's symbolic result, with the dtypes and the order of strides that eager's kernel gives."""
     if isinstance(predicted, list | tuple):
         return type(predicted)([_corrected(shapes, *pair) for pair in zip(predicted, exact, strict=True)])

@@ -10,8 +10,8 @@ import torch
 from framejit.operators import is_random, traits
 from framejit.shapes.contract import CannotInfer, Symbolic
 from framejit.shapes.examples import Metadata, as_int, as_ints, storage_key
-from framejit.shapes.scope import Scope
-from framejit.shapes.signatures import Constant, Place, Signature, TensorResult
+from framejit.shapes.scope import SymbolScope
+from framejit.shapes.signatures import Signature, StoragePlace, TensorResult, TypedConstant
 from framejit.support import system
 from framejit.support.nested import map_leaves
 from framejit.torch_internals.dispatch import only_kernels
@@ -23,13 +23,13 @@ _MAPPED_BYTES = 1 << 17
 
 
 class Probe(abc.ABC):
-    def __init__(self, shapes: Scope, signature: Signature) -> None:
+    def __init__(self, shapes: SymbolScope, signature: Signature) -> None:
         self.shapes = shapes
         self.signature = signature
         self.stand_ins: list[torch.Tensor] = []
 
     @abc.abstractmethod
-    def stand_in(self, metadata: Metadata, place: Place) -> torch.Tensor: ...
+    def stand_in(self, metadata: Metadata, place: StoragePlace) -> torch.Tensor: ...
 
     @abc.abstractmethod
     def call(self, args: list[Any], kwargs: dict[str, Any]) -> Any: ...
@@ -45,11 +45,11 @@ class Probe(abc.ABC):
     def _thaw(self, value: Any) -> Any:
         if type(value) is Metadata:
             index, places = len(self.stand_ins), self.signature.places
-            tensor = self.stand_in(value, places[index] if places else Place(index, 0))
+            tensor = self.stand_in(value, places[index] if places else StoragePlace(index, 0))
             set_lazy_bits(tensor, value.conjugate, value.negative)
             self.stand_ins.append(tensor)
             return tensor
-        if type(value) is Constant:
+        if type(value) is TypedConstant:
             return value.value()
         return self.shapes.solver.intern(value).as_python() if isinstance(value, SymNode) else value
 
@@ -70,7 +70,7 @@ class Probe(abc.ABC):
 class KernelProbe(Probe):
     """Runs eager's own CPU kernel on zeros, which gives its exact strides and errors, and imports nothing."""
 
-    def stand_in(self, metadata: Metadata, place: Place) -> torch.Tensor:
+    def stand_in(self, metadata: Metadata, place: StoragePlace) -> torch.Tensor:
         if place.storage < len(self.stand_ins):
             storage = self.stand_ins[place.storage].untyped_storage()
         else:
@@ -95,7 +95,7 @@ class KernelProbe(Probe):
         is_view = traits(self.signature.op).is_view  # views are the same on every device
         return self.signature.args[0].device if is_view else result.device
 
-    def _storage_bytes(self, metadata: Metadata, place: Place) -> int:
+    def _storage_bytes(self, metadata: Metadata, place: StoragePlace) -> int:
         if not self.signature.places:
             return span_bytes(metadata, 0)
         tensors = zip(tensor_arguments(self.signature), self.signature.places, strict=True)
@@ -105,7 +105,7 @@ class KernelProbe(Probe):
 class FakeProbe(Probe):
     """Asks FakeTensor, which knows symbolic sizes, every device and custom operators, but is slow and less exact."""
 
-    def stand_in(self, metadata: Metadata, place: Place) -> torch.Tensor:
+    def stand_in(self, metadata: Metadata, place: StoragePlace) -> torch.Tensor:
         geometry = as_ints(metadata.sizes), as_ints(metadata.strides), as_int(place.offset)
         return self.shapes.solver.environment.fake_tensor(*geometry, metadata.dtype, metadata.device)
 

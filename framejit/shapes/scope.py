@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from framejit.shapes.solver import Solver
 
 
-class Scope(abc.ABC):
+class SymbolScope(abc.ABC):
     """sympy is imported only once it needs a symbol.
 
     `shape_env` is for graphs whose symbols another tracer has made; that tracer then collects the guards.

@@ -13,14 +13,14 @@ from torch._ops import OpOverload
 from framejit.operators import traits
 from framejit.shapes.contract import CannotInfer
 from framejit.shapes.examples import Example, Extent, Metadata, storage_key
-from framejit.shapes.scope import Scope
+from framejit.shapes.scope import SymbolScope
 from framejit.torch_internals.switches import kernel_codes
 
 _PLAIN_TYPES = frozenset({int, str, type(None), torch.dtype, torch.layout, torch.memory_format})
 _ANY_NUMBER = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
 
 
-class Constant(NamedTuple):
+class TypedConstant(NamedTuple):
     """Keeps 1, 1.0 and True apart in a key, and lets NaN equal itself."""
 
     kind: type[bool | float | complex | torch.Generator]
@@ -32,7 +32,7 @@ class Constant(NamedTuple):
         return self.text == "True" if self.kind is bool else self.kind(self.text)
 
 
-class Place(NamedTuple):
+class StoragePlace(NamedTuple):
     """Where a tensor argument lies."""
 
     storage: int  # the first tensor argument that has the same storage
@@ -45,7 +45,7 @@ class Signature(NamedTuple):
     op: OpOverload
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
-    places: tuple[Place, ...]  # of each tensor argument; empty where they make no difference
+    places: tuple[StoragePlace, ...]  # of each tensor argument; empty where they make no difference
     switches: bytes
 
     def map(self, convert: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -65,10 +65,10 @@ class TensorResult:
     is_base: bool = False  # it is that argument itself
 
 
-class Call:
+class SignedCall:
     """One call's signature, and the tensors that it leaves out."""
 
-    def __init__(self, shapes: Scope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, shapes: SymbolScope, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._shapes = shapes
         self.tensors: list[torch.Tensor] = []
         known = traits(op)
@@ -89,7 +89,7 @@ class Call:
         if kind in _PLAIN_TYPES:
             return value
         if kind is float or kind is bool or kind is complex:
-            return Constant(kind, repr(value))
+            return TypedConstant(kind, repr(value))
         if isinstance(value, list | tuple):
             return tuple([self._freeze(item, is_scalar) for item in value])
         if kind in _ANY_NUMBER:
@@ -104,13 +104,13 @@ class Call:
         if kind is torch.device:
             return _with_index(value)
         if kind is torch.Generator:
-            return Constant(kind, "")
+            return TypedConstant(kind, "")
         raise CannotInfer(f"an operator's argument is a {kind.__name__}")
 
-    def _places(self) -> tuple[Place, ...]:
+    def _places(self) -> tuple[StoragePlace, ...]:
         first: dict[object, int] = {}
         return tuple(
-            Place(first.setdefault(storage_key(tensor), index), tensor._offset if type(tensor) is Example else 0)
+            StoragePlace(first.setdefault(storage_key(tensor), index), tensor._offset if type(tensor) is Example else 0)
             for index, tensor in enumerate(self.tensors)
         )
 

@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from framejit.shapes.contract import SMALL_INT, CannotInfer, Symbolic, SymbolSource
-from framejit.shapes.counters import Counters
+from framejit.shapes.counters import LoopCounters
 from framejit.shapes.examples import Extent, stride_sources, without_floors
 from framejit.shapes.helpers import NAMESPACE
 from framejit.shapes.numbers import Number, Operation
@@ -33,7 +33,7 @@ class Solver:
     def __init__(self, origins: dict[str, SymbolSource], shape_env: Any) -> None:
         self.environment = Environment(shape_env)
         self.formulas: dict[sympy.Symbol, Formula] = {}
-        self.counters = Counters(self._holds_now, lambda condition: self._condition(condition).evaluate())
+        self.counters = LoopCounters(self._holds_now, lambda condition: self._condition(condition).evaluate())
         self._origins = origins
         self._values: dict[str, int | float] = {}  # of the inputs, in this call
         self._numbers: dict[object, Number] = {}

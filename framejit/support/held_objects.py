@@ -43,17 +43,17 @@ class Hole(enum.Enum):
     RESULT = enum.auto()  # an empty tensor, which the call fills
 
 
-class Call(NamedTuple):
+class HeldCall(NamedTuple):
     function: Any
     args: Any
     kwargs: Any
     results: tuple[tuple[int, torch.dtype, torch.device], ...]  # the rank, dtype and device of each
 
 
-_calls: dict[str, Call] = {}
+_calls: dict[str, HeldCall] = {}
 
 
-def register(name: str, call: Call) -> str:
+def register(name: str, call: HeldCall) -> str:
     """The key by which the operators know the call. It is the same in every process, as the disk cache needs."""
     _calls[key := f"{name}{call[1:]!r}"] = call
     return key

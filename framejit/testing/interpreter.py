@@ -19,7 +19,7 @@ from triton.language.extra.cuda import libdevice
 from triton.runtime import interpreter
 
 from framejit.compiler.gpu import toolchain
-from framejit.compiler.gpu.contract import MULTIPLE, Parameter, Source
+from framejit.compiler.gpu.contract import MULTIPLE, Parameter, TritonSource
 from framejit.compiler.ops import MATH
 
 _BUILDER = interpreter.interpreter_builder
@@ -42,11 +42,11 @@ class Interpreter:
     def new_stream(self) -> torch.cuda.Stream:
         raise RuntimeError("Triton's interpreter has no streams")
 
-    def load(self, sources: Sequence[Source]) -> list[Callable[..., None]]:
+    def load(self, sources: Sequence[TritonSource]) -> list[Callable[..., None]]:
         return [functools.partial(interpret, source) for source in sources]
 
 
-def interpret(source: Source, programs: int, *arguments: float) -> None:
+def interpret(source: TritonSource, programs: int, *arguments: float) -> None:
     function = _function(source)
     with _lock, _patched(function), np.errstate(all="ignore"):
         values = [_argument(*pair) for pair in zip(source.parameters, arguments, strict=True)]
@@ -57,7 +57,7 @@ def interpret(source: Source, programs: int, *arguments: float) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _function(source: Source) -> Any:
+def _function(source: TritonSource) -> Any:
     return toolchain.define(source)[source.name]
 
 

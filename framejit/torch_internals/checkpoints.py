@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from framejit.torch_internals.autograd_state import saved_tensor_hooks
 
 
-class Pass(NamedTuple):
+class CheckpointPass(NamedTuple):
     """One run of a checkpointed block: the first, or a recomputation, which must save the same tensors."""
 
     block: Any  # stands for one call of `checkpoint`, and takes attributes
@@ -33,12 +33,16 @@ def is_inside() -> bool:
     return (hooks := saved_tensor_hooks()) is not None and _is_checkpoints(hooks[0])
 
 
-def current_pass() -> Pass | None:
+def current_pass() -> CheckpointPass | None:
     if not is_inside():
         return None
     pack = inspect.unwrap(saved_tensor_hooks()[0])
     cells = {name: cell.cell_contents for name, cell in zip(pack.__code__.co_freevars, pack.__closure__, strict=True)}
-    return Pass(cells["frame"], None) if "frame" in cells else Pass(cells["target_frame_ref"](), cells["gid"])
+    return (
+        CheckpointPass(cells["frame"], None)
+        if "frame" in cells
+        else CheckpointPass(cells["target_frame_ref"](), cells["gid"])
+    )
 
 
 def _is_checkpoints(pack: Any) -> bool:

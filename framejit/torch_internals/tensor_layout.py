@@ -24,7 +24,7 @@ _IMPL_BYTES = 176  # no version of torch has a smaller TensorImpl
 _STORAGE_BYTES = 72
 
 
-class Layout(NamedTuple):
+class FieldOffsets(NamedTuple):
     """Byte offsets and dispatch key masks, in the order of the struct in `tensor_view.h`."""
 
     impl: int  # in the Python object
@@ -126,7 +126,7 @@ def _only_offset(size: int, step: int, samples: Iterable[tuple[int, bytes]]) -> 
     return offset
 
 
-def _search() -> Layout:
+def _search() -> FieldOffsets:
     """Raises ValueError if some field is not where torch is known to keep it."""
     base = torch.empty(1024, dtype=torch.int16, device="cpu")
     five = base.as_strided((2, 3, 4, 5, 6), (7, 8, 9, 10, 11), 77)
@@ -141,7 +141,7 @@ def _search() -> Layout:
     borrowed = torch.frombuffer(bytearray(8), dtype=torch.uint8).untyped_storage()
     data = _only_offset(_STORAGE_BYTES, 8, [(borrowed._cdata, _words(borrowed.data_ptr()))])
     dtype = in_impl(2, (_payload(tensor.dtype, 1) for tensor in tensors))
-    layout = Layout(
+    layout = FieldOffsets(
         impl=_only_offset(_OBJECT_HEADER + 16, 8, ((id(tensor), _words(tensor._cdata)) for tensor in tensors)),
         storage=in_impl(8, (_words(storage._cdata) for storage in storages)),
         ndim=in_impl(8, [_words(5, *five.shape, *five.stride()), _words(2, 3, 2)]),
@@ -171,7 +171,7 @@ def _copy_on_write_flag(base: torch.Tensor, data: int) -> int:
     return first + _only_offset(8, 1, samples)
 
 
-def _passes_self_test(layout: Layout, base: torch.Tensor, leaf: torch.Tensor) -> bool:
+def _passes_self_test(layout: FieldOffsets, base: torch.Tensor, leaf: torch.Tensor) -> bool:
     def is_lazy(tensor: torch.Tensor) -> bool:
         return ctypes.c_bool.from_address(tensor.untyped_storage()._cdata + layout.copy_on_write).value
 
@@ -188,7 +188,7 @@ def _passes_self_test(layout: Layout, base: torch.Tensor, leaf: torch.Tensor) ->
 
 
 @functools.cache
-def find_layout() -> Layout | None:
+def find_layout() -> FieldOffsets | None:
     """None if this build of torch has to be read through its public attributes."""
     with (
         torch._C.DisableTorchFunction(),

@@ -34,7 +34,7 @@ _HEAVY_FACTOR = 64
 _SPELL_A_TYPE = ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "BUILD_TUPLE")
 
 
-class Block(NamedTuple):
+class TryBlock(NamedTuple):
     """A `try` or `with` statement, whose body is running."""
 
     frame: Frame
@@ -71,8 +71,8 @@ class Exits:
         self.raising_lines: set[tuple[str, int]] = set()  # where Python raises if a check in the graph fails
         self.work = 0
         self.work_by_lines: Counter[Lines] = Counter()
-        self.last_in_block: dict[Block, Spot] = {}  # for the user's own blocks
-        self._once_blocks: list[Block] = []
+        self.last_in_block: dict[TryBlock, Spot] = {}  # for the user's own blocks
+        self._once_blocks: list[TryBlock] = []
         self.has_gradients = False
 
     def runs_once(self, target: Any) -> bool:
@@ -156,10 +156,10 @@ def _work_of(node: Node) -> int:
     return 1 + sum(map(usual_elements, tensors))
 
 
-def blocks_around(frames: Sequence[Frame]) -> list[Block]:
+def blocks_around(frames: Sequence[Frame]) -> list[TryBlock]:
     """The blocks of the user's and of libraries that an exception would meet, but for torch's `with` blocks."""
     return [
-        Block(frame, handler)
+        TryBlock(frame, handler)
         for frame in frames
         if frame.listing.instructions[frame.offset].handler and is_users(frame.listing.code.co_filename)
         for handler in handlers_at(frame.listing.instructions, frame.offset)
@@ -204,7 +204,7 @@ def _receiver(method: Value) -> type | None:
     return type(real.__self__) if type(real) is types.MethodType else None
 
 
-def _is_left_unchecked(block: Block) -> bool:
+def _is_left_unchecked(block: TryBlock) -> bool:
     """Whether a `try` body ends here, and not with a call. CPython then looks for signals only once it has left it."""
     instructions, offset = block.frame.listing.instructions, block.frame.offset
     if instructions[offset].op.startswith("CALL") or block.handler in handlers_at(instructions, offset + 1):
@@ -212,7 +212,7 @@ def _is_left_unchecked(block: Block) -> bool:
     return _may_catch_interrupt(block)
 
 
-def _may_catch_interrupt(block: Block) -> bool:
+def _may_catch_interrupt(block: TryBlock) -> bool:
     instructions, at = block.frame.listing.instructions, block.handler.target + 1
     while instructions[at].op != "POP_TOP":  # which begins a bare `except`
         names = []

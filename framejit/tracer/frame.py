@@ -64,7 +64,7 @@ class FramePosition(NamedTuple):
 Position = tuple[FramePosition, ...]  # outermost first
 
 
-class Loop(NamedTuple):
+class UnrolledLoop(NamedTuple):
     """A loop that is being unrolled, as it stood when it last jumped back."""
 
     trips: int
@@ -88,7 +88,7 @@ class Frame:
         self.stack: list[Value] = []
         self.offset = 0  # the instruction being run
         self.next_offset = 0
-        self.loops: dict[int, Loop] = {}  # by the offset of each one's head
+        self.loops: dict[int, UnrolledLoop] = {}  # by the offset of each one's head
 
     @property
     def location(self) -> Location:

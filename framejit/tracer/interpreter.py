@@ -11,7 +11,7 @@ from framejit.support import handled_exception, interrupts
 from framejit.tracer import breaks, layers
 from framejit.tracer.breaks import Raised
 from framejit.tracer.decoder import Instruction
-from framejit.tracer.frame import Frame, Loop
+from framejit.tracer.frame import Frame, UnrolledLoop
 from framejit.tracer.state import Tracer
 from framejit.variables import NONE, Constant, Object, Value
 
@@ -28,15 +28,15 @@ LONG_LOOP_OPERATORS, _FEW_TRIPS = 2000, 8
 LONG_PYTHON_LOOP_TRIPS = 4096  # for a loop without tensor operators, which adds nothing to the graph
 
 
-class Leave:
+class FrameExit:
     """A frame returns or yields."""
 
     def __init__(self, value: Value) -> None:
         self.value = value
 
 
-# A handler returns a value to push, a frame to enter, Leave, or None.
-OpcodeHandler = Callable[[Tracer, Frame, Instruction], "Value | Frame | Leave | None"]
+# A handler returns a value to push, a frame to enter, FrameExit, or None.
+OpcodeHandler = Callable[[Tracer, Frame, Instruction], "Value | Frame | FrameExit | None"]
 OPCODES: dict[str, OpcodeHandler] = {}
 
 
@@ -217,7 +217,7 @@ def jump(tx: Tracer, frame: Frame, target: int) -> None:
     if frame.listing.instructions[target].op == "FOR_ITER" and frame.stack[-1].source is not None:
         return  # a real iterator ends the segment anyway
     graph = tx.graph
-    loop = frame.loops.get(target) or Loop(0, tx.step + 1, graph.operator_count, len(graph.inputs), 0)
+    loop = frame.loops.get(target) or UnrolledLoop(0, tx.step + 1, graph.operator_count, len(graph.inputs), 0)
     frame.loops = {head: seen for head, seen in frame.loops.items() if head < target}  # inner loops start afresh
     frame.loops[target] = loop._replace(trips=loop.trips + 1, inputs=len(graph.inputs))
     operators = graph.operator_count - loop.first_operators

@@ -52,7 +52,7 @@ _PARTS = ("fields", "written_fields", "items", "entries")
 _EQUAL_BY_VALUE = (int, str, bytes, range)
 
 
-class Trace(Protocol):
+class JournalOwner(Protocol):
     """What is needed of the tracer."""
 
     journal: Journal | None
@@ -73,7 +73,7 @@ class Trace(Protocol):
 class Registers(list[Value]):
     """The trackers that a layer has come by so far, in the order of its journal's."""
 
-    def __init__(self, tx: Trace, layer: Layer) -> None:
+    def __init__(self, tx: JournalOwner, layer: Layer) -> None:
         self.tx, self.first_step = tx, tx.step
         self.held = set(layer.fixed)  # these too, which no new tracker may turn out to be
 
@@ -92,7 +92,7 @@ class Moment(NamedTuple):
     work: int
 
 
-class Step(NamedTuple):
+class JournalStep(NamedTuple):
     moment: Moment
     function: Callable[..., Any]
     operands: list[Operand]
@@ -103,7 +103,7 @@ class Layer(NamedTuple):
     """A finished journal."""
 
     takes_the_same: Test
-    steps: list[Step]
+    steps: list[JournalStep]
     result: Operand
     end: Moment
     entered_users_code_at: int
@@ -129,7 +129,7 @@ def step(function: FunctionT, subjects: int = 0, only_reads: bool = False) -> Fu
     """Mark `function(tx, ...)`. It is no step if one of its first `subjects` operands is the layer's own work."""
 
     @functools.wraps(function)
-    def noted(tx: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    def noted(tx: JournalOwner, /, *args: Any, **kwargs: Any) -> Any:
         journal = tx.journal
         if journal is None or journal.is_in_step or any(map(journal.is_own, args[:subjects])):
             return function(tx, *args, **kwargs)
@@ -149,12 +149,12 @@ def reading_step(function: FunctionT) -> FunctionT:
 
 
 class Journal:
-    def __init__(self, tx: Trace, frame: Frame, finish: Callable[[Journal, Value], None]) -> None:
+    def __init__(self, tx: JournalOwner, frame: Frame, finish: Callable[[Journal, Value], None]) -> None:
         """`frame` is the layer's, and is about to start. `finish` takes its result."""
         self.tx, self.frame, self.base, self.finish = tx, frame, len(tx.frames), finish
         self.first_step, self.first_work, self._last_older = tx.step, tx.work, tx.created
         self.is_in_step = False
-        self.steps: list[Step] = []
+        self.steps: list[JournalStep] = []
         self.registers: dict[Value, int] = {}
         self.fixed: set[Value] = set()  # what has to be the very same object for another layer
         self.common: set[Value] = set()  # what it has read without a step
@@ -213,7 +213,7 @@ class Journal:
             return function(self.tx, *args)
         result = self._call(function, args)
         try:
-            self.steps.append(Step(moment, function, operands, self.test(result)))
+            self.steps.append(JournalStep(moment, function, operands, self.test(result)))
         except Unsuitable:
             self.abandon()
         return result

@@ -16,7 +16,7 @@ from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import imports, mappings, sets, storage, text
 from framejit.tracer.decoder import Instruction
 from framejit.tracer.frame import Frame, GeneratorValue, is_pending
-from framejit.tracer.interpreter import Leave, opcode
+from framejit.tracer.interpreter import FrameExit, opcode
 from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, late_reads, operators
 from framejit.tracer.regions import counted, steering
@@ -493,9 +493,9 @@ def _for_iter(tx: Tracer, frame: Frame, instruction: Instruction) -> Value | Non
 
 
 @opcode("RETURN_VALUE", "YIELD_VALUE")
-def _leave(tx: Tracer, frame: Frame, instruction: Instruction) -> Leave:
+def _leave(tx: Tracer, frame: Frame, instruction: Instruction) -> FrameExit:
     value = frame.stack.pop()
-    return Leave(tx.realize(value) if tx.nesting else value)
+    return FrameExit(tx.realize(value) if tx.nesting else value)
 
 
 @opcode("RETURN_GENERATOR")

@@ -32,7 +32,7 @@ from framejit.tracer.rebuild import Escapes, Rebuilder
 from framejit.tracer.regions import steering
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import modes
-from framejit.tracer.torch_rules.levels import Call
+from framejit.tracer.torch_rules.levels import TorchCall
 from framejit.variables import NULL, Constant, Object, Unread, Value
 
 _RECURSION_LEVELS = 2  # a break under more levels than this leaves the recursive call to CPython
@@ -253,7 +253,7 @@ def _ending_for_escape(tx: Tracer, value: Object, ending: Ending | None) -> Endi
     return Ending(value.born, Action.STEP, cause)
 
 
-def _ending_for_transform(tx: Tracer, call: Call, ending: Ending | None) -> Ending:
+def _ending_for_transform(tx: Tracer, call: TorchCall, ending: Ending | None) -> Ending:
     """No segment ends inside a transform, so CPython runs all of it."""
     if ending is not None and tx.step == tx.stop and (ending.cause is not None or ending.guards):
         return Ending(call.step, Action.STEP, ending.cause, ending.guards, is_early=True)

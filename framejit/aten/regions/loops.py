@@ -17,7 +17,7 @@ from framejit.aten.record.graphs import RecordedRegion
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.aten.regions.stacks import States, Sums, with_rows_added_in_place
-from framejit.aten.regions.ways import Run, Stretch
+from framejit.aten.regions.ways import Run, TapePart
 from framejit.support.higher_order import Subgraph
 
 aten = torch.ops.aten
@@ -74,7 +74,7 @@ class _Kind(NamedTuple):
 class _Backward:
     """The backward of one trip."""
 
-    stretch: Stretch
+    stretch: TapePart
     tangents: dict[int, TapeValue]  # inputs, by the position of a result
     gradients: dict[int, TapeValue]  # by the position of an operand
     flags: dict[int, TapeValue]  # inputs that tell whether each tangent is there in eager, if that matters
@@ -102,7 +102,7 @@ class _Loop:
         self._places = [*range(carried_count), *written]  # of the state, among the operands
         with recorder.own_code():
             self._first = [recorder.value_of(operands[at]) for at in self._places]
-            self._origin = Stretch(len(self._tape.values))
+            self._origin = TapePart(len(self._tape.values))
             self._counter = self._tape.input(recorder.shapes.counter(trips))
         run = self._run = Run(
             recorder, functools.partial(body, self._counter.example), operands, self._places, kind.promotes

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 
 @dataclass
-class Stretch:
+class TapePart:
     """The part of the tape that one run of a subgraph, or of its backward, added."""
 
     start: int
@@ -42,10 +42,10 @@ class Stretch:
 
 
 @contextlib.contextmanager
-def apart(recorder: Recorder) -> Iterator[Stretch]:
+def apart(recorder: Recorder) -> Iterator[TapePart]:
     """What is recorded inside has its own effects, and may write only to its own tensors."""
     tape, memory = recorder.tape, recorder.memory
-    stretch, outer = Stretch(len(tape.values)), (tape.effects, memory.frozen_before, memory.reads)
+    stretch, outer = TapePart(len(tape.values)), (tape.effects, memory.frozen_before, memory.reads)
     tape.effects, memory.frozen_before, memory.reads = stretch.effects, stretch.start, stretch.reads
     yield stretch
     with recorder.own_code():
@@ -121,7 +121,7 @@ class Run:
                 pending += (following for following, _ in node.next_functions)
         return list(found)
 
-    def reads(self, position: int, backward: Stretch) -> bool:
+    def reads(self, position: int, backward: TapePart) -> bool:
         """Whether its backward reads an operand."""
         given = self.given[position]
         storage = self._recorder.memory.alias(given).storage if isinstance(given, torch.Tensor) else None
@@ -139,7 +139,7 @@ def dependents(seeds: Collection[TapeValue], values: Iterable[TapeValue]) -> set
 
 def cut_way(
     tape: Tape,
-    first: Stretch,
+    first: TapePart,
     inputs: Sequence[TapeValue],
     outputs: Sequence[TapeValue],
     effects: Sequence[TapeValue],
@@ -233,7 +233,7 @@ def draws_or_calls_out(values: Iterable[TapeValue]) -> bool:
 
 
 def saved_for(
-    recorder: Recorder, first: Stretch, own: Collection[TapeValue], backward: Stretch, roots: Sequence[TapeValue]
+    recorder: Recorder, first: TapePart, own: Collection[TapeValue], backward: TapePart, roots: Sequence[TapeValue]
 ) -> list[TapeValue]:
     """Which of a way's `own` tensors to save for its backward. That computes numbers again, from what gave them."""
     forward = set(recorder.tape.values[: backward.start])

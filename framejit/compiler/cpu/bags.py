@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.cpu.builder import I1, I64, Int, LlvmValue, Loop
+from framejit.compiler.cpu.builder import I1, I64, Int, LlvmLoop, LlvmValue
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.nest import CACHE_LINE
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
@@ -63,7 +63,7 @@ def _lanes(f: KernelFunction, matrix: Tensor) -> int:
 @contextlib.contextmanager
 def _rows(
     f: KernelFunction, indices: Tensor, table: Tensor, bounds: tuple[Int, Int], first_column: Int, carried: Any = ()
-) -> Iterator[tuple[Loop, LlvmValue]]:
+) -> Iterator[tuple[LlvmLoop, LlvmValue]]:
     """A loop over one bag, with each index's row."""
     with f.loop(*bounds, carried=carried) as loop:
         later = _clamped(f, indices, f.minimum(loop.index + _ROWS_AHEAD, indices.sizes[0] - 1), table.sizes[0] - 1)

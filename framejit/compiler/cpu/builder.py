@@ -126,7 +126,7 @@ class Carried:
 
 
 @dataclass
-class Loop(Carried):
+class LlvmLoop(Carried):
     index: LlvmValue
 
 
@@ -481,12 +481,12 @@ class Builder:
         return merged
 
     @contextlib.contextmanager
-    def loop(self, start: Int, stop: Int, step: Int = 1, carried: Sequence[LlvmValue] = ()) -> Iterator[Loop]:
+    def loop(self, start: Int, stop: Int, step: Int = 1, carried: Sequence[LlvmValue] = ()) -> Iterator[LlvmLoop]:
         """`for index in range(start, stop, step)`, with a positive step."""
         start, stop, step = self.unify(start, stop, step)
         runs = start < stop
         if runs.constant and (start + step >= stop).constant:
-            yield Loop(list(carried), start)
+            yield LlvmLoop(list(carried), start)
             return
         before, body, after = self._block, self._fresh("loop"), self._fresh("after")
         self.lines.append(f"  br label %{body}" if runs.constant else f"  br {runs}, label %{body}, label %{after}")
@@ -494,7 +494,7 @@ class Builder:
         head = len(self.lines)
         initial = [start, *carried]
         current = [self.emit(value.type, "") for value in initial]
-        loop = Loop(current[1:], current[0])
+        loop = LlvmLoop(current[1:], current[0])
         with self._scope():
             yield loop
             following = [self.emit(I64, f"add nsw {loop.index}, {step.name}"), *loop.values]

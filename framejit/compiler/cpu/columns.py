@@ -27,13 +27,13 @@ from framejit.compiler.cpu.nest import (
     vectors,
 )
 from framejit.compiler.cpu.scope import Scope
-from framejit.compiler.cpu.scratch import Region, Scratch
+from framejit.compiler.cpu.scratch import Scratch, ScratchParts
 from framejit.compiler.index import Var
 
 _LINES_AT_ONCE = 8
 
 
-class Columns:
+class ColumnKernel:
     """If there are too few columns to go round, the threads share each strip and divide its lines."""
 
     def __init__(self, scope: Scope, along: Var) -> None:
@@ -124,7 +124,7 @@ class Columns:
         """Give every thread the totals of all, combined in thread order."""
         k, width, dtype = self.k, self.widths.rest, accumulate.total_dtype(reduction)
 
-        def gather(source: Region, threads: tuple[LlvmValue, LlvmValue], result: Region) -> None:
+        def gather(source: ScratchParts, threads: tuple[LlvmValue, LlvmValue], result: ScratchParts) -> None:
             with k.loop(0, columns, width) as column:
                 with k.loop(*threads, 1, [accumulate.identity(k, reduction, width, total=True)]) as loop:
                     part = load_element(source.of(loop.index), dtype, width, column.index)

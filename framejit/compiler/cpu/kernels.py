@@ -7,10 +7,10 @@ import dataclasses
 from framejit.compiler import index as indexing
 from framejit.compiler import ir
 from framejit.compiler.cpu.analysis import has_fixed_order, unroll_short_dim, vector_dim
-from framejit.compiler.cpu.columns import Columns
+from framejit.compiler.cpu.columns import ColumnKernel
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.pointwise import Pointwise
-from framejit.compiler.cpu.rows import Rows
+from framejit.compiler.cpu.rows import RowKernel
 from framejit.compiler.cpu.scope import Scope
 
 _LONGEST_IN_REGISTERS = 32
@@ -29,8 +29,8 @@ def write_kernel(kernel: ir.Kernel, k: KernelFunction) -> None:
     scope = Scope(k, kernel)
     row = indexing.product(variable.size for variable in kernel.reduced)
     if along in kernel.reduced:
-        Rows(scope, along).write()
+        RowKernel(scope, along).write()
     elif isinstance(row, int) and row <= (_LARGEST_WINDOW if len(kernel.reduced) > 1 else _LONGEST_IN_REGISTERS):
         Pointwise(scope, along).write()
     else:
-        Columns(scope, along).write()
+        ColumnKernel(scope, along).write()

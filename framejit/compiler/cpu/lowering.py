@@ -15,7 +15,7 @@ from framejit.compiler.cpu.matmul import lowering as matmul
 from framejit.compiler.cpu.matmul import narrow_lowering
 from framejit.compiler.cpu.sorting import lowering as sorting
 from framejit.compiler.lowering.registry import overloads
-from framejit.compiler.target import Target
+from framejit.compiler.target import DeviceTarget
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "mm bmm mv dot": matmul.multiply,
@@ -37,4 +37,6 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
 _LOWERINGS = {operator: lower for names, lower in _BY_NAME.items() for operator in overloads(names)}
 _LOWERINGS[written_out.plain_attention] = written_out.lower
 _SIZES = {operator: size for name, size in masks.SIZES_BY_NAME.items() for operator in overloads(name)}
-TARGET = Target(_LOWERINGS, [padding.absorb_padding, written_out.find_attention, halves.leave_to_aten], sizes=_SIZES)
+TARGET = DeviceTarget(
+    _LOWERINGS, [padding.absorb_padding, written_out.find_attention, halves.leave_to_aten], sizes=_SIZES
+)

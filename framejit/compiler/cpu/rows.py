@@ -41,7 +41,7 @@ def _buffer_dtype(value: ops.Scalar) -> torch.dtype:
     return torch.float32 if value.dtype in HALVES else value.dtype
 
 
-class Rows:
+class RowKernel:
     """Each thread takes whole rows; if rows are few and long, all threads work on each row together."""
 
     def __init__(self, scope: Scope, along: Var) -> None:

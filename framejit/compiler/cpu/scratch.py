@@ -12,7 +12,7 @@ from framejit.compiler.cpu.nest import CACHE_LINE, round_up
 _GAP = 4096 + 4 * CACHE_LINE
 
 
-class Region(NamedTuple):
+class ScratchParts(NamedTuple):
     """Equal parts of scratch memory, usually one for each thread, which all threads can read."""
 
     scratch: Scratch
@@ -28,8 +28,8 @@ class Scratch:
         self._k = k
         self._bytes = k.constant(0)
 
-    def add(self, part_bytes: Int, parts: LlvmValue | None = None) -> Region:
-        region = Region(self, self._bytes, round_up(self._k.value(part_bytes), CACHE_LINE) + _GAP)
+    def add(self, part_bytes: Int, parts: LlvmValue | None = None) -> ScratchParts:
+        region = ScratchParts(self, self._bytes, round_up(self._k.value(part_bytes), CACHE_LINE) + _GAP)
         self._bytes += region.part_bytes * (self._k.threads if parts is None else parts)
         return region
 

@@ -17,7 +17,7 @@ class Parameter(NamedTuple):
     is_multiple: bool = False
 
 
-class Source(NamedTuple):
+class TritonSource(NamedTuple):
     """Python functions over `tl` and `libdevice`. The one called `name` is the kernel."""
 
     name: str
@@ -46,5 +46,5 @@ class Gpu(Protocol):
 
     def new_stream(self) -> torch.cuda.Stream: ...
 
-    def load(self, sources: Sequence[Source]) -> list[Callable[..., None]]:
+    def load(self, sources: Sequence[TritonSource]) -> list[Callable[..., None]]:
         """For each source, `function(programs, *arguments)`, which takes addresses as ints."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from framejit.compiler.gpu import toolchain
-from framejit.compiler.gpu.contract import Source, too_large
+from framejit.compiler.gpu.contract import TritonSource, too_large
 from framejit.torch_internals.native import raw_stream_getter
 
 _LIBRARY = "libcuda.so.1"
@@ -60,7 +60,7 @@ class CudaGpu:
         self.processors: int = properties.multi_processor_count
         self._capability = 10 * properties.major + properties.minor
         self._most_shared_bytes = properties.shared_memory_per_block_optin
-        self._functions: dict[Source, Callable[..., None]] = {}
+        self._functions: dict[TritonSource, Callable[..., None]] = {}
         self._cuda = ctypes.CDLL(_LIBRARY)
         for name, signature in _SIGNATURES.items():
             getattr(self._cuda, name).argtypes = signature
@@ -78,13 +78,13 @@ class CudaGpu:
         self._call(self._cuda.cuStreamCreate, byref(stream), _STREAM_NON_BLOCKING)
         return torch.cuda.ExternalStream(stream.value, self.device)
 
-    def load(self, sources: Sequence[Source]) -> list[Callable[..., None]]:
+    def load(self, sources: Sequence[TritonSource]) -> list[Callable[..., None]]:
         if missing := [source for source in dict.fromkeys(sources) if source not in self._functions]:
             for source, binary in zip(missing, toolchain.binaries(missing, self._capability), strict=True):
                 self._functions[source] = self._load(source, binary)
         return [self._functions[source] for source in sources]
 
-    def _load(self, source: Source, binary: toolchain.Binary) -> Callable[..., None]:
+    def _load(self, source: TritonSource, binary: toolchain.Binary) -> Callable[..., None]:
         if binary.shared_bytes > self._most_shared_bytes:
             return too_large
         cuda, module, function = self._cuda, c_void_p(), c_void_p()

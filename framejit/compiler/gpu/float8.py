@@ -19,13 +19,13 @@ _CAST, _VIEW = torch.ops.aten._to_copy.default, torch.ops.aten.view.dtype
 _SIGN, _NAN = 0x80, 0x7F
 
 
-class _Format(NamedTuple):
+class _Encoding(NamedTuple):
     shift: int  # how many bits fewer than float32 its fraction has
     bias: int
     largest: int  # the code of the largest finite number
 
 
-_FORMATS = {torch.float8_e4m3fn: _Format(20, 7, 0x7E), torch.float8_e5m2: _Format(21, 15, 0x7B)}
+_FORMATS = {torch.float8_e4m3fn: _Encoding(20, 7, 0x7E), torch.float8_e5m2: _Encoding(21, 15, 0x7B)}
 
 
 def to_float8(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -93,7 +93,7 @@ class Formulas:
         return f"tl.load({address}{masked(masks)}{', other=0' * bool(condition)})"
 
 
-class Function(Formulas):
+class TileFunction(Formulas):
     """Formulas on a tile of a kernel's table, with its reductions, stores and checks."""
 
     def __init__(self, space: Space, tiling: Tiling) -> None:

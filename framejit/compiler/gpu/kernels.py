@@ -14,8 +14,8 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.gpu import spelling
-from framejit.compiler.gpu.contract import Parameter, Source
-from framejit.compiler.gpu.function import Effect, Function, masked, needs_of
+from framejit.compiler.gpu.contract import Parameter, TritonSource
+from framejit.compiler.gpu.function import Effect, TileFunction, masked, needs_of
 from framejit.compiler.gpu.space import Space
 from framejit.compiler.gpu.tiling import Tiling
 from framejit.compiler.index import symbol, var
@@ -26,7 +26,7 @@ from framejit.compiler.ops import Scalar
 class Phase(NamedTuple):
     """It takes the kernel's own arguments, the number of parts, `split_values` and the partial column sums."""
 
-    source: Source
+    source: TritonSource
     is_split: bool  # if not, there is one program for each group
 
 
@@ -34,7 +34,7 @@ def write_phases(space: Space, tiling: Tiling, multiples: Sequence[bool]) -> lis
     """`multiples` says which of the kernel's addresses, then sizes, are multiples of 16."""
     stages = range(space.last_stage + 1)
     runs = [stages[stage : stage + 1] for stage in stages] if split_values(space, tiling) else [stages]
-    return [_Writer(space, tiling).write(run, multiples) for run in runs]
+    return [_PhaseWriter(space, tiling).write(run, multiples) for run in runs]
 
 
 def split_values(space: Space, tiling: Tiling) -> list[Scalar]:
@@ -54,7 +54,7 @@ def finishing_kernel(space: Space) -> Kernel:
     return Kernel(tuple(arguments), (*space.kernel.sizes, groups), (), (column,), (group,), stores, name="column_sums")
 
 
-class _Writer(Function):
+class _PhaseWriter(TileFunction):
     def __init__(self, space: Space, tiling: Tiling) -> None:
         super().__init__(space, tiling)
         stores = [store for store in self.kernel.stores if store.mode is not Mode.COLUMN_SUM]
@@ -76,7 +76,7 @@ class _Writer(Function):
             self._write_one_step()
         return Phase(self._finish(multiples), is_split)
 
-    def _finish(self, multiples: Sequence[bool]) -> Source:
+    def _finish(self, multiples: Sequence[bool]) -> TritonSource:
         kernel = self.kernel
         given = zip(spelling.parameters(kernel), (*multiples, *[False] * len(kernel.scalars)), strict=True)
         scratch = [(f"{self.names[value]}_parts", value) for value in split_values(self.space, self.tiling)]
@@ -88,7 +88,7 @@ class _Writer(Function):
         )
         name = "framejit_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
         body = "\n".join([f"def {name}({', '.join(parameter.name for parameter in parameters)}):", *self.lines])
-        return Source(name, "\n\n".join([*self.combiners.values(), body]) + "\n", parameters, self.tiling.warps)
+        return TritonSource(name, "\n\n".join([*self.combiners.values(), body]) + "\n", parameters, self.tiling.warps)
 
     def _write_one_step(self) -> None:
         """The tile covers the program's share of a row. With column sums, it moves down the table."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from framejit.compiler.gpu import kernels
-from framejit.compiler.gpu.contract import MULTIPLE, Gpu, Source
+from framejit.compiler.gpu.contract import MULTIPLE, Gpu, TritonSource
 from framejit.compiler.gpu.space import Space
 from framejit.compiler.gpu.tiling import Grid, choose
 from framejit.compiler.ir import Kernel
@@ -17,8 +17,8 @@ from framejit.compiler.ir import Kernel
 _REMEMBERED_SIZES = 256
 
 
-class _Plan(NamedTuple):
-    sources: list[Source]
+class _LaunchPlan(NamedTuple):
+    sources: list[TritonSource]
     programs: list[int]  # for each source
     grid: Grid
     scratch: list[tuple[int, torch.dtype]]
@@ -36,7 +36,7 @@ class Launcher:
         self._phases = functools.cache(functools.partial(kernels.write_phases, self._space))
         self._prepared = functools.lru_cache(_REMEMBERED_SIZES)(self._prepare)
 
-    def sources(self, aligned: Sequence[bool], sizes: Sequence[int]) -> list[Source]:
+    def sources(self, aligned: Sequence[bool], sizes: Sequence[int]) -> list[TritonSource]:
         """All that such a call runs, so that it can be compiled ahead."""
         plan = self._plan(aligned, sizes)
         if self._finisher is None:
@@ -44,7 +44,7 @@ class Launcher:
         targets = [aligned[position] for position in self._targets]
         return plan.sources + self._finisher.sources([True] * len(targets) + targets, [*sizes, plan.grid.groups])
 
-    def _plan(self, aligned: Sequence[bool], sizes: Sequence[int]) -> _Plan:
+    def _plan(self, aligned: Sequence[bool], sizes: Sequence[int]) -> _LaunchPlan:
         space = self._space
         rows, columns, reach = space.measure(*sizes)
         tiling, grid = choose(space, rows, columns, reach, self._gpu.processors)
@@ -52,11 +52,11 @@ class Launcher:
         scratch = [(grid.parts * rows, value.dtype) for value in kernels.split_values(space, tiling)]
         scratch += [(grid.groups * columns, store.value.dtype) for store in space.column_sums]
         programs = [grid.groups * (grid.parts if phase.is_split else 1) for phase in phases]
-        return _Plan([phase.source for phase in phases], programs, grid, scratch)
+        return _LaunchPlan([phase.source for phase in phases], programs, grid, scratch)
 
     def _prepare(
         self, aligned: tuple[bool, ...], sizes: tuple[int, ...]
-    ) -> tuple[list[tuple[Callable[..., None], int]], _Plan]:
+    ) -> tuple[list[tuple[Callable[..., None], int]], _LaunchPlan]:
         plan = self._plan(aligned, sizes)
         return list(zip(self._gpu.load(plan.sources), plan.programs, strict=True)), plan
 

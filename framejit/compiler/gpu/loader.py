@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from framejit.compiler.cpu.loader import CPU
-from framejit.compiler.gpu.attention.launcher import AttentionLauncher, Signature, describe
-from framejit.compiler.gpu.contract import MULTIPLE, Gpu, Source
+from framejit.compiler.gpu.attention.launcher import AttentionLauncher, FlexSignature, describe
+from framejit.compiler.gpu.contract import MULTIPLE, Gpu, TritonSource
 from framejit.compiler.gpu.launcher import Launcher
 from framejit.compiler.gpu.replay import Program, replayed
 from framejit.compiler.gpu.target import TARGET
@@ -23,7 +23,7 @@ from framejit.compiler.pipeline import schedule_graph
 from framejit.compiler.runtime.loader import write_blueprint
 from framejit.compiler.runtime.program import ProgramWriter
 from framejit.compiler.schedule import Launch, Pointer, Schedule, TemplateLaunch
-from framejit.compiler.target import Target
+from framejit.compiler.target import DeviceTarget
 from framejit.support.records import GraphRecord
 
 _UNDO_LOG = ScalarArgument("undo log")  # an extra input: a list, for each call, of what takes its writes to inputs back
@@ -32,7 +32,7 @@ _UNDO_LOG = ScalarArgument("undo log")  # an extra input: a list, for each call,
 def compile_with_gpus(
     graph: fx.Graph,
     record: GraphRecord,
-    other_targets: Mapping[str, Target],
+    other_targets: Mapping[str, DeviceTarget],
     gpus: Mapping[torch.device, Gpu],
     cuda_graphs: bool = False,
 ) -> Program:
@@ -51,7 +51,7 @@ class _Step(NamedTuple):
     def arguments(self) -> list[Any]:
         return [*self.pointers, *self.sizes, *self.scalars]
 
-    def expected_sources(self) -> list[Source]:
+    def expected_sources(self) -> list[TritonSource]:
         """For the sizes that the graph was traced with, and tensors that start where the allocator put them."""
         aligned = [hint(offset) * buffer.dtype.itemsize % MULTIPLE == 0 for buffer, offset in self.pointers]
         return self.launcher.sources(aligned, [hint(size) for size in self.sizes])
@@ -59,7 +59,7 @@ class _Step(NamedTuple):
 
 def load(schedule: Schedule, record: GraphRecord, gpus: Mapping[torch.device, Gpu]) -> Program:
     @functools.cache
-    def launcher(code: Kernel | Signature, device: torch.device) -> Launcher | AttentionLauncher:
+    def launcher(code: Kernel | FlexSignature, device: torch.device) -> Launcher | AttentionLauncher:
         return Launcher(code, gpus[device]) if isinstance(code, Kernel) else AttentionLauncher(code, gpus[device])
 
     @functools.cache

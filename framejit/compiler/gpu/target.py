@@ -14,7 +14,7 @@ from framejit.compiler.index import hint
 from framejit.compiler.lowering.context import Context, require
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import LOWERINGS, overloads
-from framejit.compiler.target import Target
+from framejit.compiler.target import DeviceTarget
 from framejit.support import fused_attention
 
 _LONGEST_LONE_SCAN = 1 << 15
@@ -57,7 +57,7 @@ _CONDITIONS: dict[str, Callable[..., bool]] = {
     "embedding_dense_backward max_pool2d_with_indices_backward": _never,
     "cumsum cumprod": _has_short_or_many_rows,
 }
-TARGET = Target(
+TARGET = DeviceTarget(
     {
         operator: functools.partial(_lower_if, condition, operator)
         for names, condition in _CONDITIONS.items()

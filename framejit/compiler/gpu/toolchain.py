@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.language.extra.cuda import libdevice
 
-from framejit.compiler.gpu.contract import MULTIPLE, Source
+from framejit.compiler.gpu.contract import MULTIPLE, TritonSource
 from framejit.support import cache, system
 from framejit.support.log import log
 
@@ -41,14 +41,14 @@ class Binary(NamedTuple):
     shared_bytes: int
 
 
-def define(source: Source) -> dict[str, Any]:
+def define(source: TritonSource) -> dict[str, Any]:
     """The globals of the source's functions, which hold those functions."""
     namespace = {"__name__": __name__, "tl": tl, "libdevice": libdevice}
     exec(compile(source.text, _filename(source), "exec"), namespace)
     return namespace
 
 
-def binaries(sources: Sequence[Source], capability: int) -> list[Binary]:
+def binaries(sources: Sequence[TritonSource], capability: int) -> list[Binary]:
     """`capability` is 90 for sm_90. Triton's passes release the GIL, and ptxas is a process, so threads pay."""
     keys = [f"{VERSION}\nsm_{capability}\n{source!r}" for source in sources]
     entries = [cache.get("gpu", key) for key in keys]
@@ -61,7 +61,7 @@ def binaries(sources: Sequence[Source], capability: int) -> list[Binary]:
     return [Binary(entry[_HEADER.size :], *_HEADER.unpack_from(entry)) for entry in entries if entry is not None]
 
 
-def compile_stages(source: Source, capability: int) -> dict[str, Any]:
+def compile_stages(source: TritonSource, capability: int) -> dict[str, Any]:
     """Triton's metadata, with the result of each stage, such as "ptx" and "cubin"."""
     log("kernels", lambda: source.text)
     target = GPUTarget("cuda", capability, 32)
@@ -87,7 +87,7 @@ def compile_stages(source: Source, capability: int) -> dict[str, Any]:
     return results
 
 
-def _jit_function(source: Source) -> Any:
+def _jit_function(source: TritonSource) -> Any:
     """Triton reads a function's source through `inspect`, when it wraps the function."""
     namespace, filename = define(source), _filename(source)
     linecache.cache[filename] = (len(source.text), None, source.text.splitlines(keepends=True), filename)
@@ -99,5 +99,5 @@ def _jit_function(source: Source) -> Any:
     return namespace[source.name]
 
 
-def _filename(source: Source) -> str:
+def _filename(source: TritonSource) -> str:
     return f"<{source.name}>"

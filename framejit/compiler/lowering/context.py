@@ -28,7 +28,7 @@ from framejit.compiler.lowering.registry import LOWERINGS
 from framejit.compiler.ops import Scalar, ScalarArgument, in_order
 from framejit.compiler.program import Function, Loop, Program, TemplateNode
 from framejit.compiler.schedule import Buffer, Call, Kind, Template, TemplateLaunch, View
-from framejit.compiler.target import Target
+from framejit.compiler.target import DeviceTarget
 
 Number: TypeAlias = bool | int | float | Expr | ScalarArgument  # a Python number, perhaps known only at run time
 Position: TypeAlias = tuple[Index, ...]
@@ -65,7 +65,7 @@ class Context:
         # The operator that is being lowered:
         self.results: Sequence[Layout] = ()  # as eager lays them out
         self.device = torch.device("cpu")
-        self.target = Target()
+        self.target = DeviceTarget()
         self.is_inlined = False  # its one reader takes a formula
         self.name = ""
         self.operands: Sequence[Operand] = ()

@@ -25,7 +25,7 @@ from framejit.compiler.lowering.results import Results
 from framejit.compiler.lowering.views import REPEATING_VIEWS, RESHAPES, SIZE, STRIDE, VIEWS, count_readers
 from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.program import Program
-from framejit.compiler.target import Target
+from framejit.compiler.target import DeviceTarget
 from framejit.operators import traits
 from framejit.support.dtypes import COMPLEX, DTYPES, FLOAT8, REALS
 from framejit.support.nested import leaves, map_leaves
@@ -37,7 +37,7 @@ _WRITE = torch.ops.aten.copy_.default
 _TAKE_EMPTY = overloads("cat _embedding_bag_backward")
 
 
-def lower_graph(graph: fx.Graph, targets: Mapping[str, Target], on_fallback: Callable[[str], None]) -> Program:
+def lower_graph(graph: fx.Graph, targets: Mapping[str, DeviceTarget], on_fallback: Callable[[str], None]) -> Program:
     """`targets` holds the device types to generate code for."""
     return _GraphLowering(graph, targets, on_fallback, Program()).run()
 
@@ -79,7 +79,7 @@ class _GraphLowering:
     def __init__(
         self,
         graph: fx.Graph,
-        targets: Mapping[str, Target],
+        targets: Mapping[str, DeviceTarget],
         on_fallback: Callable[[str], None],
         program: Program,
         outer: Calls | None = None,

@@ -15,17 +15,17 @@ from framejit.tracer.frame import Frame
 from framejit.tracer.regions import places, scopes
 from framejit.tracer.regions.flow import flow_of
 from framejit.tracer.regions.ledger import Site, Unfit, Ways
-from framejit.tracer.regions.places import Contents, Holder, Leaf, Snapshot
+from framejit.tracer.regions.places import Contents, Holder, Leaf, SavedContents
 from framejit.tracer.regions.scopes import operate
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.subgraphs import close
 from framejit.variables import ABSENT, FALSE, TRUE, Constant, Object, TensorValue, Value
 
 
 @dataclass
 class _Way:
-    scope: Scope
+    scope: GraphScope
     ways: Ways
     contents: dict[Holder, Contents]
 
@@ -38,7 +38,7 @@ def negation(tx: Tracer, condition: Value) -> Value:
 
 def fork(tx: Tracer, frame: Frame, site: Site, condition: Value, sides: Sequence[Callable[[], Ways]]) -> Ways:
     """`sides` run the frame on for a true condition and for a false one. It is a bool, or a tensor of one."""
-    before = Snapshot(tx, frame)
+    before = SavedContents(tx, frame)
     traced = []
     for side in sides:
         with scopes.inside(tx, before) as scope:
@@ -48,7 +48,7 @@ def fork(tx: Tracer, frame: Frame, site: Site, condition: Value, sides: Sequence
 
 
 class _Merge:
-    def __init__(self, tx: Tracer, site: Site, before: Snapshot, condition: Value, sides: list[_Way]) -> None:
+    def __init__(self, tx: Tracer, site: Site, before: SavedContents, condition: Value, sides: list[_Way]) -> None:
         self._tx, self._site, self._before, self._condition, self._sides = tx, site, before, condition, sides
         self._leaves: list[Leaf] = []
         self._containers: set[Value] = set()

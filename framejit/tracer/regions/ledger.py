@@ -35,7 +35,7 @@ class _Twin(NamedTuple):
     since: int
 
 
-class Ledger:
+class RegionLedger:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.depth = 0

@@ -22,9 +22,9 @@ from framejit.tracer.regions import places, rows, scopes
 from framejit.tracer.regions.counted import Counted
 from framejit.tracer.regions.flow import flow_of
 from framejit.tracer.regions.ledger import Site, Unfit, Ways
-from framejit.tracer.regions.places import Contents, Holder, Leaf, Path, Snapshot
+from framejit.tracer.regions.places import Contents, Holder, Leaf, Path, SavedContents
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.subgraphs import close, fresh_example, new_input
 from framejit.variables import ABSENT, FALSE, TRUE, Constant, ListValue, Object, Scalar, TensorValue, Value
 
@@ -46,7 +46,7 @@ class Roller:
         """`first` says whether the latest trip came back to the head, or by which way it left."""
         self._tx, self._frame, self._site, self._head, self._iterator = tx, frame, site, head, iterator
         self._flow, self._first_ways = flow_of(frame.listing), first
-        self._before = Snapshot(tx, frame)
+        self._before = SavedContents(tx, frame)
         self._trips = None
         if iterator is not None:
             self._trips = scalars.compute(tx, operator.sub, iterator.items.length, Constant(iterator.position))
@@ -85,7 +85,7 @@ class Roller:
 
     # One pass over the body
 
-    def _trace_trip(self, scope: Scope) -> bool:
+    def _trace_trip(self, scope: GraphScope) -> bool:
         """Gives False if the trip has shown something new."""
         tx, graph, frame = self._tx, self._tx.graph, self._frame
         example = graph.shapes.counter(None if self._trips is None else graph.number_example(self._trips))
@@ -151,7 +151,7 @@ class Roller:
             places.fill(holder, filled[holder])
         return filled
 
-    def _changes(self, holder: Holder, starts: dict[Holder, Contents], scope: Scope) -> Iterator[Leaf]:
+    def _changes(self, holder: Holder, starts: dict[Holder, Contents], scope: GraphScope) -> Iterator[Leaf]:
         start, end = starts.get(holder, self._before.contents[holder]), places.contents_of(holder)
         if isinstance(holder, Frame):
             stack = [key for key in end if isinstance(key, int)]
@@ -195,7 +195,7 @@ class Roller:
     def _start_growing(self, holder: ListValue, given: dict[Path, Value]) -> rows.Growing:
         end = self._lists[holder]
         latest = given.get((holder, end), list(self._before.contents[holder].values())[end])
-        if isinstance(latest, rows.Rows):
+        if isinstance(latest, rows.StackedItems):
             latest = latest.end()
         items: Any = rows.Growing(self._tx, self._site, end, latest)
         holder.items = items
@@ -218,7 +218,7 @@ class Roller:
 
     # The node
 
-    def _add_loop(self, scope: Scope) -> Ways:
+    def _add_loop(self, scope: GraphScope) -> Ways:
         tx, graph = self._tx, self._tx.graph
         captured = list(scope.captured)
         written = scopes.written_positions([scope], captured)
@@ -246,7 +246,7 @@ class Roller:
             ({exhausted(self._head): goes_on} if self._iterator else {}) | ways | dict.fromkeys(self._exits[-1:], TRUE)
         )
 
-    def _count_trips(self, scope: Scope, position: int) -> None:
+    def _count_trips(self, scope: GraphScope, position: int) -> None:
         """Carry one more tensor, at this position."""
         tx = self._tx
         with tx.graph.again(scope):
@@ -265,7 +265,7 @@ class Roller:
         if is_short and not (is_needed or self._rows or self._counter_node.users):
             raise Unfit("it is short, and its trips fuse with each other")
 
-    def _sources(self, scope: Scope, written: Iterable[Node]) -> list[set[Hashable]]:
+    def _sources(self, scope: GraphScope, written: Iterable[Node]) -> list[set[Hashable]]:
         """For each carried value and each row: the storages that it may show in eager."""
         graph = self._tx.graph
 
@@ -304,7 +304,7 @@ class Roller:
                 frame.variables.pop(name, None)
         for (holder, end), stack in zip(self._lists.items(), stacks, strict=True):
             parts = list(self._before.contents[holder].values())
-            added = rows.Rows(tx, self._site, stack, end == 0, last.get((holder, end)))
+            added = rows.StackedItems(tx, self._site, stack, end == 0, last.get((holder, end)))
             rows.set_parts(holder, [added, *parts] if end == 0 else [*parts, added])
         for changed in (*self._changed, *self._lists):
             if isinstance(changed, Object):

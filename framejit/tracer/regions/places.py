@@ -99,7 +99,7 @@ def storages_in_use(tx: Tracer, besides: Collection[Value]) -> set[Hashable] | N
     return found | set(map(storage_key, tx.graph.input_examples()))
 
 
-class Snapshot:
+class SavedContents:
     """The frame, and the containers that a region may change, as they are before it."""
 
     def __init__(self, tx: Tracer, frame: Frame) -> None:

@@ -19,7 +19,7 @@ _ZERO = Constant(0)
 
 
 @dataclass(eq=False)
-class Rows(Value):
+class StackedItems(Value):
     """Stands among a list's items for all those that a loop added."""
 
     tx: Tracer
@@ -66,13 +66,15 @@ class _Partial(UserList[Value]):
 class _Rolled(_Partial):
     @property
     def data(self) -> NoReturn:  # type: ignore[override]
-        next(part for part in self.parts if isinstance(part, Rows)).refuse()
+        next(part for part in self.parts if isinstance(part, StackedItems)).refuse()
 
     def __len__(self) -> int:
-        return sum(part.count() if isinstance(part, Rows) else 1 for part in self.parts)
+        return sum(part.count() if isinstance(part, StackedItems) else 1 for part in self.parts)
 
     def reverse(self) -> None:
-        self.parts = [replace(x, is_reversed=not x.is_reversed) if isinstance(x, Rows) else x for x in self.parts[::-1]]
+        self.parts = [
+            replace(x, is_reversed=not x.is_reversed) if isinstance(x, StackedItems) else x for x in self.parts[::-1]
+        ]
 
     def __getitem__(self, key: Any) -> Any:
         if key == slice(None, None, -1):
@@ -80,7 +82,7 @@ class _Rolled(_Partial):
             copy.reverse()
             return copy
         part = (self.parts if key in (0, -1) else self.data)[key]
-        return part.end() if isinstance(part, Rows) else part
+        return part.end() if isinstance(part, StackedItems) else part
 
 
 class Growing(_Partial):
@@ -110,7 +112,7 @@ def parts_of(sequence: ListValue) -> list[Value]:
 
 def set_parts(sequence: ListValue, parts: list[Value]) -> None:
     rolled: Any = _Rolled(parts)
-    sequence.items = rolled if any(isinstance(part, Rows) for part in parts) else parts
+    sequence.items = rolled if any(isinstance(part, StackedItems) for part in parts) else parts
 
 
 def is_rolled(value: Value) -> bool:
@@ -127,13 +129,13 @@ def _joined(tx: Tracer, tensors: Value, dim: Value, is_stack: bool) -> Value | N
     if not isinstance(tensors, ListValue) or not is_rolled(tensors) or dim.type is not int:
         return None
     parts = parts_of(tensors)
-    rank = next(tx.graph.example(part.stack).dim() for part in parts if isinstance(part, Rows)) - (not is_stack)
+    rank = next(tx.graph.example(part.stack).dim() for part in parts if isinstance(part, StackedItems)) - (not is_stack)
     if not -rank <= (at := constants.unwrap(tx, dim)) < rank:
         return None
     at %= rank
     pieces: list[Value] = []
     for part in parts:
-        if isinstance(part, Rows):
+        if isinstance(part, StackedItems):
             moved = _call(tx, torch.movedim, part.in_order(), 0, at)
             pieces.append(moved if is_stack else _call(tx, torch.flatten, moved, at, at + 1))
         elif isinstance(part := tx.realize(part), TensorValue):

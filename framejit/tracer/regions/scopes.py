@@ -21,9 +21,9 @@ from framejit.tracer.protocols import attributes
 from framejit.tracer.regions import places
 from framejit.tracer.regions.flow import flow_of
 from framejit.tracer.regions.ledger import Site, Unfit, Ways
-from framejit.tracer.regions.places import Snapshot
+from framejit.tracer.regions.places import SavedContents
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.tracer.torch_rules.subgraphs import fresh_example, layout
 from framejit.variables import TRUE, Constant, Scalar, TensorValue, Value
@@ -56,7 +56,7 @@ def _surroundings(tx: Tracer) -> tuple[Any, ...]:
 
 
 @contextlib.contextmanager
-def inside(tx: Tracer, before: Snapshot) -> Iterator[Scope]:
+def inside(tx: Tracer, before: SavedContents) -> Iterator[GraphScope]:
     """A subgraph that may change the containers in the snapshot. They are put back when it ends."""
     graph, shapes = tx.graph, tx.graph.shapes
     surroundings, assumed = _surroundings(tx), set(shapes.assumptions())
@@ -159,7 +159,7 @@ def stand_in(tx: Tracer, example: torch.Tensor) -> torch.Tensor:
     return fresh_example(tx, example, example.requires_grad)
 
 
-def written_positions(scopes: Sequence[Scope], captured: Sequence[Node]) -> list[int]:
+def written_positions(scopes: Sequence[GraphScope], captured: Sequence[Node]) -> list[int]:
     """Of the captured tensors that the subgraphs write to."""
     written = {storage_key(tensor) for scope in scopes for tensor in scope.written}
     examples = {at: x for at, node in enumerate(captured) if isinstance(x := node.meta["example_value"], torch.Tensor)}

@@ -10,7 +10,7 @@ from framejit.tracer.regions.flow import flow_of
 from framejit.tracer.regions.ledger import Unfit
 from framejit.tracer.regions.loops import Roller
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.variables import TRUE, Constant, Scalar, Value
 
 _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
@@ -38,7 +38,7 @@ class WhileRoller(Roller):
     def __init__(self, tx: Tracer, frame: Frame, head: int) -> None:
         super().__init__(tx, frame, (frame.listing, head), head, {head: TRUE}, None)
 
-    def _trace_trip(self, scope: Scope) -> bool:
+    def _trace_trip(self, scope: GraphScope) -> bool:
         trips = self._trips
         scope.decide = None if trips else self._count_by
         is_known = super()._trace_trip(scope)

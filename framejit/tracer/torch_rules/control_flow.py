@@ -18,7 +18,7 @@ from framejit.tracer.handlers import handles, handles_named
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import subgraphs
-from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.modes import AUTOCAST_DEVICES
 from framejit.tracer.torch_rules.subgraphs import call_inside, close, fresh_example, layout, tensors_of, with_tensors
 from framejit.variables import FALSE, NONE, Constant, Scalar, TensorValue, Value
@@ -33,12 +33,12 @@ def _outline(tx: Tracer, tree: Value) -> Any:
     return constants.unwrap(tx, subgraphs.map_tensors(tx, tree, lambda t: Constant(layout(tx.graph.example(t)))))
 
 
-def _captured(*scopes: Scope) -> list[torch.fx.Node]:
+def _captured(*scopes: GraphScope) -> list[torch.fx.Node]:
     return list(dict.fromkeys(node for scope in scopes for node in scope.captured))
 
 
 @contextlib.contextmanager
-def _conditional(tx: Tracer, purpose: str) -> Iterator[Scope]:
+def _conditional(tx: Tracer, purpose: str) -> Iterator[GraphScope]:
     """A subgraph that may not run. What inference assumes of sizes it assumes everywhere, so it would go unchecked."""
     checks = tx.graph.shapes.check_count()
     with tx.graph.subgraph(purpose) as scope:

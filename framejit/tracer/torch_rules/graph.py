@@ -27,10 +27,10 @@ from framejit.tracer.exits import Exits, Trace
 from framejit.tracer.journal import Journal
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import History
-from framejit.tracer.regions.ledger import Ledger, Unfit
+from framejit.tracer.regions.ledger import RegionLedger, Unfit
 from framejit.tracer.torch_rules.graph_modules import CapturedModule, nameable
 from framejit.tracer.torch_rules.integers import Integers, are_modest_ints
-from framejit.tracer.torch_rules.levels import Derivatives
+from framejit.tracer.torch_rules.levels import DerivativeState
 from framejit.tracer.torch_rules.modes import Modes
 from framejit.variables import Constant, Object, Scalar, TensorValue, Value
 
@@ -42,7 +42,7 @@ _RECIPE_DEPTH = 16  # longer arithmetic on inputs is left to the guards, and ent
 _STATIC_PARAMETER_SHAPES = 4  # kernels are faster on known weight shapes, so these get more tries
 
 
-class Scope:
+class GraphScope:
     """The graph being built, or a subgraph of it."""
 
     private_from: int | None = None  # if it runs later: the first serial of the objects that nothing else can change
@@ -129,14 +129,14 @@ class GraphBuilder:
         self._tx = tx
         self.shapes = ShapeContext()
         self.integers = Integers(self.shapes)
-        self.regions = Ledger(tx.policy)
-        self.derivatives = Derivatives()
+        self.regions = RegionLedger(tx.policy)
+        self.derivatives = DerivativeState()
         self.entry_modes = self.modes = Modes.current()
         self.changes_modes = self.has_left_autocast = False
         self.caches_casts = True
         self.has_wrappers = False  # some values are instances of wrapper subclasses
         self.default_device: torch.device | None = None
-        self.scope = Scope(None)
+        self.scope = GraphScope(None)
         self.scopes = [self.scope]
         self.inputs: dict[Node, TensorValue | Scalar] = {}
         self.operators: Counter[Location] = Counter()
@@ -453,10 +453,10 @@ class GraphBuilder:
     # Subgraphs
 
     @contextlib.contextmanager
-    def subgraph(self, purpose: str) -> Iterator[Scope]:
+    def subgraph(self, purpose: str) -> Iterator[GraphScope]:
         if self.derivatives.levels.kinds:
             raise breaks.DERIVATIVE(f"it calls {purpose}")
-        self.scope = Scope(self.modes, self._tx.created + 1, purpose)
+        self.scope = GraphScope(self.modes, self._tx.created + 1, purpose)
         self.scopes.append(self.scope)
         try:
             yield self.scope
@@ -467,7 +467,7 @@ class GraphBuilder:
             self.scope = self.scopes[-1]
 
     @contextlib.contextmanager
-    def again(self, scope: Scope) -> Iterator[None]:
+    def again(self, scope: GraphScope) -> Iterator[None]:
         """Add more to a subgraph that is not yet finished."""
         self.scopes.append(scope)
         self.scope = scope

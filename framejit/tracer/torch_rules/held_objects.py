@@ -12,7 +12,7 @@ import torch
 from framejit.guards.kinds import Is
 from framejit.guards.sources import Computed
 from framejit.support import held_objects
-from framejit.support.held_objects import Call, Hole
+from framejit.support.held_objects import HeldCall, Hole
 from framejit.support.nested import tensors_in
 from framejit.support.strides import has_no_gaps
 from framejit.torch_internals.functions import sparse_mm
@@ -77,7 +77,7 @@ def _add(tx: Tracer, op: Any, real: Any, arguments: Any, results: list[list[Any]
     if tx.graph.default_device is not None:
         raise breaks.TORCH_STATE("a default device")
     described = tuple((kind.dim(), kind.dtype, kind.device) for kind in kinds)
-    key = held_objects.register(constants.name_of(real), Call(real, args, kwargs, described))
+    key = held_objects.register(constants.name_of(real), HeldCall(real, args, kwargs, described))
     lists = (*given.values(), [number for result in results for number in result])
     return iteration.unpack(tx, call_operator(tx, op, [Constant(key), *map(tx.new_list, lists)], {}))
 

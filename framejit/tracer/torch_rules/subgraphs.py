@@ -17,7 +17,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.protocols import calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import modes
-from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.operators import infer_on_examples
 from framejit.variables import DictValue, ListValue, Object, Scalar, TensorValue, TupleValue, Value
 
@@ -133,14 +133,14 @@ def _refuse_leaks(tx: Tracer, result: Value, is_output: bool = True) -> None:
             _refuse_leaks(tx, result.attributes, is_output=False)
 
 
-def close(tx: Tracer, scope: Scope, outputs: Sequence[Any], captured: Sequence[torch.fx.Node]) -> torch.fx.Node:
+def close(tx: Tracer, scope: GraphScope, outputs: Sequence[Any], captured: Sequence[torch.fx.Node]) -> torch.fx.Node:
     """Finish a subgraph that takes `captured` last, and give the node that names it."""
     _require_ordinary_histories(tx, scope, [node for node in outputs if isinstance(node, torch.fx.Node)])
     scope.order_captured(captured)
     return tx.graph.attach(scope.finish(outputs))
 
 
-def _require_ordinary_histories(tx: Tracer, scope: Scope, outputs: Sequence[torch.fx.Node]) -> None:
+def _require_ordinary_histories(tx: Tracer, scope: GraphScope, outputs: Sequence[torch.fx.Node]) -> None:
     """Each result gets its history from the node for the whole subgraph."""
     if any(node.target is gradients.require_gradient for node in outputs):
         raise breaks.SUBGRAPH(f"{scope.purpose} passes on a new leaf that requires gradients")

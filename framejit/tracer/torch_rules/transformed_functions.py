@@ -19,7 +19,7 @@ from framejit.tracer import breaks, constants
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import subgraphs
-from framejit.tracer.torch_rules.graph import Scope
+from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.operators import infer_on_examples
 from framejit.variables import NONE, Constant, Object, TensorValue, Value
 
@@ -82,7 +82,7 @@ def _defines(tx: Tracer, kind: Value, name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _for_one_sample(tx: Tracer) -> Iterator[Scope]:
+def _for_one_sample(tx: Tracer) -> Iterator[GraphScope]:
     state = tx.graph.derivatives
     levels, state.levels, state.is_in_rule = state.levels, transforms.DormantLevels(), True
     try:
@@ -122,7 +122,7 @@ def _trace_rule(
     takes: Sequence[Value],
     gives: Sequence[Value],
     saved: Sequence[TensorValue],
-) -> tuple[Scope, list[Any]] | None:
+) -> tuple[GraphScope, list[Any]] | None:
     """`backward` or `jvp`, as a subgraph from a derivative for each tensor in `takes`, and the saved tensors."""
     if not _defines(tx, kind, name):
         return None
@@ -141,7 +141,7 @@ def _trace_rule(
 
 def _trace_vmap(
     tx: Tracer, kind: Value, args: Sequence[Value]
-) -> tuple[tuple[Scope, list[Any]] | None, tuple[Any, ...]]:
+) -> tuple[tuple[GraphScope, list[Any]] | None, tuple[Any, ...]]:
     """The `vmap` method as a subgraph, unless no argument is batched, and the dims of its inputs and outputs."""
     graph = tx.graph
     examples = [graph.example(arg) for arg in args if isinstance(arg, TensorValue)]
@@ -166,7 +166,7 @@ def _trace_vmap(
 
 
 @contextlib.contextmanager
-def _for_the_batch(tx: Tracer, lowered: transforms.Lowered) -> Iterator[Scope]:
+def _for_the_batch(tx: Tracer, lowered: transforms.Lowered) -> Iterator[GraphScope]:
     state, modes = tx.graph.derivatives, tx.graph.modes
     modes = modes if lowered.grad_enabled is None else modes._replace(grad=lowered.grad_enabled)
     levels, state.levels = state.levels, transforms.DormantLevels()  # a subgraph starts and ends with none open

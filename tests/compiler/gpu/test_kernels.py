@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from framejit.compiler import ir, ops
 from framejit.compiler.gpu import tiling, toolchain
-from framejit.compiler.gpu.contract import Parameter, Source
+from framejit.compiler.gpu.contract import Parameter, TritonSource
 from framejit.compiler.gpu.launcher import Launcher
 from framejit.compiler.ops import apply
 from framejit.support.dtypes import DTYPES
@@ -313,7 +313,9 @@ def test_kernels_compiled_together_are_parsed_one_at_a_time(monkeypatch):
         return parse(*arguments, **options)
 
     pointer = Parameter("out", "*fp32")
-    sources = [Source("fill", f"def fill(out):\n    tl.store(out, {value}.0)\n", (pointer,), 1) for value in range(4)]
+    sources = [
+        TritonSource("fill", f"def fill(out):\n    tl.store(out, {value}.0)\n", (pointer,), 1) for value in range(4)
+    ]
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4))
     with monkeypatch.context() as patch:
         patch.setattr(ast, "parse", slow_parse)

@@ -44,7 +44,7 @@ class Block(NamedTuple):
                 self.put(other.index, column.index, f.select(swaps, upper, lower))
 
 
-class Place(NamedTuple):
+class MatrixPosition(NamedTuple):
     """A position in `[batch, row, column]`. One of its dims runs on over the lanes."""
 
     along: int
@@ -52,7 +52,7 @@ class Place(NamedTuple):
     mask: LlvmValue | None
     starts: Mapping[int, Int]  # by dim
 
-    def at(self, **dims: Int) -> Place:
+    def at(self, **dims: Int) -> MatrixPosition:
         numbered = {("batch", "row", "column").index(name): start for name, start in dims.items()}
         return self._replace(starts={**self.starts, **numbered})
 
@@ -71,8 +71,8 @@ class Place(NamedTuple):
 
 
 @contextlib.contextmanager
-def shared_batches(f: KernelFunction, count: Int, lanes: int) -> Iterator[Place]:
+def shared_batches(f: KernelFunction, count: Int, lanes: int) -> Iterator[MatrixPosition]:
     """Loop over this thread's vectors of matrices."""
     with f.loop(*f.share(ceil_div(count, lanes))) as vector:
         start = vector.index * lanes
-        yield Place(0, lanes, None if lanes == 1 else f.first_lanes(count - start, lanes), {0: start})
+        yield MatrixPosition(0, lanes, None if lanes == 1 else f.first_lanes(count - start, lanes), {0: start})

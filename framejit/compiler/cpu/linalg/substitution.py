@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from framejit.compiler.cpu.builder import I32, Int, LlvmValue
 from framejit.compiler.cpu.function import KernelFunction
-from framejit.compiler.cpu.linalg.blocks import Block, Place, shared_batches
+from framejit.compiler.cpu.linalg.blocks import Block, MatrixPosition, shared_batches
 from framejit.compiler.cpu.nest import ceil_div
 from framejit.compiler.cpu.templates.call import TemplateCall
 
@@ -40,7 +40,7 @@ class Substitution:
         pivots = Block.on_stack(f, I32.of(lanes), size, 1)
         f.reserve(count * size * (size + columns) * 2)
 
-        def load(place: Place) -> None:
+        def load(place: MatrixPosition) -> None:
             with f.loop(0, size) as row:
                 if self.swaps:
                     pivots.put(row.index, 0, f.splat(place.at(row=row.index).compute(f, call, _PIVOTS), lanes) - 1)
@@ -48,7 +48,7 @@ class Substitution:
                     value = place.at(row=row.index, column=column.index).compute(f, call, _MATRIX)
                     matrix.put(row.index, column.index, f.splat(value, lanes))
 
-        def solve(place: Place) -> None:
+        def solve(place: MatrixPosition) -> None:
             with f.loop(0, size) as row:
                 x.put(row.index, 0, place.at(row=row.index).compute(f, call, _RIGHT_SIDE))
             self._substitute(f, matrix, pivots, x)
@@ -65,8 +65,8 @@ class Substitution:
         with f.loop(first, stop) as task:
             batch, start = task.index // vectors, task.index % vectors * lanes
             with f.when(start.eq(0) | task.index.eq(first)):
-                load(Place(0, 1, None, {0: batch}))
-            solve(Place(2, lanes, f.first_lanes(columns - start, lanes), {0: batch, 2: start}))
+                load(MatrixPosition(0, 1, None, {0: batch}))
+            solve(MatrixPosition(2, lanes, f.first_lanes(columns - start, lanes), {0: batch, 2: start}))
 
     def _substitute(self, f: KernelFunction, matrix: Block, pivots: Block, x: Block) -> None:
         size = matrix.width

@@ -26,7 +26,7 @@ _BFLOAT = Type("bfloat")
 _SIGN_BITS = 0x80808080
 
 
-class Instruction(NamedTuple):
+class DotInstruction(NamedTuple):
     isa: str
     feature: str
     intrinsic: str
@@ -41,7 +41,7 @@ class Microkernel:
 
     dtype: torch.dtype  # of both operands
     total: torch.dtype
-    instruction: Instruction | None = None
+    instruction: DotInstruction | None = None
     weight_offset: int = 0
 
     def __repr__(self) -> str:
@@ -85,17 +85,17 @@ INT16_PAIRS = Microkernel(torch.int16, torch.int32)
 
 INSTRUCTIONS = {
     BFLOAT16_PAIRS: [
-        Instruction("avx512", "avx512bf16", "llvm.x86.avx512bf16.dpbf16ps.512", _BFLOAT),
-        Instruction("neon", "bf16", "llvm.aarch64.neon.bfdot.v4f32.v8bf16", _BFLOAT),
+        DotInstruction("avx512", "avx512bf16", "llvm.x86.avx512bf16.dpbf16ps.512", _BFLOAT),
+        DotInstruction("neon", "bf16", "llvm.aarch64.neon.bfdot.v4f32.v8bf16", _BFLOAT),
     ],
     INT8_FOURS: [
-        Instruction("avx512", "avx512vnni", "llvm.x86.avx512.vpdpbusd.512", I32, weight_offset=128),
-        Instruction("avx2", "avxvnni", "llvm.x86.avx512.vpdpbusd.256", I32, weight_offset=128),
-        Instruction("neon", "dotprod", "llvm.aarch64.neon.sdot.v4i32.v16i8", I8),
+        DotInstruction("avx512", "avx512vnni", "llvm.x86.avx512.vpdpbusd.512", I32, weight_offset=128),
+        DotInstruction("avx2", "avxvnni", "llvm.x86.avx512.vpdpbusd.256", I32, weight_offset=128),
+        DotInstruction("neon", "dotprod", "llvm.aarch64.neon.sdot.v4i32.v16i8", I8),
     ],
     INT16_PAIRS: [
-        Instruction("avx512", "avx512bw", "llvm.x86.avx512.pmaddw.d.512", I16, adds=False),
-        Instruction("avx2", "avx2", "llvm.x86.avx2.pmadd.wd", I16, adds=False),
+        DotInstruction("avx512", "avx512bw", "llvm.x86.avx512.pmaddw.d.512", I16, adds=False),
+        DotInstruction("avx2", "avx2", "llvm.x86.avx2.pmadd.wd", I16, adds=False),
     ],
 }
 

@@ -131,7 +131,7 @@ def _multiply_tile(
 Reader = Callable[[LlvmValue, LlvmValue | None], Iterable[LlvmValue]]
 
 
-class Rows(Protocol):
+class LeftRows(Protocol):
     """The rows of a left operand, as vectors along the depth."""
 
     @property
@@ -178,13 +178,13 @@ def dot_block(
 
 def write_dots(
     f: KernelFunction,
-    left: Rows,
+    left: LeftRows,
     right: Matrix,
     out: Matrix,
     sizes: tuple[Int, Int, Int],
     accumulate: Int,
     kernel: Microkernel,
-    ends: Rows | None = None,
+    ends: LeftRows | None = None,
 ) -> None:
     """Several columns at once share the work of reading a row. Rows and columns past the last repeat it.
 

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 from framejit.compiler.gpu import spelling
-from framejit.compiler.gpu.attention.lowering import POSITION, Attention
-from framejit.compiler.gpu.contract import Parameter, Source
+from framejit.compiler.gpu.attention.lowering import POSITION, FlexTemplate
+from framejit.compiler.gpu.contract import Parameter, TritonSource
 from framejit.compiler.gpu.function import Formulas, masked
 from framejit.compiler.gpu.tiling import power_of_two
 from framejit.compiler.ir import Kernel
@@ -32,17 +32,17 @@ _COMBINERS = "def add(a, b):\n    return a + b\n\ndef larger(a, b):\n    return 
 _OTHER = {"query": "key", "key": "query"}
 
 
-class Tiling(NamedTuple):
+class FlexTiling(NamedTuple):
     held: int  # how many queries, or keys, a program keeps in registers
     step: int  # how many of the others it takes at a time
     warps: int
     stages: int
 
 
-class Problem(NamedTuple):
+class FlexProblem(NamedTuple):
     """All that the source depends on, besides the tiling. Every kernel takes all the parameters."""
 
-    template: Attention
+    template: FlexTemplate
     dtype: torch.dtype
     functions: tuple[Kernel, ...]
     is_wide: bool  # their indices take 64 bits
@@ -75,7 +75,7 @@ def _definition(number: int, function: Kernel, is_wide: bool) -> str:
 class Writer:
     """Writes one kernel. In its text, `{name}` stands for a size or a stride."""
 
-    def __init__(self, problem: Problem, tiling: Tiling) -> None:
+    def __init__(self, problem: FlexProblem, tiling: FlexTiling) -> None:
         self._problem, self._tiling = problem, tiling
         self._constants = dict(problem.constants)
         self._block = dict(zip(_OTHER, problem.blocks, strict=True))
@@ -98,12 +98,12 @@ class Writer:
         yield
         self._depth -= 1
 
-    def _finish(self, name: str) -> Source:
+    def _finish(self, name: str) -> TritonSource:
         problem, name = self._problem, f"framejit_attention_{name}"
         functions = [_definition(number, problem.functions[number], problem.is_wide) for number in sorted(self._called)]
         header = f"def {name}({', '.join(parameter.name for parameter in problem.parameters)}):"
         text = "\n\n".join([_COMBINERS, *functions, "\n".join([header, *self._lines])]) + "\n"
-        return Source(name, text, problem.parameters, self._tiling.warps, self._tiling.stages)
+        return TritonSource(name, text, problem.parameters, self._tiling.warps, self._tiling.stages)
 
     def _call(self, number: int, score: str = "program", gradient: str = "program") -> str:
         self._called.add(number)
@@ -122,7 +122,7 @@ class Writer:
 
     # The blocks
 
-    def classify(self) -> Source:
+    def classify(self) -> TritonSource:
         """There is a program for each block."""
         self._write(
             "matrix = program // key_blocks // query_blocks",
@@ -139,7 +139,7 @@ class Writer:
         )
         return self._finish("classify")
 
-    def list_blocks(self, held: str) -> Source:
+    def list_blocks(self, held: str) -> TritonSource:
         """There is a program for each block of the held dim. Each of its two lists begins with its length."""
         other = _OTHER[held]
         strides = {"query": "key_blocks", "key": "1"}
@@ -159,7 +159,7 @@ class Writer:
             self._write("tl.store(listed, count)", f"listed += 1 + {other}_blocks")
         return self._finish(f"list_by_{held}")
 
-    def clear(self, name: str) -> Source:
+    def clear(self, name: str) -> TritonSource:
         self._write(
             f"at = program.to(tl.int64) * {FILLED_BY_A_PROGRAM} + tl.arange(0, {FILLED_BY_A_PROGRAM})",
             f"tl.store({name} + at, 0.0, at < {{{name}_count}})",
@@ -242,7 +242,7 @@ class Writer:
 
     # The forward and the backward
 
-    def forward(self) -> Source:
+    def forward(self) -> TritonSource:
         """A softmax in one pass: the sums so far are scaled down whenever a row's peak rises."""
         self._begin("query", "{head_count}")
         self._load(["q"], "query", is_held=True)
@@ -280,7 +280,7 @@ class Writer:
         if is_partial:
             self._write("gradients = tl.where(visible, gradients, 0.0)")
 
-    def query_gradient(self) -> Source:
+    def query_gradient(self) -> TritonSource:
         """It also adds up the gradients of the captured tensors."""
         self._begin("query", "{head_count}")
         self._load(["q", "upstream", "log_sums", "offsets"], "query", is_held=True)
@@ -308,7 +308,7 @@ class Writer:
         address = f"tl.broadcast_to({name} + {self._call(function + 1)}, {tuple(shape)})"
         self._write(f'tl.atomic_add({address}, terms, terms != 0.0, sem="relaxed")')
 
-    def key_gradients(self) -> Source:
+    def key_gradients(self) -> TritonSource:
         """Here the keys run down the rows, and a program takes all the heads that share its keys."""
         self._begin("key", "({head_count} // {group})")
         self._write("key_head = own_head", f"of_key, of_value = {self._zeros('k')}, {self._zeros('v')}")

@@ -11,9 +11,9 @@ import torch
 
 from framejit.compiler.gpu import spelling
 from framejit.compiler.gpu.attention import kernels
-from framejit.compiler.gpu.attention.kernels import Problem, Tiling, Writer
-from framejit.compiler.gpu.attention.lowering import POSITION, Attention
-from framejit.compiler.gpu.contract import MULTIPLE, Gpu, Parameter, Source, too_large
+from framejit.compiler.gpu.attention.kernels import FlexProblem, FlexTiling, Writer
+from framejit.compiler.gpu.attention.lowering import POSITION, FlexTemplate
+from framejit.compiler.gpu.contract import MULTIPLE, Gpu, Parameter, TritonSource, too_large
 from framejit.compiler.gpu.space import measurer
 from framejit.compiler.gpu.tiling import NARROW_REACH, divide, power_of_two
 from framejit.compiler.index import Index, product
@@ -29,22 +29,22 @@ _SCRATCH = ("kinds", "query_lists", "key_lists")
 _BLOCK = 128
 _SMALLEST_TILE = 16  # of a product
 _REMEMBERED_SIZES = 256
-_SMALL_KERNEL = Tiling(0, 0, 4, 1)
+_SMALL_KERNEL = FlexTiling(0, 0, 4, 1)
 
 
-class Signature(NamedTuple):
+class FlexSignature(NamedTuple):
     """What launches have in common if they share their kernels, as the layers of a model do."""
 
-    template: Attention
+    template: FlexTemplate
     dtype: torch.dtype
     functions: tuple[Kernel, ...]
     parameters: tuple[Parameter, ...]  # the pointers, then the sizes, then the scalars
     constants: tuple[tuple[str, int], ...]
 
 
-def describe(step: TemplateLaunch) -> tuple[Signature, list[Pointer], list[Index], list[ScalarArgument]]:
+def describe(step: TemplateLaunch) -> tuple[FlexSignature, list[Pointer], list[Index], list[ScalarArgument]]:
     """The signature, and the arguments for its parameters."""
-    assert isinstance(step.template, Attention)
+    assert isinstance(step.template, FlexTemplate)
     views, names = (*step.inputs, *step.outputs), _TENSORS[step.template.name]
     query, key = (view.sizes for view in views[:2])
     counts = zip(POSITION, (*query[:3], key[2]), strict=True)
@@ -68,19 +68,19 @@ def describe(step: TemplateLaunch) -> tuple[Signature, list[Pointer], list[Index
     pointers, sizes, scalars = ([given[parameter] for parameter in kind] for kind in kinds)
     functions = tuple(function.kernel for function in step.functions)
     parameters = tuple(parameter for kind in kinds for parameter in kind)
-    signature = Signature(step.template, views[0].buffer.dtype, functions, parameters, tuple(constants.items()))
+    signature = FlexSignature(step.template, views[0].buffer.dtype, functions, parameters, tuple(constants.items()))
     return signature, pointers, sizes, scalars
 
 
-def best_tiling(kernel: str, dtype: torch.dtype, width: int) -> Tiling:
+def best_tiling(kernel: str, dtype: torch.dtype, width: int) -> FlexTiling:
     if dtype == torch.float32:
-        return Tiling(64 if width <= 64 else 32, 32, 4, 2)
+        return FlexTiling(64 if width <= 64 else 32, 32, 4, 2)
     if width > 128:
-        return Tiling(32 if kernel == "key_gradients" else 64, 32, 4, 2)  # that kernel has two accumulators
-    return Tiling(128, 64, 8, 3) if width > 64 else Tiling(128 if kernel == "forward" else 64, 64, 4, 3)
+        return FlexTiling(32 if kernel == "key_gradients" else 64, 32, 4, 2)  # that kernel has two accumulators
+    return FlexTiling(128, 64, 8, 3) if width > 64 else FlexTiling(128 if kernel == "forward" else 64, 64, 4, 3)
 
 
-def _smaller(tiling: Tiling) -> Iterator[Tiling]:
+def _smaller(tiling: FlexTiling) -> Iterator[FlexTiling]:
     """The tiling, and then ones that take less and less shared memory."""
     yield tiling
     while tiling.stages > 1 or max(tiling.held, tiling.step) > _SMALLEST_TILE:
@@ -94,17 +94,19 @@ def _smaller(tiling: Tiling) -> Iterator[Tiling]:
 
 
 @functools.lru_cache(_REMEMBERED_SIZES)
-def _source(problem: Problem, tiling: Tiling, kernel: str, *details: str) -> Source:
+def _source(problem: FlexProblem, tiling: FlexTiling, kernel: str, *details: str) -> TritonSource:
     return getattr(Writer(problem, tiling), kernel)(*details)  # type: ignore[no-any-return]
 
 
-Choices = Iterator[tuple[Source, int]]  # a kernel and its number of programs, then stand-ins should it not fit the GPU
+Choices = Iterator[
+    tuple[TritonSource, int]
+]  # a kernel and its number of programs, then stand-ins should it not fit the GPU
 
 
 class AttentionLauncher:
     """Call it with the addresses, sizes and scalars of its signature."""
 
-    def __init__(self, signature: Signature, gpu: Gpu) -> None:
+    def __init__(self, signature: FlexSignature, gpu: Gpu) -> None:
         self._signature, self._gpu = signature, gpu
         letters = [parameter.type[0] for parameter in signature.parameters]
         self._addresses = slice(letters.count("*"))
@@ -112,10 +114,10 @@ class AttentionLauncher:
         self._measures = [measurer(function) for function in signature.functions]
         self._prepared = functools.lru_cache(_REMEMBERED_SIZES)(self._prepare)
 
-    def sources(self, aligned: Sequence[bool], sizes: Sequence[int]) -> list[Source]:
+    def sources(self, aligned: Sequence[bool], sizes: Sequence[int]) -> list[TritonSource]:
         return [next(choices)[0] for choices in self._plan(aligned, sizes)[0]]
 
-    def _problem(self, aligned: Sequence[bool], numbers: dict[str, int]) -> Problem:
+    def _problem(self, aligned: Sequence[bool], numbers: dict[str, int]) -> FlexProblem:
         template, dtype, functions, parameters, constants = self._signature
         multiples = (*aligned, *(numbers.get(p.name, 1) % MULTIPLE == 0 for p in parameters[len(aligned) :]))
         parameters = (
@@ -131,7 +133,7 @@ class AttentionLauncher:
             min(max(power_of_two(numbers[f"{dim}_count"]), _SMALLEST_TILE), _BLOCK) for dim in ("query", "key")
         )
         is_wide = reach >= NARROW_REACH
-        return Problem(template, dtype, functions, is_wide, parameters, tuple(fixed.items()), (rows, columns))
+        return FlexProblem(template, dtype, functions, is_wide, parameters, tuple(fixed.items()), (rows, columns))
 
     def _plan(self, aligned: Sequence[bool], sizes: Sequence[int]) -> tuple[list[Choices], list[int]]:
         """The launches, and how many numbers each part of the scratch memory holds."""

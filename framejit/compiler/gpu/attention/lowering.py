@@ -25,7 +25,7 @@ from framejit.support.fused_attention import ElementFunction
 POSITION = ("batch", "head", "query", "key")
 
 
-class Attention(NamedTuple):
+class FlexTemplate(NamedTuple):
     """Its functions are the mask, whether blocks may be skipped, and the modified score.
 
     The backward goes on with the score's gradient, and then a term and its address for each captured tensor's sum.
@@ -107,7 +107,7 @@ def _run(cx: Context, name: str, scale: float, inputs: Sequence[Operand], functi
     outputs = [(sizes, dtype, _last_innermost(strides)) for sizes, strides, dtype in cx.results]
     # Three products in TensorFloat-32 are about as exact as one in float32, and still much faster.
     precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
-    return cx.template(Attention(name, scale, precision), views, outputs, functions=functions, epilogue=False)
+    return cx.template(FlexTemplate(name, scale, precision), views, outputs, functions=functions, epilogue=False)
 
 
 def _last_innermost(strides: Sizes) -> list[int]:
