@@ -44,6 +44,10 @@ def is_value_constant(real: Any) -> bool:
     return type(real) in _VALUE_CONSTANTS or is_placement(type(real))
 
 
+def is_constant(real: Any) -> bool:
+    return is_value_constant(real) or type(real) in IDENTITY_CONSTANTS or type(real) in C_CALLABLES
+
+
 def is_placement(kind: type) -> bool:
     """Whether it is `Shard`, `Replicate` or `Partial`, which say how a DTensor lies on its mesh."""
     return kind.__name__ in ("Shard", "Replicate", "Partial") and kind.__module__.startswith("torch.distributed.tensor")
@@ -72,13 +76,13 @@ def native_base(kind: type) -> type:
 
 def find_in_mro(classes: tuple[type, ...], name: str, default: Any) -> Any:
     for base in classes:
-        members = _class_dict(base)
+        members = class_dict(base)
         if name in members:
             return members[name]
     return default
 
 
-_class_dict = vars(type)["__dict__"].__get__
+class_dict = vars(type)["__dict__"].__get__
 _get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
 
 

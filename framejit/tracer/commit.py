@@ -9,14 +9,14 @@ from __future__ import annotations
 import itertools
 import operator
 import types
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from framejit.guards.sources import MISSING, Computed, InstanceDict, Source
+from framejit.support.type_facts import class_dict
 from framejit.tracer import races
 from framejit.tracer.builtin import storage
-from framejit.tracer.rebuild import Escapes, Rebuilder
+from framejit.tracer.rebuild import Escapes, Rebuilder, spell_tuple
 from framejit.tracer.state import Tracer
 from framejit.variables import (
     ABSENT,
@@ -36,7 +36,6 @@ from framejit.variables import (
 
 START_AGAIN = "start_again"  # a function that whoever runs the code puts in its namespace
 _NOTHING = itertools.repeat(object())
-_class_dict = vars(type)["__dict__"].__get__
 
 
 class _Write(NamedTuple):
@@ -95,7 +94,7 @@ class _Writer:
                 yield _Write(descriptor.__delete__, target, [])
 
     def _writes_to_dict(self, target: DictValue) -> Iterator[_Write]:
-        base = OrderedDict if issubclass(target.type, OrderedDict) else dict
+        base = storage.base_of(target)
         if target.rewritten:
             yield _Write(base.clear, target, [])
         for key, deleted in (dict.fromkeys(target.entries, False) if target.rewritten else target.changes).items():
@@ -135,14 +134,18 @@ class _Writer:
             return [f"{target}[{key}] = {value}" for _, target, key, value in calls]
         if len(calls) < 2 and not differences:
             return [f"{call[0]}({', '.join(call[1:])})" for call in calls]
-        commit = code.spell_call(_commit, _tuple(differences), _tuple(map(_tuple, calls)))
+        commit = code.spell_call(_commit, spell_tuple(differences), spell_tuple(map(spell_tuple, calls)))
         if not differences:
             return [commit]
         places = [update.place for update in checked] if self._tx.graph.operator_count else []
         note = code.spell_call(self._tx.policy.contended.update, code.constant(places))
         if races.can_start_again(self._tx):
             return [f"if {commit}:", f"    {note}", f"    return {START_AGAIN}()"]
-        return [f"if {commit}:", f"    {note}", f"    {code.spell_call(_commit, '()', _tuple(map(_tuple, calls)))}"]
+        return [
+            f"if {commit}:",
+            f"    {note}",
+            f"    {code.spell_call(_commit, '()', spell_tuple(map(spell_tuple, calls)))}",
+        ]
 
     def _link_to(self, target: Object) -> Access | None:
         return None if (link := target.reached_through) is None or link.target.accesses[link.key].was_written else link
@@ -151,13 +154,9 @@ class _Writer:
         reads = [access for access in target.accesses.values() if access.was_read]
         has_reads = any((target, access.key) not in self._counters for access in reads)
         source = target.source
-        if isinstance(source, InstanceDict) and isinstance(
-            target, DictValue
-        ):  # only the counters of an object are followed
-            source, has_reads = (
-                source.base,
-                has_reads or any((target, key) not in self._counters for key in target.changes),
-            )
+        if isinstance(source, InstanceDict) and isinstance(target, DictValue):
+            source = source.base  # only the counters of an object are followed
+            has_reads = has_reads or any((target, key) not in self._counters for key in target.changes)
         return has_reads or source in self._code.parameters or any(a.target is target for a in checked)
 
     def _call(self, write: _Write, link: Access | None) -> list[str]:
@@ -165,8 +164,8 @@ class _Writer:
         code, target = self._code, self._code.expression(write.target)
         if link is None and write.counter is None:
             return [code.constant(write.function), target, *write.arguments]
-        live = _tuple([target]) if link is None else self._followed(write.target, link)
-        arguments = [_tuple([argument]) for argument in write.arguments]
+        live = spell_tuple([target]) if link is None else self._followed(write.target, link)
+        arguments = [spell_tuple([argument]) for argument in write.arguments]
         if write.counter is not None:
             arguments.append(self._recomputed(*write.counter, live))
         return [code.constant(next), self._map(write.function, live, *arguments)]
@@ -183,30 +182,30 @@ class _Writer:
     def _same_kind(self, kind: type, live: str, earlier: str) -> str:
         code = self._code
         fitting = code.spell_call(filter, code.constant(types.MethodType(type.__instancecheck__, kind)), live)
-        return code.spell_call(itertools.chain, fitting, _tuple([earlier]))
+        return code.spell_call(itertools.chain, fitting, spell_tuple([earlier]))
 
     def _live(self, access: Access, owner: str | None = None) -> str:
         """An iterator that gives what the entry, field or class attribute holds by then."""
         code, target = self._code, access.target
-        owner = owner or _tuple([code.expression(target)])
+        owner = owner or spell_tuple([code.expression(target)])
         if access.is_field:
             return self._map(access.key.__get__, owner)
         key, missing = (
-            _tuple([code.expression(v)]) for v in (storage.from_key(self._tx, access.key), Constant(MISSING))
+            spell_tuple([code.expression(v)]) for v in (storage.from_key(self._tx, access.key), Constant(MISSING))
         )
         if isinstance(target, ClassValue):
-            return self._map(types.MappingProxyType.get, self._map(_class_dict, owner), key, missing)
+            return self._map(types.MappingProxyType.get, self._map(class_dict, owner), key, missing)
         return self._map(dict.get, owner, key, missing)
 
     def _recomputed(self, counter: Access, source: Any, owner: str) -> str:
         code, stored = self._code, races.source_of(counter)
         if not isinstance(source, Source):
-            return _tuple([code.constant(source)])
+            return spell_tuple([code.constant(source)])
         if source == stored:
             kind = self._tx.read(source, None).type
             return self._same_kind(kind, self._live(counter, owner), code.parameter(source))
         if not isinstance(source, Computed) or stored not in [*races.parts_of([source])]:
-            return _tuple([code.parameter(source)])
+            return spell_tuple([code.parameter(source)])
         return self._map(source.function, *(self._recomputed(counter, part, owner) for part in source.arguments))
 
     def _tests(self, access: Access) -> Iterator[str]:
@@ -216,13 +215,13 @@ class _Writer:
         if access.key is not CONTENTS:
             source = races.source_of(access)
             if isinstance(target, ClassValue):  # its own entry, since what it inherits is not what it writes
-                source = Computed(types.MappingProxyType.get, Computed(_class_dict, target.source), access.key, MISSING)
+                source = Computed(types.MappingProxyType.get, Computed(class_dict, target.source), access.key, MISSING)
             if source is not None:
-                yield self._map(operator.is_not, self._live(access), _tuple([code.parameter(source)]))
+                yield self._map(operator.is_not, self._live(access), spell_tuple([code.parameter(source)]))
             return
-        base, owner = storage.base_of(target), _tuple([code.expression(target)])
+        base, owner = storage.base_of(target), spell_tuple([code.expression(target)])
         yield self._map(
-            operator.ne, self._map(base.__len__, owner), _tuple([code.parameter(storage.length_source(target))])
+            operator.ne, self._map(base.__len__, owner), spell_tuple([code.parameter(storage.length_source(target))])
         )
         if storage.is_read_whole(target):
             for method in ("__iter__", "values") if isinstance(target, DictValue) else ("__iter__",):
@@ -232,12 +231,10 @@ class _Writer:
             source = Computed(function, target.source, key)
             spelled = code.parameter(key) if isinstance(key, Source) else code.constant(key)
             yield self._map(
-                operator.is_not, self._map(function, owner, _tuple([spelled])), _tuple([code.parameter(source)])
+                operator.is_not,
+                self._map(function, owner, spell_tuple([spelled])),
+                spell_tuple([code.parameter(source)]),
             )
-
-
-def _tuple(items: Iterable[str]) -> str:
-    return "(" + "".join(f"{item}, " for item in items) + ")"
 
 
 def _reads_of(value: Value | None) -> list[Access]:

@@ -14,10 +14,8 @@ import torch
 from framejit.guards.sources import Computed
 from framejit.support import interrupts
 from framejit.support.type_facts import (
-    C_CALLABLES,
-    IDENTITY_CONSTANTS,
+    is_constant,
     is_immutable_class,
-    is_value_constant,
     native_base,
 )
 from framejit.tracer import breaks
@@ -44,7 +42,7 @@ from framejit.variables import (
 
 _MAX_DEPTH = 24  # also what ends the walk through a container that holds itself
 _IMMUTABLE_CONTAINERS = (tuple, torch.Size, frozenset, slice, range)
-_MUTABLE_CONTAINERS = (list, dict, set)
+_CONTAINERS = (*_IMMUTABLE_CONTAINERS, list, dict, set)
 _OTHER_CONSTANTS = (range, re.Match, types.GenericAlias)
 _PAYLOADS: dict[type, Callable[[Any], Any]] = {int: int.__index__, float: float.__float__, str: str.__str__}
 _ITERATORS = {type(iter(sample)) for sample in ("", "é", b"", range(0), range(1 << 64))} | {reversed}
@@ -84,7 +82,7 @@ def is_plain(tx: Tracer, value: Value, *, mutable: bool = True, depth: int = 0) 
         return True
     if isinstance(value, ClassValue):
         return is_immutable_class(value.real)
-    if depth < _MAX_DEPTH and (value.type in _IMMUTABLE_CONTAINERS or (mutable and value.type in _MUTABLE_CONTAINERS)):
+    if depth < _MAX_DEPTH and value.type in (_CONTAINERS if mutable else _IMMUTABLE_CONTAINERS):
         return all(is_plain(tx, part, mutable=mutable, depth=depth + 1) for part in _parts(tx, value))
     return False
 
@@ -100,22 +98,13 @@ def has_open_part(tx: Tracer, value: Value) -> bool:
 
 def unwrap(tx: Tracer, value: Value) -> Any:
     """A real copy of plain data."""
-    return _copy(tx, value, _refuse, 0)
-
-
-def copy(tx: Tracer, value: Value, other: Callable[[Tracer, Value], Any]) -> Any:
-    """A real copy, with `other` of each part that is not plain data."""
-    return _copy(tx, value, other, 0)
+    return copy(tx, value, _refuse)
 
 
 def leaves_of(tx: Tracer, value: Value, depth: int = 0) -> list[Value]:
     """What is inside nested built-in containers, slices and ranges."""
     value = tx.realize(value)
-    if (
-        isinstance(value, Object)
-        and depth < _MAX_DEPTH
-        and value.type in (*_IMMUTABLE_CONTAINERS, *_MUTABLE_CONTAINERS)
-    ):
+    if isinstance(value, Object) and depth < _MAX_DEPTH and value.type in _CONTAINERS:
         return [leaf for part in _parts(tx, value) for leaf in leaves_of(tx, part, depth + 1)]
     return [value]
 
@@ -130,16 +119,17 @@ def _refuse(tx: Tracer, value: Value) -> Any:
     raise breaks.OPAQUE_OBJECT(f"this use of an object of type `{value.type.__name__}`")
 
 
-def _copy(tx: Tracer, value: Value, other: Callable[[Tracer, Value], Any], depth: int) -> Any:
+def copy(tx: Tracer, value: Value, other: Callable[[Tracer, Value], Any], depth: int = 0) -> Any:
+    """A real copy, with `other` of each part that is not plain data."""
     value = tx.realize(value)
     if isinstance(value, Constant):
         return value.value
     if isinstance(value, Scalar):
         return tx.settle(value)
     kind = value.type
-    if depth >= _MAX_DEPTH or kind not in (*_IMMUTABLE_CONTAINERS, *_MUTABLE_CONTAINERS):
+    if depth >= _MAX_DEPTH or kind not in _CONTAINERS:
         return other(tx, value)
-    parts = [_copy(tx, part, other, depth + 1) for part in _parts(tx, value)]
+    parts = [copy(tx, part, other, depth + 1) for part in _parts(tx, value)]
     if kind is dict:
         return dict(zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True))
     return kind(*parts) if kind in (slice, range) else kind(parts)
@@ -150,12 +140,7 @@ def wrap(tx: Tracer, real: Any) -> Value:
     kind = type(real)
     if real is None:
         return NONE
-    if (
-        is_value_constant(real)
-        or kind in IDENTITY_CONSTANTS
-        or issubclass(kind, _OTHER_CONSTANTS)
-        or kind in C_CALLABLES
-    ):
+    if is_constant(real) or issubclass(kind, _OTHER_CONSTANTS):
         return Constant(real)
     if kind in (tuple, torch.Size):
         return tx.new_tuple([wrap(tx, item) for item in real], kind)
@@ -243,8 +228,8 @@ def fail_as(tx: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs:
 
     The real function runs on stand-ins, so that the message is this Python's own.
     """
-    keywords = {name: _copy(tx, arg, _stand_in, 0) for name, arg in kwargs.items()}
-    attempt(tx, function, *(_copy(tx, arg, _stand_in, 0) for arg in args), **keywords)
+    keywords = {name: copy(tx, arg, _stand_in) for name, arg in kwargs.items()}
+    attempt(tx, function, *(copy(tx, arg, _stand_in) for arg in args), **keywords)
     raise breaks.NATIVE_CALL(name_of(function))
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from framejit.tracer.breaks import BreakKind
 from framejit.variables import Value
 
 HandlerT = TypeVar("HandlerT", bound=Callable[..., Any])
@@ -48,6 +50,18 @@ def handles(*targets: Any) -> Callable[[HandlerT], HandlerT]:
     return register
 
 
+def handles_each(*targets: Any) -> Callable[[HandlerT], HandlerT]:
+    """The same for `handler(target, tx, *args, **kwargs)`, which is also told which of the targets was called."""
+
+    def register(handler: HandlerT) -> HandlerT:
+        for target in targets:
+            bound = handles(target)(functools.partial(handler, target))
+            bound.__module__ = handler.__module__  # which says whether it is one step of a layer's journal
+        return handler
+
+    return register
+
+
 def handles_named(module: str, *names: str) -> Callable[[HandlerT], HandlerT]:
     """The same for a function in a module that is slow to import, and so is left for the user to import."""
 
@@ -66,6 +80,15 @@ def handler_for(real: Any) -> Callable[..., Any] | None:
         if (module, name) in _BY_NAME and ("." in name or getattr(sys.modules.get(module), name, None) is real):
             return _BY_NAME[module, name]
     return None if entry is None else entry[1]
+
+
+def breaking(kind: BreakKind, subject: str) -> Callable[..., None]:
+    """A handler for which every call is a graph break."""
+
+    def refuse(tx: object, /, *args: Value, **kwargs: Value) -> None:
+        raise kind(subject)
+
+    return refuse
 
 
 def methods(name: str, *classes: type) -> list[Any]:

@@ -80,6 +80,10 @@ def _apply_to_set(method: str, receiver: Any, *operands: Any) -> Any:
     return receiver if result is None or method == "pop" else result
 
 
+def spell_tuple(items: Iterable[str]) -> str:
+    return "(" + "".join(f"{item}, " for item in items) + ")"
+
+
 class Rebuilder:
     def __init__(self, tx: Tracer) -> None:
         self._tx = tx
@@ -154,7 +158,7 @@ class Rebuilder:
         self.lines.append(self.spell_call(function, *args))
 
     def _listing(self, values: Iterable[Value]) -> str:
-        return "(" + "".join(f"{self.expression(value)}, " for value in values) + ")"
+        return spell_tuple(map(self.expression, values))
 
     def _keys(self, keys: Iterable[Hashable]) -> str:
         return self._listing(storage.from_key(self._tx, key) for key in keys)
@@ -268,11 +272,8 @@ class Rebuilder:
         if type(operand) is frozenset and all(map(is_constant_key, operand)):
             return self.constant(operand)
         keys = self._keys(operand)
-        return (
-            keys
-            if type(operand) is list
-            else self.spell_call(dict.fromkeys if type(operand) is dict else frozenset, keys)
-        )
+        make = dict.fromkeys if type(operand) is dict else frozenset
+        return keys if type(operand) is list else self.spell_call(make, keys)
 
     def _escape(self, value: Value) -> str:
         assert isinstance(value, Object)
@@ -313,7 +314,7 @@ class Rebuilder:
         return value.written_fields
 
     def _fill_list(self, name: str, value: ListValue) -> None:
-        base = deque if issubclass(value.type, deque) else list
+        base = storage.base_of(value)
         if base is deque and value.fields["maxlen"] is not NONE:
             self._call(deque.__init__, name, "()", self.expression(value.fields["maxlen"]))
         if value.items:
@@ -325,7 +326,7 @@ class Rebuilder:
         return "{" + ", ".join(f"{self.expression(key)}: {self.expression(item)}" for key, item in pairs) + "}"
 
     def _fill_dict(self, name: str, value: DictValue) -> None:
-        base = OrderedDict if issubclass(value.type, OrderedDict) else dict
+        base = storage.base_of(value)
         for key, item in value.entries.items():
             spelled = self.expression(storage.from_key(self._tx, key))
             if value.type is dict:

@@ -42,8 +42,8 @@ _SYMBOLS: dict[Any, str] = {
     operator.gt: ">",
     operator.ge: ">=",
 }
-_COMPARISONS = frozenset({operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge})
-_NEVER_RAISES = _COMPARISONS | {operator.add, operator.sub, operator.mul, operator.neg, abs}
+COMPARISONS = frozenset({operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge})
+_NEVER_RAISES = COMPARISONS | {operator.add, operator.sub, operator.mul, operator.neg, abs}
 _TEXT_BUILDERS = frozenset({format, str, repr, str.format, interpolate, operator.add, operator.iadd})
 _MAX_NAME_LENGTH = 80
 
@@ -73,7 +73,7 @@ def _compute(tx: Tracer, function: Callable[..., Any], operands: tuple[Value, ..
     if not opened:
         return constants.fold(tx, function, operands)
     on_sizes = are_modest_ints(operands) and any(o.source is None for o in opened)
-    is_symbolic = on_sizes and (function in SIZE_ARITHMETIC or function in _COMPARISONS)
+    is_symbolic = on_sizes and (function in SIZE_ARITHMETIC or function in COMPARISONS)
     if is_symbolic and (symbolic := _compute_symbolically(tx, function, operands)) is not None:
         return symbolic
     if any(operand.depends_on_data for operand in opened):
@@ -117,7 +117,7 @@ def _compute_symbolically(tx: Tracer, function: Callable[..., Any], operands: Se
         if not truth(tx, divisor):
             return constants.fold(tx, function, [Constant(1), Constant(0)])
     examples = map(tx.graph.number_example, operands)
-    example = function(*examples) if function in _COMPARISONS else tx.graph.integers.compute(function, *examples)
+    example = function(*examples) if function in COMPARISONS else tx.graph.integers.compute(function, *examples)
     return None if example is None else tx.graph.number(example, recipe=(function, tuple(operands)))
 
 

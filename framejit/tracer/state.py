@@ -19,9 +19,9 @@ from framejit.guards.sources import MISSING, Computed, InstanceDict, Item, Membe
 from framejit.support import handled_exception
 from framejit.support.type_facts import (
     C_CALLABLES,
-    IDENTITY_CONSTANTS,
     SCALARS,
     find_in_mro,
+    is_constant,
     is_immutable_class,
     is_value_constant,
 )
@@ -373,7 +373,7 @@ class Tracer:
             return NONE
         if issubclass(type(real), type):  # `isinstance` would ask the object for its `__class__`
             return self.class_value(real)
-        if is_value_constant(real) or type(real) in IDENTITY_CONSTANTS or type(real) in C_CALLABLES:
+        if is_constant(real):
             return Constant(real)
         name = getattr(real, "__name__", None) if type(real) in (types.ModuleType, types.FunctionType) else None
         return self._object(Pinned(real, name or type(real).__name__), real)
@@ -388,8 +388,7 @@ class Tracer:
             return Constant(real)
         if issubclass(kind, _BOUND_C_METHODS) and (method := self._bound_c_method(source, real)):
             return method
-        by_identity = issubclass(kind, (type, types.ModuleType)) or kind in IDENTITY_CONSTANTS or kind in C_CALLABLES
-        if by_identity or real is MISSING:
+        if issubclass(kind, (type, types.ModuleType)) or is_constant(real) or real is MISSING:
             self.guard(Is(source, real))
             return self.pin(real)
         if kind is types.MethodType:

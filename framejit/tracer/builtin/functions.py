@@ -19,7 +19,7 @@ from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
 from framejit.tracer.builtin.keys import hash_of_key
 from framejit.tracer.frame import Frame
-from framejit.tracer.handlers import handles, handles_named
+from framejit.tracer.handlers import breaking, handles, handles_each, handles_named
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, Address, ClassValue, Constant, Object, Scalar, TupleValue, Value
@@ -61,7 +61,7 @@ def _special_method(tx: Tracer, manager: Value, name: Constant, /) -> Value:
     method = attributes.special(tx, manager, name.value)
     if method is ABSENT:
         names = ("__enter__", "__exit__", "__aenter__", "__aexit__")
-        present = {part: len for part in names if attributes.lookup(tx, manager.type, part) is not ABSENT}
+        present = {part: len for part in names if attributes.defines(tx, manager, part)}
         twin = type(manager.type.__name__, (), {**present, "__qualname__": manager.type.__qualname__})
         twin.__module__ = manager.type.__module__
         constants.attempt(tx, statements.special_method, twin(), name.value)
@@ -112,7 +112,7 @@ def _globals(tx: Tracer, /) -> Value:
 
 @handles(callable)
 def _callable(tx: Tracer, value: Value, /) -> Value:
-    return constants.boolean(attributes.lookup(tx, value.type, "__call__") is not ABSENT)
+    return constants.boolean(attributes.defines(tx, value, "__call__"))
 
 
 @handles(id)
@@ -151,7 +151,7 @@ def _tuple_hash(tx: Tracer, value: TupleValue, /) -> Value:
 def _iter(tx: Tracer, source: Value, sentinel: Value = ABSENT, /) -> Value:
     if sentinel is ABSENT:
         return iteration.get_iterator(tx, source)
-    if attributes.lookup(tx, source.type, "__call__") is ABSENT:
+    if not attributes.defines(tx, source, "__call__"):
         constants.fail_as(tx, iter, source, NONE)
     return calls.call_polyfill(tx, polyfills.iterate_until, source, sentinel)
 
@@ -171,50 +171,41 @@ def _bool(tx: Tracer, value: Value = NONE, /) -> Value:
     return operators.to_bool(tx, value)
 
 
-def _converter(function: Callable[..., Any], *names: str) -> Callable[..., Value | None]:
-    """A handler that calls the first special method that a non-primitive argument has."""
+# The special methods that each function tries, in order.
+_CONVERSIONS: dict[Any, tuple[str, ...]] = {
+    int: ("__int__", "__index__"),
+    float: ("__float__", "__index__"),
+    **{function: (f"__{function.__name__}__",) for function in (round, math.floor, math.ceil, math.trunc)},
+}
 
-    def convert(tx: Tracer, value: Value = ABSENT, /, *rest: Value, **kwargs: Value) -> Value | None:
-        if value.type is function and not rest and not kwargs:
-            return value
-        if not isinstance(value, Object) or kwargs or (rest and function is not round):
-            return None
-        for name in names:
-            if (method := attributes.special(tx, value, name)) is not ABSENT:
-                result = calls.call(tx, method, [arg for arg in rest if arg is not NONE])
-                if not isinstance(function, type):
-                    return result
-                if result.type is not (int if name == "__index__" else function):
-                    raise breaks.OPAQUE_OBJECT(f"a `{name}` that returns another type")
-                return result if result.type is function else scalars.compute(tx, function, result)
+
+@handles_each(*_CONVERSIONS)
+def _convert(function: Any, tx: Tracer, value: Value = ABSENT, /, *rest: Value, **kwargs: Value) -> Value | None:
+    if value.type is function and not rest and not kwargs:
+        return value
+    if not isinstance(value, Object) or kwargs or (rest and function is not round):
         return None
-
-    return convert
-
-
-handles(int)(_converter(int, "__int__", "__index__"))
-handles(float)(_converter(float, "__float__", "__index__"))
-handles(round)(_converter(round, "__round__"))
-for _function in (math.floor, math.ceil, math.trunc):
-    handles(_function)(_converter(_function, f"__{_function.__name__}__"))
-
-
-def _extremum(function: Callable[..., Any]) -> Callable[..., Value | None]:
-    def choose(tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
-        # Between sizes the polyfill decides, so that the result is still known to be one of them.
-        on_sizes = any(isinstance(a, Scalar) and a.source is None and not a.depends_on_data for a in args)
-        shape = args[0] if len(args) == 1 and args[0].type is torch.Size else None
-        if isinstance(shape, TupleValue) and len(sizes := storage.items(tx, shape)) > 2:
-            args = tuple(map(tx.realize, sizes))  # a whole shape has too many orders to compile each
-        if len(args) < 2 or kwargs or on_sizes or not all(map(scalars.is_scalar, args)):
-            return None
-        return scalars.compute(tx, function, *args)
-
-    return choose
+    for name in _CONVERSIONS[function]:
+        if (method := attributes.special(tx, value, name)) is not ABSENT:
+            result = calls.call(tx, method, [arg for arg in rest if arg is not NONE])
+            if not isinstance(function, type):
+                return result
+            if result.type is not (int if name == "__index__" else function):
+                raise breaks.OPAQUE_OBJECT(f"a `{name}` that returns another type")
+            return result if result.type is function else scalars.compute(tx, function, result)
+    return None
 
 
-handles(min)(_extremum(min))
-handles(max)(_extremum(max))
+@handles_each(min, max)
+def _extremum(function: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
+    # Between sizes the polyfill decides, so that the result is still known to be one of them.
+    on_sizes = any(isinstance(a, Scalar) and a.source is None and not a.depends_on_data for a in args)
+    shape = args[0] if len(args) == 1 and args[0].type is torch.Size else None
+    if isinstance(shape, TupleValue) and len(sizes := storage.items(tx, shape)) > 2:
+        args = tuple(map(tx.realize, sizes))  # a whole shape has too many orders to compile each
+    if len(args) < 2 or kwargs or on_sizes or not all(map(scalars.is_scalar, args)):
+        return None
+    return scalars.compute(tx, function, *args)
 
 
 @handles(operator.call)
@@ -251,16 +242,9 @@ handles(operator.index)(operators.index)
 handles(operator.getitem)(operators.get_item)
 
 
-def _debugger(name: str) -> Callable[..., None]:
-    def refuse(tx: Tracer, /, *args: Value, **kwargs: Value) -> None:
-        raise breaks.DEBUGGER(name)
-
-    return refuse
-
-
 for _inspector in (breakpoint, sys.settrace):
-    handles(_inspector)(_debugger(_inspector.__name__))
-handles_named("pdb", "set_trace")(_debugger("set_trace"))
+    handles(_inspector)(breaking(breaks.DEBUGGER, _inspector.__name__))
+handles_named("pdb", "set_trace")(breaking(breaks.DEBUGGER, "set_trace"))
 
 
 @handles(sys.getsizeof)

@@ -30,10 +30,14 @@ def is_constant_key(real: Any) -> bool:
     return (is_value_constant(real) and real == real) or type(real) in IDENTITY_CONSTANTS or type(real) is type
 
 
+def _objects_in(key: Hashable) -> list[ObjectKey]:
+    if isinstance(key, (tuple, frozenset)):
+        return [found for part in key for found in _objects_in(part)]
+    return [key] if isinstance(key, ObjectKey) else []
+
+
 def holds_new_object(key: Hashable) -> bool:
-    if isinstance(key, ObjectKey):
-        return key.equals is None and key.value.source is None
-    return isinstance(key, (tuple, frozenset)) and any(map(holds_new_object, key))
+    return any(part.equals is None and part.value.source is None for part in _objects_in(key))
 
 
 def hash_of_key(key: Hashable) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import pickle
 import types
 from collections import OrderedDict, defaultdict
@@ -14,7 +13,7 @@ from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.builtin.keys import is_changing_name
-from framejit.tracer.handlers import handles, methods
+from framejit.tracer.handlers import handles, handles_each, methods
 from framejit.tracer.journal import step_unless_own
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
@@ -27,9 +26,8 @@ _PART_OF_VIEW = {view: part for (_, part), view in _VIEWS.items()}
 
 def pairs(tx: Tracer, mapping: Value) -> Iterator[tuple[Hashable, Value]]:
     """The keys and values of any mapping, as dict_merge reads them."""
-    if isinstance(mapping, DictValue) and attributes.lookup(tx, mapping.type, "__iter__") is attributes.lookup(
-        tx, dict, "__iter__"
-    ):
+    usual = attributes.lookup(tx, dict, "__iter__")
+    if isinstance(mapping, DictValue) and attributes.lookup(tx, mapping.type, "__iter__") is usual:
         yield from list(storage.entries(tx, mapping).items())
     else:
         for key in map(tx.realize, iteration.unpack(tx, calls.call_method(tx, mapping, "keys"))):
@@ -169,53 +167,37 @@ def _copy(tx: Tracer, self: DictValue, /) -> Value:
     return tx.new_dict(dict(pairs(tx, self)))
 
 
-def _view_maker(view: type) -> Callable[..., Value]:
-    return lambda tx, self, /: tx.new_object(view, viewed=self)
-
-
-for (_base, _part), _view in _VIEWS.items():
-    handles(getattr(_base, _part))(_view_maker(_view))
-
-
-def _dict_behind(view: Any) -> Any:
-    return gc.get_referents(view)[0]
+@handles_each(*(getattr(base, part) for base, part in _VIEWS))
+def _new_view(method: Any, tx: Tracer, self: DictValue, /) -> Value:
+    return tx.new_object(_VIEWS[method.__objclass__, method.__name__], viewed=self)
 
 
 def _viewed(tx: Tracer, value: Object) -> DictValue | None:
     if value.source is not None and value.type in _PART_OF_VIEW:
-        value = tx.query(_dict_behind, value, template="{}.mapping")  # type: ignore[assignment]
+        value = tx.query(attributes.mapping_behind, value, template="{}.mapping")  # type: ignore[assignment]
     viewed = value if isinstance(value, DictValue) else value.fields.get("viewed")
     return viewed if isinstance(viewed, DictValue) else None
 
 
-def _iterator_maker(direction: Callable[[Any], Iterator[Any]]) -> Callable[..., Value | None]:
-    def iterate(tx: Tracer, self: Object, /) -> Value | None:
-        mapping, part = _viewed(tx, self), _PART_OF_VIEW.get(self.type, "keys")
-        if mapping is None:
-            return None
-        entries = storage.entries(tx, mapping)
-        walk = direction(entries.items())
-        base = OrderedDict if issubclass(mapping.type, OrderedDict) else dict
-        edits, size = mapping.edits, len(entries)
+@handles_each(*(m for name in ("__iter__", "__reversed__") for m in methods(name, dict, OrderedDict, *_PART_OF_VIEW)))
+def _iterate(method: Any, tx: Tracer, self: Object, /) -> Value | None:
+    mapping, part = _viewed(tx, self), _PART_OF_VIEW.get(self.type, "keys")
+    if mapping is None:
+        return None
+    direction: Any = iter if method.__name__ == "__iter__" else reversed
+    entries, base = storage.entries(tx, mapping), storage.base_of(mapping)
+    walk, edits, size = direction(entries.items()), mapping.edits, len(entries)
 
-        def advance() -> Value | None:
-            # What the loop then sees depends on the real dict's history. A new size is always an error.
-            if mapping.entries is not entries or (
-                mapping.edits != edits and (base is OrderedDict or len(entries) == size)
-            ):
-                raise attributes.unknown_object(mapping, "a dict that changes while it is iterated")
-            key, value = constants.attempt(tx, next, walk, (None, None))
-            if value is None or part == "values":
-                return value  # type: ignore[no-any-return]
-            return storage.from_key(tx, key) if part == "keys" else tx.new_tuple([storage.from_key(tx, key), value])
+    def advance() -> Value | None:
+        # What the loop then sees depends on the real dict's history. A new size is always an error.
+        if mapping.entries is not entries or (mapping.edits != edits and (base is OrderedDict or len(entries) == size)):
+            raise attributes.unknown_object(mapping, "a dict that changes while it is iterated")
+        key, value = constants.attempt(tx, next, walk, (None, None))
+        if value is None or part == "values":
+            return value  # type: ignore[no-any-return]
+        return storage.from_key(tx, key) if part == "keys" else tx.new_tuple([storage.from_key(tx, key), value])
 
-        return tx.new(IteratorValue(type(direction(getattr(base(), part)())), advance))
-
-    return iterate
-
-
-handles(*methods("__iter__", dict, OrderedDict, *_PART_OF_VIEW))(_iterator_maker(iter))
-handles(*methods("__reversed__", dict, OrderedDict, *_PART_OF_VIEW))(_iterator_maker(reversed))
+    return tx.new(IteratorValue(type(direction(getattr(base(), part)())), advance))
 
 
 @handles(*methods("__len__", *_PART_OF_VIEW))

@@ -20,20 +20,20 @@ from framejit.support.type_facts import C_METHODS, native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import mappings, storage
 from framejit.tracer.frame import Frame
-from framejit.tracer.handlers import handles, methods
+from framejit.tracer.handlers import breaking, handles, handles_each, methods
 from framejit.tracer.journal import step_unless_own
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, Value
 
 
-def _is_callable(tx: Tracer, value: Value) -> bool:
-    return attributes.lookup(tx, value.type, "__call__") is not ABSENT
-
-
 @handles(types.MethodType)
 def _method(tx: Tracer, function: Value, receiver: Value, /) -> Value | None:
-    return tx.new_method(function, receiver) if _is_callable(tx, function) and receiver is not NONE else None
+    return (
+        tx.new_method(function, receiver)
+        if attributes.defines(tx, function, "__call__") and receiver is not NONE
+        else None
+    )
 
 
 @handles(*methods("__call__", types.FunctionType, types.MethodType, types.BuiltinFunctionType, *C_METHODS))
@@ -60,19 +60,12 @@ def _property(
     return NONE
 
 
-def _subclass_maker(base: type) -> Callable[..., Value | None]:
-    def create(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value | None:
-        if not isinstance(kind, ClassValue) or kind.real is base or native_base(kind.real) is not base:
-            return None
-        return tx.new_object(
-            kind.real, payload=constants.payload(tx, calls.call(tx, tx.class_value(base), args, kwargs))
-        )
-
-    return create
-
-
-for _base in (int, float, str):
-    handles(_base.__new__)(_subclass_maker(_base))
+@handles_each(int.__new__, float.__new__, str.__new__)
+def _new_with_payload(new: Any, tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value | None:
+    base = new.__self__
+    if not isinstance(kind, ClassValue) or kind.real is base or native_base(kind.real) is not base:
+        return None
+    return tx.new_object(kind.real, payload=constants.payload(tx, calls.call(tx, tx.class_value(base), args, kwargs)))
 
 
 @handles(*methods("__set_name__", property))
@@ -80,8 +73,9 @@ def _name_property(tx: Tracer, descriptor: Object, owner: Value, name: Value, /)
     return NONE if descriptor.source is None else None
 
 
-for _kind in (staticmethod, classmethod):
-    handles(_kind)(lambda tx, function, /, *, kind=_kind: tx.new_object(kind, __func__=function, __wrapped__=function))
+@handles_each(staticmethod, classmethod)
+def _wrap_function(kind: type, tx: Tracer, function: Value, /) -> Value:
+    return tx.new_object(kind, __func__=function, __wrapped__=function)
 
 
 @handles(*methods("__call__", staticmethod))
@@ -102,7 +96,7 @@ def _has_placeholder(args: list[Value]) -> bool:
 
 @handles(functools.partial.__new__)
 def _partial(tx: Tracer, kind: ClassValue, function: Value, /, *args: Value, **kwargs: Value) -> Value | None:
-    if not _is_callable(tx, function):
+    if not attributes.defines(tx, function, "__call__"):
         raise constants.raised(tx, TypeError, "the first argument must be callable")
     bound = list(args)
     if issubclass(function.type, functools.partial):
@@ -124,16 +118,7 @@ def _call_partial(tx: Tracer, partial: Value, /, *args: Value, **kwargs: Value) 
     return None if _has_placeholder(bound) else calls.begin_call(tx, function, [*bound, *args], keywords | kwargs)
 
 
-def _querying(function: Callable[..., Any]) -> Callable[..., Value | None]:
-    def handler(tx: Tracer, /, *args: Value) -> Value | None:
-        known = constants.as_query_arguments(tx, *args)
-        return None if known is None else constants.attempt(tx, tx.query, function, *known)
-
-    return handler
-
-
-_function: Any
-for _function in (
+@handles_each(
     sys.getrecursionlimit,
     threading.get_ident,
     weakref.WeakKeyDictionary.get,
@@ -142,8 +127,10 @@ for _function in (
     weakref.WeakSet.__contains__,
     logging.Logger.isEnabledFor,
     logging.getLogger,
-):
-    handles(_function)(_querying(_function))
+)
+def _query(function: Callable[..., Any], tx: Tracer, /, *args: Value) -> Value | None:
+    known = constants.as_query_arguments(tx, *args)
+    return None if known is None else constants.attempt(tx, tx.query, function, *known)
 
 
 def _getter_keys(getter: Any) -> Any:
@@ -165,9 +152,7 @@ def _shadowed_dict(tx: Tracer, kind: ClassValue, /) -> Value | None:
     return tx.pin(vars(inspect)["_sentinel"]) if is_usual else None
 
 
-@handles(logging.Logger._log)
-def _log(tx: Tracer, /, *args: Value, **kwargs: Value) -> None:
-    raise breaks.SIDE_EFFECT("logging")
+handles(logging.Logger._log)(breaking(breaks.SIDE_EFFECT, "logging"))
 
 
 @handles(re._compile)  # type: ignore[attr-defined]
@@ -186,17 +171,11 @@ def _annotation(tx: Tracer, value: Value) -> Any:
     return constants.unwrap(tx, value)
 
 
-def _annotation_maker(function: Callable[..., Any]) -> Callable[..., Value]:
-    def handler(tx: Tracer, /, *args: Value) -> Value:
-        return constants.wrap(tx, constants.attempt(tx, function, *(_annotation(tx, arg) for arg in args)))
-
-    return handler
-
-
-for _function in (
+@handles_each(
     *methods("__class_getitem__", list, tuple, dict, set, frozenset, deque, defaultdict),
     *(method for name in ("__or__", "__ror__") for method in methods(name, type, types.UnionType, types.GenericAlias)),
     types.GenericAlias,
     types.GenericAlias.__new__,
-):
-    handles(_function)(_annotation_maker(_function))
+)
+def _new_annotation(function: Callable[..., Any], tx: Tracer, /, *args: Value) -> Value:
+    return constants.wrap(tx, constants.attempt(tx, function, *(_annotation(tx, arg) for arg in args)))

@@ -9,7 +9,7 @@ from typing import Any
 from framejit.support.type_facts import is_python_class
 from framejit.tracer import breaks, constants
 from framejit.tracer.frame import Frame
-from framejit.tracer.handlers import handles, methods
+from framejit.tracer.handlers import handles, handles_each, methods
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
@@ -18,20 +18,18 @@ from framejit.variables import NONE, Object, Value
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
-def _maker(kind: Any) -> Any:
-    def make(tx: Tracer, target: Value, callback: Value = NONE, /) -> Value | None:
-        if not isinstance(target, Object) or callback is not NONE:
-            return None
-        if target.source is not None:
-            return constants.attempt(tx, tx.query, kind, target)  # type: ignore[no-any-return]
-        if kind is not weakref.ref or not (is_python_class(target.type) and target.type.__weakrefoffset__):
-            return None
-        tx.journal = None
-        if target not in tx.weak_references:
-            tx.weak_references[target] = tx.new_object(kind, referent=target)
-        return tx.weak_references[target]
-
-    return make
+@handles_each(weakref.ref, weakref.proxy)
+def _new_reference(kind: Any, tx: Tracer, target: Value, callback: Value = NONE, /) -> Value | None:
+    if not isinstance(target, Object) or callback is not NONE:
+        return None
+    if target.source is not None:
+        return constants.attempt(tx, tx.query, kind, target)  # type: ignore[no-any-return]
+    if kind is not weakref.ref or not (is_python_class(target.type) and target.type.__weakrefoffset__):
+        return None
+    tx.journal = None
+    if target not in tx.weak_references:
+        tx.weak_references[target] = tx.new_object(kind, referent=target)
+    return tx.weak_references[target]
 
 
 @handles(weakref.ref.__call__)
@@ -42,10 +40,6 @@ def _follow(tx: Tracer, reference: Value, /) -> Value | None:
         return tx.query(weakref.ref.__call__, reference, template="{}()")
     tx.journal, target = None, reference.fields["referent"]
     return target if any(value is target for frame in tx.frames for value in frame.values()) else None
-
-
-for _kind in (weakref.ref, weakref.proxy):
-    handles(_kind)(_maker(_kind))
 
 
 @handles(weakref.CallableProxyType.__call__)

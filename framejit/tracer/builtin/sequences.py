@@ -7,7 +7,6 @@ import itertools
 import numbers
 import operator
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from framejit.polyfills import protocols as polyfills
 from framejit.support.type_facts import is_python_class, native_base
 from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.builtin import storage
-from framejit.tracer.handlers import handles, methods
+from framejit.tracer.handlers import handles, handles_each, methods
 from framejit.tracer.journal import step_unless_own
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
@@ -64,7 +63,7 @@ def _like(tx: Tracer, model: Value, items: list[Value]) -> Value:
 def _subscript(tx: Tracer, key: Value) -> int | slice | None:
     if key.type is slice:
         return slice(*(None if bound is NONE else operators.as_int(tx, bound) for bound in storage.bounds(tx, key)))
-    return None if attributes.lookup(tx, key.type, "__index__") is ABSENT else operators.as_int(tx, key)
+    return operators.as_int(tx, key) if attributes.defines(tx, key, "__index__") else None
 
 
 def _on_real(tx: Tracer, sequence: Value, items: list[Value], method: str, *args: Any) -> Any:
@@ -102,7 +101,7 @@ def _new_tuple(tx: Tracer, kind: ClassValue, iterable: Value = ABSENT, /) -> Val
         return iterable
     items = [] if iterable is ABSENT else iteration.unpack(tx, iterable)
     if kind.real is torch.Size:
-        if any(attributes.lookup(tx, tx.realize(item).type, "__index__") is ABSENT for item in items):
+        if not all(attributes.defines(tx, tx.realize(item), "__index__") for item in items):
             constants.fail_as(tx, torch.Size, tx.new_list(items))
         items = [operators.index(tx, tx.realize(item)) for item in items]
     return tx.new_tuple(items, kind.real)
@@ -140,11 +139,9 @@ def _item(tx: Tracer, self: Sequence, key: Value) -> Value:
     if subscript is None:
         constants.fail_as(tx, operator.getitem, _like(tx, self, []), key)
     found = _on_real(tx, self, storage.items(tx, self), "__getitem__", subscript)
-    return (
-        _like(tx, self, found if _family(self) is list else list(found))
-        if isinstance(subscript, slice)
-        else tx.realize(found)
-    )
+    if not isinstance(subscript, slice):
+        return tx.realize(found)
+    return _like(tx, self, found if _family(self) is list else list(found))
 
 
 @handles(*methods("__delitem__", list, deque))
@@ -239,24 +236,18 @@ def _extend_in_place(tx: Tracer, self: ListValue, iterable: Value, /) -> Value:
     return self
 
 
-def _editor(method: str, integers: int) -> Callable[..., Value | None]:
-    """A handler for a method that takes up to `integers` ints, then perhaps an item."""
-
-    def edit(tx: Tracer, self: ListValue, /, *args: Value) -> Value | None:
-        if method == "insert" and storage.limit(tx, self) is not None:
-            return None
-        reals = [operators.as_int(tx, arg) if place < integers else arg for place, arg in enumerate(args)]
-        from_start = _UNREAD_POPS.get((_family(self), method, *reals)) if "pop" in method else None
-        if from_start is not None and (item := storage.pop_unread(tx, self, from_start=from_start)) is not None:
-            return item
-        result = _edit(tx, self, method, *reals)
-        return NONE if result is None else tx.realize(result)
-
-    return edit
-
-
-for _name, _integers in {"pop": 1, "popleft": 0, "insert": 1, "reverse": 0, "rotate": 1}.items():
-    handles(*methods(_name, list, deque))(_editor(_name, _integers))
+@handles_each(*(m for name in ("pop", "popleft", "insert", "reverse", "rotate") for m in methods(name, list, deque)))
+def _rearrange(method: Any, tx: Tracer, self: ListValue, /, *args: Value) -> Value | None:
+    name = method.__name__
+    if name == "insert" and storage.limit(tx, self) is not None:
+        return None
+    takes_int = args and name in ("pop", "insert", "rotate")
+    reals = [operators.as_int(tx, args[0]), *args[1:]] if takes_int else args
+    from_start = _UNREAD_POPS.get((_family(self), name, *reals)) if "pop" in name else None
+    if from_start is not None and (item := storage.pop_unread(tx, self, from_start=from_start)) is not None:
+        return item
+    result = _edit(tx, self, name, *reals)
+    return NONE if result is None else tx.realize(result)
 
 
 @handles(list.copy)
@@ -279,7 +270,7 @@ def _concatenate_reflected(tx: Tracer, self: Sequence, other: Value, /) -> Value
 
 @handles(*methods("__mul__", list, tuple, torch.Size), *methods("__rmul__", list, tuple, torch.Size))
 def _repeat(tx: Tracer, self: Sequence, count: Value, /) -> Value:
-    if attributes.lookup(tx, count.type, "__index__") is ABSENT:
+    if not attributes.defines(tx, count, "__index__"):
         constants.fail_as(tx, operator.mul, _like(tx, self, []), count)
     items, times = storage.items(tx, self), operators.as_int(tx, count)
     if len(items) * times > storage.MAX_LENGTH:
@@ -294,25 +285,19 @@ def _repeat_in_place(tx: Tracer, self: ListValue, count: Value, /) -> Value:
     return self
 
 
-def _equality(name: str, combine: Callable[[Any, Any], Any]) -> Callable[..., Value | None]:
-    """Shapes that depend on data compare without a decision on each size: the answer is one more graph value."""
-
-    def compare(tx: Tracer, self: TupleValue, other: Value, /) -> Value | None:
-        if not isinstance(other, TupleValue) or len(storage.items(tx, self)) != len(storage.items(tx, other)):
-            return None
-        sizes = [*storage.items(tx, self), *storage.items(tx, other)]
-        if any(size.type is not int for size in sizes) or not any(getattr(s, "depends_on_data", False) for s in sizes):
-            return None
-        pairs = zip(storage.items(tx, self), storage.items(tx, other), strict=True)
-        answers = [operators.compare(tx, name, *map(tx.realize, pair)) for pair in pairs]
-        return functools.reduce(functools.partial(scalars.compute, tx, combine), answers)
-
-    return compare
-
-
 # torch.Size has comparisons of its own from Python 3.14 on.
-handles(*methods("__eq__", tuple, torch.Size))(_equality("eq", operator.and_))
-handles(*methods("__ne__", tuple, torch.Size))(_equality("ne", operator.or_))
+@handles_each(*methods("__eq__", tuple, torch.Size), *methods("__ne__", tuple, torch.Size))
+def _compare_shapes(method: Any, tx: Tracer, self: TupleValue, other: Value, /) -> Value | None:
+    """Shapes that depend on data compare without a decision on each size: the answer is one more graph value."""
+    if not isinstance(other, TupleValue) or len(storage.items(tx, self)) != len(storage.items(tx, other)):
+        return None
+    sizes = [*storage.items(tx, self), *storage.items(tx, other)]
+    if any(size.type is not int for size in sizes) or not any(getattr(s, "depends_on_data", False) for s in sizes):
+        return None
+    name, combine = ("eq", operator.and_) if method.__name__ == "__eq__" else ("ne", operator.or_)
+    pairs = zip(storage.items(tx, self), storage.items(tx, other), strict=True)
+    answers = [operators.compare(tx, name, *map(tx.realize, pair)) for pair in pairs]
+    return functools.reduce(functools.partial(scalars.compute, tx, combine), answers)
 
 
 @handles(list.sort)

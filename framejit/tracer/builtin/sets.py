@@ -30,26 +30,11 @@ from framejit.variables import (
     Value,
 )
 
-_QUERIES = (
-    "union",
-    "intersection",
-    "difference",
-    "symmetric_difference",
-    "issubset",
-    "issuperset",
-    "isdisjoint",
-    "copy",
-)
-_UPDATES: tuple[str, ...] = (
-    "update",
-    "intersection_update",
-    "difference_update",
-    "symmetric_difference_update",
-    "clear",
-)
+_COMBINATIONS = ("intersection", "difference", "symmetric_difference")
 _OPERATORS = ("and", "or", "sub", "xor")
-_UPDATES += tuple(f"__i{op}__" for op in _OPERATORS)
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_UPDATES = ("update", "clear", *(f"{name}_update" for name in _COMBINATIONS), *(f"__i{op}__" for op in _OPERATORS))
+_QUERIES = ("union", *_COMBINATIONS, "issubset", "issuperset", "isdisjoint", "copy")
+_SPECIAL = (*_OPERATORS, *(f"r{op}" for op in _OPERATORS), "eq", "ne", "lt", "le", "gt", "ge")
 
 
 class _Operand:
@@ -67,11 +52,8 @@ class _Operand:
                 is_plain = not value.edits and value.type in (set, frozenset) and all(map(is_constant_key, self.real))
                 is_itself = is_plain and self.real == value.real  # which would run an object's own `__eq__`
                 self.real = value.real if is_itself else self.real
-                self.logged = (
-                    storage.set_step(None, "set", list(self.real))
-                    if value.edits
-                    else storage.set_step(None, "outside", value)
-                )
+                method, operand = ("set", list(self.real)) if value.edits else ("outside", value)
+                self.logged = storage.set_step(None, method, operand)
         elif isinstance(value, DictValue) and value.type is dict:
             self.real = self.logged = dict.fromkeys(
                 tx.settle(key.scalar) if type(key) is OpenKey else key for key in storage.entries(tx, value)
@@ -244,10 +226,5 @@ def _update(tx: Tracer, self: SetValue, name: str, operands: list[_Operand]) -> 
     return NONE if result is None else self
 
 
-for _name in (
-    *_QUERIES,
-    *_UPDATES,
-    *(f"__{r}{op}__" for op in _OPERATORS for r in ("", "r")),
-    *(f"__{c}__" for c in _COMPARISONS),
-):
+for _name in (*_QUERIES, *_UPDATES, *(f"__{name}__" for name in _SPECIAL)):
     handles(*methods(_name, set, frozenset))(functools.partial(_call, _name))

@@ -9,7 +9,7 @@ from typing import Any
 
 from framejit.tracer import constants, scalars
 from framejit.tracer.builtin import storage
-from framejit.tracer.handlers import handles, methods
+from framejit.tracer.handlers import handles, handles_each, methods
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, ClassValue, Constant, ListValue, Object, Scalar, TupleValue, Value
@@ -145,13 +145,10 @@ def _substitute(
     return constants.wrap(tx, constants.attempt(tx, real.sub, replace, *rest))
 
 
-def _default_repr(method: Callable[[Any], str]) -> Callable[..., Value | None]:
+@handles_each(*methods("__repr__", object, types.FunctionType))
+def _default_repr(method: Any, tx: Tracer, value: Value, /) -> Value | None:
     """The text has an address, which only an outside object has yet."""
-    return lambda tx, value, /: tx.query(method, value) if isinstance(value, Object) and value.source else None
-
-
-for _method in methods("__repr__", object, types.FunctionType):
-    handles(_method)(_default_repr(_method))
+    return tx.query(method, value) if isinstance(value, Object) and value.source else None
 
 
 @handles(type.__repr__)

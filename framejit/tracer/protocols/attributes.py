@@ -116,6 +116,11 @@ def lookup_along(tx: Tracer, classes: tuple[type, ...], name: str) -> Value:
     return ABSENT
 
 
+def defines(tx: Tracer, value: Value, name: str) -> bool:
+    """Whether the value's type has this attribute."""
+    return lookup(tx, value.type, name) is not ABSENT
+
+
 def special(tx: Tracer, value: Value, name: str) -> Value:
     """A special method bound to `value`, looked up on its type, or ABSENT."""
     method = lookup(tx, value.type, name)
@@ -250,12 +255,12 @@ def _model_field(tx: Tracer, owner: ClassValue, descriptor: Any) -> Value:
         return ABSENT
 
 
-def _mapping_behind(proxy: Any) -> Any:
-    return gc.get_referents(proxy)[0]
+def mapping_behind(view: Any) -> Any:
+    return gc.get_referents(view)[0]
 
 
 def _real_class_dict(kind: type) -> Any:
-    return _mapping_behind(vars(kind))
+    return mapping_behind(vars(kind))
 
 
 def _class_namespace(tx: Tracer, owner: ClassValue) -> Value:
@@ -267,7 +272,7 @@ def _class_namespace(tx: Tracer, owner: ClassValue) -> Value:
 
 def proxied_mapping(tx: Tracer, proxy: Object) -> Value:
     if "mapping" not in proxy.fields:
-        proxy.fields["mapping"] = tx.query(_mapping_behind, proxy, template="{}")
+        proxy.fields["mapping"] = tx.query(mapping_behind, proxy, template="{}")
     mapping = proxy.fields["mapping"]
     if isinstance(mapping, DictValue) and mapping.source is not None:
         for owner in [changed for changed in tx.changed if isinstance(changed, ClassValue)]:
@@ -305,14 +310,13 @@ def instance_dict(tx: Tracer, owner: Value) -> DictValue | None:
 
 
 def is_data_descriptor(tx: Tracer, attribute: Value) -> bool:
-    kind = attribute.type
-    if attribute is ABSENT or kind is types.FunctionType:
+    if attribute is ABSENT or attribute.type is types.FunctionType:
         return False
-    return lookup(tx, kind, "__set__") is not ABSENT or lookup(tx, kind, "__delete__") is not ABSENT
+    return defines(tx, attribute, "__set__") or defines(tx, attribute, "__delete__")
 
 
 def _overrides_instance(tx: Tracer, attribute: Value) -> bool:
-    return is_data_descriptor(tx, attribute) and lookup(tx, attribute.type, "__get__") is not ABSENT
+    return is_data_descriptor(tx, attribute) and defines(tx, attribute, "__get__")
 
 
 def _generic_get(tx: Tracer, owner: Value, name: str) -> Value:
@@ -364,7 +368,7 @@ def require_imported(tx: Tracer, scope: Value, name: str, value: Value) -> None:
 
 
 def _method_get(tx: Tracer, method: Value, name: str) -> Value:
-    if name != "__doc__" and lookup(tx, method.type, name) is not ABSENT:
+    if name != "__doc__" and defines(tx, method, name):
         return _generic_get(tx, method, name)
     return _find(tx, field(tx, method, "__func__"), name)
 
@@ -430,7 +434,7 @@ def _find(tx: Tracer, owner: Value, name: str) -> Value:
         else:
             found = calls.call(tx, bind(tx, getter, owner, owner.type), [Constant(name)])
     except Raised as raised:
-        if not exceptions.is_a(raised, AttributeError) or lookup(tx, owner.type, "__getattr__") is ABSENT:
+        if not exceptions.is_a(raised, AttributeError) or not defines(tx, owner, "__getattr__"):
             raise
         found = ABSENT
     if found is ABSENT and (fallback := special(tx, owner, "__getattr__")) is not ABSENT:
@@ -460,9 +464,7 @@ def no_attribute(tx: Tracer, owner: Value, name: str) -> Exception:
         subject = f"type object '{owner.real.__name__}'"
     elif isinstance(owner, Object) and owner.type is types.ModuleType:
         subject = f"module '{owner.real.__name__}'"
-    elif lookup(tx, owner.type, name) is ABSENT and (
-        is_python_class(owner.type) or owner.type.__module__ == "builtins"
-    ):
+    elif not defines(tx, owner, name) and (is_python_class(owner.type) or owner.type.__module__ == "builtins"):
         subject = f"'{owner.type.__name__}' object"
     else:
         return unworded_error(tx, name=Constant(name), obj=owner)

@@ -18,7 +18,6 @@ from framejit.tracer.protocols.class_creation import IMPLICIT_WRAPPERS, MODEL_KE
 from framejit.tracer.state import Tracer
 from framejit.variables import (
     ABSENT,
-    FALSE,
     NONE,
     NOT_IMPLEMENTED,
     TRUE,
@@ -210,8 +209,7 @@ def _is_abstract_subclass(tx: Tracer, kind: ClassValue, subclass: type) -> bool:
 
 @handles(abc.ABCMeta.__instancecheck__)
 def _abstract_instance_check(tx: Tracer, kind: ClassValue, value: Value, /) -> Value:
-    found = any(_is_abstract_subclass(tx, kind, apparent) for apparent in _apparent_classes(tx, value))
-    return TRUE if found else FALSE
+    return constants.boolean(any(_is_abstract_subclass(tx, kind, seen) for seen in _apparent_classes(tx, value)))
 
 
 @handles(abc.ABCMeta.__subclasscheck__)

@@ -56,10 +56,7 @@ def _static_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = N
 @handles(vars(classmethod)["__get__"])
 def _class_method_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = NONE, /) -> Value | None:
     function = attributes.field(tx, descriptor, "__func__")
-    is_plain = (
-        attributes.lookup(tx, function.type, "__get__") is ABSENT
-        and attributes.lookup(tx, function.type, "__call__") is not ABSENT
-    )
+    is_plain = not attributes.defines(tx, function, "__get__") and attributes.defines(tx, function, "__call__")
     if function.type is not types.FunctionType and not is_plain:
         return None  # chained descriptors differ between versions
     return tx.new_method(function, tx.class_value(instance.type) if owner is NONE else owner)

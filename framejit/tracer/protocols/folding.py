@@ -29,7 +29,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.frame import GeneratorValue
 from framejit.tracer.protocols import attributes, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NOT_IMPLEMENTED, IteratorValue, Object, Value
+from framejit.variables import NOT_IMPLEMENTED, IteratorValue, Object, Value
 
 _NUMBERS = (int, float, complex, bool)
 _IMMUTABLE = (
@@ -125,7 +125,7 @@ def _is_bound_method(real: Any, args: list[Value]) -> bool:
 def _as_index(tx: Tracer, value: Value) -> Value:
     if value.type is slice:
         return storage.new_slice(tx, *(_as_index(tx, bound) for bound in storage.bounds(tx, value)))
-    has_index = isinstance(value, Object) and attributes.lookup(tx, value.type, "__index__") is not ABSENT
+    has_index = isinstance(value, Object) and attributes.defines(tx, value, "__index__")
     return operators.index(tx, value) if has_index else value
 
 

@@ -26,18 +26,18 @@ def get_iterator(tx: Tracer, value: Value) -> Value:
     method = attributes.lookup(tx, value.type, "__iter__")
     if method.type in C_METHODS and attributes.lookup(tx, value.type, "__next__").type in C_METHODS:
         return value
-    if method is ABSENT and attributes.lookup(tx, value.type, "__getitem__") is not ABSENT:
+    if method is ABSENT and attributes.defines(tx, value, "__getitem__"):
         return calls.call_polyfill(tx, polyfills.iterate_by_index, value)
     if method is ABSENT or method is NONE:
         raise constants.raised(tx, TypeError, f"'{value.type.__name__}' object is not iterable")
     iterator = calls.call(tx, attributes.bind(tx, method, value, value.type), [])
-    if attributes.lookup(tx, iterator.type, "__next__") is ABSENT:
+    if not attributes.defines(tx, iterator, "__next__"):
         raise constants.raised(tx, TypeError, f"iter() returned non-iterator of type '{iterator.type.__name__}'")
     return iterator
 
 
 def is_iterable(tx: Tracer, value: Value) -> bool:
-    return any(attributes.lookup(tx, value.type, name) is not ABSENT for name in ("__iter__", "__getitem__"))
+    return any(attributes.defines(tx, value, name) for name in ("__iter__", "__getitem__"))
 
 
 def call_next(tx: Tracer, iterator: Value) -> Value:

@@ -59,6 +59,14 @@ def _try_method(tx: Tracer, owner: Value, name: str, other: Value) -> Value:
     return NOT_IMPLEMENTED if method is ABSENT else calls.call(tx, method, [other])
 
 
+def _special_or_fail(tx: Tracer, name: str, function: Callable[..., Any], owner: Value, *operands: Value) -> Value:
+    """Call the special method behind `function(owner, *operands)`, or raise that call's error if there is none."""
+    method = attributes.special(tx, owner, name)
+    if method is ABSENT:
+        constants.fail_as(tx, function, owner, *operands)
+    return calls.call(tx, method, operands)
+
+
 def _is_torchs_own(tx: Tracer, value: Value, name: str) -> bool:
     """Whether it is a tensor, whose special method of this name nobody has replaced."""
     if not isinstance(value, TensorValue) or tx.sees_modes:
@@ -132,10 +140,7 @@ def unary(tx: Tracer, name: str, operand: Value) -> Value:
         return TORCH_RULES.call_operator(tx, _function(name), [operand], {})
     if scalars.is_scalar(operand):
         return scalars.compute(tx, function, operand)
-    method = attributes.special(tx, operand, f"__{name}__")
-    if method is ABSENT:
-        constants.fail_as(tx, function, operand)
-    return calls.call(tx, method, [])
+    return _special_or_fail(tx, f"__{name}__", function, operand)
 
 
 def compare(tx: Tracer, name: str, left: Value, right: Value) -> Value:
@@ -181,9 +186,7 @@ def identical(tx: Tracer, left: Value, right: Value) -> bool:
         return True
     if left.type is not right.type:
         return False
-    if isinstance(left, (Constant, Scalar)) and left.type in _SINGLETONS:
-        return bool(constants.unwrap(tx, left) is constants.unwrap(tx, right))
-    if left.source is not None and right.source is not None:
+    if left.source is not None and right.source is not None and left.type not in _SINGLETONS:
         same = _real(left) is _real(right)
         if not isinstance(left, ClassValue):
             tx.guard_same(left.source, right.source, same)
@@ -216,7 +219,7 @@ def truth(tx: Tracer, value: Value) -> bool:
         if result.type is not bool:
             raise constants.raised(tx, TypeError, f"__bool__ should return bool, returned {result.type.__name__}")
         return truth(tx, result)
-    return attributes.lookup(tx, value.type, "__len__") is ABSENT or truth(tx, length(tx, value))
+    return not attributes.defines(tx, value, "__len__") or truth(tx, length(tx, value))
 
 
 def to_bool(tx: Tracer, value: Value, *, negated: bool = False) -> Value:
@@ -228,10 +231,7 @@ def to_bool(tx: Tracer, value: Value, *, negated: bool = False) -> Value:
 
 
 def length(tx: Tracer, value: Value) -> Value:
-    method = attributes.special(tx, value, "__len__")
-    if method is ABSENT:
-        constants.fail_as(tx, len, value)
-    result = index(tx, calls.call(tx, method, []))
+    result = index(tx, _special_or_fail(tx, "__len__", len, value))
     count = result.value if isinstance(result, Constant) else _real(result)
     if count is not None and not 0 <= count <= sys.maxsize:
         constants.fold(tx, lambda n: len(type("Sized", (), {"__len__": lambda _: n})()), [result])
@@ -245,10 +245,7 @@ def index(tx: Tracer, value: Value) -> Value:
         return value
     if isinstance(value, (Constant, Scalar)):
         return constants.fold(tx, lambda number: int(operator.index(number)), [value])
-    method = attributes.special(tx, value, "__index__")
-    if method is ABSENT:
-        constants.fail_as(tx, operator.index, value)
-    result = calls.call(tx, method, [])
+    result = _special_or_fail(tx, "__index__", operator.index, value)
     if issubclass(result.type, int) and result.type is not int:
         raise breaks.OPAQUE_OBJECT("an `__index__` that returns a subclass of int")
     if result.type is not int:
@@ -268,7 +265,7 @@ def contains(tx: Tracer, container: Value, item: Value) -> bool:
         raise constants.raised(tx, TypeError, f"'{container.type.__name__}' object is not a container")
     if method is not ABSENT:
         return truth(tx, calls.call(tx, method, [item]))
-    if all(attributes.lookup(tx, container.type, name) is ABSENT for name in ("__iter__", "__getitem__")):
+    if not iteration.is_iterable(tx, container):
         constants.fail_as(tx, operator.contains, container, item)
     return search(tx, container, item)
 
@@ -316,17 +313,10 @@ def get_item(tx: Tracer, container: Value, key: Value) -> Value:
 
 def set_item(tx: Tracer, container: Value, key: Value, value: Value) -> None:
     if _is_torchs_own(tx, container, "setitem") and not _has_subclass(tx, key, value):
-        key = _tensor_index(tx, key)
-        TORCH_RULES.call_operator(tx, operator.setitem, [container, key, value], {})
-        return
-    method = attributes.special(tx, container, "__setitem__")
-    if method is ABSENT:
-        constants.fail_as(tx, operator.setitem, container, key, value)
-    calls.call(tx, method, [key, value])
+        TORCH_RULES.call_operator(tx, operator.setitem, [container, _tensor_index(tx, key), value], {})
+    else:
+        _special_or_fail(tx, "__setitem__", operator.setitem, container, key, value)
 
 
 def delete_item(tx: Tracer, container: Value, key: Value) -> None:
-    method = attributes.special(tx, container, "__delitem__")
-    if method is ABSENT:
-        constants.fail_as(tx, operator.delitem, container, key)
-    calls.call(tx, method, [key])
+    _special_or_fail(tx, "__delitem__", operator.delitem, container, key)

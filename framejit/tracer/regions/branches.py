@@ -16,9 +16,9 @@ from framejit.tracer.regions import places, scopes
 from framejit.tracer.regions.flow import flow_of
 from framejit.tracer.regions.ledger import Site, Unfit, Ways
 from framejit.tracer.regions.places import Contents, Holder, Leaf, SavedContents
-from framejit.tracer.regions.scopes import operate
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import GraphScope
+from framejit.tracer.torch_rules.operators import operate
 from framejit.tracer.torch_rules.subgraphs import close
 from framejit.variables import ABSENT, FALSE, TRUE, Constant, Object, TensorValue, Value
 

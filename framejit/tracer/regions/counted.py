@@ -23,7 +23,7 @@ from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.variables import FALSE, Constant, IteratorValue, Scalar, TensorValue, Value
 
-_ZERO, _ONE = Constant(0), Constant(1)
+_ZERO = Constant(0)
 LONG_TRIPS = 64
 _TRIPS_IF_CHANGING = 8  # fewer are unrolled for the first two counts
 

@@ -25,6 +25,7 @@ from framejit.tracer.regions.ledger import Site, Unfit, Ways
 from framejit.tracer.regions.places import Contents, Holder, Leaf, Path, SavedContents
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import GraphScope
+from framejit.tracer.torch_rules.operators import operate
 from framejit.tracer.torch_rules.subgraphs import close, fresh_example, new_input
 from framejit.variables import ABSENT, FALSE, TRUE, Constant, ListValue, Object, Scalar, TensorValue, Value
 
@@ -93,7 +94,8 @@ class Roller:
         self._counter_node = scope.placeholder("trip", example)
         self._counter = graph.number(example, node=self._counter_node)
         self._inputs = [new_input(tx, self._example_for(self._firsts[path])) for path in self._carried]
-        self._flag_inputs = [new_input(tx, self._example_for(TRUE)) for _ in self._flags]
+        for _ in self._flags:
+            new_input(tx, self._example_for(TRUE))
         graph.regions.stand_ins.update(dict.fromkeys((storage_key(graph.example(x)) for x in self._inputs), self._site))
         given = {
             path: scopes.like(tx, self._firsts[path], x) for path, x in zip(self._carried, self._inputs, strict=True)
@@ -251,7 +253,7 @@ class Roller:
         tx = self._tx
         with tx.graph.again(scope):
             count = new_input(tx, self._example_for(Constant(0)))
-            self._outputs.insert(position, tx.graph.argument(scopes.operate(tx, torch.add, count, 1)))
+            self._outputs.insert(position, tx.graph.argument(operate(tx, torch.add, count, 1)))
 
     def _stack_example(self, count: Any, row: torch.Tensor) -> torch.Tensor:
         sizes = (count, *row.shape)

@@ -12,7 +12,7 @@ from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles
 from framejit.tracer.regions.ledger import Site
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules.operators import call_operator
+from framejit.tracer.torch_rules.operators import call_operator, operate
 from framejit.variables import Constant, ListValue, TensorValue, Value
 
 _ZERO = Constant(0)
@@ -47,7 +47,7 @@ class StackedItems(Value):
         raise breaks.Retrace
 
     def in_order(self) -> TensorValue:
-        return _call(self.tx, torch.flip, self.stack, (0,)) if self.is_reversed else self.stack
+        return operate(self.tx, torch.flip, self.stack, (0,)) if self.is_reversed else self.stack
 
 
 class _Partial(UserList[Value]):
@@ -119,12 +119,6 @@ def is_rolled(value: Value) -> bool:
     return isinstance(value, ListValue) and isinstance(value.items, _Rolled)
 
 
-def _call(tx: Tracer, function: Any, *args: Any) -> TensorValue:
-    result = call_operator(tx, function, [x if isinstance(x, Value) else constants.wrap(tx, x) for x in args], {})
-    assert isinstance(result, TensorValue)
-    return result
-
-
 def _joined(tx: Tracer, tensors: Value, dim: Value, is_stack: bool) -> Value | None:
     if not isinstance(tensors, ListValue) or not is_rolled(tensors) or dim.type is not int:
         return None
@@ -136,15 +130,16 @@ def _joined(tx: Tracer, tensors: Value, dim: Value, is_stack: bool) -> Value | N
     pieces: list[Value] = []
     for part in parts:
         if isinstance(part, StackedItems):
-            moved = _call(tx, torch.movedim, part.in_order(), 0, at)
-            pieces.append(moved if is_stack else _call(tx, torch.flatten, moved, at, at + 1))
+            moved = operate(tx, torch.movedim, part.in_order(), 0, at)
+            pieces.append(moved if is_stack else operate(tx, torch.flatten, moved, at, at + 1))
         elif isinstance(part := tx.realize(part), TensorValue):
-            pieces.append(_call(tx, torch.unsqueeze, part, at) if is_stack else part)
+            pieces.append(operate(tx, torch.unsqueeze, part, at) if is_stack else part)
         else:
             return None
     if any(tx.graph.example(piece).dim() != rank for piece in pieces):  # type: ignore[arg-type]
         return None
-    return _call(tx, torch.Tensor.contiguous, _call(tx, torch.cat, tx.new_list(pieces), at))
+    joined: Value = operate(tx, torch.cat, tx.new_list(pieces), at)
+    return call_operator(tx, torch.Tensor.contiguous, [joined], {})
 
 
 @handles(torch.stack)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from torch.fx import Node
 
 from framejit.shapes import Inferred, storage_key
 from framejit.support.strides import has_no_gaps
-from framejit.tracer import breaks, constants, interpreter
+from framejit.tracer import breaks, interpreter
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame, FramePosition
 from framejit.tracer.origins import is_users
@@ -24,8 +23,8 @@ from framejit.tracer.regions.ledger import Site, Unfit, Ways
 from framejit.tracer.regions.places import SavedContents
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import GraphScope
-from framejit.tracer.torch_rules.operators import call_operator
-from framejit.tracer.torch_rules.subgraphs import fresh_example, layout
+from framejit.tracer.torch_rules.operators import operate
+from framejit.tracer.torch_rules.subgraphs import fresh_example, items_of, layout
 from framejit.variables import TRUE, Constant, Scalar, TensorValue, Value
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -92,13 +91,6 @@ def explore(tx: Tracer, frame: Frame, start: int, stops: Collection[int], leaves
     ledger.exploring.pop()
     ways, ledger.pending = ledger.pending, None
     return ways or {min(flow.returns) if frame.offset in flow.returns else frame.offset: TRUE}
-
-
-def operate(tx: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
-    def track(item: Any) -> Value:
-        return item if isinstance(item, Value) else constants.wrap(tx, item)
-
-    return call_operator(tx, function, [*map(track, args)], {name: track(item) for name, item in kwargs.items()})
 
 
 def is_number(value: Value) -> bool:
@@ -186,7 +178,7 @@ def add_region(
     graph.needs_transaction = True  # so a backend that cannot hold the region asks for a trace without any
     place = FramePosition(*site, ()).location
     graph.regions.kept.append((target.__name__, place if is_users(place.filename) else node.meta["location"]))
-    return [graph.tensor(x, graph.add_node(operator.getitem, (node, at), {}, x)) for at, x in enumerate(examples)]
+    return items_of(tx, node, examples)
 
 
 def note_twins(tx: Tracer, site: Site, results: dict[TensorValue, set[Hashable]]) -> None:

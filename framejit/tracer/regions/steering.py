@@ -19,6 +19,7 @@ from framejit.tracer.regions.ledger import Site, Unfit, Ways
 from framejit.tracer.regions.loops import Roller, Unsettled, exhausted
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
+from framejit.tracer.torch_rules.operators import operate
 from framejit.variables import TRUE, Constant, Scalar, TensorValue, Value
 
 _MOST_UNROLLED = 3
@@ -69,7 +70,7 @@ def _enter_if_any(tx: Tracer, frame: Frame, iterator: Counted) -> None:
 def _recount(tx: Tracer, iterator: Counted) -> None:
     """Inside that branch the count is a new unknown, since what is assumed of the old one would hold outside too."""
     count = scopes.like(tx, Constant(0), scopes.as_tensor(tx, iterator.items.length))
-    scopes.operate(tx, torch._check, scalars.compute(tx, operator.gt, count, Constant(0)))
+    operate(tx, torch._check, scalars.compute(tx, operator.gt, count, Constant(0)))
     iterator.items, iterator.is_guarded = iterator.items._replace(length=count), False
 
 
@@ -153,8 +154,8 @@ def _as_bool(tx: Tracer, condition: Value) -> Value:
     if not isinstance(condition, TensorValue):
         return condition if condition.type is bool else scalars.compute(tx, operator.ne, condition, Constant(0))
     if tx.graph.example(condition).dtype is not torch.bool:
-        condition = scopes.operate(tx, torch.ne, condition, 0)
-    return scopes.operate(tx, torch.reshape, condition, ()) if tx.graph.example(condition).dim() else condition
+        condition = operate(tx, torch.ne, condition, 0)
+    return operate(tx, torch.reshape, condition, ()) if tx.graph.example(condition).dim() else condition
 
 
 def _target(frame: Frame, way: int) -> int:

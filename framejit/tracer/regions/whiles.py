@@ -13,7 +13,6 @@ from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.variables import TRUE, Constant, Scalar, Value
 
-_COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 _TRIPS_IF_CHANGING = 8
 
 
@@ -54,7 +53,7 @@ class WhileRoller(Roller):
         if condition.type is int:
             condition = scalars.compute(tx, operator.ne, condition, Constant(0))
         compare, operands = getattr(condition, "recipe", None) or (None, ())
-        if frame is not self._frame or (if_true in exits) == (if_false in exits) or compare not in _COMPARISONS:
+        if frame is not self._frame or (if_true in exits) == (if_false in exits) or compare not in scalars.COMPARISONS:
             return None
         excess = scalars.compute(tx, operator.sub, *operands)
         if not self._follows_from_counter(excess):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, cast
 
 import torch
@@ -11,10 +10,10 @@ from framejit.torch_internals import accelerators
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import constants
 from framejit.tracer.builtin import numpy_arrays
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import handles, handles_each
 from framejit.tracer.protocols import calls, iteration
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules.operators import call_operator
+from framejit.tracer.torch_rules.operators import call_operator, operate
 from framejit.tracer.torch_rules.tensors import shape_of
 from framejit.variables import FALSE, ClassValue, Constant, Object, TensorValue, Value
 
@@ -49,9 +48,7 @@ def _resize(tx: Tracer, tensor: Value, /, *sizes: Value) -> Value | None:
     if example.dim() == 0 or example.is_inference() != tx.graph.modes.inference:
         return None
     tx.write_to(tensor)
-    successor = call_operator(tx, torch.Tensor.new_empty, [tensor, *sizes], {})
-    assert isinstance(successor, TensorValue)
-    return tx.graph.replace(tensor, successor)
+    return tx.graph.replace(tensor, operate(tx, torch.Tensor.new_empty, tensor, *sizes))
 
 
 @handles(TensorBase.resize_as_)
@@ -59,8 +56,10 @@ def _resize_as(tx: Tracer, tensor: Value, model: Value, /) -> Value | None:
     return _resize(tx, tensor, shape_of(tx, model)) if isinstance(model, TensorValue) else None
 
 
-def _typed_tensor(dtype: torch.dtype | None, tx: Tracer, /, *args: Value) -> Value | None:
+@handles_each(torch.Tensor, *(getattr(torch, f"{name}Tensor") for name in _TYPED))
+def _typed_tensor(kind: Any, tx: Tracer, /, *args: Value) -> Value | None:
     """`torch.FloatTensor` and the like take sizes, data or a tensor. They ignore the default device."""
+    dtype = None if kind is torch.Tensor else kind.dtype
     if dtype is None and torch.Tensor().device != _CPU:
         return None
     options = {"dtype": Constant(dtype or torch.get_default_dtype()), "device": Constant(_CPU)}
@@ -85,11 +84,6 @@ def _is_number(tx: Tracer, value: Value, dtype: torch.dtype) -> bool:
         return value.type in (bool, int, float)
     example = tx.graph.example(value)
     return example.dim() == 0 and example.dtype == dtype
-
-
-handles(torch.Tensor)(functools.partial(_typed_tensor, None))
-for _kind in (getattr(torch, f"{name}Tensor") for name in _TYPED):
-    handles(_kind)(functools.partial(_typed_tensor, _kind.dtype))
 
 
 @handles(vars(type(torch.FloatTensor))["__instancecheck__"])
@@ -137,12 +131,9 @@ def _from_numpy(tx: Tracer, array: Value, /) -> Value | None:
     return _from_array(tx, array, shares=True) if numpy_arrays.is_any_array(array) else None
 
 
+@handles_each(torch.tensor, torch.as_tensor)
 def _convert(function: Any, tx: Tracer, data: Value, /, **options: Value) -> Value | None:
     if not numpy_arrays.is_any_array(data) or not options.keys() <= {"dtype", "device"}:
         return None
     tensor = _from_array(tx, data, shares=function is not torch.tensor)
     return tensor and call_operator(tx, torch.as_tensor, [tensor], options)
-
-
-for _function in (torch.tensor, torch.as_tensor):
-    handles(_function)(functools.partial(_convert, _function))

@@ -120,7 +120,8 @@ def _require_paths_inside(tx: Tracer, leaves: Sequence[torch.Tensor], targets: S
     for leaf in leaves:
         if id(leaf) in harmless or transforms.is_wrapper(leaf):
             continue
-        tensor = graph.known_tensor(leaf) or graph.input_behind(leaf)
+        # The example of an input with a history is made from a leaf on the same storage.
+        tensor = graph.known_tensor(leaf) or graph.input_holding(leaf)
         if tensor is not None and tensor.source is not None and not is_leaf(tx, tensor):
             raise breaks.DERIVATIVE(f"its path may go through `{tensor.source}`, whose history is outside the graph")
 

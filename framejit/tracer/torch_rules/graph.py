@@ -246,10 +246,6 @@ class GraphBuilder:
         others = [value.example for value in self._by_example.values() if value.example is not example]
         return any(other is not None and autograd_state.view_base(other) is example for other in others)
 
-    def input_behind(self, leaf: torch.Tensor) -> TensorValue | None:
-        """The example of an input with a history is made from a leaf on the same storage, which stands for that."""
-        return self._inputs_by_storage.get(storage_key(leaf))
-
     # Numbers
 
     def number(self, example: Any, recipe: Any = None, node: Node | None = None) -> Value:
@@ -456,15 +452,10 @@ class GraphBuilder:
     def subgraph(self, purpose: str) -> Iterator[GraphScope]:
         if self.derivatives.levels.kinds:
             raise breaks.DERIVATIVE(f"it calls {purpose}")
-        self.scope = GraphScope(self.modes, self._tx.created + 1, purpose)
-        self.scopes.append(self.scope)
-        try:
+        with self.again(GraphScope(self.modes, self._tx.created + 1, purpose)):
             yield self.scope
             if self.derivatives.levels.kinds:
                 raise breaks.SUBGRAPH(f"{purpose} leaves a dual level open")
-        finally:
-            self.scopes.pop()
-            self.scope = self.scopes[-1]
 
     @contextlib.contextmanager
     def again(self, scope: GraphScope) -> Iterator[None]:

@@ -44,7 +44,7 @@ def call(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str, Valu
     if held == [kwargs.get("generator")]:
         return _draw(tx, real, args, kwargs, held[0])
     if all(value.type is torch.ScriptObject for value in held):
-        return _call_packed(tx, real, args, kwargs, held)
+        return _call_packed(tx, real, args, kwargs)
     return _use_sparse(tx, real, args) if held == [*args[:1]] and not kwargs else None
 
 
@@ -150,9 +150,7 @@ def _size_among(tx: Tracer, size: Any, args: list[Value]) -> Value:
     return Constant(constants.unwrap(tx, tx.graph.number(size)))
 
 
-def _call_packed(
-    tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str, Value], held: list[Object]
-) -> Value | None:
+def _call_packed(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value | None:
     """Only the operator can tell what packed weights give, so it is tried on zeros."""
     name = str(real).removeprefix("quantized.")
     is_linear = name.startswith("linear") and "dynamic" in name and isinstance(args[0], TensorValue)

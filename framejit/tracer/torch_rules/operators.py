@@ -255,6 +255,15 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
     return leaf
 
 
+def operate(tx: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`call_operator`, for arguments of which some are real constants."""
+
+    def tracked(item: Any) -> Value:
+        return item if isinstance(item, Value) else constants.wrap(tx, item)
+
+    return call_operator(tx, function, [*map(tracked, args)], {name: tracked(item) for name, item in kwargs.items()})
+
+
 def set_leaf_flag(tx: Tracer, tensor: TensorValue, flag: bool) -> None:
     """`requires_grad_`, of a tensor that the graph has made."""
     tx.write_to(tensor)
@@ -335,9 +344,7 @@ def _reshape_in_place(tx: Tracer, name: str, tensor: TensorValue, args: Sequence
         graph.add_operator(
             torch.Tensor.transpose_, [graph.argument(tensor), 0, 0], {}, Inferred(None, fallible=may_refuse)
         )
-    view = call_operator(tx, getattr(torch.Tensor, name.removesuffix("_")), [tensor, *args], kwargs)
-    assert isinstance(view, TensorValue)
-    return tx.graph.replace(tensor, view)
+    return graph.replace(tensor, operate(tx, getattr(torch.Tensor, name.removesuffix("_")), tensor, *args, **kwargs))
 
 
 def _resize_as_view(tx: Tracer, name: str, tensor: Value = NONE, *rest: Value) -> Value | None:

@@ -5,7 +5,6 @@ The modes and switches that traced code sets never reach the real thread. So no 
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from framejit.torch_internals.autograd_state import set_grad_enabled
 from framejit.torch_internals.dispatch import function_mode_count, function_modes_apply
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import handles, handles_each
 from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import held_objects, subclasses
@@ -37,6 +36,7 @@ from framejit.variables import (
 )
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_MANAGERS = (torch.device, *native.SWITCHES)
 _ALSO_SEEN_BY_MODES = (set_grad_enabled, torch.device)
 
 
@@ -201,6 +201,7 @@ handles(native.subclasses_apply)(lambda tx, /: constants.boolean(tx.switched_off
 handles(native.nothing_applies)(lambda tx, /: constants.boolean(tx.switched_off == native.EVERYTHING))
 
 
+@handles(*(kind.__enter__ for kind in _MANAGERS))
 def _enter(tx: Tracer, manager: Value, /) -> Value | None:
     """`with torch.device(...)`, or one of the switches."""
     is_device = manager.type is torch.device
@@ -216,6 +217,7 @@ def _enter(tx: Tracer, manager: Value, /) -> Value | None:
     return NONE
 
 
+@handles(*(kind.__exit__ for kind in _MANAGERS))
 def _exit(tx: Tracer, manager: Value, /, *exception: Value) -> Value | None:
     if not tx.function_blocks or tx.function_blocks[-1][0].type is not manager.type:
         return None
@@ -223,8 +225,4 @@ def _exit(tx: Tracer, manager: Value, /, *exception: Value) -> Value | None:
     return NONE
 
 
-for _kind in (torch.device, *native.SWITCHES):
-    handles(_kind.__enter__)(_enter)
-    handles(_kind.__exit__)(_exit)
-for _kind in native.SWITCHES:
-    handles(_kind)(functools.partial(lambda kind, tx, /: tx.new_object(kind), _kind))
+handles_each(*native.SWITCHES)(lambda kind, tx, /: tx.new_object(kind))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from framejit.shapes.recurrent import GATES, Recurrence, read_recurrence
 from framejit.shapes.torch_messages import refusing
 from framejit.support.nested import tensors_in
 from framejit.torch_internals.functions import PACK_SEQUENCES, PAD_SEQUENCES
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import handles, handles_each
 from framejit.tracer.protocols import calls
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import operators
@@ -21,6 +20,7 @@ from framejit.tracer.torch_rules.subgraphs import fresh_example
 from framejit.variables import Value
 
 
+@handles_each(*GATES)
 def _recurrent(function: Any, tx: Tracer, /, *args: Value) -> Value | None:
     graph = tx.graph
     if not tx.policy.keeps_regions or graph.derivatives.levels.kinds or tx.history.runs_subgraphs:
@@ -50,10 +50,6 @@ def _results(tx: Tracer, call: Recurrence) -> list[torch.Tensor]:
     sizes = call.output_sizes
     order = (1, 0, 2) if call.batch_first else tuple(range(len(sizes)))
     return [empty([sizes[dim] for dim in order], order), *(empty(state.shape, (0, 1, 2)) for state in call.states)]
-
-
-for _function in GATES:
-    handles(_function)(functools.partial(_recurrent, _function))
 
 
 @handles(PACK_SEQUENCES)

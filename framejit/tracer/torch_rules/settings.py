@@ -12,7 +12,7 @@ from framejit.support.type_facts import NATIVE_ENUMS
 from framejit.torch_internals import accelerators, dynamo, functions, profiler
 from framejit.torch_internals.autograd_state import set_grad_enabled
 from framejit.tracer import breaks, constants
-from framejit.tracer.handlers import handles, handles_named
+from framejit.tracer.handlers import handles, handles_each, handles_named
 from framejit.tracer.journal import step
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import assignment, attributes, operators
@@ -42,12 +42,9 @@ _ABOUT_MODES = re.compile("grad|autocast|inference|dispatch|multithreading")
 _GETTER = re.compile(r"_?(get|is|has)_\w+|(?!\w*_set_)_\w+_(enabled|available)")
 
 
-def _folding(function: Callable[..., Any]) -> Callable[..., Value]:
-    return lambda tx, /, *args, **kwargs: constants.fold(tx, function, args, kwargs)
-
-
-for _function in (*_GUARDED, *_FIXED):
-    handles(_function)(_folding(_function))
+@handles_each(*_GUARDED, *_FIXED)
+def _fold(function: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    return constants.fold(tx, function, args, kwargs)
 
 
 @handles(torch.is_grad_enabled)
@@ -101,22 +98,14 @@ def _dynamo_graph_break(tx: Tracer, /, msg: Value = NONE) -> Value:
     return NONE  # torch's own are about torch.compile's weak points
 
 
-def _setter(function: Callable[..., None], device_first: bool) -> Callable[..., Value | None]:
+@handles_each(set_grad_enabled, torch.set_autocast_enabled, torch.set_autocast_dtype)
+def _set_mode(function: Any, tx: Tracer, /, *args: Value) -> Value | None:
     """Really change the mode, so that inference sees it. The trace restores it, and the segment repeats the change."""
-
-    def handler(tx: Tracer, /, *args: Value) -> Value | None:
-        if device_first and not (len(args) == 2 and constants.unwrap(tx, args[0]) in AUTOCAST_DEVICES):
-            return None
-        constants.fold(tx, function, args)
-        tx.graph.modes = Modes.current()
-        return NONE
-
-    return handler
-
-
-handles(set_grad_enabled)(_setter(set_grad_enabled, device_first=False))
-for _function in (torch.set_autocast_enabled, torch.set_autocast_dtype):
-    handles(_function)(_setter(_function, device_first=True))
+    if function is not set_grad_enabled and not (len(args) == 2 and constants.unwrap(tx, args[0]) in AUTOCAST_DEVICES):
+        return None
+    constants.fold(tx, function, args)
+    tx.graph.modes = Modes.current()
+    return NONE
 
 
 def _leave_autocast() -> None:

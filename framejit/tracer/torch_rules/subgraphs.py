@@ -152,11 +152,11 @@ def _require_ordinary_histories(tx: Tracer, scope: GraphScope, outputs: Sequence
 
 def add_call(tx: Tracer, target: Any, args: Sequence[Any], examples: Sequence[torch.Tensor]) -> list[TensorValue]:
     """A node that gives a tuple of new tensors."""
-    node = tx.graph.add_operator(target, args, {}, Inferred(tuple(examples)))
-    return [
-        tx.graph.tensor(example, tx.graph.add_node(operator.getitem, (node, position), {}, example))
-        for position, example in enumerate(examples)
-    ]
+    return items_of(tx, tx.graph.add_operator(target, args, {}, Inferred(tuple(examples))), examples)
+
+
+def items_of(tx: Tracer, node: torch.fx.Node, examples: Sequence[torch.Tensor]) -> list[TensorValue]:
+    return [tx.graph.tensor(x, tx.graph.add_node(operator.getitem, (node, at), {}, x)) for at, x in enumerate(examples)]
 
 
 def run_call(tx: Tracer, target: Any, args: Sequence[Any]) -> list[TensorValue]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from typing import Any
@@ -14,14 +13,15 @@ from framejit.support.strides import has_no_gaps
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import constants, scalars
 from framejit.tracer.builtin import storage
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import handles, handles_each
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules.operators import call_operator
+from framejit.tracer.torch_rules.operators import call_operator, operate
 from framejit.tracer.torch_rules.subgraphs import layout
 from framejit.variables import NONE, Address, Constant, DictValue, TensorValue, Value
 
 _SET_DATA = vars(TensorBase)["data"].__set__
+_MATH = "sqrt exp log log2 log10 log1p pow sin cos tan tanh atan2 fabs isnan isinf isfinite"
 
 
 def _place(example: torch.Tensor) -> tuple[Any, ...]:
@@ -40,8 +40,7 @@ def set_data(tx: Tracer, tensor: TensorValue, value: Value) -> bool:
         return True
     if tensor.source is None:  # a backward would see the new data of a tensor that it has saved
         return False
-    data = call_operator(tx, getattr, [value.new_data or value, Constant("data")], {})
-    assert isinstance(data, TensorValue)
+    data = operate(tx, getattr, value.new_data or value, "data")
     tx.write_to(tensor)
     tx.effects.append((_SET_DATA, (tensor, data)))
     tensor.new_data = data
@@ -94,12 +93,9 @@ def _deep_copy(tx: Tracer, tensor: Value, memo: Value, /) -> Value | None:
     return call_operator(tx, torch.clone, [tensor], {})
 
 
+@handles_each(*(getattr(math, name) for name in _MATH.split()))
 def _on_floats(function: Any, tx: Tracer, /, *args: Value) -> Value | None:
     if not any(isinstance(arg, TensorValue) for arg in args):
         return None
     numbers = [calls.call_method(tx, arg, "__float__") if isinstance(arg, TensorValue) else arg for arg in args]
     return calls.call(tx, Constant(function), numbers)
-
-
-for _name in "sqrt exp log log2 log10 log1p pow sin cos tan tanh atan2 fabs isnan isinf isfinite".split():  # noqa: SIM905
-    handles(getattr(math, _name))(functools.partial(_on_floats, getattr(math, _name)))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants, scalars
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import breaking, handles, handles_each
 from framejit.tracer.journal import step
 from framejit.tracer.protocols import assignment, attributes
 from framejit.tracer.state import Tracer
@@ -99,28 +98,20 @@ def _dim(tx: Tracer, tensor: Value, /) -> Value | None:
     return Constant(tx.graph.example(tensor).dim()) if isinstance(tensor, TensorValue) else None
 
 
-@handles(TensorBase.__bool__)
-def _truth(tx: Tracer, tensor: Value, /) -> None:
-    raise breaks.TENSOR_BRANCH()
+handles(TensorBase.__bool__)(breaking(breaks.TENSOR_BRANCH, ""))
 
 
-def _to_number(convert: Callable[[Any], Any]) -> Callable[..., Value | None]:
-    def handler(tx: Tracer, tensor: Value, /) -> Value | None:
-        if not isinstance(tensor, TensorValue):
-            return None
-        example = tx.graph.example(tensor)
-        # Eager warns of a number taken from a tensor that needs gradients.
-        warns = example.requires_grad and tx.graph.modes.grad
-        if example.is_complex() or warns or (convert is operator.index and example.is_floating_point()):
-            raise breaks.TENSOR_DATA(f"`{convert.__name__}()` of this tensor")
-        item, kind = call_operator(tx, TensorBase.item, [tensor], {}), float if convert is float else int
-        return item if item.type is kind else scalars.compute(tx, kind, item)
-
-    return handler
-
-
-for _convert in (int, float, operator.index):
-    handles(getattr(TensorBase, f"__{_convert.__name__}__"))(_to_number(_convert))
+@handles_each(TensorBase.__int__, TensorBase.__float__, TensorBase.__index__)
+def _to_number(method: Any, tx: Tracer, tensor: Value, /) -> Value | None:
+    if not isinstance(tensor, TensorValue):
+        return None
+    example, name = tx.graph.example(tensor), method.__name__.strip("_")
+    # Eager warns of a number taken from a tensor that needs gradients.
+    warns = example.requires_grad and tx.graph.modes.grad
+    if example.is_complex() or warns or (name == "index" and example.is_floating_point()):
+        raise breaks.TENSOR_DATA(f"`{name}()` of this tensor")
+    item, kind = call_operator(tx, TensorBase.item, [tensor], {}), float if name == "float" else int
+    return item if item.type is kind else scalars.compute(tx, kind, item)
 
 
 @handles(torch._check)
@@ -147,16 +138,9 @@ def require(tx: Tracer, condition: Value, expected: bool) -> bool:
     return True
 
 
-def _refusal(kind: breaks.BreakKind, subject: str) -> Callable[..., None]:
-    def refuse(tx: Tracer, /, *args: Value, **kwargs: Value) -> None:
-        raise kind(subject)
-
-    return refuse
-
-
 for _name in ("__repr__", "__format__", "__array__"):
-    handles(vars(torch.Tensor)[_name])(_refusal(breaks.TENSOR_DATA, f"`Tensor.{_name}`"))
+    handles(vars(torch.Tensor)[_name])(breaking(breaks.TENSOR_DATA, f"`Tensor.{_name}`"))
 for _function in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
-    handles(_function)(_refusal(breaks.TENSOR_INTERNALS, _function.__qualname__))
+    handles(_function)(breaking(breaks.TENSOR_INTERNALS, _function.__qualname__))
 for _function in (torch.Tensor.backward, torch.autograd.backward):
-    handles(_function)(_refusal(breaks.AUTOGRAD, _function.__qualname__))
+    handles(_function)(breaking(breaks.AUTOGRAD, _function.__qualname__))

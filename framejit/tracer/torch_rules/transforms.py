@@ -12,7 +12,7 @@ from framejit.shapes.torch_messages import refusing
 from framejit.torch_internals import transforms
 from framejit.tracer import breaks, constants
 from framejit.tracer.frame import Frame
-from framejit.tracer.handlers import handles
+from framejit.tracer.handlers import handles, handles_each
 from framejit.tracer.protocols import calls, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.derivatives import require_plain_autograd
@@ -93,19 +93,19 @@ def _make_dual(tx: Tracer, primal: Value, tangent: Value, /, *args: Value, **kwa
     return call_operator(tx, transforms.MAKE_DUAL, [primal, tangent, *args], kwargs)
 
 
-def _in_place_of(original: Any, replacement: Any) -> None:
-    def handler(tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | Frame:
-        return calls.begin_call(tx, tx.pin(replacement), args, kwargs)
-
-    handles(original)(handler)
-
-
-_in_place_of(transforms.MAKE_DIFFERENTIABLE, polyfills.make_all_differentiable)
-_in_place_of(transforms.GRADIENTS_OR_ZEROS, polyfills.gradients_or_zeros)
-for _wrapper, _operator in transforms.OPERATORS.items():
-    _in_place_of(_wrapper, _operator)
+_REPLACEMENTS = {
+    transforms.MAKE_DIFFERENTIABLE: polyfills.make_all_differentiable,
+    transforms.GRADIENTS_OR_ZEROS: polyfills.gradients_or_zeros,
+    **transforms.OPERATORS,
+}
 
 
+@handles_each(*_REPLACEMENTS)
+def _call_replacement(original: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | Frame:
+    return calls.begin_call(tx, tx.pin(_REPLACEMENTS[original]), args, kwargs)
+
+
+@handles_each(*transforms.REFUSING_SAVED_TENSOR_HOOKS)
 def _without_saved_tensor_hooks(function: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | Frame:
     """The wrapper only makes torch refuse such hooks."""
     require_plain_autograd(tx)
@@ -114,21 +114,14 @@ def _without_saved_tensor_hooks(function: Any, tx: Tracer, /, *args: Value, **kw
     return calls.begin_call(tx, tx.pin(function.__wrapped__), args, kwargs)
 
 
-for _function in transforms.REFUSING_SAVED_TENSOR_HOOKS:
-    handles(_function)(functools.partial(_without_saved_tensor_hooks, _function))
-
-
 @handles(*transforms.LOADING_RULES)
 def _load_rules(tx: Tracer, /) -> Value:
     return NONE  # entering the level does
 
 
+@handles_each(*transforms.TENSOR_QUESTIONS)
 def _ask_example(question: Callable[[Any], bool], tx: Tracer, tensor: Value, /) -> Value | None:
     return constants.boolean(question(tx.graph.example(tensor))) if isinstance(tensor, TensorValue) else None
-
-
-for _question in transforms.TENSOR_QUESTIONS:
-    handles(_question)(functools.partial(_ask_example, _question))
 
 
 @handles(transforms.ARE_ACTIVE)
