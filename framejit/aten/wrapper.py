@@ -75,7 +75,7 @@ class Planner:
             storage = alias.storage
             is_lone = counts[storage] == 1 and storage not in shared and storage not in self._input_storages
             if is_lone and alias.parent is not None and covers(alias.tensor, alias.root.tensor):
-                self._tensors[alias] = self.result(self.memory.read(alias), storage)
+                self._tensors[alias] = self.result(self.memory.as_computed(alias), storage)
 
     def tensor(self, alias: Alias) -> int:
         """The tensor, with no history but what it gets by being a view of an input."""
@@ -116,7 +116,7 @@ class Planner:
             return self.inputs[storage.initial]
         if not root.has_own_layout:
             raise Unrecordable("an output has gaps between its elements")
-        return self.result(self.memory.read(root), storage)
+        return self.result(self.memory.as_computed(root), storage)
 
 
 def _view_step(view: Alias) -> ViewStep:

@@ -17,6 +17,8 @@ from torch._functorch import autograd_function, eager_transforms, predispatch
 from torch.autograd import forward_ad
 from torch.fx.node import has_side_effect
 
+from framejit.torch_internals.autograd_state import outside_transforms
+
 _C: Any = torch._C
 _FUNCTORCH: Any = _C._functorch
 _EAGER: Any = eager_transforms
@@ -193,6 +195,28 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while _FUNCTORCH.is_functorch_wrapped_tensor(tensor):
         tensor = _FUNCTORCH.get_unwrapped(tensor)
     return tensor
+
+
+def sample_by_sample(function: Callable[[Sequence[Any]], Any], tensors: Sequence[Any]) -> Any:
+    """The tensors that `function` would give for batched ones, if it took them. Any of them may be None, as may all."""
+    levels = [_batch_level(tensor) for tensor in tensors]
+    if not (level := max(levels)):
+        with outside_transforms():
+            return function(tensors)
+    first = tensors[levels.index(level)]
+    home = torch if is_old_batch(first) else _FUNCTORCH
+    size = len(home._remove_batch_dim(first, level, 0, 0))
+    stacks = [x if x is None else home._remove_batch_dim(x, level, size, 0) for x in tensors]
+    rows = [sample_by_sample(function, [x if x is None else x[at] for x in stacks]) for at in range(size)]
+    if not rows or None in rows:
+        return None
+    return [x[0] if x[0] is None else home._add_batch_dim(torch.stack(x), 0, level) for x in zip(*rows, strict=True)]
+
+
+def _batch_level(tensor: torch.Tensor | None) -> int:
+    if tensor is not None and is_old_batch(tensor):  # it does not tell, but a level that it lacks comes out empty
+        return next((level for level in range(1, 64) if len(torch._remove_batch_dim(tensor, level, 0, 0))), 0)
+    return _FUNCTORCH.maybe_get_level(tensor) if tensor is not None and _FUNCTORCH.is_batchedtensor(tensor) else 0
 
 
 # Nodes of a captured graph. Each acts on the innermost level.

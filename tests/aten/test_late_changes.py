@@ -1,6 +1,7 @@
 """Gradients after something has changed since the forward, and those that several backward passes share."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import framejit
+from framejit.aten import pipeline
 from framejit.aten.autograd import stages
 from tests.helpers.differential import assert_same, outcome
 
@@ -56,6 +58,48 @@ def test_assigned_data_is_read_where_eager_reads_it(reader, batched):
     same_story(READERS[reader], story)
 
 
+def rolled(x, w):
+    for row in torch.ones(70, 3, dtype=x.dtype):
+        x = (x @ w + F.linear(row, w)).sin() / 3 if row[0] > 0 else x * w
+    return x
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_loop_reads_assigned_data_where_eager_does(needs_gradient):
+    def story(function):
+        y = function(x := leaf(3, 3), w := leaf(3, 3).requires_grad_(needs_gradient))
+        w.data = torch.randn(3, 3, dtype=w.dtype)
+        return grad(y.sum(), (x, w)[: 1 + needs_gradient])
+
+    same_story(rolled, story)
+
+
+RETURNED = {
+    "saved as an operand": lambda x, w: (z := x + 1, z * w),
+    "saved as a result": lambda x, w: (z := x.exp(), z + w),
+    "saved as both": lambda x, w: (z := x.exp(), z * w * z.T),
+    "a view": lambda x, w: (z := (x + 1).T, z.sin() * w),
+    "a view beside its base": lambda x, w: (z := (base := x + 1).T, z.sin() * w * base, base),
+    "without a history": lambda x, w: (z := x.detach() + 1, z * w + x),
+    "written to": lambda x, w: (z := (x + 1).mul_(2), z * w),
+    "read by a loop": lambda x, w: (z := w / 2, rolled(x, z)),
+    "read by a checkpoint": lambda x, w: (z := x + 1, checkpoint(lambda: z.sin() * w, use_reentrant=False)),
+}
+
+
+@pytest.mark.parametrize("backend", ["aten", "native"])
+@pytest.mark.parametrize("kind", RETURNED)
+def test_data_assigned_to_a_result_is_read_where_eager_reads_it(kind, backend, monkeypatch):
+    def story(function):
+        z, y, *_ = function(x := leaf(3, 3), w := leaf(3, 3))
+        z.data = torch.randn(3, 3, dtype=w.dtype)
+        del z
+        return [gradient.contiguous() for gradient in grad(y.sum(), (x, w))]
+
+    monkeypatch.setattr(pipeline, "MOST_EAGER_OPERATORS", 0)
+    same_story(RETURNED[kind], story, backend)
+
+
 def dual(y, inputs, tangents):
     with forward_ad.dual_level():
         return [tuple(forward_ad.unpack_dual(g)) for g in grad(y, inputs, forward_ad.make_dual(*tangents))]
@@ -78,6 +122,47 @@ def test_transformed_gradients_after_an_input_is_overwritten(transform):
         return TRANSFORMS[transform](y, (x, w), torch.randn(2, *y.shape, dtype=y.dtype))
 
     same_story(lambda x, w, offset: (F.layer_norm((x + offset).tanh() @ w, (64,)) @ w).T[1:].softmax(0), story)
+
+
+def one_by_one(y, inputs, tangents):
+    layouts = [tangents[0].permute(order).contiguous().permute(order) for order in ((0, 1), (1, 0))]
+    wanted = (inputs, inputs[:1], inputs[1:])
+    asked = itertools.product(wanted, [*layouts, *(t.clone().requires_grad_() for t in layouts)])
+    return [grad(y, some, tangent, create_graph=True)[0] for some, tangent in asked]
+
+
+WITH_HISTORY = {
+    "batched": lambda y, inputs, tangents: grad(y, inputs, tangents, is_grads_batched=True, create_graph=True),
+    "vmap": lambda y, inputs, tangents: torch.vmap(lambda t: grad(y, inputs, t, create_graph=True))(tangents),
+    "many kinds": one_by_one,
+}
+
+
+@pytest.mark.parametrize("transform", WITH_HISTORY)
+def test_second_derivatives_after_an_input_is_overwritten(transform):
+    def story(function):
+        x, w, offset = leaf(64, 64), leaf(64, 64), torch.randn(64, 64, dtype=torch.float64)
+        y = function(x, w, offset)
+        offset.zero_()
+        slopes = WITH_HISTORY[transform](y, (x, w), torch.randn(2, *y.shape, dtype=y.dtype))
+        return [g.contiguous() for g in (*slopes, *grad(sum(slope.square().sum() for slope in slopes), (x, w)))]
+
+    same_story(lambda x, w, offset: ((x + offset).tanh() @ w).sin(), story)
+
+
+def test_second_derivatives_through_a_loop_after_an_input_is_overwritten():
+    def story(function):
+        y = function(x := leaf(1000, 3), w := leaf(3, 3), offset := torch.randn(1000, 3, dtype=torch.float64))
+        offset.zero_()
+        (slope,) = grad(y.sum(), w, create_graph=True)
+        return slope, grad(slope.square().sum(), (x, w))
+
+    def loop(x, w, offset):
+        for row in torch.ones(70, 3, dtype=x.dtype):
+            x = (x @ w + offset + row).sin() / 3
+        return x
+
+    same_story(loop, story)
 
 
 def test_batched_gradients_of_a_graph_that_saves_nothing_come_again():
@@ -142,6 +227,23 @@ def test_a_custom_backward_that_cannot_be_shown_to_autograd_stays_eager(around):
         return shared.cos(), shared * x
 
     same_story(heads, penalised, compiles=False)
+
+
+def transformable(backward):
+    methods = {"forward": lambda x: x * 1, "setup_context": lambda *_: None, "backward": lambda _, g: backward(g)}
+    members = {name: staticmethod(f) for name, f in methods.items()} | {"generate_vmap_rule": True}
+    return type("Custom", (torch.autograd.Function,), members).apply
+
+
+@pytest.mark.parametrize(("backward", "is_linear"), [(lambda g: g.clamp(-0.5, 0.5), False), (lambda g: g * -2, True)])
+def test_a_shared_custom_backward_inside_a_transform(backward, is_linear):
+    apply = transformable(backward)
+
+    def heads(x):
+        shared = torch.vmap(lambda item: apply(item.sin()).exp())(x)
+        return shared.cos(), shared * x
+
+    same_story(heads, penalised, compiles=is_linear)
 
 
 @pytest.mark.parametrize("order", ["first second", "second first", "second other", "both second"])

@@ -174,6 +174,27 @@ def test_a_compiled_update_of_a_wrapper_counts_as_a_write():
         loss.backward()
 
 
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.5, 0.5)
+
+
+def test_a_shared_custom_backward_gets_the_sum_of_its_gradients():
+    def heads(x, weight):
+        shared = F.linear(Clipped.apply(x.sin()), weight)
+        return shared.cos(), shared.exp()
+
+    def slope(results, inputs):
+        return torch.autograd.grad(sum(results).sum(), inputs[0], create_graph=True)
+
+    compare(heads, INPUTS["plain gradients"], then=slope)
+
+
 def test_repeated_layers():
     layers = nn.Sequential(*(nn.Sequential(nn.Linear(3, 3, bias=False), nn.Tanh()) for _ in range(4)))
     for linear, _ in layers:

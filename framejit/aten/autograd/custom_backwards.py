@@ -15,7 +15,9 @@ from torch import fx
 from framejit.aten.autograd.exposed_tensors import Visible
 from framejit.aten.record.captured import CustomCall
 from framejit.aten.record.values import Unrecordable
+from framejit.support.higher_order import transformable_function
 from framejit.torch_internals import autograd_state
+from framejit.torch_internals.transforms import unwrapped
 
 _MOST_HIDDEN = 64  # each takes a stage, and planning takes time for each pair of stages
 
@@ -28,7 +30,13 @@ class HiddenResults(Exception):
 def require_visible(calls: Iterable[CustomCall], visible: Visible, module: fx.GraphModule) -> None:
     """Raises HiddenResults if the graph needs more outputs."""
     hidden = []
-    for call in (call for call in calls if not call.is_linear):
+    for call in calls:
+        if call.is_linear:
+            continue
+        if call.node.target is transformable_function:
+            if any(unwrapped(result).requires_grad for result in call.results):
+                raise Unrecordable("a custom backward may not be linear, and is differentiated outside its transform")
+            continue
         if call.node.graph is not module.graph or call.versions != [*map(autograd_state.version, call.results)]:
             raise Unrecordable("a custom backward may not be linear, and its result is overwritten or is in a subgraph")
         edges = [(result.grad_fn, result.output_nr) for result in call.results]

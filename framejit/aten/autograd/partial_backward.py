@@ -90,7 +90,7 @@ class Saved:
 
     tensors: Mapping[TapeValue, int]  # their positions
     shared: Mapping[Alias, int]  # the positions of those that the user could write to
-    live: Sequence[int]  # of the inputs whose `.data` eager would read anew in the backward
+    live: Sequence[int]  # of those whose `.data` eager would read anew in the backward
     count: int
     numbers: Sequence[TapeValue]
 

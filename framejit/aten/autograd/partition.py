@@ -55,7 +55,7 @@ def choose_saved(
         elif any(operand.base in free for operand in value.operands):
             recompute_cost = math.inf
         elif _is_cheap(value, is_fused) and value not in in_memory and length < _LONGEST_RECOMPUTED_CHAIN:
-            depth[value], recompute_cost = length + 1, _bytes(value) // _RECOMPUTE_SHARE
+            depth[value], recompute_cost = length + 1, saved_bytes(value) // _RECOMPUTE_SHARE
         else:
             recompute_cost = math.inf
         if value in free or value.constant is not None or (value in given and value not in copied):
@@ -63,7 +63,7 @@ def choose_saved(
         elif value in depth and (value.is_view or value.origin.checkpoint is not None):
             save_cost = math.inf
         else:
-            save_cost = _bytes(value) * (2 if value in copied else 1)
+            save_cost = saved_bytes(value) * (2 if value in copied else 1)
         network.connect(value, ("computed", value), save_cost)
         network.connect(("computed", value), _ORIGIN, recompute_cost)
         if value in depth:
@@ -91,7 +91,7 @@ def _is_cheap(value: TapeValue, is_fused: Callable[[OpOverload], bool]) -> bool:
     return is_cheap and isinstance(value.example, torch.Tensor) and is_fused(op)
 
 
-def _bytes(value: TapeValue) -> float:
+def saved_bytes(value: TapeValue) -> float:
     example = value.example
     if isinstance(example, torch.Tensor):
         return 1 + layouts.estimate_bytes(example.shape, example.dtype)

@@ -36,12 +36,16 @@ class Derivatives:
         self._parent, self._stage = parent, stage
         self._planned: dict[tuple[Any, ...], Guarded[Derivative]] = {}
 
-    def __call__(self, wanted: int, forms: Forms, needs: tuple[bool, ...], numbers: Sequence[Any]) -> Derivative | None:
+    def __call__(
+        self, wanted: int, forms: Forms, needs: tuple[bool, ...], numbers: Sequence[Any], can_rerun: bool
+    ) -> Derivative | None:
         key, parent, stage = (wanted, forms, needs), self._parent, self._stage
-        if key not in self._planned and len(self._planned) >= _MOST_DERIVATIVES:
+        if can_rerun and key not in self._planned and len(self._planned) >= _MOST_DERIVATIVES:
             return None
         symbols = parent.attached[stage].routes.saved.numbers
         planned = parent.context.late.find(self._planned, key, lambda: _Plan(parent, stage, *key).finish(), symbols)
+        if planned.made is None or planned.holds is not None:
+            parent.rerun.expect()
         return planned.given(numbers)
 
 

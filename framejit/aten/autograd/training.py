@@ -14,10 +14,11 @@ from framejit.aten.autograd.exposed_tensors import Visible
 from framejit.aten.autograd.gates import Gating
 from framejit.aten.autograd.late import Late
 from framejit.aten.autograd.partial_backward import Paths, Routes, Saved
-from framejit.aten.autograd.partition import choose_saved
+from framejit.aten.autograd.partition import choose_saved, saved_bytes
 from framejit.aten.autograd.stages import Edge, Node, Stage, reorders_effects, split_into_stages
 from framejit.aten.record import layouts, wrapped_forms
 from framejit.aten.record.functionalization import Alias, Storage
+from framejit.aten.record.graphs import RecordedRegion
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable, ancestry
 from framejit.aten.run import autograd_nodes
@@ -50,9 +51,9 @@ class Training:
         """Record the backward and partition it. `seen` are the inputs and outputs."""
         self.context, self.visible = context, visible
         self._recorder = recorder = context.recorder
-        for alias in seen:
-            if alias.is_input and not alias.storage.is_written and type(alias.tensor) is Example:
-                recorder.memory.read_anew(alias)
+        # If a node saves one of the user's tensors itself, it sees data that is assigned later. A view keeps the old.
+        followed = [alias for alias in (*seen, *visible.bases) if type(alias.tensor) is Example]
+        self._own_values = {alias: recorder.memory.read_anew(alias) for alias in followed}
         self._forward = set(recorder.tape.values)
         self.backward = Backward(recorder, visible, context.origin_of, context.custom_nodes)
         self.stages = [stage for stage in self._recorded_stages() if stage.tangents]
@@ -92,6 +93,8 @@ class Training:
     def prepare(self, planner: Planner, rerun: Rerun, held: Sequence[int]) -> None:
         """Add the steps that come before the compiled forward. A snapshot is taken of the `held` slots."""
         self.rerun, self._inputs, self.input_count = rerun, planner.inputs, len(held)
+        if any(isinstance(value.target, RecordedRegion) for value in self._forward):
+            rerun.expect(sum(map(saved_bytes, self._saved)))
         places = self.visible.places
         if written := [place.position for place in places.values() if place.kind == "written input"]:
             planner.step(autograd_nodes.require_writable, written, 0)
@@ -149,7 +152,7 @@ class Training:
         forward = self._forward
         backward = [value for value in ancestry(results, forward) if value not in forward]
         free = {storage.value for storage in self._reads & self.shared if self._roots[storage].has_own_layout}
-        free.update(root.value for root in self._roots.values() if root.value and root.storage.value in free)
+        free.update([value for alias, value in self._own_values.items() if alias.storage.value in free])
         copied = {value for storage in self._roots for value in (storage.initial, storage.value)}
         is_fused = self._recorder.consumer.generates_code or (lambda op: True)
         needed = [*backward, *forward.intersection(results)]
@@ -240,30 +243,24 @@ class Training:
         """The tensors that a stage saves, some only to have their versions checked, and what they stand for."""
         values, numbers = self._stage_inputs(stage)
         roots = {self._roots[storage] for storage in stage.reads_of(stage.nodes) & self.shared}
+        recomputed = {alias for node in stage.nodes for alias in self.context.origin_of(node).checkpoint or ()} & roots
+        live = [alias for alias, own in self._own_values.items() if alias in recomputed or own in values]
         aliases = sorted(roots | (stage.checks_of(stage.nodes) & self.checked), key=_age)
-        kept = {alias: self._kept(planner, alias) for alias in aliases}
+        kept = {alias: self._kept(planner, alias, alias in live) for alias in dict.fromkeys([*aliases, *live])}
         slots = {root.storage.value: kept[root] for root in aliases if root in roots and root.has_own_layout}
-        live = [root for root in aliases if root in roots and root.value and self._is_live(root, stage, values)]
-        for root in live:
-            slots[root.value] = kept[root]  # type: ignore[index]
-            if root.storage.value in values and not self._is_recomputed_from(root, stage):
-                (slots[root.storage.value],) = planner.step(_detached, [kept[root]])
+        for alias in live:
+            slots[self._own_values[alias]] = kept[alias]
+            if alias in roots - recomputed and alias.storage.value in values:
+                (slots[alias.storage.value],) = planner.step(_detached, [kept[alias]])
         taken = {value: slots[value] if value in slots else self._copy(planner, value) for value in values}
         positions = {slot: at for at, slot in enumerate(dict.fromkeys([*kept.values(), *taken.values()]))}
         return list(positions), Saved(
             {value: positions[slot] for value, slot in taken.items()},
             {alias: positions[slot] for alias, slot in kept.items()},
-            [positions[kept[root]] for root in live],
+            [positions[kept[alias]] for alias in live],
             len(positions),
             numbers,
         )
-
-    def _is_live(self, root: Alias, stage: Stage, values: Collection[TapeValue]) -> bool:
-        """If a node saves an input itself, it sees data that is assigned later. A view of it keeps the old data."""
-        return root.value in values or self._is_recomputed_from(root, stage)
-
-    def _is_recomputed_from(self, root: Alias, stage: Stage) -> bool:
-        return any(root in (self.context.origin_of(node).checkpoint or ()) for node in stage.nodes)
 
     def _copy(self, planner: Planner, value: TapeValue) -> int:
         """The value, in memory that the user cannot reach."""
@@ -294,10 +291,14 @@ class Training:
             (self._stand_ins[edge],) = planner.step(autograd_nodes.stand_in, [self._source(planner, edge)])
         return self._stand_ins[edge]
 
-    def _kept(self, planner: Planner, root: Alias) -> int:
-        if root.is_input and self.visible.edges.get(root) in self.visible.roots:
-            return planner.step(_detached, [planner.tensor(root)])[0]
-        return planner.tensor(root)
+    def _kept(self, planner: Planner, alias: Alias, is_live: bool) -> int:
+        """A stage must not hold a tensor whose history leads to it."""
+        base = self.visible.bases.get(alias, alias)
+        is_made = self.visible.edges.get(base) in self.visible.roots
+        if is_live and (base in self._tensors or not is_made):
+            return self.tensor(planner, alias)
+        slot = planner.tensor(alias)
+        return planner.step(_detached, [slot])[0] if is_made and alias.storage.is_input else slot
 
     def _source(self, planner: Planner, edge: Edge) -> int:
         views = self.visible.views

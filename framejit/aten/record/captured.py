@@ -17,14 +17,14 @@ from framejit.aten.record import attention
 from framejit.aten.record.eager_gradients import following_eager
 from framejit.aten.record.linearity import is_linear
 from framejit.aten.record.recorder import Recorder
-from framejit.aten.record.values import NodeContext
+from framejit.aten.record.values import NodeContext, TapeValue
 from framejit.shapes import call_on_examples
 from framejit.shapes.contract import Symbolic
 from framejit.support import higher_order
 from framejit.support.nested import map_leaves, tensors_in
 from framejit.torch_internals import autograd_state, gradients, switches
 from framejit.torch_internals.autograd_state import set_grad_enabled
-from framejit.torch_internals.transforms import is_wrapper
+from framejit.torch_internals.transforms import is_wrapper, unwrapped
 from framejit.torch_internals.wrappers import plain_parts
 
 
@@ -95,7 +95,7 @@ class CapturedRunner:
         if _makes_unknown(node) and any(isinstance(item, Symbolic) for item in args):
             with self.recorder.own_code():
                 return self.recorder.tape.numbers.opaque(function, args, node.meta["example_value"].node.pytype)
-        if function is higher_order.autograd_function and not self.recorder.has_wrappers:
+        if function in (higher_order.autograd_function, higher_order.transformable_function):
             function = functools.partial(self._custom_function, node)
         return call_on_examples(self._replacements.get(function, function), args, kwargs)
 
@@ -126,17 +126,23 @@ class CapturedRunner:
             return gradients.gradients(outputs, tangents, inputs, True, *options)
 
     def _custom_function(self, node: fx.Node, forward: Any, backward: Any, *rest: Any) -> Sequence[torch.Tensor]:
-        value_of, values = self.recorder.value_of, self.recorder.tape.values
+        values = self.recorder.tape.values
 
         def watched(*inputs: Any) -> Any:
-            gradients, first_new = [*map(value_of, inputs[: len(results)])], len(values)
+            gradients, first_new = self._plain_values(inputs[: len(results)]), len(values)
             given = backward(*inputs)
-            call.is_linear &= is_linear([*map(value_of, tensors_in(given))], gradients, values[first_new:])
+            call.is_linear &= is_linear(self._plain_values(given), gradients, values[first_new:])
             return given
 
-        results = higher_order.autograd_function(forward, watched, *rest)
+        function: Any = node.target
+        results: Sequence[torch.Tensor] = function(forward, backward and watched, *rest)
         self.custom_calls.append(call := CustomCall(node, results, [*map(autograd_state.version, results)]))
         return results
+
+    def _plain_values(self, tensors: Any) -> list[TapeValue]:
+        """Of the tensors inside a transform's wrappers, or inside subclasses."""
+        parts = [part for tensor in tensors_in(tensors) for part in plain_parts(unwrapped(tensor))]
+        return [*map(self.recorder.value_of, parts)]
 
     def _checkpoint(self, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Sequence[Any]:
         """Mark the block's values, so that the backward computes them again from its operands."""

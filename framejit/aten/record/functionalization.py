@@ -60,6 +60,7 @@ class Alias:
     is_data: bool = False  # taken by `.data`, so it has a version counter of its own
     value: TapeValue | None = None
     value_from: TapeValue | None = None  # what the storage held when `value` was taken
+    stands_for: Alias | None = None  # the tensor that eager has in its place, if it is an operand of a region
     parts: Sequence[Alias] = ()  # of a wrapper subclass, whose own storage holds nothing: the plain tensors inside it
 
     def lineage(self, is_known: Callable[[Alias], bool] = lambda alias: False) -> list[Alias]:
@@ -94,6 +95,7 @@ class Memory:
         self.reads: set[Alias] = set()  # where tensors that are read are listed
         self.frozen_before = 0  # storages born before this position on the tape may not be written
         self._aliases: dict[int, Alias] = {}
+        self._own_values: dict[tuple[Alias, TapeValue], TapeValue] = {}  # by what the storage held
         self._wrappers: dict[Storage, list[Alias]] = {}  # by the storage of their first part
 
     def alias(self, tensor: torch.Tensor) -> Alias:
@@ -145,9 +147,22 @@ class Memory:
                 value.example = map_leaves(lambda item: twin if item is tensor else item, value.example)
         return alias
 
-    def read_anew(self, root: Alias) -> None:
-        """From now on this input has a value apart from that of its earlier views, as if `.data` were assigned."""
-        root.value = root.value or self.tape.add(aten.alias.default, (root.storage.value,), {}, root.tensor)
+    def own_value(self, alias: Alias) -> TapeValue:
+        """For reads of this very tensor and not of its earlier views, which differ once its `.data` is assigned."""
+        alias = alias.stands_for or alias
+        if (key := (alias, alias.storage.value)) not in self._own_values:
+            self._own_values[key] = self.tape.add(aten.alias.default, (self._value(alias),), {}, alias.tensor)
+        return self._own_values[key]
+
+    def read_anew(self, alias: Alias) -> TapeValue:
+        """From now on the tensor is read through its own value."""
+        alias.value, alias.value_from = self.own_value(alias), alias.storage.value
+        return alias.value
+
+    def as_computed(self, alias: Alias) -> TapeValue:
+        """What the tensor held before `read_anew`."""
+        value = self.read(alias)
+        return value.args[0] if value is self._own_values.get((alias, alias.storage.value)) else value
 
     def read(self, alias: Alias) -> TapeValue:
         self.reads.add(alias)

@@ -20,6 +20,7 @@ from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.tape import Tape
 from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
 from framejit.aten.run.autograd_nodes import graft
+from framejit.shapes import Example
 from framejit.shapes.contract import Symbolic
 from framejit.support.nested import tensors_in
 from framejit.torch_internals import autograd_state
@@ -70,10 +71,14 @@ class Run:
         promotes: bool = False,
     ) -> None:
         """With `promotes`, every state of floats gets a history if any operand has one, as it may on a later trip."""
-        self._recorder, self._promotes = recorder, promotes and any(map(needs_gradient, operands))
+        memory, has_backward = recorder.memory, any(map(needs_gradient, operands))
+        self._recorder, self._promotes = recorder, promotes and has_backward
+        read = {at: x for at, x in enumerate(operands) if has_backward and at not in state and type(x) is Example}
+        for tensor in read.values():
+            memory.own_value(memory.alias(tensor))  # which has to lie outside the region
         with apart(recorder) as self.stretch:
             with recorder.own_code():
-                self.given = [self._stand_in(item, at in state) for at, item in enumerate(operands)]
+                self.given = [self._stand_in(item, at in state, at in read) for at, item in enumerate(operands)]
                 self.inputs = [recorder.value_of(self.given[at]) for at in state]
                 self.edges = {at: get_gradient_edge(x) for at, x in enumerate(self.given) if needs_gradient(x)}
             self.results = list(subgraph(*self.given))
@@ -81,9 +86,15 @@ class Run:
                 raise Unrecordable("a subgraph returns a Python number")
             for tensor in self.results:
                 recorder.value_of(tensor)  # a view is taken again here, if its base has been written to
+        for at in read:
+            memory.read_anew(memory.alias(self.given[at]))
 
-    def _stand_in(self, item: Any, is_state: bool) -> Any:
+    def _stand_in(self, item: Any, is_state: bool, is_read_anew: bool) -> Any:
         recorder = self._recorder
+        if is_read_anew:
+            tensor, original = item.detach().requires_grad_(needs_gradient(item)), recorder.memory.alias(item)
+            recorder.memory.alias(tensor).stands_for = original.stands_for or original
+            return tensor
         if not is_state:
             return item.detach().requires_grad_() if needs_gradient(item) else item
         if not layouts.is_dense(item) or layouts.is_lazy(item):

@@ -6,6 +6,7 @@ The captured graph runs again, eagerly, from the inputs and the random state of 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -48,7 +49,7 @@ class Snapshot:
     random_states: Sequence[torch.Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Rerun:
     # From the inputs to the outputs, and the edges of the earlier tensors.
     forward: Callable[..., tuple[Sequence[Any], Mapping[int, GradientEdge]]]
@@ -60,6 +61,11 @@ class Rerun:
     preserved: Sequence[int]  # the written ones whose old value a rerun needs
     unsaved: Sequence[int]  # the unwritten ones that it needs and eager does not, so the user may overwrite them
     random_devices: Sequence[torch.device]
+    most_copied_bytes: float = _MOST_COPIED_BYTES  # for each of the unsaved inputs
+
+    def expect(self, copied_bytes: float = math.inf) -> None:
+        """`create_graph=True` is known to need a rerun, so from now on larger inputs are copied too."""
+        self.most_copied_bytes = max(self.most_copied_bytes, copied_bytes)
 
     def snapshot(self, *inputs: Any) -> tuple[Snapshot]:
         """Holding an input itself would make a cycle if a result were later written into it."""
@@ -76,7 +82,7 @@ class Rerun:
         for position in self.preserved:
             copies[position] = inputs[position].detach().clone()
         for position in self.unsaved:
-            if inputs[position].nbytes <= _MOST_COPIED_BYTES:
+            if inputs[position].nbytes <= self.most_copied_bytes:
                 copies[position] = inputs[position].detach().clone()
         random_states = list(map(_random_state, self.random_devices)) if self.random_devices else ()
         return (Snapshot(held, data, copies, versions, random_states),)

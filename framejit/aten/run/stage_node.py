@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from framejit.aten.run.ledger import Ledger
 from framejit.aten.run.rerun import OVERWRITTEN, SPENT, Gradients, InputsLost, Snapshot
 from framejit.torch_internals import autograd_state, dispatch, wrappers
 from framejit.torch_internals.tensor_layout import is_plain_gradient
+from framejit.torch_internals.transforms import sample_by_sample
 
 EVERYTHING = -1  # as a set of bits
 Forms = tuple[Form | None, ...]  # of a stage's tangents; None for one that is missing or of no use
@@ -50,9 +51,10 @@ class CompiledStage:
     """
 
     whole: Route
-    # These two take `wanted`, the tangents' forms and the saved numbers. The second also takes which need gradients.
+    # These two take `wanted`, the tangents' forms and the saved numbers. The second also takes which tangents need
+    # gradients, and whether a rerun can take its place.
     route_towards: Callable[[int, Forms | None, Sequence[Any]], Route]
-    derivative: Callable[[int, Forms, tuple[bool, ...], Sequence[Any]], Derivative | None]
+    derivative: Callable[[int, Forms, tuple[bool, ...], Sequence[Any], bool], Derivative | None]
     # Runs eagerly instead, from `wanted`, a snapshot and the tangents of the outputs that the user can see.
     eager_backward: Callable[[int, Snapshot | None, Gradients], Gradients]
     bits: Sequence[int]  # of each source: zero for an intermediate of another stage
@@ -278,9 +280,12 @@ def _transformed_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradi
     saved.check(route)
     visible: Gradients | None = None
     if any(tangent is not None for tangent in tangents[:count]):
-        with contextlib.suppress(InputsLost):
-            visible = _with_history(ctx, route, tangents[:count])
+        try:
+            visible = _with_history(ctx, tangents[:count])
             visible = visible or saved.stage.eager_backward(saved.wanted, next(iter(history), None), tangents[:count])
+        except InputsLost:
+            if torch.is_grad_enabled():
+                visible = sample_by_sample(functools.partial(_with_history, ctx, can_rerun=False), tangents[:count])
     if visible is None:
         return _interpreted_gradients(ctx, route, tangents)
     if _are_ordinary(rest := [*[None] * count, *tangents[count:]]):
@@ -300,7 +305,7 @@ def _interpreted_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradi
     return route.interpreted(*_laid_out(ctx, dense, route.forms), *saved.take(route, route.takes), *saved.numbers)
 
 
-def _with_history(ctx: Any, route: Route, tangents: Gradients) -> Gradients | None:
+def _with_history(ctx: Any, tangents: Gradients, can_rerun: bool = True) -> Gradients | None:
     """The gradients under `create_graph=True`, if compiled code can give them."""
     saved: _Saved = ctx.saved
     are_plain = all(tangent is None or is_plain_gradient(tangent) for tangent in tangents)
@@ -308,7 +313,7 @@ def _with_history(ctx: Any, route: Route, tangents: Gradients) -> Gradients | No
         return None
     forms = _forms(tangents, saved.stage.forms)
     needs = tuple(tangent is not None and tangent.requires_grad for tangent in tangents)
-    if (derivative := saved.stage.derivative(saved.wanted, forms, needs, saved.numbers)) is None:
+    if (derivative := saved.stage.derivative(saved.wanted, forms, needs, saved.numbers, can_rerun)) is None:
         return None
     behind = _saved_behind(ctx)
     values: list[Any] = []
