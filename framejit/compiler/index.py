@@ -20,7 +20,9 @@ Monomial: TypeAlias = "tuple[Atom, ...]"  # a product; the empty one is 1
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
 _T = TypeVar("_T")
-_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_interned: dict[Hashable, weakref.KeyedRef[Hashable, Any]] = {}
+# Thousands die at once, at any point of the user's code. A callback in Python would swallow a signal's exception.
+_dead: list[weakref.KeyedRef[Hashable, Any]] = []
 _intern_lock = threading.Lock()
 _serials = itertools.count()
 _NO_ATOMS: frozenset[Atom] = frozenset()
@@ -33,12 +35,20 @@ memoised = functools.lru_cache(maxsize=4096)
 def intern(make: Callable[..., _T], *fields: Hashable) -> _T:
     """The one live `make(*fields)`."""
     key = (make, *fields)
-    found: _T | None = _interned.get(key)
+    found: _T | None = _live(key)
     if found is None:
         made = make(*fields)
         with _intern_lock:
-            found = _interned.setdefault(key, made)
+            while _dead:
+                if _interned.get((dead := _dead.pop()).key) is dead:
+                    del _interned[dead.key]
+            if (found := _live(key)) is None:
+                found, _interned[key] = made, weakref.KeyedRef(made, _dead.append, key)
     return found
+
+
+def _live(key: Hashable) -> Any:
+    return None if (reference := _interned.get(key)) is None else reference()
 
 
 class Expr:

@@ -1,6 +1,8 @@
 import itertools
 import operator
 import random
+import sys
+import weakref
 
 import pytest
 
@@ -68,3 +70,20 @@ def test_only_certain_facts_are_proved():
 def test_stride_is_known_only_where_it_is_constant():
     x, y = var("x", 8), var("y", 8)
     assert (stride(x * LENGTH + y // 2, x), stride(x * LENGTH + y // 2, y), stride(x * y, x)) == (LENGTH, None, None)
+
+
+def test_freeing_runs_no_python_code_in_which_a_signal_could_be_lost():
+    class Part:
+        def __init__(self, number):
+            self.number = number
+
+    calls, part = [], index.intern(Part, 1)
+    assert index.intern(Part, 1) is part
+    reference = weakref.ref(part)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    del part
+    sys.setprofile(None)
+    assert reference() is None
+    assert not calls
+    assert index.intern(Part, 2).number == 2
+    assert (Part, 1) not in index._interned
