@@ -23,6 +23,10 @@ def _product(*args: Any) -> list[Any]:
     return [*left.shape[-2:], right.shape[-1]]
 
 
+def _grouped(x: Any, weights: Any, offsets: Any = None, *_: Any) -> list[Any]:
+    return [x.shape[-2 if weights.dim() == 3 else -1] // (1 if offsets is None else max(offsets.shape[0], 1))]
+
+
 def _convolution(images: Any, groups: int) -> list[Any]:
     return [images.shape[0] * math.prod(images.shape[2:]) if groups == 1 else 1]
 
@@ -34,7 +38,7 @@ def _attention(first: Any, *_: Any) -> list[Any]:
 # From an operator's arguments, how many times it uses each element of its operands.
 _BY_NAME: dict[str, Callable[..., list[Any]]] = {
     "mm bmm addmm baddbmm": _product,
-    "_grouped_mm": lambda x, weights, *_: [x.shape[0] // max(weights.shape[0], 1)],
+    "_grouped_mm": _grouped,
     "convolution": lambda *args: _convolution(args[0], args[8]),
     "convolution_backward": lambda *args: _convolution(args[0], args[9]),
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward": _attention,

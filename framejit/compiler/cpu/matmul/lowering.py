@@ -10,7 +10,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.cpu.matmul import int4
-from framejit.compiler.cpu.matmul.grouped import GroupedMatmul
+from framejit.compiler.cpu.matmul.grouped import GroupedMatmul, GroupedSums
 from framejit.compiler.cpu.matmul.narrow_lowering import narrow_product
 from framejit.compiler.cpu.matmul.template import Matmul
 from framejit.compiler.index import Index, at_most, hint
@@ -130,11 +130,15 @@ def multiply_by_int4(cx: Context, x: Operand, packed: Operand, group: int, scale
 def multiply_groups(
     cx: Context, x: Operand, weights: Operand, offs: Operand | None = None, bias: None = None, out_dtype: None = None
 ) -> Operand:
-    """`torch._grouped_mm`, with the rows in groups."""
+    """`torch._grouped_mm`, with the rows in groups, or the depth if both operands are matrices."""
     require(require_floats(x, weights) == torch.float32 and bias is None and out_dtype in (None, x.dtype))
-    require(offs and x.rank == 2 and weights.rank == 3 and x.sizes[1] == weights.sizes[1])
+    require(offs and x.rank == 2 and weights.rank in (2, 3) and x.sizes[1] == weights.sizes[-2])
     assert offs
-    require(offs.dtype == torch.int32 and offs.sizes == weights.sizes[:1] and all(map(_is_aligned, (x, weights))))
+    require(offs.dtype == torch.int32 and offs.rank == 1 and all(map(_is_aligned, (x, weights))))
+    if weights.rank == 2:
+        views = [cx.view(with_dim(x, 0)), cx.view(with_dim(weights, 0)), cx.view(offs)]
+        return cx.template(GroupedSums(), views, [(cx.result.sizes, torch.float32)])[0]
+    require(offs.sizes == weights.sizes[:1])
     views = [cx.view(with_dim(x, 0), unit=(-1,)), cx.view(weights), cx.view(offs)]
     template, sizes = GroupedMatmul(views[1].strides[1] == 1), (1, x.sizes[0], weights.sizes[2])
     return cx.reshape(cx.template(template, views, [(sizes, torch.float32)])[0], cx.result.sizes)

@@ -199,7 +199,9 @@ class Resources(NamedTuple):
     private: LlvmValue
     shared: LlvmValue
     epilogue: LlvmValue
-    first_row: Int = 0  # of the epilogue's rows, where the product gives only some of them
+    # Where the product starts, if it gives only a part of what the epilogue runs over.
+    first_batch: Int = 0
+    first_row: Int = 0
 
     @staticmethod
     def reserve(f: KernelFunction, call: TemplateCall, element: Type, work: Int, private_bytes: Int) -> Resources:
@@ -262,4 +264,4 @@ def _place(
 
 def finish(f: KernelFunction, given: Resources, result: Matrix, batch: Int, rows: Span, columns: Span) -> None:
     bounds = given.first_row + rows.start, given.first_row + rows.stop, columns.start, columns.stop
-    f.invoke(given.epilogue, result.pointer, result.row_stride, batch, *bounds)
+    f.invoke(given.epilogue, result.pointer, result.row_stride, given.first_batch + batch, *bounds)

@@ -13,7 +13,7 @@ from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.multiply import multiply_block
 from framejit.compiler.cpu.target import INSTRUCTION_SETS, Target
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels
-from tests.helpers.templates import assert_matches, check, laid_out
+from tests.helpers.templates import assert_matches, check, check_gradients, laid_out
 
 
 @pytest.mark.parametrize("layouts", ["rr", "rc", "cr", "cc", "ss"])
@@ -138,6 +138,23 @@ def test_grouped_products(dtype, transposed, templates_only):
         arguments = torch.randn(rows, 264).to(dtype), weights, torch.tensor(stops, dtype=torch.int32)
         assert_matches(jitted(*arguments), experts(*arguments))
     assert (framejit.stats(jitted).graphs, framejit.stats(jitted).fallbacks) == (2, 0)
+
+
+@pytest.mark.parametrize("stops", [[30, 10, 20, 5, 40], [40, 3, 9, 1, 2], [-31, -99, -1, 7, 40]])
+def test_grouped_products_take_offsets_as_slices(stops):
+    def both(x, weights, upstream, offsets):
+        return torch._grouped_mm(x, weights, offsets) + 1, torch._grouped_mm(x.T, upstream, offsets) + 1
+
+    offsets = torch.tensor(stops, dtype=torch.int32)
+    check(both, (torch.randn(40, 24), torch.randn(5, 24, 16), torch.randn(40, 16), offsets))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "rows", "columns"), [(torch.float32, 5000, 4), (torch.bfloat16, 304, 152)])
+def test_the_gradients_of_grouped_products(dtype, rows, columns, transposed, templates_only):
+    offsets = torch.tensor([1, 1, 290, rows], dtype=torch.int32)
+    weights = laid_out("c" if transposed else "r", 4, 72, columns, dtype=dtype)
+    check_gradients(lambda x, w: torch._grouped_mm(x, w, offsets), [torch.randn(rows, 72).to(dtype), weights])
 
 
 def test_grouped_products_refuse_what_eager_refuses():
