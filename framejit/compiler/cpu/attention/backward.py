@@ -6,13 +6,24 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from framejit.compiler.cpu.attention.forward import Heads, head_matrix, packed, packed_length, store_rows, weight
+from framejit.compiler.cpu.attention.pairs import as_right, as_words, pack_rows, round_rows, word_count
 from framejit.compiler.cpu.attention.scores import KEY_BLOCK, Scoring
 from framejit.compiler.cpu.builder import F64, Int, LlvmValue, Type
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.matmul.microkernels import FLOAT, Microkernel
 from framejit.compiler.cpu.matmul.multiply import clear, multiply_block
 from framejit.compiler.cpu.matmul.product import Span
 from framejit.compiler.cpu.nest import round_up
-from framejit.compiler.cpu.templates.blocks import Matrix, Panels, Tile, carve, copy_block, copy_matrix, scratch_bytes
+from framejit.compiler.cpu.templates.blocks import (
+    Matrix,
+    Panels,
+    Tile,
+    carve,
+    copy_block,
+    copy_matrix,
+    load,
+    scratch_bytes,
+)
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
 from framejit.compiler.cpu.templates.routine import routine
 from framejit.compiler.cpu.templates.work_sharing import Work, claims, counter_bytes
@@ -68,11 +79,12 @@ class AttentionBackward:
 
     causal: bool
     scale: float | None  # by default, one over the square root of the width
+    kernel: Microkernel = FLOAT
     name: str = "attention_backward"
 
     def write(self, f: KernelFunction, call: TemplateCall) -> None:
         tensors = _Tensors(*call.inputs(f), *call.outputs(f))
-        element, heads = tensors.query.element, Heads.of(f, tensors.query, tensors.value)
+        element, heads = tensors.logsumexp.element, Heads.of(f, tensors.query, tensors.value)
         private_bytes = scratch_bytes(element, *_arrays(f, element, heads))
         private, shared = f.reserve(2 * heads.work, private_bytes, counter_bytes(f))
         scoring = Scoring.of(f, element, call, self.causal)
@@ -80,7 +92,7 @@ class AttentionBackward:
             scale = f.resize(1 / f.intrinsic("sqrt", f.cast("sitofp", f.value(heads.key_width), F64)), element)
         else:
             scale = f.constant(self.scale, element)
-        _attend_backward(f, tensors, heads, scoring, scale, private, shared)
+        _attend_backward(f, tensors, heads, scoring, scale, private, shared, kernel=self.kernel)
 
 
 @routine
@@ -92,21 +104,23 @@ def _attend_backward(
     scale: LlvmValue,
     private: LlvmValue,
     shared: LlvmValue,
+    *,
+    kernel: Microkernel,
 ) -> None:
     """One thread takes all the queries of a key head, so that its sums have one order."""
-    scratch, width = _scratch(f, private, tensors.query.element, heads), heads.key_width
+    scratch, width = _scratch(f, private, tensors.logsumexp.element, heads), heads.key_width
     with claims(f, shared, Work(heads.batches * heads.key_heads, 1)) as claim:
         batch, key_head = claim.block // heads.key_heads, claim.block % heads.key_heads
         keys, values = (head_matrix(tensor, batch, key_head) for tensor in (tensors.key, tensors.value))
-        copy_block(f, keys.transposed(), scratch.keys_t, width, heads.keys)
-        copy_block(f, values.transposed(), scratch.values_t, width, heads.keys)
-        copy_block(f, keys, scratch.keys, heads.keys, width)
+        for source, panels in ((keys, scratch.keys_t), (values, scratch.values_t)):
+            copy_block(f, as_words(kernel, source).transposed(), panels, word_count(kernel, width), heads.keys)
+        pack_rows(f, kernel, keys, scratch.keys, heads.keys, width)
         clear(f, scratch.key_gradient_t, width)
         clear(f, scratch.value_gradient_t, width)
         scoring, first_head = scoring.given(f, heads.keys, width, keys, values), key_head * heads.group
         with f.loop(first_head, first_head + heads.group) as head, f.loop(0, heads.queries, _QUERY_BLOCK) as block:
             queries = Span(block.index, f.minimum(heads.queries - block.index, _QUERY_BLOCK))
-            _add_queries(f, tensors, heads, scoring, scale, scratch, batch, head.index, queries)
+            _add_queries(f, tensors, heads, scoring, scale, scratch, batch, head.index, queries, kernel)
         for sums, gradient, factor in (
             (scratch.key_gradient_t, tensors.key_gradient, scale),
             (scratch.value_gradient_t, tensors.value_gradient, f.constant(1, scale.type)),
@@ -129,6 +143,7 @@ def _add_queries(
     batch: Int,
     head: Int,
     queries: Span,
+    kernel: Microkernel,
 ) -> None:
     """Finish the gradient of a block of queries, and add their part to those of the keys and values."""
     upstream, rows, result, logsumexp, gradient = (
@@ -136,8 +151,9 @@ def _add_queries(
         for tensor in (tensors.upstream, tensors.query, tensors.result, tensors.logsumexp, tensors.query_gradient)
     )
     count, width = queries.size, heads.key_width
-    copy_matrix(f, rows.transposed(), scratch.queries_t, width, count)
-    copy_matrix(f, upstream.transposed(), scratch.upstream_t, width, count)
+    for source, target in ((rows, scratch.queries_t), (upstream, scratch.upstream_t)):
+        copy_matrix(f, source.transposed(), target, width, count)
+        round_rows(f, kernel, target, width, count)
     clear(f, scratch.rows, count)
     with scoring.given(f, count, width, rows, upstream, result).key_blocks(f, batch, head, queries, heads.keys) as keys:
         for left, right, out in (
@@ -145,19 +161,23 @@ def _add_queries(
             (upstream, scratch.values_t, scratch.score_gradient),
         ):
             part = right._replace(pointer=right.from_column(f, keys.start).pointer)
-            multiply_block(f, left, part, out, count, keys.size, width, 0)
+            sizes = count, keys.size, word_count(kernel, width)
+            multiply_block(f, as_words(kernel, left), part, out, *sizes, 0, kernel=kernel)
         scoring.apply(f, scratch.weights, batch, head, queries, keys)
         with f.loop(0, count) as query:
             expected = _dot(f, upstream.at(query.index), result.at(query.index), width)
             reference = f.load(logsumexp.address(query.index), logsumexp.element)
             _through_softmax(f, scratch, query.index, keys.size, reference, expected)
-        part = scratch.keys._replace(pointer=scratch.keys.from_column(f, 0).address(keys.start))
-        multiply_block(f, scratch.score_gradient, part, scratch.rows, count, width, keys.size, 1)
         for left, factors, out in (
+            (scratch.upstream_t, scratch.weights, scratch.value_gradient_t),  # after which the weights' memory is spare
             (scratch.queries_t, scratch.score_gradient, scratch.key_gradient_t),
-            (scratch.upstream_t, scratch.weights, scratch.value_gradient_t),
         ):
-            multiply_block(f, left, Panels.over(f, factors), out.at(0, keys.start), width, keys.size, count, 1)
+            part = as_right(f, kernel, factors, scratch.weights, count, keys.size)
+            sizes = width, keys.size, word_count(kernel, count)
+            multiply_block(f, left, part, out.at(0, keys.start), *sizes, 1, kernel=kernel)
+        round_rows(f, kernel, scratch.score_gradient, count, keys.size)
+        part, depth = scratch.keys.from_row(f, word_count(kernel, keys.start)), word_count(kernel, keys.size)
+        multiply_block(f, scratch.score_gradient, part, scratch.rows, count, width, depth, 1, kernel=kernel)
     with f.loop(0, count) as query:
         store_rows(f, scratch.rows, gradient, query.index, width, scale)
 
@@ -166,7 +186,8 @@ def _dot(f: KernelFunction, one: Matrix, other: Matrix, width: Int) -> LlvmValue
     vector = Tile.of(f, one.element).vector
 
     def add(column: LlvmValue, mask: LlvmValue | None, sums: list[LlvmValue]) -> list[LlvmValue]:
-        return [f.fma(f.load(one.pointer, vector, column, mask), f.load(other.pointer, vector, column, mask), sums[0])]
+        first, second = (load(row.pointer, row.element, vector.lanes, column, mask) for row in (one, other))
+        return [f.fma(first, second, sums[0])]
 
     return f.reduce(f.vector_loop(0, width, vector.lanes, add, [f.constant(0, vector)])[0])
 

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from framejit.compiler.cpu import vector_math
+from framejit.compiler.cpu.attention.pairs import as_words, pack_rows, round_rows, word_count
 from framejit.compiler.cpu.attention.scores import KEY_BLOCK, Scoring
 from framejit.compiler.cpu.builder import I64, Int, LlvmValue, Type
 from framejit.compiler.cpu.function import KernelFunction
+from framejit.compiler.cpu.matmul.microkernels import FLOAT, Microkernel
 from framejit.compiler.cpu.matmul.multiply import clear, combine_block, dot_block, multiply_block
 from framejit.compiler.cpu.matmul.product import Shape, Span
 from framejit.compiler.cpu.nest import ceil_div, round_up
@@ -86,15 +88,15 @@ class Attention:
     causal: bool
     # Whether a query that sees no key gives zeros, as fused attention does, or NaN, as a plain softmax does.
     safe: bool = True
+    kernel: Microkernel = FLOAT
     name: str = "attention"
 
     def write(self, f: KernelFunction, call: TemplateCall) -> None:
         (query, key, value), (result, logsumexp) = call.inputs(f), call.outputs(f)
-        heads = Heads.of(f, query, value)
-        private_bytes = scratch_bytes(query.element, *_arrays(f, query.element, heads))
-        private, shared = f.reserve(heads.work, private_bytes, counter_bytes(f))
-        scoring = Scoring.of(f, query.element, call, self.causal)
-        _attend(f, query, key, value, result, logsumexp, heads, scoring, int(self.safe), private, shared)
+        heads, element = Heads.of(f, query, value), result.element
+        scratch = f.reserve(heads.work, scratch_bytes(element, *_arrays(f, element, heads)), counter_bytes(f))
+        scoring = Scoring.of(f, element, call, self.causal)
+        _attend(f, query, key, value, result, logsumexp, heads, scoring, int(self.safe), *scratch, kernel=self.kernel)
 
 
 def _packs(f: KernelFunction, heads: Heads) -> LlvmValue:
@@ -138,13 +140,15 @@ def _attend(
     safe: Int,
     private: LlvmValue,
     shared: LlvmValue,
+    *,
+    kernel: Microkernel,
 ) -> None:
-    element, tile, packs = query.element, Tile.of(f, query.element), _packs(f, heads)
+    element, tile, packs = result.element, Tile.of(f, result.element), _packs(f, heads)
     key_start, value_start, score_start, *sums = carve(f, private, element, *_arrays(f, element, heads))
     packed_keys, packed_values = packed(tile, key_start, heads.key_width), packed(tile, value_start, heads.keys)
     scores = Matrix(element, score_start, KEY_BLOCK)
     running = _Running(Matrix(element, sums[0], round_up(heads.value_width, tile.lanes)), *sums[1:])
-    query_blocks = ceil_div(heads.queries, _QUERY_BLOCK)
+    query_blocks, depth = ceil_div(heads.queries, _QUERY_BLOCK), word_count(kernel, heads.key_width)
     may_skip = f.variable(0)
     with claims(f, shared, Work(heads.batches * heads.key_heads, heads.group * query_blocks)) as claim:
         batch, key_head = claim.block // heads.key_heads, claim.block % heads.key_heads
@@ -152,9 +156,10 @@ def _attend(
         queries = Span(first, f.minimum(heads.queries - first, _QUERY_BLOCK))
         rows = head_matrix(query, batch, head, first)
         all_keys, all_values = head_matrix(key, batch, key_head), head_matrix(value, batch, key_head)
+        query_words, key_words = as_words(kernel, rows), as_words(kernel, all_keys)
         with f.when(packs & claim.is_new_block):
-            copy_block(f, all_keys.transposed(), packed_keys, heads.key_width, heads.keys)
-            copy_block(f, all_values, packed_values, heads.keys, heads.value_width)
+            copy_block(f, key_words.transposed(), packed_keys, depth, heads.keys)
+            pack_rows(f, kernel, all_values, packed_values, heads.keys, heads.value_width)
             checked = scoring.given(f, heads.keys, heads.key_width, all_keys)
             f.store(f.value(checked.given(f, heads.keys, heads.value_width, all_values).skips), may_skip)
         skipping = scoring._replace(skips=f.load(may_skip, I64)).given(f, queries.size, heads.key_width, rows)
@@ -162,18 +167,19 @@ def _attend(
         def add_keys(keys: Span, headroom: LlvmValue) -> None:
             with f.when(packs):
                 part = packed_keys._replace(pointer=packed_keys.from_column(f, keys.start).pointer)
-                multiply_block(f, rows, part, scores, queries.size, keys.size, heads.key_width, 0)
+                multiply_block(f, query_words, part, scores, queries.size, keys.size, depth, 0, kernel=kernel)
             with f.when(~packs):
-                operands = all_keys.at(keys.start), rows.transposed(), scores.transposed()
-                dot_block(f, *operands, keys.size, queries.size, heads.key_width, 0)
+                operands = key_words.at(keys.start), query_words.transposed(), scores.transposed()
+                dot_block(f, *operands, keys.size, queries.size, depth, 0, kernel=kernel)
             scoring.apply(f, scores, batch, head, queries, keys)
             _to_weights(f, scores, running, queries.size, keys.size, headroom)
-            sizes = queries.size, heads.value_width, keys.size
+            sums = running.weighted, queries.size, heads.value_width
             with f.when(packs):
-                part = packed_values._replace(pointer=packed_values.from_column(f, 0).address(keys.start))
-                multiply_block(f, scores, part, running.weighted, *sizes, 1)
+                round_rows(f, kernel, scores, queries.size, keys.size)
+                part = packed_values.from_row(f, word_count(kernel, keys.start))
+                multiply_block(f, scores, part, *sums, word_count(kernel, keys.size), 1, kernel=kernel)
             with f.when(~packs):
-                combine_block(f, scores, all_values.at(keys.start), running.weighted, *sizes)
+                combine_block(f, scores, all_values.at(keys.start), *sums, keys.size)
 
         with _attempts(f, running.weighted, queries.size, heads) as headroom:
             _start(f, running, queries.size)

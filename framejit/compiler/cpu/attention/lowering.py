@@ -12,6 +12,8 @@ from framejit.compiler import ops
 from framejit.compiler.cpu.attention.backward import AttentionBackward
 from framejit.compiler.cpu.attention.forward import Attention
 from framejit.compiler.cpu.matmul.lowering import require_broadcast, require_floats, widened
+from framejit.compiler.cpu.matmul.microkernels import FLOAT, Microkernel
+from framejit.compiler.cpu.matmul.narrow_lowering import in_words, pairs_for
 from framejit.compiler.index import hint, var
 from framejit.compiler.layout import dim_order
 from framejit.compiler.lowering.context import Context, Number, Position, Unsupported, require
@@ -32,8 +34,12 @@ def _score_function(query: Operand, key: Operand, score: Score) -> Function:
     return Function(variables, score(ops.parameter(0, require_floats(query)), position))
 
 
-def _rows(cx: Context, *operands: Operand) -> list[View]:
-    return [cx.view(widened(cx, x), unit=(-1,)) for x in operands]
+def _rows(cx: Context, kernel: Microkernel, *operands: Operand) -> list[View]:
+    return [in_words(cx, x if kernel.per_word > 1 else widened(cx, x), kernel) for x in operands]
+
+
+def _microkernel(query: Operand) -> Microkernel:
+    return pairs_for(query.dtype, query.sizes[3]) or FLOAT
 
 
 def require_heads(query: Operand, key: Operand, value: Operand) -> torch.dtype:
@@ -74,8 +80,9 @@ def attend(
         (query.sizes[:3], dtype, (0, 2, 1)),
     ]
     # Keys and values are widened as they are read, so a cache in half precision is not copied.
-    inputs = [*_rows(cx, query), *(cx.view(x, unit=(-1,)) for x in _without_repeats(key, value))]
-    return cx.template(template, inputs, outputs, functions=[function], epilogue=False)
+    kernel, (key, value) = _microkernel(query), _without_repeats(key, value)
+    inputs = [*_rows(cx, kernel, query), in_words(cx, key, kernel), cx.view(value, unit=(-1,))]
+    return cx.template(replace(template, kernel=kernel), inputs, outputs, functions=[function], epilogue=False)
 
 
 def _scale(cx: Context, query: Operand, scale: Number | None) -> Scalar:
@@ -136,6 +143,7 @@ def flash_attention_backward(
     if not (scale is None or isinstance(scale, (int, float))):
         raise Unsupported
     function = _score_function(query, key, _scaled_and_masked(cx, query, key, attn_mask, scale))
-    inputs = [*_rows(cx, upstream, query, key, value, result), cx.view(logsumexp)]
+    template = AttentionBackward(is_causal, scale, _microkernel(query))
+    inputs = [*_rows(cx, template.kernel, upstream, query, key, value, result), cx.view(logsumexp)]
     outputs = [(x.sizes, dtype, (0, 2, 1, 3)) for x in (query, key, value)]
-    return cx.template(AttentionBackward(is_causal, scale), inputs, outputs, functions=[function], epilogue=False)
+    return cx.template(template, inputs, outputs, functions=[function], epilogue=False)

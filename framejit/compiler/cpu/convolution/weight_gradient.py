@@ -114,9 +114,8 @@ class Gradients(NamedTuple):
         with f.loop(span.start // self.pixels, ceil_div(span.stop, self.pixels)) as image:
             origin = image.index * self.pixels
             first, stop = f.maximum(span.start - origin, 0), f.minimum(span.stop - origin, self.pixels)
-            into = f.offset(target.pointer, (origin + first - span.start) * target.row_stride, target.element)
             source = self.images.matrix(image.index).at(first)
-            copy_block(f, source, target._replace(pointer=into), stop - first, self.filters)
+            copy_block(f, source, target.from_row(f, origin + first - span.start), stop - first, self.filters)
 
 
 def _direct_arrays(tile: Tile, rows: Int, width: Int) -> list[Int]:

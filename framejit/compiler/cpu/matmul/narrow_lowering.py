@@ -43,7 +43,7 @@ def narrow_product(cx: Context, left: Operand, right: Operand) -> Operand | None
         cx.realize(right.storage)
     packer = Function(variables, ops.cast(right.load(position), kernel.dtype))
     result = ((*left.sizes[:2], right.sizes[2]), torch.float32)
-    return cx.template(RowMajorMatmul(kernel), [_in_words(cx, left, kernel)], [result], functions=[packer])[0]
+    return cx.template(RowMajorMatmul(kernel), [in_words(cx, left, kernel)], [result], functions=[packer])[0]
 
 
 def pairs_for(dtype: torch.dtype, depth: Index) -> Microkernel | None:
@@ -77,20 +77,17 @@ def _multiply(
 ) -> Operand:
     operands = [left] if decoder else [left, weights]
     result = ((*left.sizes[:2], weights.sizes[1]), kernel.total)
-    views = [_in_words(cx, x, kernel) for x in operands]
+    views = [in_words(cx, x, kernel) for x in operands]
     return cx.template(NarrowMatmul(kernel), views, [result], functions=[decoder] if decoder else [])[0]
 
 
-def _in_words(cx: Context, x: Operand, kernel: Microkernel) -> View:
-    if kernel.per_word == 1:
-        return cx.view(x, unit=(-1,))
-    if x.dtype != kernel.dtype:
+def in_words(cx: Context, x: Operand, kernel: Microkernel) -> View:
+    """With contiguous rows, which are a whole number of the microkernel's words apart."""
+    if kernel.per_word > 1 and x.dtype != kernel.dtype:
         x = cx.relaid(x, Layout.dense(x.sizes, kernel.dtype))
-    steps = (step for size, step in zip(x.sizes[:2], x.strides[:2], strict=True) if size != 1)
-    view = x.as_view()
-    if view and view.strides == x.strides and view.strides[2] == 1 and all(s % kernel.per_word == 0 for s in steps):
-        return view
-    return cx.view(x, order=(0, 1, 2))
+    view = cx.view(x, unit=(-1,))
+    steps = (step for size, step in zip(x.sizes[:-1], view.strides[:-1], strict=True) if size != 1)
+    return view if all(step % kernel.per_word == 0 for step in steps) else cx.view(x, order=range(x.rank))
 
 
 def multiply_int8(cx: Context, left: Operand, right: Operand) -> Operand:

@@ -80,6 +80,9 @@ class Panels(NamedTuple):
         """A row-major matrix, in which the panels lie side by side."""
         return Panels(matrix.element, matrix.pointer, matrix.row_stride, Tile.of(f, matrix.element).columns)
 
+    def from_row(self, f: KernelFunction, row: Int) -> Panels:
+        return self._replace(pointer=f.offset(self.pointer, row * self.row_stride, self.element))
+
     def from_column(self, f: KernelFunction, column: Int) -> Matrix:
         """The rest of the panel that holds this column."""
         width = Tile.of(f, self.element).columns
@@ -120,7 +123,7 @@ def _copy_rows(f: KernelFunction, source: Matrix, target: Panels, rows: Int, col
     whole_panels = columns // tile.columns
     with f.loop(0, rows) as row:
         start, later = source.address(row.index), source.address(row.index + _ROWS_PREFETCHED)
-        row_target = target._replace(pointer=f.offset(target.pointer, row.index * target.row_stride, target.element))
+        row_target = target.from_row(f, row.index)
         with f.loop(0, whole_panels) as panel:
             into = f.offset(row_target.pointer, panel.index * target.panel_stride, target.element)
             for lane in range(0, tile.columns, tile.lanes):

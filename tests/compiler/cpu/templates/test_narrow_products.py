@@ -157,6 +157,28 @@ def test_bfloat16_convolutions_forward_and_backward(instructions, templates_only
     check_gradients(lambda x, w: convolve(x, w, **options), [torch.randn(s).bfloat16() for s in (images, weight)])
 
 
+@with_instructions("host", "signed")
+@pytest.mark.parametrize(("queries", "keys", "width", "causal"), [(53, 205, 22, False), (201, 201, 64, True)])
+def test_bfloat16_attention_forward_and_backward(instructions, templates_only, queries, keys, width, causal):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+    def errors(function):
+        leaves = [x.detach().requires_grad_() for x in operands]
+        output = function(*leaves)
+        results = zip((output, *torch.autograd.grad(output, leaves, upstream)), exact, strict=True)
+        return torch.stack([(actual - expected).norm() for actual, expected in results])
+
+    sizes = [(queries, 4), (keys, 2), (keys, 2), (queries, 4)]
+    *operands, upstream = (torch.randn(1, *size, width).bfloat16().transpose(1, 2) for size in sizes)
+    output = attend(*(wide := [x.double().requires_grad_() for x in operands]))
+    exact, jitted = (output, *torch.autograd.grad(output, wide, upstream)), framejit.jit(attend, fullgraph=True)
+    assert (errors(jitted) <= 1.1 * errors(attend)).all()
+    assert framejit.stats(jitted).fallbacks == 0
+    if not causal:
+        compiled(attend, (operands[0][:, :, :1], *operands[1:]))
+
+
 def test_the_choice_of_aten_follows_each_calls_rows(monkeypatch, tmp_path):
     monkeypatch.setenv("FRAMEJIT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(halves, "_has_faster_library", lambda *_: True)
