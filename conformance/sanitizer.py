@@ -49,7 +49,8 @@ def main() -> int:
     environment = os.environ | {
         # The sanitizer wraps C++'s throw, so it must find libstdc++ when it starts.
         "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
-        "ASAN_OPTIONS": "detect_leaks=0",  # CPython and torch keep much until the process ends
+        # CPython and torch keep much until the process ends, and some tests ask for more memory than there is.
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
         "PYTHONMALLOC": "malloc",
     }
     with tempfile.TemporaryDirectory() as folder:
