@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -78,6 +78,17 @@ class Kernel:
     def values(self) -> list[Scalar]:
         """Every value, each after its inputs."""
         return in_order(roots(self.stores, self.checks, self.result))
+
+    @property
+    def indices(self) -> list[Index]:
+        return [value.index for value in self.values if value.index is not None] + [s.address for s in self.stores]
+
+    def rewritten(self, replacements: Mapping[Var, Index], **changes: Any) -> Kernel:
+        """The same kernel over other variables, which `changes` declare."""
+        rewriter = Rewriter(replacements)
+        rewriter.values(self.values)
+        stores = tuple(store.rewritten(rewriter) for store in self.stores)
+        return replace(self, stores=stores, checks=tuple(map(rewriter.value, self.checks)), **changes)
 
     @cached_property
     def variables(self) -> dict[Scalar, frozenset[Var]]:

@@ -174,12 +174,7 @@ class KernelBuilder:
 def _with_any_length(kernel: Kernel) -> Kernel:
     length = symbol("n0", 2, _TYPICAL_LENGTH)
     counter = var("p0", length)
-    rewriter = ops.Rewriter({kernel.parallel[0]: counter})
-    stores, checks = (
-        tuple(store.rewritten(rewriter) for store in kernel.stores),
-        tuple(map(rewriter.value, kernel.checks)),
-    )
-    return replace(kernel, sizes=(length,), parallel=(counter,), stores=stores, checks=checks)
+    return kernel.rewritten({kernel.parallel[0]: counter}, sizes=(length,), parallel=(counter,))
 
 
 def _size_symbols(indices: Iterable[Index]) -> list[Size]:

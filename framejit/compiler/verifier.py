@@ -12,18 +12,13 @@ from framejit.support.dtypes import DTYPES, FLOATS, HALVES
 
 def verify(kernel: Kernel) -> None:
     declared = {*kernel.parallel, *kernel.reduced, *kernel.sizes}
-    indices = [value.index for value in kernel.values if value.index is not None]
-    indices += [store.address for store in kernel.stores] + [v.size for v in kernel.parallel + kernel.reduced]
+    indices = kernel.indices + [variable.size for variable in kernel.parallel + kernel.reduced]
+    used = [atom for index in indices for atom in atoms(index) if isinstance(atom, (Var, Size))]
     faults = [
         *(f"value {value}" for value in kernel.values if not _is_well_typed(value, kernel)),
         *(f"store to a{store.target.position}" for store in kernel.stores if not _is_sound(store, kernel)),
         *(f"check of {check}" for check in kernel.checks if check.dtype != torch.bool),
-        *(
-            f"undeclared {a}"
-            for index in indices
-            for a in atoms(index)
-            if isinstance(a, (Var, Size)) and a not in declared
-        ),
+        *(f"undeclared {atom}" for atom in used if atom not in declared),
     ]
     if faults:
         raise IllTyped(f"bad {faults[0]} in\n{kernel.text}")

@@ -32,11 +32,8 @@ class Census(Record):
     def aten_shares(self) -> dict[str, float]:
         """Each ATen operator's share of the time in operators and kernels, the largest first."""
         total = self.kernel_seconds + sum(self.aten_seconds.values())
-        return {
-            name: seconds / total
-            for name, seconds in sorted(self.aten_seconds.items(), key=lambda pair: -pair[1])
-            if total
-        }
+        longest_first = sorted(self.aten_seconds.items(), key=lambda pair: -pair[1])
+        return {name: seconds / total for name, seconds in longest_first if total}
 
     def expects_gain(self) -> bool | None:
         """ATen's own time stays as it is. If its calls are short, compiling still saves the Python around them."""

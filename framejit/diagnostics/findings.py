@@ -51,6 +51,7 @@ class Findings:
 
     @classmethod
     def of(cls, record: Record, counters: Counters, compiled: int | None = None, eager: int | None = None) -> Self:
+        in_graphs = sum(graph.operators.total() for graph in record.graphs)
         return cls(
             name=record.name,
             graphs=[_graph(graph) for graph in list(record.graphs)],
@@ -59,9 +60,7 @@ class Findings:
             internal_errors=list(record.internal_errors),
             seconds_by_phase=dict(record.seconds_by_phase),
             cache_hits=counters.cache_hits,
-            compiled_operators=sum(graph.operators.total() for graph in record.graphs)
-            if compiled is None
-            else compiled,
+            compiled_operators=in_graphs if compiled is None else compiled,
             eager_operators=eager,
         )
 

@@ -21,6 +21,7 @@ from framejit.torch_internals import accelerators
 
 _MOST_LISTED_ELEMENTS = 256
 
+_IMPORTS = "import base64\nimport os\nimport zlib\nfrom math import inf, nan\n\nimport framejit"
 _HELPERS = """
 def laid_out(flat, shape, strides, requires_grad=False, is_leaf=True):
     if is_leaf:
@@ -47,17 +48,8 @@ def write_script(case: Case, backend: Backend, folder: Path) -> Path:
 
 
 def _head(backend: Backend) -> str:
-    lines = [
-        f'"""Raises while the fault lasts. From framejit {framejit.__version__} and torch {torch.__version__}."""',
-        "",
-        "import base64",
-        "import os",
-        "import zlib",
-        "from math import inf, nan",
-        "",
-        "import framejit",
-    ]
-    return "\n".join([*lines, _backend(backend)])
+    versions = f"framejit {framejit.__version__} and torch {torch.__version__}"
+    return f'"""Raises while the fault lasts. From {versions}."""\n\n{_IMPORTS}\n{_backend(backend)}'
 
 
 def _backend(backend: Backend) -> str:

@@ -44,7 +44,7 @@ def safe_point() -> None:
     if threading.get_ident() in cancelled:
         raise Interrupted(InterruptedError("the compile was cancelled"))
     if _gate.forks:
-        with _gate.opened():
+        with with_forks():
             pass
     try:
         deliver()
@@ -58,7 +58,7 @@ def uninterrupted(function: Callable[..., Result], /, *args: Any) -> Result:
     def run() -> Result:
         _without_safe_points.append(threading.get_ident())
         try:
-            with _gate.closed():
+            with without_forks():
                 return function(*args)
         finally:
             _without_safe_points.remove(threading.get_ident())
@@ -120,17 +120,9 @@ class _ForkGate:
         self._inside: set[int] = set()  # threads
 
     @contextlib.contextmanager
-    def closed(self) -> Iterator[None]:
-        """Other threads' forks wait for the end of this block, or for a safe point in it."""
-        was_inside = self._move(inside=True)
-        try:
-            yield
-        finally:
-            self._move(was_inside)
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        was_inside = self._move(inside=False)
+    def staying(self, inside: bool) -> Iterator[None]:
+        """While a thread is inside, other threads' forks wait for it to leave or to reach a safe point."""
+        was_inside = self._move(inside)
         try:
             yield
         finally:
@@ -164,7 +156,7 @@ class _ForkGate:
 
 
 _gate = _ForkGate()
-without_forks, with_forks = _gate.closed, _gate.opened
+without_forks, with_forks = functools.partial(_gate.staying, True), functools.partial(_gate.staying, False)
 
 os.register_at_fork(
     before=_gate.before_fork, after_in_parent=_gate.after_fork_in_parent, after_in_child=_gate.after_fork_in_child

@@ -27,11 +27,8 @@ def disabled(function: Callable[..., Any]) -> Callable[..., Any]:
     def run_uncompiled(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return functools.update_wrapper(run_uncompiled, function, updated=("__dict__",) if _is_function(function) else ())
-
-
-def _is_function(value: object) -> bool:
-    return type(value) is types.FunctionType
+    copied = ("__dict__",) if type(function) is types.FunctionType else ()
+    return functools.update_wrapper(run_uncompiled, function, updated=copied)
 
 
 DISABLED_CODE = disabled(len).__code__

@@ -1,13 +1,14 @@
-"""Walks the nested lists, tuples and dicts of a call's arguments and results. A named tuple is one leaf."""
+"""Walks graphs, and the nested lists, tuples and dicts of a call's arguments. There a named tuple is one leaf."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
 _CONTAINERS = (list, tuple, dict)
+_T = TypeVar("_T")
 
 
 def map_leaves(change: Callable[[Any], Any], item: Any) -> Any:
@@ -34,3 +35,13 @@ def leaves(item: Any) -> list[Any]:
 
 def tensors_in(item: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(item) if isinstance(leaf, torch.Tensor)]
+
+
+def reachable(starts: Iterable[_T], following: Callable[[_T], Iterable[_T]]) -> Iterator[_T]:
+    """Each of `starts` and all that `following` leads to from them, once."""
+    seen, pending = set(), list(starts)
+    while pending:
+        if (item := pending.pop()) not in seen:
+            seen.add(item)
+            yield item
+            pending += following(item)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
+
+from framejit.support.floats import is_negative_nan
 
 
 def add_call(
@@ -41,7 +42,7 @@ def _arguments(node: fx.Node) -> list[Any]:
 
 
 def _is_misspelled(item: Any) -> bool:
-    return type(item) is complex or (type(item) is float and math.isnan(item) and math.copysign(1, item) < 0)
+    return type(item) is complex or (type(item) is float and is_negative_nan(item))
 
 
 def _exact(item: Any) -> Any:

@@ -13,6 +13,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge
 
+from framejit.support.nested import reachable
+
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _C: Any = torch._C
 _SKIPPED_NAMES = [
@@ -104,7 +106,7 @@ def backward_is_transformed() -> bool:
 
 
 def backward_only_creates_graph() -> bool:
-    return torch.is_grad_enabled() and forward_ad._current_level < 0 and not _C._are_functorch_transforms_active()
+    return torch.is_grad_enabled() and not is_transformed()
 
 
 @contextlib.contextmanager
@@ -124,15 +126,20 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
+def nodes_behind(tensors: Iterable[torch.Tensor | None], is_inside: Callable[[Any], bool]) -> list[Any]:
+    """The nodes in these tensors' history, up to the first on each path that is not inside."""
+
+    def inside(nodes: Iterable[Any]) -> list[Any]:
+        return [node for node in nodes if node is not None and is_inside(node)]
+
+    firsts = inside(tensor.grad_fn for tensor in tensors if tensor is not None)
+    return list(reachable(firsts, lambda node: inside(following for following, _ in node.next_functions)))
+
+
 def nodes_made_since(first: int, tensors: Iterable[torch.Tensor | None]) -> set[Any]:
     """The nodes in these tensors' history that this thread has just made, from a sequence number on."""
-    found, numbers = set(), range(first, next_sequence_number())
-    pending = [tensor.grad_fn for tensor in tensors if tensor is not None]
-    while pending:
-        if (node := pending.pop()) is not None and node not in found and sequence_number(node) in numbers:
-            found.add(node)
-            pending += (following for following, _ in node.next_functions)
-    return found
+    numbers = range(first, next_sequence_number())
+    return set(nodes_behind(tensors, lambda node: sequence_number(node) in numbers))
 
 
 def gradient_shapes(node: Any) -> list[tuple[Sequence[Any], torch.dtype]]:
@@ -212,11 +219,8 @@ backward_wants_everything: Callable[[], bool] = torch.autograd.Variable._executi
 def backward_wants(node: Any) -> bool:
     """Whether the backward pass now running has a use for gradients that go to a node."""
     # The direct question is slow to raise. A node that leads to the leaf gives a gradient only if that is wanted.
-    if (
-        (leaf := getattr(node, "variable", None)) is not None
-        and type(leaf) in _PLAIN_TYPES
-        and leaf.layout is torch.strided
-    ):
+    leaf: Any = getattr(node, "variable", None)
+    if type(leaf) in _PLAIN_TYPES and leaf.layout is torch.strided:
         was_enabled = torch.is_grad_enabled()
         set_grad_enabled(True)  # as a context manager, this would take longer than all the rest
         try:

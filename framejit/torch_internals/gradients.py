@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.node import has_side_effect
 
+from framejit.support.nested import reachable
+
 _AUTOGRAD: Any = torch.autograd
 
 # What `torch.autograd.grad` calls once it has made tuples of its arguments.
@@ -56,10 +58,8 @@ def ancestry(outputs: Iterable[torch.Tensor], inputs: Iterable[torch.Tensor] = (
     """What `torch.autograd.grad(outputs, inputs)` walks through."""
     wanted = {tensor.grad_fn or id(tensor) for tensor in inputs}
     leaves = [tensor for tensor in outputs if tensor.requires_grad and tensor.grad_fn is None]
-    pending: list[Any] = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
-    users: dict[Any, list[Any]] = {node: [] for node in pending}
-    reached = []
-    pending = list(users)
+    users: dict[Any, list[Any]] = {tensor.grad_fn: [] for tensor in outputs if tensor.grad_fn is not None}
+    reached, pending = [], list(users)
     while pending:
         node = pending.pop()
         if (leaf := getattr(node, "variable", None)) is not None:
@@ -71,9 +71,4 @@ def ancestry(outputs: Iterable[torch.Tensor], inputs: Iterable[torch.Tensor] = (
                 if source not in users:
                     pending.append(source)
                 users.setdefault(source, []).append(node)
-    running: dict[Any, None] = {}
-    while reached:
-        new = [user for user in users[reached.pop()] if user not in running]
-        running.update(dict.fromkeys(new))
-        reached += new
-    return Ancestry(leaves, list(running))
+    return Ancestry(leaves, list(reachable((user for node in reached for user in users[node]), users.__getitem__)))

@@ -18,12 +18,12 @@ import torch
 from framejit.torch_internals.tensors import Wrapper
 
 _C: Any = torch._C
-_JAGGED = "torch.nested._internal.nested_tensor"
+JAGGED_MODULE = "torch.nested._internal.nested_tensor"
 _DTENSOR = "torch.distributed.tensor"
 _IN_FLIGHT = "torch.distributed._functional_collectives"
 _PLANNERS = ("propagate_op_sharding_non_cached", "local_shard_size_and_offset")
 
-JAGGED_MODULE, DTENSOR_MODULE = _JAGGED, "torch.distributed.tensor._api"
+DTENSOR_MODULE = "torch.distributed.tensor._api"
 JAGGED_PARTS = ("_values", "_offsets")
 has_math_attention: Any = torch.backends.cuda.math_sdp_enabled  # which also holds for the CPU
 without_overrides = _C.DisableTorchFunctionSubclass
@@ -39,11 +39,11 @@ def has_parts(item: Any) -> bool:
 
 
 def is_torchs_own(kind: type) -> bool:
-    return kind.__module__ in (_JAGGED, _DTENSOR)
+    return kind.__module__ in (JAGGED_MODULE, _DTENSOR)
 
 
 def is_jagged(kind: type) -> bool:
-    return kind.__module__ == _JAGGED
+    return kind.__module__ == JAGGED_MODULE
 
 
 def is_mesh(kind: type) -> bool:
@@ -172,7 +172,7 @@ def values_of(tensor: Any) -> torch.Tensor:
 def jagged_like(tensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """What puts other values into the same rows. Tensors have the same ragged size only if they share their offsets."""
     options = {"offsets": tensor._offsets, "_ragged_idx": tensor._ragged_idx, "_metadata_cache": tensor._metadata_cache}
-    return functools.partial(sys.modules[_JAGGED].NestedTensor, **options)
+    return functools.partial(sys.modules[JAGGED_MODULE].NestedTensor, **options)
 
 
 def ragged_dim(tensor: Any) -> int:
@@ -180,16 +180,16 @@ def ragged_dim(tensor: Any) -> int:
 
 
 def ragged_size(offsets: torch.Tensor) -> torch.SymInt:
-    return sys.modules[_JAGGED].get_tensor_symint(offsets)  # type: ignore[no-any-return]
+    return sys.modules[JAGGED_MODULE].get_tensor_symint(offsets)  # type: ignore[no-any-return]
 
 
 def jagged_view(values: torch.Tensor, like: Any) -> Any:
     """Values with their ragged dimension first, in the rows of another tensor. It keeps their history."""
     extremes = {"min_seqlen": like._maybe_min_seqlen, "max_seqlen": like._maybe_max_seqlen}
-    return sys.modules[_JAGGED].nested_view_from_values_offsets(values, like.offsets(), **extremes)
+    return sys.modules[JAGGED_MODULE].nested_view_from_values_offsets(values, like.offsets(), **extremes)
 
 
 def prepare_jagged() -> None:
     """torch makes one tensor for all its jagged views when it is first needed. That must not be an example."""
-    __import__(_JAGGED)
-    sys.modules[_JAGGED]._nt_view_dummy()
+    __import__(JAGGED_MODULE)
+    sys.modules[JAGGED_MODULE]._nt_view_dummy()

@@ -18,6 +18,7 @@ from typing import Any
 
 from framejit.guards.kinds import Equals, Is, IsPresent, TypeIs
 from framejit.guards.sources import ClassAttribute, Computed, Member, Pinned, Source
+from framejit.support.nested import reachable
 from framejit.torch_internals.functions import registered_operator
 from framejit.tracer import breaks
 from framejit.tracer.builtin import storage
@@ -64,13 +65,7 @@ def is_restored(tx: Tracer, mapping: DictValue, key: Hashable) -> bool:
 
 def parts_of(sources: Iterable[Source]) -> Iterator[Source]:
     """The sources, and all from which they are computed."""
-    pending, seen = list(sources), set()
-    while pending:
-        if (source := pending.pop()) not in seen:
-            seen.add(source)
-            yield source
-            if isinstance(source, Computed):
-                pending += [part for part in source.arguments if isinstance(part, Source)]
+    return reachable(sources, lambda source: [x for x in getattr(source, "arguments", ()) if isinstance(x, Source)])
 
 
 def is_counter(update: Access) -> bool:

@@ -34,20 +34,16 @@ def failure(gpu: Gpu) -> str | None:
         return None
     if gpu.device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # waiting would break the capture
         return None
-    with ThreadPoolExecutor(1) as thread:  # a new thread is free of the caller's modes and stream
-        found = thread.submit(_failure, gpu).result()
-    if found is None:
-        cache.put("selftest", gpu.kind, b"passed")
-    return found
-
-
-def _failure(gpu: Gpu) -> str | None:
     try:
-        return _first_difference(gpu)
+        with ThreadPoolExecutor(1) as thread:  # a new thread is free of the caller's modes and stream
+            found = thread.submit(_first_difference, gpu).result()
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # from the driver, if it is too old for Triton's code
         return str(error)
+    if found is None:
+        cache.put("selftest", gpu.kind, b"passed")
+    return found
 
 
 def _first_difference(gpu: Gpu) -> str | None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from framejit.compiler import index as indexing
-from framejit.compiler import ops
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Size, Var, hint, product, stride, var
-from framejit.compiler.ir import Kernel, Mode, Store
+from framejit.compiler.ir import Kernel, Mode
 from framejit.compiler.ops import Scalar
 
 _SHORTEST_TRANSPOSED_DIM = 8
@@ -31,21 +29,9 @@ class Space:
         self.runs_down_rows = bool(rows and columns) and _runs_along(kernel, rows[-1], columns)
         self.row = var("row", product(dim.size for dim in rows))
         self.column = var("column", product(dim.size for dim in columns)) if columns or not is_pointwise else None
-        self.kernel = self._flattened(kernel, _unravelled(self.row, rows) | _unravelled(self.column or 0, columns))
+        flat = _unravelled(self.row, rows) | _unravelled(self.column or 0, columns)
+        self.kernel = kernel.rewritten(flat, parallel=(self.row,), reduced=(self.column,) if self.column else ())
         self.column_sums = [store for store in self.kernel.stores if store.mode is Mode.COLUMN_SUM]
-
-    def _flattened(self, kernel: Kernel, replacements: dict[Var, Index]) -> Kernel:
-        rewriter = ops.Rewriter(replacements)
-        rewriter.values(kernel.values)
-        return dataclasses.replace(
-            kernel,
-            parallel=(self.row,),
-            reduced=(self.column,) if self.column else (),
-            stores=tuple(
-                Store(s.target, rewriter.index(s.address), rewriter.value(s.value), s.mode) for s in kernel.stores
-            ),
-            checks=tuple(map(rewriter.value, kernel.checks)),
-        )
 
     @cached_property
     def last_stage(self) -> int:
@@ -83,7 +69,7 @@ def _of_sizes(kernel: Kernel, expression: str) -> Callable[..., Any]:
 
 
 def _reach(kernel: Kernel, *others: Index) -> str:
-    parts = [part for index in (*_indices(kernel), *others) for part in _with_operands(index)]
+    parts = [part for index in (*kernel.indices, *others) for part in _with_operands(index)]
     return f"max(0, {', '.join(dict.fromkeys(map(_magnitude, parts)))})"
 
 
@@ -118,10 +104,6 @@ def _runs_along(kernel: Kernel, dim: Var, columns: Sequence[Var]) -> bool:
     """Whether the accesses that cover the whole table are mostly contiguous along this dim, and not along a row."""
     full = [at for at in _addresses(kernel) if dim in indexing.atoms(at) and not indexing.atoms(at).isdisjoint(columns)]
     return sum((stride(at, dim) == 1) - (stride(at, columns[-1]) == 1) for at in full) > 0
-
-
-def _indices(kernel: Kernel) -> list[Index]:
-    return [value.index for value in kernel.values if value.index is not None] + [s.address for s in kernel.stores]
 
 
 def _with_operands(index: Index) -> Iterator[Index]:

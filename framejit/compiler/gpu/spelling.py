@@ -12,20 +12,12 @@ from framejit.compiler.gpu.contract import Parameter
 from framejit.compiler.index import Apply, Atom, Index, Indirect, Size, Var, at_most
 from framejit.compiler.ir import Kernel
 from framejit.compiler.ops import MATH, Scalar
-from framejit.support.dtypes import HALVES, dtype_name
+from framejit.support.dtypes import HALVES, INTEGERS, dtype_name
 from framejit.support.floats import is_negative_nan
 
 _POINTEES = {
-    torch.bool: "i1",
-    torch.uint8: "u8",
-    torch.int8: "i8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
+    **{integer: f"{'i' if integer.is_signed else 'u'}{8 * integer.itemsize}" for integer in INTEGERS},
+    **{torch.bool: "i1", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
 }
 _INFIX = {
     "add": "+",

@@ -38,6 +38,10 @@ def fits_buffer(example: Any) -> bool:
     )
 
 
+def is_sequence(results: Any) -> bool:
+    return isinstance(results, (list, tuple)) and not isinstance(results, ScalarArgument)
+
+
 class Calls:
     def __init__(self, context: Context, on_fallback: Callable[[str], None], outer: Calls | None = None) -> None:
         self._context, self._program, self._on_fallback = context, context.program, on_fallback
@@ -141,6 +145,6 @@ class Calls:
         if isinstance(slots, Buffer):
             slots.sizes, slots.strides, _ = self.symbols.layout(examples)
             return self._context.stored(slots)
-        if isinstance(slots, (list, tuple)) and not isinstance(slots, ScalarArgument):
+        if is_sequence(slots):
             return [self._contents(slot, example) for slot, example in zip(slots, examples, strict=True)]
         return slots

@@ -21,11 +21,12 @@ from framejit.compiler.lowering import pointwise
 from framejit.compiler.lowering.context import Context, Position, require
 from framejit.compiler.lowering.elements import differs, equal, exp, hypot, log, multiply_add
 from framejit.compiler.lowering.operand import Operand, Storage
-from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, overloads
+from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, lowering, overloads
 from framejit.compiler.ops import Scalar, apply, where
 from framejit.support.dtypes import COMPLEX, FLOATS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_lowering = functools.partial(lowering, table=COMPLEX_LOWERINGS)
 
 
 class Pair(NamedTuple):
@@ -49,14 +50,6 @@ class Pair(NamedTuple):
         real = where(is_flat, multiply_add(b, ratio, a), multiply_add(a, ratio, b)) * scale
         imag = where(is_flat, multiply_add(-a, ratio, b), multiply_add(b, ratio, -a)) * scale
         return Pair(where(is_zero, a * math.inf, real), where(is_zero, b * math.inf, imag))
-
-
-def _lowering(names: str) -> Callable[[_F], _F]:
-    def register(function: _F) -> _F:
-        COMPLEX_LOWERINGS.update(dict.fromkeys(overloads(names), function))
-        return function
-
-    return register
 
 
 def _part(x: Operand, side: int) -> Operand:
@@ -172,23 +165,21 @@ def _power(cx: Context, base: Operand, exponent: Any) -> Operand:
 
 @_lowering("_to_copy clone lift_fresh_copy")
 def _convert(cx: Context, x: Operand, **options: Any) -> Operand:
-    require(cx.result.dtype in COMPLEX and not options.get("pin_memory"))
+    require(cx.result.dtype in COMPLEX)
     return _result(cx, _pair(cx, x, cx.result.dtype.to_real()))
 
 
 @_lowering("full")
 def _full(cx: Context, sizes: Any, value: Any, **options: Any) -> Operand:
-    require(type(value) in (int, float, complex) and not options.get("pin_memory"))
+    require(type(value) in (int, float, complex))
     return _result(cx, _pair(cx, value, cx.result.dtype.to_real()))
 
 
 @_lowering("where.self")
 def _select(cx: Context, condition: Operand, *choices: Any) -> Operand:
     require(condition.dtype == torch.bool)
-    holds, pairs = (
-        pointwise.element(cx, condition, torch.bool),
-        [_pair(cx, x, cx.result.dtype.to_real()) for x in choices],
-    )
+    holds = pointwise.element(cx, condition, torch.bool)
+    pairs = [_pair(cx, x, cx.result.dtype.to_real()) for x in choices]
     return _result(cx, Pair(*(where(holds, *parts) for parts in zip(*pairs, strict=True))))
 
 

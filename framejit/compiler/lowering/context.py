@@ -238,6 +238,13 @@ class Context:
         operators = (x.storage.buffer is None and x.storage.operators) or ("copy",)
         return Loop(variables(index), (), Store(buffer, dot(index, buffer.strides), value), buffer.device, operators)
 
+    def handover_loop(self, x: Operand, buffer: Buffer) -> Loop:
+        """The same, for a buffer that may take over `x`'s memory instead."""
+        loop, view = self.copy_loop(x, buffer), x.as_view()
+        if view and fills(view, buffer) and (view.buffer.kind is Kind.ARENA or view.buffer in self.program.written):
+            loop.copies = view.buffer
+        return loop
+
     def updatable(self, x: Operand, source: Operand, address: Index | None = None) -> tuple[Buffer, Operand]:
         """A buffer with the result's layout that starts as `x`, and the source of an update to it, ready to load.
 
@@ -247,12 +254,11 @@ class Context:
         buffer = self.buffer(self.result)
         if x.storage.is_undefined and 0 not in source.sizes:
             return buffer, source
-        loop = self.copy_loop(x, buffer)
-        view = x.as_view()
-        if view and fills(view, buffer) and (view.buffer.kind is Kind.ARENA or view.buffer in self.program.written):
-            loop.copies = self._originals[buffer] = view.buffer
+        loop = self.handover_loop(x, buffer)
+        if loop.copies:
+            self._originals[buffer] = loop.copies
             values = in_order([source.load(positions(source.sizes))])
-            if any(value.detail is view.buffer and value.index != address for value in values):
+            if any(value.detail is loop.copies and value.index != address for value in values):
                 source = self.relaid(source, Layout.dense(source.sizes, source.dtype))
                 self.realize(source.storage)
         self.add(loop)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -17,35 +18,28 @@ from framejit.support.dtypes import FLOATS, INTEGERS
 from framejit.torch_internals.switches import fills_empty_tensors
 
 
-def _filled(cx: Context, number: Number, options: dict[str, Any]) -> Operand:
-    require(not options.get("pin_memory"))
+def _filled(number: Number, cx: Context, *shape: Any, **options: Any) -> Operand:
     value = cx.number(number, cx.result.dtype, checked=True)
     return cx.pointwise(lambda _: value)
 
 
-@lowering("zeros zeros_like new_zeros zero")
-def zeros(cx: Context, *shape: Any, **options: Any) -> Operand:
-    return _filled(cx, 0, options)
+lowering("zeros zeros_like new_zeros zero")(functools.partial(_filled, 0))
+lowering("ones ones_like new_ones")(functools.partial(_filled, 1))
 
 
 @lowering("empty.memory_format empty_like empty_strided new_empty new_empty_strided")
 def empty(cx: Context, *shape: Any, **options: Any) -> Operand:
     dtype = cx.result.dtype
     if not fills_empty_tensors():
-        result = _filled(cx, 0, options)
+        result = _filled(0, cx)
         result.storage.is_undefined = True
         return result
-    return _filled(cx, math.nan if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max, options)
-
-
-@lowering("ones ones_like new_ones")
-def ones(cx: Context, *shape: Any, **options: Any) -> Operand:
-    return _filled(cx, 1, options)
+    return _filled(math.nan if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max, cx)
 
 
 @lowering("full full_like new_full scalar_tensor fill.Scalar")
 def full(cx: Context, *shape_then_value: Any, **options: Any) -> Operand:
-    return _filled(cx, shape_then_value[-1], options)
+    return _filled(shape_then_value[-1], cx)
 
 
 @lowering("fill.Tensor")
@@ -63,7 +57,7 @@ def count_up(cx: Context, end: Number, **options: Any) -> Operand:
 def arange(cx: Context, start: Any, end: Any, step: Any = 1, **options: Any) -> Operand:
     dtype = cx.result.dtype
     whole = all(isinstance(number, (int, Expr)) for number in (start, end, step))
-    require(not options.get("pin_memory") and (dtype in FLOATS or (whole and dtype in INTEGERS)))
+    require(dtype in FLOATS or (whole and dtype in INTEGERS))
 
     def element(index: Position) -> Scalar:
         if whole:
@@ -77,7 +71,7 @@ def arange(cx: Context, start: Any, end: Any, step: Any = 1, **options: Any) -> 
 @lowering("linspace")
 def linspace(cx: Context, start: Number, end: Number, steps: Index, **options: Any) -> Operand:
     dtype = cx.result.dtype
-    require(not options.get("pin_memory") and dtype in FLOATS and at_most(2, steps))
+    require(dtype in FLOATS and at_most(2, steps))
     first, last = cx.number(start, dtype, checked=True), cx.number(end, dtype, checked=True)
     return cx.pointwise(lambda index: evenly_spaced(cx, first, last, steps, index[0]))
 
@@ -92,5 +86,4 @@ def evenly_spaced(cx: Context, first: Scalar, last: Scalar, steps: Index, at: In
 
 @lowering("eye eye.m")
 def eye(cx: Context, *shape: Any, **options: Any) -> Operand:
-    require(not options.get("pin_memory"))
     return cx.pointwise(lambda index: ops.in_range(index[0] - index[1], 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -48,32 +48,15 @@ def wrap_dim(dim: int, rank: int) -> int:
     return dim % rank
 
 
-def equal(left: Scalar, right: Scalar | float) -> Scalar:
-    return ops.apply("eq", left, right)
+def _operation(name: str) -> Callable[..., Scalar]:
+    return functools.partial(ops.apply, name)
 
 
-def differs(left: Scalar, right: Scalar | float) -> Scalar:
-    return ops.apply("ne", left, right)
+equal, differs, maximum, minimum, exp, log = map(_operation, ("eq", "ne", "maximum", "minimum", "exp", "log"))
 
 
 def is_nan(x: Scalar) -> Scalar:
     return differs(x, x) if x.dtype.is_floating_point else ops.FALSE
-
-
-def maximum(left: Scalar, right: Scalar | float) -> Scalar:
-    return ops.apply("maximum", left, right)
-
-
-def minimum(left: Scalar, right: Scalar | float) -> Scalar:
-    return ops.apply("minimum", left, right)
-
-
-def exp(x: Scalar) -> Scalar:
-    return ops.apply("exp", x)
-
-
-def log(x: Scalar) -> Scalar:
-    return ops.apply("log", x)
 
 
 def rsqrt(x: Scalar) -> Scalar:

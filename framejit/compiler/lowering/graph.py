@@ -15,7 +15,7 @@ from torch import fx
 from framejit.compiler import ops
 from framejit.compiler.index import Expr, Index, hint
 from framejit.compiler.layout import Layout, dense_strides, is_nested, same_strides
-from framejit.compiler.lowering.calls import Calls, Flag, Opaque, fits_buffer
+from framejit.compiler.lowering.calls import Calls, Flag, Opaque, fits_buffer, is_sequence
 from framejit.compiler.lowering.context import Context, Unsupported, require
 from framejit.compiler.lowering.elements import common_dtype
 from framejit.compiler.lowering.operand import Operand
@@ -23,7 +23,6 @@ from framejit.compiler.lowering.regions import lower_region
 from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, overloads
 from framejit.compiler.lowering.results import Results
 from framejit.compiler.lowering.views import REPEATING_VIEWS, RESHAPES, SIZE, STRIDE, VIEWS, count_readers
-from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.program import Program
 from framejit.compiler.target import DeviceTarget
 from framejit.operators import traits
@@ -123,11 +122,7 @@ class _GraphLowering:
 
     def _evaluate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target, example = node.target, node.meta.get("val")
-        if (
-            target is operator.getitem
-            and isinstance(args[0], (list, tuple))
-            and not isinstance(args[0], ScalarArgument)
-        ):
+        if target is operator.getitem and is_sequence(args[0]):
             return self._settle(node, args[0][args[1]])
         if (target is SIZE or target is STRIDE) and isinstance(args[0], Operand):
             return (args[0].sizes if target is SIZE else args[0].strides)[args[1]]
@@ -204,26 +199,20 @@ class _GraphLowering:
 
     def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         context, common = self.context, LOWERINGS.get(node.target)
-        require(
-            common
-            or node.target in COMPLEX_LOWERINGS
-            or any(node.target in target.lowerings for target in self.targets.values())
-        )
+        is_targets_own = any(node.target in target.lowerings for target in self.targets.values())
+        require(common or is_targets_own or node.target in COMPLEX_LOWERINGS)
         if not node.meta.get("fallible", True) and _is_empty(node):
             self._enter(node, [])
             return context.pointwise(lambda _: ops.FALSE)
-        operands = []
-        for argument in leaves((args, kwargs)):
-            if isinstance(argument, Operand):
-                require(0 not in argument.sizes or node.target in _TAKE_EMPTY)
-                operands.append(argument)
-            elif isinstance(argument, (Opaque, Flag)):
-                raise Unsupported
+        arguments = leaves((args, kwargs))
+        operands = [argument for argument in arguments if isinstance(argument, Operand)]
+        require(node.target in _TAKE_EMPTY or all(0 not in x.sizes for x in operands))
+        require(not kwargs.get("pin_memory") and not any(isinstance(x, (Opaque, Flag)) for x in arguments))
         self._learn_size(node, operands, args)
         self._enter(node, operands)
         function, layouts = context.target.lowerings.get(node.target, common), context.results
         has_complex_tensor = any(x.dtype in COMPLEX for x in (*operands, *layouts))  # type: ignore[attr-defined]
-        if has_complex_tensor or complex in map(type, leaves((args, kwargs))):
+        if has_complex_tensor or complex in map(type, arguments):
             function = COMPLEX_LOWERINGS.get(node.target) if has_complex_tensor else None
         if function is None or not all(is_nested(layout.sizes, layout.strides) for layout in layouts):
             raise Unsupported

@@ -45,9 +45,8 @@ def cat(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
 
     if len(pieces) <= (_MAX_INLINED_PIECES if cx.is_inlined else 1):
         return cx.pointwise(element)
-    if dtype.itemsize == 8 and max(hint(x.sizes[dim] * strides[dim]) for x in pieces) < _SHORTEST_RUN < hint(
-        sizes[dim]
-    ):
+    longest_run = max(hint(x.sizes[dim] * strides[dim]) for x in pieces)
+    if dtype.itemsize == 8 and longest_run < _SHORTEST_RUN < hint(sizes[dim]):
         cx.require_fusion()
     buffer = cx.buffer(cx.result)
     for x, start in zip(pieces, starts, strict=False):

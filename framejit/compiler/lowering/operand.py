@@ -155,12 +155,8 @@ class Operand:
             return None
         own = positions(self.sizes)
         value = self.load(own)
-        if (
-            value.op != "load"
-            or value.index is None
-            or indirect_values(value.index)
-            or value.detail.dtype != value.dtype
-        ):
+        is_plain_load = value.op == "load" and value.detail.dtype == value.dtype
+        if not is_plain_load or value.index is None or indirect_values(value.index):
             return None
         strides = affine_strides(value.index, own, self.strides)
         return None if strides is None else View(value.detail, self.sizes, strides, fixed_part(value.index))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import torch
 from framejit.compiler import ops
 from framejit.compiler.index import Expr, hint, product
 from framejit.compiler.layout import positions
-from framejit.compiler.lowering.context import Context, Number, Position, require
+from framejit.compiler.lowering.context import Context, Number, require
 from framejit.compiler.lowering.elements import (
     arithmetic_dtype,
     common_dtype,
@@ -34,6 +35,7 @@ from framejit.support.dtypes import BOOLS, DTYPES, FLOATS, HALVES, INTEGERS, REA
 
 _Formula = TypeVar("_Formula", bound=Callable[..., Scalar])
 NOT_BOOL = DTYPES - BOOLS
+_ROUNDINGS = {"floor", "ceil", "trunc", "round"}
 _SLOWER_IN_FLOAT64 = ("erf", "log10")  # than ATen's, which use tables
 
 
@@ -81,16 +83,16 @@ def elementwise(
     return register
 
 
-for _name in sorted(MATH - {"floor", "ceil", "trunc", "round"}):
+def _rounded(name: str, x: Scalar) -> Scalar:
+    return apply(name, x) if x.dtype.is_floating_point else x
+
+
+for _name in sorted(MATH - _ROUNDINGS):
     elementwise(_name, REALS)(functools.partial(apply, _name))
 
 
-def _rounding(name: str) -> Callable[[Scalar], Scalar]:
-    return lambda x: apply(name, x) if x.dtype.is_floating_point else x
-
-
-for _name in ("floor", "ceil", "trunc", "round"):
-    elementwise(_name, NOT_BOOL)(_rounding(_name))
+for _name in _ROUNDINGS:
+    elementwise(_name, NOT_BOOL)(functools.partial(_rounded, _name))
 
 elementwise("neg", NOT_BOOL)(lambda x: -x)
 elementwise("abs", NOT_BOOL)(lambda x: apply("abs", x))
@@ -151,16 +153,14 @@ def nan_to_num(
 ) -> Operand:
     require(x.dtype in REALS)
     largest = torch.finfo(x.dtype).max
-    stand_ins = (
-        cx.number(default if given is None else given, x.dtype)
-        for given, default in ((nan, 0), (posinf, largest), (neginf, -largest))
-    )
     value = element(cx, x, x.dtype)
     wide = widen(value)
-    for is_special, stand_in in zip(
-        (is_nan(wide), equal(wide, math.inf), equal(wide, -math.inf)), stand_ins, strict=True
+    for is_special, given, default in (
+        (is_nan(wide), nan, 0),
+        (equal(wide, math.inf), posinf, largest),
+        (equal(wide, -math.inf), neginf, -largest),
     ):
-        value = where(is_special, stand_in, value)
+        value = where(is_special, cx.number(default if given is None else given, x.dtype), value)
     return _result(cx, value)
 
 
@@ -205,7 +205,8 @@ def _is_bool(x: Operand | Number) -> bool:
     return x.dtype == torch.bool if isinstance(x, Operand) else isinstance(x, bool)
 
 
-def _add(cx: Context, a: Operand | Number, b: Operand | Number, alpha: Number, negate: bool) -> Operand:
+@lowering("add.Tensor add.Scalar")
+def add(cx: Context, a: Operand | Number, b: Operand | Number, alpha: Number = 1, *, negate: bool = False) -> Operand:
     dtype = cx.result.dtype
     require(dtype.is_floating_point or not isinstance(alpha, (float, ScalarArgument)))
     require(dtype == torch.bool or not isinstance(alpha, bool))
@@ -217,19 +218,8 @@ def _add(cx: Context, a: Operand | Number, b: Operand | Number, alpha: Number, n
     return _result(cx, multiply_add(right, -scale if negate else scale, left))
 
 
-@lowering("add.Tensor add.Scalar")
-def add(cx: Context, a: Operand | Number, b: Operand | Number, alpha: Number = 1) -> Operand:
-    return _add(cx, a, b, alpha, negate=False)
-
-
-@lowering("sub.Tensor sub.Scalar")
-def sub(cx: Context, a: Operand | Number, b: Operand | Number, alpha: Number = 1) -> Operand:
-    return _add(cx, a, b, alpha, negate=True)
-
-
-@lowering("rsub.Tensor rsub.Scalar")
-def rsub(cx: Context, a: Operand | Number, b: Operand | Number, alpha: Number = 1) -> Operand:
-    return _add(cx, b, a, alpha, negate=True)
+lowering("sub.Tensor sub.Scalar")(functools.partial(add, negate=True))
+lowering("rsub.Tensor rsub.Scalar")(lambda cx, a, b, alpha=1: add(cx, b, a, alpha, negate=True))
 
 
 def _factors(cx: Context, a: Operand | Number, b: Operand | Number) -> tuple[Scalar, Scalar]:
@@ -330,23 +320,14 @@ def power(cx: Context, base: Operand | Number, exponent: Operand | Number) -> Op
     return _result(cx, value)
 
 
-def _comparison(formula: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Operand]:
-    def lower(cx: Context, a: Operand | Number, b: Operand | Number) -> Operand:
-        dtype = common_dtype((a, b))
-        return _result(cx, formula(widen(element(cx, a, dtype)), widen(element(cx, b, dtype))))
-
-    return lower
+def _compare(formula: Callable[..., Scalar], cx: Context, a: Operand | Number, b: Operand | Number) -> Operand:
+    dtype = common_dtype((a, b))
+    return _result(cx, formula(widen(element(cx, a, dtype)), widen(element(cx, b, dtype))))
 
 
-for _name, _formula in {
-    "eq": equal,
-    "ne": differs,
-    "lt": Scalar.__lt__,
-    "le": Scalar.__le__,
-    "gt": Scalar.__gt__,
-    "ge": Scalar.__ge__,
-}.items():
-    lowering(f"{_name}.Tensor {_name}.Scalar")(_comparison(_formula))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _formula = {"eq": equal, "ne": differs}.get(_name) or getattr(operator, _name)
+    lowering(f"{_name}.Tensor {_name}.Scalar")(functools.partial(_compare, _formula))
 
 
 def _predicate(
@@ -435,7 +416,6 @@ def hardtanh(cx: Context, x: Operand, low: Number = -1, high: Number = 1) -> Ope
 
 @lowering("_to_copy clone lift_fresh_copy alias_copy")
 def convert(cx: Context, x: Operand, **options: Any) -> Operand:
-    require(not options.get("pin_memory"))
     if x.dtype == torch.float64 and cx.result.dtype in (torch.int16, torch.uint8):
         cx.require_fusion()
     return cx.pointwise(x.load)
@@ -451,11 +431,7 @@ def copy(cx: Context, destination: Operand, source: Operand, non_blocking: bool 
 @lowering("view.dtype")
 def reinterpret(cx: Context, x: Operand, dtype: torch.dtype) -> Operand:
     require(x.dtype.itemsize == dtype.itemsize and torch.bool not in (x.dtype, dtype))
-
-    def bits(index: Position) -> Scalar:
-        return ops.bitcast(x.load(index), dtype)
-
-    return cx.pointwise(bits)
+    return cx.pointwise(lambda index: ops.bitcast(x.load(index), dtype))
 
 
 @elementwise("angle", REALS)

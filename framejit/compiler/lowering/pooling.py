@@ -191,11 +191,8 @@ for _count in (2, 3):
 
 @lowering("im2col")
 def patches(cx: Context, x: Operand, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Operand:
-    require(
-        x.rank in (3, 4)
-        and x.dtype in REALS
-        and all(len(numbers) == 2 for numbers in (kernel, dilation, padding, stride))
-    )
+    require(x.rank in (3, 4) and x.dtype in REALS)
+    require(all(len(numbers) == 2 for numbers in (kernel, dilation, padding, stride)))
     axes = list(map(_Axis, x.sizes[-2:], kernel, stride, padding, dilation))
     require(all(isinstance(n, int) for axis in axes for n in axis[1:]))
     counts = [

@@ -22,11 +22,11 @@ def overloads(names: str) -> list[Any]:
     return [operator for operator in found if operator is not None]
 
 
-def lowering(names: str) -> Callable[[_F], _F]:
+def lowering(names: str, table: dict[Any, Callable[..., Any]] = LOWERINGS) -> Callable[[_F], _F]:
     """Register `function(context, *arguments)`. It takes the schema's arguments, and returns an operand per result."""
 
     def register(function: _F) -> _F:
-        LOWERINGS.update(dict.fromkeys(overloads(names), function))
+        table.update(dict.fromkeys(overloads(names), function))
         return function
 
     return register

@@ -70,14 +70,7 @@ class Results:
             self._calls.add(Call(aten.copy_.default, (buffer.whole, self._calls.in_memory(x)), {}, None), False)
             self._program.pinned.add(buffer)
         elif is_set:
-            loop, view = self._context.copy_loop(x, buffer), x.as_view()
-            if (
-                view
-                and fills(view, buffer)
-                and (view.buffer.kind is Kind.ARENA or view.buffer in self._program.written)
-            ):
-                loop.copies = view.buffer
-            self._context.add(loop)
+            self._context.add(self._context.handover_loop(x, buffer))
         return buffer
 
     def _new_value(self, destination: Operand, x: Operand) -> Buffer:

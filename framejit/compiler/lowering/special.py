@@ -48,10 +48,6 @@ def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     return functools.reduce(lambda total, term: multiply_add(total, x, term), terms)
 
 
-def _absolute(x: Scalar) -> Scalar:
-    return apply("abs", x)
-
-
 elementwise("hypot", REALS, 2)(hypot)
 elementwise("special_entr", REALS)(lambda x: where(x < 0, -math.inf, where(equal(x, 0), 0, -x * log(x))))
 
@@ -62,8 +58,8 @@ def xlog1py(x: Scalar, y: Scalar) -> Scalar:
 
 
 def _log_add_exp(power: str, scale: float, a: Scalar, b: Scalar) -> Scalar:
-    rest = apply("log1p", apply(power, -_absolute(a - b))) * scale
-    return where(equal(a, b) & equal(_absolute(a), math.inf), a, maximum(a, b) + rest)
+    rest = apply("log1p", apply(power, -apply("abs", a - b))) * scale
+    return where(equal(a, b) & equal(apply("abs", a), math.inf), a, maximum(a, b) + rest)
 
 
 elementwise("logaddexp", REALS, 2)(functools.partial(_log_add_exp, "exp", 1))
@@ -73,7 +69,7 @@ elementwise("logaddexp2", REALS, 2)(functools.partial(_log_add_exp, "exp2", 1 / 
 @elementwise("lgamma", REALS)
 def log_gamma(given: Scalar) -> Scalar:
     """A small argument is moved to near 2, a large one takes Stirling's series, and a negative one is reflected."""
-    x, limit = _absolute(given), _ASYMPTOTIC_FROM[given.dtype]
+    x, limit = apply("abs", given), _ASYMPTOTIC_FROM[given.dtype]
     whole = apply("round", x)
     t, is_large = x - whole, whole > limit
     moved = where(whole < 1, x * (x + 1), where(whole < 2, x, 1))
@@ -85,7 +81,7 @@ def log_gamma(given: Scalar) -> Scalar:
     inverse = 1 / x
     tail = _polynomial(inverse * inverse, series) * inverse + (math.log(2 * math.pi) - 1) / 2
     positive = where(is_large, multiply_add(x - 0.5, logarithm - 1, tail), small)
-    sine = _absolute(apply("sin", t * math.pi)) * (1 / math.pi)
+    sine = apply("abs", apply("sin", t * math.pi)) * (1 / math.pi)
     reflected = where(x < 1e-18, positive, -log(x * sine) - positive)  # that product could underflow
     return where(equal(x, math.inf), math.inf, where(given < 0, reflected, positive))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,31 +45,24 @@ class Symbols:
         if not all(side.is_integer for side in expression.args):
             return None
         excess = self._convert(expression.lhs - expression.rhs, example.node.shape_env)
-        distance = maximum(excess, -excess)
-        by_operator = {
-            ">": excess,
-            ">=": excess + 1,
-            "<": -excess,
-            "<=": 1 - excess,
-            "!=": distance,
-            "==": 1 - distance,
-        }
-        return by_operator[expression.rel_op]
+        if expression.rel_op in ("==", "!="):
+            distance = maximum(excess, -excess)
+            return distance if expression.rel_op == "!=" else 1 - distance
+        return {">": excess, ">=": excess + 1, "<": -excess, "<=": 1 - excess}[expression.rel_op]
 
     def fresh(self, example: Any) -> Size:
         """A new symbol. From now on it stands for the example, a SymInt, unless something already does."""
         if not isinstance(example, torch.SymInt):
-            return self._symbol(None, _UNKNOWN_HINT)
+            return symbol(self.new_name(), None, _UNKNOWN_HINT)
         node = example.node
-        size = self._symbol(
-            _lower_bound(node.expr, node.shape_env), _UNKNOWN_HINT if node.hint is None else int(node.hint)
+        size = symbol(
+            self.new_name(),
+            _lower_bound(node.expr, node.shape_env),
+            _UNKNOWN_HINT if node.hint is None else int(node.hint),
         )
         if not node.expr.is_Integer:
             self._known.setdefault(node.expr, size)
         return size
-
-    def _symbol(self, lower: int | None, typical: int) -> Size:
-        return symbol(self.new_name(), lower, typical)
 
     def is_new(self, example: Any) -> bool:
         """Whether it is a bare symbol that has no value yet."""
@@ -133,7 +127,7 @@ class Symbols:
         free = sorted(expression.free_symbols, key=str)
         arguments = tuple(self._convert(part, shape_env) for part in free)
         evaluate = as_function(expression, free, "int")
-        size = self._symbol(_lower_bound(expression, shape_env), evaluate(*map(hint, arguments)))
+        size = symbol(self.new_name(), _lower_bound(expression, shape_env), evaluate(*map(hint, arguments)))
         self._emit(Call(evaluate, arguments, {}, size))
         return size
 
@@ -146,12 +140,8 @@ def _lower_bound(expression: Any, shape_env: Any) -> int | None:
     return min(int(bound), 0) if any(map(shape_env.is_unbacked_symint, expression.free_symbols)) else int(bound)
 
 
-def _floor_divide(parts: list[Index]) -> Index | None:
-    return parts[0] // parts[1] if at_most(1, parts[1]) else None
-
-
-def _remainder(parts: list[Index]) -> Index | None:
-    return parts[0] % parts[1] if at_most(1, parts[1]) else None
+def _divide(operation: Callable[[Index, Index], Index], parts: list[Index]) -> Index | None:
+    return operation(*parts) if at_most(1, parts[1]) else None
 
 
 def _power(parts: list[Index]) -> Index | None:
@@ -162,12 +152,9 @@ def _power(parts: list[Index]) -> Index | None:
 _OPERATIONS: dict[str, Callable[[list[Index]], Index | None]] = {
     "Add": sum,
     "Mul": product,
-    "Pow": _power,
-    "PowByNatural": _power,
-    "FloorDiv": _floor_divide,
-    "CleanDiv": _floor_divide,
-    "Mod": _remainder,
-    "PythonMod": _remainder,
+    **dict.fromkeys(("Pow", "PowByNatural"), _power),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), functools.partial(_divide, operator.floordiv)),
+    **dict.fromkeys(("Mod", "PythonMod"), functools.partial(_divide, operator.mod)),
     "Max": lambda parts: functools.reduce(maximum, parts),
     "Min": lambda parts: functools.reduce(minimum, parts),
 }

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 import types
+from collections.abc import Iterable
 
 import torch
 
+from framejit.support.nested import reachable
 from framejit.tracer import breaks
 from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import attributes
@@ -76,16 +78,11 @@ def _is_data(owner: Object, value: Value) -> bool:
 
 def _holds_shared(value: Value, private_from: int) -> bool:
     """Whether it is a container that others can reach, or has one inside."""
-    pending, seen = [value], set()
-    while pending:
-        if (part := pending.pop()) not in seen:
-            seen.add(part)
-            if issubclass(part.type, (dict, list, set)) and not (
-                isinstance(part, Object) and _is_private(part, private_from)
-            ):
-                return True
-            if isinstance(part, DictValue):
-                pending += part.entries.values()
-            elif isinstance(part, (ListValue, TupleValue)):
-                pending += part.items or ()
-    return False
+    containers = (part for part in reachable([value], _items_of) if issubclass(part.type, (dict, list, set)))
+    return not all(isinstance(part, Object) and _is_private(part, private_from) for part in containers)
+
+
+def _items_of(value: Value) -> Iterable[Value]:
+    if isinstance(value, DictValue):
+        return value.entries.values()
+    return (value.items or ()) if isinstance(value, (ListValue, TupleValue)) else ()

@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
+from framejit.support.nested import reachable
 from framejit.tracer.decoder import Instruction, Listing
 
 _ENDS = ("RETURN_VALUE", "RAISE_VARARGS", "RERAISE")
 _READS = ("LOAD_FAST", "DELETE_FAST", "LOAD_FAST_AND_CLEAR", "MAKE_CELL")
 _SEE_ALL_VARIABLES = frozenset({"locals", "vars", "dir", "eval", "exec", "breakpoint", "f_locals"})
 _MOST_BEFORE_FOR = 8  # instructions between GET_ITER and FOR_ITER, in a comprehension
-
-
-def _reached(starts: Iterable[int], following: Callable[[int], Iterable[int]]) -> set[int]:
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        pending += (new := [offset for offset in following(pending.pop()) if offset not in found])
-        found.update(new)
-    return found
 
 
 def _successors(offset: int, instruction: Instruction) -> list[int]:
@@ -35,17 +27,20 @@ class Flow:
         self._listing, self._instructions = listing, listing.instructions
         self._all_next = [_successors(*numbered) for numbered in enumerate(self._instructions)]
         self._previous: defaultdict[int, list[int]] = defaultdict(list)
-        ordinary = _reached([0], self._all_next.__getitem__)
+        ordinary = set(reachable([0], self._all_next.__getitem__))
         for offset in ordinary:
             for following in self._all_next[offset]:
                 self._previous[following].append(offset)
         self.returns = frozenset(offset for offset in ordinary if self._instructions[offset].op == "RETURN_VALUE")
-        self.offsets = _reached(self.returns, self._previous.__getitem__)
+        self.offsets = set(reachable(self.returns, self._previous.__getitem__))
         self._bodies = {
-            head: _reached([head, *ends], lambda offset, head=head: () if offset == head else self._previous[offset])  # type: ignore[misc]
+            head: self._body(head, ends)
             for head in self.offsets
             if (ends := [offset for offset in self._previous[head] if offset >= head])
         }
+
+    def _body(self, head: int, ends: list[int]) -> set[int]:
+        return set(reachable([head, *ends], lambda offset: () if offset == head else self._previous[offset]))
 
     def _next(self, offset: int) -> list[int]:
         return [following for following in self._all_next[offset] if following in self.offsets]
@@ -73,7 +68,7 @@ class Flow:
         ends = self.ends(loop)
 
         def reached(without: int | None) -> set[int]:
-            return _reached(starts, lambda offset: () if offset in ends or offset == without else self._next(offset))
+            return set(reachable(starts, lambda at: () if at in ends or at == without else self._next(at)))
 
         meetings = (offset for offset in reached(None) if len(self._previous[offset]) > 1 or offset in starts)
         in_order = sorted(meetings, key=lambda offset: (offset in ends, offset))

@@ -1,7 +1,7 @@
 """The places that a region may change.
 
-They are a frame's variables and stack, the containers that the trace has made, and the
-attributes and entries of outside objects that it has already assigned.
+They are a frame's variables and stack, the containers that the trace has made, and the attributes and entries of
+outside objects that it has already assigned.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from framejit.shapes import storage_key
+from framejit.support.nested import reachable
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.regions import rows
@@ -63,19 +64,14 @@ def fill(holder: Holder, contents: Contents) -> None:
         holder.fields = dict(contents)
 
 
-def reachable(roots: Iterable[Value]) -> Iterator[Object]:
+def _objects_behind(roots: Iterable[Value]) -> Iterator[Object]:
     """The objects that the trace has made or changed, and that can be reached from these values."""
-    seen: set[Value] = set()
-    pending = list(roots)
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Object) and value not in seen:
-            seen.add(value)
-            yield value
-            pending += _held_by(value)
+    return (value for value in reachable(roots, _held_by) if isinstance(value, Object))
 
 
-def _held_by(value: Object) -> list[Value]:
+def _held_by(value: Value) -> list[Value]:
+    if not isinstance(value, Object):
+        return []
     held = [*value.fields.values(), *([value.attributes] if value.attributes else [])]
     if isinstance(value, ListValue):
         return [*held, *rows.parts_of(value), *value.appended]
@@ -90,7 +86,7 @@ def storages_in_use(tx: Tracer, besides: Collection[Value]) -> set[Hashable] | N
     """Those of the tensors that the program can still reach, but for some. None if there is no telling."""
     roots = [*(value for frame in tx.frames for value in frame.values()), *tx.changed]
     found = set()
-    for value in reachable([*roots, *(arg for _, args in tx.effects for arg in args)]):
+    for value in _objects_behind([*roots, *(arg for _, args in tx.effects for arg in args)]):
         if isinstance(value, IteratorValue) and value.type.__name__ != "range_iterator":
             if not isinstance(value, Counted):
                 return None
@@ -104,7 +100,7 @@ class SavedContents:
 
     def __init__(self, tx: Tracer, frame: Frame) -> None:
         self.frame, self._loops = frame, dict(frame.loops)
-        objects = reachable([*(value for outer in tx.frames for value in outer.values()), *tx.changed])
+        objects = _objects_behind([*(value for outer in tx.frames for value in outer.values()), *tx.changed])
         self._outside: dict[Holder, list[Any]] = {x: keys for x in tx.changed if (keys := _keys_of(x)) is not None}
         holders: list[Holder] = [frame, *(value for value in objects if _can_be_restored(value)), *self._outside]
         self.contents = {holder: contents_of(holder) for holder in holders}
