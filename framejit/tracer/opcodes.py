@@ -5,24 +5,23 @@ from __future__ import annotations
 import builtins
 import itertools
 import types
+from collections.abc import Callable
 from typing import Any
 
-from bytecode.instr import FreeVar
-
-from framejit.guards.sources import Slot
 from framejit.polyfills import protocols as polyfills
 from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.breaks import Raised
-from framejit.tracer.builtin import imports, mappings, sets, storage, text
+from framejit.tracer.builtin import mappings, sets, storage, text
 from framejit.tracer.decoder import Instruction
-from framejit.tracer.frame import Frame, GeneratorValue, is_pending
+from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.interpreter import FrameExit, opcode
 from framejit.tracer.origins import CodeOwner, origin_of
-from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, late_reads, operators
+from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
 from framejit.tracer.regions import counted, steering
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
-from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, TupleValue, Unread, Value
+from framejit.tracer.variable_opcodes import namespace_of, release
+from framejit.variables import ABSENT, NONE, NULL, Constant, DictValue, Object, TupleValue, Value
 
 _BINARY_NAMES = {
     "SUBTRACT": "sub",
@@ -34,7 +33,6 @@ _BINARY_NAMES = {
     "POWER": "pow",
 }
 _UNARY_NAMES = {"UNARY_NEGATIVE": "neg", "UNARY_POSITIVE": "pos", "UNARY_INVERT": "invert"}
-_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _SEQUENCE_FLAG, _MAPPING_FLAG = 1 << 5, 1 << 6
 
 
@@ -48,7 +46,7 @@ def _nothing(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
 
 @opcode("POP_TOP")
 def _pop_top(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    _release(tx, frame.stack.pop())
+    release(tx, frame.stack.pop())
 
 
 @opcode("PUSH_NULL")
@@ -74,162 +72,6 @@ def _load_const(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
     if value is None:
         is_helper = type(real) is types.FunctionType
         value = tx.code_constants[id(real)] = tx.pin(real) if is_helper else constants.wrap(tx, real)
-    return value
-
-
-# Variables
-
-
-def _unbound(tx: Tracer, name: Any) -> Raised:
-    if isinstance(name, FreeVar):
-        ending = "where it is not associated with a value in enclosing scope"
-        return constants.raised(tx, NameError, f"cannot access free variable '{name.name}' {ending}")
-    message = f"cannot access local variable '{name}' where it is not associated with a value"
-    return constants.raised(tx, UnboundLocalError, message)
-
-
-def _undefined(tx: Tracer, name: str) -> Raised:
-    return constants.raised(tx, NameError, f"name '{name}' is not defined")
-
-
-@opcode("LOAD_FAST")
-def _load_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    value = tx.realize(frame.variables.get(instruction.arg, ABSENT))
-    if value is ABSENT:
-        raise _unbound(tx, instruction.arg)
-    return value
-
-
-@opcode("LOAD_FAST_AND_CLEAR")
-def _load_fast_and_clear(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    value = tx.realize(frame.variables.pop(instruction.arg, ABSENT))
-    return NULL if value is ABSENT else value
-
-
-def _release(tx: Tracer, value: Value) -> None:
-    interpreter.release(tx, value)
-    if isinstance(value.source, Slot) and isinstance(value, (Object, Unread)) and not tx.nesting:
-        tx.drop(value.real)
-
-
-@opcode("STORE_FAST")
-def _store_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    value = frame.stack.pop()
-    _release(tx, frame.variables.get(instruction.arg, ABSENT))
-    if value.source is not None and not tx.nesting and is_pending(value):
-        value.source.label = instruction.arg
-    frame.variables[instruction.arg] = ABSENT if value is NULL else value
-
-
-@opcode("DELETE_FAST")
-def _delete_fast(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    _release(tx, _load_fast(tx, frame, instruction))
-    del frame.variables[instruction.arg]
-
-
-@opcode("MAKE_CELL")
-def _make_cell(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    contents = frame.variables.get(instruction.arg, ABSENT)
-    frame.variables[instruction.arg] = tx.new_object(types.CellType, cell_contents=contents)
-
-
-@opcode("LOAD_FREE_CELL")
-def _cell(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    if isinstance(instruction.arg, FreeVar):
-        return attributes.free_cell(tx, frame, instruction.arg.name)
-    return tx.realize(frame.variables[instruction.arg])
-
-
-@opcode("LOAD_DEREF")
-def _load_deref(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    cell = _cell(tx, frame, instruction)
-    name = getattr(instruction.arg, "name", instruction.arg)
-    value = attributes.field(tx, cell, "cell_contents", label=name)
-    if value is ABSENT:
-        raise _unbound(tx, instruction.arg)
-    attributes.note_field_read(tx, cell, _CELL_CONTENTS)
-    return late_reads.checked(tx, cell, name, value)
-
-
-@opcode("STORE_DEREF", "DELETE_DEREF")
-def _write_deref(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    cell = _cell(tx, frame, instruction)
-    assert isinstance(cell, Object)
-    if instruction.op == "DELETE_DEREF":
-        _load_deref(tx, frame, instruction)
-    value = frame.stack.pop() if instruction.op == "STORE_DEREF" else ABSENT
-    assignment.set_field(tx, cell, _CELL_CONTENTS, value)
-
-
-def _scope(tx: Tracer, frame: Frame, name: str) -> DictValue:
-    scope = attributes.field(tx, frame.function, name)
-    if not isinstance(scope, DictValue) or scope.type is not dict:
-        raise breaks.BYTECODE("code whose globals are not a plain dict")
-    return scope
-
-
-@opcode("LOAD_GLOBAL")
-def _load_global(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    if origin_of(frame.listing.code.co_filename) is CodeOwner.POLYFILL:  # ours, so it needs no guard
-        return tx.pin(_scope(tx, frame, "__globals__").real.get(instruction.arg, vars(builtins).get(instruction.arg)))
-    for scope in ("__globals__", "__builtins__"):
-        names = _scope(tx, frame, scope)
-        value = storage.get_entry(tx, names, instruction.arg, read=True, label=instruction.arg)
-        if value is not ABSENT:
-            attributes.require_imported(tx, names, instruction.arg, value)
-            return late_reads.checked(tx, names, instruction.arg, value)
-    raise _undefined(tx, instruction.arg)
-
-
-@opcode("STORE_GLOBAL", "STORE_NAME", "DELETE_GLOBAL", "DELETE_NAME")
-def _write_name(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    scope = _scope(tx, frame, "__globals__") if instruction.op.endswith("GLOBAL") else frame.namespace
-    assert scope is not None
-    deletes = instruction.op.startswith("DELETE")
-    if deletes and storage.get_entry(tx, scope, instruction.arg) is ABSENT:
-        raise _undefined(tx, instruction.arg)
-    if deletes:
-        operators.delete_item(tx, scope, Constant(instruction.arg))
-    else:
-        operators.set_item(tx, scope, Constant(instruction.arg), frame.stack.pop())
-
-
-@opcode("LOAD_NAME", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_FROM_DICT_OR_GLOBALS")
-def _load_name(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    namespace = tx.realize(frame.stack.pop()) if "FROM_DICT" in instruction.op else frame.namespace
-    if not isinstance(namespace, DictValue):
-        raise breaks.BYTECODE("code with a custom namespace")
-    try:
-        return operators.get_item(tx, namespace, Constant(getattr(instruction.arg, "name", instruction.arg)))
-    except Raised as raised:
-        if not exceptions.is_a(raised, KeyError):
-            raise
-    value: Value = (_load_deref if instruction.op.endswith("DEREF") else _load_global)(tx, frame, instruction)
-    return value
-
-
-@opcode("LOAD_LOCALS")
-def _load_locals(tx: Tracer, frame: Frame, instruction: Instruction) -> Value | None:
-    return frame.namespace
-
-
-@opcode("SETUP_ANNOTATIONS")
-def _setup_annotations(tx: Tracer, frame: Frame, instruction: Instruction) -> None:
-    assert frame.namespace is not None
-    if storage.get_entry(tx, frame.namespace, "__annotations__") is ABSENT:
-        operators.set_item(tx, frame.namespace, Constant("__annotations__"), tx.new_dict({}))
-
-
-@opcode("IMPORT_NAME", pops=2)
-def _import_name(tx: Tracer, frame: Frame, instruction: Instruction, level: Value, names: Value) -> Value:
-    return imports.import_name(tx, instruction.arg, constants.unwrap(tx, level), constants.unwrap(tx, names))
-
-
-@opcode("IMPORT_FROM")
-def _import_from(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    value = attributes.find_attribute(tx, tx.realize(frame.stack[-1]), instruction.arg)
-    if value is ABSENT:
-        raise breaks.SIDE_EFFECT(f"import {instruction.arg}")
     return value
 
 
@@ -316,19 +158,17 @@ def _contains(tx: Tracer, frame: Frame, instruction: Instruction, item: Value, c
 # Building and unpacking
 
 
-@opcode("BUILD_TUPLE")
-def _build_tuple(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    return tx.new_tuple(frame.pop(instruction.arg))
+_BUILDERS: dict[str, Callable[[Tracer, list[Value]], Value]] = {
+    "BUILD_TUPLE": Tracer.new_tuple,
+    "BUILD_LIST": Tracer.new_list,
+    "BUILD_SET": lambda tx, items: sets.from_items(tx, set, items),
+    "BUILD_SLICE": lambda tx, bounds: storage.new_slice(tx, *bounds),
+}
 
 
-@opcode("BUILD_LIST")
-def _build_list(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    return tx.new_list(frame.pop(instruction.arg))
-
-
-@opcode("BUILD_SET")
-def _build_set(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    return sets.from_items(tx, set, frame.pop(instruction.arg))
+@opcode(*_BUILDERS)
+def _build(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
+    return _BUILDERS[instruction.op](tx, frame.pop(instruction.arg))
 
 
 @opcode("BUILD_MAP")
@@ -340,11 +180,6 @@ def _build_map(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
 @opcode("BUILD_CONST_KEY_MAP", pops=1)
 def _build_const_key_map(tx: Tracer, frame: Frame, instruction: Instruction, keys: Value) -> Value:
     return tx.new_dict(dict(zip(constants.unwrap(tx, keys), frame.pop(instruction.arg), strict=True)))
-
-
-@opcode("BUILD_SLICE")
-def _build_slice(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    return storage.new_slice(tx, *frame.pop(instruction.arg))
 
 
 @opcode("BUILD_STRING")
@@ -553,19 +388,14 @@ def _check_exc_match(tx: Tracer, frame: Frame, instruction: Instruction, pattern
 # Functions and classes
 
 
-def _begin_call(tx: Tracer, slots: list[Value], names: tuple[str, ...]) -> Value | Frame:
-    """`slots` are the callable, with its NULL or receiver, and then the arguments. The last ones have `names`."""
-    function, *args = (value for value in slots if value is not NULL)
-    split = len(args) - len(names)
-    return calls.begin_call(tx, function, args[:split], dict(zip(names, args[split:], strict=True)))
-
-
 @opcode("CALL", "CALL_KW")
 def _call(tx: Tracer, frame: Frame, instruction: Instruction) -> Value | Frame:
     assert instruction.operands is not None
     slots = frame.pop(instruction.operands)
     names = constants.unwrap(tx, slots.pop()) if instruction.op == "CALL_KW" else instruction.arg
-    return _begin_call(tx, slots, names)
+    function, *args = (value for value in slots if value is not NULL)  # the last arguments have the names
+    split = len(args) - len(names)
+    return calls.begin_call(tx, function, args[:split], dict(zip(names, args[split:], strict=True)))
 
 
 @opcode("CALL_FUNCTION_EX")
@@ -584,8 +414,8 @@ def _make_function(tx: Tracer, frame: Frame, instruction: Instruction, code: Con
         types.FunctionType, __code__=code, __defaults__=NONE, __kwdefaults__=NONE, __closure__=NONE
     )
     function.fields.update(__name__=Constant(code.value.co_name), __qualname__=Constant(code.value.co_qualname))
-    function.fields["__globals__"] = _scope(tx, frame, "__globals__")
-    function.fields["__builtins__"] = _scope(tx, frame, "__builtins__")
+    function.fields["__globals__"] = namespace_of(tx, frame, "__globals__")
+    function.fields["__builtins__"] = namespace_of(tx, frame, "__builtins__")
     function.fields["__module__"] = attributes.module_name(tx, frame)
     blank = types.FunctionType(code.value, {}, closure=tuple(types.CellType() for _ in code.value.co_freevars))
     function.fields["__doc__"] = constants.wrap(tx, blank.__doc__)
