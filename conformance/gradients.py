@@ -20,6 +20,7 @@ from conformance.operators import TOLERANCES, assert_same, spread, start
 class Trial(NamedTuple):
     inputs: tuple[float, ...] = ()  # values that are strewn among the inputs
     tangents: tuple[float, ...] = ()
+    spares_weight: bool = False  # the second argument stays as it is
     alone: bool = False  # only one result is used at a time
     twice: bool = False
 
@@ -42,6 +43,9 @@ SATURATE = ("tanh", "sigmoid")
 DEPEND_ON_POSITION = (".elu", "celu", "selu", "hardswish", "hardtanh", "relu6", "hardshrink", "softshrink", "logit")
 # Whether a running mean of an infinity is infinite or NaN depends on the order of the elements.
 MIX_INFINITY_AND_NAN = ("_mean", "_norm")
+# Eager disagrees with itself: where an infinite or NaN weight lies outside the image, some of its kernels multiply it
+# by zero and others skip it.
+NEED_FINITE_WEIGHTS = tuple(f"nn.functional.conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3))
 
 
 def strewn(tensor, values):
@@ -64,9 +68,10 @@ def gradients_of(roots, sources, trial, **options):
 def differentiate(function, sample, trial):
     """The call's results and the gradients of its inputs, or the type of what it raised."""
     torch.manual_seed(0)
+    spared = sample.args[0] if trial.spares_weight else None
     arguments = tree_map_only(
         torch.Tensor,
-        lambda tensor: strewn(tensor, trial.inputs) if tensor.requires_grad else tensor,
+        lambda tensor: strewn(tensor, trial.inputs) if tensor.requires_grad and tensor is not spared else tensor,
         (sample.input, sample.args, sample.kwargs),
     )
     sources = [leaf for leaf in tree_leaves(arguments) if getattr(leaf, "requires_grad", False)]
@@ -123,8 +128,9 @@ def sweep(operators, dtype, sample_count, trials, **options):
                 framejit.reset()
                 jitted = framejit.jit(call, **options)
                 for kind in kinds:
+                    trial = TRIALS[kind]._replace(spares_weight=kind.endswith("inputs") and name in NEED_FINITE_WEIGHTS)
                     try:
-                        if check(name, call, jitted, sample, TRIALS[kind], TOLERANCES[dtype] * 4):
+                        if check(name, call, jitted, sample, trial, TOLERANCES[dtype] * 4):
                             compiled.add(name)
                     except Exception as error:
                         if (name, kind) not in wrong:
