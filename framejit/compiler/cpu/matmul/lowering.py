@@ -10,6 +10,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.cpu.matmul import int4
+from framejit.compiler.cpu.matmul.deep import deep_product
 from framejit.compiler.cpu.matmul.grouped import GroupedMatmul, GroupedSums
 from framejit.compiler.cpu.matmul.narrow_lowering import narrow_product
 from framejit.compiler.cpu.matmul.template import Matmul
@@ -21,9 +22,10 @@ from framejit.compiler.lowering.rows import Rows
 from framejit.compiler.ops import Scalar
 from framejit.support.dtypes import FLOATS, HALVES
 
-# A product this shallow is written out as a formula: always, and where its matrices are tiny.
-_ALWAYS_UNROLLED, _UNROLLED_IF_TINY = 2, 8
-_TINY = 64
+# A product this shallow is written out as a formula: always, and where vectors can run along its rows.
+_ALWAYS_UNROLLED, _OFTEN_UNROLLED = 2, 8
+_TINY, _FEWEST_ROWS_FOR_A_COPY = 64, 32
+_LONGEST_SUMMED_ROW = 48
 _LEAST_TRANSPOSED, _MOST_TRANSPOSED = 256, 1 << 22  # the length of a side, and the elements in a copy
 _MOST_SUMMED = 1 << 14  # elements of a matrix that multiplies a vector
 
@@ -57,21 +59,35 @@ def product(cx: Context, left: Operand, right: Operand) -> Operand:
     dtype = require_floats(left, right)
     (batches, rows, depth), columns = left.sizes, right.sizes[2]
     sizes = (batches, rows, columns)
-    if isinstance(depth, int) and depth <= (_UNROLLED_IF_TINY if hint(rows * columns) <= _TINY else _ALWAYS_UNROLLED):
-        left, right = (widened(cx, cx.reused(x)) for x in (left, right))
-
-        def element(index: Position) -> Scalar:
-            batch, row, column = index
-            factors = [(left.load((batch, row, n)), right.load((batch, n, column))) for n in range(depth)]
-            return functools.reduce(lambda total, pair: ops.apply("fma", *pair, total), factors, ops.constant(0, dtype))
-
-        return cx.pointwise(element, Layout.dense(sizes, dtype))
-    if left.dtype == dtype and 1 in (rows, columns) and _suits_sum(*((right, left) if rows == 1 else (left, right))):
+    if isinstance(depth, int) and depth <= _most_unrolled(left, right):
+        return _unrolled(cx, left, right, depth)
+    if left.dtype == dtype and 1 in (rows, columns) and _suits_sum(left, right):
         return _summed(cx, left, right)
+    if left.dtype == dtype and (deep := deep_product(cx, left, right)) is not None:
+        return deep
     if (narrow := narrow_product(cx, left, right)) is not None:
         return narrow
     unit = [2] if _is_worth_transposing(left, right) else []
     return cx.template(Matmul(), [cx.view(left, unit=unit), cx.view(right)], [(sizes, dtype)])[0]
+
+
+def _most_unrolled(left: Operand, right: Operand) -> int:
+    rows, columns = hint(left.sizes[1]), hint(right.sizes[2])
+    has_rows = columns > 1 and (right.strides[2] == 1 or rows >= _FEWEST_ROWS_FOR_A_COPY)
+    return _OFTEN_UNROLLED if has_rows or rows * columns <= _TINY else _ALWAYS_UNROLLED
+
+
+def _unrolled(cx: Context, left: Operand, right: Operand, depth: int) -> Operand:
+    if depth > _ALWAYS_UNROLLED and right.strides[2] != 1 and hint(left.sizes[1]) >= _FEWEST_ROWS_FOR_A_COPY:
+        right = cx.stored(cx.realize(cx.relaid(right, Layout.dense(right.sizes, right.dtype)).storage))
+    left, right = (widened(cx, cx.reused(x)) for x in (left, right))
+
+    def element(index: Position) -> Scalar:
+        batch, row, column = index
+        factors = [(left.load((batch, row, n)), right.load((batch, n, column))) for n in range(depth)]
+        return functools.reduce(lambda sum, pair: ops.apply("fma", *pair, sum), factors, ops.constant(0, left.dtype))
+
+    return cx.pointwise(element, Layout.dense((*left.sizes[:2], right.sizes[2]), left.dtype))
 
 
 def _is_worth_transposing(left: Operand, right: Operand) -> bool:
@@ -81,10 +97,12 @@ def _is_worth_transposing(left: Operand, right: Operand) -> bool:
     return is_large and left.strides[2] != 1 and right.strides[1] != 1
 
 
-def _suits_sum(matrix: Operand, vector: Operand) -> bool:
+def _suits_sum(left: Operand, right: Operand) -> bool:
     """Whether a template would spend its time on setting up, or would need a cheap formula to be stored first."""
+    matrix, vector = (right.permute((0, 2, 1)), left) if left.sizes[1] == 1 else (left, right)
+    has_short_rows = matrix.strides[2] == 1 and hint(matrix.sizes[2]) <= _LONGEST_SUMMED_ROW
     is_small = isinstance(matrix.numel, int) and matrix.numel <= _MOST_SUMMED
-    return is_small or matrix.storage.is_outer_product or matrix.numel == vector.numel  # two vectors
+    return is_small or has_short_rows or matrix.storage.is_outer_product or matrix.numel == vector.numel  # two vectors
 
 
 def _summed(cx: Context, left: Operand, right: Operand) -> Operand:

@@ -33,6 +33,23 @@ def test_extreme_shapes(rows, columns, depth, layout):
     check(lambda a, b: a @ b, (laid_out(layout, rows, depth), laid_out(layout, depth, columns)))
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 3), (13, 1), (17, 23), (50, 7), (64, 61)])
+def test_deep_products_with_small_results(rows, columns, isa):
+    def products(a, b, wide):
+        return (a.T @ b).relu(), wide @ b, b.T.double() @ wide.T.double()
+
+    check(products, *((torch.randn(n, rows), torch.randn(n, columns), torch.randn(rows, n)) for n in (1100, 2307)))
+
+
+@pytest.mark.parametrize("layouts", ["rr", "rc", "cr"])
+def test_shallow_products_and_short_rows(layouts):
+    def products(a, b, tall, vector):
+        return a @ b, a[:3] @ b, tall @ vector, vector @ tall.T
+
+    pair = laid_out(layouts[0], 70, 7), laid_out(layouts[1], 7, 19)
+    check(products, (*pair, laid_out(layouts[0], 2000, 13), torch.randn(13)))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_dtypes(dtype, monkeypatch):
     monkeypatch.setenv("FRAMEJIT_CPU_ISA", "baseline")  # no processor's own half precision, which ATen would get
