@@ -183,7 +183,8 @@ def indirect(value: Scalar, size: Index) -> Index:
     if value.op == "constant" and indexing.within(value.detail, size):
         return int(value.detail)
     last = index(size - 1)
-    if value.dtype == torch.int32:  # twice as many fit a vector, and AVX2 has no minimum of int64
+    # Twice as many fit a vector, and AVX2 has no minimum of int64.
+    if value.dtype == torch.int32 or indexing.at_most(size, (1 << 31) - 1):
         last = cast(index(indexing.minimum(size - 1, (1 << 31) - 1)), torch.int32)
     clamped = apply("minimum", apply("maximum", cast(value, last.dtype), 0), last)
     return intern(Indirect, cast(clamped, torch.int64), size)

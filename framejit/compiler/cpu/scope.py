@@ -303,9 +303,9 @@ class Scope:
         index = first if first is not None and dense else k.splat(self._in_each_lane(store.address), value.type.lanes)
         may_collide = not dense and self.lanes is not None and self.lanes.variable in self.kernel.reduced
         if store.mode.combiner and may_collide:
-            with k.loop(0, value.type.lanes) as lane:
-                active = None if mask is None else k.extract(mask, lane.index)
-                self._write(store, k.extract(value, lane.index), k.extract(index, lane.index), active)
+            for lane in range(value.type.lanes):
+                active = None if mask is None else k.extract(mask, lane)
+                self._write(store, k.extract(value, lane), k.extract(index, lane), active)
         else:
             self._write(store, value, index, mask)
 

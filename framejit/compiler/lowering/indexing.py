@@ -60,6 +60,8 @@ def embedding(cx: Context, weight: Operand, indices: Operand, *options_for_backw
 def index_select(cx: Context, x: Operand, dim: int, indices: Operand) -> Operand:
     require(x.rank and indices.rank <= 1)
     dim = wrap_dim(dim, x.rank)
+    if x.rank > 1 and x.strides[dim] == 1 and x.dtype == torch.float32:  # ATen has a loop for just this
+        cx.require_fusion()
     pick = lookup(cx, indices, x.sizes[dim])
     return _gathered(cx, x, lambda index: replaced(index, dim, pick([index[dim]])))
 
