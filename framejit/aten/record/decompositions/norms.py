@@ -57,9 +57,11 @@ def _group_norm_backward(
     grouped = (batch, groups, channels // groups, area)
     gradient, inverse_deviation = gradient.reshape(grouped), inverse_deviation.view(batch, groups, 1, 1)
     normalised = (x.reshape(grouped) - mean.view(batch, groups, 1, 1)) * inverse_deviation
-    weighted = gradient if weight is None else gradient * weight.reshape(groups, -1, 1)
-    x_gradient = _normalisation_gradient(weighted, normalised, inverse_deviation, [2, 3]).reshape(x.shape)
-    return x_gradient, (gradient * normalised).sum((0, 3)).flatten(), gradient.sum((0, 3)).flatten()
+    scale = 1 if weight is None else weight.reshape(groups, -1, 1)
+    totals = (gradient * normalised).sum(3, keepdim=True), gradient.sum(3, keepdim=True)
+    slope, shift = ((total * scale).sum(2, keepdim=True) / (grouped[2] * area) for total in totals)
+    x_gradient = (gradient * scale - shift - normalised * slope) * inverse_deviation
+    return x_gradient.reshape(x.shape), *(total.sum(0).flatten() for total in totals)
 
 
 def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
