@@ -26,7 +26,10 @@ CASES = {
         F.interpolate(x[None], scale_factor=1.5, mode="bilinear"),
         F.interpolate(x[None], (6, 7), mode="bilinear", align_corners=True),
     ),
-    "cycles": lambda x, i: (x.roll((1, -2), (0, 2)), x.repeat(2, 1, 3)),
+    "cycles": lambda x, i: (x.roll((1, -2), (0, 2)), x.roll(-7), x.repeat(2, 1, 3)),
+    "diagonals": lambda x, i: (x[0].trace(), x.diag_embed(-2), x.diag_embed(1, 3, 0), x.diag_embed(-1, 2, 1)),
+    "cross products": lambda x, i: (torch.linalg.cross(x[..., :3], x[:1, :, 1:4]), x[:3].cross(-x[1:4], dim=0)),
+    "members": lambda x, i: (torch.isin(x.round(), i[:2]), torch.isin(i[:2], x.round(), invert=True)),
     "gathers": lambda x, i: (
         x[i],
         x[i, :, -i],
@@ -167,6 +170,8 @@ def test_a_symbolic_size_that_is_one_broadcasts():
         lambda x: F.avg_pool2d(x, (3, 2), (2, 3), 1, ceil_mode=True, count_include_pad=False),
         lambda x: F.adaptive_avg_pool2d(x, (3, 2)),
         lambda x: F.max_pool3d(x, 2) + F.avg_pool3d(x, 2),
+        lambda x: F.pad(x, (9, 2, 0, 8), mode="reflect"),
+        lambda x: F.pixel_shuffle(x, 2) * x.diagonal(2, 3, 1).sum(),
         lambda x: torch._weight_norm(x, x[:, :1, :1, :1] * 2),
     ],
 )

@@ -6,14 +6,17 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+import torch
+
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, hint, maximum, minimum
-from framejit.compiler.layout import Sizes, extent, is_dense, is_nested, positions, unravel
+from framejit.compiler.layout import Layout, Sizes, extent, is_dense, is_nested, positions, unravel
 from framejit.compiler.lowering.context import Context, Number, Position, require
-from framejit.compiler.lowering.elements import wrap_dim
+from framejit.compiler.lowering.elements import multiply_add, wrap_dim
 from framejit.compiler.lowering.operand import Operand, Patch
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.ops import Scalar, indirect_values
+from framejit.support.dtypes import NUMBERS
 
 # An inlined `cat` evaluates every piece for every element.
 _MAX_INLINED_PIECES = 3
@@ -217,7 +220,11 @@ def flip(cx: Context, x: Operand, dims: Sequence[int]) -> Operand:
 
 @lowering("roll")
 def roll(cx: Context, x: Operand, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Operand:
-    require(x.rank and len(shifts) == len(dims) > 0 and all(at_most(1, size) for size in x.sizes))
+    require(x.rank and len(shifts) == max(len(dims), 1) and all(at_most(1, size) for size in x.sizes))
+    if not dims:
+        flat = cx.reshape(x, [x.numel])
+        rolled = cx.inline(torch.ops.aten.roll.default, Layout.dense(flat.sizes, x.dtype), flat, shifts, [0])
+        return cx.reshape(rolled, x.sizes)
 
     def element(index: Position) -> Scalar:
         for shift, given in zip(shifts, dims, strict=True):
@@ -253,8 +260,37 @@ lowering("tril")(functools.partial(_triangle, -1))
 
 @lowering("diag_embed")
 def diagonal_matrix(cx: Context, x: Operand, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Operand:
+    dims = rows, columns = wrap_dim(dim1, x.rank + 1), wrap_dim(dim2, x.rank + 1)
+    require(rows != columns and isinstance(offset, int) and at_most(1, x.sizes[-1]))
     cx.require_fusion()
-    return diagonal_scatter(cx, cx.pointwise(lambda _: ops.constant(0, x.dtype)), x, offset, dim1, dim2)
+    cx.reused(x)
+
+    def element(index: Position) -> Scalar:
+        others = (at for dim, at in enumerate(index) if dim not in dims)
+        along = index[min(dims)] - max(-offset if rows < columns else offset, 0)
+        value = x.load((*others, maximum(minimum(along, x.sizes[-1] - 1), 0)))
+        return ops.where(ops.in_range(index[columns] - index[rows] - offset, 1), value, 0)
+
+    return cx.pointwise(element)
+
+
+@lowering("diagonal_backward")
+def diagonal_backward(cx: Context, grad: Operand, sizes: Sizes, offset: int, dim1: int, dim2: int) -> Operand:
+    return diagonal_matrix(cx, grad, offset, dim1, dim2)
+
+
+@lowering("linalg_cross")
+def cross_product(cx: Context, a: Operand, b: Operand, *, dim: int = -1) -> Operand:
+    require(a.dtype == b.dtype and a.dtype in NUMBERS and a.rank == b.rank > 0)
+    dim = wrap_dim(dim, a.rank)
+    require(a.sizes[dim] == b.sizes[dim] == 3)
+    a, b = cx.reused(a), cx.reused(b)
+
+    def element(index: Position) -> Scalar:
+        second, third = (replaced(index, dim, (index[dim] + step) % 3) for step in (1, 2))
+        return multiply_add(a.load(second), b.load(third), -(a.load(third) * b.load(second)))
+
+    return cx.pointwise(element)
 
 
 @lowering("pixel_shuffle")
@@ -265,5 +301,17 @@ def pixel_shuffle(cx: Context, x: Operand, factor: int) -> Operand:
         *batch, channel, row, column = index
         source = (channel * factor + row % factor) * factor + column % factor
         return x.load((*batch, source, row // factor, column // factor))
+
+    return cx.pointwise(element)
+
+
+@lowering("pixel_unshuffle")
+def pixel_unshuffle(cx: Context, x: Operand, factor: int) -> Operand:
+    require(x.rank >= 3 and isinstance(factor, int) and factor > 0)
+
+    def element(index: Position) -> Scalar:
+        *batch, channel, row, column = index
+        within = channel // factor % factor, channel % factor
+        return x.load((*batch, channel // factor**2, row * factor + within[0], column * factor + within[1]))
 
     return cx.pointwise(element)

@@ -5,20 +5,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import at_most, dot
+from framejit.compiler.index import at_most, dot, minimum
 from framejit.compiler.lowering.context import Context, Number, require
-from framejit.compiler.lowering.elements import arithmetic_dtype, equal, exp, is_nan, log, widen, wrap_dim
+from framejit.compiler.lowering.elements import arithmetic_dtype, common_dtype, equal, exp, is_nan, log, widen, wrap_dim
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.lowering.rows import Rows
 from framejit.compiler.ops import Scalar
-from framejit.support.dtypes import BOOLS, FLOATS, REALS
+from framejit.support.dtypes import BOOLS, FLOATS, NUMBERS, REALS
 
 Dims = Sequence[int] | int | None
+
+_MOST_COMPARED = 128
 
 
 def _terms(cx: Context, rows: Rows, x: Operand) -> Scalar:
@@ -66,8 +69,26 @@ def _logical(combiner: str, cx: Context, x: Operand, dims: Dims = None, keepdim:
     return rows.result(rows.reduce(combiner, ops.cast(x.load(rows.index), torch.bool)))
 
 
-lowering("any any.dim any.dims")(functools.partial(_logical, "or"))
-lowering("all all.dim all.dims")(functools.partial(_logical, "and"))
+lowering("any any.dim any.dims _is_any_true")(functools.partial(_logical, "or"))
+lowering("all all.dim all.dims _is_all_true")(functools.partial(_logical, "and"))
+
+
+@lowering("isin.Tensor_Tensor")
+def is_among(cx: Context, x: Operand, among: Operand, *, assume_unique: bool = False, invert: bool = False) -> Operand:
+    """It compares all pairs, so one side must be short. Eager sorts long ones, and then relies on `assume_unique`."""
+    require(not assume_unique and {x.dtype, among.dtype} <= NUMBERS)
+    require(any(at_most(side.numel, _MOST_COMPARED) for side in (x, among)))
+    dtype, rows = common_dtype((x, among)), Rows(cx, (*x.sizes, among.numel), [x.rank])
+    left = cx.reused(x).load(rows.index[:-1])
+    right = cx.reused(cx.reshape(among, [among.numel])).load(rows.index[-1:])
+    found = rows.reduce("or", equal(ops.cast(left, dtype), ops.cast(right, dtype)))
+    return rows.result(~found if invert else found)
+
+
+@lowering("trace")
+def trace(cx: Context, x: Operand) -> Operand:
+    require(x.rank == 2 and x.dtype in NUMBERS)
+    return _accumulate("add", cx, replace(x, sizes=(minimum(*x.sizes),), strides=(sum(x.strides),)))
 
 
 def _nonempty_rows(cx: Context, x: Operand, dims: Dims) -> Rows:

@@ -16,7 +16,7 @@ from framejit.compiler.lowering.movement import replaced
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.ops import Scalar
-from framejit.support.dtypes import REALS
+from framejit.support.dtypes import FLOATS, REALS
 
 _MOST_SELECTED_COLUMNS = 8
 
@@ -83,6 +83,8 @@ def _pad_with_pixels(reflects: bool, cx: Context, x: Operand, pad: Sequence[Inde
     def element(index: Position) -> Scalar:
         shifted = [at - before for at, before in zip(index[first:], pad[-2::-2], strict=True)]
         inner = (*index[:first], *map(source, shifted, x.sizes[first:]))
+        if dim_order(cx.result.strides)[-1] < first:  # vectors run along the channels
+            return x.load(inner)
         column, width = shifted[-1], x.sizes[-1]
         inside = ops.in_range(column, width)
         value = x.load((*inner[:-1], column), inside)
@@ -97,3 +99,28 @@ def _pad_with_pixels(reflects: bool, cx: Context, x: Operand, pad: Sequence[Inde
 
 lowering("reflection_pad1d reflection_pad2d reflection_pad3d")(functools.partial(_pad_with_pixels, True))
 lowering("replication_pad1d replication_pad2d replication_pad3d")(functools.partial(_pad_with_pixels, False))
+
+
+@lowering("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward")
+def fold_reflections(cx: Context, grad: Operand, x: Operand, pad: Sequence[int]) -> Operand:
+    """Along each dim, a pixel gets its own gradient, and near an end also that of its mirror image."""
+    require(grad.dtype == x.dtype and x.dtype in FLOATS and all(isinstance(n, int) and n >= 0 for n in pad))
+    require(cx.result.strides[-1] == 1 or not cx.is_worth_a_call)
+
+    def folded(wide: Operand, dim: int, before: int, after: int) -> Operand:
+        size, wide = x.sizes[dim], cx.reused(wide)
+
+        def element(index: Position) -> Scalar:
+            at, total = index[dim], wide.load(replaced(index, dim, before + index[dim]))
+            for source, inside in (
+                (before - at, ops.in_range(at - 1, before)),
+                (before + 2 * size - 2 - at, ops.in_range(size - 2 - at, after)),
+            ):
+                total += ops.where(inside, wide.load(replaced(index, dim, source), inside), 0)
+            return total
+
+        return cx.pointwise(element, Layout.dense(replaced(wide.sizes, dim, size), x.dtype))
+
+    for dim, before, after in zip(reversed(range(x.rank)), pad[::2], pad[1::2], strict=False):
+        grad = folded(grad, dim, before, after)
+    return grad
