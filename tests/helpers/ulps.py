@@ -71,14 +71,10 @@ def generated(name, dtype, operands, *constants):
     k = KernelFunction(current_target())
     type, size = held_type(dtype).of(k.target.lanes()), k.argument(0, I64)
     k.reserve(size)
-
-    def body(index, mask, _):
+    for index, mask in k.vector_steps(0, size, type.lanes):
         inputs = [k.load(k.argument(2 + position), type, index, mask) for position in range(operands)]
         inputs += [k.constant(number, type) for number in constants]
         k.store((getattr(vector_math, name, None) or getattr(powers, name))(*inputs), k.argument(1), index, mask)
-        return []
-
-    k.vector_loop(0, size, type.lanes, body)
     kernel = load_kernel(k)
 
     def run(*inputs):

@@ -155,7 +155,7 @@ def unroll_short_dim(kernel: ir.Kernel) -> ir.Kernel | None:
     if strides != {(size, 1)} or not read <= {0, *DENSE_STEPS}:
         return None
     copies = [ops.Rewriter({short: position}) for position in range(size)]
-    stores = [s._replace(address=c.index(s.address), value=c.value(s.value)) for s in kernel.stores for c in copies]
+    stores = [store.rewritten(copy) for store in kernel.stores for copy in copies]
     checks = [copy.value(check) for check in kernel.checks for copy in copies]
     return dataclasses.replace(kernel, parallel=tuple(outer), stores=tuple(stores), checks=tuple(checks))
 

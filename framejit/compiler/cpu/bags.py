@@ -88,17 +88,13 @@ class BagSums(_Bags):
         f.reserve((indices.sizes[0] + count) * columns)
         with f.loop(*f.share(count)) as bag:
             bounds = self.bounds(f, call, bag.index, count)
-
-            def add_up(column: LlvmValue, mask: LlvmValue | None, _: Any) -> list[LlvmValue]:
+            for column, mask in f.vector_steps(0, columns, vector.lanes):
                 with _rows(f, indices, table, bounds, column, [f.constant(0, vector)]) as (loop, row):
                     with f.when(self.counts(f, row), loop.values) as counted:
                         term = f.load(table.address(row), vector, column, mask)
                         counted.values = [_added(f, counted.values[0], term, factors, loop.index)]
                     loop.values = counted.values
                 f.store(loop.values[0], sums.address(bag.index), column, mask)
-                return []
-
-            f.vector_loop(0, columns, vector.lanes, add_up)
             if census:
                 self._count(f, call, bag.index, bounds[0], f.select(bag.index + 1 < count, bounds[1], indices.sizes[0]))
 
@@ -122,25 +118,18 @@ class BagGradient(_Bags):
         (count, columns), vector = upstream.sizes, table.element.of(_lanes(f, table))
         f.reserve((indices.sizes[0] + table.sizes[0]) * columns)
         first, stop = f.share(table.sizes[0])
-
-        def clear(at: LlvmValue, mask: LlvmValue | None, _: Any) -> list[LlvmValue]:
+        for at, mask in f.vector_steps(first * columns, stop * columns, vector.lanes):
             f.store(f.constant(0, vector), table.pointer, at, mask)
-            return []
-
-        def spread(column: LlvmValue, mask: LlvmValue | None, _: Any) -> list[LlvmValue]:
-            term = f.load(upstream.address(bag.index), vector, column, mask)
-            with (
-                _rows(f, indices, table, bounds, column) as (loop, row),
-                f.when((row >= first) & (row < stop) & self.counts(f, row)),
-            ):
-                total = f.load(table.address(row), vector, column, mask)
-                f.store(_added(f, total, term, factors, loop.index), table.address(row), column, mask)
-            return []
-
-        f.vector_loop(first * columns, stop * columns, vector.lanes, clear)
         with f.loop(0, count) as bag:
             bounds = self.bounds(f, call, bag.index, count)
-            f.vector_loop(0, columns, vector.lanes, spread)
+            for column, mask in f.vector_steps(0, columns, vector.lanes):
+                term = f.load(upstream.address(bag.index), vector, column, mask)
+                with (
+                    _rows(f, indices, table, bounds, column) as (loop, row),
+                    f.when((row >= first) & (row < stop) & self.counts(f, row)),
+                ):
+                    total = f.load(table.address(row), vector, column, mask)
+                    f.store(_added(f, total, term, factors, loop.index), table.address(row), column, mask)
 
 
 def _inputs(

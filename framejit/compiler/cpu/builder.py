@@ -15,18 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from framejit.compiler.cpu.target import Target
 
-_BITS = {
-    "i1": 1,
-    "i8": 8,
-    "i16": 16,
-    "i32": 32,
-    "i64": 64,
-    "half": 16,
-    "bfloat": 16,
-    "float": 32,
-    "double": 64,
-    "ptr": 64,
-}
+_NAMED_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}  # an integer's name says how many it has
 
 
 class Type(NamedTuple):
@@ -41,7 +30,7 @@ class Type(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return _BITS[self.element]
+        return _NAMED_BITS.get(self.element) or int(self.element[1:])
 
     @property
     def bytes(self) -> int:
@@ -68,6 +57,7 @@ F16, F32, F64, PTR = Type("half"), Type("float"), Type("double"), Type("ptr")
 
 Operand: TypeAlias = "LlvmValue | int | float"
 Int: TypeAlias = "LlvmValue | int"  # a size or an index: a scalar i64, or a number known while compiling
+_Side: TypeAlias = "Callable[[], Sequence[LlvmValue] | None]"  # writes one side of a branch, and may give values
 
 
 def _arithmetic(integer: str, floating: str, *, swapped: bool = False) -> Callable[[LlvmValue, Operand], LlvmValue]:
@@ -449,9 +439,9 @@ class Builder:
     def _mask(self, mask: LlvmValue | None, type: Type) -> LlvmValue:
         return self.constant(True, I1.of(type.lanes)) if mask is None else self.splat(mask, type.lanes)
 
-    def prefetch(self, address: LlvmValue, *, level: int = 1, write: bool = False) -> None:
+    def prefetch(self, address: LlvmValue, *, level: int = 1) -> None:
         """Ask for a line to be brought into the cache of that level. Any address is safe."""
-        options = [self.constant(number, I32) for number in (write, 4 - level, 1)]
+        options = [self.constant(number, I32) for number in (0, 4 - level, 1)]  # for reading, and of data
         self.lines.append("  " + self._call("llvm.prefetch.p0", "void", [address, *options]))
 
     def stack(self, size: int) -> LlvmValue:
@@ -524,22 +514,17 @@ class Builder:
         self._enter(after)
         branch.values = self._merge((before, carried), (last, branch.values))
 
-    def branch(
-        self,
-        condition: LlvmValue,
-        then: Callable[[], Sequence[LlvmValue]],
-        otherwise: Callable[[], Sequence[LlvmValue]],
-    ) -> list[LlvmValue]:
+    def branch(self, condition: LlvmValue, then: _Side, otherwise: _Side) -> list[LlvmValue]:
         """`then() if condition else otherwise()`; only the side taken is written if the condition is constant."""
         if condition.constant is not None:
-            return list(then() if condition.constant else otherwise())
+            return list((then() if condition.constant else otherwise()) or ())
         blocks, after = (self._fresh("then"), self._fresh("else")), self._fresh("after")
         self.lines.append(f"  br {condition}, label %{blocks[0]}, label %{blocks[1]}")
         incoming = []
         for block, side in zip(blocks, (then, otherwise), strict=True):
             self._enter(block)
             with self._scope():
-                values = side()
+                values = side() or ()
             incoming.append((self._block, values))
             self.lines.append(f"  br label %{after}")
         self._enter(after)
@@ -552,24 +537,24 @@ class Builder:
         self.lines += [f"  br {condition}, label %{leave}, label %{stay}", f"{leave}:", "  ret void"]
         self._enter(stay)
 
-    def vector_loop(
-        self,
-        start: Int,
-        stop: Int,
-        lanes: int,
-        body: Callable[[LlvmValue, LlvmValue | None, list[LlvmValue]], Sequence[LlvmValue]],
-        carried: Sequence[LlvmValue] = (),
-    ) -> list[LlvmValue]:
-        """Call `body(index, mask, values)` for whole vectors with no mask, then for a masked tail if there is one."""
+    def vector_steps(
+        self, start: Int, stop: Int, lanes: int, carried: Carried | None = None
+    ) -> Iterator[tuple[LlvmValue, LlvmValue | None]]:
+        """A loop by vectors, for Python's `for`. Each step gives an index and a mask.
+
+        The body of the `for` is written once for the whole vectors, with no mask, and once more for a masked tail.
+        """
         start, stop = self.unify(start, stop)
         left_over = (stop - start) % lanes
-        whole, values = stop - left_over, list(carried)
+        whole, carried = stop - left_over, carried or Carried([])
         if (start < whole).constant != 0:
-            with self.loop(start, whole, lanes, values) as loop:
-                loop.values = list(body(loop.index, None, loop.values))
-            values = loop.values
+            with self.loop(start, whole, lanes, carried.values) as loop:
+                carried.values = loop.values
+                yield loop.index, None
+                loop.values = carried.values
+            carried.values = loop.values
         if left_over.constant != 0:
-            with self.when(left_over > 0, values) as tail:
-                tail.values = list(body(whole, self.first_lanes(left_over, lanes), tail.values))
-            values = tail.values
-        return values
+            with self.when(left_over > 0, carried.values) as tail:
+                yield whole, self.first_lanes(left_over, lanes)
+                tail.values = carried.values
+            carried.values = tail.values

@@ -96,16 +96,12 @@ def rounded(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:
     return widen(narrow(held, dtype), dtype) if dtype in HALVES else held
 
 
-def load_element(
-    pointer: LlvmValue, dtype: torch.dtype, lanes: int, index: Int = 0, mask: LlvmValue | None = None
-) -> LlvmValue:
-    return widen(pointer.builder.load(pointer, _STORED[dtype].of(lanes), index, mask), dtype)
+def load_element(pointer: LlvmValue, dtype: torch.dtype, lanes: int, index: Int = 0) -> LlvmValue:
+    return widen(pointer.builder.load(pointer, _STORED[dtype].of(lanes), index), dtype)
 
 
-def store_element(
-    held: LlvmValue, pointer: LlvmValue, dtype: torch.dtype, index: Int = 0, mask: LlvmValue | None = None
-) -> None:
-    pointer.builder.store(narrow(held, dtype), pointer, index, mask)
+def store_element(held: LlvmValue, pointer: LlvmValue, dtype: torch.dtype, index: Int = 0) -> None:
+    pointer.builder.store(narrow(held, dtype), pointer, index)
 
 
 def convert(x: LlvmValue, source: torch.dtype, result: torch.dtype) -> LlvmValue:

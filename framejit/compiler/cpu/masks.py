@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.cpu.builder import I1, I8, I32, I64, Int, LlvmValue
+from framejit.compiler.cpu.builder import I1, I8, I32, I64, Carried, Int, LlvmValue
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.templates.call import TemplateCall, Tensor
 from framejit.compiler.cpu.templates.routine import routine
@@ -51,26 +51,24 @@ def _list_true(f: KernelFunction, mask: LlvmValue, length: Int, found: Tensor, c
     def bits(at: LlvmValue, lanes: LlvmValue | None) -> LlvmValue:
         return f.resize(f.reinterpret(f.load(mask, I8.of(_AT_ONCE), at, lanes).ne(0), I32), I64, signed=False)
 
-    def count(at: LlvmValue, lanes: LlvmValue | None, total: list[LlvmValue]) -> list[LlvmValue]:
-        return [total[0] + f.intrinsic("ctpop", bits(at, lanes))]
-
-    def append(at: LlvmValue, lanes: LlvmValue | None, end: list[LlvmValue]) -> list[LlvmValue]:
-        word = bits(at, lanes)
-        stop = f.minimum(end[0] + f.intrinsic("ctpop", word), found.sizes[0])
-        with f.loop(end[0], stop, carried=[word]) as place:
+    start, stop = f.share(length)
+    with f.when(f.threads > 1):
+        total = Carried([f.constant(0)])
+        for at, lanes in f.vector_steps(start, stop, _AT_ONCE, total):
+            total.values = [total.values[0] + f.intrinsic("ctpop", bits(at, lanes))]
+        f.store(total.values[0], counts, f.thread)
+    f.barrier()
+    with f.loop(0, f.thread, carried=[f.constant(0)]) as listed:
+        listed.values = [listed.values[0] + f.load(counts, I64, listed.index)]
+    for at, lanes in f.vector_steps(start, stop, _AT_ONCE, listed):
+        (first,), word = listed.values, bits(at, lanes)
+        end = f.minimum(first + f.intrinsic("ctpop", word), found.sizes[0])
+        with f.loop(first, end, carried=[word]) as place:
             (left,) = place.values
             position = at + f.call("llvm.cttz.i64", I64, left, f.constant(True, I1))
             f.store(f.resize(position, found.element), found.pointer, place.index)
             place.values = [left & (left - 1)]
-        return [stop]
-
-    start, stop = f.share(length)
-    with f.when(f.threads > 1):
-        f.store(f.vector_loop(start, stop, _AT_ONCE, count, [f.constant(0)])[0], counts, f.thread)
-    f.barrier()
-    with f.loop(0, f.thread, carried=[f.constant(0)]) as earlier:
-        earlier.values = [earlier.values[0] + f.load(counts, I64, earlier.index)]
-    f.vector_loop(start, stop, _AT_ONCE, append, earlier.values)
+        listed.values = [end]
 
 
 class _Selection:

@@ -1,24 +1,22 @@
 import pytest
 import torch
 
-from framejit.compiler.cpu.builder import F32, F64, I32, I64, PTR
+from framejit.compiler.cpu.builder import F32, F64, I32, I64, PTR, Carried
 from framejit.compiler.cpu.function import KernelFunction, Routine
 from framejit.compiler.cpu.target import current_target
 from tests.helpers.bare_kernel import load_kernel
 
 
-def test_vector_loop_carries_values_and_masks_its_tail():
+def test_vector_steps_carry_values_and_mask_the_tail():
     k = KernelFunction(current_target())
     source, doubled, total, size = k.argument(0), k.argument(1), k.argument(2), k.argument(3, I64)
     k.reserve(size)
-
-    def body(index, mask, sums):
+    sums = Carried([k.constant(0, F32.of(8))])
+    for index, mask in k.vector_steps(*k.share(size), 8, sums):
         x = k.load(source, F32.of(8), index, mask)
         k.store(x * 2, doubled, index, mask)
-        return [sums[0] + x]
-
-    (sums,) = k.vector_loop(*k.share(size), 8, body, [k.constant(0, F32.of(8))])
-    k.store(k.reduce(sums), total)
+        sums.values = [sums.values[0] + x]
+    k.store(k.reduce(sums.values[0]), total)
     run = load_kernel(k)
     for count in (1, 8, 21):
         x, out, result = torch.arange(32.0), torch.zeros(32), torch.zeros(1)

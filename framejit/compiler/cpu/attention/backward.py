@@ -8,7 +8,7 @@ from typing import NamedTuple
 from framejit.compiler.cpu.attention.forward import Heads, head_matrix, packed, packed_length, store_rows, weight
 from framejit.compiler.cpu.attention.pairs import as_right, as_words, pack_rows, round_rows, word_count
 from framejit.compiler.cpu.attention.scores import KEY_BLOCK, Scoring
-from framejit.compiler.cpu.builder import F64, Int, LlvmValue, Type
+from framejit.compiler.cpu.builder import F64, Carried, Int, LlvmValue, Type
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.microkernels import FLOAT, Microkernel
 from framejit.compiler.cpu.matmul.multiply import clear, multiply_block
@@ -185,11 +185,11 @@ def _add_queries(
 def _dot(f: KernelFunction, one: Matrix, other: Matrix, width: Int) -> LlvmValue:
     vector = Tile.of(f, one.element).vector
 
-    def add(column: LlvmValue, mask: LlvmValue | None, sums: list[LlvmValue]) -> list[LlvmValue]:
+    total = Carried([f.constant(0, vector)])
+    for column, mask in f.vector_steps(0, width, vector.lanes, total):
         first, second = (load(row.pointer, row.element, vector.lanes, column, mask) for row in (one, other))
-        return [f.fma(first, second, sums[0])]
-
-    return f.reduce(f.vector_loop(0, width, vector.lanes, add, [f.constant(0, vector)])[0])
+        total.values = [f.fma(first, second, total.values[0])]
+    return f.reduce(total.values[0])
 
 
 def _through_softmax(

@@ -70,12 +70,8 @@ def packed(tile: Tile, pointer: LlvmValue, rows: Int) -> Panels:
 
 def store_rows(f: KernelFunction, source: Matrix, target: Matrix, row: Int, columns: Int, factor: LlvmValue) -> None:
     vector = Tile.of(f, source.element).vector
-
-    def store(column: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+    for column, mask in f.vector_steps(0, columns, vector.lanes):
         f.store(f.load(source.address(row), vector, column) * factor, target.address(row), column, mask)
-        return []
-
-    f.vector_loop(0, columns, vector.lanes, store)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ before they are multiplied, as they are in eager. For plain multiply-adds nothin
 
 from __future__ import annotations
 
-from framejit.compiler.cpu.builder import F32, I16, Int, LlvmValue
+from framejit.compiler.cpu.builder import F32, I16, Int
 from framejit.compiler.cpu.elements import narrow, rounded
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, WORD, Microkernel
@@ -48,13 +48,9 @@ def _round_rows(f: KernelFunction, matrix: Matrix, rows: Int, columns: Int) -> N
     lanes = f.target.lanes()
     with f.loop(0, rows) as row:
         start = matrix.address(row.index)
-
-        def store(column: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+        for column, mask in f.vector_steps(0, columns, lanes):
             numbers = f.load(start, F32.of(lanes), column, mask)  # an odd last one is paired with zero
             f.store(narrow(numbers, BFLOAT16_PAIRS.dtype), f.offset(start, column, I16))
-            return []
-
-        f.vector_loop(0, columns, lanes, store)
 
 
 @routine
@@ -63,12 +59,8 @@ def _interleave_rows(f: KernelFunction, source: Matrix, target: Panels, rows: In
     with f.loop(0, ceil_div(rows, 2)) as pair:
         has_second = 2 * pair.index + 1 < rows
         starts = source.address(2 * pair.index), source.address(f.minimum(2 * pair.index + 1, rows - 1))
-
-        def store(column: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+        for column, mask in f.vector_steps(0, columns, lanes):
             numbers = (load(start, source.element, lanes, column, mask) for start in starts)
             low, high = (bits(rounded(x, BFLOAT16_PAIRS.dtype) if source.element == F32 else x) for x in numbers)
             words = f.binary("lshr", low, 16) | f.select(has_second, high, 0)
             f.store(words, target.from_column(f, column).address(pair.index))
-            return []
-
-        f.vector_loop(0, columns, lanes, store)

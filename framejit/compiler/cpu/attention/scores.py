@@ -78,13 +78,10 @@ def _clear_unless_moderate(f: KernelFunction, matrix: Matrix, rows: Int, columns
     vector = Tile.of(f, matrix.element).vector
     with f.loop(0, rows, carried=[f.constant(0, vector.as_integer)]) as row:
         start = matrix.address(row.index)
-
-        # As integers, magnitudes keep their order, and NaN is the greatest.
-        def include(column: LlvmValue, mask: LlvmValue | None, greatest: list[LlvmValue]) -> list[LlvmValue]:
+        for column, mask in f.vector_steps(0, columns, vector.lanes, row):
+            # As integers, magnitudes keep their order, and NaN is the greatest.
             sizes = vector_math.absolute(load(start, matrix.element, vector.lanes, column, mask))
-            return [f.maximum(greatest[0], vector_math.bits(sizes))]
-
-        row.values = f.vector_loop(0, columns, vector.lanes, include, row.values)
+            row.values = [f.maximum(row.values[0], vector_math.bits(sizes))]
     with f.when(f.any(row.values[0] > vector_math.bits(f.constant(_MODERATE, vector))), rare=True):
         f.store(f.constant(0), flag)
 
@@ -118,13 +115,9 @@ def _write_score(f: KernelFunction, call: TemplateCall, vector: Type, result: op
     with helper.loop(0, queries) as query:
         row = helper.offset(block, query.index * KEY_BLOCK, vector)
         inner = outer.at({query_variable: first_query + query.index}).hoist()
-
-        def score(key: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+        for key, mask in helper.vector_steps(0, keys, vector.lanes):
             scope = inner.along(key_variable, first_key + key, vector.lanes, mask)
             helper.store(scope.supply(helper.load(row, vector, key)).vector(result), row, key)
-            return []
-
-        helper.vector_loop(0, keys, vector.lanes, score)
     return helper.address
 
 

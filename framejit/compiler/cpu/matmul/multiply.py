@@ -7,7 +7,6 @@ apart in it, and the next tile takes the row after each: memory sees a few long 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -219,11 +218,11 @@ def write_dots(
             for row in () if is_plain and len(chosen_columns) == 1 else chosen_rows:
                 left.prefetch_next(f, row, (main.index + fetched) >> halved)
             main.values = add_products(readers, main.index, None, main.values)
-        sums = main.values
         if ends:
-            add_rest = functools.partial(add_products, [ends.reader(f, row) for row in chosen_rows])
-            sums = f.vector_loop(whole, depth, tile.lanes, add_rest, sums)
-        _store(f, [f.reduce(total) for total in sums], addresses, accumulate)
+            readers = [ends.reader(f, row) for row in chosen_rows]
+            for position, mask in f.vector_steps(whole, depth, tile.lanes, main):
+                main.values = add_products(readers, position, mask, main.values)
+        _store(f, [f.reduce(total) for total in main.values], addresses, accumulate)
 
     apart, half = ceil_div(rows, tile.rows), tile.rows // 2
     together = f.minimum((columns + 1) // _COLUMNS_TOGETHER * _COLUMNS_TOGETHER, columns)
@@ -254,16 +253,12 @@ def combine_block(
         with f.loop(0, rows) as row:
             loaded = [load(left.address(row.index, first + step), left.element, 1) for step in range(count)]
             factors, target = [f.splat(factor, vector.lanes) for factor in loaded], out.address(row.index)
-
-            def add_columns(column: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+            for column, mask in f.vector_steps(0, columns, vector.lanes):
                 total = f.constant(0, vector)
                 for factor, start in zip(factors, starts, strict=True):
                     f.prefetch(f.offset(start, column + ahead, right.element), level=2)
                     total = f.fma(factor, load(start, right.element, vector.lanes, column, mask), total)
                 f.store(total + f.load(target, vector, column), target, column)
-                return []
-
-            f.vector_loop(0, columns, vector.lanes, add_columns)
 
     whole = depth - depth % _ROWS_COMBINED
     with f.loop(0, whole, _ROWS_COMBINED) as main:

@@ -40,8 +40,7 @@ class RowMajorMatmul:
         outer = call.scope(f).at({batch_variable: batch}).hoist()
         with f.loop(0, words) as word:
             rows = [outer.at({step: (first_word + word.index) * per_word + n}).hoist() for n in range(per_word)]
-
-            def pack(column: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+            for column, mask in f.vector_steps(0, columns, lanes):
                 assert result is not None
                 scopes = [row.along(column_variable, first_column + column, lanes, mask) for row in rows]
                 for scope in scopes:
@@ -49,9 +48,6 @@ class RowMajorMatmul:
                 parts = [narrow_exact(scope.vector(result), self.kernel.dtype) for scope in scopes]
                 packed = f.reinterpret(f.interleave(parts), WORD) if per_word > 1 else parts[0]
                 f.store(packed, target.from_column(f, column).address(word.index))
-                return []
-
-            f.vector_loop(0, columns, lanes, pack)
 
 
 class _Packer(NamedTuple):

@@ -61,10 +61,6 @@ def rows_of_keys(
     scratch, _ = f.reserve(work, room * (element.bytes + spare_per_key))
     with f.loop(*f.share(rows)) as row:
         scope = root.at({row_variable: row.index}).hoist()
-
-        def compute(start: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+        for start, mask in f.vector_steps(0, count, lanes):
             f.store(scope.along(position, start, lanes, mask).vector(key), scratch, start)
-            return []
-
-        f.vector_loop(0, count, lanes, compute)
         yield Keys(element, scratch, count), order.address(row.index), f.offset(scratch, room, element)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from framejit.compiler.cpu.builder import I32, I64, Int, LlvmValue
 from framejit.compiler.cpu.function import KernelFunction
@@ -25,20 +26,9 @@ class Argsort:
     def write(self, f: KernelFunction, call: TemplateCall) -> None:
         with rows_of_keys(f, call, max(2 * I64.bytes, ties.SPARE_PER_KEY)) as (keys, order, spare):
             count = f.value(keys.length)
-
-            def by_digits(bits: int) -> list[LlvmValue]:
-                _by_digits(f, keys, order, spare, bits=bits)
-                return []
-
-            def by_counting() -> list[LlvmValue]:
-                _by_counting(f, keys, order)
-                return []
-
-            f.branch(
-                count <= _LONGEST_COUNTED,
-                by_counting,
-                lambda: f.branch(count <= _LONGEST_BY_BYTES, lambda: by_digits(8), lambda: by_digits(11)),
-            )
+            by_bytes, by_wide_digits = (partial(_by_digits, f, keys, order, spare, bits=bits) for bits in (8, 11))
+            by_digits = partial(f.branch, count <= _LONGEST_BY_BYTES, by_bytes, by_wide_digits)
+            f.branch(count <= _LONGEST_COUNTED, partial(_by_counting, f, keys, order), by_digits)
             if not self.stable:
                 with f.when(count > ties.LONGEST_UNPARTITIONED):
                     ties.reorder_ties(f, keys, order, spare)
@@ -85,12 +75,8 @@ def _by_digits(f: KernelFunction, keys: Keys, order: LlvmValue, spare: LlvmValue
                 _distribute(f, items, others, keys.length, table, shift, 1 << bits)
                 moved.values = [others, items]
             items, others = moved.values
-
-    def copy(start: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+    for start, mask in f.vector_steps(0, keys.length, f.target.lanes()):
         f.store(f.resize(f.load(items, I64.of(f.target.lanes()), start, mask), I32), order, start, mask)
-        return []
-
-    f.vector_loop(0, keys.length, f.target.lanes(), copy)
 
 
 def _clear(f: KernelFunction, tables: list[LlvmValue], length: int) -> None:

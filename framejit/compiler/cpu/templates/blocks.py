@@ -141,15 +141,11 @@ def _copy_transposing(f: KernelFunction, source: Matrix, target: Panels, rows: I
     with f.loop(0, columns, tile.lanes) as column:
         into = target.from_column(f, column.index)
         starts = [source.address(0, f.minimum(column.index + lane, columns - 1)) for lane in range(tile.lanes)]
-
-        def transpose(row: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+        for row, mask in f.vector_steps(0, rows, tile.lanes):
             address = into.address(row)
             for value in f.transpose([load(start, source.element, tile.lanes, row, mask) for start in starts]):
                 f.store(value, address)
                 address = f.offset(address, into.row_stride, into.element)
-            return []
-
-        f.vector_loop(0, rows, tile.lanes, transpose)
 
 
 def _copy_gathering(f: KernelFunction, source: Matrix, target: Panels, rows: Int, columns: Int) -> None:

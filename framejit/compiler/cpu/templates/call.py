@@ -101,10 +101,6 @@ class TemplateCall:
         outer = outer.at({batch_variable: batch}).hoist()
         with f.loop(first_row, row_stop) as row:
             inner, elements = outer.at({row_variable: row.index}).hoist(), block.address(row.index - first_row, -first)
-
-            def finish(column: LlvmValue, mask: LlvmValue | None, _: list[LlvmValue]) -> list[LlvmValue]:
+            for column, mask in f.vector_steps(first, stop, vector.lanes):
                 scope = inner.along(column_variable, column, vector.lanes, mask)
                 scope.supply(f.load(elements, vector, column)).finish(scope.kernel.stores)
-                return []
-
-            f.vector_loop(first, stop, vector.lanes, finish)
