@@ -8,6 +8,8 @@ one zero for each column and each group of steps.
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ _MOST_STREAMED_ROWS = 24
 _ROWS_TOGETHER = 4
 _MODERATE = 2.0**64
 _STEPS_AT_ONCE = 4
+_SUMS_IN_FLIGHT = 8  # with fewer, each multiply-add waits for the one before
 _BYTES_PREFETCHED = 4096
 
 
@@ -150,31 +153,38 @@ def _stream(f: KernelFunction, left: Matrix, sums: Matrix, weights: _Weights, gi
 def _stream_tile(
     f: KernelFunction, rows: list[tuple[Matrix, Matrix, Matrix]], weights: _Weights, column: LlvmValue, vectors: int
 ) -> None:
-    """For some vectors of bytes, and for rows that each have their inputs, those inputs' sums and their results."""
+    """For some vectors of bytes, and for rows that each have their inputs, those inputs' sums and their results.
+
+    The high halves are never shifted out: their sum follows from that of the whole bytes and that of the low halves.
+    """
     assert isinstance(weights.block, int)
     lanes, half = f.target.lanes(), weights.block // 2
     places = [vector * lanes + side for vector in range(vectors) for side in (0, half)]
     first, zeros = weights.bytes_at(f, 0, column), [f.constant(0, F32.of(lanes))] * (len(rows) * len(places))
-    with f.loop(0, weights.shape.depth // weights.group, 1, zeros) as group:
+    turns = max(_SUMS_IN_FLIGHT // len(zeros), 1)
+    for (_, _, result), place in itertools.product(rows, places):  # the totals would crowd the registers
+        f.store(zeros[0], result.pointer, place)
+    with f.loop(0, weights.shape.depth // weights.group) as group:
         top = group.index * weights.group
         for place in places:
             f.prefetch(weights.scales_at(f, group.index, column + place + weights.block), level=2)
-        with f.loop(top, top + weights.group, _STEPS_AT_ONCE, zeros) as steps:
+        with f.loop(top, top + weights.group, _STEPS_AT_ONCE, zeros * turns) as steps:
             start = f.offset(first, steps.index * half)
             for line in range(0, _STEPS_AT_ONCE * half, CACHE_LINE):
                 f.prefetch(f.offset(start, _BYTES_PREFETCHED + line))
             for step in range(_STEPS_AT_ONCE):
                 both = [_bytes(f, start, step * half + vector * lanes) for vector in range(vectors)]
-                numbers = [f.cast("sitofp", number, F32) for pair in both for number in (pair & 15, pair >> 4)]
                 inputs = (f.load(x.address(0, steps.index), F32, step) for x, _, _ in rows)
-                pairs = ((x, number) for x in inputs for number in numbers)
-                steps.values = [f.fma(*pair, total) for pair, total in zip(pairs, steps.values, strict=True)]
-        factors = [weights.scale_and_offset(f, group.index, column + place) for place in places]
-        terms = ((f.load(sums.pointer, F32, group.index), *factor) for _, sums, _ in rows for factor in factors)
-        group.values = [
-            f.fma(product, scale, f.fma(x_sum, offset, total))
-            for (x_sum, scale, offset), product, total in zip(terms, steps.values, group.values, strict=True)
-        ]
-    targets = (result.address(0, place) for _, _, result in rows for place in places)
-    for total, target in zip(group.values, targets, strict=True):
-        f.store(total, target)
+                numbers = (
+                    (x, f.cast("sitofp", part, F32)) for x in inputs for byte in both for part in (byte & 15, byte)
+                )
+                added = [f.fma(*pair, total) for pair, total in zip(numbers, steps.values, strict=False)]
+                steps.values = steps.values[len(added) :] + added
+        sums = [functools.reduce(operator.add, steps.values[n :: len(zeros)]) for n in range(len(zeros))]
+        products = [x for low, whole in zip(sums[::2], sums[1::2], strict=True) for x in (low, (whole - low) * 0.0625)]
+        for number, place in enumerate(places):
+            scale, offset = weights.scale_and_offset(f, group.index, column + place)
+            totals = [f.load(result.pointer, scale.type, place) for _, _, result in rows]  # a row may be given twice
+            for (_, x_sums, result), product, total in zip(rows, products[number :: len(places)], totals, strict=True):
+                total = f.fma(f.load(x_sums.pointer, F32, group.index), offset, total)
+                f.store(f.fma(product, scale, total), result.pointer, place)
