@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from framejit.support import executable_memory
+from framejit.support import system
 from framejit.support.backend_contract import Backend, CompiledGraph, record_of
+from framejit.support.errors import FramejitWarning
 from framejit.torch_internals.accelerators import GPU
 
 if TYPE_CHECKING:
@@ -50,6 +52,22 @@ def _compile_aten(module: GraphModule, inputs: list[Any]) -> CompiledGraph:
     return compile_functional(module, inputs, Consumer(interpret))
 
 
+def _may_run_generated_code() -> bool:
+    """LLVM aborts the process if it tries in vain. Asked for each graph, since a process can give up the right."""
+    if not (allowed := system.allows_executable_memory()):
+        _warn_once_of_no_kernels()
+    return allowed
+
+
+@functools.cache
+def _warn_once_of_no_kernels() -> None:
+    message = (
+        "this process may not make memory executable, as under systemd's MemoryDenyWriteExecute, "
+        "so framejit generates no kernels and runs each graph's operators through ATen"
+    )
+    warnings.warn(message, FramejitWarning, 2)
+
+
 def _compile_native(
     fallbacks: frozenset[str], cuda_graphs: bool, module: GraphModule, inputs: list[Any]
 ) -> CompiledGraph:
@@ -57,7 +75,7 @@ def _compile_native(
     from framejit.compiler.program_cache import CachedProgram
     from framejit.shapes import ShapeContext
 
-    if not executable_memory.is_allowed():
+    if not _may_run_generated_code():
         return _compile_aten(module, inputs)
     record, shapes = record_of(module), module.meta.setdefault("shapes", ShapeContext())
     with record.owner.phase("load"):
@@ -74,7 +92,7 @@ def _compile_native(
     blueprints = {}
 
     def compile_graph(graph: Graph) -> CompiledGraph:
-        if not executable_memory.is_allowed():  # a backward graph is compiled later
+        if not _may_run_generated_code():  # a backward graph is compiled later
             return interpret(graph)
         program, blueprints[program] = compiler.compile_graph(graph, record, shapes, cuda_graphs)
         return program

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -103,14 +103,14 @@ def indirect_values(index: Index) -> tuple[Scalar, ...]:
     return tuple(dict.fromkeys(atom.value for atom in inside if isinstance(atom, Indirect)))
 
 
-def in_order(wanted: Iterable[Scalar]) -> list[Scalar]:
-    """The given values and all that they need, each after its inputs."""
+def in_order(wanted: Iterable[Scalar], known: Container[Scalar] = ()) -> list[Scalar]:
+    """The given values and all that they need besides the known ones, each after its inputs."""
     done: dict[Scalar, None] = {}
-    stack = list(wanted)[::-1]
+    stack = [value for value in wanted if value not in known][::-1]
     while stack:
         value = stack[-1]
         for source in value.inputs:
-            if source not in done:
+            if source not in done and source not in known:
                 stack.append(source)
                 break
         else:

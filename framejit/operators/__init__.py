@@ -14,7 +14,7 @@ from framejit.operators.facts import Cost as Cost
 from framejit.operators.table import CUSTOM, NAMESPACES, RECORDS
 from framejit.support.nested import tensors_in
 from framejit.torch_internals.dispatch import is_composite
-from framejit.torch_internals.tensors import has_symbolic_sizes
+from framejit.torch_internals.tensors import has_symbolic_sizes, is_from_data
 
 _UNKNOWN = Facts()
 # Autograd names a node after its operator: `NativeLayerNormBackward0`.
@@ -115,8 +115,7 @@ def is_fallible(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def has_size_from_data(tensor: torch.Tensor) -> bool:
-    sizes: Any = tensor.shape if has_symbolic_sizes(tensor) else ()
-    return any(not isinstance(size, int) and size.node.hint is None for size in sizes)
+    return has_symbolic_sizes(tensor) and any(map(is_from_data, tensor.shape))
 
 
 def is_random(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 
 from framejit.operators.facts import Arguments, Cost, Facts
 from framejit.support.nested import tensors_in
+from framejit.torch_internals.tensors import is_from_data
 
 aten = torch.ops.aten
 
@@ -39,10 +40,6 @@ def _is_integral(operand: Any) -> bool:
     return isinstance(operand, int | torch.SymInt | torch.SymBool)
 
 
-def _is_from_data(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and size.node.hint is None
-
-
 _TOTAL = Facts(fails=False)
 _ON_DEVICE = Facts(fails=False, capturable=True)
 _ELEMENTWISE = Facts(fails=False, capturable=True, same_on_gpu=True, cost=Cost.ELEMENTWISE)
@@ -61,7 +58,7 @@ def _select(infer: Infer, tensor: torch.Tensor, dim: int, index: Any) -> None:
 def _squeeze(infer: Infer, tensor: torch.Tensor, dim: int | Sequence[int] | None = None) -> None:
     """A size that depends on data keeps its dim, which is right unless it is 1."""
     dims = range(tensor.dim()) if dim is None or not tensor.dim() else [dim] if isinstance(dim, int) else dim
-    for size in filter(_is_from_data, (tensor.shape[at] for at in dims)):
+    for size in filter(is_from_data, (tensor.shape[at] for at in dims)):
         torch._check(size != 1)
 
 
@@ -81,7 +78,7 @@ _record(
 _record("split split_with_sizes unbind", _ON_DEVICE, takes_zeros=True)
 _record("_unsafe_view", _ON_DEVICE, is_view=True)
 _record("unsafe_split unsafe_split_with_sizes", _ON_DEVICE, is_view=True, takes_zeros=True)
-_record("select", _ON_DEVICE, fails=lambda arguments: _is_from_data(arguments("index")), precondition=_select)
+_record("select", _ON_DEVICE, fails=lambda arguments: is_from_data(arguments("index")), precondition=_select)
 _record("squeeze", _ON_DEVICE, precondition=_squeeze)
 _record("slice_scatter", _TOTAL, precondition=partial(_fits_view, aten.slice.Tensor))
 _record("select_scatter", _TOTAL, precondition=partial(_fits_view, aten.select.int))

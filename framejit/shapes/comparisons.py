@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from framejit.operators import has_size_from_data
 from framejit.support.dtypes import FLOATS
 
 
@@ -43,8 +44,7 @@ def _correlation(input: torch.Tensor) -> Any:
 
 def _dropout(input: torch.Tensor, p: Any, train: bool) -> Any:
     """Eager asks whether the tensor is empty, which makes no difference to the result."""
-    is_sized_by_data = any(isinstance(size, torch.SymInt) and size.node.hint is None for size in input.shape)
-    if not (is_sized_by_data and input.is_cpu and train and type(p) is float and 0 < p < 1):
+    if not (has_size_from_data(input) and input.is_cpu and train and type(p) is float and 0 < p < 1):
         return NotImplemented
     return input * torch.empty_like(input).bernoulli_(1 - p).div_(1 - p)
 

@@ -102,13 +102,10 @@ class Number(SymNode):
             return value
         return _WRAPPERS[self.pytype](self)
 
-    def wrap_int(self, num: int) -> Number:
+    def wrap_int(self, num: float) -> Number:
         return self._solver.constant(num)
 
     def wrap_float(self, num: float) -> Number:
-        return self._solver.constant(num)
-
-    def wrap_bool(self, num: bool) -> Number:
         return self._solver.constant(num)
 
     def maybe_as_int(self) -> int | None:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from framejit.torch_internals.tensors import is_from_data
+
 GATES = {torch.lstm: 4, torch.gru: 3, torch.rnn_tanh: 1, torch.rnn_relu: 1}
 
 
@@ -83,10 +85,6 @@ def _has_right_sizes(call: Recurrence) -> bool:
             return False
     batch = states[0].shape[1] if sizes is not None else call.output_sizes[1]
     for state in states:
-        if _is_from_data(state.shape[1], batch):
+        if is_from_data(state.shape[1]) or is_from_data(batch):
             torch._check(state.shape[1] == batch)
     return all(state.shape[0] == count and state.shape[1] == batch for state in states)
-
-
-def _is_from_data(*sizes: Any) -> bool:
-    return any(isinstance(size, torch.SymInt) and size.node.hint is None for size in sizes)

@@ -40,3 +40,8 @@ def set_lazy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None
 
 def has_symbolic_sizes(tensor: torch.Tensor) -> bool:
     return tensor._has_symbolic_sizes_strides
+
+
+def is_from_data(size: Any) -> bool:
+    """Whether it is a symbolic integer that has no value until the graph runs."""
+    return isinstance(size, torch.SymInt) and size.node.hint is None

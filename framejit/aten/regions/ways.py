@@ -22,7 +22,7 @@ from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
 from framejit.aten.run.autograd_nodes import graft
 from framejit.shapes import Example
 from framejit.shapes.contract import Symbolic
-from framejit.support.nested import tensors_in
+from framejit.support.nested import reachable, tensors_in
 from framejit.torch_internals import autograd_state
 
 aten = torch.ops.aten
@@ -124,13 +124,8 @@ class Run:
         return next(own, None) or GradientEdge(result.grad_fn, result.output_nr)  # type: ignore[arg-type]
 
     def nodes_behind(self, results: Iterable[torch.Tensor]) -> list[Any]:
-        ends, found = {edge.node for edge in self.edges.values()}, dict[Any, None]()
-        pending: list[Any] = [result.grad_fn for result in results]
-        while pending:
-            if (node := pending.pop()) is not None and node not in ends and node not in found:
-                found[node] = None
-                pending += (following for following, _ in node.next_functions)
-        return list(found)
+        ends = {edge.node for edge in self.edges.values()}
+        return autograd_state.nodes_behind(results, lambda node: node not in ends)
 
     def reads(self, position: int, backward: TapePart) -> bool:
         """Whether its backward reads an operand."""
@@ -164,11 +159,7 @@ def cut_way(
     is_inside.update(value for value in tape.values[first.start :] if value.target is aten.full.default)
 
     def reached(roots: Iterable[TapeValue], boundary: Collection[TapeValue]) -> list[TapeValue]:
-        found, pending = dict.fromkeys(roots), list(roots)
-        while pending:
-            if (value := pending.pop()) in is_inside and value not in boundary:
-                pending += (new := [operand for operand in value.operands if operand not in found])
-                found.update(dict.fromkeys(new))
+        found = reachable(roots, lambda value: value.operands if value in is_inside and value not in boundary else ())
         return sorted(found, key=lambda value: value.position)
 
     late = reached([*outputs, *effects], substitutes)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from framejit.compiler import index as indexing
 from framejit.compiler import ir, ops
 from framejit.compiler.cpu.operations import cost
-from framejit.compiler.cpu.scope import DENSE_STEPS, needed, stride_between_jumps
+from framejit.compiler.cpu.scope import DENSE_STEPS, stride_between_jumps
 from framejit.compiler.cpu.target import Target
 from framejit.compiler.index import Index, Var
 
@@ -70,8 +70,8 @@ def split_into_passes(kernel: ir.Kernel, *, row_buffers: bool = False) -> tuple[
     for number, step in enumerate(passes):
         if row_buffers:
             _restore_costly_values(step, passes[:number], per_row)
-        step.values = needed(step.roots, per_row.union(step.restores))
-    last.values = needed(last.roots, ())
+        step.values = ops.in_order(reversed(step.roots), per_row.union(step.restores))
+    last.values = ops.in_order(reversed(last.roots))
     return passes, last
 
 
@@ -83,7 +83,7 @@ def _restore_costly_values(step: Pass, earlier: list[Pass], per_row: set[ops.Sca
         if value in seen:
             continue
         seen.add(value)
-        if value in makers and sum(map(cost, needed([value], per_row))) >= _WORTH_KEEPING:
+        if value in makers and sum(map(cost, ops.in_order([value], per_row))) >= _WORTH_KEEPING:
             step.restores.append(value)
             if value not in makers[value].saves:
                 makers[value].saves.append(value)

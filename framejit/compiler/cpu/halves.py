@@ -11,6 +11,7 @@ from torch import fx
 
 from framejit.compiler.cpu.target import current_target
 from framejit.compiler.lowering.registry import overloads
+from framejit.torch_internals.tensors import is_from_data
 
 _BEYOND_TEMPLATES = {torch.bfloat16: ["amx-bf16"], torch.float16: ["avx512fp16", "amx-fp16"]}
 _PAIRS = {torch.bfloat16: ["avx512bf16", "bf16"]}  # which the template for grouped products lacks too
@@ -62,5 +63,4 @@ def _has_faster_library(operator: Any, dtype: torch.dtype) -> bool:
 
 
 def _is_large(size: Any) -> bool:
-    depends_on_data = isinstance(size, torch.SymInt) and size.node.hint is None
-    return depends_on_data or bool(size > _MOST_REUSE)
+    return is_from_data(size) or bool(size > _MOST_REUSE)

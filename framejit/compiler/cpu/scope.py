@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from framejit.compiler import index as indexing
@@ -27,19 +27,6 @@ class Lanes(NamedTuple):
     variable: Var
     width: int
     mask: LlvmValue | None
-
-
-def needed(wanted: Iterable[ops.Scalar], known: Container[ops.Scalar]) -> list[ops.Scalar]:
-    """What must be computed to get the wanted values from the known ones, each after its inputs."""
-    found: dict[ops.Scalar, None] = {}
-    stack = [value for value in wanted if value not in known]
-    while stack:
-        missing = [source for source in stack[-1].inputs if source not in known and source not in found]
-        if missing:
-            stack += missing[::-1]
-        else:
-            found[stack.pop()] = None
-    return list(found)
 
 
 def _is_small(index: Index) -> bool:
@@ -101,7 +88,7 @@ class Scope:
     # Values
 
     def value(self, wanted: ops.Scalar) -> LlvmValue:
-        for value in needed([wanted], self.values):
+        for value in ops.in_order([wanted], self.values):
             self.values[value] = self._compute(value)
         return self.values[wanted]
 

@@ -1,4 +1,4 @@
-"""Divides a kernel's scratch memory into regions."""
+"""Divides a kernel's scratch memory among its uses and its threads."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ class Scratch:
         self._bytes = k.constant(0)
 
     def add(self, part_bytes: Int, parts: LlvmValue | None = None) -> ScratchParts:
-        region = ScratchParts(self, self._bytes, round_up(self._k.value(part_bytes), CACHE_LINE) + _GAP)
-        self._bytes += region.part_bytes * (self._k.threads if parts is None else parts)
-        return region
+        added = ScratchParts(self, self._bytes, round_up(self._k.value(part_bytes), CACHE_LINE) + _GAP)
+        self._bytes += added.part_bytes * (self._k.threads if parts is None else parts)
+        return added
 
     def reserve(self, work: LlvmValue) -> None:
-        """Call this once all regions are added, before any is used."""
+        """Call this once all parts are added, before any is used."""
         _, self.memory = self._k.reserve(work, shared_bytes=self._bytes)

@@ -27,7 +27,7 @@ NativeCall: TypeAlias = tuple[str, Code, Sequence[Argument]]  # the name is for 
 
 
 class Op(enum.IntEnum):
-    """In the order of `_launcher.c`, with their operands. A value is an object, or `~n` for the nth constant."""
+    """In the order of `instructions.h`, with their operands. A value is an object, or `~n` for the nth constant."""
 
     RETURN = 0  # values
     RUN = enum.auto()  # first launch, count
