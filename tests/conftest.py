@@ -26,3 +26,14 @@ def _own_backends(monkeypatch):
 def _small_graphs_are_compiled(monkeypatch):
     """Most tests of gradients are of a few small operators, which would otherwise be left to eager."""
     monkeypatch.setattr("framejit.aten.pipeline.MOST_EAGER_OPERATORS", 0)
+
+
+@pytest.fixture
+def fresh_state():
+    """The test starts with nothing compiled, and must not leave the frame hook installed."""
+    import framejit
+    from framejit.frames import _hook
+
+    framejit.reset()
+    yield
+    assert not _hook.is_installed()

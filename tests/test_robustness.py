@@ -21,19 +21,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import framejit
-from framejit.frames import _hook
 from framejit.support import progress
 from framejit.support.records import Record
 from tests.helpers.forks import in_forked_child
 
 X = torch.arange(8.0)
-
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    framejit.reset()
-    yield
-    assert not _hook.is_installed()
+pytestmark = pytest.mark.usefixtures("fresh_state")
 
 
 def smooth(x):

@@ -19,13 +19,7 @@ from tests.helpers.differential import Differential
 from tests.helpers.forks import in_forked_child
 
 X = torch.arange(4.0)
-
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    framejit.reset()
-    yield
-    assert not _hook.is_installed()
+pytestmark = pytest.mark.usefixtures("fresh_state")
 
 
 def smooth(x):
