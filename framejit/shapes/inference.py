@@ -6,12 +6,11 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx.node import map_aggregate
 
 from framejit.operators import Cost, call_meets, is_fallible, is_sized_by_data, traits
 from framejit.operators.result_sizes import RULES, broadcast
@@ -28,7 +27,15 @@ from framejit.shapes.examples import (
 )
 from framejit.shapes.probes import FakeProbe, KernelProbe, span_bytes, tensor_arguments
 from framejit.shapes.scope import SymbolScope
-from framejit.shapes.signatures import Signature, SignedCall, TensorResult, dump_result, load_result
+from framejit.shapes.signatures import (
+    Signature,
+    SignedCall,
+    TensorResult,
+    disk_key,
+    dump_result,
+    load_result,
+    map_numbers,
+)
 from framejit.shapes.torch_messages import is_our_fault, refusing
 from framejit.support import cache
 from framejit.support.nested import map_leaves
@@ -104,7 +111,7 @@ def _rebuild(shapes: SymbolScope, call: SignedCall, item: Any) -> Any:
     after, before = (item.metadata, offset), (base._metadata, base._offset)
     known = traits(call.signature.op)
     # Two symbols that differ may have been found equal since.
-    if (known.reshapes or known.has_out) and _map_numbers(after, _simplified) != _map_numbers(before, _simplified):
+    if (known.reshapes or known.has_out) and map_numbers(after, _simplified) != map_numbers(before, _simplified):
         reshape_example(base, item.metadata, offset)
     return base
 
@@ -162,6 +169,21 @@ def _find(shapes: SymbolScope, signature: Signature, sized_by_data: bool, fallib
     if concrete == signature and not sized_by_data:
         return _static_result(shapes, signature, fallible)
     unknowns = shapes.unknown_count()
+    ask = functools.partial(_ask_fake_tensor, shapes, signature, concrete, sized_by_data, fallible)
+    if concrete is None or sized_by_data or not shapes.owns_symbols or not shapes.solver.environment.records_guards():
+        result = ask()
+    else:
+        from framejit.shapes.stored import recalled  # which imports sympy
+
+        result = recalled(shapes.solver, signature, ask)
+    if shapes.unknown_count() == unknowns:  # else each call has sizes of its own
+        shapes.results[signature] = result
+    return result
+
+
+def _ask_fake_tensor(
+    shapes: SymbolScope, signature: Signature, concrete: Signature | None, sized_by_data: bool, fallible: bool
+) -> Any:
     try:
         result = FakeProbe(shapes, signature).result()
         if concrete is not None and _suits_kernel(concrete):
@@ -172,9 +194,7 @@ def _find(shapes: SymbolScope, signature: Signature, sized_by_data: bool, fallib
             raise
         # Not every operator has a rule for symbolic sizes, or a right one.
         result = _static_result(shapes, concrete, fallible)
-        _map_numbers(signature, SymNode.int_)
-    if shapes.unknown_count() == unknowns:  # else each call has sizes of its own
-        shapes.results[signature] = result
+        map_numbers(signature, SymNode.int_)
     return result
 
 
@@ -184,12 +204,12 @@ def _static_result(shapes: SymbolScope, signature: Signature, fallible: bool) ->
     if traits(signature.op).is_view:  # quicker than the disk
         result = KernelProbe(shapes, signature).result()
     else:
-        key = f"{signature!r} {torch.backends.cpu.get_cpu_capability()}"
+        key = disk_key(signature)
         if (stored := cache.get("shape", key)) is not None:
             result = load_result(stored)
         else:
             result = _probe(shapes, signature, fallible)
-            cache.put("shape", key, dump_result(result))
+            cache.put("shape", key, dump_result(result).encode())
     if len(_static_results) >= _MOST_REMEMBERED:
         _static_results.clear()
     _static_results[signature] = result
@@ -263,12 +283,8 @@ def _at_hints(signature: Signature) -> Signature | None:
         hints.append(number.hint)
         return number.hint
 
-    concrete: Signature = _map_numbers(signature, hint)
+    concrete: Signature = map_numbers(signature, hint)
     return None if None in hints else concrete
-
-
-def _map_numbers(value: Any, convert: Callable[[SymNode], object]) -> Any:
-    return map_aggregate(value, lambda item: convert(item) if isinstance(item, SymNode) else item)
 
 
 def _corrected(shapes: SymbolScope, predicted: Any, exact: Any) -> Any:

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
 
 from framejit.operators import traits
 from framejit.shapes.contract import CannotInfer
 from framejit.shapes.examples import Example, Extent, Metadata, storage_key
 from framejit.shapes.scope import SymbolScope
 from framejit.torch_internals.switches import kernel_codes
+from framejit.torch_internals.sym_nodes import SymNode
 
 _PLAIN_TYPES = frozenset({int, str, type(None), torch.dtype, torch.layout, torch.memory_format})
 _ANY_NUMBER = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
@@ -124,8 +126,16 @@ def _with_index(device: torch.device) -> torch.device:
     return device
 
 
-def dump_result(result: Any) -> bytes:
-    """A result without symbols, as JSON."""
+def map_numbers(value: Any, convert: Callable[[SymNode], object]) -> Any:
+    return map_aggregate(value, lambda item: convert(item) if isinstance(item, SymNode) else item)
+
+
+def disk_key(signature: object) -> str:
+    return f"{signature!r} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def dump_result(result: Any, dump_number: Callable[[Any], Any] = int) -> str:
+    """As JSON. `dump_number` takes what is symbolic."""
 
     def encode(value: Any) -> Any:
         if isinstance(value, TensorResult):
@@ -136,12 +146,14 @@ def dump_result(result: Any) -> bytes:
             return {type(value).__name__: [encode(item) for item in value]}
         return value
 
-    return json.dumps(encode(result)).encode()
+    return json.dumps(encode(result), default=lambda number: {"number": dump_number(number)})
 
 
-def load_result(data: bytes) -> Any:
+def load_result(data: str | bytes, load_number: Callable[[Any], Any] = int) -> Any:
     def decode(tagged: dict[str, Any]) -> Any:
         ((tag, fields),) = tagged.items()
+        if tag == "number":
+            return fields if type(fields) is int else load_number(fields)
         if tag != "tensor":
             return tuple(fields) if tag == "tuple" else fields
         dtype, device, (sizes, strides, *bits), *place = fields

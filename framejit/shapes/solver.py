@@ -34,8 +34,8 @@ class Solver:
         self.environment = Environment(shape_env)
         self.formulas: dict[sympy.Symbol, Formula] = {}
         self.counters = LoopCounters(self._holds_now, lambda condition: self._condition(condition).evaluate())
+        self.inputs: dict[str, Number] = {}  # by the names of their symbols
         self._origins = origins
-        self._values: dict[str, int | float] = {}  # of the inputs, in this call
         self._numbers: dict[object, Number] = {}
         self._known: dict[Number, bool] = {}
         self._shared_sizes: dict[object, Number] = {}
@@ -73,7 +73,7 @@ class Solver:
     def _input(self, value: int | float, origin: SymbolSource) -> Number:
         number = self._new_symbol(value, is_size=origin.part != "value")
         name = str(number.expr)
-        self._origins[name], self._values[name] = origin, value
+        self._origins[name], self.inputs[name] = origin, number
         if origin.part != "value":
             self._input_guards.append(f"{name} >= 2")
         elif type(value) is int:
@@ -157,6 +157,20 @@ class Solver:
             return self.constant(self.environment.proves(condition))
         return self.number(condition, bool, bool(condition.subs(hints)))
 
+    def at_hints(self, expr: Any, kind: type) -> Number:
+        """For an expression over the symbols of inputs."""
+        if (known := self._numbers.get((expr, kind))) is not None:
+            return known
+        return self.number(expr, kind, self._value_of(str(self.spell(expr))))
+
+    def _value_of(self, text: str) -> Any:
+        return eval(text, NAMESPACE | {name: number.hint for name, number in self.inputs.items()})
+
+    def progress(self) -> tuple[int, ...]:
+        """It changes when anything is learnt or made, other than by a decision on symbols that there were."""
+        unknowns, assumptions = self.environment.unknown_count(), self.environment.assumption_count()
+        return unknowns, assumptions, len(self.formulas), len(self._spelled_guards), len(self._input_guards)
+
     def derive(self, operation: Operation, operands: tuple[Number, ...]) -> Number:
         """A new symbol for the result of float arithmetic."""
         text = None
@@ -216,7 +230,7 @@ class Solver:
     def adopt(self, guards: Sequence[str]) -> bool:
         """Add guards that were taken in another process, if they hold in this call."""
         try:
-            hold = all(eval(guard, NAMESPACE | self._values) for guard in guards)
+            hold = all(map(self._value_of, guards))
         except (ArithmeticError, NameError, ValueError):
             return False
         self._spelled_guards += guards if hold else ()
@@ -224,7 +238,7 @@ class Solver:
 
     def knowledge(self) -> str:
         """All that a compiler may rely on of the symbols, and the rough sizes that it tunes for."""
-        scales = {name: (value.bit_length() + 1) // 3 for name, value in self._values.items() if type(value) is int}
+        scales = {name: (n.hint.bit_length() + 1) // 3 for name, n in self.inputs.items() if type(n.hint) is int}
         return f"{sorted(self.guards())} {self.environment.assumptions()} {self.environment.ranges()} {scales}"
 
 

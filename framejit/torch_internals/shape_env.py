@@ -16,6 +16,7 @@ from torch._guards import SLoc, Source
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy import functions
 
 from framejit.torch_internals.dispatch import python_dispatcher
 from framejit.torch_internals.sym_nodes import SymNode
@@ -49,6 +50,11 @@ class _QuickEnv(ShapeEnv):
     def _get_stack_summary(self, *args: Any, **kwargs: Any) -> tuple[SLoc, str]:
         """ShapeEnv would take a stack trace for its log, which is slow."""
         return SLoc("framejit", None), ""
+
+
+def expression_class(name: str) -> Any:
+    """torch's class of that name, or else sympy's."""
+    return getattr(functions, name, None) or getattr(sympy, name, None)
 
 
 class Environment:
