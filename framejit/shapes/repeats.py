@@ -17,11 +17,29 @@ from framejit.support.nested import tensors_in
 from framejit.torch_internals import autograd_state, switches, transforms
 
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
-_PLAIN = frozenset({int, str, types.NoneType, torch.dtype, torch.memory_format})
+_PLAIN = frozenset({int, str, types.NoneType, types.EllipsisType, torch.dtype, torch.device, torch.memory_format})
 
 
 class _NoKey(Exception):
     pass
+
+
+def key_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable | None:
+    """All that the call's result depends on, if it can be told."""
+    if type(function) not in _NATIVE or autograd_state.is_transformed():
+        return None
+    if transforms.is_forward_mode_open():  # only the real call gives its result a tangent
+        return None
+    try:
+        return function, _freeze(args), _freeze([*kwargs.items()]), switches.all_codes()
+    except _NoKey:
+        return None
+
+
+def is_plain(inferred: Inferred) -> bool:
+    """Whether the call gives one tensor, and all that it does to examples can be read off that."""
+    has_effect = inferred.written or inferred.reshaped or inferred.data_dependent
+    return type(inferred.value) is Example and not (inferred.value.requires_grad or has_effect)
 
 
 class Repeats:
@@ -30,14 +48,7 @@ class Repeats:
         self._not_kept: set[Callable[..., Any]] = set()  # functions that have given something else
 
     def key(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable | None:
-        if type(function) not in _NATIVE or function in self._not_kept or autograd_state.is_transformed():
-            return None
-        if transforms.is_forward_mode_open():  # only the real call gives its result a tangent
-            return None
-        try:
-            return function, _freeze(args), tuple(kwargs), _freeze(tuple(kwargs.values())), switches.all_codes()
-        except _NoKey:
-            return None
+        return None if type(function) not in _NATIVE or function in self._not_kept else key_of(function, args, kwargs)
 
     def recall(self, key: Hashable, owner: Owner) -> Inferred | None:
         if (known := self._results.get(key)) is None:
@@ -45,10 +56,9 @@ class Repeats:
         return known[1]._replace(value=make_example(owner, known[0]))
 
     def keep(self, key: Any, arguments: Any, inferred: Inferred) -> None:
-        result = inferred.value
-        is_new = type(result) is Example and autograd_state.view_base(result) is result and result._offset == 0
-        is_new = is_new and all(storage_key(tensor) is not storage_key(result) for tensor in tensors_in(arguments))
-        if is_new and not (result.requires_grad or inferred.written or inferred.reshaped or inferred.data_dependent):
+        result: Any = inferred.value
+        is_new = is_plain(inferred) and result._offset == 0 and autograd_state.view_base(result) is result
+        if is_new and all(storage_key(tensor) is not storage_key(result) for tensor in tensors_in(arguments)):
             self._results[key] = result._metadata, inferred._replace(value=None)
         else:
             self._not_kept.add(key[0])
@@ -64,6 +74,8 @@ def _freeze(value: Any) -> Hashable:
         return kind.__name__, repr(value)
     if kind is tuple or kind is list:
         return kind, *map(_freeze, value)
+    if kind is slice:
+        return kind, *map(_freeze, (value.start, value.stop, value.step))
     if kind is torch.SymInt:
         return value.node  # type: ignore[no-any-return]
     raise _NoKey

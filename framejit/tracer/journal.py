@@ -22,6 +22,7 @@ import torch
 from framejit.guards.sources import Computed, Slot, Source
 from framejit.support.nested import leaves
 from framejit.tracer.frame import Frame
+from framejit.tracer.inferences import Inference, Inferences
 from framejit.variables import (
     ABSENT,
     FALSE,
@@ -61,6 +62,7 @@ class JournalOwner(Protocol):
     nesting: int
     step: int
     work: int
+    writes: int
     created: int
 
     @property
@@ -97,6 +99,7 @@ class JournalStep(NamedTuple):
     function: Callable[..., Any]
     operands: list[Operand]
     looks_the_same: Test
+    inference: Inference | None = None
 
 
 class Layer(NamedTuple):
@@ -119,6 +122,7 @@ class Layers:
         self.calls: Counter[Hashable] = Counter()  # by kind, of those that were interpreted
         self.known: dict[Hashable, Layer] = {}
         self.builds: dict[int, int] = {}  # by the id of each module
+        self.inference: Inference | None = None  # of the step that is being taken again
 
 
 class Unsuitable(Exception):
@@ -155,6 +159,8 @@ class Journal:
         self.first_step, self.first_work, self._last_older = tx.step, tx.work, tx.created
         self.is_in_step = False
         self.steps: list[JournalStep] = []
+        self.inferences = Inferences()
+        self.arguments: Sequence[Any] = ()  # of the latest step
         self.registers: dict[Value, int] = {}
         self.fixed: set[Value] = set()  # what has to be the very same object for another layer
         self.common: set[Value] = set()  # what it has read without a step
@@ -211,7 +217,8 @@ class Journal:
         except Unsuitable:
             self.abandon()
             return function(self.tx, *args)
-        result = self._call(function, args)
+        writes, result = self.tx.writes, self._call(function, args)
+        self.inferences.note_step(len(self.steps), args, result, self.tx.writes > writes)
         try:
             self.steps.append(JournalStep(moment, function, operands, self.test(result)))
         except Unsuitable:
@@ -219,7 +226,7 @@ class Journal:
         return result
 
     def _call(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        self.is_in_step = True
+        self.is_in_step, self.arguments = True, args
         try:
             return function(self.tx, *args)
         except BaseException:

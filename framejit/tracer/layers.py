@@ -21,6 +21,7 @@ from framejit.torch_internals.modules import MEMBER_TABLES
 from framejit.tracer import breaks
 from framejit.tracer.builtin.storage import real_instance_dict
 from framejit.tracer.frame import Frame
+from framejit.tracer.inferences import OtherOperands
 from framejit.tracer.journal import Journal, Layer, Moment, Registers, Unsuitable
 from framejit.tracer.state import Tracer
 from framejit.variables import DictValue, ListValue, Object, SetValue, TensorValue, Value
@@ -78,6 +79,8 @@ def _finisher(tx: Tracer, kind: Hashable) -> Callable[[Journal, Value], None]:
         journal.fixed.update(filter(_has_cached_fields, journal.registers))
         journal.fixed.update(journal.registers.keys() & {*tx.object_keys, *tx.addresses, *tx.compile_time_writes})
         others = journal.fixed - journal.registers.keys()
+        for number, inference in journal.inferences.finish(result).items() if tx.history.repeats_inferences else ():
+            journal.steps[number] = journal.steps[number]._replace(inference=inference)
         tx.layers.known[kind] = Layer(journal.takes_the_same, journal.steps, made, *ending, journal.common, others)
 
     return finish
@@ -98,6 +101,11 @@ def _repeat(tx: Tracer, layer: Layer, frame: Frame, module: Object) -> Value | N
         is_alike = _take_steps(tx, layer, registers)
     except (breaks.GraphBreak, breaks.Raised):  # the real frames are needed to go on from these
         is_alike, before = False, None
+    except OtherOperands:
+        tx.history.repeats_inferences = False
+        raise breaks.Retrace from None
+    finally:
+        tx.layers.inference = None
     tx.frames[base:], tx.resumable_depth, tx.nesting, tx.step, tx.work = start
     if is_alike:
         tx.jumps += [tx.step + step for step in layer.jumps]
@@ -113,7 +121,7 @@ def _repeat(tx: Tracer, layer: Layer, frame: Frame, module: Object) -> Value | N
 
 def _take_steps(tx: Tracer, layer: Layer, registers: Registers) -> bool:
     base, first_step, first_work = len(tx.frames), tx.step, tx.work
-    for moment, function, operands, looks_the_same in layer.steps:
+    for moment, function, operands, looks_the_same, tx.layers.inference in layer.steps:
         tx.frames[base:], tx.resumable_depth, tx.nesting, step, work = moment
         tx.step, tx.work = first_step + step, first_work + work
         if not looks_the_same(registers, function(tx, *[operand(registers) for operand in operands])):

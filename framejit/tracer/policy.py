@@ -46,6 +46,7 @@ class History:
         self.needs_fixed_sizes = False  # a derivative's formula, or a rule of `vmap`, has refused symbolic ones
         self.unrolls_more = False  # because a derivative cannot go through a loop that is a region
         self.unlike_layers: set[int] = set()  # ids of the modules' types, whose layers only seemed to repeat
+        self.repeats_inferences = True  # until layers that do repeat have given an operator unlike tensors
         self.runs_subgraphs = False  # on examples, because a derivative goes through a custom Function
 
     def expects_miss(self) -> bool:

@@ -21,6 +21,7 @@ def _traces(job, repeat):
             {
                 "guards": [re.sub(r"0x\w+|\d{12,}", "", guard) for guard in program.describe()],
                 "graph": [(node.format_node().split("target=")[0], str(node.args), str(node.kwargs)) for node in nodes],
+                "written": [str(tensor.source) for tensor in tx.graph.written_inputs],
                 "locations": [node.meta.get("location") for node in nodes],
                 "effects": segment.code.lines + segment.results,
                 "steps": (tx.step, tx.jumps, tx.entered_users_code_at, tx.graph.exits.work_by_lines),

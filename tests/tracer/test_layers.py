@@ -4,12 +4,14 @@ import contextvars
 import copy
 import functools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import framejit
+from framejit.shapes.context import ShapeContext
 from tests.helpers.differential import assert_same, outcome
 from tests.helpers.traces import repeated_layers
 
@@ -77,7 +79,14 @@ def compare(model, fast, rows=(3, 5)):
     assert_same(observed[1], observed[0])
 
 
-def test_layers_after_the_second_are_not_interpreted():
+@pytest.fixture(params=[True, False], ids=["gradients", "no gradients"])
+def grad_mode(request):
+    """Without gradients, layers also share the examples of their inner tensors."""
+    with torch.set_grad_enabled(request.param):
+        yield
+
+
+def test_layers_after_the_second_are_not_interpreted(grad_mode):
     model = Model()
     assert repeated_layers(lambda: compare(model, framejit.jit(model, backend="eager"))).count(Block) >= 2 * (DEPTH - 3)
 
@@ -118,7 +127,7 @@ CHANGES = {
     ("name", "odd"), [*((name, 3) for name in CHANGES), ("function", 1), ("shared weight", 1), ("slot of another", 1)]
 )
 def test_one_layer_differs(name, odd):
-    model = Model()
+    model = Model().requires_grad_(odd == 1 or name in ("float", "error", "shared weight"))
     CHANGES[name](model.blocks[odd], model.blocks[odd - 1])
     repeated_layers(lambda: compare(model, framejit.jit(model, backend="eager"), rows=[3]))
 
@@ -206,6 +215,67 @@ def test_unusual_layers(body):
     for block in model.blocks:
         vars(block)["first"] = model.blocks[2]
     repeated_layers(lambda: compare(model, framejit.jit(model, backend="eager"), rows=[3]))
+
+
+class Aliasing(nn.Module):
+    """Each reaches the memory of its own buffer, through views that are gone when it returns."""
+
+    def __init__(self, body, index):
+        super().__init__()
+        self.body, self.index, self.state = body, index, torch.arange(12.0).view(3, 4) + index
+
+    def forward(self, x, slots, log, tag):
+        return self.body(self, x, self.state.t()[1:].to(x.dtype), log), 0
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda self, x, view, log: x + view.t().add_(1).sum(),
+        lambda self, x, view, log: log.append((view.contiguous(), view[0])) or x * 2,
+        lambda self, x, view, log: (log and log[-1].mul_(2).dim(), log.append(view.unbind()[1]), x * 2)[-1],
+        lambda self, x, view, log: (x * view.size(0)).float().view(x.shape).transpose(0, 1).mT,
+    ],
+    ids=["written", "kept", "written by the next layer", "returned"],
+)
+def test_the_views_of_each_layer_are_its_own(body):
+    def job():
+        observed = []
+        for jit in (lambda model: model, framejit.jit(backend="aten")):
+            model, log = Model(functools.partial(Aliasing, body)), [torch.ones(3)]
+            observed.append((jit(model)(torch.ones(3, 4), None, log), log, [block.state for block in model.blocks]))
+        assert_same(*observed)
+
+    assert Aliasing in repeated_layers(job)
+
+
+def test_operators_of_later_layers_are_not_inferred(monkeypatch):
+    def calls_for(depth):
+        monkeypatch.setattr(ShapeContext, "recall", recall := mock.create_autospec(ShapeContext.recall))
+        recall.return_value = None
+        blocks = nn.ModuleList(Aliasing(lambda self, x, view, log: x * view.sum(), 0) for _ in range(depth))
+        for block in blocks:
+            block.body = blocks[0].body
+        (model := Model()).blocks = blocks
+        framejit.jit(model, backend="eager")(torch.ones(3, 4), None, [])
+        monkeypatch.undo()
+        return recall.call_count
+
+    assert calls_for(9) - calls_for(4) == 5  # of the additions between the layers
+
+
+def test_layers_whose_caches_differ_in_length():
+    def job():
+        results = []
+        for function in (model, framejit.jit(model, backend="aten", dynamic=False)):
+            slots = [Slot() for _ in range(DEPTH)]
+            for index, slot in enumerate(slots):
+                slot.keys = torch.ones(1 + index // 4, 4)
+            results.append((function(torch.ones(3, 4), slots, []), [slot.keys for slot in slots]))
+        assert_same(*results)
+
+    model = Model().requires_grad_(False)
+    assert repeated_layers(job).count(Block) >= DEPTH - 3
 
 
 def test_a_cache_that_grows_makes_the_first_call_symbolic():

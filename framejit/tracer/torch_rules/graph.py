@@ -165,8 +165,9 @@ class GraphBuilder:
 
     def example(self, tensor: TensorValue) -> torch.Tensor:
         """The tensor without its data. For an input, asking is what guards its metadata."""
-        if self._tx.journal is not None:
-            self._tx.journal.abandon()
+        if (journal := self._tx.journal) is not None:
+            journal.inferences.examined.append(tensor)
+            journal.abandon()
         if tensor.example is None:
             source, real = tensor.source, tensor.real
             assert source is not None
@@ -226,6 +227,10 @@ class GraphBuilder:
         tensor.example, tensor.node = successor.example, successor.node
         self._by_example[id(tensor.example)] = tensor
         return tensor
+
+    def forget(self, example: torch.Tensor) -> None:
+        """Its tensor is gone, and another is going to have the example."""
+        del self._by_example[id(example)]
 
     def has_weights_from(self, position: int) -> bool:
         """Whether any input from that one on is a parameter."""
@@ -433,6 +438,8 @@ class GraphBuilder:
 
     def _catch_up_with_modes(self) -> None:
         scope = self.scope
+        if scope.modes is self.modes and self.caches_casts and not self.has_left_autocast:
+            return
         if scope.modes is None:
             scope.first_modes = self.modes
         elif scope.modes.inference != self.modes.inference:

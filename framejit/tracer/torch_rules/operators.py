@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from framejit.operators import facts_named
-from framejit.shapes import CannotInfer, Inferred, NeedsData
+from framejit.shapes import CannotInfer, Inferred, NeedsData, repeats
 from framejit.support import higher_order
 from framejit.support.nested import leaves
 from framejit.support.type_facts import C_METHODS, native_base
@@ -26,6 +26,7 @@ from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.builtin.numpy_scalars import is_numpy_number
+from framejit.tracer.inferences import Inference
 from framejit.tracer.journal import step
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.protocols import attributes
@@ -246,7 +247,7 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
         target, args = higher_order.attention_by, [constants.wrap(tx, enabled), *args]
     if (device := tx.graph.default_device) is not None and kwargs.get("device", NONE).type is types.NoneType:
         kwargs = {**kwargs, "device": Constant(device)} if takes_default_device(target) else kwargs
-    inferred = infer(tx, target, args, kwargs)
+    inferred = _infer_once_for_all_layers(tx, target, args, kwargs)
     if "requires_grad" not in kwargs or not constants.unwrap(tx, kwargs["requires_grad"]):
         return add_call(tx, target, args, kwargs, inferred)
     leaf = call_operator(tx, target, args, {**kwargs, "requires_grad": FALSE})
@@ -262,6 +263,19 @@ def operate(tx: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return item if isinstance(item, Value) else constants.wrap(tx, item)
 
     return call_operator(tx, function, [*map(tracked, args)], {name: tracked(item) for name, item in kwargs.items()})
+
+
+def _infer_once_for_all_layers(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Inferred:
+    examples, journal = _convert_all(tx, args, kwargs, functools.partial(_example, tx)), tx.journal
+    if (earlier := tx.layers.inference) is not None:
+        if earlier.shared is not None:
+            tx.graph.forget(earlier.shared)
+        return earlier.again(repeats.key_of(target, *examples), examples)
+    inferred = infer_on_examples(tx, target, *examples)
+    is_whole_step = journal and [*map(id, journal.arguments[:2])] == [id(target), id(args)]
+    if journal and is_whole_step and repeats.is_plain(inferred) and (key := repeats.key_of(target, *examples)):
+        journal.inferences.current = None if concerns_memory(target.__name__) else Inference(key, examples, inferred)
+    return inferred
 
 
 def set_leaf_flag(tx: Tracer, tensor: TensorValue, flag: bool) -> None:

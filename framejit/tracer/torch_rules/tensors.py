@@ -23,15 +23,23 @@ _METADATA = ("dtype", "device", "layout", "ndim", "requires_grad", "itemsize")
 _HISTORY = ("grad", "grad_fn", "is_leaf", "retains_grad")
 
 
-def _size(tx: Tracer, tensor: TensorValue, dim: int) -> Value:
-    size = tx.graph.example(tensor).shape[dim]
-    if not isinstance(size, int):
-        tx.graph.integers.note_size(size)
+def _measured(tx: Tracer, tensor: TensorValue) -> torch.Tensor:
+    """The example, for a step that needs only its metadata."""
+    example = tx.graph.example(tensor)
+    if tx.journal is not None:
+        tx.journal.inferences.examined.pop()
+    return example
+
+
+def _size(tx: Tracer, tensor: TensorValue, dim: int, size: Any) -> Value:
+    if isinstance(size, int):
+        return Constant(size)
+    tx.graph.integers.note_size(size)
     return tx.graph.number(size, recipe=(TensorBase.size, (tensor, Constant(dim))))
 
 
 def shape_of(tx: Tracer, tensor: TensorValue) -> Value:
-    return tx.new_tuple([_size(tx, tensor, dim) for dim in range(tx.graph.example(tensor).dim())], torch.Size)
+    return tx.new_tuple([_size(tx, tensor, *pair) for pair in enumerate(_measured(tx, tensor).shape)], torch.Size)
 
 
 @step
@@ -49,7 +57,7 @@ def get_attribute(tx: Tracer, tensor: TensorValue, descriptor: Any) -> Value:
     if name == "requires_grad" or name in _HISTORY:
         require_certain_history(tx, tensor)
     if name in _METADATA or (name.startswith("is_") and name != "is_leaf"):
-        return Constant(getattr(tx.graph.example(tensor), name))
+        return Constant(getattr(_measured(tx, tensor), name))
     if name in _HISTORY and tensor.source is not None and (name == "grad" or not tx.graph.written_inputs):
         return attributes.read_field(tx, tensor, descriptor)
     if name in _HISTORY and tensor.source is None and is_leaf(tx, tensor):
@@ -88,14 +96,14 @@ def _size_method(tx: Tracer, tensor: Value, /, dim: Value = ABSENT) -> Value | N
         return None
     if dim is ABSENT:
         return shape_of(tx, tensor)
-    rank = tx.graph.example(tensor).dim()
+    rank = len(sizes := _measured(tx, tensor).shape)
     position = constants.unwrap(tx, dim) if dim.type is int else rank
-    return _size(tx, tensor, position % rank) if -rank <= position < rank else None
+    return _size(tx, tensor, position % rank, sizes[position]) if -rank <= position < rank else None
 
 
 @handles(TensorBase.dim, TensorBase.ndimension)
 def _dim(tx: Tracer, tensor: Value, /) -> Value | None:
-    return Constant(tx.graph.example(tensor).dim()) if isinstance(tensor, TensorValue) else None
+    return Constant(_measured(tx, tensor).dim()) if isinstance(tensor, TensorValue) else None
 
 
 handles(TensorBase.__bool__)(breaking(breaks.TENSOR_BRANCH, ""))
