@@ -326,6 +326,7 @@ class Runner:
             function = detours.while_worthwhile(function, self.record, self.rest)
         if guards:
             checkpointed.note_guarded(function, segment)
+        segment.tx.dissolve()
         return program, function
 
     def _report(self, cause: Break, place: Location, is_early: bool) -> None:

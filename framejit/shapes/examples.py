@@ -50,6 +50,7 @@ class Example(tensors.Wrapper):
     _shapes: Owner
     _metadata: Metadata
     _offset: Extent
+    _usual_elements = 0  # until it is asked for
 
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -101,7 +102,8 @@ def storage_key(example: torch.Tensor) -> Hashable:
 def usual_elements(tensor: torch.Tensor) -> int:
     """How many it has in this call, with 1 for each size that depends on data."""
     if type(tensor) is Example:
-        return _product_of_hints(tensor._metadata.sizes)
+        tensor._usual_elements = count = tensor._usual_elements or _product_of_hints(tensor._metadata.sizes)
+        return count
     sizes: Any = tensor.shape
     return _product_of_hints([size if type(size) is int else size.node for size in sizes])
 

@@ -303,6 +303,11 @@ class Tracer:
         aliasing += [Unaliased(tuple(self.identified.values()), ())] * (len(self.identified) > 1)
         return [*self.guards.values(), *aliasing]
 
+    def dissolve(self) -> None:
+        """Once a trace is of no more use. Without its cycles, it is freed much sooner than by the collector."""
+        for part in (*self._by_identity.values(), self.graph, self):
+            vars(part).clear()
+
     def intern(self, source: Source) -> Source:
         """One object for equal sources, so that comparing long chains of them stops at the first link."""
         return self._interned.setdefault(source, source)

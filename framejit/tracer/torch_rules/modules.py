@@ -5,8 +5,12 @@ Each takes only the common case, under the guards that tracing the original woul
 
 from __future__ import annotations
 
+from collections import OrderedDict
+
 import torch
 
+from framejit.guards.kinds import LengthIs, TypeIs
+from framejit.guards.sources import Item
 from framejit.torch_internals import dynamo
 from framejit.torch_internals.modules import CALL, COMPILED_CALL, HOOK_TABLES, MEMBER_TABLES, STANDARD_CALL
 from framejit.tracer import constants
@@ -29,7 +33,14 @@ def _has_no_hooks(tx: Tracer, module: Value) -> bool:
     own = attributes.instance_dict(tx, module)
     if own is None or attributes.find_attribute(tx, module, COMPILED_CALL) is not NONE:
         return False
-    return all(_is_empty_table(tx, own, name) for name in HOOK_TABLES)
+    is_untouched = own not in tx.changed and all(value.type is not OrderedDict for value in tx.changed)
+    tables = [dict.get(own.real, name) for name in HOOK_TABLES] if own.source and is_untouched else [None]
+    if own.source is None or not all(type(table) is OrderedDict and not table for table in tables):
+        return all(_is_empty_table(tx, own, name) for name in HOOK_TABLES)
+    for name in HOOK_TABLES:  # these are a third of a model's guards, and need no trackers
+        tx.guard(TypeIs(source := Item(own.source, name), OrderedDict))
+        tx.guard(LengthIs(source, 0))
+    return True
 
 
 @handles(torch.nn.Module.__call__)
@@ -50,7 +61,9 @@ def _call(tx: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Value 
 
 @handles(torch.nn.Module.__getattr__)
 def _attribute(tx: Tracer, module: Value, name: Value, /) -> Value | None:
-    return _member(tx, module, constants.unwrap(tx, name))
+    if (found := _member(tx, module, key := constants.unwrap(tx, name))) is ABSENT:
+        raise constants.raised(tx, AttributeError, f"'{module.type.__name__}' object has no attribute '{key}'")
+    return found
 
 
 @step
@@ -65,7 +78,7 @@ def _member(tx: Tracer, module: Value, key: str) -> Value | None:
             return None
         if (found := storage.get_entry(tx, table, key, read=True, label=label)) is not ABSENT:
             return found
-    return None
+    return ABSENT
 
 
 @handles_named(*dynamo.TAG_NEW_MODULE)
