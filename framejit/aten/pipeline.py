@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -15,12 +15,13 @@ from framejit.aten import regions
 from framejit.aten.autograd import custom_backwards
 from framejit.aten.autograd.exposed_tensors import Visible
 from framejit.aten.autograd.late import Late
+from framejit.aten.autograd.partition import saved_bytes
 from framejit.aten.autograd.second_order import Derivatives
 from framejit.aten.autograd.training import Context, Training
 from framejit.aten.record import layouts
 from framejit.aten.record.captured import CapturedRunner
 from framejit.aten.record.collectives import is_under_way
-from framejit.aten.record.functionalization import Alias
+from framejit.aten.record.functionalization import Alias, Storage
 from framejit.aten.record.graphs import Consumer, RecordedRegion
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
@@ -88,8 +89,7 @@ class _Pipeline:
         if training:
             training.prepare(planner, self._rerun(training), range(len(values)))
         planner.run_graph_here()
-        if bumps := [at for at, alias in self._aliases.items() for _ in range(autograd_state.version(alias.tensor))]:
-            planner.step(_bump_versions, bumps, 0)
+        self._plan_late_writes(planner)
         if training:
             training.attach(planner)
         tensor_slot = functools.partial(training.tensor, planner) if training else planner.tensor
@@ -128,6 +128,7 @@ class _Pipeline:
                 autograd_nodes.graft(earlier, tensor)
                 self._histories[position] = get_gradient_edge(tensor)
         self._inputs[position], self._aliases[position] = tensor, recorder.memory.alias(tensor)
+        self._aliases[position].storage.written_if = False
 
     def _add_wrappers(self, examples: Sequence[Any]) -> None:
         """The plain tensors inside a wrapper subclass are inputs too. The compiled graph takes only those."""
@@ -160,7 +161,22 @@ class _Pipeline:
         if is_frozen and not self._runner.is_inference_mode:
             raise Unrecordable("an inference tensor is written to outside inference mode")
         self._module.meta["written_inputs"] = list(written)
-        return {storage.initial: storage.value for storage in written.values()}
+        return {storage.initial: storage.value for storage in written.values() if not _is_uncertain(storage)}
+
+    def _plan_late_writes(self, planner: Planner) -> None:
+        """Version counters move after the graph has run. Then too come the writes that only some calls make."""
+        bumps: list[int] = []
+        for position, alias in self._aliases.items():
+            storage, count = alias.storage, autograd_state.version(alias.tensor)
+            if _is_uncertain(storage):
+                results = map(
+                    planner.result, (self._recorder.value_of(cast(torch.Tensor, storage.written_if)), storage.value)
+                )
+                planner.step(functools.partial(_write_if, bool(count)), [*results, position], 0)
+            else:
+                bumps += [position] * count
+        if bumps:
+            planner.step(_bump_versions, bumps, 0)
 
     def _training(self, visible: Visible, seen: Sequence[Alias]) -> Training:
         if self._recorder.has_wrappers and any(alias.is_input for alias in visible.roots.values()):
@@ -199,6 +215,7 @@ class _Pipeline:
         if any(part.storage.is_written for part in inside):
             raise Unrecordable("a tensor subclass is written to in a graph with gradients")
         checked = set(ancestry(tape.effects)) if written else set()  # other data could make these fail
+        overwritten = [at for at in written if storages[at].initial in needed or storages[at].initial in checked]
         unchecked = [at for at in unwritten if self._aliases[at] not in training.checked]
         unsaved = [at for at in unchecked if storages[at].initial in needed and self._aliases[at] not in inside]
         drawn = [item for value in tape.effects if value.effect for item in leaves(value.example)]
@@ -210,8 +227,9 @@ class _Pipeline:
             [at for at in self._aliases if self._real_inputs[at].requires_grad],
             unwritten,
             written,
-            [at for at in written if storages[at].initial in needed or storages[at].initial in checked],
-            [at for at in unsaved if not layouts.may_overlap_itself(self._aliases[at].tensor)],
+            [*overwritten, *(at for at in unsaved if not layouts.may_overlap_itself(self._aliases[at].tensor))],
+            # A memory bank of which one row is written would cost far more to copy than the graph does to run.
+            {at for at in overwritten if saved_bytes(storages[at].initial) <= 4 * training.saved_bytes},
             list({item.device for item in drawn if isinstance(item, torch.Tensor)}),
         )
 
@@ -229,6 +247,16 @@ def _require_unrelated(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.T
         base = autograd_state.view_base(output)
         if base.requires_grad and bases[id(base)] > 1 and (wrappers.has_parts(base) or wrappers.has_parts(output)):
             raise Unrecordable("a tensor subclass with a history shares it with a view")
+
+
+def _is_uncertain(storage: Storage) -> bool:
+    return isinstance(storage.written_if, torch.Tensor)
+
+
+def _write_if(is_counted: bool, flag: torch.Tensor, value: torch.Tensor, tensor: torch.Tensor) -> tuple[()]:
+    if flag:
+        (tensor.detach() if is_counted else tensor.data).copy_(value)
+    return ()
 
 
 def _bump_versions(*tensors: torch.Tensor) -> tuple[()]:

@@ -160,6 +160,8 @@ class _Fusion:
                 needs += [checks.pop().current for _ in range(len(checks))]
             elif isinstance(node, Loop) and node.store is None:
                 checks.append(group)
+            elif isinstance(node, Loop) and node.copies and node.is_costly_copy:
+                needs += [reader.current for reader in self.readers[node.copies]]  # which must not move past it
             for earlier in needs:
                 group.needs[earlier] = earlier.needed_by[group] = None
             self.writer.update(dict.fromkeys(results, group))

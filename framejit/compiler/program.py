@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from framejit.compiler.index import Index, Size, Var
+from framejit.compiler.index import Index, Size, Var, hint, product
 from framejit.compiler.ir import Store, roots
 from framejit.compiler.ops import Scalar, ScalarArgument, in_order
 from framejit.compiler.schedule import Buffer, Call, Enter, Schedule, TemplateLaunch, View
 from framejit.support.nested import leaves
+
+_LEAST_COSTLY_COPY = 4096  # elements
 
 
 @dataclass(eq=False)
@@ -35,6 +37,11 @@ class Loop:
     def __post_init__(self) -> None:
         self.store = self.effect if isinstance(self.effect, Store) else None
         self.values = in_order(roots([self.effect]) if isinstance(self.effect, Store) else [self.effect])
+
+    @property
+    def is_costly_copy(self) -> bool:
+        """Whether sharing memory instead is worth another kernel."""
+        return self.copies is not None and hint(product(self.copies.sizes)) >= _LEAST_COSTLY_COPY
 
     @cached_property
     def indices(self) -> tuple[Index, ...]:

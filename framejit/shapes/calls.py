@@ -117,8 +117,20 @@ def _select_symbolic(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, An
     widths = [skipped if item is ... else width for item, width in zip(items, widths, strict=True)]
     for position in reversed(range(len(items))):
         if type(items[position]) is torch.SymInt:
-            tensor = tensor.select(sum(widths[:position]), items.pop(position))
+            tensor = _select(tensor, sum(widths[:position]), items.pop(position))
     return tensor, tuple(items)
+
+
+def _select(tensor: torch.Tensor, dim: int, index: Any) -> torch.Tensor:
+    """For an index of unknown sign, torch makes the view's offset an unknown too, which kernels cannot work out."""
+    sign = index.node.hint is not None or index >= 0  # with a hint, a guard settles it
+    is_open = not isinstance(sign, bool) and not sign.node.statically_known_true("", 0)
+    size: Any = tensor.shape[dim] if 0 <= dim < tensor.dim() else 0
+    if is_open and (type(size) is int or size.node.hint is not None) and size > 0:
+        torch._check(index >= -size)
+        torch._check(index < size)
+        index = index % size
+    return tensor.select(dim, index)
 
 
 def _indexed_dims(item: Any) -> int:

@@ -100,6 +100,14 @@ def test_data_assigned_to_a_result_is_read_where_eager_reads_it(kind, backend, m
     same_story(RETURNED[kind], story, backend)
 
 
+def test_the_backward_reads_an_overwritten_input_that_has_gaps():
+    def story(function):
+        y = function((x := leaf(4, 8)).clone()[:, 2:6], w := leaf(4, 4))
+        return grad(y.sum(), (x, w))
+
+    same_story(lambda x, w: (x.add_(w) @ w).sin().cos().tanh() * x, story, "native")
+
+
 def dual(y, inputs, tangents):
     with forward_ad.dual_level():
         return [tuple(forward_ad.unpack_dual(g)) for g in grad(y, inputs, forward_ad.make_dual(*tangents))]
@@ -122,6 +130,26 @@ def test_transformed_gradients_after_an_input_is_overwritten(transform):
         return TRANSFORMS[transform](y, (x, w), torch.randn(2, *y.shape, dtype=y.dtype))
 
     same_story(lambda x, w, offset: (F.layer_norm((x + offset).tanh() @ w, (64,)) @ w).T[1:].softmax(0), story)
+
+
+@pytest.mark.parametrize("change", [lambda x: x.data.zero_(), lambda x: x.untyped_storage().resize_(0)])
+@pytest.mark.parametrize("size", [4, 64])
+def test_batched_gradients_after_a_change_that_no_version_shows(change, size):
+    def story(function):
+        y = function(x := leaf(size, size), offset := torch.randn(size, size, dtype=torch.float64))
+        change(offset)
+        return grad(y, x, torch.randn(2, dtype=y.dtype), is_grads_batched=True)[0].contiguous()
+
+    same_story(lambda x, offset: ((x + offset).tanh() @ x).sum(), story)
+
+
+def test_a_memory_bank_is_not_copied_for_a_rerun():
+    def remember(x, bank, at):
+        bank[at] = x.detach()
+        return (bank[:2].clone() @ x).sin().sum()
+
+    y = framejit.jit(remember, backend="aten")(leaf(4), torch.ones(4096, 4, dtype=torch.float64), torch.tensor([1]))
+    assert all(copy.numel() <= 4 for copy in y.grad_fn.saved.history[0].copies.values())
 
 
 def one_by_one(y, inputs, tangents):

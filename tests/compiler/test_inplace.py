@@ -38,6 +38,38 @@ def test_a_write_through_a_view_of_a_view_is_one_small_kernel():
     assert [variable.size for variable in kernel.parallel] == [10, 8]
 
 
+def exchange(bank, at, new):
+    old = bank[at].clone()
+    bank[at] = new
+    return old + bank[at + 1]
+
+
+def transfer(bank, at, new):
+    bank[at[0]] += new[0]
+    bank[at[0] + 1] -= new[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        exchange,
+        transfer,
+        lambda bank, at, new: bank.view(2, 4, 64, 16)[1].__setitem__((slice(None), at), new),
+        lambda bank, at, new: bank[:256].index_add_(0, at.abs(), new).shape,
+        lambda bank, at, new: bank.put_(at, new[:, 0], accumulate=True).shape,
+        lambda bank, at, new: bank.index_reduce_(0, at.abs(), new, "amax", include_self=False).shape,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_a_small_update_copies_no_large_tensor(function):
+    compiled = Compiled(function)
+    for at in (5, -3):
+        compiled.check(torch.randn(512, 16), torch.tensor([at]), torch.randn(1, 16))
+    assert set(compiled.fallbacks) <= {"aten._local_scalar_dense.default"}
+    (schedule,) = compiled.schedules
+    assert schedule.arena_bytes < 2000
+
+
 def test_an_optimiser_step_is_one_kernel_without_temporaries():
     def step(weight, average, gradient):
         average.mul_(0.9).add_(gradient, alpha=0.1)

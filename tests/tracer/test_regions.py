@@ -622,3 +622,44 @@ def test_a_state_that_the_body_only_overwrites_has_its_gradient_after_one_trip()
             gradients.append([b.grad, h.grad])
         torch.testing.assert_close(*gradients)
     assert "loop" in regions_of(jitted)
+
+
+def if_positive(state, count):
+    if count > 0:
+        state.add_(1)
+
+
+def so_many_times(state, count):
+    for _ in range(count.item()):
+        state.add_(1)
+
+
+def on_some_trips(state, count):
+    for trip in range(70):
+        if count > trip:
+            state[trip % 3] = trip
+
+
+def through_data(state, count):
+    if count > 0:
+        state.data.add_(1)
+
+
+@pytest.mark.parametrize("function", [if_positive, so_many_times, on_some_trips, through_data])
+@pytest.mark.parametrize("backend", ["aten", "native"])
+def test_an_input_counts_as_written_only_if_it_is(function, backend):
+    jitted = framejit.jit(function, backend=backend, fullgraph=True)
+    for count in (2, 0, 1):
+        seen = []
+        for callee in (function, jitted):
+            callee(state := torch.ones(3), torch.tensor(count))
+            seen.append((state, state._version > 0))
+        assert_same(seen[1], seen[0])
+    assert regions_of(jitted)
+
+
+@pytest.mark.parametrize("function", [if_positive, on_some_trips])
+def test_a_large_input_is_not_copied_for_a_region(function):
+    run = Differential(function, backend="native")
+    run.check(torch.ones(1 << 10, 1 << 9), torch.tensor(2))
+    assert not regions_of(run.jitted)

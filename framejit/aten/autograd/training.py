@@ -69,6 +69,7 @@ class Training:
         self.checked = counters & {counter for stage in self.stages for counter in stage.checks_of(stage.nodes)}
         self.shared = (self._reads & self._roots.keys()) | {counter.storage for counter in self.checked}
         self._saved = self._partition()
+        self.saved_bytes = sum(map(saved_bytes, self._saved))
         self._gating = Gating()
         self.attached: dict[Stage, Attached] = {}
         self._slots: dict[Edge, int] = {}  # of the real tensors that have these edges
@@ -94,7 +95,7 @@ class Training:
         """Add the steps that come before the compiled forward. A snapshot is taken of the `held` slots."""
         self.rerun, self._inputs, self.input_count = rerun, planner.inputs, len(held)
         if any(isinstance(value.target, RecordedRegion) for value in self._forward):
-            rerun.expect(sum(map(saved_bytes, self._saved)))
+            rerun.expect(self.saved_bytes)
         places = self.visible.places
         if written := [place.position for place in places.values() if place.kind == "written input"]:
             planner.step(autograd_nodes.require_writable, written, 0)

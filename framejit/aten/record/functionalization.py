@@ -41,6 +41,7 @@ class Storage:
     value: TapeValue
     born: int  # the tape's last position when it was allocated
     is_input: bool
+    written_if: torch.Tensor | bool = True  # False asks to be told whether a call really writes to it
 
     @property
     def is_written(self) -> bool:
@@ -151,7 +152,8 @@ class Memory:
         """For reads of this very tensor and not of its earlier views, which differ once its `.data` is assigned."""
         alias = alias.stands_for or alias
         if (key := (alias, alias.storage.value)) not in self._own_values:
-            self._own_values[key] = self.tape.add(aten.alias.default, (self._value(alias),), {}, alias.tensor)
+            value = self._value(alias)
+            self._own_values[key] = self.tape.add(aten.alias.default, (value,), {}, value.example)
         return self._own_values[key]
 
     def read_anew(self, alias: Alias) -> TapeValue:
@@ -193,6 +195,7 @@ class Memory:
         while alias.parent is not None:
             alias, value = self._scatter(alias, alias.parent, value)
         alias.storage.value = tape.conform(value, layouts.dense_like(tape.shapes, alias.tensor))
+        alias.storage.written_if = True
 
     def _constant(self, real: torch.Tensor) -> Alias:
         """A tensor with data, such as `torch.tensor` makes. Each call gets a copy, which it may write to."""

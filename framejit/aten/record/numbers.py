@@ -164,6 +164,11 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _measure_view(op: OpOverload, position: int, sizes: list[int], strides: list[int], offset: int, *args: Any) -> Any:
+    if op is aten.slice.Tensor and len(args) >= 3:  # a meta tensor would take ten times as long
+        dim, sizes, strides = args[0], list(sizes), list(strides)
+        taken = range(sizes[dim])[slice(*args[1:])]
+        offset, sizes[dim], strides[dim] = offset + taken.start * strides[dim], len(taken), taken.step * strides[dim]
+        return (*sizes, *strides, offset)[position]
     span = offset + 1 + sum(size * stride for size, stride in zip(sizes, strides, strict=True))
     return _geometry(op(torch.empty(span, device="meta").as_strided(sizes, strides, offset), *args))[position]
 

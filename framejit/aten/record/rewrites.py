@@ -28,6 +28,8 @@ from framejit.torch_internals import autograd_state
 
 aten = torch.ops.aten
 
+_RECENT_EFFECTS = 64
+
 Rewrite = Callable[..., Any]
 _rewrites: dict[str, Rewrite] = {}  # by the name of an ATen operator, for all its overloads without `out`
 
@@ -167,10 +169,14 @@ def _index_put(recorder: Builder, op: OpOverload, *args: Any) -> Any:
 
 @_rewrite("_local_scalar_dense")
 def _item(recorder: Builder, op: OpOverload, tensor: torch.Tensor) -> Any:
-    source = recorder.value_of(tensor).base
+    """The same value gives the same symbol, so that the two views in `x[i] += y` are known to be one."""
+    value = recorder.value_of(tensor)
+    source = value.base
     if source.target is aten.full.default and not source.operands and source.example.dtype is tensor.dtype:
         return torch.full((), source.args[1], dtype=tensor.dtype, device="cpu").item()
-    return NotImplemented
+    # Each region and each node of a backward has its own effects, and sees no other's numbers.
+    recent = recorder.tape.effects[-_RECENT_EFFECTS:]
+    return next((read.example for read in recent if read.target is op and read.args[0] is value), NotImplemented)
 
 
 @_rewrite("split unsafe_split split_with_sizes unsafe_split_with_sizes")

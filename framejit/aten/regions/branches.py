@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from framejit.aten.record.graphs import RecordedRegion
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.aten.regions.ways import Run
+from framejit.aten.regions.written import Written
 from framejit.support.higher_order import Subgraph
 
 
@@ -31,15 +33,22 @@ def record_branch(
     operands: Sequence[Any],
     written: Sequence[int],
 ) -> tuple[Any, ...]:
-    """See `higher_order.branch`. A tensor that it writes to is one more result, which is copied back at the end."""
+    """See `higher_order.branch`."""
     if isinstance(predicate, torch.Tensor):
         predicate = (predicate if predicate.dtype is torch.bool else predicate != 0).reshape(())
     elif not isinstance(predicate, (bool, torch.SymBool)):
         predicate = predicate != 0
-    results = _Branch(recorder, predicate, (if_true, if_false), operands, written).results()
-    for at, last in zip(written, results, strict=False):
-        operands[at].copy_(last)
-    return tuple(results[len(written) :])
+    writes = Written(recorder, operands, written)
+
+    def with_flags(way: Subgraph, *given: Any) -> list[Any]:
+        results, flags = writes.run(way, given)
+        return [*flags, *results]
+
+    subgraphs = [functools.partial(with_flags, way) for way in (if_true, if_false)]
+    results = _Branch(recorder, predicate, subgraphs, operands, written).results()
+    first_own = len(written) + writes.flag_count
+    writes.copy_back(results[: len(written)], results[len(written) : first_own])
+    return tuple(results[first_own:])
 
 
 class _Needs(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.aten.regions.stacks import States, Sums, with_rows_added_in_place
 from framejit.aten.regions.ways import Run, TapePart
+from framejit.aten.regions.written import Written, as_flag
 from framejit.support.higher_order import Subgraph
 
 aten = torch.ops.aten
@@ -38,14 +40,21 @@ def record_loop(
     is_reversed: bool = False,
     promotes: bool = False,
 ) -> tuple[torch.Tensor, ...]:
-    """See `higher_order.loop`. A tensor that it writes to is one more state, which is copied back at the end."""
-    count, places = len(carried), [len(carried) + at for at in written]
-    loop = _Loop(recorder, body, trips, [*carried, *captured], count, places, _Kind(flag, is_reversed, promotes))
+    """See `higher_order.loop`."""
+    own_count, writes = len(carried), Written(recorder, [*carried, *captured], [len(carried) + at for at in written])
+    count = own_count + writes.flag_count
+
+    def with_flags(trip: Any, *given: Any) -> list[Any]:
+        results, flags = writes.run(functools.partial(body, trip), [*given[:own_count], *given[count:]])
+        return [*results[:own_count], *map(operator.or_, given[own_count:count], flags), *results[own_count:]]
+
+    operands = [*carried, *(as_flag(False) for _ in range(writes.flag_count)), *captured]
+    places = [count + at for at in written]
+    loop = _Loop(recorder, with_flags, trips, operands, count, places, _Kind(flag, is_reversed, promotes))
     results = loop.results()
-    for at, last in zip(written, results[count:], strict=False):
-        captured[at].copy_(last)
+    writes.copy_back(results[count : count + len(written)], results[own_count:count])
     stacks = results[count + len(written) :]
-    return *results[:count], *(stack if loop.is_full else stack[: loop.made] for stack in stacks)
+    return *results[:own_count], *(stack if loop.is_full else stack[: loop.made] for stack in stacks)
 
 
 def record_while_loop(

@@ -47,6 +47,7 @@ class Snapshot:
     copies: dict[int, torch.Tensor]
     versions: list[int]  # of the unwritten inputs first
     random_states: Sequence[torch.Tensor]
+    is_safe: bool  # against writes that no version counter sees, as through `.data` or NumPy
 
 
 @dataclass(eq=False)
@@ -58,10 +59,10 @@ class Rerun:
     differentiable: list[int]  # positions of tensor inputs
     unwritten: list[int]
     written: list[int]
-    preserved: Sequence[int]  # the written ones whose old value a rerun needs
-    unsaved: Sequence[int]  # the unwritten ones that it needs and eager does not, so the user may overwrite them
+    at_risk: Sequence[int]  # it needs their old values, but the graph writes to them, or the user may, as eager allows
+    preserved: Collection[int]  # those of them that are always copied
     random_devices: Sequence[torch.device]
-    most_copied_bytes: float = _MOST_COPIED_BYTES  # for each of the unsaved inputs
+    most_copied_bytes: float = _MOST_COPIED_BYTES  # for each of the others
 
     def expect(self, copied_bytes: float = math.inf) -> None:
         """`create_graph=True` is known to need a rerun, so from now on larger inputs are copied too."""
@@ -79,13 +80,11 @@ class Rerun:
                 held[position] = graft(tensor, tensor.detach())
             elif type(tensor) in _PLAIN_TYPES:
                 data[position] = tensor.detach()
-        for position in self.preserved:
-            copies[position] = inputs[position].detach().clone()
-        for position in self.unsaved:
-            if inputs[position].nbytes <= self.most_copied_bytes:
+        for position in self.at_risk:
+            if position in self.preserved or inputs[position].nbytes <= self.most_copied_bytes:
                 copies[position] = inputs[position].detach().clone()
         random_states = list(map(_random_state, self.random_devices)) if self.random_devices else ()
-        return (Snapshot(held, data, copies, versions, random_states),)
+        return (Snapshot(held, data, copies, versions, random_states, len(copies) == len(self.at_risk)),)
 
     def backward(
         self,
@@ -122,6 +121,7 @@ class Rerun:
             raise InputsLost(SPENT)
         versions = zip(self.unwritten, snapshot.versions, strict=False)
         changed = {position for position, old in versions if autograd_state.version(snapshot.inputs[position]) != old}
+        changed.update(self.written, (at for at in self.unwritten if _is_freed(snapshot.inputs[at])))
         if (lost := changed - snapshot.copies.keys()) and not lost.isdisjoint(needed()):
             raise InputsLost(f"{OVERWRITTEN}.")
         inputs = self._restored_inputs(snapshot, create_graph)
@@ -145,7 +145,9 @@ class Rerun:
         for position in self.unwritten + self.written:
             tensor = inputs[position]
             data = snapshot.data.get(position, tensor).detach()
-            if position in snapshot.copies or position in self.written:
+            if _is_freed(data) and position not in snapshot.copies:
+                data = data.new_zeros(data.shape)
+            elif position in snapshot.copies or position in self.written:
                 # Whether `reshape` or `contiguous` makes a copy depends on the strides.
                 data = data.new_empty_strided(data.shape, data.stride()).copy_(snapshot.copies.get(position, data))
             if not tensor.requires_grad and position in self.differentiable:  # it has been frozen since
@@ -173,6 +175,11 @@ class Rerun:
                 torch.set_rng_state(state)
             else:
                 torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """Whether its storage has been resized to nothing, as FSDP does."""
+    return type(tensor) in _PLAIN_TYPES and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
 def _random_state(device: torch.device) -> torch.Tensor:

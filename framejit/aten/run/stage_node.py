@@ -276,21 +276,30 @@ def _summed(some: Gradients, others: Gradients) -> Gradients:
 def _transformed_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradients:
     """The gradients are to have a history, or are batched or dual. If they can, they skip the hidden stages."""
     saved: _Saved = ctx.saved
-    count, history = saved.stage.visible_count, saved.history
+    count = saved.stage.visible_count
     saved.check(route)
     visible: Gradients | None = None
     if any(tangent is not None for tangent in tangents[:count]):
-        try:
-            visible = _with_history(ctx, tangents[:count])
-            visible = visible or saved.stage.eager_backward(saved.wanted, next(iter(history), None), tangents[:count])
-        except InputsLost:
-            if torch.is_grad_enabled():
-                visible = sample_by_sample(functools.partial(_with_history, ctx, can_rerun=False), tangents[:count])
+        visible = _with_history(ctx, tangents[:count]) or _from_rerun(ctx, tangents[:count])
     if visible is None:
         return _interpreted_gradients(ctx, route, tangents)
     if _are_ordinary(rest := [*[None] * count, *tangents[count:]]):
         return _summed(visible, _plain_gradients(ctx, route, rest, always_runs=False))
     return _summed(visible, _interpreted_gradients(ctx, route, rest))
+
+
+def _from_rerun(ctx: Any, tangents: Gradients) -> Gradients | None:
+    """None if the stage's own backward has to serve, or is the safer way because the inputs may have changed unseen."""
+    saved: _Saved = ctx.saved
+    snapshot, has_history = next(iter(saved.history), None), torch.is_grad_enabled()
+    is_dense = all(tangent is None or tangent.layout is torch.strided for tangent in tangents)
+    if snapshot is not None and not snapshot.is_safe and is_dense and not has_history:
+        return None
+    try:
+        return saved.stage.eager_backward(saved.wanted, snapshot, tangents)
+    except InputsLost:
+        compiled = functools.partial(_with_history, ctx, can_rerun=False)
+        return sample_by_sample(compiled, tangents) if has_history else None
 
 
 def _interpreted_gradients(ctx: Any, route: Route, tangents: Gradients) -> Gradients:

@@ -55,6 +55,7 @@ class Context:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.new_name: Callable[[], str]  # for a size symbol
+        self.waiting: Callable[[], Iterable[Storage]] = tuple  # gives the formulas that later operators will read
         self._buffer_count = 0
         self._sizes_read: dict[Buffer, Size] = {}
         self._computed: dict[Hashable, Buffer] = {}
@@ -257,12 +258,21 @@ class Context:
         loop = self.handover_loop(x, buffer)
         if loop.copies:
             self._originals[buffer] = loop.copies
+            if loop.is_costly_copy:
+                self._read_early(loop.copies)
             values = in_order([source.load(positions(source.sizes))])
             if any(value.detail is loop.copies and value.index != address for value in values):
                 source = self.relaid(source, Layout.dense(source.sizes, source.dtype))
                 self.realize(source.storage)
         self.add(loop)
         return buffer, source
+
+    def _read_early(self, buffer: Buffer) -> None:
+        """Compute the small formulas that read a buffer now, or they would keep it from being updated in place."""
+        for storage in self.waiting():
+            is_small = 4 * hint(product(storage.layout.sizes)) <= hint(product(buffer.sizes))
+            if is_small and any(value.detail is buffer for value in storage.values):
+                self.realize(storage)
 
     def check(self, sizes: Sizes, condition: Callable[[Position], Scalar]) -> None:
         """Fail at run time, as eager would, unless the condition holds at every position. Nothing removes a check."""

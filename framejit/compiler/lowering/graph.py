@@ -18,7 +18,7 @@ from framejit.compiler.layout import Layout, dense_strides, is_nested, same_stri
 from framejit.compiler.lowering.calls import Calls, Flag, Opaque, fits_buffer, is_sequence
 from framejit.compiler.lowering.context import Context, Unsupported, require
 from framejit.compiler.lowering.elements import common_dtype
-from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.operand import Operand, Storage
 from framejit.compiler.lowering.regions import lower_region
 from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, overloads
 from framejit.compiler.lowering.results import Results
@@ -102,10 +102,19 @@ class _GraphLowering:
         return program
 
     def _walk(self, values: dict[fx.Node, Any]) -> list[Any]:
+        unchecked: list[fx.Node] = []
+
+        def waiting() -> list[Storage]:
+            unchecked[:] = [x for x in unchecked if any(user is not node and user not in values for user in x.users)]
+            found = (x.storage for x in leaves([values[x] for x in unchecked]) if isinstance(x, Operand))
+            return [storage for storage in found if storage.buffer is None]
+
+        self.context.waiting = waiting
         for node in self.graph.nodes:
             if node.op == "call_function":
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = self._evaluate(node, args, kwargs)
+                unchecked.append(node)
         outputs: Any = fx.node.map_arg(self.graph.output_node().args[0], values.__getitem__)
         return list(outputs)
 

@@ -14,11 +14,11 @@ import torch
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, hint, product
 from framejit.compiler.ir import Mode
-from framejit.compiler.layout import Layout, Sizes, positions
-from framejit.compiler.lowering.context import Context, Number, Position, require, variables
+from framejit.compiler.layout import Layout, Sizes, dense_strides, positions, unravel
+from framejit.compiler.lowering.context import Context, Number, Position, require
 from framejit.compiler.lowering.elements import common_dtype, equal, maximum, minimum, wrap_dim
-from framejit.compiler.lowering.movement import replaced
-from framejit.compiler.lowering.operand import Operand
+from framejit.compiler.lowering.movement import patched, replaced
+from framejit.compiler.lowering.operand import Operand, Patch
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.ops import Scalar
 from framejit.support.dtypes import FLOATS, NUMBERS
@@ -124,11 +124,8 @@ def scatter_into(
 ) -> Operand:
     """`base` with `source`, broadcast to `sizes`, written at the targets. Only the `looked_up` dims can collide."""
     require(source.dtype == base.dtype and (mode is Mode.SCATTER or base.dtype in NUMBERS))
-    index = positions(sizes)
-    address = dot(target(index), cx.result.strides)
-    buffer, source = cx.updatable(base, source)
-    cx.write(buffer, index, address, source.load(index), mode, variables(index[looked_up]))
-    return cx.stored(buffer)
+    address = dot(target(positions(sizes)), cx.result.strides)
+    return patched(cx, Patch(base, source, sizes, address, mode, range(len(sizes))[looked_up]))
 
 
 def _constant(cx: Context, number: Number, dtype: torch.dtype) -> Operand:
@@ -245,6 +242,32 @@ def scatter_reduce(
     start = cx.pointwise(lambda _: ops.constant(include_self, x.dtype))
     counts = scatter(cx, start, dim, indices, 1, mode=mode)
     return cx.pointwise(lambda index: total.load(index) / maximum(counts.load(index), 1))
+
+
+@lowering("index_reduce")
+def index_reduce(
+    cx: Context, x: Operand, dim: int, indices: Operand, source: Operand, how: str, *, include_self: bool = True
+) -> Operand:
+    require(how in ("amax", "amin") and x.rank and indices.rank == 1 and indices.dtype == torch.int64)
+    dim = wrap_dim(dim, x.rank)
+    require(source.sizes == replaced(x.sizes, dim, indices.numel))
+    if x.rank > 1 and cx.result.strides[dim] == 1:  # it would go one element at a time
+        cx.require_fusion()
+    strides = replaced((0,) * x.rank, dim, indices.strides[0])
+    everywhere = Operand(indices.storage, source.sizes, strides, indices.offset)
+    return scatter_reduce(cx, x, dim, everywhere, source, how, include_self=include_self)
+
+
+@lowering("put")
+def put(cx: Context, x: Operand, indices: Operand, source: Operand, accumulate: bool = False) -> Operand:
+    require(indices.dtype == torch.int64 and indices.numel == source.numel)
+    count, mode = (source.numel,), Mode.SCATTER_ADD if accumulate else Mode.SCATTER
+    pick = lookup(cx, cx.reshape(indices, count), x.numel, wraps=True)
+
+    def target(index: Position) -> Sequence[Index]:
+        return unravel(pick(index), x.sizes, dense_strides(x.sizes))
+
+    return scatter_into(cx, x, cx.reshape(source, count), count, slice(1), target, mode)
 
 
 @lowering("searchsorted.Tensor")

@@ -10,8 +10,9 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, at_most, dot, hint, maximum, minimum
+from framejit.compiler.ir import Mode
 from framejit.compiler.layout import Layout, Sizes, extent, is_dense, is_nested, positions, unravel
-from framejit.compiler.lowering.context import Context, Number, Position, require
+from framejit.compiler.lowering.context import Context, Number, Position, require, variables
 from framejit.compiler.lowering.elements import multiply_add, wrap_dim
 from framejit.compiler.lowering.operand import Operand, Patch
 from framejit.compiler.lowering.registry import lowering
@@ -117,18 +118,23 @@ def select_backward(cx: Context, grad: Operand, sizes: Sizes, dim: int, index: I
 def _overwritten(cx: Context, base: Operand, source: Operand, strides: Sizes, offset: Index) -> Operand:
     """`base`, with `source` written to the view of the result that has these strides and offset."""
     index = positions(source.sizes)
-    address = dot(index, strides) + offset
+    patch, inner = Patch(base, source, source.sizes, dot(index, strides) + offset), source.storage.patch
     # A write through a view of a view arrives as an update of the inner view, written back whole.
-    inner = source.storage.patch
     if inner and source.layout == source.storage.layout and base.strides == cx.result.strides:
         region = Operand(base.storage, source.sizes, strides, base.offset + offset)
         if region.load(index) is inner.base.load(index):
             address = dot(unravel(inner.address, source.sizes, source.strides), strides) + offset
-            source, index = inner.source, positions(inner.source.sizes)
-    buffer, source = cx.updatable(base, source, None if indirect_values(address) else address)
-    cx.write(buffer, index, address, source.load(index))
+            patch = inner._replace(base=base, address=address)
+    return patched(cx, patch)
+
+
+def patched(cx: Context, patch: Patch) -> Operand:
+    base, source, sizes, address, mode, colliding = patch
+    index, is_plain = positions(sizes), mode is Mode.SET and not indirect_values(address)
+    buffer, source = cx.updatable(base, source, address if is_plain else None)
+    cx.write(buffer, index, address, source.load(index), mode, variables(index[dim] for dim in colliding))
     result = cx.stored(buffer)
-    result.storage.patch = Patch(base, source, address)
+    result.storage.patch = patch._replace(source=source)
     return result
 
 

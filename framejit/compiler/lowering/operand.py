@@ -11,6 +11,7 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.index import Index, atoms, dot, fixed_part, hint, minimum, product, substitute
+from framejit.compiler.ir import Mode
 from framejit.compiler.layout import Layout, Sizes, affine_strides, positions, unravel
 from framejit.compiler.ops import Scalar, in_order, indirect_values
 from framejit.compiler.schedule import Buffer, View
@@ -22,11 +23,14 @@ _LARGE = 1 << 16  # elements: past this, storing a tensor pushes others out of t
 
 
 class Patch(NamedTuple):
-    """A storage is a copy of `base`, but for the element of `source` that is written at each `address`."""
+    """A copy of `base` in which, for each position among `sizes`, an element of `source` is written at `address`."""
 
     base: Operand
     source: Operand
+    sizes: Sizes
     address: Index
+    mode: Mode = Mode.SET
+    colliding: range = range(0)  # the dims along which addresses can repeat
 
 
 @dataclass(eq=False)

@@ -159,6 +159,7 @@ class _Merge:
         inner = [side.scope for side in self._sides]
         captured = list(dict.fromkeys(node for scope in inner for node in scope.captured))
         written = scopes.written_positions(inner, captured)
+        scopes.require_cheap_copies(tx, [captured[at] for at in written], trips=1)
         pairs = [sorted(pair, key=_needs_gradient) for pair in zip(*self._outputs, strict=True)]
         examples = [scopes.stand_in(tx, node.meta["example_value"]) for _, node in pairs]
         if any(not tx.graph.shapes.is_known_outside(x, inner[0].unknowns) for x in examples):

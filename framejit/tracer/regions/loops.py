@@ -30,6 +30,7 @@ from framejit.tracer.torch_rules.subgraphs import close, fresh_example, new_inpu
 from framejit.variables import ABSENT, FALSE, TRUE, Constant, ListValue, Object, Scalar, TensorValue, Value
 
 _MOST_PASSES = 6
+_GUESSED_TRIPS = 16  # where their number depends on data
 _FUSES_ACROSS_TRIPS = 256  # up to this many trips
 
 
@@ -226,6 +227,7 @@ class Roller:
         written = scopes.written_positions([scope], captured)
         sources = self._sources(scope, [captured[at] for at in written])
         self._require_gain()
+        scopes.require_cheap_copies(tx, [captured[at] for at in written], self._usual_trips(), scope.written)
         firsts = [self._firsts[path] for path in self._carried] + [self._first_ways.get(x, FALSE) for x in self._flags]
         carried = [graph.argument(scopes.as_tensor(tx, value)) for value in firsts]
         must_count = bool(self._exits and self._steps)
@@ -266,6 +268,10 @@ class Roller:
         is_needed = self._exits or self._site in self._tx.policy.wanted_loops
         if is_short and not (is_needed or self._rows or self._counter_node.users):
             raise Unfit("it is short, and its trips fuse with each other")
+
+    def _usual_trips(self) -> int:
+        trips = getattr(self._trips, "value", None) or getattr(self._trips, "hint", None)
+        return trips if isinstance(trips, int) else _GUESSED_TRIPS
 
     def _sources(self, scope: GraphScope, written: Iterable[Node]) -> list[set[Hashable]]:
         """For each carried value and each row: the storages that it may show in eager."""

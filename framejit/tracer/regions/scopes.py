@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from framejit.shapes import Inferred, storage_key
+from framejit.shapes import Inferred, storage_key, usual_elements
 from framejit.support.strides import has_no_gaps
 from framejit.tracer import breaks, interpreter
 from framejit.tracer.builtin import storage
@@ -28,6 +28,8 @@ from framejit.tracer.torch_rules.subgraphs import fresh_example, items_of, layou
 from framejit.variables import TRUE, Constant, Scalar, TensorValue, Value
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+# Copying these takes as long as a graph break, and as a trip through CPython.
+_FEW_ELEMENTS, _ELEMENTS_PER_TRIP = 1 << 14, 1 << 11
 _MOST_NESTED = 6
 
 
@@ -165,6 +167,20 @@ def written_positions(scopes: Sequence[GraphScope], captured: Sequence[Node]) ->
     ):
         raise Unfit("it writes to a parameter, or to a view with gaps")
     return positions
+
+
+def require_cheap_copies(
+    tx: Tracer, written: Iterable[Node], trips: int, each_trip: Iterable[torch.Tensor] = ()
+) -> None:
+    """A region works on a copy of each tensor from outside the graph that it writes to, so that it can be given up.
+
+    `each_trip` are the parts that a trip writes.
+    """
+    graph, examples = tx.graph, [node.meta["example_value"] for node in written]
+    copied = sum(usual_elements(example) for example in examples if graph.input_holding(example))
+    gain = trips * (_ELEMENTS_PER_TRIP + sum(map(usual_elements, each_trip)))
+    if copied > max(gain, _FEW_ELEMENTS) and len(graph.scopes) == 1 and not tx.policy.fullgraph:
+        raise Unfit("it would have to copy a large tensor from outside the function in order to write to it")
 
 
 def add_region(
