@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from framejit.guards.sources import MISSING
 from framejit.shapes import storage_key
 from framejit.support.nested import reachable
 from framejit.tracer.builtin import storage
@@ -125,7 +126,7 @@ def _keys_of(outside: Holder) -> list[Any] | None:
 def _can_be_restored(value: Object) -> bool:
     if isinstance(value, ListValue) and (value.type is not list or isinstance(value.items, rows.Growing)):
         return False
-    return value.source is None and type(value) in (Object, ListValue, DictValue)
+    return value.real is MISSING and type(value) in (Object, ListValue, DictValue)  # a real array or twin cannot be
 
 
 def _parts(tx: Tracer, value: Value) -> Contents | None:
