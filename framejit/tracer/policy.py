@@ -37,6 +37,7 @@ class History:
 
     def __init__(self) -> None:
         self.needs_module_frames = False  # a warning's `stacklevel` counts those of `nn.Module.__call__`
+        self.leaves_draws = False  # to CPython, because Python's path depends on its random numbers
         self.signs_of_sharing: list[Callable[[], Any]] = []  # each tells that other threads make a segment unsafe
         self.awaited: list[Computed] = []  # whether each first import or cache miss that ended a segment has happened
         self._seen: defaultdict[tuple[int, Hashable], set[str]] = defaultdict(set)

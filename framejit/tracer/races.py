@@ -106,7 +106,7 @@ def start_of_split_update(tx: Tracer, is_about_length: bool) -> int | None:
     is_slicing = is_about_length and ahead[0].op in ("BINARY_SUBSCR", "BINARY_SLICE", "BINARY_OP")
     is_draining = is_slicing and any(step.op in _EMPTYING or step.arg == "clear" for step in ahead)
     is_popping = tx.last_use_before_pop is not None and 0 < tx.step - tx.last_use_before_pop <= _LONGEST_UPDATE
-    if not (is_draining or is_popping) or not _has_changed(tx, _OTHER_THREADS, 0):
+    if not (is_draining or is_popping) or not has_other_threads(tx):
         return None
     return tx.last_use_before_pop if is_popping else tx.step
 
@@ -136,12 +136,16 @@ def _may_be_shared(tx: Tracer, update: Access) -> bool:
     counts = is_counter(update) if update.is_users else final is not None and final.type in (bool, int, float)
     is_repeated = (counts or update.is_in_optimizer) and (update.is_in_loop or not update.is_users)
     if update.takes or not is_repeated:
-        return _has_changed(tx, _OTHER_THREADS, 0)
+        return has_other_threads(tx)
     if not (update.is_users and update.is_first):
         return False
     is_background = tx.copies is not None  # then this thread is not the caller
     has_others = is_background or tx.history.variety(_CALLER, "thread", threading.get_ident()) > 1
     return has_others or _has_changed(tx, _CALLER, threading.get_ident())
+
+
+def has_other_threads(tx: Tracer) -> bool:
+    return _has_changed(tx, _OTHER_THREADS, 0)
 
 
 def _has_changed(tx: Tracer, question: Computed, usual: int) -> bool:

@@ -21,6 +21,7 @@ from framejit.torch_internals.dispatch import default_device, function_mode_coun
 from framejit.torch_internals.wrappers import without_overrides
 from framejit.tracer import breaks, commit, constants, interpreter, races, rules  # noqa: F401  (`rules` fills the handlers)
 from framejit.tracer.breaks import Cut, GraphBreak, Raised, WholeSegment
+from framejit.tracer.builtin import draws
 from framejit.tracer.decoder import Listing
 from framejit.tracer.exits import Spot
 from framejit.tracer.explanations import describe
@@ -99,7 +100,7 @@ def trace_segment(
     if state.obstacle is not None:
         cause = describe(breaks.TORCH_STATE(state.obstacle), [frame.location for frame in position])
         ending = _checked(policy, Ending(0, Action.FINISH_FRAME, cause))
-    idle_work, way, detours = 0, list[int](), 0
+    idle_work, way, detours, has_drawn = 0, list[int](), 0, False
     while True:
         tx = Tracer(policy, history, headroom)
         tx.copies = copies
@@ -112,7 +113,9 @@ def trace_segment(
         idle_work += 0 if tx.graph.operator_count else tx.work
         if ending is not None and detours < _MOST_DETOURS and _has_strayed(tx, way):
             outcome, detours = None, detours + 1
-        way = tx.jumps
+        way, has_drawn = tx.jumps, has_drawn or bool(tx.draws)
+        if isinstance(outcome, Segment) and has_drawn and draws.are_unsteady(tx, outcome.guards()):
+            outcome = None
         if isinstance(outcome, Segment):
             history.has_tensors = True
             outcome.idle_work = idle_work

@@ -118,6 +118,7 @@ class Tracer:
         self.compared: dict[Object, None] = {}  # outside objects whose identity it relied on
         self.effects: list[tuple[Callable[..., Any], tuple[Value, ...]]] = []  # calls to make after the graph
         self.used_by_effects: set[int] = set()  # ids of real objects that those read, or for lists also change
+        self.draws: dict[Object, tuple[Source, list[Any]]] = {}  # the latest from each of `random`'s generators
         self.lent_arrays: list[Any] = []  # NumPy's, whose memory a tensor would share
         self.generators: list[GeneratorValue] = []
         self.handled: Value | None = None  # the exception being handled, once the trace has set it
@@ -132,7 +133,7 @@ class Tracer:
         self.written_class_names: set[str] = set()
         self.object_keys: dict[Value, ObjectKey] = {}
         self.tuple_keys: dict[int, tuple[Hashable, Value]] = {}  # so that a tuple comes out as the one that went in
-        self.weak_references: dict[Object, Object] = {}  # to the objects that the trace has made
+        self.weak_references: dict[Object, list[Object]] = {}  # that the trace has made, to each object
         self.addresses: dict[Hashable, Address] = {}
         self.identified: dict[int, Source] = {}  # outside objects whose `id` is a key, by that id
         self.code_constants: dict[int, Value] = {}
