@@ -155,18 +155,22 @@ class SubclassValue(Object):
 
 
 class Address(Object):
-    """The `id` of an object that has no address yet. All that is known is that it differs from any other."""
+    """The `id` of an object that has no address yet, or a hash that depends on it. It differs from any other int."""
 
-    def __init__(self) -> None:
+    def __init__(self, stand_in: int = 0) -> None:
         super().__init__(int)
+        self.stand_in = stand_in  # for a hash, in the trace's own dicts and sets
 
 
 class IteratorValue(Object):
     """One of CPython's iterators, made while tracing. `advance` gives the next item, or None at the end."""
 
-    def __init__(self, kind: type, advance: Callable[[], Value | None]) -> None:
+    def __init__(
+        self, kind: type, advance: Callable[[], Value | None], remaining: Callable[[], int] | None = None
+    ) -> None:
         super().__init__(kind)
         self.advance = advance
+        self.remaining = remaining
 
 
 class TupleValue(Object):
@@ -246,6 +250,7 @@ class ObjectKey:
         self.hashed = hashed
         self.runs_python = runs_python  # to hash or compare the real object
         self.equals = equals  # None for objects that compare by identity
+        self.is_steady = equals is not None  # the hash is the same on every call
 
     def __hash__(self) -> int:
         return self.hashed

@@ -205,3 +205,16 @@ def _bisection(is_right: bool, original: Callable[..., int]) -> Callable[..., in
 
 polyfill(bisect.bisect_left)(_bisection(False, bisect.bisect_left))
 polyfill(bisect.bisect_right)(_bisection(True, bisect.bisect_right))
+
+
+def print_(*values: Any, sep: Any = None, end: Any = None, file: Any = None, flush: Any = False) -> None:
+    """Only a file that traced code has made gets this far."""
+    if not all(part is None or isinstance(part, str) for part in (sep, end)):
+        give_up("these arguments of `print`")
+    for position, value in enumerate(values):
+        if position:
+            file.write(" " if sep is None else sep)
+        file.write(str(value))
+    file.write("\n" if end is None else end)
+    if flush:
+        file.flush()

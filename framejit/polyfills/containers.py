@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from framejit.polyfills.registry import UNSET, fail_as, give_up, polyfill, same_or_equal
+from framejit.polyfills.registry import UNSET, fail_as, give_up, is_reentered, polyfill, same_or_equal
 
 _KEYS: Any = type({0: 0}.keys())
+_VALUES: Any = type({0: 0}.values())
 _ITEMS: Any = type({0: 0}.items())
 _SET_LIKE = (set, frozenset, _KEYS, _ITEMS)
 _SET_UPDATES = {
@@ -90,13 +91,53 @@ def _view_comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any],
     return compare_views
 
 
+def _set_of(items: Any) -> set[Any]:
+    return set(dict.fromkeys(items) if type(items) is _KEYS else items)  # a set makes room for a dict in one go
+
+
+def _view_intersection(view: Any, other: Any) -> set[Any]:
+    if not isinstance(view, (_KEYS, _ITEMS)):
+        view, other = other, view
+    if type(other) is set and len(view) <= len(other):
+        return other.intersection(view)
+    if isinstance(other, (_KEYS, _ITEMS)) and len(other) > len(view):
+        view, other = other, view
+    return {item for item in other if item in view}
+
+
+def _different_items(left: Any, right: Any) -> set[Any]:
+    """The values that both have need not be hashable."""
+    remaining, result = dict(left), set()
+    for key, value in right:
+        if key in remaining and same_or_equal(remaining[key], value):
+            del remaining[key]
+        else:
+            result.add((key, value))
+    result.update(remaining.items())
+    return result
+
+
 def _view_operator(update: str, reflected: bool) -> Callable[[Any, Any], Any]:
     def operate(self: Any, other: Any, /) -> Any:
-        result = set(other if reflected else self)
-        getattr(result, update)(self if reflected else other)
+        left, right = (other, self) if reflected else (self, other)
+        if update == "intersection_update":
+            return _view_intersection(left, right)
+        if update == "symmetric_difference_update" and isinstance(left, _ITEMS) and isinstance(right, _ITEMS):
+            return _different_items(left, right)
+        result = _set_of(left)
+        getattr(result, update)(right)
         return result
 
     return operate
+
+
+@polyfill(_KEYS.isdisjoint, _ITEMS.isdisjoint)
+def view_is_disjoint(self: Any, other: Any, /) -> bool:
+    if self is other:
+        return not len(self)
+    if (type(other) in (set, frozenset) or isinstance(other, (_KEYS, _ITEMS))) and len(other) > len(self):
+        self, other = other, self
+    return not any(item in self for item in other)
 
 
 for _name in _COMPARISONS:
@@ -104,24 +145,44 @@ for _name in _COMPARISONS:
     polyfill(*(getattr(kind, f"__{_name}__") for kind in _SEQUENCES))(_sequence_comparison(_compare))
     polyfill(*(vars(kind)[f"__{_name}__"] for kind in (_KEYS, _ITEMS)))(_view_comparison(_compare))
 for _name, _update in _SET_UPDATES.items():
-    polyfill(vars(_KEYS)[f"__{_name}__"])(_view_operator(_update, reflected=False))
-    polyfill(vars(_KEYS)[f"__r{_name}__"])(_view_operator(_update, reflected=True))
+    for _side in ("", "r"):
+        polyfill(*(vars(kind)[f"__{_side}{_name}__"] for kind in (_KEYS, _ITEMS)))(_view_operator(_update, bool(_side)))
 
 
 @polyfill(list.__repr__)
 def list_repr(self: list[Any], /) -> str:
-    return "[" + ", ".join([repr(item) for item in _stored(self)]) + "]"
+    return "[...]" if is_reentered() else "[" + ", ".join([repr(item) for item in _stored(self)]) + "]"
 
 
 @polyfill(tuple.__repr__)
 def tuple_repr(self: tuple[Any, ...], /) -> str:
+    if is_reentered():
+        return "(...)"
     parts = [repr(item) for item in _stored(self)]
     return "(" + ", ".join(parts) + (",)" if len(parts) == 1 else ")")
 
 
 @polyfill(dict.__repr__)
 def dict_repr(self: dict[Any, Any], /) -> str:
+    if is_reentered():
+        return "{...}"
     return "{" + ", ".join([f"{key!r}: {value!r}" for key, value in dict.items(self)]) + "}"
+
+
+@polyfill(set.__repr__, frozenset.__repr__)
+def set_repr(self: Any, /) -> str:
+    name = type(self).__name__
+    if is_reentered():
+        return f"{name}(...)"
+    if not (set if isinstance(self, set) else frozenset).__len__(self):
+        return f"{name}()"
+    members = "{" + repr(list(self))[1:-1] + "}"
+    return members if type(self) is set else f"{name}({members})"
+
+
+@polyfill(*(vars(kind)["__repr__"] for kind in (_KEYS, _VALUES, _ITEMS)))
+def view_repr(self: Any, /) -> str:
+    return "..." if is_reentered() else f"{type(self).__name__}({list(self)!r})"
 
 
 @polyfill(deque.extendleft)
@@ -195,12 +256,17 @@ def dict_or_in_place(self: Any, other: Any, /) -> Any:
     return self
 
 
-@polyfill(vars(dict)["fromkeys"], vars(OrderedDict)["fromkeys"])
+@polyfill(vars(dict)["fromkeys"])
 def from_keys(kind: Any, keys: Iterable[Any], value: Any = None, /) -> Any:
     result = kind()
     for key in keys:
         result[key] = value
     return result
+
+
+@polyfill(vars(OrderedDict)["fromkeys"])
+def ordered_from_keys(kind: Any, /, iterable: Iterable[Any], value: Any = None) -> Any:
+    return from_keys(kind, iterable, value)
 
 
 @polyfill(OrderedDict.__init__, OrderedDict.update)
@@ -290,7 +356,7 @@ def deque_repeat(self: deque[Any], count: Any, /) -> deque[Any]:
 @polyfill(deque.__repr__)
 def deque_repr(self: deque[Any], /) -> str:
     limit = "" if self.maxlen is None else f", maxlen={self.maxlen}"
-    return f"{type(self).__name__}({list(self)!r}{limit})"
+    return "[...]" if is_reentered() else f"{type(self).__name__}({list(self)!r}{limit})"
 
 
 @polyfill(defaultdict.__repr__)
@@ -300,6 +366,8 @@ def default_repr(self: defaultdict[Any, Any], /) -> str:
 
 @polyfill(OrderedDict.__repr__)
 def ordered_repr(self: OrderedDict[Any, Any], /) -> str:
+    if is_reentered():
+        return "..."
     contents = dict(self) if sys.version_info >= (3, 12) else list(self.items())
     return f"{type(self).__name__}({repr(contents) if contents else ''})"
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from framejit.polyfills.registry import UNSET, give_up, same_or_equal
 from framejit.polyfills.statements import special_method
 
+_ADDS_NOTES = sys.version_info >= (3, 12)
 _MATCHES_ITSELF = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
 
 
@@ -86,3 +88,14 @@ def abstract_methods(kind: type) -> frozenset[str]:
     for base in kind.__bases__:
         names.update(n for n in getattr(base, "__abstractmethods__", ()) if any_is_abstract(getattr(kind, n, None)))
     return frozenset(names)
+
+
+def set_name(method: Any, member: Any, kind: type, name: str) -> None:
+    try:
+        method(kind, name)
+    except BaseException as error:
+        note = f"Error calling __set_name__ on '{type(member).__name__}' instance {name!r} in '{kind.__name__}'"
+        if not _ADDS_NOTES:
+            raise RuntimeError(note) from error
+        BaseException.add_note(error, note)
+        raise

@@ -37,6 +37,20 @@ def give_up(what: str, /) -> NoReturn:
     raise NotImplementedError(what)
 
 
+def is_reentered() -> bool:
+    """Py_ReprEnter: whether the calling polyfill is already running, further up, on the same first argument."""
+    raise NotImplementedError
+
+
+def seal(contents: Any, /) -> Any:
+    """A `bytes` that stands for `contents`. Any use of it but `unseal` is a graph break."""
+    raise NotImplementedError
+
+
+def unseal(data: Any, /) -> Any:
+    raise NotImplementedError
+
+
 def same_or_equal(left: object, right: object, /) -> bool:
     """PyObject_RichCompareBool: identity comes first, which is how a NaN is found."""
     return left is right or bool(left == right)

@@ -8,6 +8,7 @@ import operator
 import sys
 import types
 import typing
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +38,17 @@ def exception_repr(self: BaseException, /) -> str:
 def with_traceback(self: BaseException, traceback: types.TracebackType | None, /) -> BaseException:
     self.__traceback__ = traceback
     return self
+
+
+@polyfill(BaseException.add_note)
+def add_note(self: BaseException, note: str, /) -> None:
+    if not isinstance(note, str):
+        give_up("a note that is no string")
+    if (notes := getattr(self, "__notes__", UNSET)) is UNSET:
+        notes = self.__notes__ = []
+    if not isinstance(notes, list):
+        raise TypeError("Cannot add note: __notes__ is not a list")
+    list.append(notes, note)
 
 
 @polyfill(property.getter)
@@ -122,7 +134,9 @@ def reduce_for_copying(self: Any, protocol: int, /) -> Any:
     kind: Any = type(self)
     if kind.__reduce__ is not object.__reduce__:
         return self.__reduce__()
-    if protocol < 2 or hasattr(kind, "__getnewargs_ex__") or native_base(kind) not in (object, list, dict, tuple):
+    if protocol < 2:
+        return vars(copyreg)["_reduce_ex"](self, protocol)
+    if hasattr(kind, "__getnewargs_ex__") or native_base(kind) not in (object, list, dict, tuple):
         give_up(f"copying an object of type `{kind.__name__}`")
     args = self.__getnewargs__() if hasattr(kind, "__getnewargs__") else ()
     if not isinstance(args, tuple):
@@ -145,6 +159,24 @@ def reduce_default(self: defaultdict[Any, Any], /) -> Any:
 @polyfill(types.SimpleNamespace.__reduce__)
 def reduce_namespace(self: types.SimpleNamespace, /) -> Any:
     return type(self), (), vars(self)
+
+
+@polyfill(range.__reduce__, slice.__reduce__)
+def reduce_bounds(self: Any, /) -> Any:
+    return type(self), (self.start, self.stop, self.step)
+
+
+@polyfill(BaseException.__reduce__)
+def reduce_exception(self: BaseException, /) -> Any:
+    return (type(self), self.args, vars(self)) if vars(self) else (type(self), self.args)
+
+
+@polyfill(BaseException.__setstate__)
+def set_exception_state(self: BaseException, state: Any, /) -> None:
+    if type(state) is not dict:
+        give_up("this state of an exception")
+    for name, value in state.items():
+        setattr(self, name, value)
 
 
 @polyfill(set.__reduce__, frozenset.__reduce__)
@@ -178,28 +210,80 @@ def method_unequal(self: types.MethodType, other: Any, /) -> Any:
     return equal if equal is NotImplemented else not equal
 
 
+def _ordering(compare: Any) -> Any:
+    def method(self: Any, other: Any) -> Any:
+        if type(other) is not KeyWrapper:
+            raise TypeError("other argument must be K instance")
+        return compare(self.order(self.obj, other.obj), 0)
+
+    return method
+
+
+class KeyWrapper:
+    __slots__ = ("obj", "order")
+    __lt__, __le__, __eq__, __ne__, __gt__, __ge__ = (
+        _ordering(getattr(operator, name)) for name in ("lt", "le", "eq", "ne", "gt", "ge")
+    )
+
+    def __init__(self, order: Any, obj: Any) -> None:
+        self.order, self.obj = order, obj
+
+
 @polyfill(functools.cmp_to_key)
 def cmp_to_key(mycmp: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
-    def ordering(compare: Any) -> Any:
-        def method(self: Any, other: Any) -> Any:
-            if type(other) is not Key:
-                raise TypeError("other argument must be K instance")
-            return compare(mycmp(self.obj, other.obj), 0)
+    return lambda obj: KeyWrapper(mycmp, obj)
 
-        return method
 
-    class Key:
-        __slots__ = ("obj",)
-        __lt__, __le__, __eq__, __ne__, __gt__, __ge__ = (
-            ordering(getattr(operator, name)) for name in ("lt", "le", "eq", "ne", "gt", "ge")
-        )
+@polyfill(type(functools.cache(len)))
+def lru_cache(user_function: Any, maxsize: int | None, typed: bool, cache_info_type: Any) -> Any:
+    """The table is in order of use."""
+    table: dict[Any, Any] = {}
+    counts = [0, 0]
 
-        def __init__(self, obj: Any) -> None:
-            self.obj = obj
+    def cached(*args: Any, **kwargs: Any) -> Any:
+        key: Any = (args, *kwargs.items(), *(map(type, (*args, *kwargs.values())) if typed else ()))
+        key = args[0] if len(key) == len(args) == 1 and type(args[0]) in (int, str) else key
+        result = UNSET if maxsize == 0 else table.pop(key, UNSET)
+        counts[result is UNSET] += 1
+        if result is UNSET:
+            result = user_function(*args, **kwargs)
+        if maxsize is not None and len(table) == maxsize > 0 and key not in table:
+            del table[next(iter(table))]
+        if maxsize != 0:
+            table.setdefault(key, result)
+        return result
 
-    return lambda obj: Key(obj)
+    def cache_clear() -> None:
+        table.clear()
+        counts[:] = 0, 0
+
+    if not callable(user_function) or not (maxsize is None or (type(maxsize) is int and maxsize >= 0)):
+        give_up("these arguments of `lru_cache`")
+    vars(cached).update(cache_clear=cache_clear, cache_info=lambda: cache_info_type(*counts, maxsize, len(table)))
+    return cached
 
 
 if sys.version_info >= (3, 12):  # Generic is written in C, and only calls back into `typing`
     for _name in ("class_getitem", "init_subclass"):
         polyfill(vars(typing.Generic)[f"__{_name}__"])(vars(typing)[f"_generic_{_name}"])
+
+
+def _referent(reference: Any) -> Any:
+    if (target := weakref.ref.__call__(reference)) is None:
+        give_up("a weak reference to an object that is gone")
+    return target
+
+
+@polyfill(weakref.ref.__hash__)
+def reference_hash(self: Any, /) -> int:
+    return hash(_referent(self))
+
+
+@polyfill(weakref.ref.__eq__)
+def reference_equal(self: Any, other: Any, /) -> Any:
+    return _referent(self) == _referent(other) if issubclass(type(other), weakref.ref) else NotImplemented
+
+
+@polyfill(weakref.ref.__ne__)
+def reference_unequal(self: Any, other: Any, /) -> Any:
+    return _referent(self) != _referent(other) if issubclass(type(other), weakref.ref) else NotImplemented

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
+import threading
 import types
 from typing import Any
 
@@ -32,6 +33,7 @@ IDENTITY_CONSTANTS = frozenset(
         torch.FunctionSchema,
     }
 )
+LOCKS: tuple[Any, Any] = (type(threading.Lock()), type(threading.RLock()))
 C_METHODS = frozenset({types.MethodDescriptorType, types.WrapperDescriptorType})
 C_FIELDS = frozenset({types.MemberDescriptorType, types.GetSetDescriptorType})
 C_CALLABLES = C_METHODS | C_FIELDS | {types.BuiltinFunctionType, types.ClassMethodDescriptorType}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import types
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -155,7 +155,7 @@ def wrap(tx: Tracer, real: Any) -> Value:
     if kind is slice:
         return storage.new_slice(tx, *(wrap(tx, bound) for bound in (real.start, real.stop, real.step)))
     if kind in _ITERATORS:
-        return tx.new(IteratorValue(kind, lambda: next((wrap(tx, item) for item in real), None)))
+        return tx.new(IteratorValue(kind, lambda: next((wrap(tx, item) for item in real), None), real.__length_hint__))
     if isinstance(real, type):
         return tx.class_value(real)
     if (numpy := sys.modules.get("numpy")) and isinstance(real, (numpy.number, numpy.bool_)):
@@ -241,8 +241,10 @@ def _stand_in(tx: Tracer, value: Value) -> Any:
         return lambda *args, **kwargs: None
     if value.type is types.GeneratorType:
         return (item for item in "")
+    if value.type is types.ModuleType:
+        return types.ModuleType("")
     base = native_base(value.type)
-    if base not in (object, list, tuple, dict, set, frozenset, deque, OrderedDict):
+    if base not in (object, list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict):
         raise breaks.OPAQUE_OBJECT(f"this use of an object of type `{value.type.__name__}`")
     return base() if base is value.type else type(value.type.__name__, (base,), {})()
 

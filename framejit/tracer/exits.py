@@ -74,12 +74,15 @@ class Exits:
         self.last_in_block: dict[TryBlock, Spot] = {}  # for the user's own blocks
         self._once_blocks: list[TryBlock] = []
         self.has_gradients = False
+        self.has_new_filters = False  # of warnings, under which any later operator has to run
 
     def runs_once(self, target: Any) -> bool:
         return target in self.python_operators or functions.COLLECTIVES in str(getattr(target, "__module__", ""))
 
     def admit(self, target: Any, inferred: Inferred, writes_input: bool, has_written: bool) -> None:
         """End the segment before an operator if the graph could not be given up, or interrupted, with it."""
+        if self.has_new_filters:
+            raise Cut(self._tx.step, runs_instruction=False)
         is_python, is_endless = target in self.python_operators, target is higher_order.while_loop
         is_collective = not is_python and self.runs_once(target)
         if torch.is_grad_enabled() and not self.has_gradients:

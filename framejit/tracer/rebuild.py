@@ -48,9 +48,10 @@ _CONSTRUCTOR_FIELDS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    weakref.ref: ("referent",),
+    **dict.fromkeys((weakref.ref, *weakref.ProxyTypes), ("referent", "__callback__")),
 }
 _MADE_EMPTY = (object, list, dict, OrderedDict, defaultdict, types.SimpleNamespace)
+_POLYFILLS = "framejit.polyfills."
 _MOST_SET_STEPS = 100_000
 
 
@@ -183,10 +184,11 @@ class Rebuilder:
             return self.spell_call(storage.real_instance_dict, self.expression(value.owner))
         if kind is types.MethodType and fields["__func__"].type in C_CALLABLES - {types.BuiltinFunctionType}:
             return self.spell_call(_bind_native, *map(self.expression, (fields["__func__"], fields["__self__"])))
-        if kind is types.FunctionType and _is_polyfill(fields["__code__"]):
+        if _is_polyfill(fields["__code__"]) if kind is types.FunctionType else _POLYFILLS in str(kind.__module__):
             return self._escape(value)  # it stands for an object of another type
         if kind in _CONSTRUCTOR_FIELDS and fields:
-            return self.spell_call(kind, *(self.expression(fields[name]) for name in _CONSTRUCTOR_FIELDS[kind]))
+            maker = weakref.proxy if kind in weakref.ProxyTypes else kind
+            return self.spell_call(maker, *(self.expression(fields[name]) for name in _CONSTRUCTOR_FIELDS[kind]))
         if native_base(kind) is functools.partial:
             parts = (self._tx.class_value(kind), fields["func"], fields["args"])
             return self.spell_call(_make_partial, *map(self.expression, parts))
@@ -291,7 +293,7 @@ class Rebuilder:
                 self._call(descriptor.__set__, name, self.expression(value.fields[field]))
         if native_base(value.type) is functools.partial:
             self.lines.append(f"{name}.keywords.update({self._spell_dict(value.fields['keywords'])})")
-        if value.attributes is not None:
+        if value.attributes is not None and "__dict__" not in value.written_fields:
             self._fill_attributes(name, value, value.attributes)
 
     def _fill_attributes(self, name: str, owner: Object, attributes: DictValue) -> None:

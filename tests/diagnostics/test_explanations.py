@@ -27,13 +27,13 @@ def offloading(x):
 @pytest.mark.parametrize(
     ("function", "kind", "name"),
     [
-        (lambda x: random.choice([1, 2]), "side-effect", "Random.choice"),
+        (lambda x: random.seed(), "side-effect", "Random.seed"),
         (lambda x: time.time(), "side-effect", "time.time"),
         (lambda x: np.sin(ARRAY), "native-call", "sin"),
         (lambda x: np.mean(x.tolist()), "native-call", "numpy.mean"),
         (lambda x: np.random.rand(), "native-call", "rand"),
         (lambda x: json.dumps(x.tolist()), "native-call", "dumps"),
-        (lambda x: heapq.nlargest(2, x[0].tolist()), "native-call", "nlargest"),
+        (lambda x: heapq.nlargest(2, x[0].tolist()), "tensor-branch", "nlargest"),
         (lambda x: uuid.uuid4(), "native-call", "uuid4"),
         (lambda x: torch.save(x, io.BytesIO()), "native-call", "save"),
         (lambda x: torch.set_default_dtype(torch.float32), "native-call", "set_default_dtype"),

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from framejit.polyfills import builtin_functions, registry, statements
 from framejit.polyfills import protocols as polyfills
-from framejit.polyfills import registry, statements
 from framejit.support import marks
 from framejit.support.type_facts import native_base
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
-from framejit.tracer.builtin.keys import hash_of_key
+from framejit.tracer.builtin.keys import address, hash_of_key, identity_key
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import breaking, handles, handles_each, handles_named
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
@@ -44,6 +44,31 @@ def _fail_as(tx: Tracer, function: Constant | ClassValue, /, *args: Value, **kwa
 @handles(registry.give_up)
 def _give_up(tx: Tracer, what: Value, /) -> None:
     raise breaks.OPAQUE_OBJECT(constants.unwrap(tx, what))
+
+
+@handles(registry.is_reentered)
+def _is_reentered(tx: Tracer, /) -> Value:
+    own, *outer = (tx.realize(f.variables["self"]) for f in reversed(tx.frames) if f.listing is tx.frame.listing)
+    return constants.boolean(any(operators.identical(tx, own, other) for other in outer))
+
+
+@handles(registry.seal)
+def _seal(tx: Tracer, contents: Value, /) -> Value:
+    return tx.new_object(bytes, sealed=contents)
+
+
+@handles(registry.unseal)
+def _unseal(tx: Tracer, data: Value, /) -> Value:
+    if not isinstance(data, Object) or "sealed" not in data.fields:
+        raise breaks.NATIVE_CALL("pickle.loads")
+    return data.fields["sealed"]
+
+
+@handles(print)
+def _print(tx: Tracer, /, *values: Value, **options: Value) -> Value | None:
+    file = options.get("file")
+    is_own = isinstance(file, Object) and file.source is None and options.keys() <= {"sep", "end", "file", "flush"}
+    return calls.call(tx, tx.pin(builtin_functions.print_), values, options) if is_own else None
 
 
 @handles(registry.same_or_equal)
@@ -101,7 +126,9 @@ def _delattr(tx: Tracer, owner: Value, name: Value, /) -> Value:
 
 @handles(vars)
 def _vars(tx: Tracer, owner: Value = ABSENT, /) -> Value | None:
-    found = ABSENT if owner is ABSENT else attributes.find_attribute(tx, owner, "__dict__")
+    if owner is ABSENT:
+        return calls.call(tx, Constant(locals), [])
+    found = attributes.find_attribute(tx, owner, "__dict__")
     return None if found is ABSENT else found
 
 
@@ -120,12 +147,14 @@ def _id(tx: Tracer, value: Value, /) -> Value:
     if isinstance(value, Object) and value.source is not None:
         return tx.query(id, value)
     key = id(value.value) if isinstance(value, Constant) else value
-    return tx.addresses.setdefault(key, tx.new(Address()))
+    return address(tx, key)
 
 
 @handles(object.__hash__)
 def _identity_hash(tx: Tracer, value: Value, /) -> Value | None:
-    return tx.query(object.__hash__, value) if isinstance(value, Object) and value.source is not None else None
+    if not isinstance(value, Object):
+        return None
+    return tx.query(object.__hash__, value) if value.source else hash_of_key(tx, identity_key(tx, value))
 
 
 @handles(hash)
@@ -138,13 +167,15 @@ def _hash(tx: Tracer, value: Value, /) -> Value | None:
     result = constants.payload(tx, calls.call(tx, method, []))
     if not issubclass(result.type, int):
         raise constants.raised(tx, TypeError, "__hash__ method should return an integer")
+    if isinstance(result, Address):
+        return result
     number = int(constants.unwrap(tx, result))
     return Constant(number if number != -1 and -(2**63) <= number < 2**63 else hash(number))
 
 
 @handles(tuple.__hash__)
 def _tuple_hash(tx: Tracer, value: TupleValue, /) -> Value:
-    return Constant(hash_of_key(tuple(storage.to_key(tx, item) for item in storage.items(tx, value))))
+    return hash_of_key(tx, tuple(storage.to_key(tx, item) for item in storage.items(tx, value)))
 
 
 @handles(iter)

@@ -15,9 +15,10 @@ from framejit.guards.sources import Computed
 from framejit.support.type_facts import C_METHODS, IDENTITY_CONSTANTS, is_value_constant
 from framejit.tracer import breaks
 from framejit.tracer.state import Tracer
-from framejit.variables import ObjectKey, OpenKey, Scalar, Value
+from framejit.variables import Address, Constant, ObjectKey, OpenKey, Scalar, Value
 
 MOST_OPEN = 16  # keys that one is told apart from, each by a guard
+_UNLIKELY = 0x5DEECE66D << 24
 
 
 def is_native_hasher(hasher: Any) -> bool:
@@ -40,20 +41,38 @@ def holds_new_object(key: Hashable) -> bool:
     return any(part.equals is None and part.value.source is None for part in _objects_in(key))
 
 
-def hash_of_key(key: Hashable) -> int:
-    """The hash that eager would see, which an object compared by identity does not have yet."""
-    pending = [key]
+def address(tx: Tracer, subject: Hashable) -> Address:
+    return tx.addresses.setdefault(subject, tx.new(Address(-_UNLIKELY - len(tx.addresses))))
+
+
+def identity_key(tx: Tracer, value: Value, runs_python: bool = False) -> ObjectKey:
+    """The key of an object that has no hash yet, with a number that no constant is likely to share."""
+    return tx.object_keys.setdefault(value, ObjectKey(value, _UNLIKELY + len(tx.object_keys), runs_python))
+
+
+def hash_of_key(tx: Tracer, key: Hashable) -> Value:
+    """The hash that eager would see. A new object that is compared by identity does not have one yet."""
+    pending, is_known = [key], True
     while pending:
         part = pending.pop()
-        if isinstance(part, ObjectKey) and part.equals is None:
-            raise breaks.OPAQUE_OBJECT("a hash that depends on an object's address")
+        if isinstance(part, ObjectKey) and not part.is_steady:
+            kind, source = part.value.type, part.value.source
+            if part.equals is not None or (source is None and not (part.runs_python or issubclass(kind, enum.Enum))):
+                is_known = False
+            elif (
+                source is not None and not part.runs_python and (issubclass(kind, (type, enum.Enum)) or kind is object)
+            ):
+                tx.guard(Is(source, vars(part.value)["real"]))  # such objects are rarely replaced
+            else:
+                raise breaks.OPAQUE_OBJECT("a hash that depends on an object's address")
         pending += part if isinstance(part, (tuple, frozenset)) else ()
-    return hash(key)
+    number = hash(key)
+    return Constant(number) if is_known else address(tx, (number,))
 
 
 def has_steady_hash(key: Hashable) -> bool:
     if isinstance(key, ObjectKey):
-        return key.equals is not None
+        return key.is_steady
     return not isinstance(key, (tuple, frozenset)) or all(map(has_steady_hash, key))
 
 

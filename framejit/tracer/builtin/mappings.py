@@ -101,7 +101,7 @@ def _set_item(tx: Tracer, self: DictValue, key: Value, value: Value, /) -> Value
     return NONE
 
 
-@handles(dict.pop, OrderedDict.pop)
+@handles(dict.pop)
 def _pop(tx: Tracer, self: DictValue, key: Value, default: Value = ABSENT, /) -> Value:
     stored = storage.to_dict_key(tx, key)
     value = storage.get_entry(tx, self, stored)
@@ -111,6 +111,11 @@ def _pop(tx: Tracer, self: DictValue, key: Value, default: Value = ABSENT, /) ->
     if default is ABSENT:
         raise constants.raised(tx, KeyError, key)
     return default
+
+
+@handles(OrderedDict.pop)
+def _pop_ordered(tx: Tracer, self: DictValue, /, key: Value, default: Value = ABSENT) -> Value:
+    return _pop(tx, self, key, default)
 
 
 @handles(*methods("__delitem__", dict, OrderedDict))

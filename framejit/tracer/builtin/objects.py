@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import inspect
 import logging
@@ -119,6 +120,7 @@ def _call_partial(tx: Tracer, partial: Value, /, *args: Value, **kwargs: Value) 
 
 
 @handles_each(
+    abc.get_cache_token,
     sys.getrecursionlimit,
     threading.get_ident,
     weakref.WeakKeyDictionary.get,
@@ -130,6 +132,8 @@ def _call_partial(tx: Tracer, partial: Value, /, *args: Value, **kwargs: Value) 
 )
 def _query(function: Callable[..., Any], tx: Tracer, /, *args: Value) -> Value | None:
     known = constants.as_query_arguments(tx, *args)
+    if known and any(changed.real is getattr(vars(known[0]).get("real"), "data", 0) for changed in tx.changed):
+        return None  # the table of a weak container
     return None if known is None else constants.attempt(tx, tx.query, function, *known)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import itertools
 import numbers
 import operator
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+from framejit.polyfills import heaps
 from framejit.polyfills import protocols as polyfills
 from framejit.support.type_facts import is_python_class, native_base
 from framejit.tracer import breaks, constants, interpreter, scalars
@@ -322,6 +324,14 @@ def _sort(tx: Tracer, self: ListValue, /, *, key: Value = NONE, reverse: Value =
     if modified:
         raise constants.raised(tx, ValueError, "list modified during sort")
     return NONE
+
+
+@handles_each(heapq.heappush, heapq.heappop, heapq.heapreplace, heapq.heappushpop, heapq.heapify)
+def _use_heap(function: Any, tx: Tracer, heap: Value, /, *args: Value) -> Value | None:
+    """One from outside would be read whole, and is likely to have another length on each call."""
+    polyfill = getattr(heaps, function.__name__)
+    is_own = heap.type is list and heap.source is None and len(args) + 1 == polyfill.__code__.co_argcount
+    return calls.call_polyfill(tx, polyfill, heap, *args) if is_own else None
 
 
 @handles(slice)

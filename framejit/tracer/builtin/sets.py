@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -46,6 +47,7 @@ class _Operand:
     def __init__(self, tx: Tracer, value: Value) -> None:
         self.real: Iterable[Hashable]
         self.logged: Any
+        self.has_failed = False
         if isinstance(value, SetValue):
             self.real, self.logged = storage.members(tx, value), value.history
             if value.source is not None:
@@ -62,9 +64,13 @@ class _Operand:
             self.real, self.logged = self._keys(tx, iteration.get_iterator(tx, value)), []
 
     def _keys(self, tx: Tracer, iterator: Value) -> Iterator[Hashable]:
-        for item in iteration.iterate(tx, iterator):
-            self.logged.append(storage.to_key(tx, item))
-            yield self.logged[-1]
+        try:
+            for item in iteration.iterate(tx, iterator):
+                self.logged.append(storage.to_key(tx, item))
+                yield self.logged[-1]
+        except breaks.Raised:
+            self.has_failed = True
+            raise
 
 
 def from_items(tx: Tracer, kind: type, items: list[Value]) -> SetValue:
@@ -190,12 +196,15 @@ def _iterate(tx: Tracer, self: SetValue, /) -> Value:
             raise breaks.OPAQUE_OBJECT("a set that changes during a loop over it")
         return next((storage.from_key(tx, key) for key in walk), None)
 
-    return tx.new(IteratorValue(type(iter(set())), advance))
+    def remaining() -> int:
+        return operator.length_hint(walk) if len(storage.members(tx, self)) == len(members) else 0
+
+    return tx.new(IteratorValue(type(iter(set())), advance, remaining))
 
 
 @handles(frozenset.__hash__)
 def _hash(tx: Tracer, self: SetValue, /) -> Value:
-    return constants.wrap(tx, hash_of_key(frozenset(storage.members(tx, self))))
+    return hash_of_key(tx, frozenset(storage.members(tx, self)))
 
 
 def _call(name: str, tx: Tracer, self: SetValue, /, *others: Value) -> Value:
@@ -218,9 +227,12 @@ def _update(tx: Tracer, self: SetValue, name: str, operands: list[_Operand]) -> 
     try:
         result = constants.attempt(tx, getattr(storage.members(tx, self), name), *(o.real for o in operands))
     except breaks.Raised:
-        if name != "update" or len(operands) > 1:
+        # Only the taking of an item from an iterable leaves a known state. Two of the methods take all of them first.
+        is_iterating = len(operands) == 1 and operands[0].has_failed
+        if len(operands) == 1 and (name == "update" or (is_iterating and name == "difference_update")):
+            storage.log_set(tx, self, name, operands[0].logged)
+        elif not is_iterating:
             raise breaks.OPAQUE_OBJECT("a change to a set that fails halfway") from None
-        storage.log_set(tx, self, name, operands[0].logged)
         raise
     storage.log_set(tx, self, name, *(operand.logged for operand in operands))
     return NONE if result is None else self

@@ -26,6 +26,8 @@ from framejit.variables import (
     TRUE,
     ClassValue,
     Constant,
+    DictValue,
+    ListValue,
     Object,
     TensorValue,
     Value,
@@ -77,9 +79,13 @@ def _class_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
     is_field = descriptor.type in C_FIELDS
     if not is_field and _set_through_descriptor(tx, owner, name, value):
         return
+    is_missing = value is ABSENT and is_local and not is_field and name not in {*owner.members, *vars(owner.real)}
+    if is_missing or is_immutable_class(owner.real):
+        change = [type.__delattr__, owner.real, name] if value is ABSENT else [type.__setattr__, owner.real, name, None]
+        constants.attempt(tx, *change)
     can_delete = is_local and not is_field and name in owner.members
     can_set = not is_field or (is_local and name in (*attributes.KEPT_IN_CLASS_DICT, "__name__", "__qualname__"))
-    if is_immutable_class(owner.real) or not (can_delete if value is ABSENT else can_set):
+    if not (can_delete if value is ABSENT else can_set):
         raise breaks.OPAQUE_OBJECT(f"this change to the class `{owner.real.__name__}`")
     tx.write_to(owner)
     if (owner.real, name) in tx.class_attributes and name not in owner.members:
@@ -150,6 +156,12 @@ def _accepts(descriptor: Any, value: Value) -> bool:
     return issubclass(value.type, expected.get(descriptor.__name__, ()))
 
 
+def _is_dict_of_new_object(tx: Tracer, descriptor: Any, owner: Object) -> bool:
+    is_plain = type(owner) in (Object, DictValue, ListValue) and descriptor.__objclass__ in owner.type.__mro__
+    is_writable = type(descriptor) is types.GetSetDescriptorType and descriptor.__name__ == "__dict__"
+    return is_plain and is_writable and owner.source is None and len(tx.graph.scopes) == 1
+
+
 @handles(*methods("__set__", *C_FIELDS), *methods("__delete__", *C_FIELDS))
 def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = ABSENT, /) -> Value:
     real = descriptor.value
@@ -161,6 +173,11 @@ def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = 
         set_field(tx, owner, real, value)
         if real is vars(BaseException)["__cause__"]:
             set_field(tx, owner, vars(BaseException)["__suppress_context__"], TRUE)
+    elif isinstance(owner, Object) and isinstance(value, DictValue) and _is_dict_of_new_object(tx, real, owner):
+        if owner.attributes is not None and owner.attributes.owner is owner:
+            owner.attributes.owner = None
+        set_field(tx, owner, real, value)
+        owner.attributes = value
     else:
         raise attributes.unknown_object(owner, f"this assignment to `{real.__objclass__.__name__}.{real.__name__}`")
     return NONE

@@ -24,9 +24,9 @@ from framejit.support.type_facts import (
     is_python_class,
 )
 from framejit.torch_internals.tensors import FunctionContext, TensorBase
-from framejit.tracer import breaks, constants
+from framejit.tracer import breaks, constants, lifetimes
 from framejit.tracer.breaks import Raised
-from framejit.tracer.builtin import numpy_arrays, storage
+from framejit.tracer.builtin import numpy_arrays, storage, twins
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import TORCH_RULES
 from framejit.tracer.journal import reading_step, step_unless_own
@@ -68,7 +68,6 @@ _BOUND_TYPES: dict[type, type] = {
 }
 # `torch.ops.library.name.overload`: each step is made when first asked for, and is a plain attribute from then on.
 _FILLED_ON_DEMAND = {id(type(step)) for step in (torch.ops, torch.ops.aten, torch.ops.aten.add)}
-_COMPUTED = ("__isabstractmethod__",)  # but these run code
 _EXCEPTION_DEFAULTS = {"__cause__": NONE, "__context__": NONE, "__traceback__": NONE, "__suppress_context__": FALSE}
 
 
@@ -192,6 +191,11 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
         return TORCH_RULES.get_attribute(tx, owner, descriptor)
     if numpy_arrays.is_array(owner):
         return numpy_arrays.get_field(tx, owner, descriptor)
+    if name == "__isabstractmethod__" and defined_in in _READABLE:
+        parts = ("fget", "fset", "fdel") if defined_in is property else ("__func__",)
+        return calls.call_polyfill(tx, polyfills.any_is_abstract, *(field(tx, owner, part) for part in parts))
+    if twins.is_known(owner) and not is_python_class(defined_in):
+        return twins.get_field(tx, owner, descriptor)
     if isinstance(owner, TupleValue) and name in (names := getattr(owner.type, "__match_args__", ())):
         return tx.realize(storage.items(tx, owner)[names.index(name)])
     if isinstance(owner, ClassValue) and (owner.source is None or is_immutable_class(owner.real)):
@@ -204,17 +208,17 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
             owner.fields[name] = tx.new_dict({}) if annotate is NONE else calls.call(tx, annotate, [Constant(1)])
             return owner.fields[name]
         if name == "__weakref__":
-            return NONE
+            references = tx.weak_references.get(owner, [])
+            if len(references) > 1 or not all(lifetimes.is_alive(tx, reference) for reference in references):
+                raise breaks.OPAQUE_OBJECT("which weak references an object has")
+            return references[0] if references else NONE
         if is_python_class(defined_in):
             return ABSENT  # a slot that has not been assigned
-        if name == "__isabstractmethod__":
-            parts = [owner.fields[part] for part in ("__func__", "fget", "fset", "fdel") if part in owner.fields]
-            return calls.call_polyfill(tx, polyfills.any_is_abstract, *parts)
         if defined_in is BaseException and name in _EXCEPTION_DEFAULTS:
             return _EXCEPTION_DEFAULTS[name]
     elif (
         type(descriptor) is types.MemberDescriptorType
-        or (defined_in in _READABLE and name not in _COMPUTED)
+        or defined_in in _READABLE
         or (defined_in is FunctionContext and name == "needs_input_grad")
     ):
         return read_field(tx, owner, descriptor)
@@ -394,7 +398,8 @@ def _real_referent(proxy: Any) -> Any:
 
 def referent(tx: Tracer, proxy: Value) -> Value:
     assert isinstance(proxy, Object)
-    if (found := tx.query(_real_referent, proxy, template="{}")) is NONE:
+    found = tx.query(_real_referent, proxy, template="{}") if proxy.source else proxy.fields["referent"]
+    if found is NONE or not (proxy.source or lifetimes.is_alive(tx, found)):
         raise breaks.OPAQUE_OBJECT("this weak proxy")
     return found
 

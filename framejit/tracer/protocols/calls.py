@@ -14,7 +14,7 @@ from framejit.support import marks
 from framejit.support.type_facts import C_CALLABLES, C_METHODS
 from framejit.torch_internals import dynamo
 from framejit.tracer import breaks, constants, interpreter, scalars
-from framejit.tracer.builtin import numpy_arrays, numpy_scalars, storage
+from framejit.tracer.builtin import numpy_arrays, numpy_scalars, storage, twins
 from framejit.tracer.decoder import Listing, decode
 from framejit.tracer.frame import Frame, GeneratorValue
 from framejit.tracer.handlers import TORCH_RULES, handler_for
@@ -30,6 +30,7 @@ from framejit.variables import (
     DictValue,
     IteratorValue,
     Object,
+    Scalar,
     TupleValue,
     Value,
 )
@@ -160,6 +161,8 @@ def _name_of_call(real: Any, args: list[Value]) -> str:
 def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> Value | Frame | None:
     """Carry out a call of something written in C: a handler, else a fold, else a polyfill."""
     if type(real) in C_METHODS and not (args and real.__objclass__ in args[0].type.__mro__):
+        if not args or args[0].type in storage.PLAIN_CONTAINERS or isinstance(args[0], (Constant, Scalar)):
+            constants.fail_as(tx, real, *args[:1])
         return None
     if (result := TORCH_RULES.intercept(tx, real, args, kwargs)) is not None:
         return result
@@ -167,9 +170,14 @@ def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> V
         return None
     if type(real) in C_METHODS and real.__name__ in ("__iter__", "__next__") and _is_traced_iterator(args):
         return iteration.call_next(tx, args[0]) if real.__name__ == "__next__" else args[0]
+    if getattr(real, "__name__", "") == "__length_hint__" and _is_traced_iterator(args):
+        remaining = getattr(args[0], "remaining", None)
+        return remaining and constants.wrap(tx, constants.attempt(tx, remaining))
     if type(real) in C_METHODS and not kwargs and (result := numpy_scalars.convert(tx, real, args)) is not None:
         return result
     if numpy_arrays.is_pure(real) and (result := numpy_arrays.fold(tx, real, args, kwargs)) is not None:
+        return result
+    if twins.has_method(real, args) and (result := twins.call(tx, real, args, kwargs)) is not None:
         return result
     handler = handler_for(real)
     if handler is not None and (handled := _apply(tx, handler, args, kwargs)) is not None:

@@ -148,12 +148,9 @@ def new_class(
             assignment.set_field(tx, cell, vars(types.CellType)["cell_contents"], contents)
         elif cell is not ABSENT:
             return None
-    try:
-        for key, member in list(members.items()):
-            if (set_name := attributes.special(tx, member, "__set_name__")) is not ABSENT:
-                calls.call(tx, set_name, [created, Constant(key)])
-    except breaks.Raised:
-        raise breaks.OPAQUE_OBJECT("an error in `__set_name__`, which each Python wraps differently") from None
+    for key, member in list(members.items()):
+        if (set_name := attributes.special(tx, member, "__set_name__")) is not ABSENT:
+            calls.call_polyfill(tx, polyfills.set_name, set_name, member, created, Constant(key))
     inherited = attributes.lookup_along(tx, created.real.__mro__[1:], "__init_subclass__")
     calls.call(tx, attributes.bind(tx, inherited, None, created.real), [], keywords)
     return created

@@ -11,7 +11,7 @@ from framejit.guards.kinds import Equals
 from framejit.guards.sources import Computed
 from framejit.support.type_facts import is_immutable_class, native_base
 from framejit.tracer import breaks, constants
-from framejit.tracer.builtin import storage
+from framejit.tracer.builtin import storage, twins
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls, operators
 from framejit.tracer.protocols.class_creation import IMPLICIT_WRAPPERS, MODEL_KEYS, make_model
@@ -37,7 +37,7 @@ def _is(value: Value, real: Any) -> bool:
 @handles(vars(type)["__call__"])
 def _instantiate(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value) -> Value:
     """type_call."""
-    if attributes.lookup(tx, kind.real, "__del__") is not ABSENT:
+    if attributes.lookup(tx, kind.real, "__del__") is not ABSENT and kind.real not in twins.KINDS:
         raise breaks.OPAQUE_OBJECT(f"the lifetime of a `{kind.real.__name__}`, which has a `__del__`")
     constructor = attributes.get_attribute(tx, kind, "__new__")
     if _is(constructor, object.__new__) and native_base(kind.real) is not object:

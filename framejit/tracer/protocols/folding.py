@@ -25,7 +25,7 @@ import torch
 
 from framejit.support.type_facts import C_METHODS, is_placement
 from framejit.tracer import constants
-from framejit.tracer.builtin import storage
+from framejit.tracer.builtin import storage, twins
 from framejit.tracer.frame import GeneratorValue
 from framejit.tracer.protocols import attributes, iteration, operators
 from framejit.tracer.state import Tracer
@@ -45,7 +45,7 @@ _FUNCTIONS = {
         *(getattr(builtins, name) for name in _BUILTINS.split()),
         *(f for module in (math, cmath) for f in vars(module).values() if isinstance(f, types.BuiltinFunctionType)),
         *(*_NUMBERS, str, bytes, range, str.maketrans, bytes.maketrans, sys.intern, os.fspath, operator.index),
-        *(torch.device, torch.finfo, torch.iinfo, list.__repr__, dict.__repr__, set.__repr__, frozenset.__repr__),
+        *(torch.device, torch.finfo, torch.iinfo, list.__repr__, dict.__repr__),
         *(keyword.iskeyword, struct.pack, struct.unpack, struct.calcsize, bisect.bisect_left, bisect.bisect_right),
     )
 }
@@ -53,9 +53,11 @@ _TAKE_ITERABLES = {id(function) for function in (str.join, bytes.join, bytes, ma
 _TAKE_INDICES = {
     *map(id, (hex, oct, bin, chr, math.gcd, math.lcm, math.factorial, math.comb, math.perm, math.isqrt, slice.indices)),
     *(id(kind.__getitem__) for kind in (str, bytes, range)),
+    *(id(vars(kind)[name]) for kind in (str, bytes) for name in ("__mul__", "__rmul__")),
 }
 _ARITHMETIC = re.compile(r"__(r?(add|sub|mul|(true|floor)div|mod|divmod|pow|[lr]shift|and|or|xor)|eq|ne|[lg][te])__")
 _DICT_WRITERS = ("__setitem__", "__delitem__", "pop", "popitem", "setdefault", "update", "clear")
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()))
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict)
 
 
@@ -98,7 +100,7 @@ def try_fold(
     if not (is_pure(real) or _is_bound_method(real, args)):
         return None
     if id(real) in _TAKE_ITERABLES:
-        args = [_listed(tx, arg) if place == len(args) - 1 else arg for place, arg in enumerate(args)]
+        args = [_listed(tx, arg, real) if place == len(args) - 1 else arg for place, arg in enumerate(args)]
     if id(real) in _TAKE_INDICES:
         args = [_as_index(tx, arg) for arg in args]
     is_method = type(real) in C_METHODS
@@ -111,6 +113,8 @@ def try_fold(
     if all(constants.is_plain(tx, arg, mutable=is_last_resort) for arg in given):
         is_costless = is_last_resort or not any(constants.has_open_part(tx, arg) for arg in given)
         return constants.fold(tx, real, args, kwargs) if is_costless else None
+    if any(map(twins.is_twin, args)) and getattr(real, "__objclass__", real) is bytes:
+        return twins.call(tx, real, args, kwargs)
     if is_method and len(args) == 2 and _ARITHMETIC.fullmatch(real.__name__) and _declines(real, args[1].type):
         return NOT_IMPLEMENTED
     return None
@@ -129,15 +133,18 @@ def _as_index(tx: Tracer, value: Value) -> Value:
     return operators.index(tx, value) if has_index else value
 
 
-def _listed(tx: Tracer, value: Value) -> Value:
-    if isinstance(value, (GeneratorValue, IteratorValue)) or value.type in (list, type({}.keys()), type({}.values())):
+def _listed(tx: Tracer, value: Value, function: Any) -> Value:
+    """`bytes` looks for a buffer and for special methods first."""
+    is_sure = isinstance(value, (GeneratorValue, IteratorValue)) or value.type in (list, *_VIEWS)
+    if is_sure or (function is not bytes and isinstance(value, Object) and iteration.is_iterable(tx, value)):
         return tx.new_list([constants.payload(tx, tx.realize(item)) for item in iteration.unpack(tx, value)])
     return value
 
 
 def _declines(method: Any, other: type) -> bool:
     """Whether an operator method of an immutable type answers NotImplemented to an operand of this type."""
-    if issubclass(other, (*_NUMBERS, method.__objclass__, bytearray, memoryview)):
+    buffers = () if method.__objclass__ in _NUMBERS else (bytearray, memoryview)
+    if issubclass(other, (*_NUMBERS, method.__objclass__, *buffers)):
         return False
     is_comparison = len(method.__name__) == len("__eq__") and method.__name__ != "__or__"
     return is_comparison or method.__objclass__ in _NUMBERS

@@ -20,17 +20,21 @@ def _key_of(tx: Tracer, value: Object, /) -> ObjectKey:
     runs_python = isinstance(equals, Object) or not is_native
     is_by_identity = isinstance(equals, Constant) and equals.value is object.__eq__
     if not (is_by_identity or isinstance(value, (TensorValue, SubclassValue, Address))):
-        hashed = constants.unwrap(tx, _call_hash(tx, Constant(hash), [value]))
-        return ObjectKey(
+        found = _call_hash(tx, Constant(hash), [value])
+        hashed = found.stand_in if isinstance(found, Address) else constants.unwrap(tx, found)
+        key = ObjectKey(
             value, hashed, runs_python, lambda other: operators.equal(tx, value, storage.from_key(tx, other))
         )
+        key.is_steady = not isinstance(found, Address)
+        return key
     if not is_native:
         _call_hash(tx, attributes.special(tx, value, "__hash__"), [])  # it may raise, but identity decides
     if value.source is not None:
         tx.compared[value] = None
+    if value.source is None or not is_native:
+        return keys.identity_key(tx, value, runs_python)
     # With its real hash, sets have the order that they have in CPython.
-    hashed = hash(value.real) if value.source is not None and is_native else len(tx.object_keys)
-    return tx.object_keys.setdefault(value, ObjectKey(value, hashed, runs_python))
+    return tx.object_keys.setdefault(value, ObjectKey(value, hash(value.real), runs_python))
 
 
 def _call_hash(tx: Tracer, function: Value, args: list[Value]) -> Value:

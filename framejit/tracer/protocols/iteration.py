@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+import weakref
 from collections.abc import Iterator
 
 from framejit.guards.sources import Slot
@@ -10,7 +11,7 @@ from framejit.polyfills import protocols as polyfills
 from framejit.support.type_facts import C_METHODS
 from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.breaks import Raised
-from framejit.tracer.builtin import storage
+from framejit.tracer.builtin import storage, twins
 from framejit.tracer.frame import Frame, GeneratorValue, is_pending
 from framejit.tracer.handlers import handles
 from framejit.tracer.origins import CodeOwner, origin_of
@@ -24,7 +25,8 @@ def get_iterator(tx: Tracer, value: Value) -> Value:
     if isinstance(value, (IteratorValue, GeneratorValue)):
         return value
     method = attributes.lookup(tx, value.type, "__iter__")
-    if method.type in C_METHODS and attributes.lookup(tx, value.type, "__next__").type in C_METHODS:
+    is_own_iterator = method.type in C_METHODS and attributes.lookup(tx, value.type, "__next__").type in C_METHODS
+    if is_own_iterator and value.type not in weakref.ProxyTypes and not twins.is_twin(value):
         return value
     if method is ABSENT and attributes.defines(tx, value, "__getitem__"):
         return calls.call_polyfill(tx, polyfills.iterate_by_index, value)
@@ -52,7 +54,7 @@ def call_next(tx: Tracer, iterator: Value) -> Value:
     method = attributes.lookup(tx, iterator.type, "__next__")
     if method is ABSENT:
         raise constants.raised(tx, TypeError, f"'{iterator.type.__name__}' object is not an iterator")
-    if method.type in C_METHODS:
+    if method.type in C_METHODS and not twins.is_twin(iterator):
         if isinstance(iterator.source, Slot) and is_pending(iterator):
             # An earlier segment had to leave it to CPython, for a reason that has been reported.
             is_over_data = iterator.type.__name__.endswith("iterator")

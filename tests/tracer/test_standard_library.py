@@ -1,0 +1,300 @@
+"""Objects of the standard library that traced code makes: one graph, and CPython's results and errors."""
+
+import array
+import collections
+import copy
+import dataclasses
+import datetime
+import enum
+import functools
+import heapq
+import io
+import pickle
+import random
+import struct
+import threading
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import framejit
+from tests.helpers.differential import Differential, assert_same, traces_whole
+
+X = torch.arange(4.0)
+DAY = datetime.date(2020, 2, 28)
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+class Node:
+    def __init__(self, value=1):
+        self.value = value
+
+    def __call__(self, x):
+        return x * self.value
+
+    def __len__(self):
+        return 2
+
+    def __rsub__(self, other):
+        return other - self.value
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Key:
+    part: object
+
+
+def error_of(function, *args):
+    try:
+        function(*args)
+    except Exception as error:
+        return type(error), str(error)
+
+
+def buffers():
+    text, data = io.StringIO(), bytearray(b"ab")
+    print("a", 1, [2], file=text, sep="-")
+    data += b"cd"
+    data[0] = 65
+    with io.BytesIO(data) as stream:
+        lines = stream.read(1), list(stream)
+    numbers = array.array("i", [1, 2])
+    numbers.append(3)
+    closed = error_of(stream.read)
+    return text.getvalue(), bytes(data), data == b"Abcd", [*data], lines, numbers.tolist(), closed
+
+
+def locks():
+    lock, reentrant = threading.Lock(), threading.RLock()
+    with lock, reentrant, reentrant:
+        held = lock.locked()
+    return held, lock.locked(), error_of(lock.release), error_of(reentrant.release)
+
+
+def seeded_generator():
+    generator = random.Random(7)
+    generator.shuffle(order := list(range(9)))
+    return order, generator.gauss(0, 1), generator.choice("abc"), struct.Struct("<h").pack(generator.randrange(99))
+
+
+def dates():
+    later = datetime.date(2020, 2, 28) + datetime.timedelta(days=2)
+    return later.month, str(later), later > DAY, (later - DAY).days, DAY.year, error_of(datetime.date, 2020, 13, 1)
+
+
+def proxies():
+    node, items = Node(3), collections.deque([1, 2])
+    proxy, queue = weakref.proxy(node), weakref.proxy(items)
+    proxy.value += 1
+    queue[0] = 7
+    facts = proxy is weakref.proxy(node), isinstance(proxy, Node), proxy == node, error_of(weakref.ref, 1)
+    return proxy(2), len(proxy), 9 - proxy, [*queue], 2 in queue, node.value, facts
+
+
+def weak_references():
+    parent = Node([Node(5)])
+    parent.value[0].parent = reference = weakref.ref(parent)
+    child = weakref.ref(parent.value[0])
+    return child().value, child().parent() is parent, parent.__weakref__ is reference, {child: 1}[child]
+
+
+def single_dispatch():
+    @functools.singledispatch
+    def name(value):
+        return "other"
+
+    name.register(int, lambda value: "int")
+    return name(True), name("")
+
+
+def cache():
+    calls = []
+
+    @functools.lru_cache(2)
+    def twice(n, scale=2):
+        calls.append(n)
+        return n * scale
+
+    results = [twice(n) for n in (1, 2, 1, 3, 2, 1.0, 1)], twice(1, scale=3), error_of(twice, [])
+    return results, calls, tuple(twice.cache_info()), twice.cache_clear(), tuple(twice.cache_info())
+
+
+def heaps():
+    heapq.heapify(heap := [5, 1, 4, 1, 3, 9, 2])
+    heapq.heappush(heap, 0)
+    taken = heapq.heappop(heap), heapq.heapreplace(heap, 6), heapq.heappushpop(heap, 7), error_of(heapq.heappop, [])
+    failed = error_of(heapq.heappush, heap, "a")
+    return heap, taken, failed, collections.Counter("abbccc").most_common(2)
+
+
+def keys_that_hold_new_objects():
+    first, second = Node(), Node()
+    table = {Key(first): 1, Pair(first, second): 2, Key(int): 3}
+    return table[Key(first)], Key(second) in table, table[Pair(first, second)], hash(Key(first)) == hash(Key(first))
+
+
+def texts():
+    items, table = [1], {}
+    items.append((items, table))
+    table["items"] = table.values()
+    return repr(items), repr({3, 1, 2}), repr(frozenset()), repr(table.keys()), "-".join(collections.deque("ab"))
+
+
+def views():
+    left, right = {1: [], 2: 3, 4: 5}.items(), {1: [], 2: 3, 6: 7}.items()
+    return left ^ right, left & [(2, 3)], {2: 3}.items() | [1], left.isdisjoint(right), [*({9: 0, 1: 0}.keys() - [5])]
+
+
+def failed_updates():
+    def items():
+        yield 1
+        raise KeyError
+
+    sets = {name: {1, 2} for name in ("update", "difference_update", "intersection_update")}
+    return [error_of(getattr(each, name), items()) for name, each in sets.items()], sets
+
+
+def comparison_keys():
+    return sorted("bAc", key=functools.cmp_to_key(lambda a, b: ord(b) - ord(a)))
+
+
+def assigned_dict():
+    node = Node()
+    earlier, node.__dict__ = vars(node), (table := {"value": 4})
+    node.other = 5
+    return node, table, earlier
+
+
+def failed_class():
+    class Failing:
+        def __set_name__(self, owner, name):
+            raise KeyError(name)
+
+    try:
+        type("Owner", (), {"part": Failing()})
+    except Exception as error:
+        return repr(error), repr(error.__cause__), getattr(error, "__notes__", 0), error_of(delattr, Failing, "part")
+
+
+def pickles():
+    shared = [1.5, "a", None]
+    value = {"a": shared, "b": (shared, {1, 2}), "c": Node(Pair(Colour.RED, range(3))), "d": collections.deque([len])}
+    shared.append(value)
+    return [pickle.loads(pickle.dumps(value, protocol)) for protocol in (0, 2, 5)], copy.copy(KeyError(1)).args
+
+
+def filters():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "quiet")
+        warnings.simplefilter("error", FutureWarning)
+        for message in ("quiet please", "loud", "loud"):
+            warnings.warn(message, stacklevel=1)
+        raised = error_of(warnings.warn, "soon", FutureWarning)
+    return [(str(each.message), each.category, each.lineno) for each in caught], raised
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(buffers, locks, seeded_generator, dates, proxies, weak_references, single_dispatch, cache, heaps, texts),
+        *(keys_that_hold_new_objects, views, failed_updates, comparison_keys, assigned_dict, failed_class, pickles),
+        filters,
+    ],
+)
+def test_traces_whole(function):
+    traces_whole(lambda x: (x + 1, function()), X)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bytearray(b"a"),
+        io.StringIO,
+        threading.Lock,
+        lambda: random.Random(1),
+        lambda: functools.cache(abs),
+        lambda: functools.cmp_to_key(max)(1),
+        lambda: pickle.dumps([[1]]),
+    ],
+)
+def test_an_object_that_lives_on_is_a_real_one_of_each_call(make):
+    jitted = framejit.jit(lambda x: (x + 1, make()), backend="eager")
+    first, second = jitted(X)[1], jitted(X)[1]
+    assert type(first) is type(make()) and first is not second
+    assert framejit.report(jitted).breaks[0].kind == "escaping-value"
+
+
+def test_what_the_trace_cannot_foresee_is_left_to_cpython():
+    def contended(x):
+        lock = threading.Lock()
+        return x + 1, lock.acquire(), lock.acquire(timeout=0)
+
+    unseeded = framejit.jit(lambda x: (x + 1, random.Random().random()), backend="eager")
+    assert unseeded(X)[1] != unseeded(X)[1]
+    Differential(contended).check(X)
+
+
+def test_an_outside_date_may_change():
+    run = Differential(lambda x, day: (x * (day.month > 0), day < DAY, hash(day) == hash(DAY)), fullgraph=True)
+    run.check(X, datetime.date(2001, 1, 1), new_graphs=1)
+    run.check(X, datetime.date(2031, 5, 1), new_graphs=None)
+
+
+@pytest.mark.parametrize("make", [lambda: bytearray(1), lambda: np.zeros(1)])
+def test_a_write_in_a_branch_on_data(make):
+    def step(x):
+        flags = make()
+        if x.sum() > 0:
+            flags[0] = 1
+            x = x * 2
+        return x + 1, flags[0]
+
+    run = Differential(step, backend="native")
+    run.check(X)
+    run.check(-X)
+
+
+def test_a_proxy_that_lives_on_or_outlives_its_object():
+    def link(x):
+        node = Node(x + 1)
+        node.itself = weakref.proxy(node)
+        return node
+
+    def orphan(x):
+        holder = [Node()]
+        proxy = weakref.proxy(holder[0])
+        holder.clear()
+        return x + 1, error_of(getattr, proxy, "value")
+
+    node = framejit.jit(link, backend="eager", fullgraph=True)(X)
+    assert node.itself.value is node.value and type(node.itself) is weakref.CallableProxyType
+    Differential(orphan).check(X)
+
+
+def test_a_weak_dict_from_outside_shows_a_change():
+    def forget(x, table):
+        del table[Node]
+        return x + 1, table.get(Node), Node in table
+
+    assert framejit.jit(forget, backend="eager")(X, weakref.WeakKeyDictionary({Node: 1}))[1:] == (None, False)
+
+
+def test_operators_run_under_the_filters_of_their_block():
+    def spread(x):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            y = x[:1].std()
+        return y + 1, len(caught)
+
+    before, jitted = list(warnings.filters), framejit.jit(spread, backend="eager", fullgraph=True)
+    for _ in range(2):
+        assert_same(jitted(X), spread(X))
+    assert warnings.filters == before
