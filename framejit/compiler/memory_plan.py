@@ -18,7 +18,7 @@ _MOST_PACKED_AT_ONCE = 256  # packing takes time for each pair of buffers that a
 
 def plan_memory(schedule: Schedule, targets: Mapping[str, DeviceTarget]) -> None:
     """Fill in the buffers' kinds and offsets, and the schedule's `arena_bytes` and `releases`."""
-    first, last = _lifetimes(schedule)
+    first, last = lifetimes(schedule)
     returned = set(viewed(schedule.outputs))
     seen_by_calls = {buffer for step in schedule.steps if isinstance(step, Call) for buffer in _buffers(step)}
     given = {*schedule.inputs, *(binding.symbol for binding in schedule.bindings)}
@@ -51,7 +51,7 @@ def _buffers(step: Step) -> Iterator[Buffer]:
             yield from _buffers(launch)
 
 
-def _lifetimes(schedule: Schedule) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+def lifetimes(schedule: Schedule) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
     """The first and last step that touches each buffer."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from framejit.compiler.fusion import fuse
+from framejit.compiler.growth import add_hand_overs
 from framejit.compiler.inplace import share_memory
 from framejit.compiler.kernels import KernelBuilder
 from framejit.compiler.lowering.graph import lower_graph
@@ -34,6 +35,7 @@ def schedule_graph(graph: fx.Graph, record: GraphRecord, targets: Mapping[str, D
     with record.owner.phase("fuse"):
         builder = _write_steps(program)
         builder.share_lengths(program.steps)
+        add_hand_overs(graph, program)
         plan_memory(program, targets)
         for kernel, operators in builder.operators.items():
             verify(kernel)

@@ -19,14 +19,16 @@ from framejit.frames.recovery import Draws, Recovery, noticing_writes
 from framejit.guards import torch_state
 from framejit.guards.kinds import Guard, MemoryOverlapIs, TensorMatches
 from framejit.guards.program import GuardProgram, memory_overlaps
+from framejit.guards.sources import Computed, Source
 from framejit.support import interrupts
 from framejit.support.backend_contract import Backend, CannotUndo, CompiledGraph
 from framejit.support.records import GraphRecord, Location, Record
-from framejit.torch_internals import transforms, wrappers
+from framejit.torch_internals import lending, transforms, wrappers
 from framejit.tracer import scalars
+from framejit.tracer.builtin import storage
 from framejit.tracer.segment import Segment
 from framejit.tracer.torch_rules import graph_modules, modes
-from framejit.variables import Scalar, TensorValue
+from framejit.variables import DictValue, Scalar, TensorValue
 
 _LEAST_WORK_TO_LACK_MEMORY = 100_000  # elements
 
@@ -107,13 +109,38 @@ def _compile_graph(
         recovery.draws = Draws({real.device for real in reals if isinstance(real, torch.Tensor)})
         run = recovery.draws.around(run)
     sources = [scalars.source_of(segment.tx, v) if isinstance(v, Scalar) else v.source for v in inputs]
-    call = f"{code.constant(run)}({', '.join(code.parameter(source) for source in sources if source)})"
+    lent, lines = _lent_inputs(segment), []
+    if lent:
+        lines.append(f"lent = {code.spell_call(lending.lend, code.parameter(Computed(_together, *lent)))}")
+    arguments = (f"lent[{lent[source]}]" if source in lent else code.parameter(source) for source in sources if source)
+    call = code.spell_call(run, *arguments)
     return recovery, [
+        *lines,
         "try:",
         f"    [{', '.join(code.outputs.values())}] = {call}",
         "except BaseException as error:",
         f"    return {code.constant(Failure)}({code.constant(functools.partial(on_failure, recovery))}, error)",
     ]
+
+
+def _lent_inputs(segment: Segment) -> dict[Source, int]:
+    """Numbers the tensors that are only extended by `cat`, and whose place in a dict the result then takes."""
+    graph, found = segment.tx.graph, list[Source]()
+    mappings = [target for target in segment.tx.changed if isinstance(target, DictValue) and target.source]
+    for mapping, key in ((m, key) for m in mappings for key in m.changes if not graph.exits.has_gradients):
+        node = getattr(mapping.entries.get(key), "node", None)
+        if node is not None and node.target in (torch.cat, torch.concat):
+            first = node.all_input_nodes[0]
+            old, users = graph.inputs.get(first), {user for user in first.users if user.target != "size"}
+            is_only_extended = isinstance(old, TensorValue) and old.type is torch.Tensor and users == {node}
+            if old and is_only_extended and old.source and old.source == storage.entry_source(mapping, key):
+                found.append(old.source)
+    found = [source for source in found if source not in segment.code.parameters]  # which the effects would keep
+    return {source: number for number, source in enumerate(found)} if len(found) >= lending.FEWEST_TENSORS else {}
+
+
+def _together(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tensors
 
 
 def _as_guarded(segment: Segment, value: TensorValue | Scalar, real: Any) -> Any:
