@@ -150,7 +150,7 @@ class CachedProgram:
 
 
 def _lasting_name(value: Any) -> str | None:
-    """Of a function of Python's or of ours, which means the same in another process."""
+    """A name for a function of Python's or of ours, which means the same in another process."""
     if value is ...:
         return "builtins:Ellipsis"
     if type(value) not in (types.FunctionType, types.BuiltinFunctionType, type):

@@ -233,7 +233,7 @@ def _brief(value: Any) -> str:
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Those that address anything."""
+    """The strides that affect which memory the tensor addresses."""
     return tuple(
         stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()
     )

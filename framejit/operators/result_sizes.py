@@ -28,7 +28,7 @@ def _is_row_major(tensor: Tensor) -> bool:
 
 
 def _all_kernels_agree(input: Tensor, weight: Tensor, *options: Any) -> bool:
-    """On the layout of the result. Some of them know no channels last."""
+    """Whether ATen's convolution kernels all give the result one layout. Some of them know no channels last."""
     numbers = [input.shape[1], *weight.shape, *(number for option in options for number in option)]
     if not (input.is_cpu and input.dim() == weight.dim() and all(type(number) is int for number in numbers)):
         return False

@@ -33,7 +33,7 @@ def mark_absent(shapes: SymbolScope, example: torch.Tensor) -> None:
 
 
 def terms_left(shapes: SymbolScope, op: OpOverload, args: Sequence[Any]) -> list[Any] | None:
-    """Of arithmetic with such zeros: nothing, or the one term of a sum that exists. None for any other call."""
+    """What arithmetic with such zeros leaves: nothing, or the one term of a sum that exists. Otherwise None."""
     known = traits(op)
     if known.name not in ARITHMETIC or len(args) != 2 or not str(op).endswith((".Tensor", ".default")):
         return None

@@ -40,7 +40,7 @@ _MOST_SELECTS = 1024  # in one call. Where `vmap` falls back to a loop, each sam
 
 
 class ShapeContext(SymbolScope):
-    """One per trace."""
+    """Infers what calls give on examples. Each trace has its own."""
 
     namespace: dict[str, Any] = NAMESPACE  # the functions that `spell` and `guards` may call
 

@@ -13,7 +13,7 @@ GATES = {torch.lstm: 4, torch.gru: 3, torch.rnn_tanh: 1, torch.rnn_relu: 1}
 
 
 class Weights(NamedTuple):
-    """Of one direction of one layer."""
+    """The weights of one direction of one layer."""
 
     of_input: torch.Tensor
     of_state: torch.Tensor
@@ -33,7 +33,7 @@ class Recurrence(NamedTuple):
 
     @property
     def output_sizes(self) -> tuple[Any, ...]:
-        """With time first."""
+        """The sizes of the output, with time as its first dim."""
         sizes = self.data.shape[1::-1] if self.batch_first else self.data.shape[:-1]
         return *sizes, len(self.layers[0]) * self.states[0].shape[2]
 

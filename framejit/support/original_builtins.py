@@ -23,7 +23,7 @@ def replaced() -> list[str]:
 
 @contextlib.contextmanager
 def restored() -> Iterator[None]:
-    """For a moment of library code that cannot be done without."""
+    """Put the original built-ins back for a moment, to run library code that framejit cannot do without."""
     replacements = {name: _current.pop(name, _current) for name in replaced()}
     _current.update({name: _ESSENTIAL[name] for name in replacements})
     try:

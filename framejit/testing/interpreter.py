@@ -128,7 +128,7 @@ def _tensor(data: Any, dtype: Any) -> Any:
 
 
 def _reduce(tile: Any, axis: int, combine: Callable[[Any, Any], Any], keep_dims: bool = False) -> Any:
-    """By halves, as a GPU does."""
+    """Reduce by combining halves, as a GPU does."""
     while tile.handle.data.shape[axis] > 1:
         tile = combine(*(_tensor(half, tile.dtype) for half in np.split(tile.handle.data, 2, axis)))
     if keep_dims:

@@ -15,7 +15,7 @@ FIXED_QUESTIONS = (
 
 
 def device_of_tensor_type(tensor_type: Any) -> str:
-    """For a type such as `torch.FloatTensor`."""
+    """The device type of a class such as `torch.FloatTensor`."""
     return GPU if tensor_type.is_cuda else "cpu"
 
 

@@ -153,7 +153,7 @@ def is_custom(node: Any) -> bool:
 
 
 def saved_tensors(node: Any) -> list[torch.Tensor] | None:
-    """Those whose versions an autograd node checks. None for a write through a view, whose node does not tell."""
+    """The tensors whose versions a node checks. None for a write through a view, whose node does not tell."""
     kind: type = type(node)
     if kind.__name__ == "CopySlices":
         return None
@@ -183,7 +183,7 @@ saved_tensor_hooks: Callable[[], Any] = functools.partial(_C._autograd._top_save
 
 
 def has_saved_tensor_hooks_installed() -> bool:
-    """Also while they are switched off for examples."""
+    """Hooks count as installed also while they are switched off for examples."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 

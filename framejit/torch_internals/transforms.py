@@ -148,7 +148,7 @@ class Lowered(NamedTuple):
 
 
 class _RunningLevels(Levels, threading.local):
-    """Those that graphs have entered in this thread."""
+    """The levels that graphs have entered in this thread."""
 
 
 _running = _RunningLevels()

@@ -238,7 +238,7 @@ class _Writer:
 
 
 def _reads_of(value: Value | None) -> list[Access]:
-    """Of an object that the trace took out of its place, as `batch, self.jobs = self.jobs, []` does."""
+    """The reads of an object that the trace took out of its place, as `batch, self.jobs = self.jobs, []` does."""
     value = value.read_as if isinstance(value, Unread) else value
     owners = [value, value.attributes] if isinstance(value, Object) else []
     return [access for owner in owners if owner is not None for access in owner.accesses.values() if access.was_read]

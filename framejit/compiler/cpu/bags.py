@@ -55,7 +55,7 @@ def _clamped(f: KernelFunction, numbers: Tensor, at: Int, most: Int) -> LlvmValu
 
 
 def _lanes(f: KernelFunction, matrix: Tensor) -> int:
-    """Of one value, which may take several registers."""
+    """The number of lanes in one value, which may take several registers."""
     columns, most = matrix.sizes[1], _MOST_REGISTERS * f.target.lanes(matrix.element.bytes)
     return min(most, 1 << (columns - 1).bit_length()) if isinstance(columns, int) else most // 2
 

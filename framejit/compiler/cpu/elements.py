@@ -50,7 +50,7 @@ def narrow(held: LlvmValue, dtype: torch.dtype) -> LlvmValue:
 
 
 def _from_float8(code: LlvmValue, dtype: torch.dtype) -> LlvmValue:
-    """By way of float16, which processors convert. The code's sign is extended to 16 bits."""
+    """Widen a float8 by way of float16, which processors convert. The code's sign is extended to 16 bits."""
     if dtype == torch.float8_e5m2:
         return widen(code.builder.cast("bitcast", code << 8, F16), torch.float16)
     # The exponent's top bit holds a copy of the sign. It must be clear, except for NaN, from which the sum carries.

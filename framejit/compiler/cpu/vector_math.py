@@ -208,7 +208,7 @@ def exp2(x: LlvmValue) -> LlvmValue:
 
 
 def _expm1_moderate(x: LlvmValue) -> LlvmValue:
-    """For |x| < 80."""
+    """`exp(x) - 1`, for |x| < 80."""
     b, form = x.builder, format_of(x)
     r, pattern = _reduce_by_ln2(x, form.bias)
     scale = _from_bits(pattern << form.fraction_bits)

@@ -19,7 +19,7 @@ _LEAST_TRITON = (3, 6)
 
 
 def devices_of(graph: fx.Graph) -> set[torch.device]:
-    """Those besides the CPU."""
+    """The devices of a graph's tensors, besides the CPU."""
     examples = leaves([node.meta.get("val") for node in graph.nodes])
     return {device for device in {x.device for x in examples if isinstance(x, torch.Tensor)} if device.type != "cpu"}
 

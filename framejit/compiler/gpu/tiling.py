@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
     @property
     def most_parts(self) -> int:
-        """Of a split reduction, whose partial results must fit one tile."""
+        """The most parts that a reduction can be split into, since their results must fit one tile."""
         return _clamp(2 * _AREA // self.rows, 2, 1024)
 
 

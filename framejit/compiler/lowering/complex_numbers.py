@@ -146,7 +146,7 @@ def _direction(z: Pair) -> Pair:
 
 @_formula("exp")
 def _exp(z: Pair) -> Pair:
-    """With the C library's results for infinities. A large length is two factors, since a part of it may still fit."""
+    """Infinities give the C library's results. A large length is two factors, since a part of it may still fit."""
     a, b = z
     is_large, is_lost = a > 80, ~(apply("abs", b) < math.inf)
     first = exp(where(is_large, a * 0.5, a))
@@ -210,7 +210,7 @@ def _as_complex(cx: Context, x: Operand) -> Operand:
 
 
 def _on_each_part(operator: Any, cx: Context, z: Operand, *args: Any, **kwargs: Any) -> Operand:
-    """For operators that only move or add up elements."""
+    """Apply an operator that only moves or adds up elements to the real and the imaginary part separately."""
     result = cx.result
     require(z.dtype == result.dtype and not kwargs.get("dtype"))
     layout = result._replace(dtype=result.dtype.to_real())

@@ -43,7 +43,7 @@ def lower_graph(graph: fx.Graph, targets: Mapping[str, DeviceTarget], on_fallbac
 
 @functools.cache
 def _short_name(operator: Any) -> str:
-    """For the names of kernels."""
+    """What an operator is called in the names of kernels."""
     name: str = operator.__name__.partition(".")[0]
     return re.sub("native_|_legit_no_training|_with_indices|_forward|unsafe_", "", name).strip("_")
 

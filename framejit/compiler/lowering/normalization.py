@@ -84,7 +84,7 @@ def _standardized(cx: Context, x: Operand, dims: range, eps: Number) -> tuple[Ro
 
 
 def _standardized_by_channel(cx: Context, x: Operand, eps: Number) -> tuple[Rows, Scalar, Scalar, Scalar]:
-    """For groups of channels-last images. A group is too narrow for a vector, so work on each channel instead."""
+    """In channels-last images a group is too narrow for a vector, so this works on each channel instead."""
     channels = Rows.of(cx, cx.read_again(x), range(3, x.rank))
     require(at_most(1, channels.count))
     per_channel = Layout.dense((*x.sizes[:3], *[1] * (x.rank - 3)), arithmetic_dtype(x.dtype))

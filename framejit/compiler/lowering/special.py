@@ -106,7 +106,7 @@ def digamma(given: Scalar) -> Scalar:
 
 @lowering("polygamma")
 def trigamma(cx: Context, order: int, given: Operand) -> Operand:
-    """With as few terms as eager takes, which in float64 gives it nine digits."""
+    """The series has as few terms as eager's, which in float64 gives it nine digits."""
     require(order == 1 and cx.result.dtype in FLOATS)
     value = widen(element(cx, given, cx.result.dtype))
     x = where(value < 0.5, 1 - value, value)

@@ -22,7 +22,7 @@ _UNKNOWN_HINT = 1024
 
 class Symbols:
     def __init__(self, emit: Callable[[Call], None], outer: Symbols | None = None) -> None:
-        """Those of a region start as the `outer` ones."""
+        """A region starts with the symbols of the `outer` program."""
         self._emit = emit
         self._known: dict[Any, Index] = dict(outer._known) if outer else {}  # by sympy expression
         self._strides: dict[Any, Index] = dict(outer._strides) if outer else {}

@@ -28,7 +28,7 @@ class Allocator(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """Of a call's result."""
+    """The dtype that a call's result is expected to have."""
 
     dtype: torch.dtype
 

@@ -46,7 +46,7 @@ def _is_package(name: str) -> bool:
 
 
 def _unimported_submodules(package: str, names: tuple[str, ...]) -> list[str]:
-    """Those that `from package import names` would import, unless the package computes its attributes."""
+    """The submodules that `from package import names` would import, unless the package computes its attributes."""
     module = sys.modules.get(package)
     if type(module) is not type(sys) or not _is_package(package) or "__getattr__" in vars(module):
         return []

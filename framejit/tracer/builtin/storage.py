@@ -112,7 +112,7 @@ def _require_short(container: Object) -> None:
 
 
 def _ordered_copy(real: OrderedDict[Any, Any]) -> OrderedDict[Any, Any]:
-    """Or `real` itself. Walking one hashes its keys, and fails if it was changed through `dict`'s methods."""
+    """A copy, or else `real`. Walking one hashes its keys, and fails if it was changed through `dict`'s methods."""
     if not all(is_native_hasher(type(key).__hash__) for key in list(dict.keys(real))):
         return real
     views: list[Any] = [OrderedDict.items(real), dict.keys(real)]

@@ -29,7 +29,7 @@ def _warn_at(message: Any, category: type[Warning], scope: dict[str, Any], filen
 
 
 def _warn_above(message: Any, category: type[Warning], levels: int) -> None:
-    """At a caller of the jitted function."""
+    """Issue a warning whose place is in a caller of the jitted function."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and (levels := levels - (not is_ours(frame.f_code.co_filename))):
         frame = frame.f_back

@@ -109,7 +109,7 @@ def _may_be_empty(tx: Tracer, count: Value) -> bool:
 
 
 def entry_of(site: Site) -> Site:
-    """Of the branch on whether a loop has any trips. If that is refused, the loop can still be rolled after a break."""
+    """The site of the branch on whether a loop has trips. If that is refused, the loop can roll after a break."""
     return site[0], site[1] + 1
 
 

@@ -66,7 +66,7 @@ class RegionLedger:
             raise self.refuse(self.may_lack_history[0], "whether its result needs gradients matters afterwards")
 
     def storages(self, example: torch.Tensor) -> set[Hashable]:
-        """Those that the tensor may show in eager."""
+        """The storages that the tensor may show in eager."""
         return self._closure(storage_key(example))
 
     def _closure(self, storage: Hashable) -> set[Hashable]:

@@ -51,7 +51,7 @@ class StackedItems(Value):
 
 
 class _Partial(UserList[Value]):
-    """In the place of a list's items. All but a few uses of it need `data`, and refuse the loop."""
+    """Stands in for a list's items. All but a few uses of it need `data`, and so refuse the loop."""
 
     def __init__(self, parts: list[Value]) -> None:
         self.parts = parts

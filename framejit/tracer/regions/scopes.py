@@ -154,7 +154,7 @@ def stand_in(tx: Tracer, example: torch.Tensor) -> torch.Tensor:
 
 
 def written_positions(scopes: Sequence[GraphScope], captured: Sequence[Node]) -> list[int]:
-    """Of the captured tensors that the subgraphs write to."""
+    """The positions of the captured tensors that the subgraphs write to."""
     written = {storage_key(tensor) for scope in scopes for tensor in scope.written}
     examples = {at: x for at, node in enumerate(captured) if isinstance(x := node.meta["example_value"], torch.Tensor)}
     if not all(example.is_cpu for example in examples.values()):

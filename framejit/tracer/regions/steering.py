@@ -216,7 +216,7 @@ def _roll_rest(tx: Tracer, frame: Frame, site: Site, ways: Ways, head: int) -> W
 
 
 def forget_dead_variables(tx: Tracer) -> None:
-    """Before a pause. A variable that nothing will read must not make a region's list or result visible."""
+    """Called before a pause: a variable that nothing will read must not make a region's list or result visible."""
     ledger = tx.graph.regions
     for frame in tx.frames if ledger.kept else ():
         live = flow_of(frame.listing).live_at([frame.offset])

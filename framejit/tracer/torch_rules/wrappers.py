@@ -315,7 +315,7 @@ def _part(tx: Tracer, whole: TensorValue, name: str) -> Value:
 
 
 def own_attribute(tx: Tracer, result: SubclassValue, name: str) -> Value:
-    """Of an operator's result: a part, or what its example has in its `__dict__` or a slot. Else ABSENT."""
+    """An attribute of an operator's result: a part, or what its example has in `__dict__` or a slot. Else ABSENT."""
     assert result.plain is not None and result.parts is not None
     example, member = result.plain.example, find_in_mro(result.type.__mro__, name, None)
     if name in result.parts or name in result.written_fields:

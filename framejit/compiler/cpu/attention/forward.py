@@ -76,7 +76,7 @@ def store_rows(f: KernelFunction, source: Matrix, target: Matrix, row: Int, colu
 
 @dataclass(frozen=True)
 class Attention:
-    """Of `[batch, head, position, width]` tensors with contiguous rows, giving the result and each logsumexp.
+    """Takes `[batch, head, position, width]` tensors with contiguous rows, and gives the result and each logsumexp.
 
     Its function turns the product of a query and a key into their score.
     """

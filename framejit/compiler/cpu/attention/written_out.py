@@ -70,7 +70,7 @@ def lower(
     require(product(sizes[:-2]) == query.sizes[0] and -1 not in sizes)
 
     def at_full_size(x: Any) -> Any:
-        """So that a short formula is not stored for being broadcast."""
+        """Broadcast a formula now, so that a short one is not stored for being read several times."""
         if not isinstance(x, Operand) or x.rank == 0 or side_input(cx, x).storage.buffer:
             return x
         return cx.pointwise(x.load, Layout.dense(sizes, x.dtype))

@@ -19,7 +19,7 @@ from framejit.compiler.cpu.templates.work_sharing import counter_bytes
 
 @dataclass(frozen=True)
 class Convolution:
-    """Of `[image, channel, *pixel]` with `[filter, channel, *tap]`, giving `[image, filter, pixel]`.
+    """Convolves `[image, channel, *pixel]` with `[filter, channel, *tap]`, giving `[image, filter, pixel]`.
 
     Each filter is dense, with its channels outermost or innermost. For dot products of pairs they are innermost, and
     the images are `[image, pair of channels, *pixel, 2]`.

@@ -149,7 +149,7 @@ def _directly(
 
 
 def _point_lengths(tile: Tile, plan: winograd.Plan) -> list[Int]:
-    """Of the transformed patches, gradients and sums at one point, with a row that keeps them out of step."""
+    """The lengths of one point's transformed patches, gradients and sums. An extra row keeps points out of step."""
     row = plan.row_length(tile)
     return [(plan.channels + 1) * row, plan.filters * (row + 1) + tile.columns, (plan.channels + 1) * plan.filters]
 

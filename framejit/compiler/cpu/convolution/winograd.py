@@ -53,7 +53,7 @@ class Plan(NamedTuple):
         return (panels // 2 * 2 + 1) * tile.columns
 
     def point_lengths(self, tile: Tile) -> list[Int]:
-        """Of the transformed patches, filters and results at one point, with a row that keeps them out of step."""
+        """The lengths of one point's transformed patches, filters and results. An extra row keeps them out of step."""
         row = self.row_length(tile)
         return [
             (self.channels + 1) * row,

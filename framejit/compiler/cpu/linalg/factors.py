@@ -93,7 +93,7 @@ def _elements(f: KernelFunction, size: int) -> Iterator[tuple[LlvmValue, LlvmVal
 
 
 def _is_doubtful(pivot: LlvmValue, scale: LlvmValue) -> LlvmValue:
-    """Also if either is NaN."""
+    """Whether a pivot is too small beside its terms, is out of range, or either is NaN."""
     least, limit = _LEAST_SHARE[pivot.type.element], _RANGE[pivot.type.element]
     return ~((pivot > scale * least + 1 / limit) & (pivot < limit))
 

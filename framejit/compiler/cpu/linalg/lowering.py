@@ -39,7 +39,7 @@ def _require_small(matrix: Operand, *others: Operand) -> int:
 
 
 def _function(sizes: Sizes, element: Callable[[Position], Scalar]) -> Function:
-    """With all the batch dims as one."""
+    """A template's function of a batch, a row and a column. All the batch dims count as one."""
     *batches, rows, columns = sizes
     batch, *rest = variables = var("batch", product(batches)), var("row", rows), var("column", columns)
     index = (*unravel(batch, tuple(batches), dense_strides(tuple(batches))), *(0 if v.size == 1 else v for v in rest))

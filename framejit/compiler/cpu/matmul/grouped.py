@@ -19,7 +19,7 @@ _NO_GROUP = -1
 
 @dataclass(frozen=True)
 class GroupedMatmul:
-    """Of `[1, rows, depth]`, `[group, depth, columns]`, and the row at which each group stops.
+    """Takes `[1, rows, depth]`, `[group, depth, columns]`, and the row at which each group stops.
 
     A row belongs to the last group that has it. Rows of no group, which eager leaves unwritten, are zero.
     """
@@ -62,7 +62,7 @@ class GroupedMatmul:
 
 @dataclass(frozen=True)
 class GroupedSums:
-    """Of `[1, rows, depth]`, `[1, depth, columns]` and the step at which each group stops: a matrix for each group."""
+    """Takes `[1, rows, depth]`, `[1, depth, columns]` and the step where each group stops. Each gives a matrix."""
 
     name: str = "grouped_sums"
 

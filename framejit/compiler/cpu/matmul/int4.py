@@ -82,7 +82,7 @@ class _Weights(NamedTuple):
     block: Int
 
     def scale_and_offset(self, f: KernelFunction, group: Int, column: Int) -> tuple[LlvmValue, LlvmValue]:
-        """For a vector of columns. A weight is its number times the first, plus the second."""
+        """The two factors of a vector of columns. A weight is its number times the first, plus the second."""
         lanes, start = f.target.lanes(), self.scales_at(f, group, column)
         pairs = [load(start, self.scale_element, lanes, half) for half in (0, lanes)]
         scale, zero = (f.shuffle(pairs[0], pairs[1], range(first, 2 * lanes, 2)) for first in (0, 1))

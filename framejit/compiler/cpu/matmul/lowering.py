@@ -116,7 +116,7 @@ def _summed(cx: Context, left: Operand, right: Operand) -> Operand:
 
 
 def multiply(cx: Context, left: Operand, right: Operand) -> Operand:
-    """Of vectors, matrices or batches of them, with the sizes of the operator's result."""
+    """The product of vectors, matrices or batches of them, with the sizes of the operator's result."""
     right = with_dim(right, 1) if right.rank == 1 else right
     while left.rank < 3:
         left = with_dim(left, 0)

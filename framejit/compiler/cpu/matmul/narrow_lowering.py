@@ -82,7 +82,7 @@ def _multiply(
 
 
 def in_words(cx: Context, x: Operand, kernel: Microkernel) -> View:
-    """With contiguous rows, which are a whole number of the microkernel's words apart."""
+    """A view of `x` with contiguous rows, which are a whole number of the microkernel's words apart."""
     if kernel.per_word > 1 and x.dtype != kernel.dtype:
         x = cx.relaid(x, Layout.dense(x.sizes, kernel.dtype))
     view = cx.view(x, unit=(-1,))

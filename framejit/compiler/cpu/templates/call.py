@@ -25,7 +25,7 @@ class Tensor(NamedTuple):
     strides: tuple[Int, ...]
 
     def address(self, *position: Int) -> LlvmValue:
-        """Of the element at this position in the leading dims."""
+        """The address of the element at this position in the leading dims."""
         offset: Int = 0
         for index, stride in zip(position, self.strides, strict=False):
             offset += index * stride
@@ -71,7 +71,7 @@ class TemplateCall:
         return [self._tensor(f, *numbered) for numbered in enumerate(self._step.inputs)]
 
     def outputs(self, f: KernelFunction) -> list[Tensor]:
-        """Those that the template writes itself."""
+        """The outputs that the template writes itself, and not through its epilogue."""
         first = len(self._step.inputs)
         return [self._tensor(f, *numbered) for numbered in enumerate(self._views[first:], first)]
 
