@@ -107,7 +107,6 @@ class TemplateLaunch:
     device: torch.device
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
-    scalars: tuple[ScalarArgument, ...] = ()
     functions: tuple[Launch, ...] = ()  # kernels with a `result`, such as attention's score and mask functions
     epilogue: Launch | None = None
     label: str = ""

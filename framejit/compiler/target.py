@@ -16,8 +16,6 @@ class DeviceTarget:
     lowerings: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     # Each edits the ATen graph in place, before lowering.
     passes: Sequence[Callable[[Graph], None]] = ()
-    # Operations of the loop IR that it cannot generate. An operator that needs one calls ATen.
-    missing: frozenset[str] = frozenset()
     # Whether temporaries go in the arena, rather than in tensors from torch's allocator.
     arena: bool = True
     # For an operator with a size that depends on data: takes what its lowering does, and gives that size beforehand.

@@ -13,6 +13,7 @@ from framejit.shapes.any_batch import call_for_any_batch
 from framejit.shapes.comparisons import COMPARISONS
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.float_options import STAND_INS
+from framejit.shapes.recurrent import GATES
 from framejit.shapes.subclass_paths import require_eagers_path
 from framejit.support.dtypes import FLOATS
 from framejit.support.nested import tensors_in
@@ -21,7 +22,7 @@ from framejit.torch_internals.accelerators import GPU
 from framejit.torch_internals.dispatch import has_exact_python_version, needs_static_sizes, python_dispatcher
 from framejit.torch_internals.functions import network_function
 from framejit.torch_internals.sym_nodes import fixes_sizes
-from framejit.torch_internals.tensors import has_symbolic_sizes
+from framejit.torch_internals.tensors import has_symbolic_sizes, is_from_data
 
 _INDEXING = (operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 # An example has no answer to these, or a wrong one.
@@ -34,9 +35,8 @@ _ABOUT_MEMORY = (
     torch.Tensor.storage_offset,
     torch.Tensor.untyped_storage,
 )
-_RECURRENT = (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh)
 # Their C++ reads lengths from the second argument's memory, and with symbolic sizes fails to see that there is none.
-_MAY_TAKE_LENGTHS = (*_RECURRENT, torch._pad_packed_sequence)
+_MAY_TAKE_LENGTHS = (*GATES, torch._pad_packed_sequence)
 _ONLY_FOR_FLOATS = (torch.max_pool1d, torch.nn.functional.max_pool1d)  # but a tensor subclass is let through
 _RESIZING = {function: name for name in RESIZING if (function := network_function(name))}
 _DTYPES = {torch.SymBool: torch.bool, torch.SymInt: torch.int64}
@@ -66,7 +66,7 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         raise NeedsData(f"{function.__name__} reads the lengths of a packed sequence")
     elif function in _RESIZING and not kwargs and _is_symbolic_resizing(*args):
         return _resize(_RESIZING[function], *args)
-    elif function in _RECURRENT and any(x.device.type == GPU for x in tensors_in((args, kwargs))):
+    elif function in GATES and any(x.device.type == GPU for x in tensors_in((args, kwargs))):
         # On the way to cuDNN, torch would keep an example as the dropout state of the whole process.
         raise CannotInfer(f"on a GPU, {function.__name__} looks at its weights' memory")
     elif function in (functions.CROSS_ENTROPY, functions.NLL_LOSS) and not kwargs:
@@ -93,7 +93,7 @@ def _assume_one_class_for_each_place(scores: torch.Tensor, target: torch.Tensor)
     """The losses' C++ compares these sizes outright, and raises if they differ. One may depend on data."""
     if scores.dim() == target.dim() + 1 > 1:
         for size, expected in zip((scores.shape[0], *scores.shape[2:]), target.shape, strict=True):
-            if any(isinstance(n, torch.SymInt) and n.node.hint is None for n in (size, expected)):
+            if is_from_data(size) or is_from_data(expected):
                 torch._check(size == expected)
 
 

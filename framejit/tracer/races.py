@@ -130,7 +130,7 @@ def _used_sources(tx: Tracer, passed_on: Iterable[Source]) -> set[Source]:
 
 
 def _may_be_shared(tx: Tracer, update: Access) -> bool:
-    """Whether another thread may see an update by a graph that cannot run twice. A yes is final, and a no is guarded."""
+    """Whether other threads may see an update by a graph that cannot run twice. A yes is final, and a no is guarded."""
     final = _final_value(update)
     # Each layer of a KV cache and each parameter of an optimiser has such lines, and the graph would be split at all.
     counts = is_counter(update) if update.is_users else final is not None and final.type in (bool, int, float)

@@ -109,7 +109,6 @@ class Context:
         empty = 0 in layout.sizes
         formula = ops.constant(0, layout.dtype) if empty else ops.cast(element(positions(layout.sizes)), layout.dtype)
         storage = Storage(layout, self.device, formula=formula, operators=self.operators)
-        self._require_supported(storage.values)
         if len(storage.values) > MAX_FORMULA_VALUES:
             self.realize(storage)
         return storage.whole
@@ -207,12 +206,8 @@ class Context:
         return Storage(Layout(buffer.sizes, buffer.strides, buffer.dtype), buffer.device, buffer).whole
 
     def add(self, loop: Loop) -> None:
-        self._require_supported(loop.values)
         if all(variable.size != 0 for variable in loop.parallel + loop.reduced):
             self.program.nodes.append(loop)
-
-    def _require_supported(self, values: Iterable[Scalar]) -> None:
-        require(not self.target.missing or not any(value.op in self.target.missing for value in values))
 
     def write(
         self,
@@ -326,13 +321,12 @@ class Context:
         template: Template,
         inputs: Sequence[View],
         outputs: Sequence[tuple[Any, ...]],
-        scalars: Sequence[ScalarArgument] = (),
         functions: Sequence[Function] = (),
         epilogue: bool = True,
     ) -> list[Operand]:
         """Run a template. Each of `outputs` holds the arguments of `Layout.dense`."""
         layouts = tuple(Layout.dense(*output) for output in outputs)
-        key = (template, tuple(inputs), layouts, tuple(scalars))
+        key = (template, tuple(inputs), layouts)
         if not functions and key in self._launched:  # derivatives repeat parts of the function that they are of
             self.operands = ()
             return [self.stored(buffer) for buffer in self._launched[key]]
@@ -340,7 +334,7 @@ class Context:
         if not functions:
             self._launched[key] = buffers
         views = tuple(buffer.whole for buffer in buffers)
-        launch = TemplateLaunch(template, self.device, tuple(inputs), views, tuple(scalars), label=self.name)
+        launch = TemplateLaunch(template, self.device, tuple(inputs), views, label=self.name)
         first = buffers[0]
         index = tuple(var(f"t{dim}", size) for dim, size in enumerate(first.sizes))
         store = Store(first, dot(index, first.strides), ops.parameter(0, first.dtype))

@@ -144,7 +144,7 @@ class GraphBuilder:
         self.last_operator_step = -1
         self.work_at_last_operator = 0
         self.written_inputs: dict[TensorValue, None] = {}
-        self.fallible = self.random = self.needs_transaction = False
+        self.random = self.needs_transaction = False
         self.exits = Exits(tx)
         self._stack_traces: dict[Location, str] = {}
         self._by_example: dict[int, TensorValue] = {}
@@ -423,7 +423,6 @@ class GraphBuilder:
             if not self._tx.policy.transactional:
                 raise breaks.Cut(self._tx.step, runs_instruction=False)
             self.needs_transaction = True
-        self.fallible |= inferred.fallible
         self.random |= inferred.random
         self.scope.written += inferred.written
         for example in inferred.written:
