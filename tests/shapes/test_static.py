@@ -200,7 +200,7 @@ def test_hooks_and_warnings_stay_out_of_it():
 
 
 def test_our_own_bug_is_not_taken_for_a_refusal(monkeypatch):
-    monkeypatch.setattr(inference, "Call", None)
+    monkeypatch.setattr(inference, "SignedCall", None)
     with pytest.raises(TypeError):
         infer(torch.sin, torch.ones(2))
 

@@ -200,7 +200,7 @@ def test_tiles_shrink_until_they_fit_the_shared_memory():
     inputs, arguments = operands(70, 70, grad=False), functools.partial(attention, unchanged, causal, 0)
     graph, _ = compiled(backend_on(Small()), arguments, inputs)
     assert_close(graph(*inputs)[0], reference(arguments, *(x.double() for x in inputs))[0].float())
-    assert list(launcher._smaller(launcher.Tiling(128, 128, 8, 3)))[-1] == (16, 16, 4, 1)
+    assert list(launcher._smaller(launcher.FlexTiling(128, 128, 8, 3)))[-1] == (16, 16, 4, 1)
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
