@@ -126,17 +126,18 @@ static int has_keys(PyObject *expected, PyObject *value)
     return same;
 }
 
-/* `expected` holds dtype, device, requires_grad, is_inference, ndim, the sizes and the strides; -1 matches any. */
+/* `expected` holds dtype, device, requires_grad, is_inference, ndim, the dispatch keys to allow, the sizes and the
+ * strides. A size or stride of -1 matches any. */
 static int tensor_matches(const int64_t *expected, PyObject *tensor)
 {
     TensorView view;
-    int is_plain = tensor_view_read_unchecked(tensor, &view);
+    int is_plain = tensor_view_read_allowing(tensor, &view, expected[5]);
     if (is_plain != 1)
         return is_plain;
     if (view.dtype != expected[0] || view.device != expected[1] || view.requires_grad != expected[2] ||
         view.is_inference != expected[3] || view.ndim != expected[4])
         return 0;
-    const int64_t *sizes = expected + 5, *strides = sizes + view.ndim;
+    const int64_t *sizes = expected + 6, *strides = sizes + view.ndim;
     for (int64_t i = 0; i < view.ndim; i++)
         if ((sizes[i] != view.sizes[i] && sizes[i] >= 0) || (strides[i] != view.strides[i] && strides[i] >= 0))
             return 0;

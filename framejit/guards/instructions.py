@@ -13,7 +13,7 @@ import torch
 
 from framejit.guards import _evaluator, kinds, sources
 from framejit.guards.sources import MISSING, Source
-from framejit.torch_internals.tensor_layout import device_code, dtype_code
+from framejit.torch_internals.tensor_layout import WRAPPER_KEYS, device_code, dtype_code
 
 ANY_SIZE = -1
 
@@ -175,7 +175,8 @@ def _same_object(to: Assembler, guard: kinds.SameObject) -> Instruction:
 def _tensor(to: Assembler, guard: kinds.TensorMatches) -> Instruction:
     head = (dtype_code(guard.dtype), device_code(guard.device), guard.requires_grad, guard.is_inference)
     dims = (ANY_SIZE if dim is None else dim for dim in (*guard.sizes, *guard.strides))
-    expected = (pack((*head, len(guard.sizes), *dims)), to.hold(guard.python_type), guard.dtype, guard.device)
+    keys = WRAPPER_KEYS if type(guard) is kinds.WrapperMatches else 0
+    expected = (pack((*head, len(guard.sizes), keys, *dims)), to.hold(guard.python_type), guard.dtype, guard.device)
     return GuardOp.CHECK_TENSOR, to.register(guard.source), id(guard.python_type), expected
 
 
@@ -198,6 +199,7 @@ _CHECKS: dict[type, Callable[[Assembler, Any], Instruction]] = {
     ),
     kinds.SameObject: _same_object,
     kinds.TensorMatches: _tensor,
+    kinds.WrapperMatches: _tensor,
     kinds.Unaliased: lambda to, guard: _meeting(GuardOp.CHECK_UNALIASED, to, guard),
     kinds.MemoryOverlapIs: lambda to, g: _meeting(
         GuardOp.CHECK_OVERLAPPING if g.expected else GuardOp.CHECK_APART, to, g

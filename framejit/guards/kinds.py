@@ -96,6 +96,12 @@ class TensorMatches(Guard):
     strides: tuple[int | None, ...]
 
 
+class WrapperMatches(TensorMatches):
+    """The same for a subclass with `__torch_dispatch__`, of which `is_readable_wrapper` is true."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True, eq=False)
 class MemoryOverlapIs(Guard):
     """Whether the address range of a tensor in `written` meets that of another of `written` or of `others`."""

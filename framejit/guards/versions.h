@@ -53,7 +53,7 @@ static int64_t expected_key(const Step *step)
     case CHECK_IS:
     case CHECK_LENGTH: return step->number;
     case CHECK_EQUALS: return key_of_constant(step->operand);
-    case CHECK_TENSOR: return key_of_tensor(NUMBERS(step->found)[0], NUMBERS(step->found)[4], NUMBERS(step->found) + 5);
+    case CHECK_TENSOR: return key_of_tensor(NUMBERS(step->found)[0], NUMBERS(step->found)[4], NUMBERS(step->found) + 6);
     default: return NO_KEY;
     }
 }

@@ -14,7 +14,7 @@ from framejit.guards import torch_state
 from framejit.guards.instructions import ANY_SIZE, GuardOp, Instruction, Weak, unpack
 from framejit.guards.sources import MISSING, spell_item
 from framejit.torch_internals.dispatch import without_torch_function
-from framejit.torch_internals.tensor_layout import is_plain_tensor
+from framejit.torch_internals.tensor_layout import is_plain_tensor, is_readable_wrapper
 
 _LONGEST_NAME = 160
 _LONGEST_VALUE = 60
@@ -63,7 +63,7 @@ def _changed(name: str, expected: Any, actual: Any) -> str:
 
 def _tensor_facts(name: str, operand: tuple[Any, ...]) -> dict[str, Any]:
     numbers, kind, dtype, device = operand
-    _, _, requires_grad, is_inference, ndim, *dims = unpack(numbers)
+    _, _, requires_grad, is_inference, ndim, _, *dims = unpack(numbers)
     return _facts(name, kind, dtype, device, bool(requires_grad), bool(is_inference), dims[:ndim], dims[ndim:])
 
 
@@ -77,7 +77,7 @@ def _facts(name: str, *values: Any) -> dict[str, Any]:
 
 def _tensor_condition(name: str, operand: tuple[Any, ...]) -> str:
     numbers, kind, dtype, device = operand
-    _, _, requires_grad, is_inference, ndim, *dims = unpack(numbers)
+    _, _, requires_grad, is_inference, ndim, _, *dims = unpack(numbers)
     spelled = ["any" if dim == ANY_SIZE else str(dim) for dim in dims]
     layout = f"shape ({', '.join(spelled[:ndim])}), strides ({', '.join(spelled[ndim:])})"
     flags = ", requires grad" * requires_grad + ", made in inference mode" * is_inference
@@ -87,7 +87,7 @@ def _tensor_condition(name: str, operand: tuple[Any, ...]) -> str:
 def _tensor_failure(name: str, operand: tuple[Any, ...], tensor: Any) -> str:
     if type(tensor) is not operand[1]():
         return _changed(f"type({name})", operand[1], type(tensor))
-    if is_plain_tensor(tensor):
+    if is_plain_tensor(tensor) or (unpack(operand[0])[5] and is_readable_wrapper(tensor)):
         with without_torch_function():
             head = (operand[1], tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_inference())
             actual = _facts(name, *head, tensor.shape, tensor.stride())

@@ -57,6 +57,7 @@ _AUTOGRAD_KEYS = _key_bits(["ADInplaceOrView", "AutogradCPU"]) & ~_key_bits(["CP
 _AUTOCAST_KEYS = _key_bits(f"Autocast{device}" for device in ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1"))
 # The bits below Dense name the device.
 _SPECIAL_KEYS = (2**64 - 1) & ~(2 * _DENSE_KEY - 1 | _AUTOGRAD_KEYS | _AUTOCAST_KEYS)
+WRAPPER_KEYS = _key_bits(["Python", "PythonTLSSnapshot"])
 
 
 def is_plain_tensor(value: object, *, subclasses: bool = True) -> bool:
@@ -73,6 +74,13 @@ def is_plain_tensor(value: object, *, subclasses: bool = True) -> bool:
         if _keys_of(tensor) & (_SPECIAL_KEYS | _DENSE_KEY) != _DENSE_KEY:
             return False
         return torch._C._has_storage(tensor) and torch.Tensor.dim(tensor) <= MAX_DIMS
+
+
+def is_readable_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether `tensor_view.h` can read the metadata of a subclass with `__torch_dispatch__`, given `WRAPPER_KEYS`."""
+    with torch._C.DisableTorchFunction():
+        is_dense = _keys_of(tensor) & (_SPECIAL_KEYS & ~WRAPPER_KEYS | _DENSE_KEY) == _DENSE_KEY
+        return is_dense and find_layout() is not None and torch._C._has_storage(tensor) and tensor.dim() <= MAX_DIMS
 
 
 def is_plain_gradient(tensor: torch.Tensor) -> bool:

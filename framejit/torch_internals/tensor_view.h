@@ -88,8 +88,8 @@ static inline int tensor_view_read_publicly(PyObject *tensor, TensorView *view)
 }
 
 /* Fills `view` and returns 1 for a plain tensor (tensor_layout.is_plain_tensor); returns 0 for any other tensor, and
- * -1 with an exception set. The caller has made sure that `tensor` is a tensor. */
-static inline int tensor_view_read_unchecked(PyObject *tensor, TensorView *view)
+ * -1 with an exception set. The caller has made sure that `tensor` is a tensor. It may also have the `allowed_keys`. */
+static inline int tensor_view_read_allowing(PyObject *tensor, TensorView *view, uint64_t allowed_keys)
 {
     if (!tensor_layout_is_known)
         return tensor_view_read_publicly(tensor, view);
@@ -99,7 +99,7 @@ static inline int tensor_view_read_unchecked(PyObject *tensor, TensorView *view)
     uint64_t keys = TENSOR_FIELD(uint64_t, impl, keys);
     const char *storage = TENSOR_FIELD(const char *, impl, storage);
     const int64_t *dims = &TENSOR_FIELD(int64_t, impl, ndim);
-    if ((keys & tensor_layout.special_keys) || !(keys & tensor_layout.dense_key) || !storage ||
+    if ((keys & tensor_layout.special_keys & ~allowed_keys) || !(keys & tensor_layout.dense_key) || !storage ||
         dims[0] > TENSOR_MAX_DIMS)
         return 0;
     view->ndim = dims[0];
@@ -115,6 +115,11 @@ static inline int tensor_view_read_unchecked(PyObject *tensor, TensorView *view)
     view->is_inference = !(keys & tensor_layout.autograd_keys);
     view->is_copy_on_write = TENSOR_FIELD(bool, storage, copy_on_write);
     return 1;
+}
+
+static inline int tensor_view_read_unchecked(PyObject *tensor, TensorView *view)
+{
+    return tensor_view_read_allowing(tensor, view, 0);
 }
 
 #define TENSOR_ADDRESSES 6

@@ -193,6 +193,19 @@ def test_a_wrapper_gets_eagers_operators():
     compare(lambda x: apply(x, weight), lambda: [torch.randn(4, 2, 3)])
 
 
+@pytest.mark.filterwarnings("ignore:framejit compiled nothing")
+def test_a_wrapper_with_other_metadata_is_traced_again():
+    def describe(weight):
+        return weight.shape, weight.stride(), weight.dtype, weight.requires_grad
+
+    jitted, numbers = framejit.jit(describe, fullgraph=True), torch.ones(2, 3)
+    weights = [Scaled(x, 2.0) for x in (numbers, numbers[:1], numbers.T.contiguous().T, numbers.double(), numbers)]
+    for weight in [*weights, Scaled(numbers, 2.0).requires_grad_()]:
+        assert jitted(weight) == describe(weight)
+    reasons = [recompile.reason for recompile in framejit.report(jitted).recompiles]
+    assert len(reasons) == 4 and reasons[0] == "weight.shape[0] changed from 2 to 1"
+
+
 def test_a_wrapper_is_a_result():
     result = framejit.jit(lambda x: Scaled(x + 1, 3.0).t(), backend="aten", fullgraph=True)(torch.ones(2, 3))
     assert type(result) is Scaled and result.shape == (3, 2) and torch.equal(result + 0, torch.full((3, 2), 6.0))

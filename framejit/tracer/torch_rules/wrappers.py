@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from framejit.guards.kinds import Equals, Is
+from framejit.guards.kinds import Equals, Is, WrapperMatches
 from framejit.guards.sources import Computed
 from framejit.shapes import Example
 from framejit.support import higher_order
@@ -22,6 +22,7 @@ from framejit.support.nested import leaves
 from framejit.support.type_facts import find_in_mro, native_base
 from framejit.torch_internals import autograd_state, overrides
 from framejit.torch_internals import wrappers as native
+from framejit.torch_internals.tensor_layout import is_readable_wrapper
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.protocols import attributes, calls, iteration, operators
@@ -113,9 +114,13 @@ def outline_of(tx: Tracer, value: SubclassValue) -> TensorValue:
     if value.plain is None:
         if overrides.answers_for_its_sizes(value.real):
             raise refusal(value)
-        sizes, strides, dtype, device, requires_grad, _ = outline = overrides.outline_of(value.real)
+        sizes, strides, dtype, device, requires_grad, is_inference = outline = overrides.outline_of(value.real)
         tx.require_steady(value.source, sizes, f"the shape of `{value.source}`")
-        tx.guard(Equals(Computed(overrides.outline_of, value.source, template="the metadata of {}"), outline))
+        if value.source is not None and is_readable_wrapper(value.real):
+            flags = requires_grad, is_inference
+            tx.guard(WrapperMatches(value.source, value.type, dtype, device, *flags, sizes, strides))
+        else:
+            tx.guard(Equals(Computed(overrides.outline_of, value.source, template="the metadata of {}"), outline))
         example = tx.graph.shapes.empty_strided(sizes, strides, dtype, device).requires_grad_(requires_grad)
         value.plain = tx.graph.tensor(example, None)
         value.plain.shown_as = value
