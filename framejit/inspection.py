@@ -40,7 +40,9 @@ def explain(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     with census.taking():
         _compile_afresh(plain, session)(*args, **kwargs)
     counted = Report.of(census, session.counters(), census.compiled_operators, census.eager_operators)
-    return dataclasses.replace(counted, aten_shares=census.aten_shares(), expects_gain=census.expects_gain())
+    loses = bool(counted.breaks and counted.graphs) and session.runner.balance.total() < 0
+    gains = not loses and census.expects_gain()
+    return dataclasses.replace(counted, aten_shares=census.aten_shares(), expects_gain=gains, loses_to_breaks=loses)
 
 
 def report(target: Callable[..., Any]) -> Report:

@@ -24,8 +24,9 @@ def _own_backends(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _small_graphs_are_compiled(monkeypatch):
-    """Most tests of gradients are of a few small operators, which would otherwise be left to eager."""
+    """Most tests of gradients and breaks are of a few small operators, which would otherwise be left to eager."""
     monkeypatch.setattr("framejit.aten.pipeline.MOST_EAGER_OPERATORS", 0)
+    monkeypatch.setattr("framejit.frames.balance.MOST_LOST", float("inf"))
 
 
 @pytest.fixture

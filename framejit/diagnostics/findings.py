@@ -48,6 +48,7 @@ class Findings:
     # Only from `explain`: each ATen operator's share of the time in operators and kernels, and what follows from that.
     aten_shares: dict[str, float] = dataclasses.field(default_factory=dict)
     expects_gain: bool | None = None
+    loses_to_breaks: bool = False
 
     @classmethod
     def of(cls, record: Record, counters: Counters, compiled: int | None = None, eager: int | None = None) -> Self:

@@ -64,6 +64,7 @@ def _aten_time(shares: dict[str, float]) -> str:
 
 def _no_gain(report: Findings) -> str:
     why = "ATen's own kernels take nearly all the time" if report.compiled_operators else "nothing was compiled"
+    why = "its breaks cost more than its graphs gain" if report.loses_to_breaks else why
     return f"expect no gain over eager, since {why}"
 
 

@@ -17,6 +17,7 @@ import torch
 
 from framejit.frames import checkpointed, detours, limits, loop, snapshot, trampoline
 from framejit.frames.background import Job, worker
+from framejit.frames.balance import Balance
 from framejit.frames.compile import compile_segment
 from framejit.frames.hook import RUN_ORIGINAL, Failure, hurrying
 from framejit.frames.options import Options
@@ -114,6 +115,7 @@ class Runner:
         for site in self._sites.values():
             site.cache.clear()
         self._sites = {}
+        self.balance = Balance(self._sites, self.record, self.rest)
         self._foreseen: set[Break] = set()
         self._compiles = self._idle_work = self.rest[0] = 0
         self._has_warned = False
@@ -324,6 +326,8 @@ class Runner:
         is_idle_start = site.is_start and ending is not None and not segment.tx.graph.operator_count
         if is_idle_start and not self.options.fullgraph:
             function = detours.while_worthwhile(function, self.record, self.rest)
+        if backend.name == "native" and not self.options.fullgraph:
+            function = self.balance.add(site, segment, function)
         if guards:
             checkpointed.note_guarded(function, segment)
         segment.tx.dissolve()
