@@ -91,7 +91,7 @@ def call(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, 
     result = constants.attempt(tx, function, *reals, **keywords)
     if made is not None:
         return _track(tx, result, made.real)
-    return next((part for part in objects if part.real is result), None) or _wrap(tx, result)
+    return next((twin for twin in objects if twin.real is result), None) or _wrap(tx, result)
 
 
 def _may_make(base: type, kind: type) -> bool:
