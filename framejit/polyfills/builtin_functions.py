@@ -60,13 +60,20 @@ def _restore(total: float, lost: float) -> float:
     return total + lost if _COMPENSATED_SUM and math.isfinite(lost) and (total or lost) else total
 
 
+def better(beats: Any, item: Any, best: Any) -> Any:
+    """Between tensors, this branch stays in the graph."""
+    return item if beats(item, best) else best
+
+
 def _extremum(original: Any, beats: Any, args: tuple[Any, ...], key: Any, default: Any) -> Any:
     if not args or (len(args) > 1 and default is not UNSET):
         fail_as(original, *args, default=None)
     best = best_rank = UNSET
     for item in args if len(args) > 1 else args[0]:
         rank = item if key is None else key(item)
-        if best is UNSET or beats(rank, best_rank):
+        if key is None and best is not UNSET:
+            best = better(beats, item, best)
+        elif best is UNSET or beats(rank, best_rank):
             best, best_rank = item, rank
     if best is UNSET and default is UNSET:
         fail_as(original, ())

@@ -13,6 +13,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import torch
+
 from framejit.guards.sources import Computed, Source
 from framejit.support import handled_exception
 from framejit.support.type_facts import C_CALLABLES, find_in_mro, is_immutable_class, native_base
@@ -173,7 +175,7 @@ class Rebuilder:
         if isinstance(value, SetValue):
             return self._create_set(value)
         if isinstance(value, TensorValue):
-            return self._output(value)
+            return self._output(value) if kind is torch.Tensor else self._escape(value)
         if isinstance(value, SubclassValue):
             if value.parts is not None and value.plain is not None:
                 return self._output(value.plain)

@@ -42,7 +42,6 @@ def offloading(x):
         (lambda x: torch.testing.assert_close(x, x * 1), "tensor-branch", "assert_close"),
         (lambda x: x.tensor_split(x[0].gt(0).cumsum(0)), "tensor-data", "Tensor.tensor_split"),
         (lambda x: torch.linalg.lstsq(x, x), "tensor-data", "torch.linalg.lstsq"),
-        (lambda x: torch.nn.Linear(4, 4), "tensor-internals", "Linear"),
         (lambda x: x.share_memory_(), "tensor-internals", "Tensor.share_memory_"),
     ],
 )

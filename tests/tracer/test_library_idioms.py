@@ -82,3 +82,67 @@ def test_a_custom_function_that_breaks_has_no_more_breaks_at_its_context():
             observed.append((result, torch.autograd.grad(result.sum(), x)))
         torch.testing.assert_close(*observed)
     assert {cause.kind for cause in framejit.report(jitted).breaks} == {"explicit"}
+
+
+@pytest.mark.parametrize("choose", [max, min])
+def test_the_greatest_of_some_tensors(choose):
+    def step(x):
+        return choose(row.sum() for row in x) * 2 + choose(x[0, 0], x[1, 0])
+
+    run = Differential(step, backend="native", fullgraph=True)
+    for rows in ([1, 2, 3], [3, 3, 1], [torch.nan, 1, 2], [1, torch.nan, 2]):
+        run.check(torch.tensor(rows)[:, None] * torch.ones(3, 2))
+    weights = [[torch.tensor(value, requires_grad=True) for value in (1.0, 3.0, 2.0)] for _ in range(2)]
+    framejit.jit(scaled := lambda weights: choose(weights) * 2, fullgraph=True)(weights[0]).backward()
+    scaled(weights[1]).backward()
+    assert [weight.grad for weight in weights[0]] == [weight.grad for weight in weights[1]]
+    Differential(lambda x, y: (x + 1, choose(x, y)), backend="native").check(torch.ones(()), torch.zeros(()))
+
+
+def test_a_multivariate_normal_checks_its_arguments_in_the_graph():
+    def density(x, covariance):
+        return torch.distributions.MultivariateNormal(x, covariance).log_prob(x * 2)
+
+    run = Differential(density, backend="native", fullgraph=True)
+    for covariance in ([[2.0, 1], [1, 2]], [[2.0, 1], [0, 2]], [[1.0, 2], [2, 1]]):
+        run.check(torch.ones(2), torch.tensor(covariance))
+
+
+def test_an_empty_out():
+    def fill(x):
+        out = x.new()
+        return torch.cat([x, x], out=out) is out, out, torch.add(x.T, 1, out=torch.empty(0)), torch.rand(2, out=x.new())
+
+    run = Differential(fill, fullgraph=True)
+    for rows in (2, 3, 4):
+        run.check(torch.randn(rows, 3))
+    traces_whole(lambda x: x + torch.arange(3, out=torch.LongTensor()), torch.ones(3))
+    Differential(lambda x: (x + 1, torch.arange(3, out=x.new()))).check(torch.ones(3))
+    Differential(lambda x: torch.sin(x + 1, out=x.new())).check(torch.ones(3, requires_grad=True))
+
+
+@pytest.mark.parametrize("backend", ["eager", "native"])
+def test_parameters_and_layers_that_are_made_inside(backend):
+    def project(x):
+        scale = torch.nn.Parameter(x[0] * 2)
+        frozen = torch.nn.Parameter(x, requires_grad=False)
+        return torch.nn.Linear(3, 2)(x * scale + frozen), type(scale), type(scale + 1), scale.is_leaf
+
+    traces_whole(project, torch.ones(4, 3), backend=backend)
+    inputs = [torch.ones(4, 3, requires_grad=True) for _ in range(2)]
+    for function, x in zip((project, framejit.jit(project, backend=backend)), inputs, strict=True):
+        torch.manual_seed(0)
+        function(x)[0].sum().backward()
+    torch.testing.assert_close(inputs[0].grad, inputs[1].grad)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_parameter_that_lives_on_is_a_real_one(requires_grad):
+    def lazily(x):
+        layer = torch.nn.Linear(3, 2)
+        layer.scale = torch.nn.Parameter(x[0, :2], requires_grad)
+        return layer, layer(x) * layer.scale
+
+    layer, y = Differential(lazily, backend="native").check(torch.ones(4, 3))
+    y.sum().backward()
+    assert layer.weight.grad is not None and (layer.scale.grad is not None) == requires_grad

@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from framejit.polyfills import scans
+from framejit.polyfills.builtin_functions import better
 from framejit.shapes import SMALL_INT
 from framejit.tracer import constants, scalars
 from framejit.tracer.builtin import storage
@@ -26,6 +27,7 @@ from framejit.variables import FALSE, Constant, IteratorValue, Scalar, TensorVal
 _ZERO = Constant(0)
 LONG_TRIPS = 64
 _TRIPS_IF_CHANGING = 8  # fewer are unrolled for the first two counts
+_WITH_REGIONS = (scans.__file__, torch.distributions.constraints.__file__)  # besides the user's files
 
 
 class Items(NamedTuple):
@@ -53,7 +55,7 @@ class Counted(IteratorValue):
 
 def may_hold_regions(tx: Tracer, frame: Frame) -> bool:
     code = frame.listing.code
-    is_suitable = is_users(code.co_filename) or code.co_filename == scans.__file__
+    is_suitable = is_users(code.co_filename) or code.co_filename in _WITH_REGIONS or code is better.__code__
     return tx.policy.keeps_regions and is_suitable and not code.co_flags & inspect.CO_GENERATOR
 
 

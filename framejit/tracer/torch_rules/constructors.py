@@ -13,11 +13,10 @@ from framejit.tracer.builtin import numpy_arrays
 from framejit.tracer.handlers import handles, handles_each
 from framejit.tracer.protocols import calls, iteration
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules.operators import call_operator, operate
+from framejit.tracer.torch_rules.operators import call_operator, is_blank, operate
 from framejit.tracer.torch_rules.tensors import shape_of
 from framejit.variables import FALSE, ClassValue, Constant, Object, TensorValue, Value
 
-_MAKE_EMPTY = ("new", "new_empty", torch.empty, torch.tensor)
 _CPU = torch.device("cpu")
 _TYPED = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()  # noqa: SIM905
 
@@ -38,14 +37,8 @@ def _named_results(tx: Tracer, kind: ClassValue, results: Value, /) -> Value | N
 
 @handles(TensorBase.resize_)
 def _resize(tx: Tracer, tensor: Value, /, *sizes: Value) -> Value | None:
-    """As in `x.new().resize_(2, 3)`: an empty tensor that nothing else shows can simply become a new one."""
-    if not isinstance(tensor, TensorValue) or tensor.source is not None or tx.graph.derivatives.levels.kinds:
-        return None
-    example = tx.graph.example(tensor)
-    is_new = tensor.node is not None and tensor.node.target in _MAKE_EMPTY and not tensor.node.users
-    if not (is_new and sizes) or example.requires_grad or not all(type(n) is int and n == 0 for n in example.shape):
-        return None
-    if example.dim() == 0 or example.is_inference() != tx.graph.modes.inference:
+    """As in `x.new().resize_(2, 3)`."""
+    if not (isinstance(tensor, TensorValue) and sizes and is_blank(tx, tensor)):
         return None
     tx.write_to(tensor)
     return tx.graph.replace(tensor, operate(tx, torch.Tensor.new_empty, tensor, *sizes))

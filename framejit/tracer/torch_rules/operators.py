@@ -20,7 +20,7 @@ from framejit.support import higher_order
 from framejit.support.nested import leaves
 from framejit.support.type_facts import C_METHODS, native_base
 from framejit.torch_internals import functions, gradients, transforms
-from framejit.torch_internals.autograd_state import view_restriction
+from framejit.torch_internals.autograd_state import view_base, view_restriction
 from framejit.torch_internals.dispatch import needs_static_sizes, takes_default_device
 from framejit.torch_internals.tensors import TensorBase
 from framejit.tracer import breaks, constants
@@ -58,6 +58,7 @@ _INTERNALS = frozenset(
 ).union(functions.PRIVATE_METHODS)
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _PASSED_AS_THEY_ARE = frozenset({int, float, bool, types.NoneType, types.EllipsisType, torch.dtype})
+_MAKE_EMPTY = ("new", "new_empty", torch.empty, torch.tensor)
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 _RESHAPE_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_")
 
@@ -240,6 +241,8 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
         kwargs = kwargs if dtype is None else {**kwargs, "dtype": Constant(dtype)}
     if name == "new" and len(args) == 2 and args[1].type is torch.Size:  # in a graph it would be a tuple: data
         target = torch.Tensor.new_empty
+    if "out" in kwargs and (filled := _fill_empty(tx, target, args, kwargs)) is not None:
+        return filled
     _refuse_internals(tx, target, name, args, kwargs)
     if tx.effects and facts_named(name).chooses_attention and (enabled := attention_backends.chosen(tx)):
         if target is not torch.nn.functional.scaled_dot_product_attention:
@@ -359,6 +362,41 @@ def _reshape_in_place(tx: Tracer, name: str, tensor: TensorValue, args: Sequence
             torch.Tensor.transpose_, [graph.argument(tensor), 0, 0], {}, Inferred(None, fallible=may_refuse)
         )
     return graph.replace(tensor, operate(tx, getattr(torch.Tensor, name.removesuffix("_")), tensor, *args, **kwargs))
+
+
+def is_blank(tx: Tracer, tensor: Value) -> bool:
+    """Whether it is an empty tensor that the graph has just made. Nothing else shows it, so it can become another."""
+    if not isinstance(tensor, TensorValue) or tensor.source is not None or tx.graph.derivatives.levels.kinds:
+        return False
+    example, node = tx.graph.example(tensor), tensor.node
+    if node is None or node.target not in _MAKE_EMPTY or node.users or node.graph is not tx.graph.scope.graph:
+        return False
+    is_empty = example.dim() > 0 and all(type(size) is int and size == 0 for size in example.shape)
+    return is_empty and not example.requires_grad and example.is_inference() == tx.graph.modes.inference
+
+
+def _fill_empty(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value | None:
+    """An empty `out` becomes the result of the call without it, if it would be resized to just that."""
+    graph, options = tx.graph, dict(kwargs)
+    out = options.pop("out")
+    if not (isinstance(out, TensorValue) and is_blank(tx, out)):
+        return None
+    if out in constants.leaves_of(tx, tx.new_list([*args, *options.values()])):
+        return None
+    trial = infer(tx, torch.empty_like, [out], {}).value
+    examples, named = _convert_all(tx, args, options, functools.partial(_example, tx))
+    try:
+        graph.shapes.run(target, examples, {**named, "out": trial})
+        result = graph.shapes.run(target, examples, named).value
+    except CannotInfer:
+        return None
+    if not isinstance(result, torch.Tensor) or view_base(result) is not result or result.requires_grad:
+        return None
+    layouts = {(str(x.shape), str(x.stride()), x.dtype, x.device) for x in (trial, result)}
+    if graph.known_tensor(result) or len(layouts) > 1:
+        return None
+    tx.write_to(out)
+    return graph.replace(out, operate(tx, target, *args, **options))
 
 
 def _resize_as_view(tx: Tracer, name: str, tensor: Value = NONE, *rest: Value) -> Value | None:

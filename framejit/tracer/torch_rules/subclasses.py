@@ -23,7 +23,7 @@ from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import subgraphs, tensors, wrappers
-from framejit.tracer.torch_rules.operators import call_operator
+from framejit.tracer.torch_rules.operators import call_operator, set_leaf_flag
 from framejit.tracer.torch_rules.wrappers import refusal
 from framejit.variables import (
     ABSENT,
@@ -241,8 +241,24 @@ def _as_subclass(tx: Tracer, tensor: Value, /, cls: Value) -> Value | None:
     return _recast(tx, tensor, cls, torch.ops.aten.alias.default)
 
 
+def _make_parameter(tx: Tracer, data: Value, requires_grad: Value) -> Value | None:
+    """The graph has a plain leaf in its place. If the parameter outlives the segment, CPython makes it."""
+    if not isinstance(data, TensorValue) or requires_grad.type is not bool or not tx.is_ordinary:
+        return None
+    if tx.graph.modes.inference or tx.graph.example(data).is_inference():
+        return None
+    tx.journal, parameter = None, call_operator(tx, torch.Tensor.detach, [data], {})
+    assert isinstance(parameter, TensorValue)
+    if constants.unwrap(tx, requires_grad):
+        set_leaf_flag(tx, parameter, True)
+    parameter.type = torch.nn.Parameter
+    return parameter
+
+
 @handles(native.make_subclass)
 def _make_subclass(tx: Tracer, kind: Value, data: Value, /, require_grad: Value = FALSE) -> Value | None:
+    if isinstance(kind, ClassValue) and kind.real is torch.nn.Parameter:
+        return _make_parameter(tx, data, require_grad)
     is_tensor = issubclass(data.type, torch.Tensor)
     return (
         _recast(tx, data, kind, torch.Tensor.detach) if is_tensor and not constants.unwrap(tx, require_grad) else None
