@@ -58,7 +58,7 @@ def refusing() -> Iterator[None]:
 
     `warnings.catch_warnings` would affect other threads, and show again what has been shown once.
     """
-    filters: Any = warnings.filters
+    filters: Any = warnings._get_filters() if hasattr(warnings, "_get_filters") else warnings.filters
     was_active, _silence.active = _silence.active, True
     filters.insert(0, _IGNORE)
     try:
