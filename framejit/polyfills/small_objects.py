@@ -73,6 +73,13 @@ def namespace_init(self: types.SimpleNamespace, /, *args: Any, **kwargs: Any) ->
     vars(self).update(kwargs)
 
 
+@polyfill(types.MethodType.__repr__)
+def method_repr(self: types.MethodType, /) -> str:
+    if type(self.__func__) is not types.FunctionType:
+        give_up("the text of this method")
+    return f"<bound method {self.__func__.__qualname__} of {self.__self__!r}>"
+
+
 @polyfill(types.MethodType.__eq__)
 def method_equal(self: types.MethodType, other: Any, /) -> Any:
     if type(other) is not types.MethodType:
@@ -185,15 +192,18 @@ def reduce_set(self: Any, /) -> Any:
 
 
 @polyfill(dir)
-def dir_(value: Any = UNSET, /) -> list[str]:
-    if value is UNSET:
-        give_up("`dir()` without an argument")
+def dir_(value: Any, /) -> list[str]:
     return sorted(special_method(value, "__dir__")())
 
 
 @polyfill(type.__dir__)
 def class_dir(kind: type, /) -> list[str]:
     return list({name: None for base in kind.__mro__ for name in vars(base)})
+
+
+@polyfill(types.ModuleType.__dir__)
+def module_dir(self: types.ModuleType, /) -> Any:
+    return vars(self)["__dir__"]() if "__dir__" in vars(self) else list(vars(self))
 
 
 @polyfill(object.__dir__)
@@ -243,7 +253,10 @@ def lru_cache(user_function: Any, maxsize: int | None, typed: bool, cache_info_t
     def cached(*args: Any, **kwargs: Any) -> Any:
         key: Any = (args, *kwargs.items(), *(map(type, (*args, *kwargs.values())) if typed else ()))
         key = args[0] if len(key) == len(args) == 1 and type(args[0]) in (int, str) else key
-        result = UNSET if maxsize == 0 else table.pop(key, UNSET)
+        try:
+            result = UNSET if maxsize == 0 else table.pop(key, UNSET)
+        except TypeError:
+            give_up("an argument of a cached function that cannot be hashed")
         counts[result is UNSET] += 1
         if result is UNSET:
             result = user_function(*args, **kwargs)

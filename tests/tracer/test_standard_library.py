@@ -1,5 +1,6 @@
 """Objects of the standard library that traced code makes: one graph, and CPython's results and errors."""
 
+import abc
 import array
 import collections
 import copy
@@ -13,6 +14,7 @@ import pickle
 import random
 import struct
 import threading
+import types
 import warnings
 import weakref
 
@@ -122,7 +124,7 @@ def cache():
         calls.append(n)
         return n * scale
 
-    results = [twice(n) for n in (1, 2, 1, 3, 2, 1.0, 1)], twice(1, scale=3), error_of(twice, [])
+    results = [twice(n) for n in (1, 2, 1, 3, 2, 1.0, 1)], twice(1, scale=3)
     return results, calls, tuple(twice.cache_info()), twice.cache_clear(), tuple(twice.cache_info())
 
 
@@ -183,6 +185,25 @@ def failed_class():
         return repr(error), repr(error.__cause__), getattr(error, "__notes__", 0), error_of(delattr, Failing, "part")
 
 
+def refusals():
+    class Unhashable(abc.ABC):
+        __hash__ = None
+
+        @abc.abstractmethod
+        def part(self): ...
+
+    class Whole(Unhashable):
+        part = None
+
+    changes = [(setattr, range(2), "start", 1), (setattr, refusals, "__name__", 1), (delattr, refusals, "__globals__")]
+    return error_of(Unhashable), error_of(dict.fromkeys, [Whole()]), [error_of(*change) for change in changes]
+
+
+def introspection():
+    first = staticmethod(introspection)
+    return dir(), first.__name__, dir(abc), repr(types.MappingProxyType({1: 2})), repr(Pair(1, 2)._asdict)
+
+
 def pickles():
     shared = [1.5, "a", None]
     value = {"a": shared, "b": (shared, {1, 2}), "c": Node(Pair(Colour.RED, range(3))), "d": collections.deque([len])}
@@ -206,7 +227,7 @@ def filters():
     [
         *(buffers, locks, seeded_generator, dates, proxies, weak_references, single_dispatch, cache, heaps, texts),
         *(keys_that_hold_new_objects, views, failed_updates, comparison_keys, assigned_dict, failed_class, pickles),
-        filters,
+        *(filters, refusals, introspection),
     ],
 )
 def test_traces_whole(function):

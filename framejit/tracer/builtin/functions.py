@@ -132,6 +132,11 @@ def _vars(tx: Tracer, owner: Value = ABSENT, /) -> Value | None:
     return None if found is ABSENT else found
 
 
+@handles(dir)
+def _dir(tx: Tracer, owner: Value = ABSENT, /) -> Value | None:
+    return calls.call(tx, Constant(sorted), [_vars(tx) or NONE]) if owner is ABSENT else None
+
+
 @handles(globals)
 def _globals(tx: Tracer, /) -> Value:
     return attributes.field(tx, tx.frame.function, "__globals__")

@@ -237,6 +237,12 @@ for _name, _method in vars(types.MappingProxyType).items():
         handles(_method)(_forwarder(_name))
 
 
+@handles(types.MappingProxyType.__repr__)
+def _proxy_repr(tx: Tracer, self: Object, /) -> Value:
+    text = calls.call(tx, Constant(repr), [attributes.proxied_mapping(tx, self)])
+    return Constant(f"mappingproxy({constants.unwrap(tx, text)})")
+
+
 @handles(pickle.dumps)
 def _pickle_options(tx: Tracer, options: Value, /) -> Value | None:
     """Caches use a pickle of a call's keyword arguments as a key. Nested data may share parts, which a copy loses."""

@@ -27,6 +27,8 @@ from framejit.tracer.protocols import attributes, calls, iteration
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, ClassValue, Constant, DictValue, Object, Value
 
+_COPIED_BY_WRAPPERS = tuple(vars(staticmethod(lambda: None)))
+
 
 @handles(types.MethodType)
 def _method(tx: Tracer, function: Value, receiver: Value, /) -> Value | None:
@@ -76,7 +78,12 @@ def _name_property(tx: Tracer, descriptor: Object, owner: Value, name: Value, /)
 
 @handles_each(staticmethod, classmethod)
 def _wrap_function(kind: type, tx: Tracer, function: Value, /) -> Value:
-    return tx.new_object(kind, __func__=function, __wrapped__=function)
+    wrapper = tx.new_object(kind, __func__=function, __wrapped__=function)
+    own = attributes.instance_dict(tx, wrapper)
+    for name in _COPIED_BY_WRAPPERS:
+        if own is not None and (found := attributes.find_attribute(tx, function, name)) is not ABSENT:
+            storage.set_entry(tx, own, name, found)
+    return wrapper
 
 
 @handles(*methods("__call__", staticmethod))

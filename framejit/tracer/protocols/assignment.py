@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 from framejit.support.type_facts import (
@@ -34,6 +36,15 @@ from framejit.variables import (
 )
 
 _WRITABLE = (types.FunctionType, types.CellType, BaseException, collections.defaultdict, StopIteration, FunctionContext)
+_SAMPLES: dict[type, Callable[[], Any]] = {
+    types.FunctionType: lambda: lambda: None,
+    types.MethodType: lambda: types.MethodType(len, 0),
+    range: lambda: range(0),
+    slice: lambda: slice(0),
+    property: property,
+    collections.deque: collections.deque,
+    functools.partial: lambda: functools.partial(len),
+}
 
 
 def set_attribute(tx: Tracer, owner: Value, name: str, value: Value) -> None:
@@ -156,6 +167,15 @@ def _accepts(descriptor: Any, value: Value) -> bool:
     return issubclass(value.type, expected.get(descriptor.__name__, ()))
 
 
+def _fail_if_refused(tx: Tracer, descriptor: Any, kind: type, value: Value) -> None:
+    """A field may be read-only, or take only one type. CPython says so of a sample of the owner's type."""
+    if descriptor.__objclass__ is kind and kind in _SAMPLES and (value is ABSENT or constants.is_plain(tx, value)):
+        if value is ABSENT:
+            constants.attempt(tx, descriptor.__delete__, _SAMPLES[kind]())
+        elif value.type is not types.CodeType:
+            constants.attempt(tx, descriptor.__set__, _SAMPLES[kind](), constants.unwrap(tx, value))
+
+
 def _is_dict_of_new_object(tx: Tracer, descriptor: Any, owner: Object) -> bool:
     is_plain = type(owner) in (Object, DictValue, ListValue) and descriptor.__objclass__ in owner.type.__mro__
     is_writable = type(descriptor) is types.GetSetDescriptorType and descriptor.__name__ == "__dict__"
@@ -179,5 +199,6 @@ def _write_field(tx: Tracer, descriptor: Constant, owner: Value, value: Value = 
         set_field(tx, owner, real, value)
         owner.attributes = value
     else:
+        _fail_if_refused(tx, real, owner.type, value)
         raise attributes.unknown_object(owner, f"this assignment to `{real.__objclass__.__name__}.{real.__name__}`")
     return NONE

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import inspect
 import types
 import weakref
 from typing import Any, NoReturn
@@ -68,7 +69,10 @@ def _object_new(tx: Tracer, kind: Value, /, *args: Value, **kwargs: Value) -> Va
             return None
         if not _overrides(tx, kind.real, "__init__"):
             raise constants.raised(tx, TypeError, f"{kind.real.__name__}() takes no arguments")
-    return None if getattr(kind.real, "__abstractmethods__", None) else tx.new_object(kind.real)
+    if inspect.isabstract(kind.real):
+        constants.unwrap(tx, attributes.get_attribute(tx, kind, "__abstractmethods__"))  # which guards them
+        constants.attempt(tx, object.__new__, kind.real)
+    return tx.new_object(kind.real)
 
 
 @handles(object.__init__)

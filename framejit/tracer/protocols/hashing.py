@@ -15,7 +15,8 @@ def _key_of(tx: Tracer, value: Object, /) -> ObjectKey:
     """The containers lie below the protocols, and find this in the table of handlers."""
     hasher, equals = (attributes.lookup(tx, value.type, name) for name in ("__hash__", "__eq__"))
     if hasher is NONE:
-        constants.fail_as(tx, lambda key: {key: None}, value)
+        names = {"__module__": value.type.__module__, "__qualname__": value.type.__qualname__, "__hash__": None}
+        constants.attempt(tx, {}.setdefault, type(value.type.__name__, (), names)())
     is_native = not isinstance(hasher, Object) or keys.is_native_hasher(hasher.real)
     runs_python = isinstance(equals, Object) or not is_native
     is_by_identity = isinstance(equals, Constant) and equals.value is object.__eq__
