@@ -68,6 +68,12 @@ def _has_c_constructor(kind: type) -> bool:
     return type(vars(kind).get("__new__")) is types.BuiltinFunctionType
 
 
+def name_in_errors(kind: type) -> str:
+    """Its `tp_name`, which for a class written in C includes the module."""
+    is_bare = is_python_class(kind) or kind.__module__ == "builtins"
+    return kind.__name__ if is_bare else f"{kind.__module__}.{kind.__name__}"
+
+
 def native_base(kind: type) -> type:
     """The class written in C that lays out instances of `kind`."""
     while is_python_class(kind):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from framejit.polyfills import protocols as polyfills
+from framejit.support.type_facts import name_in_errors
 from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import mappings, sets, storage, text
@@ -212,7 +213,7 @@ _GROW = {"LIST_APPEND": list.append, "LIST_EXTEND": list.extend, "SET_ADD": set.
 @opcode(*_GROW, pops=1)
 def _grow(tx: Tracer, frame: Frame, instruction: Instruction, value: Value) -> None:
     if instruction.op == "LIST_EXTEND" and not iteration.is_iterable(tx, value):
-        raise constants.raised(tx, TypeError, f"Value after * must be an iterable, not {value.type.__name__}")
+        raise constants.raised(tx, TypeError, f"Value after * must be an iterable, not {name_in_errors(value.type)}")
     calls.call(tx, Constant(_GROW[instruction.op]), [frame.stack[-instruction.arg], value])
 
 
@@ -224,7 +225,7 @@ def _map_add(tx: Tracer, frame: Frame, instruction: Instruction, key: Value, val
 @opcode("DICT_UPDATE", pops=1)
 def _dict_update(tx: Tracer, frame: Frame, instruction: Instruction, update: Value) -> None:
     if attributes.find_attribute(tx, update, "keys") is ABSENT:
-        raise constants.raised(tx, TypeError, f"'{update.type.__name__}' object is not a mapping")
+        raise constants.raised(tx, TypeError, f"'{name_in_errors(update.type)}' object is not a mapping")
     calls.call(tx, Constant(dict.update), [frame.stack[-instruction.arg], update])
 
 

@@ -125,7 +125,7 @@ def cache():
         return n * scale
 
     results = [twice(n) for n in (1, 2, 1, 3, 2, 1.0, 1)], twice(1, scale=3)
-    return results, calls, tuple(twice.cache_info()), twice.cache_clear(), tuple(twice.cache_info())
+    return type(twice), results, calls, tuple(twice.cache_info()), twice.cache_clear(), tuple(twice.cache_info())
 
 
 def heaps():
@@ -196,7 +196,8 @@ def refusals():
         part = None
 
     changes = [(setattr, range(2), "start", 1), (setattr, refusals, "__name__", 1), (delattr, refusals, "__globals__")]
-    return error_of(Unhashable), error_of(dict.fromkeys, [Whole()]), [error_of(*change) for change in changes]
+    unfit = error_of(hash, collections.deque()), error_of(torch.float32), error_of(dict.fromkeys, [collections.deque()])
+    return unfit, error_of(Unhashable), error_of(dict.fromkeys, [Whole()]), [error_of(*change) for change in changes]
 
 
 def introspection():

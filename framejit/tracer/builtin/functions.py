@@ -13,7 +13,7 @@ import torch
 from framejit.polyfills import builtin_functions, registry, statements
 from framejit.polyfills import protocols as polyfills
 from framejit.support import marks
-from framejit.support.type_facts import native_base
+from framejit.support.type_facts import name_in_errors, native_base
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
@@ -168,7 +168,7 @@ def _hash(tx: Tracer, value: Value, /) -> Value | None:
         return None
     method = attributes.special(tx, value, "__hash__")
     if method is NONE:
-        raise constants.raised(tx, TypeError, f"unhashable type: '{value.type.__name__}'")
+        raise constants.raised(tx, TypeError, f"unhashable type: '{name_in_errors(value.type)}'")
     result = constants.payload(tx, calls.call(tx, method, []))
     if not issubclass(result.type, int):
         raise constants.raised(tx, TypeError, "__hash__ method should return an integer")

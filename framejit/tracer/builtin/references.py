@@ -7,7 +7,7 @@ import operator
 import weakref
 from typing import Any
 
-from framejit.support.type_facts import LOCKS
+from framejit.support.type_facts import LOCKS, name_in_errors
 from framejit.tracer import breaks, constants, lifetimes
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, handles_each, methods
@@ -20,7 +20,7 @@ from framejit.variables import ABSENT, NONE, ClassValue, Object, Value
 @handles_each(weakref.ref, weakref.proxy)
 def _make(maker: Any, tx: Tracer, target: Value, callback: Value = NONE, /) -> Value | None:
     if not target.type.__weakrefoffset__:
-        raise constants.raised(tx, TypeError, f"cannot create weak reference to '{target.type.__name__}' object")
+        raise constants.raised(tx, TypeError, f"cannot create weak reference to '{name_in_errors(target.type)}' object")
     if not isinstance(target, Object):
         return None
     if target.source is not None and callback is NONE:

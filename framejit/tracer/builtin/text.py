@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from framejit.support.type_facts import name_in_errors
 from framejit.tracer import constants, scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, handles_each, methods
@@ -20,8 +21,8 @@ def _call_for_text(tx: Tracer, value: Value, name: str, *args: Value) -> Value:
     if issubclass(result.type, str):
         return result
     if name == "__format__":
-        raise constants.raised(tx, TypeError, f"__format__ must return a str, not {result.type.__name__}")
-    raise constants.raised(tx, TypeError, f"{name} returned non-string (type {result.type.__name__})")
+        raise constants.raised(tx, TypeError, f"__format__ must return a str, not {name_in_errors(result.type)}")
+    raise constants.raised(tx, TypeError, f"{name} returned non-string (type {name_in_errors(result.type)})")
 
 
 @handles(repr, object.__str__)

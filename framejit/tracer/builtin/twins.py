@@ -67,9 +67,9 @@ def call(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, 
     """A call of a method, or of one of `bytes`. None if the result may not be eager's."""
     name, made = function.__name__, None
     if name == "__new__":
-        if not (args and isinstance(made := args[0], ClassValue) and _may_make(function.__self__, made.real)):
+        if not (args and isinstance(args[0], ClassValue) and _may_make(function.__self__, args[0].real)):
             return None
-        function, args = functools.partial(function, function.__self__), args[1:]
+        function, made, args = functools.partial(function, function.__self__), args[0].real, args[1:]
     elif name == "__exit__" and len(args) == 4:
         args = [args[0], NONE, NONE, NONE]
     given = tx.new_tuple([tx.new_tuple(list(args)), tx.new_dict(dict(kwargs))])
@@ -80,7 +80,7 @@ def call(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, 
     if any(map(_may_override, objects)) and name not in _FOR_SUBCLASSES:
         return None
     if any(part.source for part in objects):
-        return None if kwargs or made else _ask(tx, function, args)
+        return None if kwargs or made is not None else _ask(tx, function, args)
     if hints := [part.hint for part in parts if isinstance(part, Scalar) and not part.settled]:
         tx.require_steady(tx.frame.location, hints, "the data of this object")
     tx.journal = None  # another layer needs twins of its own
@@ -90,7 +90,7 @@ def call(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, 
     reals, keywords = constants.copy(tx, given, lambda tx, value: vars(value)["real"])
     result = constants.attempt(tx, function, *reals, **keywords)
     if made is not None:
-        return _track(tx, result, made.real)
+        return _track(tx, result, made)
     return next((twin for twin in objects if twin.real is result), None) or _wrap(tx, result)
 
 

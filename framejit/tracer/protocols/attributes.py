@@ -161,7 +161,12 @@ def field(tx: Tracer, owner: Value, name: str, label: str | None = None) -> Valu
 
 
 def true_type(value: Value) -> type:
-    """All bound methods are tracked as one type, but those of functions written in C have types of their own."""
+    """All bound methods are tracked as one type, but those of functions written in C have types of their own.
+
+    A polyfill's function may stand for a callable object, such as an `itemgetter`.
+    """
+    if isinstance(value, Object) and isinstance(kind := value.fields.get("stands for"), ClassValue):
+        return kind.real  # type: ignore[no-any-return]
     function = value.fields.get("__func__") if isinstance(value, Object) and value.type is types.MethodType else None
     return value.type if function is None else _BOUND_TYPES.get(function.type, value.type)
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from framejit import polyfills
 from framejit.guards.kinds import Is
 from framejit.support import marks
-from framejit.support.type_facts import C_CALLABLES, C_METHODS
+from framejit.support.type_facts import C_CALLABLES, C_METHODS, name_in_errors
 from framejit.torch_internals import dynamo
 from framejit.tracer import breaks, constants, interpreter, scalars
 from framejit.tracer.builtin import numpy_arrays, numpy_scalars, storage, twins
@@ -79,7 +79,7 @@ def begin_call(tx: Tracer, function: Value, args: Sequence[Value], kwargs: Keywo
         return inline(tx, function, args, kwargs)
     method = attributes.special(tx, function, "__call__")
     if method is ABSENT:
-        raise constants.raised(tx, TypeError, f"'{function.type.__name__}' object is not callable")
+        raise constants.raised(tx, TypeError, f"'{name_in_errors(function.type)}' object is not callable")
     return begin_call(tx, method, args, kwargs)
 
 
@@ -235,6 +235,8 @@ def _run_polyfill(tx: Tracer, real: Any, polyfill: Callable[..., Any], args: lis
     result = finish(tx, _enter(tx, function, listing, variables))
     if isinstance(result, GeneratorValue) and isinstance(real, type) and hasattr(real, "__next__"):
         result.type = real  # the generator stands for one of CPython's iterators
+    elif isinstance(result, Object) and result.type is types.FunctionType and isinstance(real, type):
+        result.fields["stands for"] = tx.class_value(real)
     return result
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from framejit.guards.kinds import Equals
 from framejit.guards.sources import Computed
-from framejit.support.type_facts import is_immutable_class, native_base
+from framejit.support.type_facts import is_immutable_class, name_in_errors, native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage, twins
 from framejit.tracer.handlers import handles
@@ -52,7 +52,7 @@ def _instantiate(tx: Tracer, kind: ClassValue, /, *args: Value, **kwargs: Value)
     if kind.real in instance.type.__mro__:
         result = calls.call(tx, attributes.special(tx, instance, "__init__"), args, kwargs)
         if result is not NONE:
-            raise constants.raised(tx, TypeError, f"__init__() should return None, not '{result.type.__name__}'")
+            raise constants.raised(tx, TypeError, f"__init__() should return None, not '{name_in_errors(result.type)}'")
     return instance
 
 

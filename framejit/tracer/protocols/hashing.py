@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from framejit.support.type_facts import name_in_errors
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import keys, storage
 from framejit.tracer.handlers import handles
@@ -16,7 +17,7 @@ def _key_of(tx: Tracer, value: Object, /) -> ObjectKey:
     hasher, equals = (attributes.lookup(tx, value.type, name) for name in ("__hash__", "__eq__"))
     if hasher is NONE:
         names = {"__module__": value.type.__module__, "__qualname__": value.type.__qualname__, "__hash__": None}
-        constants.attempt(tx, {}.setdefault, type(value.type.__name__, (), names)())
+        constants.attempt(tx, {}.setdefault, type(name_in_errors(value.type), (), names)())
     is_native = not isinstance(hasher, Object) or keys.is_native_hasher(hasher.real)
     runs_python = isinstance(equals, Object) or not is_native
     is_by_identity = isinstance(equals, Constant) and equals.value is object.__eq__

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from framejit.guards.sources import Slot
 from framejit.polyfills import protocols as polyfills
-from framejit.support.type_facts import C_METHODS
+from framejit.support.type_facts import C_METHODS, name_in_errors
 from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage, twins
@@ -31,10 +31,10 @@ def get_iterator(tx: Tracer, value: Value) -> Value:
     if method is ABSENT and attributes.defines(tx, value, "__getitem__"):
         return calls.call_polyfill(tx, polyfills.iterate_by_index, value)
     if method is ABSENT or method is NONE:
-        raise constants.raised(tx, TypeError, f"'{value.type.__name__}' object is not iterable")
+        raise constants.raised(tx, TypeError, f"'{name_in_errors(value.type)}' object is not iterable")
     iterator = calls.call(tx, attributes.bind(tx, method, value, value.type), [])
     if not attributes.defines(tx, iterator, "__next__"):
-        raise constants.raised(tx, TypeError, f"iter() returned non-iterator of type '{iterator.type.__name__}'")
+        raise constants.raised(tx, TypeError, f"iter() returned non-iterator of type '{name_in_errors(iterator.type)}'")
     return iterator
 
 
@@ -53,7 +53,7 @@ def call_next(tx: Tracer, iterator: Value) -> Value:
         return tx.realize(item)
     method = attributes.lookup(tx, iterator.type, "__next__")
     if method is ABSENT:
-        raise constants.raised(tx, TypeError, f"'{iterator.type.__name__}' object is not an iterator")
+        raise constants.raised(tx, TypeError, f"'{name_in_errors(iterator.type)}' object is not an iterator")
     if method.type in C_METHODS and not twins.is_twin(iterator):
         if isinstance(iterator.source, Slot) and is_pending(iterator):
             # An earlier segment had to leave it to CPython, for a reason that has been reported.

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from framejit.support.type_facts import C_CALLABLES
+from framejit.support.type_facts import C_CALLABLES, name_in_errors
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.builtin import numpy_arrays, numpy_scalars, storage
 from framejit.tracer.handlers import TORCH_RULES
@@ -217,7 +217,9 @@ def truth(tx: Tracer, value: Value) -> bool:
     if method is not ABSENT:
         result = calls.call(tx, method, [])
         if result.type is not bool:
-            raise constants.raised(tx, TypeError, f"__bool__ should return bool, returned {result.type.__name__}")
+            raise constants.raised(
+                tx, TypeError, f"__bool__ should return bool, returned {name_in_errors(result.type)}"
+            )
         return truth(tx, result)
     return not attributes.defines(tx, value, "__len__") or truth(tx, length(tx, value))
 
@@ -249,7 +251,7 @@ def index(tx: Tracer, value: Value) -> Value:
     if issubclass(result.type, int) and result.type is not int:
         raise breaks.OPAQUE_OBJECT("an `__index__` that returns a subclass of int")
     if result.type is not int:
-        raise constants.raised(tx, TypeError, f"__index__ returned non-int (type {result.type.__name__})")
+        raise constants.raised(tx, TypeError, f"__index__ returned non-int (type {name_in_errors(result.type)})")
     return result
 
 
@@ -262,7 +264,7 @@ def contains(tx: Tracer, container: Value, item: Value) -> bool:
     """PySequence_Contains."""
     method = attributes.special(tx, container, "__contains__")
     if method is NONE:
-        raise constants.raised(tx, TypeError, f"'{container.type.__name__}' object is not a container")
+        raise constants.raised(tx, TypeError, f"'{name_in_errors(container.type)}' object is not a container")
     if method is not ABSENT:
         return truth(tx, calls.call(tx, method, [item]))
     if not iteration.is_iterable(tx, container):
