@@ -61,9 +61,8 @@ def _cache(action: str) -> str:
     info = cache.info()
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(info.entries.items())) or "none"
     warning = "" if info.trusted else "\nIt is not in use, because other users can write to it."
-    return (
-        f"folder   {info.folder}\nentries  {kinds}\nsize     {info.size / 2**20:.1f} of {info.limit >> 20} MB{warning}"
-    )
+    size = f"{info.size / 2**20:.1f} of {info.limit >> 20} MB"
+    return f"folder   {info.folder}\nentries  {kinds}\nsize     {size}{warning}"
 
 
 def _explain(script: Path, arguments: list[str], json_path: Path | None, html_path: Path | None) -> None:

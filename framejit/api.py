@@ -116,9 +116,8 @@ def session_of(target: Any) -> Session | None:
     if isinstance(target, OptimizedModule):
         return target._framejit_session
     if isinstance(target, types.MethodType):
-        return session_of(target.__func__) or (
-            session_of(target.__self__) if isinstance(target.__self__, OptimizedModule) else None
-        )
+        is_of_module = isinstance(target.__self__, OptimizedModule)
+        return session_of(target.__func__) or (session_of(target.__self__) if is_of_module else None)
     if isinstance(target, torch.nn.Module):
         return session_of(target.forward)
     session: Session | None = target._framejit_runner if isinstance(target, jitted.JittedCallable) else None

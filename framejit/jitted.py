@@ -60,9 +60,8 @@ class JittedFunction(JittedCallable):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name: str = self.__qualname__
-        found: object = functools.reduce(
-            lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(self.__module__)
-        )
+        home = sys.modules.get(self.__module__)
+        found: object = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), home)
         return name if found is self else super().__reduce__()
 
 

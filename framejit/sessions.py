@@ -52,9 +52,8 @@ class Session:
             from framejit.diagnostics.verify import supervised
 
             backend = supervised(backend, verify=request.verify)
-        self.runner = Runner(
-            Options(backend, request.fullgraph, request.dynamic, request.on_miss, request.max_versions), self.record
-        )
+        options = Options(backend, request.fullgraph, request.dynamic, request.on_miss, request.max_versions)
+        self.runner = Runner(options, self.record)
         self.finish, self.rest = self.runner.finish, self.runner.rest
         self.key: Hashable = None
         self.owners: list[weakref.ref[Any]] = []

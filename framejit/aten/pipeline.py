@@ -150,9 +150,8 @@ class _Pipeline:
         if any(is_under_way(alias.storage.value) for alias in results):
             raise Unrecordable("a collective is still under way when the graph ends")
         for copy in self._recorder.uncertain_copies:
-            copy.require_unobservable(
-                self._recorder.tape, {alias.storage for alias in (*results, *self._aliases.values())}
-            )
+            visible = {alias.storage for alias in (*results, *self._aliases.values())}
+            copy.require_unobservable(self._recorder.tape, visible)
         return results
 
     def _writes(self) -> dict[TapeValue, TapeValue]:
@@ -169,9 +168,8 @@ class _Pipeline:
         for position, alias in self._aliases.items():
             storage, count = alias.storage, autograd_state.version(alias.tensor)
             if _is_uncertain(storage):
-                results = map(
-                    planner.result, (self._recorder.value_of(cast(torch.Tensor, storage.written_if)), storage.value)
-                )
+                condition = self._recorder.value_of(cast(torch.Tensor, storage.written_if))
+                results = map(planner.result, (condition, storage.value))
                 planner.step(functools.partial(_write_if, bool(count)), [*results, position], 0)
             else:
                 bumps += [position] * count

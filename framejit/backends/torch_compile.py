@@ -56,11 +56,9 @@ def _use_own_checkpoints(module: fx.GraphModule) -> None:
 
 
 def _is_supported_input(example: Any) -> bool:
-    return (
-        is_plain_tensor(example, subclasses=False)
-        if isinstance(example, torch.Tensor)
-        else isinstance(example, int | float | Symbolic)
-    )
+    if isinstance(example, torch.Tensor):
+        return is_plain_tensor(example, subclasses=False)
+    return isinstance(example, int | float | Symbolic)
 
 
 def _uses_transforms(node: fx.Node) -> bool:

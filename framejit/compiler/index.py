@@ -331,10 +331,8 @@ def _atom_bounds(atom: Atom) -> tuple[Index | None, Index | None]:
     if atom.op == "%":
         return 0, atom.right - 1
     combine = APPLY[atom.op]
-    low, high = (
-        None if left is None or right is None else combine(left, right)
-        for left, right in zip(bounds(atom.left), bounds(atom.right), strict=True)
-    )
+    ends = zip(bounds(atom.left), bounds(atom.right), strict=True)
+    low, high = (None if left is None or right is None else combine(left, right) for left, right in ends)
     return low, high
 
 
@@ -508,7 +506,5 @@ def text(index: Index, name_of: Callable[[Any], str] = lambda value: "?") -> str
         return atom.name
 
     summands = sorted((sorted(map(factor, monomial)), coefficient) for monomial, coefficient in terms(index))
-    return (
-        " + ".join("*".join(names if scale == 1 and names else [*names, str(scale)]) for names, scale in summands)
-        or "0"
-    )
+    products = ("*".join(names if scale == 1 and names else [*names, str(scale)]) for names, scale in summands)
+    return " + ".join(products) or "0"

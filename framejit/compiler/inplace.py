@@ -48,9 +48,8 @@ class _Sharing:
         self.kept = program.pinned | set(viewed(program.outputs))
         self.dropped: set[int] = set()
         self.saves: defaultdict[int, list[Group]] = defaultdict(list)
-        self.last_failure = max(
-            (number for number, step in enumerate(groups) if must_undo and _can_fail(step)), default=-1
-        )
+        failing = (number for number, step in enumerate(groups) if must_undo and _can_fail(step))
+        self.last_failure = max(failing, default=-1)
         # By home, the numbers of the steps that touch it, in order.
         self.readers: defaultdict[Buffer, list[int]] = defaultdict(list)
         self.writers: defaultdict[Buffer, list[int]] = defaultdict(list)

@@ -143,9 +143,8 @@ def _lines(kernel: Kernel) -> Iterator[str]:
     for value, name in names.items():
         parts = [names[arg] for arg in value.args]
         if value.index is not None:
-            parts.insert(
-                0, element(value.detail, value.index) if value.detail else text(value.index, names.__getitem__)
-            )
+            place = element(value.detail, value.index) if value.detail else text(value.index, names.__getitem__)
+            parts.insert(0, place)
         elif value.detail is not None:
             parts.insert(0, value.detail.name if value.op == "scalar" else exact_repr(value.detail))
         yield f"  {name}: {dtype_name(value.dtype)} = {value.op}({', '.join(parts)})"

@@ -234,9 +234,8 @@ def _brief(value: Any) -> str:
 
 def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
     """The strides that affect which memory the tensor addresses."""
-    return tuple(
-        stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()
-    )
+    dims = zip(tensor.shape, tensor.stride(), strict=True)
+    return tuple(stride for size, stride in dims if size > 1 and tensor.numel())
 
 
 def _wrong_elements(expected: torch.Tensor, actual: torch.Tensor, nudged: Any, tolerance: float) -> torch.Tensor:

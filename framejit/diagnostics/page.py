@@ -127,9 +127,8 @@ def _rows(lines: list[str], breaks: dict[int, str], operators: Counter[int]) -> 
 
 
 def _graph(number: int, graph: Graph) -> Markup:
-    size = (
-        f"{phrases.counted(sum(graph.operators.values()), 'operator')}, {phrases.counted(len(graph.kernels), 'kernel')}"
-    )
+    operators = phrases.counted(sum(graph.operators.values()), "operator")
+    size = f"{operators}, {phrases.counted(len(graph.kernels), 'kernel')}"
     return _folded(
         f"Graph {number}, from {phrases.place(graph.location)}: {size}",
         tag("pre", graph.code),

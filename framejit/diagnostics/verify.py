@@ -66,9 +66,8 @@ def _account(difference: str, shrinker: Shrinker, backend: Backend) -> str:
     lines = [f"the graph that backend {backend.name!r} compiled disagrees with eager: {difference}"]
     if (node := shrinker.culprit) is not None:
         location = node.meta["location"]
-        lines.append(
-            f"The first operator that differs is {getattr(node.target, '__name__', node.target)}, at {location}"
-        )
+        culprit = getattr(node.target, "__name__", node.target)
+        lines.append(f"The first operator that differs is {culprit}, at {location}")
         lines.append(f"    {location.text}")
     if folder := settings.repro_folder():
         lines.append(_write_out(shrinker, backend, folder))

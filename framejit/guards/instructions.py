@@ -121,9 +121,8 @@ class Assembler:
 
     def _pin(self, target: object, label: str | None) -> int:
         held = self.hold(target)
-        return self._emit(
-            id(target), (GuardOp.READ_CONSTANT if held is target else GuardOp.READ_WEAK, 0, 0, held), label
-        )
+        op = GuardOp.READ_CONSTANT if held is target else GuardOp.READ_WEAK
+        return self._emit(id(target), (op, 0, 0, held), label)
 
     def _argument(self, argument: object) -> int:
         if isinstance(argument, Source):

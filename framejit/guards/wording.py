@@ -143,9 +143,8 @@ class Wording:
                 return _container_failure(name, op, number if op == GuardOp.CHECK_LENGTH else operand, value)
             case GuardOp.CHECK_TENSOR:
                 return _tensor_failure(name, operand, value)
-        return (
-            f"{name} is {'no longer' if op == GuardOp.CHECK_SAME else 'now'} the same object as {self._names[number]}"
-        )
+        change = "no longer" if op == GuardOp.CHECK_SAME else "now"
+        return f"{name} is {change} the same object as {self._names[number]}"
 
     def _arguments(self, register: int, registers: Sequence[Any]) -> str:
         """The values that a computed condition was given, where they can be shown."""

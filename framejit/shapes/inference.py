@@ -295,9 +295,8 @@ def _corrected(shapes: SymbolScope, predicted: Any, exact: Any) -> Any:
         return predicted if isinstance(predicted, Symbolic) else exact
     sizes, strides = as_ints(predicted.metadata.sizes), as_ints(predicted.metadata.strides)
     hints = tuple(map(_hint, sizes))
-    if len(hints) != len(exact.metadata.sizes) or any(
-        hint not in (None, size) for hint, size in zip(hints, exact.metadata.sizes, strict=True)
-    ):
+    pairs = zip(hints, exact.metadata.sizes, strict=True)
+    if len(hints) != len(exact.metadata.sizes) or any(hint not in (None, size) for hint, size in pairs):
         if None in hints or 0 not in exact.metadata.sizes:
             raise CannotInfer(f"the sizes are predicted as {sizes} but are {exact.metadata.sizes}")
         return exact  # an empty placeholder for a result that was not asked for

@@ -38,11 +38,9 @@ def current_pass() -> CheckpointPass | None:
         return None
     pack = inspect.unwrap(saved_tensor_hooks()[0])
     cells = {name: cell.cell_contents for name, cell in zip(pack.__code__.co_freevars, pack.__closure__, strict=True)}
-    return (
-        CheckpointPass(cells["frame"], None)
-        if "frame" in cells
-        else CheckpointPass(cells["target_frame_ref"](), cells["gid"])
-    )
+    if "frame" in cells:
+        return CheckpointPass(cells["frame"], None)
+    return CheckpointPass(cells["target_frame_ref"](), cells["gid"])
 
 
 def _is_checkpoints(pack: Any) -> bool:

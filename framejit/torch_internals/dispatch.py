@@ -84,9 +84,8 @@ def only_kernels() -> Iterator[None]:
 def is_composite(op: OpOverload) -> bool:
     """Whether it is defined by other operators, and has no kernel of its own."""
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return (
-        torch._C._dispatch_has_kernel(op.name()) and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
-    )
+    is_registered = torch._C._dispatch_has_kernel(op.name())
+    return is_registered and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
 
 
 def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -94,9 +93,8 @@ def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     try:
         return op._op_dk(_COMPOSITE_KEY, *args, **kwargs)
     except RuntimeError as error:
-        if _COMPOSITE_KEY not in op.py_kernels or not (
-            needs_static_sizes(error) and has_exact_python_version(op, args)
-        ):
+        has_python_version = _COMPOSITE_KEY in op.py_kernels
+        if not (has_python_version and needs_static_sizes(error) and has_exact_python_version(op, args)):
             raise
     return op.py_kernels[_COMPOSITE_KEY](*args, **kwargs)
 

@@ -109,11 +109,8 @@ def _of_context(name: str, read: Callable[[], Any], method: str, write: Any = No
 def _precision(backend: str, operator: str) -> Switch:
     """`set_float32_matmul_precision` and `allow_tf32` set these, but their own getters raise once one is set alone."""
     getter = "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE"
-    arguments = (
-        _CONTEXT,
-        ("generic", "cuda", "mkldnn").index(backend),
-        ("all", "conv", "rnn", "matmul").index(operator),
-    )
+    backends, operators = ("generic", "cuda", "mkldnn"), ("all", "conv", "rnn", "matmul")
+    arguments = _CONTEXT, backends.index(backend), operators.index(operator)
     read = partial(_C._get_fp32_precision_getter, backend, operator)
     return Switch(f"the {backend} {operator} precision", read, getter, arguments)
 

@@ -123,9 +123,8 @@ class _Writer:
         followed = {target: link for target, link in links.items() if not self._is_relied_on(target, checked)}
         watched = [*checked, *(links[u.target] for u in checked if u.target in links)]
         watched += [access for update in checked for access in _reads_of(update.replaced)]
-        differences = [
-            test for access in {(a.target, a.key): a for a in watched}.values() for test in self._tests(access)
-        ]
+        distinct = {(access.target, access.key): access for access in watched}.values()
+        differences = [test for access in distinct for test in self._tests(access)]
         calls = [self._call(write, followed.get(write.target)) for write in self._writes]
         are_plain = (
             w.function is operator.setitem and not w.counter and w.target not in followed for w in self._writes
@@ -141,11 +140,8 @@ class _Writer:
         note = code.spell_call(self._tx.policy.contended.update, code.constant(places))
         if races.can_start_again(self._tx):
             return [f"if {commit}:", f"    {note}", f"    return {START_AGAIN}()"]
-        return [
-            f"if {commit}:",
-            f"    {note}",
-            f"    {code.spell_call(_commit, '()', spell_tuple(map(spell_tuple, calls)))}",
-        ]
+        unchecked = code.spell_call(_commit, "()", spell_tuple(map(spell_tuple, calls)))
+        return [f"if {commit}:", f"    {note}", f"    {unchecked}"]
 
     def _link_to(self, target: Object) -> Access | None:
         return None if (link := target.reached_through) is None or link.target.accesses[link.key].was_written else link
@@ -220,9 +216,8 @@ class _Writer:
                 yield self._map(operator.is_not, self._live(access), spell_tuple([code.parameter(source)]))
             return
         base, owner = storage.base_of(target), spell_tuple([code.expression(target)])
-        yield self._map(
-            operator.ne, self._map(base.__len__, owner), spell_tuple([code.parameter(storage.length_source(target))])
-        )
+        length = self._map(base.__len__, owner)
+        yield self._map(operator.ne, length, spell_tuple([code.parameter(storage.length_source(target))]))
         if storage.is_read_whole(target):
             for method in ("__iter__", "values") if isinstance(target, DictValue) else ("__iter__",):
                 now = code.spell_call(itertools.chain.from_iterable, self._map(getattr(base, method), owner))
@@ -230,11 +225,8 @@ class _Writer:
         for function, key in target.peeks:
             source = Computed(function, target.source, key)
             spelled = code.parameter(key) if isinstance(key, Source) else code.constant(key)
-            yield self._map(
-                operator.is_not,
-                self._map(function, owner, spell_tuple([spelled])),
-                spell_tuple([code.parameter(source)]),
-            )
+            present = self._map(function, owner, spell_tuple([spelled]))
+            yield self._map(operator.is_not, present, spell_tuple([code.parameter(source)]))
 
 
 def _reads_of(value: Value | None) -> list[Access]:

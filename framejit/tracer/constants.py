@@ -149,9 +149,8 @@ def wrap(tx: Tracer, real: Any) -> Value:
     if kind is dict:
         return tx.new_dict({storage.to_key(tx, wrap(tx, key)): wrap(tx, item) for key, item in real.items()})
     if kind in (set, frozenset):
-        return storage.new_set(
-            tx, kind, real, storage.set_step(None, "constant" if kind is frozenset else "set", frozenset(real))
-        )
+        step = storage.set_step(None, "constant" if kind is frozenset else "set", frozenset(real))
+        return storage.new_set(tx, kind, real, step)
     if kind is slice:
         return storage.new_slice(tx, *(wrap(tx, bound) for bound in (real.start, real.stop, real.step)))
     if kind in _ITERATORS:

@@ -90,9 +90,8 @@ def _repeat(tx: Tracer, layer: Layer, frame: Frame, module: Object) -> Value | N
     registers = Registers(tx, layer)
     if tx.step < tx.stop <= tx.step + layer.end.step or tx.work + layer.end.work > _MOST_WORK:
         return None
-    if not layer.common.isdisjoint(tx.changed) or not layer.takes_the_same(
-        registers, [frame.function, frame.variables]
-    ):
+    operands = [frame.function, frame.variables]
+    if not layer.common.isdisjoint(tx.changed) or not layer.takes_the_same(registers, operands):
         return None
     interrupts.safe_point()
     start, before = Moment([], tx.resumable_depth, tx.nesting, tx.step, tx.work), _changes(tx)

@@ -195,9 +195,8 @@ def _attempt(tx: Tracer, ending: Ending | None) -> Segment | Ending | None:
         if (spot := _spot_for_signals(tx)) is not None and (ending is None or ending.after is None):
             return Ending(spot.step, Action.TRACE, after=spot.offset)
         steering.forget_dead_variables(tx)
-        code, results = commit.finish(
-            tx, [result] if result is not None else [v for f in tx.frames for v in f.values()]
-        )
+        live = [result] if result is not None else [value for frame in tx.frames for value in frame.values()]
+        code, results = commit.finish(tx, live)
         steering.check_results(tx, code.outputs)
     except GraphBreak as graph_break:
         return replace(_ending_for_break(tx, graph_break), raises=graph_break.kind.may_be_an_error)

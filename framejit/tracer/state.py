@@ -87,9 +87,8 @@ class Tracer:
         self.policy = policy
         self.history = history
         self.headroom = headroom  # how many more frames CPython would allow
-        self.outer_exception = Unread(
-            Computed(handled_exception.own, template="sys.exception()"), handled_exception.own()
-        )
+        handled = Computed(handled_exception.own, template="sys.exception()")
+        self.outer_exception = Unread(handled, handled_exception.own())
         self.entered: list[AbstractContextManager[None]] = []  # real contexts to leave when the trace ends
         self.frames: list[Frame] = []
         self.resumable_depth = 0  # frames past this many run inside a protocol, where CPython cannot take over

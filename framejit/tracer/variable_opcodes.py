@@ -114,9 +114,8 @@ def namespace_of(tx: Tracer, frame: Frame, name: str) -> DictValue:
 @opcode("LOAD_GLOBAL")
 def _load_global(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
     if origin_of(frame.listing.code.co_filename) is CodeOwner.POLYFILL:  # ours, so it needs no guard
-        return tx.pin(
-            namespace_of(tx, frame, "__globals__").real.get(instruction.arg, vars(builtins).get(instruction.arg))
-        )
+        namespace = namespace_of(tx, frame, "__globals__").real
+        return tx.pin(namespace.get(instruction.arg, vars(builtins).get(instruction.arg)))
     for scope in ("__globals__", "__builtins__"):
         names = namespace_of(tx, frame, scope)
         value = storage.get_entry(tx, names, instruction.arg, read=True, label=instruction.arg)

@@ -113,9 +113,8 @@ class _Loop:
             self._first = [recorder.value_of(operands[at]) for at in self._places]
             self._origin = TapePart(len(self._tape.values))
             self._counter = self._tape.input(recorder.shapes.counter(trips))
-        run = self._run = Run(
-            recorder, functools.partial(body, self._counter.example), operands, self._places, kind.promotes
-        )
+        trip = functools.partial(body, self._counter.example)
+        run = self._run = Run(recorder, trip, operands, self._places, kind.promotes)
         self._results = [*run.results[:carried_count], *(run.given[at] for at in written), *run.results[carried_count:]]
         self._values = [*map(recorder.value_of, self._results)]
         self._written = written

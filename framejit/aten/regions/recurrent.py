@@ -20,9 +20,8 @@ def record_recurrent(function: Any, recorder: Recorder, *args: Any, **kwargs: An
     call = read_recurrence(function, args) if generates_code and not kwargs else None
     if call is None:
         return function(*args, **kwargs)
-    packing = (
-        None if call.batch_sizes is None else _Packing(call.batch_sizes, call.data.shape[0], call.states[0].shape[1])
-    )
+    sizes = call.batch_sizes
+    packing = None if sizes is None else _Packing(sizes, call.data.shape[0], call.states[0].shape[1])
     data = call.data.transpose(0, 1).contiguous() if call.batch_first else call.data
     data, is_present = (packing.padded(data), packing.is_present) if packing else (data, None)
     lasts: list[State] = []

@@ -162,11 +162,8 @@ def unroll_short_dim(kernel: ir.Kernel) -> ir.Kernel | None:
 
 def transposed_loads(kernel: ir.Kernel, along: Var) -> tuple[Var, list[ops.Scalar]] | None:
     """Another dim, and the loads that are contiguous in it but strided in the vector dim."""
-    strided = [
-        (value, index)
-        for value, index in loads(kernel.values)
-        if not value.inputs and indexing.stride(index, along) not in (None, 0, *DENSE_STEPS)
-    ]
+    direct = [(value, index) for value, index in loads(kernel.values) if not value.inputs]
+    strided = [(load, index) for load, index in direct if indexing.stride(index, along) not in (None, 0, *DENSE_STEPS)]
     for across in reversed(kernel.parallel):
         found = [value for value, index in strided if indexing.stride(index, across) == 1]
         if found and min(typical(across.size), typical(along.size)) >= 8:

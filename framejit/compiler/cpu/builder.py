@@ -326,9 +326,8 @@ class Builder:
     def interleave(self, vectors: Sequence[LlvmValue]) -> LlvmValue:
         """The first lanes of two to four vectors, then their second lanes, and so on."""
         width = vectors[0].type.lanes
-        low, high = (
-            self.shuffle(pair[0], pair[-1], range(2 * width)) for pair in (vectors[:2], vectors[2:] or vectors)
-        )
+        pairs = vectors[:2], vectors[2:] or vectors
+        low, high = (self.shuffle(pair[0], pair[-1], range(2 * width)) for pair in pairs)
         return self.shuffle(low, high, [part * width + lane for lane in range(width) for part in range(len(vectors))])
 
     def halves(self, vector: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
@@ -430,9 +429,8 @@ class Builder:
             with self.when(mask):
                 self.store(value, address)
         else:
-            name = (
-                f"llvm.masked.{'store' if address.type.lanes == 1 else 'scatter'}.{type.suffix}.{address.type.suffix}"
-            )
+            kind = "store" if address.type.lanes == 1 else "scatter"
+            name = f"llvm.masked.{kind}.{type.suffix}.{address.type.suffix}"
             arguments = [value, address, self.constant(type.bytes, I32), self._mask(mask, type)]
             self.lines.append("  " + self._call(name, "void", arguments))
 

@@ -46,9 +46,8 @@ class ColumnSums:
                 partials, totals = self._partials[store].of(k.thread), self._totals[store].of(k.thread)
                 total = k.constant(0, F64.of(width))
                 if not first:
-                    total = k.load(totals, total.type, column.index) + k.resize(
-                        k.load(partials, type, column.index), F64
-                    )
+                    earlier = k.load(totals, total.type, column.index)
+                    total = earlier + k.resize(k.load(partials, type, column.index), F64)
                 k.store(total, totals, column.index)
                 k.store(k.constant(0, type), partials, column.index)
 

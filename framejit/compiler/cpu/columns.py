@@ -74,9 +74,8 @@ class ColumnKernel:
             first, stop = team.share(self.lines)
             with k.loop(first, stop, _LINES_AT_ONCE) as top:
                 lines = top.index, k.minimum(top.index + _LINES_AT_ONCE, stop)
-                vectors(
-                    strip, self.along, self.widths, functools.partial(self._lines, step, finished, strip, lines), []
-                )
+                body = functools.partial(self._lines, step, finished, strip, lines)
+                vectors(strip, self.along, self.widths, body, [])
             for reduction in step.reductions if self.together.constant != 0 else ():
                 with k.when(self.together):
                     self._join(reduction, round_up(strip.stop - strip.start, self.widths.rest))
@@ -113,9 +112,8 @@ class ColumnKernel:
         with k.loop(*lines, 1, state + [self._total(scan, strip, scope) for scan in step.scans]) as line:
             line.values = accumulate.run_pass(step, at_point(scope, self.kernel.reduced, line.index), line.values)
         for value, result in zip(step.reductions + step.scans, line.values, strict=True):
-            total = (
-                result if value.op == "scan" else accumulate.combine(value, self._total(value, strip, scope), result)
-            )
+            is_scan = value.op == "scan"
+            total = result if is_scan else accumulate.combine(value, self._total(value, strip, scope), result)
             memory, column = self.totals[value].of(k.thread), scope.index(self.along) - strip.start
             store_element(total, memory, accumulate.total_dtype(value), column)
         return []

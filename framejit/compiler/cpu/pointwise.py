@@ -55,9 +55,8 @@ class Pointwise:
         if not kernel.reduced and (transposed := transposed_loads(kernel, self.along)):
             self._tiles(*transposed)
         else:
-            sweep(
-                root, others(kernel.parallel, [self.along, *self.inner]), self.along, Team.of(root), self._stretch, []
-            )
+            outer = others(kernel.parallel, [self.along, *self.inner])
+            sweep(root, outer, self.along, Team.of(root), self._stretch, [])
 
     def _stretch(self, stretch: Stretch, state: State) -> State:
         def vector(scope: Scope, state: State) -> State:
@@ -98,13 +97,8 @@ class Pointwise:
 
                 self._fill(piece, across, top, height, tiles)
                 with k.loop(0, height) as line:
-                    vectors(
-                        piece._replace(scope=scope.at({across: top + line.index}).hoist()),
-                        along,
-                        self.widths,
-                        vector,
-                        [],
-                    )
+                    on_line = piece._replace(scope=scope.at({across: top + line.index}).hoist())
+                    vectors(on_line, along, self.widths, vector, [])
                 return state
 
             pieces(Stretch(scope, band.index, k.constant(0), length), width, tile, [])

@@ -48,9 +48,8 @@ class RowKernel:
         self.root, self.k, self.kernel, self.along = scope, scope.k, scope.kernel, along
         self.outer = others(self.kernel.reduced, [along])
         self.rows, self.row_size = extent(scope, self.kernel.parallel), extent(scope, self.kernel.reduced)
-        self.passes, self.last = split_into_passes(
-            self.kernel, row_buffers=(self.row_size.constant or 0) <= _LONGEST_BUFFERED_ROW
-        )
+        fits_buffer = (self.row_size.constant or 0) <= _LONGEST_BUFFERED_ROW
+        self.passes, self.last = split_into_passes(self.kernel, row_buffers=fits_buffer)
         self.together = self._should_share_rows()
         self.row_team = Team.of(scope, ~self.together)  # the threads that divide the rows
         self.prefetches = self._plan_prefetches()

@@ -314,12 +314,8 @@ def stride_between_jumps(index: Index, variable: Var) -> tuple[int, list[Apply]]
             step = 1
             if isinstance(atom, Apply):
                 inner = stride_between_jumps(atom.left, variable)
-                if (
-                    inner is None
-                    or inner[0] not in (0, 1)
-                    or atom.op not in ("//", "%")
-                    or variable in atoms(atom.right)
-                ):
+                is_by_fixed_divisor = atom.op in ("//", "%") and variable not in atoms(atom.right)
+                if inner is None or inner[0] not in (0, 1) or not is_by_fixed_divisor:
                     return None
                 divisions += inner[1] + [atom] * inner[0]
                 step = inner[0] if atom.op == "%" else 0

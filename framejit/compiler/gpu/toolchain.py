@@ -73,9 +73,8 @@ def compile_stages(source: TritonSource, capability: int) -> dict[str, Any]:
     hints = {(at,): [["tt.divisibility", MULTIPLE]] for at, p in enumerate(source.parameters) if p.is_multiple}
     with _front_end_lock:
         tree = ASTSource(_jit_function(source), signature, attrs=hints)
-        module = tree.make_ir(
-            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-        )
+        codegen = backend.get_codegen_implementation(options)
+        module = tree.make_ir(target, options, codegen, backend.get_module_map(), context)
     stages: dict[str, Any] = {}
     results: dict[str, Any] = {}
     backend.add_stages(stages, options, tree.language)

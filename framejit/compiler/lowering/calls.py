@@ -31,11 +31,9 @@ class Flag(ScalarArgument):
 
 def fits_buffer(example: Any) -> bool:
     """Whether the example stands for a tensor whose elements are just the bytes that its strides point to."""
-    return (
-        isinstance(example, torch.Tensor)
-        and example.layout == torch.strided
-        and not (example.is_conj() or example.is_neg() or example.is_quantized or example.is_nested)
-    )
+    if not isinstance(example, torch.Tensor) or example.layout != torch.strided:
+        return False
+    return not (example.is_conj() or example.is_neg() or example.is_quantized or example.is_nested)
 
 
 def is_sequence(results: Any) -> bool:
@@ -63,9 +61,8 @@ class Calls:
         result, bindings = self._slots(example, Kind.RESULT)
         call = Call(function, args, kwargs, result, tuple(bindings), label=self._context.name)
         inputs = leaves((args, kwargs))
-        on_numbers = inputs and all(
-            isinstance(x, (int, float, Expr, ScalarArgument)) and type(x) is not Opaque for x in inputs
-        )
+        kinds = int, float, Expr, ScalarArgument
+        on_numbers = inputs and all(isinstance(x, kinds) and type(x) is not Opaque for x in inputs)
         if schema is None and on_numbers and (example is None or isinstance(example, _NUMBERS)):
             self._add_arithmetic(call)
             return result
@@ -98,9 +95,8 @@ class Calls:
 
     def _add_arithmetic(self, call: Call) -> None:
         """Arithmetic that needs no tensor's data goes first, where it does not interrupt a run of kernels."""
-        needed = (
-            x for arg in leaves((call.args, call.kwargs)) for x in (arg.atoms if isinstance(arg, Expr) else [arg])
-        )
+        arguments = leaves((call.args, call.kwargs))
+        needed = (x for arg in arguments for x in (arg.atoms if isinstance(arg, Expr) else [arg]))
         if any(isinstance(x, (Size, ScalarArgument)) and x in self._program.late for x in needed):
             self.add(call, fallible=True)
         else:

@@ -168,9 +168,8 @@ class Context:
             require(all(value.op != "parameter" for value in storage.values))
             sizes, strides, _ = storage.layout
             index = positions(sizes)
-            storage.buffer = self.compute(
-                storage.layout, variables(index), (), dot(index, strides), storage.formula, storage
-            )
+            address = dot(index, strides)
+            storage.buffer = self.compute(storage.layout, variables(index), (), address, storage.formula, storage)
         return storage.buffer
 
     def _interleaved(self, storage: Storage) -> Buffer:

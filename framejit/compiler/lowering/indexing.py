@@ -163,9 +163,8 @@ def index_put(
         return _masked_put(cx, x, len(indices) - 1, mask, values, accumulate)
     where = _Subscript(cx, x, indices)
     require(broadcast([where.sizes, values.sizes]) == where.sizes)
-    return scatter_into(
-        cx, x, values, where.sizes, where.looked_up, where.source, Mode.SCATTER_ADD if accumulate else Mode.SCATTER
-    )
+    mode = Mode.SCATTER_ADD if accumulate else Mode.SCATTER
+    return scatter_into(cx, x, values, where.sizes, where.looked_up, where.source, mode)
 
 
 def _scatter_slices(
@@ -176,9 +175,8 @@ def _scatter_slices(
     sizes = replaced(x.sizes, dim, indices.numel)
     require(source.sizes == (() if wraps else sizes))
     pick = lookup(cx, indices, x.sizes[dim], wraps=wraps)
-    return scatter_into(
-        cx, x, source, sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick([index[dim]])), mode
-    )
+    looked_up = slice(dim, dim + 1)
+    return scatter_into(cx, x, source, sizes, looked_up, lambda index: replaced(index, dim, pick([index[dim]])), mode)
 
 
 @lowering("index_copy")
@@ -215,9 +213,8 @@ def scatter(
     else:
         source = _constant(cx, source, x.dtype)
     pick = lookup(cx, indices, x.sizes[dim])
-    return scatter_into(
-        cx, x, source, indices.sizes, slice(dim, dim + 1), lambda index: replaced(index, dim, pick(index)), mode
-    )
+    looked_up = slice(dim, dim + 1)
+    return scatter_into(cx, x, source, indices.sizes, looked_up, lambda index: replaced(index, dim, pick(index)), mode)
 
 
 @lowering("scatter_add")
@@ -291,11 +288,8 @@ def search(
     cx.reused(sequence)
 
     def element(index: Position) -> Scalar:
-        value, start, end = (
-            ops.cast(x.load(index), dtype),
-            ops.constant(0, torch.int32),
-            ops.constant(length, torch.int32),
-        )
+        value = ops.cast(x.load(index), dtype)
+        start, end = ops.constant(0, torch.int32), ops.constant(length, torch.int32)
         for _ in range(length.bit_length()):
             middle = ops.apply("shift_right", start + end, 1)
             found = ops.cast(sequence.load((*index[:-1], ops.indirect(middle, length))), dtype)

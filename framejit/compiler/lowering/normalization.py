@@ -137,11 +137,8 @@ def group_norm(
     strides = cx.result.strides
     layout = Layout(sizes, (strides[0], strides[1] * members, *strides[1:]), x.dtype)
     result = cx.pointwise(lambda index: _affine(value, weight, bias, [index[1] * members + index[2]]), layout)
-    return (
-        Operand(result.storage, x.sizes, strides),
-        rows.result(mean, cx.results[1]),
-        rows.result(scale, cx.results[2]),
-    )
+    statistics = rows.result(mean, cx.results[1]), rows.result(scale, cx.results[2])
+    return Operand(result.storage, x.sizes, strides), *statistics
 
 
 @lowering("_native_batch_norm_legit_no_training")

@@ -272,9 +272,8 @@ def div(cx: Context, a: Operand | Number, b: Operand | Number, *, rounding_mode:
     if dtype in FLOATS:
         return _result(cx, _floor_divide(left, right) if rounding_mode == "floor" else apply("trunc", left / right))
     quotient, remainder = _integer_division(cx, left, right)
-    return _result(
-        cx, quotient - cast(_crosses_zero(remainder, right), dtype) if rounding_mode == "floor" else quotient
-    )
+    rounded = quotient - cast(_crosses_zero(remainder, right), dtype) if rounding_mode == "floor" else quotient
+    return _result(cx, rounded)
 
 
 lowering("floor_divide floor_divide.Scalar")(functools.partial(div, rounding_mode="floor"))
@@ -378,9 +377,8 @@ for _name, _short in (("left", "lshift"), ("right", "rshift")):
 def select(cx: Context, condition: Operand, chosen: Operand | Number, otherwise: Operand | Number) -> Operand:
     require(condition.dtype == torch.bool)
     dtype = cx.result.dtype
-    return _result(
-        cx, where(element(cx, condition, torch.bool), element(cx, chosen, dtype), element(cx, otherwise, dtype))
-    )
+    is_chosen = element(cx, condition, torch.bool)
+    return _result(cx, where(is_chosen, element(cx, chosen, dtype), element(cx, otherwise, dtype)))
 
 
 @lowering("masked_fill.Scalar masked_fill.Tensor")

@@ -96,9 +96,8 @@ def digamma(given: Scalar) -> Scalar:
     large = where(x < limit, x + limit, x)
     inverse = 1 / large
     series = [0.0, *(b / (2 * n + 2) for n, b in enumerate(_BERNOULLI[: _BERNOULLI_TERMS[x.dtype]]))]
-    positive = (
-        log(large) - 0.5 * inverse - _polynomial(inverse * inverse, series) - where(x < limit, derivative / product, 0)
-    )
+    of_large = log(large) - 0.5 * inverse - _polynomial(inverse * inverse, series)
+    positive = of_large - where(x < limit, derivative / product, 0)
     fraction = given - apply("round", given)
     reflection = where(equal(fraction, 0), math.nan, math.pi / apply("tan", fraction * math.pi))
     return where(is_negative, positive - reflection, positive)

@@ -55,11 +55,8 @@ class Symbols:
         if not isinstance(example, torch.SymInt):
             return symbol(self.new_name(), None, _UNKNOWN_HINT)
         node = example.node
-        size = symbol(
-            self.new_name(),
-            _lower_bound(node.expr, node.shape_env),
-            _UNKNOWN_HINT if node.hint is None else int(node.hint),
-        )
+        typical = _UNKNOWN_HINT if node.hint is None else int(node.hint)
+        size = symbol(self.new_name(), _lower_bound(node.expr, node.shape_env), typical)
         if not node.expr.is_Integer:
             self._known.setdefault(node.expr, size)
         return size

@@ -181,9 +181,8 @@ class ProgramWriter:
         if buffer.kind is Kind.ARENA:
             base, offset = self._slot(Op.ARENA, self._number(self._schedule.arena_bytes)), offset + buffer.arena_offset
         else:
-            base = self._slot(
-                Op.POINTER, self._object(buffer), buffer.kind is not Kind.INPUT or buffer in self._written
-            )
+            may_be_written = buffer.kind is not Kind.INPUT or buffer in self._written
+            base = self._slot(Op.POINTER, self._object(buffer), may_be_written)
         return base if offset == 0 else self._slot(Op.ADD, base, self._number(offset))
 
     # Objects

@@ -32,11 +32,8 @@ _COPIED_BY_WRAPPERS = tuple(vars(staticmethod(lambda: None)))
 
 @handles(types.MethodType)
 def _method(tx: Tracer, function: Value, receiver: Value, /) -> Value | None:
-    return (
-        tx.new_method(function, receiver)
-        if attributes.defines(tx, function, "__call__") and receiver is not NONE
-        else None
-    )
+    can_be_bound = attributes.defines(tx, function, "__call__") and receiver is not NONE
+    return tx.new_method(function, receiver) if can_be_bound else None
 
 
 @handles(*methods("__call__", types.FunctionType, types.MethodType, types.BuiltinFunctionType, *C_METHODS))

@@ -57,9 +57,8 @@ class _Operand:
                 method, operand = ("set", list(self.real)) if value.edits else ("outside", value)
                 self.logged = storage.set_step(None, method, operand)
         elif isinstance(value, DictValue) and value.type is dict:
-            self.real = self.logged = dict.fromkeys(
-                tx.settle(key.scalar) if type(key) is OpenKey else key for key in storage.entries(tx, value)
-            )
+            keys = (tx.settle(key.scalar) if type(key) is OpenKey else key for key in storage.entries(tx, value))
+            self.real = self.logged = dict.fromkeys(keys)
         else:
             self.real, self.logged = self._keys(tx, iteration.get_iterator(tx, value)), []
 

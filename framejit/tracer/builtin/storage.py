@@ -211,18 +211,13 @@ def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value
         return None
     if isinstance(position, Scalar) and not position.settled and not position.depends_on_data:
         at = position.hint
-        source: Source = Computed(
-            base_of(sequence).__getitem__,
-            sequence.source,
-            position.source or tx.graph.expression_source(position.example),
-            template="{}[{}]",
-        )
+        index = position.source or tx.graph.expression_source(position.example)
+        source: Source = Computed(base_of(sequence).__getitem__, sequence.source, index, template="{}[{}]")
     else:
         at = _fixed(tx, position)
         source = Item(sequence.source, at)
-    if not -_real_length(sequence) <= at < _real_length(sequence) or (
-        at < 0 and isinstance(source, Item) and sequence.items
-    ):
+    is_inside = -_real_length(sequence) <= at < _real_length(sequence)
+    if not is_inside or (at < 0 and isinstance(source, Item) and sequence.items):
         return None
     if at < 0 and isinstance(source, Item):
         source = Computed(base_of(sequence).__getitem__, sequence.source, at, template="{}[{}]")

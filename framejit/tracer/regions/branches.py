@@ -66,9 +66,8 @@ class _Merge:
             places.fill(holder, {key: places.rebuilt(tx, (holder, key), value, new) for key, value in model.items()})
             if isinstance(holder, Object):
                 tx.write_to(holder)
-        scopes.note_twins(
-            tx, self._site, {x: self._storages(leaf) for leaf, x in zip(self._leaves, results, strict=True)}
-        )
+        storages = {x: self._storages(leaf) for leaf, x in zip(self._leaves, results, strict=True)}
+        scopes.note_twins(tx, self._site, storages)
         return {offset: new.get((None, offset), condition) for offset, condition in ways.items()}
 
     def _merge_contents(self, holder: Holder) -> Contents:

@@ -98,9 +98,8 @@ class Roller:
         for _ in self._flags:
             new_input(tx, self._example_for(TRUE))
         graph.regions.stand_ins.update(dict.fromkeys((storage_key(graph.example(x)) for x in self._inputs), self._site))
-        given = {
-            path: scopes.like(tx, self._firsts[path], x) for path, x in zip(self._carried, self._inputs, strict=True)
-        }
+        carried = zip(self._carried, self._inputs, strict=True)
+        given = {path: scopes.like(tx, self._firsts[path], x) for path, x in carried}
         given |= {path: self._after_trips(path, self._counter) for path in self._steps}
         starts = self._fill(given)
         scope.changed.update(dict.fromkeys(holder for holder in starts if holder is not frame))
@@ -246,9 +245,8 @@ class Roller:
         self._leave_results(results[: len(self._carried)], results[len(carried) :], trips_made, sources)
         ways = dict(zip(self._flags, results[len(self._carried) :], strict=False))
         goes_on = ways.pop(self._head, TRUE)
-        return (
-            ({exhausted(self._head): goes_on} if self._iterator else {}) | ways | dict.fromkeys(self._exits[-1:], TRUE)
-        )
+        at_the_end = {exhausted(self._head): goes_on} if self._iterator else {}
+        return at_the_end | ways | dict.fromkeys(self._exits[-1:], TRUE)
 
     def _count_trips(self, scope: GraphScope, position: int) -> None:
         """Carry one more tensor, at this position."""

@@ -162,9 +162,8 @@ def written_positions(scopes: Sequence[GraphScope], captured: Sequence[Node]) ->
     positions = [at for at, example in examples.items() if storage_key(example) in written]
     if len({storage_key(examples[at]) for at in positions}) < len(positions):
         raise Unfit("it writes to a tensor that it also reaches through another view")
-    if not all(
-        is_dense(examples[at]) and not (examples[at].is_leaf and examples[at].requires_grad) for at in positions
-    ):
+    chosen = [examples[at] for at in positions]
+    if not all(is_dense(example) and not (example.is_leaf and example.requires_grad) for example in chosen):
         raise Unfit("it writes to a parameter, or to a view with gaps")
     return positions
 

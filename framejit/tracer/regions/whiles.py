@@ -65,9 +65,8 @@ class WhileRoller(Roller):
         gap = scalars.compute(tx, operator.mul, first, Constant(-1 if slope.value > 0 else 1))
         goes_on_if_equal = compare(0, 0) == (if_false in exits)
         gap = scalars.compute(tx, operator.add, gap, Constant(abs(slope.value) - 1 + goes_on_if_equal))
-        trips = (
-            gap if abs(slope.value) == 1 else scalars.compute(tx, operator.floordiv, gap, Constant(abs(slope.value)))
-        )
+        speed = abs(slope.value)
+        trips = gap if speed == 1 else scalars.compute(tx, operator.floordiv, gap, Constant(speed))
         if self._trips or not scalars.truth(tx, scalars.compute(tx, operator.gt, trips, Constant(0))):
             return None
         self._trips = trips

@@ -122,10 +122,8 @@ def _apply_with_backward(tx: Tracer, kind: Value, args: Sequence[Value], needs: 
 def _backward_of(tx: Tracer, kind: Value) -> tuple[Value, bool]:
     """The backward function without any `once_differentiable`, and whether it had one."""
     function = attributes.get_attribute(tx, kind, "backward")
-    if (
-        function.type is types.FunctionType
-        and constants.unwrap(tx, attributes.field(tx, function, "__code__")) is _ONCE
-    ):
+    is_python = function.type is types.FunctionType
+    if is_python and constants.unwrap(tx, attributes.field(tx, function, "__code__")) is _ONCE:
         return attributes.get_attribute(tx, function, "__wrapped__"), True
     return function, False
 

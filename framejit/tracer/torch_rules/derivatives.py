@@ -77,9 +77,8 @@ def _run_engine(
     _require_paths_inside(tx, history.leaves, targets)
     if not graph.derivatives.spent.isdisjoint(history.running):
         raise breaks.TENSOR_OPERATOR("`autograd.grad` (its graph has been freed)")
-    retains, creates, allows = (
-        Constant(constants.unwrap(tx, flag)) for flag in (retain_graph, create_graph, allow_unused)
-    )
+    flags = retain_graph, create_graph, allow_unused
+    retains, creates, allows = (Constant(constants.unwrap(tx, flag)) for flag in flags)
     # Inference may have to run twice, so the examples keep their saved tensors.
     inferred = infer(tx, gradients.gradients, [outputs, tangents, inputs, TRUE, creates, allows], {})
     if not retains.value:

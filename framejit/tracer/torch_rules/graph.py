@@ -172,9 +172,8 @@ class GraphBuilder:
             source, real = tensor.source, tensor.real
             assert source is not None
             example = tensor.example = self.shapes.tensor(real, source, *self._symbolic_dims(source, real))
-            sizes, strides = (
-                tuple(n if type(n) is int else None for n in numbers) for numbers in (example.shape, example.stride())
-            )
+            geometry = example.shape, example.stride()
+            sizes, strides = (tuple(n if type(n) is int else None for n in numbers) for numbers in geometry)
             flags = (real.requires_grad, real.is_inference())
             self._tx.guard(TensorMatches(source, tensor.type, real.dtype, real.device, *flags, sizes, strides))
             self._by_example[id(example)] = self._inputs_by_storage[storage_key(example)] = tensor
@@ -320,9 +319,8 @@ class GraphBuilder:
             key, part, dim = self.shapes.symbols[name]
             assert isinstance(key, Source)
             template = "{}.shape[{}]" if part == "size" else "{}.stride({})"
-            sources.append(
-                key if part == "value" else Computed(getattr(torch.Tensor, part), key, dim, template=template)
-            )
+            read = key if part == "value" else Computed(getattr(torch.Tensor, part), key, dim, template=template)
+            sources.append(read)
         if names == [text]:
             return sources[0]
         function = eval(f"lambda {', '.join(names)}: {text}", dict(self.shapes.namespace))

@@ -77,13 +77,9 @@ def _attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> A
     if len(kinds) > 1 or native.ragged_dim(query) != 2 or key.shape != value.shape or query.shape[0] != key.shape[0]:
         raise NotImplementedError("jagged attention is compiled for [batch, heads, ragged, width], all alike")
     by_position = [tensor.transpose(1, 2) for tensor in inputs]
-    if not (
-        all(tensor.is_contiguous() for tensor in by_position)
-        and query.is_floating_point()
-        and native.has_math_attention()
-    ):
+    is_suitable = all(tensor.is_contiguous() for tensor in by_position) and query.is_floating_point()
+    if not (is_suitable and native.has_math_attention()):
         raise NotImplementedError("eager has no kernel for this jagged attention")
-    output, _ = jagged_attention.FORWARD(
-        *(tensor.values() for tensor in by_position), query.offsets(), key.offsets(), scale
-    )
+    values = (tensor.values() for tensor in by_position)
+    output, _ = jagged_attention.FORWARD(*values, query.offsets(), key.offsets(), scale)
     return native.jagged_view(output, query).transpose(1, 2)

@@ -41,11 +41,8 @@ _ALSO_SEEN_BY_MODES = (set_grad_enabled, torch.device)
 
 
 def _is_special(kind: type) -> bool:
-    return (
-        kind not in _PLAIN
-        and kind.__module__ != "builtins"
-        and bool(find_in_mro(kind.__mro__, "__torch_function__", None))
-    )
+    may_override = kind not in _PLAIN and kind.__module__ != "builtins"
+    return may_override and bool(find_in_mro(kind.__mro__, "__torch_function__", None))
 
 
 def _overrides(tx: Tracer, value: Value) -> bool:

@@ -146,10 +146,8 @@ def _add_queries(
     kernel: Microkernel,
 ) -> None:
     """Finish the gradient of a block of queries, and add their part to those of the keys and values."""
-    upstream, rows, result, logsumexp, gradient = (
-        head_matrix(tensor, batch, head, queries.start)
-        for tensor in (tensors.upstream, tensors.query, tensors.result, tensors.logsumexp, tensors.query_gradient)
-    )
+    by_query = tensors.upstream, tensors.query, tensors.result, tensors.logsumexp, tensors.query_gradient
+    upstream, rows, result, logsumexp, gradient = (head_matrix(x, batch, head, queries.start) for x in by_query)
     count, width = queries.size, heads.key_width
     for source, target in ((rows, scratch.queries_t), (upstream, scratch.upstream_t)):
         copy_matrix(f, source.transposed(), target, width, count)

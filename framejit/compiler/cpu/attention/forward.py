@@ -106,13 +106,8 @@ def _arrays(f: KernelFunction, element: Type, heads: Heads) -> list[Int]:
     keys = f.select(_packs(f, heads), heads.keys, 0)
     operands = [packed_length(tile, heads.key_width, keys), packed_length(tile, keys, heads.value_width)]
     per_query = round_up(_QUERY_BLOCK, tile.lanes)
-    return [
-        *operands,
-        _QUERY_BLOCK * KEY_BLOCK,
-        _QUERY_BLOCK * round_up(heads.value_width, tile.lanes),
-        per_query,
-        per_query,
-    ]
+    scores, weighted = _QUERY_BLOCK * KEY_BLOCK, _QUERY_BLOCK * round_up(heads.value_width, tile.lanes)
+    return [*operands, scores, weighted, per_query, per_query]
 
 
 class _Running(NamedTuple):

@@ -17,6 +17,7 @@ from framejit.compiler.cpu.matmul.narrow_lowering import in_words, pairs_for
 from framejit.compiler.index import hint, var
 from framejit.compiler.layout import dim_order
 from framejit.compiler.lowering.context import Context, Number, Position, Unsupported, require
+from framejit.compiler.lowering.movement import replaced
 from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.ops import Scalar
 from framejit.compiler.program import Function
@@ -60,11 +61,7 @@ def _without_repeats(key: Operand, value: Operand) -> list[Operand]:
     runs = [times for times in range(2, heads + 1) if heads % times == 0] if isinstance(heads, int) else []
     times = next((times for times in reversed(runs) if _repeats(key, times) and _repeats(value, times)), 1)
     return [
-        replace(
-            x,
-            sizes=(x.sizes[0], heads // times, *x.sizes[2:]),
-            strides=(x.strides[0], x.strides[1] * times, *x.strides[2:]),
-        )
+        replace(x, sizes=replaced(x.sizes, 1, heads // times), strides=replaced(x.strides, 1, x.strides[1] * times))
         for x in (key, value)
     ]
 

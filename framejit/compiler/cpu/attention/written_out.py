@@ -46,9 +46,8 @@ Step = tuple[Any, Sequence[Any], dict[str, Any], torch.dtype]
 def _follow(steps: Sequence[Step], products: Any, call: Callable[..., Any]) -> Any:
     results = [products]
     for operator, args, kwargs, dtype in steps:
-        results.append(
-            call(operator, dtype, [results[x.number] if isinstance(x, Earlier) else x for x in args], kwargs)
-        )
+        operands = [results[x.number] if isinstance(x, Earlier) else x for x in args]
+        results.append(call(operator, dtype, operands, kwargs))
     return results[-1]
 
 
@@ -157,9 +156,8 @@ def _reshapes_after(node: fx.Node) -> list[fx.Node]:
     """The node, and the lone users after it that keep its matrices as they are."""
     chain = [node]
     while len(chain[-1].users) == 1 and (user := next(iter(chain[-1].users))).target in _KEEP_ORDER:
-        if _sizes(user)[-2:] != _sizes(node)[-2:] or (
-            user.target not in _RESHAPES and _sizes(user) != _sizes(chain[-1])
-        ):
+        is_broadcast = user.target not in _RESHAPES and _sizes(user) != _sizes(chain[-1])
+        if _sizes(user)[-2:] != _sizes(node)[-2:] or is_broadcast:
             break
         chain.append(user)
     return chain

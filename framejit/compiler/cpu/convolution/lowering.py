@@ -252,9 +252,8 @@ def _patch_product(
 
 
 def _suits_stencil(images: Operand, weight: Operand, window: Window, pixels: Index) -> bool:
-    filters, channels, depth = map(
-        hint, (weight.sizes[0] // window.groups, weight.sizes[1], product_of(weight.sizes[1:]))
-    )
+    filters, channels = hint(weight.sizes[0] // window.groups), hint(weight.sizes[1])
+    depth = hint(product_of(weight.sizes[1:]))
     is_small = depth <= _MOST_UNROLLED_TAPS or (filters <= _MOST_STENCIL_FILTERS and channels <= _MOST_STENCIL_CHANNELS)
     return is_small and images.rank <= 4 and max(window.stride) <= 2 and hint(pixels) >= _FEWEST_STENCIL_PIXELS
 
@@ -265,9 +264,8 @@ def _stencil(
     images, weight = widened(cx, images), widened(cx, weight)
     if images.rank == 3:
         images, weight = with_dim(images, 2), with_dim(weight, 2)
-        window = Window(
-            (1, *window.stride), (0, *window.padding), (1, *window.dilation), window.groups, (0, *window.extra)
-        )
+        stride, padding, dilation, groups, extra = window
+        window = Window((1, *stride), (0, *padding), (1, *dilation), groups, (0, *extra))
     return Stencil(window), [cx.view(x, range(4)) for x in (images, weight)]
 
 

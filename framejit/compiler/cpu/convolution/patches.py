@@ -237,9 +237,8 @@ def _load_run(f: KernelFunction, start: LlvmValue, vector: Type, gap: int, mask:
     halves = []
     for skip in (0, lanes - 1):
         owners = [lanes if (skip + lane) % 2 else (skip + lane) // 2 for lane in range(lanes)]
-        halves.append(
-            f.load(start, vector, skip, None if mask is None else f.shuffle(mask, f.constant(0, mask.type), owners))
-        )
+        half_mask = None if mask is None else f.shuffle(mask, f.constant(0, mask.type), owners)
+        halves.append(f.load(start, vector, skip, half_mask))
     return f.shuffle(halves[0], halves[1], [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
 
 

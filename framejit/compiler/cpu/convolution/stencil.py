@@ -94,9 +94,8 @@ def _convolve(
             with f.loop(group.index * in_group, (group.index + 1) * in_group) as row:
                 _sum_taps(f, filters.at(row.index), shape.depth, copy, distances, line, rows.size * band.pitch)
                 with f.loop(0, rows.size) as y, f.loop(0, across.outputs, vector.lanes) as x:
-                    f.store(
-                        f.load(line, vector, y.index * band.pitch + x.index), pixels, y.index * across.outputs + x.index
-                    )
+                    sums = f.load(line, vector, y.index * band.pitch + x.index)
+                    f.store(sums, pixels, y.index * across.outputs + x.index)
                 columns = Span(top * across.outputs, rows.size * across.outputs)
                 finish(f, given, Matrix(element, pixels, 0), image, Span(row.index, 1), columns)
 
@@ -121,13 +120,11 @@ def _copy_band(f: KernelFunction, patches: Patches, band: Band, rows: Span, copy
         y = (rows.start + row.index) * down.stride + phase.index - down.padding
         source = f.offset(patches.pointer, channel.index * patches.channel_stride + y * down.memory_stride, vector)
         width = f.select((y >= 0) & (y < down.size), across.size, 0)
-        target = f.offset(
-            copy, (channel.index * down.stride + phase.index) * stride * band.plane + row.index * band.pitch, vector
-        )
+        first_plane = (channel.index * down.stride + phase.index) * stride
+        target = f.offset(copy, first_plane * band.plane + row.index * band.pitch, vector)
         with f.loop(0, band.pitch, vector.lanes) as x:
-            for number, value in enumerate(
-                load_spaced(f, source, x.index * stride - across.padding, width, vector, stride)
-            ):
+            phases = load_spaced(f, source, x.index * stride - across.padding, width, vector, stride)
+            for number, value in enumerate(phases):
                 f.store(value, target, number * band.plane + x.index)
 
 

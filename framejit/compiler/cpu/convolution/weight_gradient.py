@@ -175,12 +175,8 @@ def _by_winograd(
     element, tile = sums.element, Tile.of(f, sums.element)
     *starts, pixel_start = carve(f, spare, element, *_winograd_arrays(tile, plan))
     row, pixels = plan.row_length(tile), Matrix(element, pixel_start, plan.filters)
-    inputs, outputs, totals = (
-        Matrices(Matrix(element, start, stride), length)
-        for start, stride, length in zip(
-            starts, (row, tile.columns, plan.filters), _point_lengths(tile, plan), strict=True
-        )
-    )
+    layouts = zip(starts, (row, tile.columns, plan.filters), _point_lengths(tile, plan), strict=True)
+    inputs, outputs, totals = (Matrices(Matrix(element, start, stride), length) for start, stride, length in layouts)
 
     def panels(point: Int) -> Panels:
         return Panels(element, outputs.matrix(point).pointer, tile.columns, (row + 1) * tile.columns)
@@ -196,9 +192,8 @@ def _by_winograd(
         )
         with f.loop(0, winograd.POINTS) as point:
             operands = inputs.matrix(point.index), panels(point.index), totals.matrix(point.index)
-            multiply_block(
-                f, *operands, plan.channels, gradients.filters, taken.size * plan.squares_in_strip, block.index
-            )
+            squares = taken.size * plan.squares_in_strip
+            multiply_block(f, *operands, plan.channels, gradients.filters, squares, block.index)
     f.store(f.constant(0), is_left)
     span, width = winograd.pixels_of(patches, plan, strips), patches.axes[-1].outputs
     pixel_rows = Span(span.start // width, span.size // width)

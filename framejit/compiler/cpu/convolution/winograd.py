@@ -55,11 +55,8 @@ class Plan(NamedTuple):
     def point_lengths(self, tile: Tile) -> list[Int]:
         """The lengths of one point's transformed patches, filters and results. An extra row keeps them out of step."""
         row = self.row_length(tile)
-        return [
-            (self.channels + 1) * row,
-            _FILTERS_CLAIMED * _CHANNEL_STEP + tile.columns,
-            (_FILTERS_CLAIMED + 1) * row,
-        ]
+        filters = _FILTERS_CLAIMED * _CHANNEL_STEP + tile.columns
+        return [(self.channels + 1) * row, filters, (_FILTERS_CLAIMED + 1) * row]
 
     def arrays(self, f: KernelFunction, element: Type) -> list[Int]:
         tile = Tile.of(f, element)
@@ -97,10 +94,8 @@ def _convolve(
     element, tile = patches.element, Tile.of(f, patches.element)
     *starts, pixel_start, thin_start = carve(f, given.private, element, *plan.arrays(f, element))
     row = plan.row_length(tile)
-    inputs, filters, results = (
-        Matrices(Matrix(element, start, stride), length)
-        for start, stride, length in zip(starts, (row, _CHANNEL_STEP, row), plan.point_lengths(tile), strict=True)
-    )
+    layouts = zip(starts, (row, _CHANNEL_STEP, row), plan.point_lengths(tile), strict=True)
+    inputs, filters, results = (Matrices(Matrix(element, start, stride), length) for start, stride, length in layouts)
     claimed = _FILTERS_CLAIMED // _FILTER_UNIT
     work = Work(ceil_div(plan.strips, plan.strips_in_block), ceil_div(plan.filters, _FILTER_UNIT), claimed, claimed)
     with claims(f, given.shared, work) as claim:

@@ -75,13 +75,11 @@ def _substitute(
     if pivots is not None:
         functions.append(_function((*batches, size, 1), lambda index: pivots.load(index[:-1])))
     lanes_hold: Any = "columns" if hint(columns) >= min(hint(count) + 1, 8) else "batches"
-    template = Substitution(
-        triangles, swaps, lanes_hold if max(hint(count), hint(columns)) >= _FEWEST_IN_LANES else None
-    )
+    fills_lanes = max(hint(count), hint(columns)) >= _FEWEST_IN_LANES
+    template = Substitution(triangles, swaps, lanes_hold if fills_lanes else None)
     order = None if lanes_hold == "columns" and template.lanes_hold else _COLUMN_MAJOR
-    (x,) = cx.template(
-        template, [], [((count, size, columns), given.dtype, order)], functions=functions, epilogue=False
-    )
+    output = (count, size, columns), given.dtype, order
+    (x,) = cx.template(template, [], [output], functions=functions, epilogue=False)
     return _unflattened(x, batches)
 
 
@@ -89,9 +87,8 @@ def _solve_with_lu(cx: Context, lu: Operand, pivots: Operand, given: Operand, le
     if not left:
         return _transposed(_solve_with_lu(cx, lu, pivots, _transposed(given), True, not adjoint))
     if adjoint:
-        return _substitute(
-            cx, _transposed(lu), given, Triangle(False), Triangle(True, True), pivots=pivots, swaps="last"
-        )
+        triangles = Triangle(False), Triangle(True, True)
+        return _substitute(cx, _transposed(lu), given, *triangles, pivots=pivots, swaps="last")
     return _substitute(cx, lu, given, Triangle(False, True), Triangle(True), pivots=pivots, swaps="first")
 
 
@@ -143,9 +140,8 @@ def cholesky_solve(cx: Context, given: Operand, factor: Operand, upper: bool = F
         return ops.where(ops.nonnegative(index[-2] - index[-1]), lower.load(index), _transposed(lower).load(index))
 
     _require_small(lower, given)
-    return _substitute(
-        cx, cx.pointwise(mirrored, Layout.dense(lower.sizes, lower.dtype)), given, Triangle(False), Triangle(True)
-    )
+    both_halves = cx.pointwise(mirrored, Layout.dense(lower.sizes, lower.dtype))
+    return _substitute(cx, both_halves, given, Triangle(False), Triangle(True))
 
 
 def solve_triangular(

@@ -44,9 +44,8 @@ def widened(cx: Context, x: Operand) -> Operand:
 
 
 def require_broadcast(x: Operand, sizes: Sequence[Index]) -> None:
-    require(
-        x.rank <= len(sizes) and all(own in (1, size) for own, size in zip(x.sizes[::-1], sizes[::-1], strict=False))
-    )
+    require(x.rank <= len(sizes))
+    require(all(own in (1, size) for own, size in zip(x.sizes[::-1], sizes[::-1], strict=False)))
 
 
 def with_dim(x: Operand, dim: int, size: Index = 1) -> Operand:
@@ -181,10 +180,8 @@ def multiply_add(
 
     def element(index: Position) -> Scalar:
         scaled = ops.apply("mul", result.load(index), alpha_value)
-        return (
-            ops.apply("add", scaled, ops.apply("mul", ops.cast(addend.load(index), dtype), beta_value))
-            if beta
-            else scaled
-        )
+        if not beta:
+            return scaled
+        return ops.apply("add", scaled, ops.apply("mul", ops.cast(addend.load(index), dtype), beta_value))
 
     return cx.pointwise(element)

@@ -69,11 +69,8 @@ def multiply_block(
     with _row_groups(f, left, out, rows) as (group, group_out, count), f.loop(0, panels) as panel:
         ahead = left.row_stride * left.element.bytes + panel.index * share
         columns_in = f.offset(right.pointer, panel.index * right.panel_stride, right.element)
-        operands = (
-            group,
-            Matrix(right.element, columns_in, right.row_stride),
-            group_out.at(0, panel.index * tile.columns),
-        )
+        right_panel = Matrix(right.element, columns_in, right.row_stride)
+        operands = group, right_panel, group_out.at(0, panel.index * tile.columns)
         width = f.minimum(vectors - panel.index * tile.vectors, tile.vectors)
         for height, fits in ((tile.rows, count > _SHORT_TILE_ROWS), (_SHORT_TILE_ROWS, count <= _SHORT_TILE_ROWS)):
             for candidate in range(1, tile.vectors + 1):
@@ -202,10 +199,8 @@ def write_dots(
             readers: Sequence[Reader], position: LlvmValue, mask: LlvmValue | None, sums: list[LlvmValue]
         ) -> list[LlvmValue]:
             for number, parts in enumerate(zip(*(read(position, mask) for read in readers), strict=True)):
-                factors = (
-                    f.load(f.offset(at, position, right.element), tile.vector, number * tile.lanes, mask)
-                    for at in starts
-                )
+                places = (f.offset(start, position, right.element) for start in starts)
+                factors = (f.load(place, tile.vector, number * tile.lanes, mask) for place in places)
                 pairs = ((part, factor) for factor in factors for part in parts)
                 sums = [kernel.multiply_add(f, *pair, total) for pair, total in zip(pairs, sums, strict=True)]
             return sums

@@ -73,9 +73,8 @@ class Problem(NamedTuple):
 def _choose(f: KernelFunction, condition: LlvmValue, chosen: Problem, otherwise: Problem) -> Problem:
     def matrices(one: Matrices, other: Matrices) -> Matrices:
         pointer, *strides = (f.select(condition, a, b) for a, b in zip(one.first[1:], other.first[1:], strict=True))
-        return Matrices(
-            Matrix(one.element, pointer, *strides), f.select(condition, one.batch_stride, other.batch_stride)
-        )
+        batch_stride = f.select(condition, one.batch_stride, other.batch_stride)
+        return Matrices(Matrix(one.element, pointer, *strides), batch_stride)
 
     shape = Shape(*(f.select(condition, a, b) for a, b in zip(chosen.shape, otherwise.shape, strict=True)))
     return Problem(matrices(chosen.left, otherwise.left), matrices(chosen.right, otherwise.right), shape)
@@ -161,10 +160,8 @@ def streamed_product(f: KernelFunction, problem: Problem, given: Resources, tran
         tiled = f.select(problem.streams_tiles(f), columns.size // lanes * lanes, 0)
         if left.element == result.element:
             with f.when(tiled > 0), f.loop(0, shape.depth, _STREAMED_DEPTH) as step:
-                depth, panels = (
-                    f.minimum(shape.depth - step.index, _STREAMED_DEPTH),
-                    Panels.over(f, part.at(step.index)),
-                )
+                depth = f.minimum(shape.depth - step.index, _STREAMED_DEPTH)
+                panels = Panels.over(f, part.at(step.index))
                 multiply_block(f, left.matrix(batch).at(0, step.index), panels, result, shape.rows, tiled, depth, 1)
         with f.when(tiled < columns.size):
             rest = part.at(0, tiled), result.at(0, tiled)

@@ -45,9 +45,8 @@ def _by_counting(f: KernelFunction, keys: Keys, order: LlvmValue) -> None:
             key = f.load(keys.pointer, keys.element, other.index)
             precedes = (own > key) | own.eq(key) & (positions > f.resize(other.index, vector))
             other.values = [other.values[0] - f.resize(precedes, vector)]
-        f.store(
-            f.resize(positions, I32), order, other.values[0], f.first_lanes(keys.length - start.index, vector.lanes)
-        )
+        inside = f.first_lanes(keys.length - start.index, vector.lanes)
+        f.store(f.resize(positions, I32), order, other.values[0], inside)
 
 
 @routine

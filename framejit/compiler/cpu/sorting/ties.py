@@ -44,10 +44,8 @@ def reorder_ties(f: KernelFunction, keys: Keys, order: LlvmValue, spare: LlvmVal
     with f.loop(0, keys.length, carried=start) as place:
         position, (count, rank, previous) = _at(f, order, place.index), place.values
         key = f.load(keys.pointer, keys.element, position)
-        count, rank = (
-            count + f.resize(key.eq(previous), I64, signed=False),
-            f.select(key.eq(previous), rank, place.index),
-        )
+        is_tie = key.eq(previous)
+        count, rank = count + f.resize(is_tie, I64, signed=False), f.select(is_tie, rank, place.index)
         for array, at, value in (
             (ties, place.index, count),
             (ranks, position, rank),

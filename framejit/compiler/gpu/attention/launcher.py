@@ -129,9 +129,8 @@ class AttentionLauncher:
             for number, (function, measure) in enumerate(zip(functions, self._measures, strict=True))
         )
         fixed = dict(constants) | {name: numbers[name] for name in numbers if name.endswith(("_width", "group"))}
-        rows, columns = (
-            min(max(power_of_two(numbers[f"{dim}_count"]), _SMALLEST_TILE), _BLOCK) for dim in ("query", "key")
-        )
+        counts = numbers["query_count"], numbers["key_count"]
+        rows, columns = (min(max(power_of_two(length), _SMALLEST_TILE), _BLOCK) for length in counts)
         is_wide = reach >= NARROW_REACH
         return FlexProblem(template, dtype, functions, is_wide, parameters, tuple(fixed.items()), (rows, columns))
 
