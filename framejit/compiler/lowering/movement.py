@@ -29,6 +29,11 @@ def replaced(index: Sequence[Index], dim: int, *new: Index) -> Position:
     return (*index[:dim], *new, *index[dim + 1 :])
 
 
+def _transposes(cx: Context) -> bool:
+    """For elements of eight bytes, a tiled transposition is no faster than ATen's plain loop."""
+    return cx.result.strides[-1] == 1 and all(x.rank > 1 and x.strides[-1] != 1 for x in cx.operands)
+
+
 @lowering("cat")
 def cat(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
     sizes, strides, dtype = cx.result
@@ -50,7 +55,7 @@ def cat(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
     if len(pieces) <= (_MAX_INLINED_PIECES if cx.is_inlined else 1):
         return cx.pointwise(element)
     longest_run = max(hint(x.sizes[dim] * strides[dim]) for x in pieces)
-    if dtype.itemsize == 8 and longest_run < _SHORTEST_RUN < hint(sizes[dim]):
+    if dtype.itemsize == 8 and (longest_run < _SHORTEST_RUN < hint(sizes[dim]) or _transposes(cx)):
         cx.require_fusion()
     buffer = cx.buffer(cx.result)
     for x, start in zip(pieces, starts, strict=False):
@@ -252,6 +257,8 @@ def repeat(cx: Context, x: Operand, repeats: Sequence[Index]) -> Operand:
 
 def _triangle(sign: int, cx: Context, x: Operand, diagonal: Index = 0) -> Operand:
     require(x.rank >= 2 and (not isinstance(diagonal, int) or abs(diagonal) < 1 << 31))
+    if x.dtype.itemsize == 8 and _transposes(cx):
+        cx.require_fusion()
 
     def element(index: Position) -> Scalar:
         # Select rather than multiply by a mask: NaN * 0 is NaN.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection
@@ -37,6 +38,7 @@ _Formula = TypeVar("_Formula", bound=Callable[..., Scalar])
 NOT_BOOL = DTYPES - BOOLS
 _ROUNDINGS = {"floor", "ceil", "trunc", "round"}
 _SLOWER_IN_FLOAT64 = ("erf", "log10")  # than ATen's, which use tables
+_SLOWER_CASTS = {(torch.float64, torch.uint8), *itertools.product(FLOATS, (torch.int8, torch.int16))}
 
 
 def element(cx: Context, x: Operand | Number, dtype: torch.dtype, *, checked: bool = False) -> Scalar:
@@ -414,7 +416,7 @@ def hardtanh(cx: Context, x: Operand, low: Number = -1, high: Number = 1) -> Ope
 
 @lowering("_to_copy clone lift_fresh_copy alias_copy")
 def convert(cx: Context, x: Operand, **options: Any) -> Operand:
-    if x.dtype == torch.float64 and cx.result.dtype in (torch.int16, torch.uint8):
+    if (x.dtype, cx.result.dtype) in _SLOWER_CASTS:
         cx.require_fusion()
     return cx.pointwise(x.load)
 
