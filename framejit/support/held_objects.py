@@ -80,7 +80,7 @@ def _run(key: str, handles: Any, tensors: Any, numbers: Any, layouts: Sequence[i
 
 def _sparse_product(handle: torch.Tensor, dense: torch.Tensor, rows: int, transposed: bool) -> torch.Tensor:
     matrix = _held(handle)
-    return torch.mm(matrix.t() if transposed else matrix, dense).contiguous()
+    return torch.matmul(matrix.t() if transposed else matrix, dense).contiguous()
 
 
 def _save_matrix(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -100,7 +100,7 @@ for _library in (_drawing, _pure):
     torch.library.register_fake(f"{_library.ns}::call", _empty_results, lib=_library)
 _pure.define("sparse_product(Tensor handle, Tensor dense, SymInt rows, bool transposed) -> Tensor")
 _pure.impl("sparse_product", _sparse_product, "CompositeExplicitAutograd")
-_pure.impl("sparse_product", lambda handle, dense, rows, transposed: dense.new_empty(rows, dense.shape[1]), "Meta")
+_pure.impl("sparse_product", lambda handle, dense, rows, transposed: dense.new_empty(rows, *dense.shape[1:]), "Meta")
 DRAW, CALL = torch.ops.framejit.call.default, torch.ops.framejit_held.call.default
 SPARSE_PRODUCT = torch.ops.framejit_held.sparse_product.default
 torch.library.register_autograd(SPARSE_PRODUCT, _product_gradient, setup_context=_save_matrix, lib=_pure)

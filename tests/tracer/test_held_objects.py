@@ -73,7 +73,12 @@ def test_dynamically_quantised_modules(make, sizes, dtype):
 def test_products_with_a_sparse_matrix(layout):
     def convolve(matrix, x):
         hidden = torch.sparse.mm(matrix, x @ weight).relu() / matrix.shape[0]
-        return hidden + matrix @ x + torch.spmm(matrix, x) * matrix.size(1)
+        return (
+            hidden
+            + matrix @ x
+            + (matrix @ x[:, 0] - 2 * matrix.mv(x[:, 1]))[:, None]
+            + torch.spmm(matrix, x) * matrix.size(1)
+        )
 
     weight, jitted = torch.randn(4, 4, requires_grad=True), framejit.jit(convolve, fullgraph=True)
     for rows in range(3, 7):

@@ -28,8 +28,12 @@ from framejit.variables import FALSE, Constant, ListValue, Object, Scalar, Tenso
 HELD_TYPES = (torch.Generator, torch.ScriptObject, torch.Tensor, torch.nn.Parameter)
 
 _FILLS = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_", "geometric_", "log_normal_", "cauchy_")
-_PRODUCTS: tuple[Any, ...] = (sparse_mm, torch.spmm, torch.mm, torch.matmul)
-_PRODUCTS += (torch.Tensor.mm, torch.Tensor.matmul, torch.Tensor.__matmul__)
+# The ranks that the dense operand may have.
+_PRODUCTS: dict[Any, tuple[int, ...]] = {
+    **dict.fromkeys((sparse_mm, torch.spmm, torch.mm, torch.Tensor.mm), (2,)),
+    **dict.fromkeys((torch.mv, torch.Tensor.mv), (1,)),
+    **dict.fromkeys((torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__), (1, 2)),
+}
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 _ABOUT_MATRIX = ("shape", "dtype", "device", "layout", "ndim", "is_sparse", "is_cuda", "requires_grad", "size", "dim")
 
@@ -212,7 +216,7 @@ def _use_sparse(tx: Tracer, real: Any, args: Sequence[Value]) -> Value | None:
         return None
     example = tx.graph.example(dense)
     kind = (constants.unwrap(tx, ask(name)) for name in ("dtype", "device"))
-    if example.dim() != 2 or example.is_complex() or (example.dtype, example.device) != (*kind,):
+    if example.dim() not in _PRODUCTS[real] or example.is_complex() or (example.dtype, example.device) != (*kind,):
         return None
     if not operators.equal(tx, ask("size", 1), iteration.unpack(tx, tensors.shape_of(tx, dense))[0]):
         return None
