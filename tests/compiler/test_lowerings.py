@@ -25,6 +25,8 @@ CASES = {
         F.interpolate(x[None], scale_factor=4),
         F.interpolate(x[None], scale_factor=1.5, mode="bilinear"),
         F.interpolate(x[None], (6, 7), mode="bilinear", align_corners=True),
+        F.interpolate(x, 30, mode="linear"),
+        F.interpolate(x[None, None], scale_factor=(2, 0.5, 1.5), mode="trilinear"),
     ),
     "cycles": lambda x, i: (x.roll((1, -2), (0, 2)), x.roll(-7), x.repeat(2, 1, 3)),
     "diagonals": lambda x, i: (x[0].trace(), x.diag_embed(-2), x.diag_embed(1, 3, 0), x.diag_embed(-1, 2, 1)),
@@ -106,6 +108,13 @@ def test_a_bad_index_raises_as_in_eager(select):
         compiled(x, bad)
 
 
+def test_a_probability_above_one_raises_as_in_eager():
+    jitted, x = framejit.jit(lambda x, y: F.binary_cross_entropy(x * 2, y)), torch.full((5,), 0.5)
+    assert jitted(x, x) == 50 and not framejit.stats(jitted).fallbacks
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        jitted(x + 0.1, x)
+
+
 def test_sizes_that_depend_on_data_reach_kernels():
     compiled = Compiled(lambda x: (x[x > 0] * 2 + 1).cumsum(0))
     for x in (torch.randn(20), -torch.ones(20), torch.eye(20)[3]):
@@ -172,6 +181,8 @@ def test_a_symbolic_size_that_is_one_broadcasts():
         lambda x: F.max_pool3d(x, 2) + F.avg_pool3d(x, 2),
         lambda x: F.pad(x, (9, 2, 0, 8), mode="reflect"),
         lambda x: F.pixel_shuffle(x, 2) * x.diagonal(2, 3, 1).sum(),
+        lambda x: F.binary_cross_entropy(x.clamp(0.01, 1), (x.detach() > 0.5).to(x.dtype)),
+        lambda x: F.soft_margin_loss(x, x.detach().flip(0).sign(), reduction="none"),
         lambda x: torch._weight_norm(x, x[:, :1, :1, :1] * 2),
     ],
 )

@@ -32,16 +32,13 @@ def enlarge(cx: Context, x: Operand, sizes: Sizes, *scales: object) -> Operand:
     return cx.pointwise(lambda index: x.load((*index[:2], index[2] // factor, index[3] // factor)))
 
 
-@lowering("upsample_bilinear2d")
-def bilinear(
-    cx: Context, x: Operand, sizes: Sizes, aligns_corners: bool, down: float | None = None, across: float | None = None
-) -> Operand:
-    require(x.rank == 4 and x.dtype in (torch.float32, torch.float64) and all(at_most(1, n) for n in x.sizes))
+@lowering("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
+def interpolate(cx: Context, x: Operand, sizes: Sizes, aligns_corners: bool, *scales: float | None) -> Operand:
+    require(x.rank == len(sizes) + 2 and x.dtype in FLOATS and all(at_most(1, n) for n in x.sizes))
     require(all(isinstance(n, int) and n > 1 for n in (*x.sizes[2:], *cx.result.sizes[2:])))
-    require(all(scale is None or isinstance(scale, float) for scale in (down, across)))
-    # Across first, which needs gathers, while there are few rows.
-    for dim, scale in ((3, across), (2, down)):
-        x = _stretched(cx, cx.reused(x), dim, aligns_corners, scale)
+    require(all(scale is None or isinstance(scale, float) for scale in scales))
+    for dim in reversed(range(2, x.rank)):  # across first, which needs gathers, while there are few rows
+        x = _stretched(cx, cx.reused(x), dim, aligns_corners, dict(enumerate(scales, 2)).get(dim))
     return x
 
 
@@ -63,7 +60,7 @@ def _stretched(cx: Context, x: Operand, dim: int, aligns_corners: bool, scale: f
         return low * (ops.constant(1, x.dtype) - weight) + high * weight
 
     layout = Layout.dense(replaced(x.sizes, dim, new), x.dtype, dim_order(cx.result.strides))
-    return cx.pointwise(element, layout if dim == 3 else None)
+    return cx.pointwise(element, layout if dim > 2 else None)
 
 
 def _pad_with_pixels(reflects: bool, cx: Context, x: Operand, pad: Sequence[Index]) -> Operand:

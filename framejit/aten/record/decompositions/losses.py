@@ -7,15 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framejit.aten.record import layouts
 from framejit.aten.record.decompositions.table import decomposes
+from framejit.support.dtypes import FLOATS
 
 aten = torch.ops.aten
 
 _MEAN, _SUM = 1, 2  # a loss's reduction
+_LEAST_LOG, _LEAST_VARIANCE = -100, 9.999999960041972e-13  # eager rounds the second to float32, even for float64
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses.mean() if reduction == _MEAN else losses.sum() if reduction == _SUM else losses
+
+
+def _are_alike(x: Tensor, target: Tensor) -> bool:
+    return x.dtype is target.dtype and x.dtype in FLOATS and layouts.same(x.shape, target.shape)
 
 
 @decomposes(aten.mse_loss.default)
@@ -36,6 +43,38 @@ def _smooth_l1_loss_backward(gradient: Tensor, x: Tensor, target: Tensor, reduct
         return NotImplemented
     slope = ((x - target) / beta).clamp(-1, 1)
     return (slope / x.numel() if reduction == _MEAN else slope) * gradient
+
+
+@decomposes(aten.soft_margin_loss.default)
+def _soft_margin_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Any:
+    return _reduced((-x * target).exp().log1p(), reduction) if _are_alike(x, target) else NotImplemented
+
+
+@decomposes(aten.soft_margin_loss_backward.default)
+def _soft_margin_loss_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> Any:
+    odds = (-target * x).exp()
+    slope = -(target * odds) / (odds + 1)
+    return (slope / x.numel() if reduction == _MEAN else slope) * gradient if _are_alike(x, target) else NotImplemented
+
+
+@decomposes(aten.binary_cross_entropy.default, widen=False)
+def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN) -> Any:
+    if not (_are_alike(x, target) and x.is_cpu):
+        return NotImplemented
+    torch._assert_async(((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)).all())
+    losses = (target - 1) * (-x).log1p().clamp_min(_LEAST_LOG) - target * x.log().clamp_min(_LEAST_LOG)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@decomposes(aten.binary_cross_entropy_backward.default, widen=False)
+def _binary_cross_entropy_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
+) -> Any:
+    if not _are_alike(x, target):
+        return NotImplemented
+    slope = gradient * (x - target) / ((1 - x) * x).clamp_min(_LEAST_VARIANCE)
+    slope = slope if weight is None else slope * weight
+    return slope / x.numel() if reduction == _MEAN else slope
 
 
 @decomposes(aten.binary_cross_entropy_with_logits.default)
