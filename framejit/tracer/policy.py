@@ -25,6 +25,7 @@ class Policy:
     latest_items: set[tuple[Listing, int]] = field(default_factory=set)  # loops whose lists' ends are read later
     long_loops: set[tuple[Listing, int]] = field(default_factory=set)  # loop heads not to unroll again
     eager_frames: set[Listing] = field(default_factory=set)  # code that is told `is_compiling()` is False
+    escaped_types: set[type] = field(default_factory=set)  # of new objects that have had to be real ones
     contended: set[tuple[str, int]] = field(default_factory=set)  # lines that update what other threads do too
 
     @property

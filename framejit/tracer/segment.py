@@ -246,7 +246,8 @@ def _differs(value: Value | None, real: Any) -> bool:
 
 
 def _ending_for_escape(tx: Tracer, value: Object, ending: Ending | None) -> Ending:
-    """Let CPython create the value."""
+    """Let CPython create the value. A constructor may make hundreds like it, and each would cost a trace."""
+    tx.policy.escaped_types.add(value.type)
     if ending is not None and tx.step == tx.stop:
         keeps_guards = ending.cause is None or ending.cause.kind == breaks.TENSOR_OPERATOR.name
         guards = ending.guards if keeps_guards else []

@@ -320,3 +320,23 @@ def test_operators_run_under_the_filters_of_their_block():
     for _ in range(2):
         assert_same(jitted(X), spread(X))
     assert warnings.filters == before
+
+
+@pytest.mark.filterwarnings("ignore::framejit.FramejitWarning")
+def test_the_text_of_a_list_that_cpython_is_showing():
+    class Shower:
+        __repr__ = framejit.jit(lambda self: repr(items), backend="eager")
+
+    items = [Shower()]
+    assert repr(items) == "[[...]]"
+
+
+def test_writing_many_outside_strings_is_not_taken_for_change():
+    def joined(x, words):
+        text = io.StringIO()
+        print(*words, file=text)
+        return x + 1, text.getvalue()
+
+    run = Differential(joined)
+    run.check(X, list("abcdefgh"))
+    assert run.break_kinds == []

@@ -49,7 +49,10 @@ def _give_up(tx: Tracer, what: Value, /) -> None:
 @handles(registry.is_reentered)
 def _is_reentered(tx: Tracer, /) -> Value:
     own, *outer = (tx.realize(f.variables["self"]) for f in reversed(tx.frames) if f.listing is tx.frame.listing)
-    return constants.boolean(any(operators.identical(tx, own, other) for other in outer))
+    is_reentered = any(operators.identical(tx, own, other) for other in outer)
+    if is_reentered and own.source is not None:  # CPython may be in the middle of its text too
+        raise breaks.OPAQUE_OBJECT(f"the text of `{own.source}`, which holds itself")
+    return constants.boolean(is_reentered)
 
 
 @handles(registry.seal)
@@ -134,7 +137,9 @@ def _vars(tx: Tracer, owner: Value = ABSENT, /) -> Value | None:
 
 @handles(dir)
 def _dir(tx: Tracer, owner: Value = ABSENT, /) -> Value | None:
-    return calls.call(tx, Constant(sorted), [_vars(tx) or NONE]) if owner is ABSENT else None
+    if owner is not ABSENT:
+        return None
+    return calls.call(tx, Constant(sorted), [calls.call_method(tx, calls.call(tx, Constant(locals), []), "keys")])
 
 
 @handles(globals)

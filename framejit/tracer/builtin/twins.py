@@ -69,6 +69,8 @@ def call(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, 
     if name == "__new__":
         if not (args and isinstance(args[0], ClassValue) and _may_make(function.__self__, args[0].real)):
             return None
+        if args[0].real in tx.policy.escaped_types:
+            return None
         function, made, args = functools.partial(function, function.__self__), args[0].real, args[1:]
     elif name == "__exit__" and len(args) == 4:
         args = [args[0], NONE, NONE, NONE]
@@ -82,7 +84,7 @@ def call(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, 
     if any(part.source for part in objects):
         return None if kwargs or made is not None else _ask(tx, function, args)
     if hints := [part.hint for part in parts if isinstance(part, Scalar) and not part.settled]:
-        tx.require_steady(tx.frame.location, hints, "the data of this object")
+        tx.require_steady((tx.frame.location, given.serial), hints, "the data of this object")
     tx.journal = None  # another layer needs twins of its own
     for twin in objects:
         if type(twin.real) not in _IMMUTABLE:

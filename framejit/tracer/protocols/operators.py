@@ -207,6 +207,8 @@ def _real(value: Value) -> Any:
 
 def truth(tx: Tracer, value: Value) -> bool:
     """PyObject_IsTrue."""
+    if value.type is types.NotImplementedType:  # it warns or raises
+        raise breaks.OPAQUE_OBJECT("`NotImplemented` as a condition")
     if isinstance(value, (Constant, Scalar)):
         return scalars.truth(tx, value)
     if isinstance(value, TensorValue):

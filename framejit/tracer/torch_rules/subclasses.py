@@ -245,7 +245,8 @@ def _make_parameter(tx: Tracer, data: Value, requires_grad: Value) -> Value | No
     """The graph has a plain leaf in its place. If the parameter outlives the segment, CPython makes it."""
     if not isinstance(data, TensorValue) or requires_grad.type is not bool or not tx.is_ordinary:
         return None
-    if tx.graph.modes.inference or tx.graph.example(data).is_inference():
+    is_inference = tx.graph.modes.inference or tx.graph.example(data).is_inference()
+    if is_inference or torch.nn.Parameter in tx.policy.escaped_types:
         return None
     tx.journal, parameter = None, call_operator(tx, torch.Tensor.detach, [data], {})
     assert isinstance(parameter, TensorValue)
