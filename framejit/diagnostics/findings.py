@@ -97,13 +97,11 @@ def _graph(record: GraphRecord) -> Graph:
 
 
 def _users_frames(stack: Sequence[Location]) -> tuple[Location, ...]:
-    return tuple(
-        at for at in stack if at.filename != trampoline.__file__ and at.function.split(".")[-1] not in CALL_FRAMES
-    )
+    outside = (at for at in stack if at.filename != trampoline.__file__)
+    return tuple(at for at in outside if at.function.split(".")[-1] not in CALL_FRAMES)
 
 
 def _cause(cause: Break, count: int) -> CountedBreak:
     source = Location(cause.filename, cause.lineno, cause.function).text
-    return dataclasses.replace(
-        CountedBreak(**vars(cause)), stack=_users_frames(cause.stack), source=source, count=count
-    )
+    counted = CountedBreak(**vars(cause))
+    return dataclasses.replace(counted, stack=_users_frames(cause.stack), source=source, count=count)

@@ -75,9 +75,8 @@ def summary(report: Findings) -> dict[str, str]:
         operators = counted(compiled, "tensor operator")
     else:
         percent = int(share * 100)  # rounded down, so that only all of them make 100%
-        operators = (
-            f"{compiled:,} of {counted(compiled + (report.eager_operators or 0), 'tensor operator')} ({percent}%)"
-        )
+        every = counted(compiled + (report.eager_operators or 0), "tensor operator")
+        operators = f"{compiled:,} of {every} ({percent}%)"
     phases = ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in report.seconds_by_phase.items())
     facts = {
         "compiled": operators + f", {counted(len(report.kernels), 'kernel')}" * bool(report.kernels),

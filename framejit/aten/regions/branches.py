@@ -19,19 +19,13 @@ from framejit.aten.regions.written import Written
 from framejit.support.higher_order import Subgraph
 
 
-def record_cond(
-    recorder: Recorder, predicate: Any, if_true: Subgraph, if_false: Subgraph, operands: Sequence[Any]
-) -> tuple[Any, ...]:
-    return record_branch(recorder, predicate, if_true, if_false, operands, ())
-
-
 def record_branch(
     recorder: Recorder,
     predicate: Any,
     if_true: Subgraph,
     if_false: Subgraph,
     operands: Sequence[Any],
-    written: Sequence[int],
+    written: Sequence[int] = (),
 ) -> tuple[Any, ...]:
     """See `higher_order.branch`."""
     if isinstance(predicate, torch.Tensor):
@@ -52,7 +46,7 @@ def record_branch(
 
 
 class _Needs(NamedTuple):
-    """Of the backward of one way."""
+    """What the backward of one way of a branch needs."""
 
     sources: set[int]  # the positions of the operands that it gives a gradient
     read: set[int]  # and of those that it reads in eager

@@ -204,6 +204,9 @@ class Context:
     def stored(self, buffer: Buffer) -> Operand:
         return Storage(Layout(buffer.sizes, buffer.strides, buffer.dtype), buffer.device, buffer).whole
 
+    def shown_by(self, view: View) -> Operand:
+        return Operand(self.stored(view.buffer).storage, view.sizes, view.strides, view.offset)
+
     def add(self, loop: Loop) -> None:
         if all(variable.size != 0 for variable in loop.parallel + loop.reduced):
             self.program.nodes.append(loop)

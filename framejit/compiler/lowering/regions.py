@@ -47,12 +47,7 @@ def lower_region(
     for graph in region.graphs:
         program = Program(pinned=set(read))
         program.inputs = [Buffer(b.name, Kind.INPUT, b.dtype, b.device, b.sizes, b.strides) for b in state]
-        inside = [
-            Operand(cx.stored(view.buffer).storage, view.sizes, view.strides, view.offset)
-            if isinstance(x, Operand)
-            else x
-            for x, view in zip(captured, views, strict=True)
-        ]
+        inside = [cx.shown_by(view) if isinstance(x, Operand) else x for x, view in zip(captured, views, strict=True)]
         lower_way(graph, program, trip, [*map(cx.stored, program.inputs), *inside])  # type: ignore[arg-type]
         ways.append(program)
     cx.program.nodes.append(RegionNode(enter, state, ways))

@@ -232,7 +232,7 @@ def get_field(tx: Tracer, owner: Value, descriptor: Any) -> Value:
 
 @step_unless_own
 def note_field_read(tx: Tracer, owner: Value, descriptor: Any) -> None:
-    """Of a slot or cell that has a value."""
+    """Note that the trace has read a slot or cell that has a value."""
     assert isinstance(owner, Object)
     if descriptor.__name__ not in owner.written_fields and (access := tx.note_read(owner, descriptor)):
         access.is_field = True

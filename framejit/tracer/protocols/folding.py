@@ -85,13 +85,9 @@ def bypasses_order(method: Any, receiver: type) -> bool:
 
 def has_side_effects(real: Any) -> bool:
     receiver = getattr(real, "__objclass__", None) or getattr(real, "__self__", None)
-    in_random = receiver is random.Random.__base__
-    return (
-        real in (print, input, open, warnings.warn)
-        or in_random
-        or receiver is time
-        or getattr(receiver, "__module__", "") == "_io"
-    )
+    if receiver is random.Random.__base__ or receiver is time:
+        return True
+    return real in (print, input, open, warnings.warn) or getattr(receiver, "__module__", "") == "_io"
 
 
 def try_fold(

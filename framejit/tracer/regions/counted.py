@@ -169,9 +169,8 @@ def _zip(tx: Tracer, /, *iterables: Value, strict: Value = FALSE) -> Value | Non
         return first if scalars.truth(tx, _arithmetic(tx, operator.le, first, second)) else second
 
     count = functools.reduce(fewer, (part.length for part in parts))
-    if constants.unwrap(tx, strict) and any(
-        scalars.truth(tx, _arithmetic(tx, operator.ne, x.length, count)) for x in parts
-    ):
+    differs = (scalars.truth(tx, _arithmetic(tx, operator.ne, x.length, count)) for x in parts)
+    if constants.unwrap(tx, strict) and any(differs):
         return None
     tensors = [tensor for part in parts for tensor in part.tensors]
     return _counted(tx, zip, site, Items(count, lambda trip: tx.new_tuple([x.at(trip) for x in parts]), tensors))

@@ -84,7 +84,7 @@ def _held_by(value: Value) -> list[Value]:
 
 
 def storages_in_use(tx: Tracer, besides: Collection[Value]) -> set[Hashable] | None:
-    """Those of the tensors that the program can still reach, but for some. None if there is no telling."""
+    """The storages of the tensors that the program can still reach, `besides` some. None if there is no telling."""
     roots = [*(value for frame in tx.frames for value in frame.values()), *tx.changed]
     found = set()
     for value in _objects_behind([*roots, *(arg for _, args in tx.effects for arg in args)]):
@@ -115,7 +115,7 @@ class SavedContents:
 
 
 def _keys_of(outside: Holder) -> list[Any] | None:
-    """Of an outside dict that was only assigned to, or a set that was never read, as assigning a buffer changes one."""
+    """The keys of an outside dict that was only assigned to, or of an unread set, as after assigning a buffer."""
     if isinstance(outside, SetValue) and outside.keys is None:
         return [*outside.changes.items()]
     if isinstance(outside, DictValue) and not (outside.rewritten or outside.has_open_keys):

@@ -358,9 +358,8 @@ def _reshape_in_place(tx: Tracer, name: str, tensor: TensorValue, args: Sequence
     if (graph.modes.grad or graph.changes_modes) and any(real.requires_grad for real in inputs):
         # Autograd may have saved the tensor. This changes only its version, so that the backward raises as in eager.
         may_refuse = view_restriction(example) is not None
-        graph.add_operator(
-            torch.Tensor.transpose_, [graph.argument(tensor), 0, 0], {}, Inferred(None, fallible=may_refuse)
-        )
+        inferred = Inferred(None, fallible=may_refuse)
+        graph.add_operator(torch.Tensor.transpose_, [graph.argument(tensor), 0, 0], {}, inferred)
     return graph.replace(tensor, operate(tx, getattr(torch.Tensor, name.removesuffix("_")), tensor, *args, **kwargs))
 
 
@@ -431,7 +430,6 @@ def track(tx: Tracer, example: Any, node: Node | None) -> Value:
     items = []
     for position, item in enumerate(example):
         needs_node = node is not None and isinstance(item, (torch.Tensor, list, tuple, *SYMBOLIC))
-        items.append(
-            track(tx, item, graph.add_node(operator.getitem, (node, position), {}, item) if needs_node else None)
-        )
+        item_node = graph.add_node(operator.getitem, (node, position), {}, item) if needs_node else None
+        items.append(track(tx, item, item_node))
     return tx.new_list(items) if isinstance(example, list) else tx.new_tuple(items, type(example))

@@ -261,9 +261,8 @@ def _make_subclass(tx: Tracer, kind: Value, data: Value, /, require_grad: Value 
     if isinstance(kind, ClassValue) and kind.real is torch.nn.Parameter:
         return _make_parameter(tx, data, require_grad)
     is_tensor = issubclass(data.type, torch.Tensor)
-    return (
-        _recast(tx, data, kind, torch.Tensor.detach) if is_tensor and not constants.unwrap(tx, require_grad) else None
-    )
+    needs_no_gradient = is_tensor and not constants.unwrap(tx, require_grad)
+    return _recast(tx, data, kind, torch.Tensor.detach) if needs_no_gradient else None
 
 
 @handles(native.make_wrapper_subclass)

@@ -44,7 +44,7 @@ def depthwise(cx: Context, images: Operand, weight: Operand, window: Window, siz
     """With one channel and one filter in each group, a pixel is a short formula."""
     images, weight = cx.reused(widened(cx, images)), widened(cx, weight)
     order = channel_order(images)
-    weight = _stored(cx, weight, (*range(1, weight.rank), 0)) if order else cx.reused(weight)
+    weight = cx.shown_by(cx.view(weight, (*range(1, weight.rank), 0))) if order else cx.reused(weight)
 
     def element(index: Position) -> Scalar:
         image, channel, *pixel = index
@@ -65,7 +65,7 @@ def depthwise_weight_gradient(cx: Context, upstream: Operand, images: Operand, w
     """It would fill no tile of a product, so each tap is a sum over the pixels. Several share one pass."""
     upstream, images = (cx.reused(widened(cx, x)) for x in (upstream, images))
     if order := channel_order(images):
-        return _weight_gradient_by_channel(cx, _stored(cx, upstream, order), images, window, sizes)
+        return _weight_gradient_by_channel(cx, cx.shown_by(cx.view(upstream, order)), images, window, sizes)
     rank = len(sizes)
     split = next(dim for dim in range(2, rank + 1) if hint(product_of(sizes[dim:])) <= _MOST_SUMS_TOGETHER)
     rows = Rows(cx, (*sizes[:split], upstream.sizes[0], *upstream.sizes[2:]), range(split, split + rank - 1))
@@ -98,11 +98,6 @@ def _weight_gradient_by_channel(
     parts = rows.keep(rows.reduce("add", ops.where(inside, value * upstream.load((image, filter, *pixel)), 0)))
     rows = Rows.of(cx, parts, range(rank, 2 * rank - 1))
     return cx.reshape(rows.keep(rows.reduce("add", parts.load(rows.index))), sizes)
-
-
-def _stored(cx: Context, x: Operand, order: Sequence[int]) -> Operand:
-    view = cx.view(x, order)
-    return Operand(cx.stored(view.buffer).storage, view.sizes, view.strides, view.offset)
 
 
 def shares_of_taps(cx: Context, images: Operand, weight: Operand) -> Operand:

@@ -46,12 +46,9 @@ def reorder_ties(f: KernelFunction, keys: Keys, order: LlvmValue, spare: LlvmVal
         key = f.load(keys.pointer, keys.element, position)
         is_tie = key.eq(previous)
         count, rank = count + f.resize(is_tie, I64, signed=False), f.select(is_tie, rank, place.index)
-        for array, at, value in (
-            (ties, place.index, count),
-            (ranks, position, rank),
-            (positions, place.index, place.index),
-        ):
-            _put(f, array, at, value)
+        _put(f, ties, place.index, count)
+        _put(f, ranks, position, rank)
+        _put(f, positions, place.index, place.index)
         place.values = [count, rank, key]
     f.return_if(place.values[0].eq(0))
     _partition_all(f, _Work(Entries(I32, ranks, positions), ties, large, small), keys.length)
