@@ -28,7 +28,7 @@ from framejit.compiler.program import Loop
 from framejit.support.dtypes import FLOATS
 
 # Wider sums down columns keep their accumulators in registers instead, a few columns at a time.
-_MAX_COLUMN_SUM_WIDTH = 16384
+_COLUMN_SUM_WIDTHS = range(13, 16385)  # a narrower row would leave most of a vector unused
 _MIN_COLUMN_SUM_ROWS = 16
 
 
@@ -109,7 +109,7 @@ def as_column_sum(loop: Loop) -> Loop:
     if (
         sum(value.op == "reduce" for value in loop.values) > 1
         or max(_pace(guide, v) for v in loop.parallel) >= min(_pace(guide, v) for v in loop.reduced)
-        or hint(product(v.size for v in loop.parallel)) > _MAX_COLUMN_SUM_WIDTH
+        or hint(product(v.size for v in loop.parallel)) not in _COLUMN_SUM_WIDTHS
         or hint(product(v.size for v in loop.reduced)) < _MIN_COLUMN_SUM_ROWS
     ):
         return loop

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -68,6 +70,19 @@ def test_a_small_update_copies_no_large_tensor(function):
     assert set(compiled.fallbacks) <= {"aten._local_scalar_dense.default"}
     (schedule,) = compiled.schedules
     assert schedule.arena_bytes < 2000
+
+
+@pytest.mark.parametrize("part", [lambda x, t: x[t], lambda x, t: x[:, t], lambda x, t: x[:, t : t + 2]])
+def test_the_gradients_of_many_slices_touch_only_those(part):
+    def total(x):
+        return sum(part(x, t).sin().sum() * t for t in range(12))
+
+    compiled, x = Compiled(total), torch.randn(32, 32, 16, requires_grad=True)
+    with compiled.watching():
+        torch.testing.assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(total(x), x))
+    sizes = [math.prod(variable.size for variable in kernel.parallel + kernel.reduced) for kernel in compiled.kernels]
+    assert sizes.count(x.numel()) == 1
+    assert sum(size <= x.numel() // 16 for size in sizes) >= 8
 
 
 def test_an_optimiser_step_is_one_kernel_without_temporaries():

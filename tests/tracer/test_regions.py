@@ -663,3 +663,16 @@ def test_a_large_input_is_not_copied_for_a_region(function):
     run = Differential(function, backend="native")
     run.check(torch.ones(1 << 10, 1 << 9), torch.tensor(2))
     assert not regions_of(run.jitted)
+
+
+def test_a_large_tensor_is_not_copied_to_pass_it_on():
+    def rescaled(x, excess):
+        if excess > 0:
+            x = x / excess
+        return x[0] * 2
+
+    keeps("branch", rescaled, torch.ones(8, 8), torch.tensor(-1.0))
+    framejit.reset()
+    run = Differential(rescaled, backend="native")
+    run.check(torch.ones(1 << 9, 1 << 9), torch.tensor(-1.0))
+    assert not regions_of(run.jitted)

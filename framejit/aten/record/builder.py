@@ -25,6 +25,7 @@ class Builder:
         self.tape = Tape(shapes)
         self.memory = Memory(self.tape)
         self.uncertain_copies: list[UncertainCopy] = []
+        self.region_depth = 0
         self.has_wrappers = False  # whether any tensor is a wrapper subclass
 
     def input(self, example: torch.Tensor) -> torch.Tensor:

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from framejit.aten.record import layouts
+from framejit.aten.record import layouts, sums
 from framejit.aten.record.builder import Builder
 from framejit.aten.record.collectives import Start, is_under_way, wait
 from framejit.aten.record.mutations import out_names, reallocate, require_apart
 from framejit.aten.record.numbers import require_float32_range
 from framejit.aten.record.tape import options_of
 from framejit.aten.record.uncertain_copies import UncertainCopy, may_be_a_view
-from framejit.aten.record.values import Unrecordable
+from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.aten.run.random_fills import RandomFill
 from framejit.operators import argument, is_fallible, traits
 from framejit.shapes import absent
@@ -79,6 +79,18 @@ def _with_absent(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -
         return NotImplemented
     example = recorder.shapes.run_operator(op, args, kwargs)
     return recorder.memory.allocate(example, recorder.tape.conform(recorder.value_of(terms[0]), example))
+
+
+@_rewrite("add")
+def _add(recorder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    if (result := _with_absent(recorder, op, *args, **kwargs)) is not NotImplemented or kwargs or len(args) != 2:
+        return result
+    total, term = map(recorder.value_of, args)
+    may_gain = isinstance(total, TapeValue) and isinstance(term, TapeValue) and sums.gains_in_place(total, term)
+    if not may_gain or recorder.region_depth:  # a loop's backward takes the terms apart itself
+        return NotImplemented
+    example = recorder.shapes.run_operator(op, args, kwargs)
+    return recorder.memory.allocate(example, recorder.tape.conform(sums.added(recorder.tape, total, term), example))
 
 
 @_rewrite("_new_zeros_with_same_feature_meta")

@@ -16,8 +16,9 @@ import framejit.aten.regions.ways as ways
 from framejit.aten.record import layouts
 from framejit.aten.record.graphs import RecordedRegion
 from framejit.aten.record.recorder import Recorder
+from framejit.aten.record.sums import with_rows_added_in_place
 from framejit.aten.record.values import TapeValue, Unrecordable
-from framejit.aten.regions.stacks import States, Sums, with_rows_added_in_place
+from framejit.aten.regions.stacks import States, Sums
 from framejit.aten.regions.ways import Run, TapePart
 from framejit.aten.regions.written import Written, as_flag
 from framejit.support.higher_order import Subgraph

@@ -10,16 +10,13 @@ from typing import Any
 import torch
 
 from framejit.aten.record import layouts
+from framejit.aten.record.sums import added, scatter, terms_of
 from framejit.aten.record.tape import Tape
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.aten.regions.ways import as_state, new_state
 
 aten = torch.ops.aten
 
-_SCATTERED = {
-    aten.select_backward.default: (aten.select.int, aten.select_scatter.default),
-    aten.slice_backward.default: (aten.slice.Tensor, aten.slice_scatter.default),
-}
 _LINEAR = (aten.t.default, aten.transpose.int, aten.permute.default, aten.view.default, aten._to_copy.default)
 
 
@@ -57,61 +54,13 @@ class States:
             span = math.prod(torch.sym_max(size, 1) for size in row.shape)
             example = tape.shapes.empty_strided((self.rows, *row.shape), (span, *strides), row.dtype, row.device)
             state = new_state(tape, example)
-            filled = _scatter(tape, aten.select_scatter.default, state, value, 0, self.counter)
+            filled = scatter(tape, aten.select_scatter.default, state, value, 0, self.counter)
             self._stacks[value, order] = self.add(tape.empty(example), state, filled)
         return self._stacks[value, order]
 
     def row(self, stack: TapeValue, like: TapeValue) -> TapeValue:
         """This trip's row, as a copy that stands for `like`. The compiler reads it where it lies."""
         return self.tape.copy(self.tape.call(aten.select.int, stack, 0, self.counter), like.example)
-
-
-def _scatter(tape: Tape, op: Any, base: TapeValue, part: TapeValue, *place: Any) -> TapeValue:
-    return tape.add(op, (base, part, *place), {}, layouts.dense_like(tape.shapes, base.example))
-
-
-def terms_of(value: TapeValue) -> list[TapeValue]:
-    """What was added up to give a gradient."""
-    found, pending = [], [value]
-    while pending:
-        term = pending.pop()
-        is_sum = term.target is aten.add.Tensor and not term.kwargs and len(term.operands) == 2
-        if is_sum and all(_is_like(part.example, term.example) for part in term.operands):
-            pending += term.operands[::-1]
-        else:
-            found.append(term)
-    return found
-
-
-def _is_like(part: Any, whole: torch.Tensor) -> bool:
-    return isinstance(part, torch.Tensor) and part.dtype is whole.dtype and layouts.same(part.shape, whole.shape)
-
-
-def added(tape: Tape, total: TapeValue, value: TapeValue) -> TapeValue:
-    """`total + value`. The gradient of `xs[t]` touches only that row, or a trip would take time for all of `xs`."""
-    for term in terms_of(value) if _is_scattered(value) else [value]:
-        if term.target in _SCATTERED:
-            (view, scatter), place = _SCATTERED[term.target], term.args[2:]
-            total = _scatter(tape, scatter, total, added(tape, tape.call(view, total, *place), term.args[0]), *place)
-        elif term.target in (aten.t.default, aten.transpose.int) and _is_scattered(term):
-            turned = added(tape, tape.call(term.target, total, *term.args[1:]), term.args[0])
-            total = tape.call(term.target, turned, *term.args[1:])
-        else:
-            total = tape.call(aten.add.Tensor, total, term)
-    return total
-
-
-def _is_scattered(value: TapeValue) -> bool:
-    return any(
-        term.target in _SCATTERED
-        or (term.target in (aten.t.default, aten.transpose.int) and _is_scattered(term.args[0]))
-        for term in terms_of(value)
-    )
-
-
-def with_rows_added_in_place(tape: Tape, value: TapeValue) -> TapeValue:
-    first, *rest = sorted(terms_of(value), key=_is_scattered)
-    return functools.reduce(functools.partial(added, tape), rest, first) if _is_scattered(value) else value
 
 
 class Sums:

@@ -48,7 +48,9 @@ def apart(recorder: Recorder) -> Iterator[TapePart]:
     tape, memory = recorder.tape, recorder.memory
     stretch, outer = TapePart(len(tape.values)), (tape.effects, memory.frozen_before, memory.reads)
     tape.effects, memory.frozen_before, memory.reads = stretch.effects, stretch.start, stretch.reads
+    recorder.region_depth += 1
     yield stretch
+    recorder.region_depth -= 1
     with recorder.own_code():
         tape.numbers.check_assumptions()
     stretch.values = tape.values[stretch.start :]

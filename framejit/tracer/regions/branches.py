@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from framejit.support import higher_order
+from framejit.support.nested import tensors_in
 from framejit.tracer import scalars
 from framejit.tracer.frame import Frame
 from framejit.tracer.regions import places, scopes
@@ -159,6 +160,8 @@ class _Merge:
         captured = list(dict.fromkeys(node for scope in inner for node in scope.captured))
         written = scopes.written_positions(inner, captured)
         scopes.require_cheap_copies(tx, [captured[at] for at in written], trips=1)
+        passed_on = [node for nodes in self._outputs for node in nodes if node.op == "placeholder"]
+        scopes.require_cheap_passing(tx, tensors_in([node.meta["example_value"] for node in passed_on]))
         pairs = [sorted(pair, key=_needs_gradient) for pair in zip(*self._outputs, strict=True)]
         examples = [scopes.stand_in(tx, node.meta["example_value"]) for _, node in pairs]
         if any(not tx.graph.shapes.is_known_outside(x, inner[0].unknowns) for x in examples):

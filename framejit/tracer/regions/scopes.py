@@ -182,6 +182,13 @@ def require_cheap_copies(
         raise Unfit("it would have to copy a large tensor from outside the function in order to write to it")
 
 
+def require_cheap_passing(tx: Tracer, passed_on: Iterable[torch.Tensor]) -> None:
+    """A way that leaves a variable as it was copies its tensor, which matters if the graph has done little else."""
+    graph, copied = tx.graph, sum(map(usual_elements, passed_on))
+    if copied > max(4 * _FEW_ELEMENTS, graph.exits.work // 16) and len(graph.scopes) == 1 and not tx.policy.fullgraph:
+        raise Unfit("it would have to copy a large tensor that one of its ways leaves as it is")
+
+
 def add_region(
     tx: Tracer, site: Site, target: Any, args: Sequence[Any], examples: Sequence[torch.Tensor], written: Sequence[Node]
 ) -> list[TensorValue]:
