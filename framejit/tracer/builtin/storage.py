@@ -49,6 +49,7 @@ PLAIN_CONTAINERS = frozenset({tuple, torch.Size, list, dict, OrderedDict, defaul
 MUTABLE_CONTAINERS = (list, deque, set, dict)
 _BASES = (list, tuple, OrderedDict, dict, deque, set, frozenset)
 MAX_LENGTH = 100_000  # of an outside container that is read whole
+_MOST_READ_FOR_ONE = 500  # of its items. Past this, checking them all takes longer than starting another segment.
 
 _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
     ("PyObject_GenericGetDict", ctypes.pythonapi)
@@ -206,9 +207,11 @@ def limit(tx: Tracer, sequence: ListValue) -> int | None:
 
 @step_unless_own
 def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value | None:
-    """One item of an outside list or tuple, with no guard on its length or the position. None if that can't be."""
-    if sequence.source is None or sequence in tx.changed or base_of(sequence) is deque:
+    """One item of an outside sequence, with no guard on its length or the position. None if that can't be."""
+    if sequence.source is None:
         return None
+    if sequence in tx.changed:
+        return _peek_after_changes(tx, sequence, position)
     if isinstance(position, Scalar) and not position.settled and not position.depends_on_data:
         at = position.hint
         index = position.source or tx.graph.expression_source(position.example)
@@ -219,10 +222,21 @@ def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value
     is_inside = -_real_length(sequence) <= at < _real_length(sequence)
     if not is_inside or (at < 0 and isinstance(source, Item) and sequence.items):
         return None
-    if at < 0 and isinstance(source, Item):
+    if (at < 0 or base_of(sequence) is deque) and isinstance(source, Item):
         source = Computed(base_of(sequence).__getitem__, sequence.source, at, template="{}[{}]")
     _note_peek(tx, sequence, base_of(sequence).__getitem__, source.arguments[1] if isinstance(source, Computed) else at)
     return tx.read(source, base_of(sequence).__getitem__(_contents(sequence), at))
+
+
+def _peek_after_changes(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value | None:
+    if not isinstance(sequence, ListValue) or sequence.items is not None:
+        return None
+    if isinstance(position, Constant) and 0 < -position.value <= len(sequence.appended):
+        most = limit(tx, sequence)
+        return tx.realize(sequence.appended[position.value]) if most is None or -position.value <= most else None
+    if _real_length(sequence) > _MOST_READ_FOR_ONE and not tx.policy.fullgraph:
+        raise breaks.Cut(tx.step, runs_instruction=False)  # in the next segment it is unchanged
+    return None
 
 
 def _note_peek(tx: Tracer, container: Object, method: Any, key: Any) -> None:

@@ -31,7 +31,7 @@ from framejit.tracer.journal import step
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
-from framejit.tracer.torch_rules import attention_backends
+from framejit.tracer.torch_rules import attention_backends, cheaper_outside
 from framejit.tracer.torch_rules.graph import SYMBOLIC
 from framejit.tracer.torch_rules.levels import call_into_torch, is_wrapped
 from framejit.variables import (
@@ -250,7 +250,11 @@ def call_operator(tx: Tracer, target: Any, args: Sequence[Value], kwargs: Mappin
         target, args = higher_order.attention_by, [constants.wrap(tx, enabled), *args]
     if (device := tx.graph.default_device) is not None and kwargs.get("device", NONE).type is types.NoneType:
         kwargs = {**kwargs, "device": Constant(device)} if takes_default_device(target) else kwargs
+    if name == "tolist":
+        cheaper_outside.leave_long_list(tx, args)
     inferred = _infer_once_for_all_layers(tx, target, args, kwargs)
+    if inferred.written:
+        cheaper_outside.leave_small_write(tx, inferred)
     if "requires_grad" not in kwargs or not constants.unwrap(tx, kwargs["requires_grad"]):
         return add_call(tx, target, args, kwargs, inferred)
     leaf = call_operator(tx, target, args, {**kwargs, "requires_grad": FALSE})
