@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from framejit.compiler.cpu.builder import Int, LlvmValue
+from framejit.compiler.cpu.builder import I8, Int, LlvmValue
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.microkernels import FLOAT, Microkernel
 from framejit.compiler.cpu.nest import CACHE_LINE, ceil_div
@@ -57,26 +57,48 @@ def multiply_block(
     columns: Int,
     depth: Int,
     accumulate: Int,
+    spare: Matrix | None = None,
     *,
     kernel: Microkernel = FLOAT,
 ) -> None:
-    """`out = left @ right`, or `+=`. The rows of `left` and `out` are contiguous, and `out` is padded to vectors."""
+    """`out = left @ right`, or `+=`. The rows of `left` and `out` are contiguous, and `out` is padded to vectors.
+
+    A `left` in half precision is widened into `spare`, so few rows at a time that they stay in the nearest cache.
+    """
     tile = Tile.of(f, left.element)
     vectors, panels = ceil_div(columns, tile.lanes), ceil_div(columns, tile.columns)
-    # While a group of rows is multiplied, each panel prefetches its share of the next group.
-    prefetch_step = CACHE_LINE // panels
-    share = depth * left.element.bytes // panels
-    with _row_groups(f, left, out, rows) as (group, group_out, count), f.loop(0, panels) as panel:
-        ahead = left.row_stride * left.element.bytes + panel.index * share
+    tile_line = CACHE_LINE // right.element.bytes
+    with _row_groups(f, left, out, rows) as (group, group_out, count), contextlib.ExitStack() as stack:
+        if spare is not None:
+            _widen_rows(f, group, spare, count, depth)
+        panel = stack.enter_context(f.loop(0, panels))
+        # While a group of rows is multiplied, each panel prefetches its share of the next group.
+        ahead = f.offset(group.address(0, left.row_stride), panel.index * (depth * left.element.bytes // panels))
+        prefetched = Matrix(I8, ahead, group.row_stride * left.element.bytes, tile_line * left.element.bytes // panels)
         columns_in = f.offset(right.pointer, panel.index * right.panel_stride, right.element)
-        right_panel = Matrix(right.element, columns_in, right.row_stride)
-        operands = group, right_panel, group_out.at(0, panel.index * tile.columns)
+        operands = (
+            spare or group,
+            Matrix(right.element, columns_in, right.row_stride),
+            group_out.at(0, panel.index * tile.columns),
+        )
         width = f.minimum(vectors - panel.index * tile.vectors, tile.vectors)
         for height, fits in ((tile.rows, count > _SHORT_TILE_ROWS), (_SHORT_TILE_ROWS, count <= _SHORT_TILE_ROWS)):
             for candidate in range(1, tile.vectors + 1):
                 with f.when(fits & width.eq(candidate)):
-                    numbers = count, depth, accumulate, ahead, prefetch_step
+                    numbers = count, depth, accumulate, prefetched
                     _multiply_tile(f, *operands, *numbers, height=height, vectors=candidate, kernel=kernel)
+
+
+def _widen_rows(f: KernelFunction, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
+    lanes, line = f.target.lanes(), CACHE_LINE // source.element.bytes
+    whole = columns - columns % line
+    with f.loop(0, rows) as row:
+        start, into = source.address(row.index), target.address(row.index)
+        with f.loop(0, whole, line) as first:
+            for column in (first.index + lane for lane in range(0, line, lanes)):
+                f.store(load(start, source.element, lanes, column), into, column)
+        for column, mask in f.vector_steps(whole, columns, lanes):
+            f.store(load(start, source.element, lanes, column, mask), into, column)
 
 
 @routine
@@ -88,8 +110,7 @@ def _multiply_tile(
     rows: Int,
     depth: Int,
     accumulate: Int,
-    prefetch_offset: Int,
-    prefetch_step: Int,
+    prefetched: Matrix,  # with a column for each cache line's worth of the depth
     *,
     height: int,
     vectors: int,
@@ -114,8 +135,10 @@ def _multiply_tile(
     with f.loop(0, unrolled, unroll, [right.pointer, *zeros]) as main:
         line = CACHE_LINE // element.bytes
         with f.when((main.index % line).eq(0)):
-            for start in starts:
-                f.prefetch(f.offset(start, prefetch_offset + main.index // line * prefetch_step), level=2)
+            address = prefetched.address(0, main.index // line)
+            for _ in starts:
+                f.prefetch(address, level=2)
+                address = f.offset(address, prefetched.row_stride)
         main.values = add_products(main.index, unroll, main.values[0], main.values[1:])
     with f.loop(unrolled, depth, 1, main.values) as rest:
         rest.values = add_products(rest.index, 1, rest.values[0], rest.values[1:])

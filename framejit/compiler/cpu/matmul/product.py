@@ -81,13 +81,12 @@ class Matrices(NamedTuple):
         self, f: KernelFunction, block: Columns, spare: Matrix, out: Matrix, batch: Int, rows: Span, depth: Span
     ) -> None:
         part = self.matrix(batch).at(rows.start, depth.start)
-        # Half precision is widened once for all the panels; a few dot products read it where it lies.
-        is_copied = f.value(part.column_stride).ne(1) | (block.wide > 0) & (part.element != out.element)
+        is_copied = f.value(part.column_stride).ne(1)
         with f.when(is_copied):
             copy_matrix(f, part, spare, rows.size, depth.size)
             block.multiply(f, spare, out, rows.size, depth)
         with f.when(~is_copied):
-            block.multiply(f, part._replace(column_stride=1), out, rows.size, depth)
+            block.multiply(f, part._replace(column_stride=1), out, rows.size, depth, spare)
 
     def pack(self, f: KernelFunction, target: Panels, batch: Int, rows: Span, columns: Span) -> None:
         copy_block(f, self.matrix(batch).at(rows.start, columns.start), target, rows.size, columns.size)
@@ -185,11 +184,13 @@ class Columns(NamedTuple):
         with f.when(self.wide > 0):
             right.pack(f, self.panels, batch, depth, Span(first, self.wide))
 
-    def multiply(self, f: KernelFunction, left: Matrix, out: Matrix, rows: Int, depth: Span) -> None:
-        """Parts of the depth after the first add to `out`."""
-        if left.element == out.element:
-            with f.when(self.wide > 0):
-                multiply_block(f, left, self.panels, out, rows, self.wide, depth.size, depth.start, kernel=self.kernel)
+    def multiply(
+        self, f: KernelFunction, left: Matrix, out: Matrix, rows: Int, depth: Span, spare: Matrix | None = None
+    ) -> None:
+        """Parts of the depth after the first add to `out`. A `left` in half precision needs `spare`."""
+        with f.when(self.wide > 0):
+            sizes, spare = (rows, self.wide, depth.size), None if left.element == out.element else spare
+            multiply_block(f, left, self.panels, out, *sizes, depth.start, spare, kernel=self.kernel)
         with f.when(self.thin > 0):
             operands = left, self.thin_rows.transposed(), out.at(0, self.wide)
             dot_block(f, *operands, rows, self.thin, depth.size, depth.start, kernel=self.kernel)
