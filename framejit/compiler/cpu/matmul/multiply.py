@@ -85,8 +85,17 @@ def multiply_block(
         for height, fits in ((tile.rows, count > _SHORT_TILE_ROWS), (_SHORT_TILE_ROWS, count <= _SHORT_TILE_ROWS)):
             for candidate in range(1, tile.vectors + 1):
                 with f.when(fits & width.eq(candidate)):
-                    numbers = count, depth, accumulate, prefetched
-                    _multiply_tile(f, *operands, *numbers, height=height, vectors=candidate, kernel=kernel)
+                    _multiply_tile(
+                        f,
+                        *operands,
+                        count,
+                        depth,
+                        accumulate,
+                        prefetched,
+                        height=height,
+                        vectors=candidate,
+                        kernel=kernel,
+                    )
 
 
 def _widen_rows(f: KernelFunction, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
