@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from framejit.polyfills.registry import UNSET, give_up, same_or_equal
+from framejit.polyfills.registry import UNSET, fail_as, give_up, same_or_equal
 from framejit.polyfills.statements import special_method
 
 _ADDS_NOTES = sys.version_info >= (3, 12)
@@ -70,13 +70,38 @@ def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], positional: 
         raise TypeError(f"{kind.__name__}() accepts {patterns} ({positional} given)")
     names = names[:positional] + keywords
     for position, name in enumerate(names):
-        if type(name) is not str or name in names[:position]:
-            give_up("a class pattern that names an attribute badly")
+        if type(name) is not str:
+            raise TypeError(f"__match_args__ elements must be strings (got {type(name).__name__})")
+        if name in names[:position]:
+            raise TypeError(f"{kind.__name__}() got multiple sub-patterns for attribute {name!r}")
         value = getattr(subject, name, UNSET)
         if value is UNSET:
             return None
         values.append(value)
     return tuple(values)
+
+
+def _bases(kind: Any) -> tuple[Any, ...] | None:
+    """CPython takes anything that has a tuple of these for a class."""
+    return bases if isinstance(bases := getattr(kind, "__bases__", None), tuple) else None
+
+
+def _derives(derived: Any, kind: Any) -> bool:
+    return derived is kind or any(_derives(base, kind) for base in _bases(derived) or ())
+
+
+def is_instance_by_bases(kind: Any, value: Any) -> bool:
+    if _bases(kind) is None:
+        fail_as(isinstance, None, None)
+    return _derives(getattr(value, "__class__", None), kind)
+
+
+def is_subclass_by_bases(kind: Any, derived: Any) -> bool:
+    if _bases(derived) is None:
+        fail_as(issubclass, None, object)
+    if _bases(kind) is None:
+        fail_as(issubclass, object, None)
+    return _derives(derived, kind)
 
 
 def any_is_abstract(*functions: Any) -> bool:

@@ -24,6 +24,11 @@ def exception_str(self: BaseException, /) -> str:
     return "" if not args else str(args[0] if len(args) == 1 else args)
 
 
+@polyfill(ImportError.__str__)
+def import_error_str(self: ImportError, /) -> str:
+    return self.msg if type(self.msg) is str else exception_str(self)
+
+
 @polyfill(KeyError.__str__)
 def key_error_str(self: KeyError, /) -> str:
     return repr(self.args[0]) if len(self.args) == 1 else exception_str(self)
@@ -78,6 +83,11 @@ def method_repr(self: types.MethodType, /) -> str:
     if type(self.__func__) is not types.FunctionType:
         give_up("the text of this method")
     return f"<bound method {self.__func__.__qualname__} of {self.__self__!r}>"
+
+
+@polyfill(staticmethod.__repr__, classmethod.__repr__)
+def wrapper_repr(self: Any, /) -> str:
+    return f"<{'staticmethod' if isinstance(self, staticmethod) else 'classmethod'}({self.__func__!r})>"
 
 
 @polyfill(types.MethodType.__eq__)
@@ -203,6 +213,8 @@ def class_dir(kind: type, /) -> list[str]:
 
 @polyfill(types.ModuleType.__dir__)
 def module_dir(self: types.ModuleType, /) -> Any:
+    if not isinstance(vars(self), dict):
+        give_up("`dir` of a module whose `__dict__` is no dict")
     return vars(self)["__dir__"]() if "__dir__" in vars(self) else list(vars(self))
 
 

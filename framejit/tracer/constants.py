@@ -56,7 +56,8 @@ def payload(tx: Tracer, value: Value) -> Value:
     """The plain int, float or str inside an instance of a subclass, such as an IntEnum member. Else `value`."""
     if type(value) is Object and issubclass(value.type, (int, float, str)):
         if "payload" not in value.fields:
-            assert value.source is not None
+            if value.source is None:
+                raise breaks.OPAQUE_OBJECT("this use of a text that has the address of a new object in it")
             extract = next(extract for base, extract in _PAYLOADS.items() if issubclass(value.type, base))
             value.fields["payload"] = tx.read(Computed(extract, value.source, template="{}"), extract(value.real))
         return value.fields["payload"]

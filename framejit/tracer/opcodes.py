@@ -10,7 +10,7 @@ from typing import Any
 
 from framejit.polyfills import protocols as polyfills
 from framejit.support.type_facts import name_in_errors
-from framejit.tracer import breaks, constants, interpreter, scalars
+from framejit.tracer import breaks, constants, interpreter
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import mappings, sets, storage, text
 from framejit.tracer.decoder import Instruction
@@ -185,8 +185,7 @@ def _build_const_key_map(tx: Tracer, frame: Frame, instruction: Instruction, key
 
 @opcode("BUILD_STRING")
 def _build_string(tx: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    pieces = [constants.payload(tx, tx.realize(piece)) for piece in frame.pop(instruction.arg)]
-    return scalars.compute(tx, str.format, Constant("{}" * len(pieces)), *pieces)
+    return text.join(tx, "", [*map(tx.realize, frame.pop(instruction.arg))])
 
 
 @opcode("FORMAT_VALUE")

@@ -314,7 +314,9 @@ class Rebuilder:
         if value.type is types.CellType or issubclass(value.type, BaseException):
             # Setting the cause also sets `__suppress_context__`, so that comes last.
             names = sorted(value.fields, key=lambda name: name == "__suppress_context__")
-            return {name: find_in_mro(value.type.__mro__, name, None) for name in names} | value.written_fields
+            return {
+                name: find_in_mro(native_base(value.type).__mro__, name, None) for name in names
+            } | value.written_fields
         return value.written_fields
 
     def _fill_list(self, name: str, value: ListValue) -> None:

@@ -28,7 +28,7 @@ from framejit.tracer.explanations import describe
 from framejit.tracer.frame import Frame, FramePosition, Position, pending_name
 from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.policy import History, Policy
-from framejit.tracer.protocols import iteration
+from framejit.tracer.protocols import class_creation, iteration
 from framejit.tracer.rebuild import Escapes, Rebuilder
 from framejit.tracer.regions import steering
 from framejit.tracer.state import Tracer
@@ -110,6 +110,7 @@ def trace_segment(
         tx.frames = _frames(position, slots)
         tx.stop = -1 if ending is None else ending.step
         outcome = _attempt(tx, ending)
+        class_creation.detach_models(tx)
         idle_work += 0 if tx.graph.operator_count else tx.work
         if ending is not None and detours < _MOST_DETOURS and _has_strayed(tx, way):
             outcome, detours = None, detours + 1

@@ -129,6 +129,7 @@ class Tracer:
 
         self.layers = Layers()
         self.class_attributes: dict[tuple[type, str], Value] = {}
+        self.models: list[type] = []  # the real classes that stand for those which the trace has made
         self.written_class_names: set[str] = set()
         self.object_keys: dict[Value, ObjectKey] = {}
         self.tuple_keys: dict[int, tuple[Hashable, Value]] = {}  # so that a tuple comes out as the one that went in

@@ -32,7 +32,9 @@ def _unbound(tx: Tracer, name: Any) -> Raised:
 
 
 def _undefined(tx: Tracer, name: str) -> Raised:
-    return constants.raised(tx, NameError, f"name '{name}' is not defined")
+    error = constants.raised(tx, NameError, f"name '{name}' is not defined")
+    error.exception.fields["name"] = Constant(name)
+    return error
 
 
 @opcode("LOAD_FAST")

@@ -3,13 +3,17 @@
 import abc
 import array
 import collections
+import contextlib
 import copy
 import dataclasses
 import datetime
 import enum
+import fractions
 import functools
 import heapq
 import io
+import logging
+import math
 import pickle
 import random
 import struct
@@ -26,6 +30,7 @@ import framejit
 from tests.helpers.differential import Differential, assert_same, traces_whole
 
 X = torch.arange(4.0)
+LOG = logging.Logger("quiet", logging.ERROR)
 DAY = datetime.date(2020, 2, 28)
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -205,6 +210,57 @@ def introspection():
     return dir(), first.__name__, dir(abc), repr(types.MappingProxyType({1: 2})), repr(Pair(1, 2)._asdict)
 
 
+def messages_that_are_never_shown():
+    node = Node()
+    old, new = "%s, %r", "{!r}"
+    message = f"{node} at {id(node)!r}" + old % (node, [node]) + new.format(lambda: 0).replace("a", "b")
+    LOG.debug(", ".join([message, str(node)]))
+
+    @dataclasses.dataclass
+    class Options:
+        marker: object = node
+
+    return isinstance(message, str), Options().marker is node, repr(list[int]), repr(staticmethod(1))
+
+
+def named_exceptions():
+    errors = AttributeError("a", name="b", obj=2), ModuleNotFoundError("c", name="d"), ImportError(1, 2), NameError()
+    return [(str(error), error.name) for error in errors], errors[0].obj, errors[1].path, errors
+
+
+def subclass_hooks():
+    class Base(abc.ABC):  # noqa: B024
+        pass
+
+    class Sized(Base):
+        @classmethod
+        def __subclasshook__(cls, other):
+            return hasattr(other, "__len__") or NotImplemented
+
+    return isinstance([], Sized), issubclass(list, Base), issubclass(int, Base), issubclass(Sized, Base)
+
+
+def objects_that_pose_as_others():
+    class Posing:
+        def __getattribute__(self, name):
+            return {"__class__": Node, "__bases__": (Node,)}[name]
+
+    checks = isinstance(Posing(), Node), issubclass(Posing(), Node), issubclass(Node, Posing()), isinstance(1, Posing())
+    return checks, error_of(isinstance, 1, 1), error_of(issubclass, 1, int), error_of(issubclass, int, 1)
+
+
+def templates():
+    template = "{0.__class__.__name__}({0.value[0].value:>{1}}, {node.value[1]!r})"
+    node = Node([Node(), "a"])
+    return template.format(node, 3, node=node), error_of("{.other}".format, node), repr(abc), repr(list[int] | None)
+
+
+def redirected_output():
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        print("a", math.sqrt(fractions.Fraction(1, 4)))
+    return text.getvalue()
+
+
 def pickles():
     shared = [1.5, "a", None]
     value = {"a": shared, "b": (shared, {1, 2}), "c": Node(Pair(Colour.RED, range(3))), "d": collections.deque([len])}
@@ -228,7 +284,8 @@ def filters():
     [
         *(buffers, locks, seeded_generator, dates, proxies, weak_references, single_dispatch, cache, heaps, texts),
         *(keys_that_hold_new_objects, views, failed_updates, comparison_keys, assigned_dict, failed_class, pickles),
-        *(filters, refusals, introspection),
+        *(filters, refusals, introspection, messages_that_are_never_shown, named_exceptions, subclass_hooks),
+        *(redirected_output, objects_that_pose_as_others, templates),
     ],
 )
 def test_traces_whole(function):
@@ -340,3 +397,24 @@ def test_writing_many_outside_strings_is_not_taken_for_change():
     run = Differential(joined)
     run.check(X, list("abcdefgh"))
     assert run.break_kinds == []
+
+
+@pytest.mark.parametrize("use", [lambda text: text, len, str.upper, lambda text: text == "a", lambda text: {text: 1}])
+def test_an_address_that_is_looked_at_is_the_real_one(use):
+    def show(x):
+        node = Node()
+        return x + 1, node, use(f"<{node}>")
+
+    _, node, shown = framejit.jit(show, backend="eager")(X)
+    assert shown == use(f"<{node}>")
+
+
+def test_a_class_made_while_tracing_is_no_subclass_of_a_real_one():
+    class Base:
+        pass
+
+    def derive(x):
+        return x + len(type("Derived", (Base,), {}).__mro__)
+
+    framejit.jit(derive, backend="eager", fullgraph=True)(X)
+    assert Base.__subclasses__() == []

@@ -69,6 +69,8 @@ def _unseal(tx: Tracer, data: Value, /) -> Value:
 
 @handles(print)
 def _print(tx: Tracer, /, *values: Value, **options: Value) -> Value | None:
+    if options.get("file", NONE) is NONE and any(changed.real is vars(sys) for changed in tx.changed):
+        options["file"] = attributes.find_attribute(tx, tx.pin(sys), "stdout")
     file = options.get("file")
     is_own = isinstance(file, Object) and file.source is None and options.keys() <= {"sep", "end", "file", "flush"}
     return calls.call(tx, tx.pin(builtin_functions.print_), values, options) if is_own else None

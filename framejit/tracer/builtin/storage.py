@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable
 from typing import Any
@@ -441,7 +442,8 @@ def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> No
         if not mapping.complete and entry_source(mapping, key) is None:
             get_entry(tx, mapping, key)  # completes the dict if the key may equal one of another type
         replaced = mapping.entries.get(key, ABSENT)
-        if key not in mapping.changes and is_constant_key(key):
+        is_saved_stream = mapping.real is vars(sys) and replaced is not ABSENT  # as by `redirect_stdout`
+        if key not in mapping.changes and is_constant_key(key) and not is_saved_stream:
             tx.drop(dict.get(mapping.real, key))
         tx.note_write(mapping, key, replaced, takes=issubclass(replaced.type, MUTABLE_CONTAINERS))
         tx.note_write(mapping)

@@ -1,7 +1,13 @@
-"""Turning values into text."""
+"""Turning values into text.
+
+A text with the address of a new object in it is unknown. It can be pieced together with others, as a message is that
+may never be shown. Any other use of it is a graph break.
+"""
 
 from __future__ import annotations
 
+import functools
+import operator
 import re
 import types
 from collections.abc import Callable
@@ -13,7 +19,19 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, handles_each, methods
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, ClassValue, Constant, ListValue, Object, Scalar, TupleValue, Value
+from framejit.variables import ABSENT, Address, ClassValue, Constant, ListValue, Object, Scalar, TupleValue, Value
+
+
+def _is_unknown(value: Value) -> bool:
+    return type(value) is Object and value.type is str
+
+
+def join(tx: Tracer, separator: str, pieces: list[Value]) -> Value:
+    """Pieces made from numbers that change stay open."""
+    if any(map(_is_unknown, pieces)):
+        return tx.new_object(str)
+    template = separator.replace("{", "{{").replace("}", "}}").join(["{}"] * len(pieces))
+    return scalars.compute(tx, str.format, Constant(template), *(constants.payload(tx, piece) for piece in pieces))
 
 
 def _call_for_text(tx: Tracer, value: Value, name: str, *args: Value) -> Value:
@@ -58,46 +76,45 @@ def _format_subclass(tx: Tracer, value: Value, spec: Value, /) -> Value | None:
     return _str(tx, value) if spec.type is str and constants.unwrap(tx, spec) == "" else None
 
 
-class _Printable:
-    """Lets the real formatting code ask the tracer for an object's text."""
+def _printable(tx: Tracer, value: Value, unknown: list[Value]) -> Any:
+    """Lets the real formatting code ask the tracer for an object's text, attributes and items."""
+    if constants.is_plain(tx, value := tx.realize(value)):
+        return constants.unwrap(tx, value)
 
-    def __init__(self, tx: Tracer, value: Value) -> None:
-        self._tx, self._value = tx, value
+    def text(function: Callable[..., str], *args: str) -> str:
+        result = calls.call(tx, tx.pin(function), [value, *map(Constant, args)])
+        unknown.extend([result] * _is_unknown(result))
+        return "" if _is_unknown(result) else str(constants.unwrap(tx, result))
 
-    def _text(self, function: Callable[..., str], *args: Value) -> str:
-        return str(constants.unwrap(self._tx, calls.call(self._tx, self._tx.pin(function), [self._value, *args])))
+    def part(function: Callable[..., Any], key: str | int) -> Any:
+        return _printable(tx, calls.call(tx, tx.pin(function), [value, Constant(key)]), unknown)
 
-    def __str__(self) -> str:
-        return self._text(str)
-
-    def __repr__(self) -> str:
-        return self._text(repr)
-
-    def __format__(self, spec: str) -> str:
-        return self._text(format, Constant(spec))
-
-
-def _printable(tx: Tracer, value: Value) -> Any:
-    value = tx.realize(value)
-    return constants.unwrap(tx, value) if constants.is_plain(tx, value) else _Printable(tx, value)
+    members = {
+        "__str__": functools.partial(text, str),
+        "__repr__": functools.partial(text, repr),
+        "__format__": functools.partial(text, format),
+        "__getattribute__": functools.partial(part, getattr),
+        "__getitem__": functools.partial(part, operator.getitem),
+    }
+    return type("Printable", (), {name: staticmethod(method) for name, method in members.items()})()
 
 
-def _fill(function: Callable[..., str], /, *args: Any, **kwargs: Any) -> Value | None:
-    """An error may only mean that the template wants more of an object than its text."""
+def _fill(tx: Tracer, function: Callable[..., str], /, *args: Value, **kwargs: Value) -> Value | None:
+    """An error may only mean that the template wants more of an object than this."""
+    unknown: list[Value] = []
+    parts = [_printable(tx, arg, unknown) for arg in args]
     try:
-        return Constant(function(*args, **kwargs))
+        text = function(*parts, **{name: _printable(tx, arg, unknown) for name, arg in kwargs.items()})
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
+    return tx.new_object(str) if unknown else Constant(text)
 
 
 @handles(str.format)
 def _format_method(tx: Tracer, template: Value, /, *args: Value, **kwargs: Value) -> Value | None:
     if all(isinstance(arg, (Constant, Scalar)) for arg in (*args, *kwargs.values())):
         return None
-    text = constants.unwrap(tx, template)
-    if re.search(r"{\w*[.[]", text):
-        return None
-    return _fill(text.format, *(_printable(tx, a) for a in args), **{k: _printable(tx, a) for k, a in kwargs.items()})
+    return _fill(tx, constants.unwrap(tx, template).format, *args, **kwargs)
 
 
 @handles(str.__mod__)
@@ -112,19 +129,21 @@ def _percent(tx: Tracer, template: Value, values: Value, /) -> Value | None:
         items = [values]
     else:
         return None
-    return _fill(constants.unwrap(tx, template).__mod__, tuple(_printable(tx, item) for item in items))
+    return _fill(tx, functools.partial(scalars.interpolate, constants.unwrap(tx, template)), *items)
 
 
 @handles(str.join)
 def _join(tx: Tracer, separator: Value, items: Value, /) -> Value | None:
-    """Pieces made from numbers that change stay open."""
     if not isinstance(items, ListValue) or items.type is not list or separator.type is not str:
         return None
     pieces = [*map(tx.realize, storage.items(tx, items))]
-    if any(piece.type is not str for piece in pieces):
-        return None
-    spacing = constants.unwrap(tx, separator).replace("{", "{{").replace("}", "}}")
-    return scalars.compute(tx, str.format, Constant(spacing.join(["{}"] * len(pieces))), *pieces)
+    return join(tx, constants.unwrap(tx, separator), pieces) if all(piece.type is str for piece in pieces) else None
+
+
+@handles_each(str.__add__, str.replace)
+def _edit_unknown(method: Any, tx: Tracer, /, *texts: Value) -> Value | None:
+    fits = len(texts) == 2 + (method is str.replace) and all(text.type is str for text in texts)
+    return tx.new_object(str) if fits and any(map(_is_unknown, texts)) else None
 
 
 @handles(re.Pattern.sub)
@@ -146,10 +165,28 @@ def _substitute(
     return constants.wrap(tx, constants.attempt(tx, real.sub, replace, *rest))
 
 
-@handles_each(*methods("__repr__", object, types.FunctionType))
+@handles_each(*methods("__repr__", object, types.FunctionType, types.ModuleType))
 def _default_repr(method: Any, tx: Tracer, value: Value, /) -> Value | None:
     """The text has an address, which only an outside object has yet."""
-    return tx.query(method, value) if isinstance(value, Object) and value.source else None
+    if not isinstance(value, Object) or attributes.true_type(value) is not value.type:
+        return None
+    return tx.query(method, value) if value.source else tx.new_object(str)
+
+
+@handles(int.__repr__)
+def _address_repr(tx: Tracer, value: Value, /) -> Value | None:
+    return tx.new_object(str) if isinstance(value, Address) else None
+
+
+@handles_each(*methods("__repr__", types.GenericAlias, types.UnionType))
+def _annotation_repr(method: Any, tx: Tracer, value: Value, /) -> Value | None:
+    is_simple = isinstance(value, Constant) and _has_only_classes(value.value)
+    return constants.fold(tx, method, [value]) if is_simple else None
+
+
+def _has_only_classes(annotation: Any) -> bool:
+    is_compound = type(annotation) in (types.GenericAlias, types.UnionType)
+    return all(map(_has_only_classes, annotation.__args__)) if is_compound else type(annotation) is type
 
 
 @handles(type.__repr__)

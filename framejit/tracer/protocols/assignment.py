@@ -169,11 +169,13 @@ def _accepts(descriptor: Any, value: Value) -> bool:
 
 def _fail_if_refused(tx: Tracer, descriptor: Any, kind: type, value: Value) -> None:
     """A field may be read-only, or take only one type. CPython says so of a sample of the owner's type."""
-    if descriptor.__objclass__ is kind and kind in _SAMPLES and (value is ABSENT or constants.is_plain(tx, value)):
-        if value is ABSENT:
-            constants.attempt(tx, descriptor.__delete__, _SAMPLES[kind]())
-        elif value.type is not types.CodeType:
-            constants.attempt(tx, descriptor.__set__, _SAMPLES[kind](), constants.unwrap(tx, value))
+    if descriptor.__objclass__ is not kind or kind not in _SAMPLES:
+        return
+    if value is ABSENT:
+        constants.attempt(tx, descriptor.__delete__, _SAMPLES[kind]())
+    elif value.type is not types.CodeType:  # whether that fits depends on the function
+        with contextlib.suppress(breaks.GraphBreak):
+            constants.fail_as(tx, functools.partial(descriptor.__set__, _SAMPLES[kind]()), value)
 
 
 def _is_dict_of_new_object(tx: Tracer, descriptor: Any, owner: Object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import builtins
+import contextlib
 import types
 from typing import Any
 
@@ -112,9 +113,18 @@ def make_model(tx: Tracer, metaclass: type, name: str, bases: tuple[type, ...], 
             vars(type)["__bases__"].__set__(model, bases)
         except TypeError:
             raise breaks.OPAQUE_OBJECT("a class with these bases") from None
+    tx.models.append(model)
     if issubclass(metaclass, abc.ABCMeta):
         _initialise_abstract(model)  # or real checks that come across the model would use its bases' caches
     return model
+
+
+def detach_models(tx: Tracer) -> None:
+    """After a trace. Until they are collected, the real bases would list them among their `__subclasses__()`."""
+    for model in reversed(tx.models):
+        with contextlib.suppress(TypeError):  # a base has another layout
+            silencer = _SilencerWithDict if vars(type)["__base__"].__get__(model).__dictoffset__ else _Silencer
+            vars(type)["__bases__"].__set__(model, (silencer,))
 
 
 @handles(type.__new__)

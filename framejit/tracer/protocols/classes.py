@@ -6,11 +6,12 @@ import abc
 import inspect
 import types
 import weakref
-from typing import Any, NoReturn
+from typing import Any
 
 from framejit.guards.kinds import Equals
 from framejit.guards.sources import Computed
-from framejit.support.type_facts import is_immutable_class, name_in_errors, native_base
+from framejit.polyfills import protocols as polyfills
+from framejit.support.type_facts import C_CALLABLES, is_immutable_class, name_in_errors, native_base
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage, twins
 from framejit.tracer.handlers import handles
@@ -137,13 +138,6 @@ def _options(tx: Tracer, classes: Value) -> list[Value] | None:
     return None
 
 
-def _fail_unless_class_like(tx: Tracer, builtin: Any, *args: Value) -> NoReturn:
-    """CPython takes anything that has `__bases__` for a class."""
-    if any(not isinstance(a, ClassValue) and attributes.find_attribute(tx, a, "__bases__") is not ABSENT for a in args):
-        raise breaks.OPAQUE_OBJECT("an object that poses as a class")
-    constants.fail_as(tx, builtin, *args)
-
-
 def _check(tx: Tracer, builtin: Any, hook: str, subject: Value, classes: Value) -> bool:
     if (options := _options(tx, classes)) is not None:
         return any(_check(tx, builtin, hook, subject, option) for option in options)
@@ -151,7 +145,8 @@ def _check(tx: Tracer, builtin: Any, hook: str, subject: Value, classes: Value) 
         return True
     method = attributes.special(tx, classes, hook)
     if method is ABSENT:
-        _fail_unless_class_like(tx, builtin, subject, classes)
+        fallback = polyfills.is_instance_by_bases if builtin is isinstance else polyfills.is_subclass_by_bases
+        method = tx.new_method(tx.pin(fallback), classes)
     return operators.truth(tx, calls.call(tx, method, [subject]))
 
 
@@ -169,10 +164,8 @@ def _apparent_classes(tx: Tracer, value: Value) -> list[type]:
     """A value's type, and the class that a proxy claims through `__class__`."""
     if value.type in weakref.ProxyTypes:
         return [value.type, attributes.referent(tx, value).type]
-    if (
-        is_immutable_class(value.type)
-        or attributes.lookup(tx, value.type, "__class__").type is types.GetSetDescriptorType
-    ):
+    kinds = (attributes.lookup(tx, value.type, name).type for name in ("__class__", "__getattribute__"))
+    if is_immutable_class(value.type) or all(kind in C_CALLABLES for kind in kinds):
         return [attributes.true_type(value)]
     claimed = attributes.find_attribute(tx, value, "__class__")
     return [value.type, claimed.real] if isinstance(claimed, ClassValue) else [value.type]
@@ -188,18 +181,30 @@ def _instance_check(tx: Tracer, kind: ClassValue, value: Value, /) -> Value:
 @handles(vars(type)["__subclasscheck__"])
 def _subclass_check(tx: Tracer, kind: ClassValue, subclass: Value, /) -> Value:
     if not isinstance(subclass, ClassValue):
-        _fail_unless_class_like(tx, issubclass, subclass, kind)
+        return calls.call_polyfill(tx, polyfills.is_subclass_by_bases, kind, subclass)
     return constants.boolean(kind.real in attributes.mro_of(tx, subclass.real))
 
 
+def _is_subclass_of_new(tx: Tracer, kind: ClassValue, subclass: ClassValue) -> bool:
+    """Nothing can have been registered with a class that the trace has made, or the trace would have ended."""
+    if attributes.lookup(tx, kind.real, "__subclasshook__").type is not types.ClassMethodDescriptorType:
+        writes, answer = tx.writes, calls.call_method(tx, kind, "__subclasshook__", subclass)
+        if tx.writes != writes or answer.type not in (bool, types.NotImplementedType):  # CPython asks only once
+            raise breaks.OPAQUE_OBJECT("this `__subclasshook__`")
+        if answer.type is bool:
+            return operators.truth(tx, answer)
+    if kind.real in subclass.real.__mro__:
+        return True
+    children = (child for child in map(tx.class_value, _subclasses_of(kind.real)) if child.source is None)
+    return any(_check(tx, issubclass, "__subclasscheck__", subclass, child) for child in children)
+
+
 def _is_abstract_subclass(tx: Tracer, kind: ClassValue, subclass: type) -> bool:
+    tracked = tx.class_value(subclass)
+    if kind.source is None:
+        return _is_subclass_of_new(tx, kind, tracked)
     if kind.real in subclass.__mro__:
         return True
-    tracked = tx.class_value(subclass)
-    if kind.source is None:  # nothing can have been registered with it, or the trace would have ended
-        if attributes.lookup(tx, kind.real, "__subclasshook__").type is not types.ClassMethodDescriptorType:
-            raise breaks.OPAQUE_OBJECT("a `__subclasshook__` of a class made while tracing")
-        return False
     if tracked.source is not None:
         return operators.truth(tx, tx.query(_cached_subclass_check, kind, tracked, template="issubclass({1}, {0})"))
     # An abstract class may look for methods, so ask about a twin of the model that has their names.

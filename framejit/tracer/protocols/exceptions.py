@@ -20,6 +20,7 @@ from framejit.variables import NONE, TRUE, ClassValue, Constant, Object, TupleVa
 
 # Their constructors parse their arguments into fields.
 _STRUCTURED = (OSError, SyntaxError, UnicodeError, BaseExceptionGroup, SystemExit)
+_KEYWORDS = {AttributeError: ("name", "obj"), NameError: ("name",), ImportError: ("name", "path")}
 _CLASSES = [kind for kind in vars(builtins).values() if isinstance(kind, type) and issubclass(kind, BaseException)]
 _METHODS = {id(vars(kind)[n]): n for kind in _CLASSES for n in ("__new__", "__init__", "__str__") if n in vars(kind)}
 
@@ -41,9 +42,14 @@ def call_native_constructor(tx: Tracer, real: Any, args: list[Value], kwargs: Ma
         return None
     if name == "__new__":
         return tx.new_object(kind, args=tx.new_tuple(rest))
-    if kwargs or not isinstance(first, Object) or first.source is not None:
+    named = next((names for base, names in _KEYWORDS.items() if issubclass(real.__objclass__, base)), ())
+    if not kwargs.keys() <= {*named} or not isinstance(first, Object) or first.source is not None:
         return None
-    first.fields["args"] = tx.new_tuple(rest)
+    first.fields.update({field: kwargs.get(field, NONE) for field in named}, args=tx.new_tuple(rest))
+    for field in {*named} - kwargs.keys() if issubclass(kind, AttributeError) else ():
+        del first.fields[field]  # a lookup that it passes through fills it in, so reading it is a break
+    if issubclass(real.__objclass__, ImportError):
+        first.fields["msg"] = rest[0] if len(rest) == 1 else NONE
     if issubclass(first.type, StopIteration):
         first.fields["value"] = rest[0] if rest else NONE
     return NONE

@@ -27,7 +27,7 @@ from framejit.support.type_facts import C_METHODS, is_placement
 from framejit.tracer import constants
 from framejit.tracer.builtin import storage, twins
 from framejit.tracer.frame import GeneratorValue
-from framejit.tracer.protocols import attributes, iteration, operators
+from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.variables import NOT_IMPLEMENTED, IteratorValue, Object, Value
 
@@ -55,6 +55,8 @@ _TAKE_INDICES = {
     *(id(kind.__getitem__) for kind in (str, bytes, range)),
     *(id(vars(kind)[name]) for kind in (str, bytes) for name in ("__mul__", "__rmul__")),
 }
+_ON_FLOATS = "sqrt exp log1p pow sin cos tan tanh atan2 fabs fmod copysign remainder hypot isclose isnan isinf isfinite"
+_TAKE_FLOATS = {id(getattr(math, name)) for name in _ON_FLOATS.split()}
 _ARITHMETIC = re.compile(r"__(r?(add|sub|mul|(true|floor)div|mod|divmod|pow|[lr]shift|and|or|xor)|eq|ne|[lg][te])__")
 _DICT_WRITERS = ("__setitem__", "__delitem__", "pop", "popitem", "setdefault", "update", "clear")
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()))
@@ -99,6 +101,8 @@ def try_fold(
         args = [_listed(tx, arg, real) if place == len(args) - 1 else arg for place, arg in enumerate(args)]
     if id(real) in _TAKE_INDICES:
         args = [_as_index(tx, arg) for arg in args]
+    if id(real) in _TAKE_FLOATS:
+        args = [_as_float(tx, arg) for arg in args]
     is_method = type(real) in C_METHODS
     if is_method and real.__objclass__ is not object:
         # The method reads an int's or a str's contents directly, whatever a subclass overrides.
@@ -127,6 +131,14 @@ def _as_index(tx: Tracer, value: Value) -> Value:
         return storage.new_slice(tx, *(_as_index(tx, bound) for bound in storage.bounds(tx, value)))
     has_index = isinstance(value, Object) and attributes.defines(tx, value, "__index__")
     return operators.index(tx, value) if has_index else value
+
+
+def _as_float(tx: Tracer, value: Value) -> Value:
+    """PyFloat_AsDouble, for a `Fraction` or a number of the user's."""
+    if issubclass(value.type, float):
+        return constants.payload(tx, value)
+    is_number = isinstance(value, Object) and attributes.defines(tx, value, "__float__")
+    return calls.call(tx, tx.class_value(float), [value]) if is_number else value
 
 
 def _listed(tx: Tracer, value: Value, function: Any) -> Value:
