@@ -6,6 +6,7 @@ access itself is clamped, so it is safe in whichever order the two run.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -217,10 +218,7 @@ def scatter(
     return scatter_into(cx, x, source, indices.sizes, looked_up, lambda index: replaced(index, dim, pick(index)), mode)
 
 
-@lowering("scatter_add")
-def scatter_add(cx: Context, x: Operand, dim: int, indices: Operand, source: Operand) -> Operand:
-    return scatter(cx, x, dim, indices, source, mode=Mode.SCATTER_ADD)
-
+lowering("scatter_add")(functools.partial(scatter, mode=Mode.SCATTER_ADD))
 
 _REDUCTIONS = {"sum": Mode.SCATTER_ADD, "mean": Mode.SCATTER_ADD, "amax": Mode.SCATTER_MAX, "amin": Mode.SCATTER_MIN}
 

@@ -287,9 +287,7 @@ def diagonal_matrix(cx: Context, x: Operand, offset: int = 0, dim1: int = -2, di
     return cx.pointwise(element)
 
 
-@lowering("diagonal_backward")
-def diagonal_backward(cx: Context, grad: Operand, sizes: Sizes, offset: int, dim1: int, dim2: int) -> Operand:
-    return diagonal_matrix(cx, grad, offset, dim1, dim2)
+lowering("diagonal_backward")(lambda cx, grad, sizes, *diagonal: diagonal_matrix(cx, grad, *diagonal))
 
 
 @lowering("linalg_cross")

@@ -25,9 +25,9 @@ from framejit.support.dtypes import FLOATS, HALVES, REALS
 _NO_REDUCTION, _MEAN = 0, 1
 
 
-def _softmax_parts(cx: Context, x: Operand, dim: int) -> tuple[Rows, Scalar, Scalar, Scalar]:
+def _softmax_parts(cx: Context, x: Operand, dim: int, widens: bool = False) -> tuple[Rows, Scalar, Scalar, Scalar]:
     """The rows, an element, its row's maximum, and the sum of exponentials."""
-    require(cx.result.dtype in REALS)
+    require(cx.result.dtype in REALS and (not widens or (cx.device.type != "cpu" and x.dtype == torch.float16)))
     rows = Rows.of(cx, x, dim)
     value = widen(ops.cast(cx.read_again(x).load(rows.index), cx.result.dtype))
     peak = rows.reduce("maximum", value)
@@ -36,8 +36,7 @@ def _softmax_parts(cx: Context, x: Operand, dim: int) -> tuple[Rows, Scalar, Sca
 
 @lowering("_softmax")
 def softmax(cx: Context, x: Operand, dim: int, half_to_float: bool) -> Operand:
-    require(not half_to_float or (cx.device.type != "cpu" and x.dtype == torch.float16))
-    rows, value, peak, total = _softmax_parts(cx, x, dim)
+    rows, value, peak, total = _softmax_parts(cx, x, dim, half_to_float)
     return cx.pointwise(lambda _: exp(value - peak) * rows.shared(1 / total))
 
 
@@ -49,8 +48,7 @@ def safe_softmax(cx: Context, x: Operand, dim: int, dtype: object = None) -> Ope
 
 @lowering("_log_softmax")
 def log_softmax(cx: Context, x: Operand, dim: int, half_to_float: bool) -> Operand:
-    require(not half_to_float or (cx.device.type != "cpu" and x.dtype == torch.float16))
-    rows, value, peak, total = _softmax_parts(cx, x, dim)
+    rows, value, peak, total = _softmax_parts(cx, x, dim, half_to_float)
     return cx.pointwise(lambda _: value - peak - rows.shared(log(total)))
 
 

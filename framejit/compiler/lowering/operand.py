@@ -109,6 +109,10 @@ class Operand:
     def layout(self) -> Layout:
         return Layout(self.sizes, self.strides, self.dtype)
 
+    @property
+    def transposed(self) -> Operand:
+        return self.permute((*range(self.rank - 2), -1, -2))
+
     def permute(self, dims: Sequence[int]) -> Operand:
         return replace(self, sizes=tuple(self.sizes[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
 

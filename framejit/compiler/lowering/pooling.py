@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -108,44 +108,33 @@ def _max_pool_backward(count: int, cx: Context, grad: Operand, x: Operand, *opti
     return scattered_sum(cx, grad, slice(-count, None), target)
 
 
-def _divisor(axes: Sequence[_Axis], window: Sequence[Index], counts_padding: bool, given: Index | None) -> Scalar:
-    require(given != 0)
-    counts = (axis.averaged(at, counts_padding) for axis, at in zip(axes, window, strict=True))
-    return ops.index(product(counts) if given is None else given)
+class _Average(NamedTuple):
+    """The operator's options."""
+
+    kernel: Numbers
+    stride: Numbers = ()
+    padding: Numbers = 0
+    ceil_mode: bool = False
+    counts_padding: bool = True
+    divisor: Index | None = None
+
+    def of(self, total: Scalar, axes: Sequence[_Axis], window: Sequence[Index]) -> Scalar:
+        require(self.divisor != 0)
+        counts = (axis.averaged(at, self.counts_padding) for axis, at in zip(axes, window, strict=True))
+        return total / ops.cast(ops.index(product(counts) if self.divisor is None else self.divisor), total.dtype)
 
 
-def _average_pool(
-    count: int,
-    cx: Context,
-    x: Operand,
-    kernel: Numbers,
-    stride: Numbers = (),
-    padding: Numbers = 0,
-    ceil_mode: bool = False,
-    counts_padding: bool = True,
-    divisor: Index | None = None,
-) -> Operand:
-    axes = _axes(count, x, kernel, stride, padding, 1)
+def _average_pool(count: int, cx: Context, x: Operand, *options: Any) -> Operand:
+    axes = _axes(count, x, *(average := _Average(*options))[:3], 1)
     require(count == 2 or all(at_most(axis.kernel, axis.size) for axis in axes))
     windows = _Windows(cx, x, axes)
-    total: Scalar = windows.rows.reduce("add", ops.where(windows.inside, windows.value, 0))
-    return windows.rows.result(total / ops.cast(_divisor(axes, windows.number, counts_padding, divisor), total.dtype))
+    total = windows.rows.reduce("add", ops.where(windows.inside, windows.value, 0))
+    return windows.rows.result(average.of(total, axes, windows.number))
 
 
-def _average_pool_backward(
-    count: int,
-    cx: Context,
-    grad: Operand,
-    x: Operand,
-    kernel: Numbers,
-    stride: Numbers = (),
-    padding: Numbers = 0,
-    ceil_mode: bool = False,
-    counts_padding: bool = True,
-    divisor: Index | None = None,
-) -> Operand:
+def _average_pool_backward(count: int, cx: Context, grad: Operand, x: Operand, *options: Any) -> Operand:
     """Each pixel adds up the few windows that cover it."""
-    axes = _axes(count, x, kernel, stride, padding, 1)
+    axes = _axes(count, x, *(average := _Average(*options))[:3], 1)
     require(grad.dtype == x.dtype and all(isinstance(n, int) for axis in axes for n in axis[1:]))
     covering = [range(-(-hint(axis.kernel) // hint(axis.stride))) for axis in axes]
     require(math.prod(map(len, covering)) <= _UNROLLED_WINDOW)
@@ -157,8 +146,7 @@ def _average_pool_backward(
             window.append((at + axis.padding) // axis.stride - back)
             reach = (at + axis.padding) % axis.stride + back * axis.stride
             covers &= ops.in_range(window[-1], windows) & ops.in_range(reach, axis.kernel)
-        value = widen(grad.load((*index[:-count], *window), covers))
-        return ops.where(covers, value / ops.cast(_divisor(axes, window, counts_padding, divisor), value.dtype), 0)
+        return ops.where(covers, average.of(widen(grad.load((*index[:-count], *window), covers)), axes, window), 0)
 
     return cx.pointwise(
         lambda index: functools.reduce(operator.add, (share(index, back) for back in itertools.product(*covering)))

@@ -27,10 +27,6 @@ _FEWEST_IN_LANES = 3
 _COLUMN_MAJOR = (0, 2, 1)
 
 
-def _transposed(x: Operand) -> Operand:
-    return x.permute((*range(x.rank - 2), -1, -2))
-
-
 def _require_small(matrix: Operand, *others: Operand) -> int:
     require(matrix.rank >= 2 and matrix.dtype in FLOATS and all(x.dtype == matrix.dtype for x in others))
     size = matrix.sizes[-1]
@@ -85,10 +81,10 @@ def _substitute(
 
 def _solve_with_lu(cx: Context, lu: Operand, pivots: Operand, given: Operand, left: bool, adjoint: bool) -> Operand:
     if not left:
-        return _transposed(_solve_with_lu(cx, lu, pivots, _transposed(given), True, not adjoint))
+        return _solve_with_lu(cx, lu, pivots, given.transposed, True, not adjoint).transposed
     if adjoint:
         triangles = Triangle(False), Triangle(True, True)
-        return _substitute(cx, _transposed(lu), given, *triangles, pivots=pivots, swaps="last")
+        return _substitute(cx, lu.transposed, given, *triangles, pivots=pivots, swaps="last")
     return _substitute(cx, lu, given, Triangle(False, True), Triangle(True), pivots=pivots, swaps="first")
 
 
@@ -128,16 +124,16 @@ def lu_solve(
 
 def cholesky(cx: Context, matrix: Operand, *, upper: bool = False, check_errors: bool = False) -> list[Operand]:
     require(not check_errors and matrix.rank >= 2)
-    factor, info = _factor(cx, _transposed(matrix) if upper else matrix, "U" if upper else "L")
-    return [_transposed(factor) if upper else factor, info]
+    factor, info = _factor(cx, matrix.transposed if upper else matrix, "U" if upper else "L")
+    return [factor.transposed if upper else factor, info]
 
 
 def cholesky_solve(cx: Context, given: Operand, factor: Operand, upper: bool = False) -> Operand:
     require(given.rank >= 2 and factor.rank >= 2)
-    lower = cx.reused(_transposed(factor) if upper else factor)
+    lower = cx.reused(factor.transposed if upper else factor)
 
     def mirrored(index: Position) -> Scalar:
-        return ops.where(ops.nonnegative(index[-2] - index[-1]), lower.load(index), _transposed(lower).load(index))
+        return ops.where(ops.nonnegative(index[-2] - index[-1]), lower.load(index), lower.transposed.load(index))
 
     _require_small(lower, given)
     both_halves = cx.pointwise(mirrored, Layout.dense(lower.sizes, lower.dtype))
@@ -150,14 +146,14 @@ def solve_triangular(
     require(given.rank >= 2 and matrix.rank >= 2)
     if left:
         return _substitute(cx, matrix, given, Triangle(upper, unitriangular))
-    return _transposed(_substitute(cx, _transposed(matrix), _transposed(given), Triangle(not upper, unitriangular)))
+    return _substitute(cx, matrix.transposed, given.transposed, Triangle(not upper, unitriangular)).transposed
 
 
 def _signed_diagonal(cx: Context, matrix: Operand) -> tuple[Rows, Scalar, Operand, Operand]:
     """Factors whose product is the determinant. Eager factors a row-major matrix's transpose, as its backward knows."""
     require(matrix.rank >= 2)
     is_row_major = same_strides(matrix.sizes, matrix.strides, dense_strides(matrix.sizes))
-    lu, _, pivots = _factor(cx, _transposed(matrix) if is_row_major else matrix)
+    lu, _, pivots = _factor(cx, matrix.transposed if is_row_major else matrix)
     rows = Rows.of(cx, pivots, -1)
     value = lu.load((*rows.index, rows.index[-1]))
     is_swapped = differs(pivots.load(rows.index), ops.cast(ops.index(rows.index[-1] + 1), torch.int32))

@@ -32,7 +32,7 @@ def deep_product(cx: Context, left: Operand, right: Operand) -> Operand | None:
     if batches != 1 or not (isinstance(rows, int) and isinstance(columns, int)):
         return None
     parts = min(hint(depth) // max(_LEAST_DEPTH_OF_A_PART, 4 * min(rows, columns)), _MOST_PARTS)
-    ways = [(a, b) for a, b in ((left, right), (_flipped(right), _flipped(left))) if b.strides[2] == 1 != b.sizes[2]]
+    ways = [(a, b) for a, b in ((left, right), (right.transposed, left.transposed)) if b.strides[2] == 1 != b.sizes[2]]
     if parts < 2 or not ways or max(rows, columns) > (_LONGEST_BY_A_VECTOR if 1 in (rows, columns) else _LONGEST_SIDE):
         return None
     lanes = _TYPICAL_VECTOR_BYTES // left.dtype.itemsize  # they run along the side that fills them best
@@ -40,13 +40,9 @@ def deep_product(cx: Context, left: Operand, right: Operand) -> Operand | None:
     sizes = (1 << parts.bit_length() - 1, scalars.sizes[1], vectors.sizes[2])
     views = [cx.view(scalars), cx.view(vectors, unit=[2])]
     (partial,) = cx.template(DeepMatmul(), views, [(sizes, left.dtype)], epilogue=False)
-    partial = partial if scalars is left else _flipped(partial)
+    partial = partial if scalars is left else partial.transposed
     sums = Rows.of(cx, partial, [0])
     return sums.result(sums.reduce("add", partial.load(sums.index)), Layout.dense((1, rows, columns), left.dtype))
-
-
-def _flipped(x: Operand) -> Operand:
-    return x.permute((0, 2, 1))
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,9 @@ def _by_digits(f: KernelFunction, keys: Keys, order: LlvmValue, spare: LlvmValue
         return f.binary("lshr", item, shift) & (1 << bits) - 1
 
     for word in range(words):
-        _clear(f, tables, 1 << bits)
+        with f.loop(0, 1 << bits, f.target.lanes()) as at:
+            for table in tables:
+                f.store(f.constant(0, I32.of(f.target.lanes())), table, at.index)
         with f.loop(0, keys.length) as at:
             position = f.load(items, I64, at.index) & 0xFFFFFFFF if word else at.index
             key = f.resize(f.load(keys.pointer, keys.element, position), I64) >> 32 * word << 32
@@ -76,12 +78,6 @@ def _by_digits(f: KernelFunction, keys: Keys, order: LlvmValue, spare: LlvmValue
             items, others = moved.values
     for start, mask in f.vector_steps(0, keys.length, f.target.lanes()):
         f.store(f.resize(f.load(items, I64.of(f.target.lanes()), start, mask), I32), order, start, mask)
-
-
-def _clear(f: KernelFunction, tables: list[LlvmValue], length: int) -> None:
-    with f.loop(0, length, f.target.lanes()) as at:
-        for table in tables:
-            f.store(f.constant(0, I32.of(f.target.lanes())), table, at.index)
 
 
 @routine
