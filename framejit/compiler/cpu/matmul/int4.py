@@ -27,7 +27,7 @@ from framejit.compiler.cpu.vector_math import absolute
 _MOST_STREAMED_ROWS = 24
 _ROWS_TOGETHER = 4
 _MODERATE = 2.0**64
-_STEPS_AT_ONCE = 4
+_STEPS_AT_ONCE = 16
 _SUMS_IN_FLIGHT = 8  # with fewer, each multiply-add waits for the one before
 _BYTES_PREFETCHED = 4096
 
