@@ -83,7 +83,7 @@ class KernelFunction(Builder):
     def barrier(self) -> None:
         """Wait for the kernel's other threads. All of them must get here."""
         with self.when(self.threads > 1):
-            self.lines.append(f"  call void {self._field(_BARRIER, PTR).name}()")
+            self.invoke(self._field(_BARRIER, PTR))
 
     def variable(self, first: Int) -> LlvmValue:
         """The address of an I64 on the stack, which is set here."""

@@ -13,6 +13,7 @@
 #define SHARED_WORK 4096    /* enough to divide once the threads are running anyway */
 #define WORK_PER_LAUNCH 64  /* what starting a kernel costs */
 #define WORK_PER_STRETCH ((int64_t)1 << 23) /* of a loop, between two looks for signals: some milliseconds */
+#define MOST_SPINS 256                      /* at a barrier: some microseconds */
 
 /* All NULL if torch was built without OpenMP. */
 static struct {
@@ -23,10 +24,10 @@ static struct {
 } openmp;
 
 /* What a kernel gets; cpu/function.py is the other side. With `thread` below 0 it only fills in its needs. */
-typedef struct {
+typedef struct Worker {
     int64_t thread, threads;
     char *private_scratch, *shared_scratch;
-    void (*barrier)(void);
+    void (*barrier)(struct Worker *);
     int64_t error;
     int64_t work, private_bytes, shared_bytes;
     const int64_t *slots;
@@ -60,6 +61,8 @@ typedef struct {
     int first;
     int64_t trips, slot_count, slot_bytes;
     char *slot_copies;
+    /* The low half counts arrivals at barriers. The high half is the last barrier that was left to OpenMP. */
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t meetings;
 } Run;
 
 static inline void call_kernel(const Run *run, int position, Worker *worker)
@@ -101,12 +104,39 @@ typedef struct {
     int thread;
     int turn; /* how many launches it has come to. All threads count alike. */
     Mode previous;
+    Run *run;
+    uint64_t barriers; /* how many it has come to */
 } Walk;
+
+static inline void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* OpenMP's barrier makes a system call even if no thread sleeps. So it is used only after a long wait. */
+static void meet(Worker *worker)
+{
+    Walk *walk = (Walk *)worker;
+    uint64_t number = ++walk->barriers, seen = atomic_fetch_add(&walk->run->meetings, 1) + 1;
+    for (int spins = 0; seen >> 32 != number; spins++) {
+        if ((uint32_t)seen >= number * walk->run->threads)
+            return;
+        if (spins >= MOST_SPINS)
+            atomic_compare_exchange_strong(&walk->run->meetings, &seen, number << 32 | (uint32_t)seen);
+        relax();
+        seen = atomic_load(&walk->run->meetings);
+    }
+    openmp.barrier();
+}
 
 static inline void keep_in_step(Walk *walk, Mode mode)
 {
     if (walk->previous != SKIPPED && (walk->previous == TOGETHER || mode == TOGETHER))
-        openmp.barrier();
+        meet(&walk->worker);
     walk->previous = mode;
 }
 
@@ -158,7 +188,8 @@ static const int32_t *follow(Run *run, Walk *walk, int64_t *slots)
 static void work_through(Run *run, int thread)
 {
     int64_t *slots = thread && run->end ? (int64_t *)(run->slot_copies + (thread - 1) * run->slot_bytes) : run->slots;
-    Walk walk = {{.thread = thread, .barrier = openmp.barrier, .shared_scratch = run->scratch, .slots = slots}, thread};
+    Worker worker = {.thread = thread, .barrier = meet, .shared_scratch = run->scratch, .slots = slots};
+    Walk walk = {worker, thread, .run = run};
     if (run->scratch)
         walk.worker.private_scratch = run->scratch + run->shared_bytes + thread * run->private_bytes;
     if (!run->end) {
@@ -199,6 +230,7 @@ static int execute(Run *run)
         run->granted = 1;
         atomic_init(&run->completed, run->count);
         atomic_init(&run->failed_turn, INT_MAX);
+        atomic_init(&run->meetings, 0);
         bool is_long = run->threads > 1 || run->work >= PARALLEL_WORK || run->stop;
         PyThreadState *state = is_long ? PyEval_SaveThread() : NULL;
         if (run->threads > 1)
