@@ -1,20 +1,24 @@
 """Gradients of PyTorch's OpInfo samples, jitted against eager, for each operator and its in-place form.
 
 Each sample is differentiated as it is, with zeros, infinities and NaNs among its inputs or its tangents, from each of
-its results alone, and twice over.
+its results alone, twice over, and with batched and dual tangents.
 Run as `python -m conformance.gradients [--only NAME ...] [--every N] [--samples N] [--trials NAME ...]`.
 """
 
 import argparse
+import functools
 import sys
 from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import framejit
 from conformance.operators import TOLERANCES, assert_same, spread, start
+from framejit.aten.run import stage_node
 
 
 class Trial(NamedTuple):
@@ -23,6 +27,7 @@ class Trial(NamedTuple):
     spares_weight: bool = False  # the second argument stays as it is
     alone: bool = False  # only one result is used at a time
     twice: bool = False
+    tangent_kind: str = "plain"  # the others go through a stage's own backward, as if the graph could not run again
 
 
 TRIALS = {
@@ -34,6 +39,8 @@ TRIALS = {
     "NaN tangents": Trial(tangents=(torch.nan,)),
     "unused results": Trial(inputs=(0.0,), alone=True),
     "second derivatives": Trial(twice=True),
+    "batched tangents": Trial(tangent_kind="batched"),
+    "dual tangents": Trial(tangent_kind="dual"),
 }
 # LAPACK and these samplers read out of bounds or never end, in eager too, when they are given infinities or NaNs.
 NEED_FINITE_INPUTS = ("linalg.", "svd", "pca", "pinverse", "grid_sampl", "fractional_max", "matrix_exp", "ctc_loss")
@@ -60,9 +67,15 @@ def strewn(tensor, values):
 
 def gradients_of(roots, sources, trial, **options):
     tangents = [strewn(torch.randn(root.shape, dtype=root.dtype), trial.tangents) for root in roots]
-    return (
-        torch.autograd.grad(roots, sources, tangents, retain_graph=True, allow_unused=True, **options) if roots else ()
-    )
+    pull_back = functools.partial(torch.autograd.grad, roots, sources, retain_graph=True, allow_unused=True, **options)
+    if not roots or trial.tangent_kind == "plain":
+        return pull_back(tangents) if roots else ()
+    with mock.patch.object(stage_node, "_from_rerun", lambda *_: None):
+        if trial.tangent_kind == "batched":
+            return pull_back([torch.stack([tangent, tangent.cos()]) for tangent in tangents], is_grads_batched=True)
+        with forward_ad.dual_level():
+            duals = pull_back([forward_ad.make_dual(tangent, tangent.cos()) for tangent in tangents])
+            return [dual if dual is None else tuple(forward_ad.unpack_dual(dual)) for dual in duals]
 
 
 def differentiate(function, sample, trial):
@@ -94,6 +107,8 @@ def differentiate(function, sample, trial):
 def check(name, call, jitted, sample, trial, precision):
     """Raises on a difference. Returns whether the backward was compiled."""
     actual, expected = differentiate(jitted, sample, trial), differentiate(call, sample, trial)
+    if isinstance(expected, type) and trial.tangent_kind != "plain":
+        return False  # eager lacks a rule for its own backward operator, of which the graph has only the parts
     if isinstance(actual, type) or isinstance(expected, type):
         assert actual is expected, f"{actual} instead of {expected}"
         return False

@@ -193,6 +193,16 @@ def test_second_derivatives_through_a_loop_after_an_input_is_overwritten():
     same_story(loop, story)
 
 
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transformed_gradients_through_a_loop_that_cannot_run_again(transform):
+    def story(function):
+        y = function(table := torch.randn(1 << 14, 3, dtype=torch.float64), w := leaf(3, 3))
+        table.zero_()
+        return TRANSFORMS[transform](y, (w,), torch.randn(2, *y.shape, dtype=y.dtype))
+
+    same_story(lambda table, w: rolled(table[:3].exp(), w), story)
+
+
 def test_batched_gradients_of_a_graph_that_saves_nothing_come_again():
     def story(function):
         y = function(x := leaf(3))

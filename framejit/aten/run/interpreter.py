@@ -25,7 +25,7 @@ def interpret(graph: fx.Graph, is_transformed: bool = False) -> CompiledGraph:
     results: Any = graph.output_node().args[0]
     last_users = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
     spent = {node: [operand for operand in node.all_input_nodes if last_users[operand] is node] for node in calls}
-    functions = {node: _function(node.target) for node in calls}
+    functions = {node: _function(node.target, is_transformed) for node in calls}
     orders = {node: _order(node) for node in calls}
     modes = autograd_state.without_autocast if is_transformed else autograd_state.bare_kernels
 
@@ -43,8 +43,10 @@ def interpret(graph: fx.Graph, is_transformed: bool = False) -> CompiledGraph:
     return run
 
 
-def _function(target: Any) -> Any:
-    return functools.partial(target, [*map(interpret, target.graphs)]) if isinstance(target, Region) else target
+def _function(target: Any, is_transformed: bool) -> Any:
+    if not isinstance(target, Region):
+        return target
+    return functools.partial(target, [interpret(graph, is_transformed) for graph in target.graphs])
 
 
 def _order(node: fx.Node) -> list[int] | None:
