@@ -405,12 +405,39 @@ static PyObject *tensors_meet(PyObject *module, PyObject *arguments)
     return meet < 0 ? NULL : PyBool_FromLong(meet);
 }
 
+/* What the method gives for `arguments`, a tensor and a dim. A plain tensor's is read without torch's parser. */
+static PyObject *extent_at(PyObject *const *arguments, Py_ssize_t count, const char *method, bool is_stride)
+{
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "%s_at takes a tensor and a dim", method);
+    TensorView view;
+    int is_plain = tensor_view_read(arguments[0], &view);
+    Py_ssize_t dim = is_plain < 0 ? -1 : PyLong_AsSsize_t(arguments[1]);
+    if (is_plain == 1 && dim >= 0 && dim < view.ndim)
+        return PyLong_FromLongLong((is_stride ? view.strides : view.sizes)[dim]);
+    if (PyErr_Occurred())
+        return NULL;
+    return PyObject_CallMethod((PyObject *)tensor_base_type, method, "OO", arguments[0], arguments[1]);
+}
+
+static PyObject *size_at(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
+{
+    return extent_at(arguments, count, "size", false);
+}
+
+static PyObject *stride_at(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
+{
+    return extent_at(arguments, count, "stride", true);
+}
+
 static PyModuleDef module_definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "framejit.guards._evaluator",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"set_markers", set_markers, METH_VARARGS},
                                  {"set_settings", set_settings, METH_VARARGS},
+                                 {"size_at", (void *)size_at, METH_FASTCALL},
+                                 {"stride_at", (void *)stride_at, METH_FASTCALL},
                                  {"tensors_meet", tensors_meet, METH_VARARGS},
                                  {NULL}},
 };

@@ -14,8 +14,11 @@ import torch
 from framejit.guards import _evaluator, kinds, sources
 from framejit.guards.sources import MISSING, Source
 from framejit.torch_internals.tensor_layout import WRAPPER_KEYS, device_code, dtype_code
+from framejit.torch_internals.tensors import TensorBase
 
 ANY_SIZE = -1
+# By a function's id and its number of arguments.
+_QUICKER = {(id(TensorBase.size), 2): _evaluator.size_at, (id(TensorBase.stride), 2): _evaluator.stride_at}
 
 # (op, subject, number, operand): see Step in _evaluator.c.
 Instruction = tuple[int, int, int, Any]
@@ -140,7 +143,8 @@ class Assembler:
             return self._pin(source.target, label)
         if kind is sources.Computed:
             arguments = pack(map(self._argument, source.arguments))
-            call = (source.function, arguments, source.template)
+            function = _QUICKER.get((id(source.function), len(source.arguments)), source.function)
+            call = (function, arguments, source.template)
             return self._emit((source.function, arguments), (GuardOp.READ_CALL, 0, 0, call), label)
         base = self._register_by_id[id(source.base)]
         if kind is sources.Item and _compares_by_identity(source.index):

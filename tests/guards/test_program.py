@@ -293,3 +293,11 @@ def test_a_search_that_skips_versions_finds_the_oldest_that_passes(seed):
         del values, x, y, passing
         things.pop() if step == "all" else cache.prune()
     assert cache.hits > 0
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_sizes_and_strides_are_read_as_the_methods_read_them(dim):
+    program = GuardProgram([], [Computed(torch.Tensor.size, X, dim), Computed(torch.Tensor.stride, X, dim)])
+    for tensor in (torch.ones(3, 5).T, torch.ones(2, 7, dtype=torch.cfloat).conj(), torch.ones([2] * 7)):
+        assert program(tensor) == (tensor.size(dim), tensor.stride(dim))
+    assert program(torch.ones(())) is None and program("text") is None
