@@ -21,12 +21,12 @@ from framejit.variables import TensorValue
 
 globals()["__builtins__"] = original_builtins.BUILTINS
 
-# All in microseconds. A segment saves these:
-_INSTRUCTION, _OPERATOR, _ELEMENT = 0.02, 4.0, 0.00005
+# All in microseconds, fitted to two dozen programs with many breaks. A segment saves these:
+_INSTRUCTION, _OPERATOR, _ELEMENT = 0.04, 4.0, 0.00002
 _WITH_GRADIENTS = 2  # times as much for each operator and element
 # It costs these:
-_GRAPH, _AUTOGRAD_NODE, _RESULT_OF_NODE = 2.0, 70.0, 25.0
-_BREAK, _VALUE_AT_BREAK, _OTHER_VERSION = 5.0, 0.3, 1.0
+_GRAPH, _RESULT_WITH_GRADIENT = 2.0, 35.0
+_BREAK, _VALUE_AT_BREAK, _OTHER_VERSION = 5.0, 0.35, 1.5
 MOST_LOST, _MOST_SAVED = 1000.0, 50_000.0  # over the recent calls
 _FIRST_REVIEWS, _REVIEW_EVERY = 8, 32  # calls
 _GROWTH = 4  # of the arguments, at which a callable is tried again at once
@@ -45,7 +45,7 @@ def _gain_of(site: Site, segment: Segment, graph: GraphRecord | None) -> float:
         return _MOST_SAVED  # later calls may do far more work
     saved = traced.operator_count * _OPERATOR + traced.exits.work * _ELEMENT if graph.kernels else 0
     if traced.exits.has_gradients and (graph.kernels or graph.fallbacks):
-        saved = saved * _WITH_GRADIENTS - _AUTOGRAD_NODE - _RESULT_OF_NODE * len(segment.code.outputs)
+        saved = saved * _WITH_GRADIENTS - _RESULT_WITH_GRADIENT * len(segment.code.outputs)
     return gain + saved - _GRAPH
 
 

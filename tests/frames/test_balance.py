@@ -51,3 +51,15 @@ def test_a_function_that_only_makes_a_view_is_given_up():
 def test_explain_says_so():
     assert "breaks cost more" in str(framejit.explain(choppy, torch.ones(2)))
     assert not framejit.explain(choppy, torch.ones(1 << 17)).loses_to_breaks
+
+
+def test_a_tiny_training_step_repays_its_break():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    assert not framejit.explain(step, torch.ones(3, 4)).loses_to_breaks
