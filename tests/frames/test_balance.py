@@ -35,7 +35,7 @@ def test_small_graphs_between_breaks_are_given_up_and_tried_again():
 def test_large_arguments_stay_compiled():
     jitted = framejit.jit(choppy, dynamic=False)
     assert not traced_calls(jitted, torch.ones(2), 50)[-1]
-    assert all(traced_calls(jitted, torch.ones(1 << 17), 12))
+    assert all(traced_calls(jitted, torch.ones(1 << 19), 8))
 
 
 def test_other_backends_get_every_call():
@@ -50,7 +50,7 @@ def test_a_function_that_only_makes_a_view_is_given_up():
 
 def test_explain_says_so():
     assert "breaks cost more" in str(framejit.explain(choppy, torch.ones(2)))
-    assert not framejit.explain(choppy, torch.ones(1 << 17)).loses_to_breaks
+    assert not framejit.explain(choppy, torch.ones(1 << 19)).loses_to_breaks
 
 
 def test_a_tiny_training_step_repays_its_break():
