@@ -52,6 +52,17 @@ def is_open(value: Value) -> bool:
     return isinstance(value, Scalar) and not value.settled
 
 
+def is_known(value: Value) -> bool:
+    """Whether it is open, and guards can compute it."""
+    return isinstance(value, Scalar) and not (value.settled or value.depends_on_data)
+
+
+def require_few_values(tx: Tracer, *values: Value) -> None:
+    """These are about to be fixed in order to pick an entry of a large or growing container."""
+    if hints := [hint_of(value) for value in values if is_known(value)]:
+        tx.require_steady(tx.frame.location, hints, "this index or key")
+
+
 def is_scalar(value: Value) -> bool:
     return isinstance(value, (Scalar, Constant)) and value.type in SCALARS
 

@@ -1,12 +1,13 @@
 """A call costs no more for a large tensor or container than it does in eager, if it touches only a little of it."""
 
+import operator
 from collections import deque
 
 import pytest
 import torch
 
 import framejit
-from tests.helpers.differential import Differential
+from tests.helpers.differential import Differential, assert_same
 
 pytestmark = pytest.mark.usefixtures("fresh_state")
 
@@ -54,3 +55,27 @@ def test_the_ends_of_a_long_queue_are_read_alone(make):
     graphs = framejit.report(jitted).graphs
     assert len(graphs) == 2
     assert not any("tuple(" in guard for graph in graphs for guard in graph.guards)
+
+
+MILESTONES, HISTORY, LOSSES, SEEN = {3, 9}, {}, [0.0] * 40, set()
+COUNTED = {
+    "an outside set": (lambda x, step: x * 2 if step in MILESTONES else x + 1, 0),
+    "a literal set": (lambda x, step: x * 2 if step in {3, 9} else x + 1, 0),
+    "a range": (lambda x, step: x * 2 if step in range(3, 12, 2) else x + 1, 0),
+    "divmod": (lambda x, step: x * divmod(step - 9, 4)[0] + divmod(step - 9, 4)[1], 0),
+    "a name": (lambda x, step: (operator.setitem(HISTORY, f"step {step} {len(x)}", 1), x + 1), 1),
+    "an item": (lambda x, step: (operator.setitem(LOSSES, step, 0.0), x + 1), 1),
+    "a slice": (lambda x, step: x + len(LOSSES[step:]), 1),
+    "a member": (lambda x, step: (SEEN.add(step), x + 1), 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:framejit stops recompiling")
+@pytest.mark.parametrize("use", COUNTED)
+def test_a_step_counter_does_not_use_up_the_versions(use):
+    function, breaks = COUNTED[use]
+    jitted = framejit.jit(function, backend="eager")
+    for step in range(24):
+        assert_same(jitted(torch.ones(2), step), function(torch.ones(2), step))
+    assert framejit.stats(jitted).graphs <= 7
+    assert [cause.kind for cause in framejit.report(jitted).breaks] == ["keeps-changing"] * breaks

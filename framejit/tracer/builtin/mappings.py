@@ -10,7 +10,7 @@ from typing import Any
 
 from framejit.guards.sources import MISSING, Computed
 from framejit.support.type_facts import C_METHODS, native_base
-from framejit.tracer import constants
+from framejit.tracer import constants, scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.builtin.keys import is_changing_name
 from framejit.tracer.handlers import handles, handles_each, methods
@@ -97,6 +97,9 @@ def _contains(tx: Tracer, self: DictValue, key: Value, /) -> Value:
 
 @handles(*methods("__setitem__", dict, OrderedDict))
 def _set_item(tx: Tracer, self: DictValue, key: Value, value: Value, /) -> Value:
+    is_name = self.source is not None and key.type is str and scalars.is_known(key)
+    if is_name and not dict.__contains__(self.real, scalars.hint_of(key)):
+        scalars.require_few_values(tx, key)
     storage.set_entry(tx, self, storage.to_dict_key(tx, key), value)
     return NONE
 

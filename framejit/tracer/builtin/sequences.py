@@ -39,6 +39,8 @@ Sequence = TupleValue | ListValue
 
 _ITERATOR_TYPES: dict[Any, type] = {base: type(iter(base())) for base in (list, tuple, deque)}
 
+_FEW_ITEMS = 16  # so that each index can have a version of its own
+
 # Calls that take an item off one end, and whether that is the start.
 _UNREAD_POPS: dict[Any, bool] = {
     (list, "pop"): False,
@@ -62,9 +64,12 @@ def _like(tx: Tracer, model: Value, items: list[Value]) -> Value:
     return tx.new_tuple(items, torch.Size if is_size else tuple)
 
 
-def _subscript(tx: Tracer, key: Value) -> int | slice | None:
+def _subscript(tx: Tracer, sequence: Sequence, key: Value) -> int | slice | None:
+    parts = storage.bounds(tx, key) if key.type is slice else [key]
+    if sequence.source is not None and any(map(scalars.is_known, parts)):
+        scalars.require_few_values(tx, *parts if len(storage.items(tx, sequence)) > _FEW_ITEMS else ())
     if key.type is slice:
-        return slice(*(None if bound is NONE else operators.as_int(tx, bound) for bound in storage.bounds(tx, key)))
+        return slice(*(None if bound is NONE else operators.as_int(tx, bound) for bound in parts))
     return operators.as_int(tx, key) if attributes.defines(tx, key, "__index__") else None
 
 
@@ -137,7 +142,7 @@ def _get_item(tx: Tracer, self: Sequence, key: Value, /) -> Value:
 def _item(tx: Tracer, self: Sequence, key: Value) -> Value:
     if key.type is int and (item := storage.peek(tx, self, key)) is not None:
         return item
-    subscript = _subscript(tx, key)
+    subscript = _subscript(tx, self, key)
     if subscript is None:
         constants.fail_as(tx, operator.getitem, _like(tx, self, []), key)
     found = _on_real(tx, self, storage.items(tx, self), "__getitem__", subscript)
@@ -153,7 +158,7 @@ def _delete_item(tx: Tracer, self: ListValue, key: Value, /) -> Value | None:
 
 @handles(*methods("__setitem__", list, deque))
 def _set_item(tx: Tracer, self: ListValue, key: Value, value: Value, /) -> Value:
-    subscript = _subscript(tx, key)
+    subscript = _subscript(tx, self, key)
     if subscript is None:
         constants.fail_as(tx, operator.setitem, self, key, NONE)
     if value is ABSENT:

@@ -10,7 +10,7 @@ from typing import Any
 from framejit.guards.kinds import Equals
 from framejit.guards.sources import Computed
 from framejit.support.type_facts import native_base
-from framejit.tracer import breaks, constants
+from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.builtin.keys import MOST_OPEN, hash_of_key, is_changing_name, is_constant_key, runs_users_code
 from framejit.tracer.handlers import handles, methods
@@ -21,6 +21,7 @@ from framejit.variables import (
     NONE,
     NOT_IMPLEMENTED,
     ClassValue,
+    Constant,
     DictValue,
     IteratorValue,
     ListValue,
@@ -117,7 +118,19 @@ def _member_key(tx: Tracer, item: Value) -> Hashable:
 
 @handles(*methods("__contains__", set, frozenset))
 def _contains(tx: Tracer, self: SetValue, item: Value, /) -> Value:
+    if item.type is int and scalars.is_known(item) and (found := _contains_open(tx, self, item)) is not None:
+        return found
     return constants.boolean(storage.has_member(tx, self, _member_key(tx, item)))
+
+
+def _contains_open(tx: Tracer, self: SetValue, item: Value) -> Value | None:
+    """In `if step in milestones`, only the answer is guarded."""
+    assert isinstance(item, Scalar)
+    if self.keys is None and not self.changes:
+        return storage.peek_member(tx, self, scalars.source_of(tx, item), item.hint)
+    if self.source is None and self.keys is not None and {*map(type, self.keys)} == {int}:
+        return scalars.compute(tx, operator.contains, Constant(frozenset(self.keys)), item)
+    return None
 
 
 @handles(set.add)
@@ -128,6 +141,8 @@ def _add(tx: Tracer, self: SetValue, item: Value, /) -> Value | None:
         self.keys.add(item.hint if is_changing_name(tx, item) else tx.settle(item))
         storage.log_set(tx, self, "update", [item.hint])
         return NONE
+    if self.source is not None:
+        scalars.require_few_values(tx, item)
     key = storage.to_key(tx, item)
     if self.source is not None and runs_users_code(key):
         return None

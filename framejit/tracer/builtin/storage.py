@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from framejit.guards.kinds import Equals, Is, KeysAre, LengthIs
+from framejit.guards.kinds import Equals, KeysAre, LengthIs
 from framejit.guards.sources import MISSING, Computed, Item, Member, Source
 from framejit.support.type_facts import find_in_mro
 from framejit.tracer import breaks
@@ -490,11 +490,15 @@ def has_member(tx: Tracer, container: SetValue, key: Hashable) -> bool:
         return key in members(tx, container)
     if key in container.changes:
         return container.changes[key]
+    return bool(_fixed(tx, peek_member(tx, container, key, key)))
+
+
+def peek_member(tx: Tracer, container: SetValue, key: Any, real_key: Hashable) -> Value:
+    """Whether an outside set that is unchanged has a key, which is given as a constant or by its source."""
     contains = base_of(container).__contains__
-    found: bool = contains(container.real, key)
     _note_peek(tx, container, contains, key)
-    tx.guard(Is(Computed(contains, container.source, key, template="({1} in {0})"), found))
-    return found
+    source = Computed(contains, container.source, key, template="({1} in {0})")
+    return tx.read(source, contains(container.real, real_key))
 
 
 def set_member(tx: Tracer, container: SetValue, key: Hashable, *, is_present: bool) -> None:

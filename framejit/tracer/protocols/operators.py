@@ -90,6 +90,8 @@ def _is_tensor_operation(tx: Tracer, left: Value, right: Value, name: str, refle
 
 def _on_primitives(tx: Tracer, name: str, left: Value, right: Value) -> Value | None:
     if scalars.is_scalar(left) and scalars.is_scalar(right):
+        if name == "divmod" and left.type is right.type is int and any(map(scalars.is_open, (left, right))):
+            return tx.new_tuple([scalars.compute(tx, part, left, right) for part in (operator.floordiv, operator.mod)])
         return scalars.compute(tx, _function(name), left, right)
     has_numpy = numpy_scalars.is_outside_scalar(left) or numpy_scalars.is_outside_scalar(right)
     if has_numpy and (result := numpy_scalars.compute(tx, _function(name), left, right)) is not None:
@@ -264,6 +266,8 @@ def as_int(tx: Tracer, value: Value) -> int:
 
 def contains(tx: Tracer, container: Value, item: Value) -> bool:
     """PySequence_Contains."""
+    if container.type is range and isinstance(container, Constant) and item.type is int and scalars.is_known(item):
+        return truth(tx, scalars.compute(tx, operator.contains, container, item))
     method = attributes.special(tx, container, "__contains__")
     if method is NONE:
         raise constants.raised(tx, TypeError, f"'{name_in_errors(container.type)}' object is not a container")
