@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from bytecode import Bytecode, CompilerFlags
-from bytecode.instr import CellVar, Instr, Label, TryBegin, TryEnd
+from bytecode.instr import CellVar, Instr, InstrLocation, Label, TryBegin, TryEnd
 
 from framejit.guards.sources import MISSING
 from framejit.support import original_builtins
@@ -119,9 +119,12 @@ def _assemble(listing: Listing, at: int, nulls: Sequence[bool], body: list[Any],
     stack_names = [None if null else f".stack{position}" for position, null in enumerate(nulls)]
     names = [*listing.local_names, *filter(None, stack_names)]
     assembly = Bytecode([*_prologue(listing, stack_names, _take_over(names) if takes_over else []), *body])
+    location = listing.real[at][-1].location
+    if location is None or location.lineno is None:  # as at a closure's start. A replay expects the prologue's line.
+        location = InstrLocation(listing.instructions[at].line, None, None, None)
     for item in assembly:
         if isinstance(item, Instr) and item.location is None:
-            item.location = listing.real[at][-1].location
+            item.location = location
     assembly.argnames = [*names, _VALUES] if takes_over else names
     assembly.argcount = len(assembly.argnames)
     assembly.cellvars, assembly.freevars = list(code.co_cellvars), list(code.co_freevars)
