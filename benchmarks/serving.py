@@ -33,6 +33,7 @@ import framejit
 from benchmarks.pretrained import MODELS
 
 THREADS, ADAPTERS, NEW_TOKENS = 4, 20, 8
+MOST_REQUESTS = 2000  # to wait through for a compile in the background
 SMALL = {"hidden_size": 144, "intermediate_size": 384, "num_hidden_layers": 4, "vocab_size": 4096}
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::convolution", "aten::_scaled_dot_product")
 GRAPH = "a compiled graph"
@@ -119,28 +120,29 @@ def mixed(options: argparse.Namespace) -> bool:
 
 
 def background(options: argparse.Namespace) -> bool:
-    """Threads share the GIL so unevenly that eager itself takes twice its median time over some requests.
+    """Each request is held against its own median time in three runs of eager.
 
-    So a request is held against its own slowest of three runs in eager. A fourth run shows the noise that is left.
+    The requests are served again until a compile has ended among them. Eager then serves as many, as the control.
     """
     model, rounds = language_model(options.small, ADAPTERS), rounds_of_requests(options.requests)
-    *runs, again = ([*itertools.chain(*serve(model, rounds))] for _ in range(4))
-    eager_times = [[one.seconds for one in answers] for answers in zip(*runs, strict=True)]
+    runs = [[*itertools.chain(*serve(model, rounds))] for _ in range(3)]
+    medians = [statistics.median(one.seconds for one in answers) for answers in zip(*runs, strict=True)]
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FRAMEJIT_CACHE_DIR=folder):
-        fast = framejit.jit(model, on_miss="background")
-        served, graphs = [*itertools.chain(*serve(fast, rounds))], framejit.stats(fast).graphs
+        fast, served = framejit.jit(model, on_miss="background"), list[Answer]()
+        while not (graphs := framejit.stats(fast).graphs) and len(served) < MOST_REQUESTS:
+            served += itertools.chain(*serve(fast, rounds))
         framejit.reset()
+    control = [*itertools.chain(*serve(model, rounds * (len(served) // len(medians))))]
 
     def worst(name: str, answers: list[Answer]) -> float:
-        for label, choose in (("median", statistics.median), ("slowest", max)):
-            ratios = [one.seconds / choose(times) for one, times in zip(answers, eager_times, strict=True)]
-            figures = f"median {statistics.median(ratios):.2f}, worst {max(ratios):.2f}"
-            print(f"  {name}, over eager's {label} time: {figures}, {sum(ratio > 2 for ratio in ratios)} over 2")
+        ratios = [one.seconds / median for one, median in zip(answers, itertools.cycle(medians))]
+        figures = f"median {statistics.median(ratios):.2f}, worst {max(ratios):.2f}"
+        print(f"  {name}, over eager's median time: {figures}, {sum(ratio > 2 for ratio in ratios)} over 2")
         return max(ratios)
 
-    wrong = sum(ours.tokens != eagers.tokens for ours, eagers in zip(served, again, strict=True))
+    wrong = sum(ours.tokens != eagers.tokens for ours, eagers in zip(served, control, strict=True))
     print(f"background: {wrong} of {len(served)} requests differ from eager, {graphs} graphs compiled meanwhile")
-    worst("a fourth run of eager", again)
+    worst("eager again, the control", control)
     return worst("framejit", served) <= 2 and not wrong and graphs > 0
 
 

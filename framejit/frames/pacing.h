@@ -9,7 +9,8 @@
 
 #define SLICE_NANOSECONDS 400000
 #define REST_PER_WORK 6
-#define LONGEST_REST_NANOSECONDS 100000000
+#define NAP_NANOSECONDS 10000000
+#define PEEK(counter) __atomic_load_n(&(counter), __ATOMIC_RELAXED) /* without the GIL */
 
 static Py_ssize_t running_calls, hurrying_threads;
 static size_t started_calls;
@@ -26,21 +27,30 @@ static int64_t nanoseconds(clockid_t clock)
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
+/* Sleeps for as long as calls keep coming, up to `owed`. The shortest rest lets in a thread on its way to a call. */
+static void rest(int64_t owed)
+{
+    static _Thread_local size_t calls_seen;
+    do {
+        size_t started = PEEK(started_calls);
+        bool is_busy = !PEEK(hurrying_threads) && (PEEK(running_calls) > 0 || started != calls_seen);
+        struct timespec nap = {0, is_busy ? Py_MIN(owed, NAP_NANOSECONDS) : 1};
+        calls_seen = started;
+        nanosleep(&nap, NULL);
+        owed = is_busy ? owed - nap.tv_nsec : 0;
+    } while (owed > 0);
+}
+
+/* What counts is the thread's own time, so it also rests for LLVM's, which takes a core but not the GIL. */
 static int pace(PyObject *unused, PyFrameObject *frame, int event, PyObject *argument)
 {
     static _Thread_local int64_t resumed_at, worked_before;
-    static _Thread_local size_t calls_seen;
-    if (event != PyTrace_CALL || nanoseconds(CLOCK_MONOTONIC) - resumed_at < SLICE_NANOSECONDS)
+    if (nanoseconds(CLOCK_MONOTONIC) - resumed_at < SLICE_NANOSECONDS)
         return 0;
-    bool is_busy = !hurrying_threads && (running_calls > 0 || started_calls != calls_seen);
-    int64_t worked = nanoseconds(CLOCK_THREAD_CPUTIME_ID) - worked_before;
-    /* The shortest rest lets in a thread that is on its way to a call. */
-    struct timespec rest = {0, is_busy ? Py_MIN(worked * REST_PER_WORK, LONGEST_REST_NANOSECONDS) : 1};
-    calls_seen = started_calls;
     Py_BEGIN_ALLOW_THREADS
     if (end_thread_pool)
         end_thread_pool(SOFT_PAUSE);
-    nanosleep(&rest, NULL);
+    rest((nanoseconds(CLOCK_THREAD_CPUTIME_ID) - worked_before) * REST_PER_WORK);
     Py_END_ALLOW_THREADS
     resumed_at = nanoseconds(CLOCK_MONOTONIC);
     worked_before = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
