@@ -17,7 +17,7 @@ from framejit.tracer import constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, handles_named
-from framejit.tracer.journal import step
+from framejit.tracer.journal import step_unless_own
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.variables import ABSENT, NONE, DictValue, Object, Value
@@ -28,7 +28,7 @@ def _is_empty_table(tx: Tracer, namespace: DictValue, name: str) -> bool:
     return isinstance(table, DictValue) and table.type in storage.PLAIN_CONTAINERS and storage.is_empty(tx, table)
 
 
-@step
+@step_unless_own
 def _has_no_hooks(tx: Tracer, module: Value) -> bool:
     own = attributes.instance_dict(tx, module)
     if own is None or attributes.find_attribute(tx, module, COMPILED_CALL) is not NONE:
@@ -66,7 +66,7 @@ def _attribute(tx: Tracer, module: Value, name: Value, /) -> Value | None:
     return found
 
 
-@step
+@step_unless_own
 def _member(tx: Tracer, module: Value, key: str) -> Value | None:
     own = attributes.instance_dict(tx, module)
     if own is None:
