@@ -12,10 +12,9 @@ import torch
 
 from framejit import jitted, sessions
 from framejit.backends import native, resolve_backend
-from framejit.frames.limits import MOST_VERSIONS
-from framejit.frames.options import OnMiss
+from framejit.frames.options import MOST_VERSIONS, OnMiss, Request
 from framejit.module import OptimizedModule, wrap_module
-from framejit.sessions import Request, Session
+from framejit.sessions import Session
 from framejit.support import marks
 from framejit.support.backend_contract import Backend, CompileFn
 from framejit.support.records import Counters

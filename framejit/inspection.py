@@ -13,7 +13,8 @@ from framejit.diagnostics.census import Census
 from framejit.diagnostics.profile import Profile, take_profile
 from framejit.diagnostics.report import Report
 from framejit.diagnostics.timing import Timing, compare_speed
-from framejit.sessions import Request, Session, name_of, suspended
+from framejit.frames.options import Request
+from framejit.sessions import Session, name_of, suspended
 from framejit.support.records import Record
 from framejit.torch_internals import profiler
 

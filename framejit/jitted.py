@@ -11,7 +11,8 @@ from typing import Any, Self
 
 from framejit import sessions
 from framejit.frames import hook, trampoline
-from framejit.sessions import Request, Session
+from framejit.frames.options import Request
+from framejit.sessions import Session
 from framejit.support import marks
 from framejit.torch_internals import dynamo
 

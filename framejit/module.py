@@ -12,7 +12,8 @@ from typing import Any, Self
 import torch
 
 from framejit import jitted, methods, sessions
-from framejit.sessions import Request, Session
+from framejit.frames.options import Request
+from framejit.sessions import Session
 from framejit.support import marks
 
 _SLOTS = ("_framejit_original", "_framejit_session", "_framejit_call", "_framejit_forward", "_framejit_reach")

@@ -12,35 +12,21 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from framejit.backends import resolve_backend
 from framejit.frames import hook
 from framejit.frames.background import worker
-from framejit.frames.options import OnMiss, Options
+from framejit.frames.options import OnMiss, Request
 from framejit.frames.runner import Runner
 from framejit.guards.program import SegmentCache
 from framejit.support import marks, settings
-from framejit.support.backend_contract import Backend, CompileFn
 from framejit.support.errors import FramejitWarning
 from framejit.support.records import Counters, Record, process_counters
 from framejit.torch_internals import dynamo
 
 # A runner holds code objects, so a function's death goes unnoticed. This many sessions outlive their jitted callables.
 KEPT_SESSIONS = 256
-
-
-@dataclass(frozen=True)
-class Request:
-    """The options of `jit`, as the user gave them."""
-
-    backend: str | CompileFn | Backend = "native"
-    fullgraph: bool = False
-    dynamic: bool | None = None
-    verify: bool = False
-    on_miss: OnMiss = "compile"
-    max_versions: int | None = None
 
 
 class Session:
@@ -52,8 +38,7 @@ class Session:
             from framejit.diagnostics.verify import supervised
 
             backend = supervised(backend, verify=request.verify)
-        options = Options(backend, request.fullgraph, request.dynamic, request.on_miss, request.max_versions)
-        self.runner = Runner(options, self.record)
+        self.runner = Runner(dataclasses.replace(request, backend=backend), self.record)
         self.finish, self.rest = self.runner.finish, self.runner.rest
         self.key: Hashable = None
         self.owners: list[weakref.ref[Any]] = []

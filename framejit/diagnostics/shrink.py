@@ -15,7 +15,7 @@ from torch import fx
 
 from framejit.diagnostics import compare
 from framejit.frames import hook
-from framejit.frames.options import Options
+from framejit.frames.options import Request
 from framejit.frames.runner import Runner
 from framejit.support import higher_order, marks
 from framejit.support.backend_contract import Backend, CompiledGraph
@@ -75,7 +75,7 @@ def find_fault(case: Case, backend: Backend) -> str | None:
         return entry(*inputs)
 
     function = _function(case.source)
-    options = Options(dataclasses.replace(backend, compile_fn=compile_fn), dynamic=case.has_symbolic_numbers or None)
+    options = Request(dataclasses.replace(backend, compile_fn=compile_fn), dynamic=case.has_symbolic_numbers or None)
     entry = hook.Entry(_TrialRunner(options, _Unrecorded("trial")), function)
     try:
         found = compare.difference(function, run, list(case.inputs.values()), case.tolerance)

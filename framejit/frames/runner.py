@@ -15,12 +15,13 @@ from typing import Any
 
 import torch
 
-from framejit.frames import checkpointed, detours, limits, loop, snapshot, trampoline
+from framejit.backends.registry import resolve_backend
+from framejit.frames import checkpointed, detours, loop, snapshot, trampoline
 from framejit.frames.background import Job, worker
 from framejit.frames.balance import Balance
 from framejit.frames.compile import compile_segment
 from framejit.frames.hook import RUN_ORIGINAL, Failure, hurrying
-from framejit.frames.options import Options
+from framejit.frames.options import Request
 from framejit.frames.recovery import Recovery, report_bug
 from framejit.frames.sites import Call, Site
 from framejit.guards import torch_state
@@ -94,8 +95,8 @@ class _Submodules:
 
 
 class Runner:
-    def __init__(self, options: Options, record: Record) -> None:
-        self.options = options
+    def __init__(self, options: Request, record: Record) -> None:
+        self.options, self._backend = options, resolve_backend(options.backend)
         self.record = record
         self.on_miss = options.on_miss
         self._sites: dict[Hashable, Site] = {}
@@ -108,7 +109,7 @@ class Runner:
     def reset(self) -> None:
         worker.cancel(self)
         self._background_errors.clear()
-        options, backend = self.options, self.options.backend
+        options, backend = self.options, self._backend
         self._policy = Policy(
             options.fullgraph, options.dynamic, backend.symbolic_sizes, backend.transactional, backend.regions
         )
@@ -220,7 +221,7 @@ class Runner:
 
     def _is_full(self, site: Site) -> bool:
         has_budget = self._compiles < SEGMENT_LIMIT and self._idle_work < IDLE_WORK_LIMIT
-        return not has_budget or limits.is_full(site, self.options.max_versions)
+        return not has_budget or site.has_most_versions(self.options.max_versions)
 
     def _may_compile(self, site: Site, slots: Sequence[Any], copies: dict[int, Any]) -> bool:
         if site.compiles < 0 or (site.is_full and self._is_full(site)):
@@ -235,7 +236,7 @@ class Runner:
             if site.compiles:
                 self.record.add_recompile(Recompile(_place(site, slots), reason))
             return True
-        has_many = limits.is_full(site, self.options.max_versions)
+        has_many = site.has_most_versions(self.options.max_versions)
         why = breaks.RECOMPILE_LIMIT(reason if has_many else "its many breaks leave little to compile")
         cause = self._give_up(why, site, slots)
         site.is_full = True
@@ -320,7 +321,7 @@ class Runner:
                 self._report(ending.cause, _place(site, slots), ending.is_early)
         on_failure = functools.partial(self._on_failure, site)
         segment.code.namespace[START_AGAIN] = functools.partial(loop.start_again, site)
-        backend, place = self.options.backend, _place(site, slots)
+        backend, place = self._backend, _place(site, slots)
         guards = checkpointed.guards_for(site, segment)
         program, function = compile_segment(segment, backend, self.record, place, pause, on_failure, guards)
         is_idle_start = site.is_start and ending is not None and not segment.tx.graph.operator_count

@@ -23,6 +23,9 @@ globals()["__builtins__"] = original_builtins.BUILTINS
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 Caller = Callable[..., Any]  # calls its first argument on the others, and lets signals in meanwhile
 
+_UNUSED_VERSIONS, _USUAL_VERSIONS = 16, 128
+_COMPILES_PER_VERSION = 4  # versions for objects that have been freed count for less, but a stream of those must end
+
 
 class Site:
     def __init__(self, position: Position, find: Callable[[Position], Site], on_miss: Callable[..., Any]) -> None:
@@ -36,6 +39,16 @@ class Site:
         self._frame = position[-1]
         self._starts = [sum(frame.size for frame in position[:depth]) for depth in range(len(position))]
         self._after_step: dict[bool, Site] = {}
+
+    def has_most_versions(self, limit: int | None) -> bool:
+        """Unless the user sets a limit, it depends on how many versions have been of use to a later call.
+
+        A server's kinds of request come again. A value that is new on every call never does, and is soon given up.
+        """
+        versions = self.cache.entries
+        if limit is None:
+            limit = min(_UNUSED_VERSIONS + 3 * sum(program.hits > 0 for program, _ in versions), _USUAL_VERSIONS)
+        return len(versions) >= limit or self.compiles >= _COMPILES_PER_VERSION * max(limit, _UNUSED_VERSIONS)
 
     @functools.cached_property
     def _callers(self) -> list[tuple[CodeType, int, int]]:

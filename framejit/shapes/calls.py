@@ -10,10 +10,9 @@ import torch
 
 from framejit.operators.result_sizes import RESIZING
 from framejit.shapes.any_batch import call_for_any_batch
-from framejit.shapes.comparisons import COMPARISONS
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
-from framejit.shapes.float_options import STAND_INS
 from framejit.shapes.recurrent import GATES
+from framejit.shapes.stand_ins import stand_in_for
 from framejit.shapes.subclass_paths import require_eagers_path
 from framejit.support.dtypes import FLOATS
 from framejit.support.nested import tensors_in
@@ -54,11 +53,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         function = _one_hot
     elif function is torch.affine_grid_generator and len(args) == 3:
         function = _affine_grid
-    elif torch.SymFloat in map(type, (*args, *kwargs.values())) and function in STAND_INS:
-        if (result := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
-            return result
-    elif function in COMPARISONS:
-        if (result := COMPARISONS[function](*args, **kwargs)) is not NotImplemented:
+    elif stand_in := stand_in_for(function, (*args, *kwargs.values())):
+        if (result := stand_in(*args, **kwargs)) is not NotImplemented:
             return result
     elif function in _ONLY_FOR_FLOATS and not tensors_in((args, kwargs))[0].is_floating_point():
         raise CannotInfer(f"{function.__name__} takes only floats")

@@ -15,10 +15,10 @@ class LoopCounters:
     it. With `t` in `range(n)`, `t + 1 <= size` needs only `n <= size`, which a guard can check before the loop.
     """
 
-    def __init__(self, answer: Callable[[Any], bool], require: Callable[[Any], object]) -> None:
-        """`answer` tells whether a condition without counters is true on this call, and `require` guards that."""
+    def __init__(self, number_of: Callable[[Any], Any]) -> None:
+        """`number_of` makes a `Number` of a condition without counters."""
         self.trips: dict[sympy.Symbol, Any] = {}  # None for no limit. Outer loops come first.
-        self._answer, self._require = answer, require
+        self._number_of = number_of
 
     def decide(self, comparison: Any) -> bool | None:
         if not comparison.is_Relational or self.trips.keys().isdisjoint(comparison.free_symbols):
@@ -39,9 +39,9 @@ class LoopCounters:
         for outcome, margins in ((True, if_true), (False, if_false)):
             for margin in margins:
                 conditions = list(self._at_ends(margin))
-                if all(map(self._answer, conditions)):
+                if all(self._number_of(condition).hint is True for condition in conditions):
                     for condition in conditions:
-                        self._require(condition)
+                        self._number_of(condition).evaluate()
                     return outcome
         return None
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,7 @@ _MOST_PROBED_ELEMENTS = 1 << 27
 _MOST_ELEMENTS_FOR_A_GPU = 1 << 24
 _MOST_REMEMBERED = 20_000
 _MISSING = object()
+_simplified = operator.attrgetter("expr")
 
 _static_results: dict[Signature, Any] = {}
 
@@ -72,9 +74,7 @@ def infer(shapes: SymbolScope, op: OpOverload, args: Sequence[Any], kwargs: Mapp
         with refusing():
             known.facts.precondition(shapes.run_operator, *args, **kwargs)
     result = _static_results.get(call.signature, _MISSING)
-    if result is _MISSING:
-        result = shapes.results.get(call.signature, _MISSING)
-    if result is _MISSING:
+    if result is _MISSING and (result := shapes.results.get(call.signature, _MISSING)) is _MISSING:
         with refusing():
             fallible = is_fallible(op, args, kwargs)
             if (result := _by_rule(shapes, call, args, fallible)) is _MISSING:
@@ -114,10 +114,6 @@ def _rebuild(shapes: SymbolScope, call: SignedCall, item: Any) -> Any:
     if (known.reshapes or known.has_out) and map_numbers(after, _simplified) != map_numbers(before, _simplified):
         reshape_example(base, item.metadata, offset)
     return base
-
-
-def _simplified(number: SymNode) -> object:
-    return number.expr
 
 
 def _by_rule(shapes: SymbolScope, call: SignedCall, args: Sequence[Any], fallible: bool) -> Any:
@@ -277,14 +273,9 @@ def _result_elements(signature: Signature, tensors: list[Metadata]) -> int:
 
 def _at_hints(signature: Signature) -> Signature | None:
     """The signature with this call's value for each symbol, or None if one depends on data."""
-    hints = []
-
-    def hint(number: SymNode) -> object:
-        hints.append(number.hint)
-        return number.hint
-
-    concrete: Signature = map_numbers(signature, hint)
-    return None if None in hints else concrete
+    hints: dict[SymNode, object] = {}
+    concrete: Signature = map_numbers(signature, lambda number: hints.setdefault(number, number.hint))
+    return None if None in hints.values() else concrete
 
 
 def _corrected(shapes: SymbolScope, predicted: Any, exact: Any) -> Any:

@@ -105,8 +105,7 @@ class Number(SymNode):
     def wrap_int(self, num: float) -> Number:
         return self._solver.constant(num)
 
-    def wrap_float(self, num: float) -> Number:
-        return self._solver.constant(num)
+    wrap_float = wrap_bool = wrap_int
 
     def maybe_as_int(self) -> int | None:
         expr = self.expr

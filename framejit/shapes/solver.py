@@ -33,7 +33,7 @@ class Solver:
     def __init__(self, origins: dict[str, SymbolSource], shape_env: Any) -> None:
         self.environment = Environment(shape_env)
         self.formulas: dict[sympy.Symbol, Formula] = {}
-        self.counters = LoopCounters(self._holds_now, lambda condition: self._condition(condition).evaluate())
+        self.counters = LoopCounters(self._condition)
         self.inputs: dict[str, Number] = {}  # by the names of their symbols
         self._origins = origins
         self._numbers: dict[object, Number] = {}
@@ -147,9 +147,6 @@ class Solver:
             answer = self.counters.decide(number.expr)
             return number if answer is None else self.constant(answer)
         return number
-
-    def _holds_now(self, condition: Any) -> bool:
-        return self._condition(condition).hint is True
 
     def _condition(self, condition: Any) -> Number:
         hints = {symbol: self.number(symbol, int, None).hint for symbol in condition.free_symbols}

@@ -1,6 +1,6 @@
-"""Stand-ins for functions with a float option that torch's argument parser would fix at its present value.
+"""Stand-ins for functions whose C++ would fix a symbolic float at its present value, or wants a bool from data.
 
-Each returns NotImplemented for a call that it does not cover, and the value is then guarded.
+Each returns NotImplemented for a call that it does not cover, which torch then gets.
 """
 
 from __future__ import annotations
@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+
+from framejit.operators import has_size_from_data
+from framejit.support.dtypes import FLOATS
 
 # Its options are Scalars, which stay symbolic. It runs eager's own kernel, so the random stream is eager's.
 _library = torch.library.Library("framejit", "FRAGMENT")
@@ -76,7 +79,45 @@ def _fused_optimiser(step: Callable[..., None], *args: Any, lr: Any, **kwargs: A
     return step(*args, lr=torch.scalar_tensor(lr, dtype=torch.float64, device="cpu"), **kwargs)
 
 
-STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
+def _equal(input: torch.Tensor, other: torch.Tensor) -> Any:
+    if input.device != other.device:
+        return NotImplemented
+    return input.shape == other.shape and input.eq(other).all().item()
+
+
+def _all_close(*args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
+def _covariance(input: torch.Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
+    """Eager asks whether any degrees of freedom are left, which without weights follows from the sizes."""
+    if fweights is not None or aweights is not None or input.dtype not in FLOATS or input.dim() not in (1, 2):
+        return NotImplemented
+    count = input.shape[-1]
+    if count <= correction or not input.numel():
+        return NotImplemented
+    rows = input if input.dim() == 2 else input.unsqueeze(0)
+    centred = rows - (rows.sum(1) / count).unsqueeze(1)
+    return (centred @ centred.T / (count - correction)).squeeze()
+
+
+def _correlation(input: torch.Tensor) -> Any:
+    if (covariance := _covariance(input)) is NotImplemented:
+        return NotImplemented
+    if not covariance.dim():
+        return covariance / covariance
+    deviation = covariance.diagonal().sqrt()
+    return (covariance / deviation.view(-1, 1) / deviation.view(1, -1)).clamp(-1, 1)
+
+
+def _dropout_of_any_size(input: torch.Tensor, p: Any, train: bool) -> Any:
+    """Eager asks whether the tensor is empty, which makes no difference to the result."""
+    if not (has_size_from_data(input) and input.is_cpu and train and type(p) is float and 0 < p < 1):
+        return NotImplemented
+    return input * torch.empty_like(input).bernoulli_(1 - p).div_(1 - p)
+
+
+_FOR_SYMBOLIC_FLOATS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.dropout: functools.partial(_dropout, torch.Tensor.mul),
     torch.dropout_: functools.partial(_dropout, torch.Tensor.mul_),
     torch.layer_norm: _layer_norm,
@@ -90,3 +131,10 @@ STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
         for step in (torch._fused_adagrad_, torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_)
     },
 }
+_BY_NAME = {"allclose": _all_close, "corrcoef": _correlation, "cov": _covariance, "equal": _equal}
+_FOR_DATA: dict[Any, Any] = {getattr(home, name): _BY_NAME[name] for name in _BY_NAME for home in (torch, torch.Tensor)}
+_FOR_DATA[torch.dropout] = _dropout_of_any_size
+
+
+def stand_in_for(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any] | None:
+    return (torch.SymFloat in map(type, arguments) and _FOR_SYMBOLIC_FLOATS.get(function)) or _FOR_DATA.get(function)
