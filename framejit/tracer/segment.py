@@ -77,8 +77,10 @@ class Segment:
     def guards(self) -> list[Guard]:
         """The attempt that found the ending went the same way, and so repeats most of them."""
         own = _guards(self.tx)
+        if self.ending is None:
+            return own
         known = {_subject(guard) for guard in own}
-        return own + [guard for guard in (self.ending.guards if self.ending else []) if _subject(guard) not in known]
+        return own + [guard for guard in self.ending.guards if _subject(guard) not in known]
 
 
 def _subject(guard: Guard) -> object:
