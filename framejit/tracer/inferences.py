@@ -12,6 +12,7 @@ from typing import Any
 from framejit.shapes.contract import Inferred
 from framejit.shapes.examples import Example, make_example, storage_key
 from framejit.support.nested import leaves, tensors_in
+from framejit.torch_internals.autograd_state import view_base
 from framejit.variables import Object, TensorValue, Value
 
 
@@ -28,7 +29,8 @@ class Inference:
         self._key, self._inferred = key, inferred
         tensors = tensors_in(arguments)
         self._returned = next((at for at, tensor in enumerate(tensors) if tensor is inferred.value), None)
-        self._is_view = any(storage_key(tensor) is storage_key(inferred.value) for tensor in tensors)
+        is_alias = any(storage_key(tensor) is storage_key(inferred.value) for tensor in tensors)
+        self._is_view = is_alias or view_base(inferred.value) is not inferred.value
 
     def serves(self, is_exposed: bool) -> bool:
         """Whether it can stand for the real call. A view that is exposed has to be a real one."""
