@@ -77,7 +77,7 @@ def _finisher(tx: Tracer, kind: Hashable) -> Callable[[Journal, Value], None]:
         made, (entered, *jumped) = journal.operand(result), [tx.entered_users_code_at, *tx.jumps[jumps:]]
         ending = journal.moment(), entered - journal.first_step, [step - journal.first_step for step in jumped]
         journal.fixed.update(filter(_has_cached_fields, journal.registers))
-        journal.fixed.update(journal.registers.keys() & {*tx.object_keys, *tx.addresses, *tx.compile_time_writes})
+        journal.fixed.update(journal.registers.keys() & {*tx.object_keys, *tx.addresses})
         others = journal.fixed - journal.registers.keys()
         for number, inference in journal.inferences.finish(result).items() if tx.history.repeats_inferences else ():
             journal.steps[number] = journal.steps[number]._replace(inference=inference)

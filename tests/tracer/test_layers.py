@@ -264,6 +264,16 @@ def test_operators_of_later_layers_are_not_inferred(monkeypatch):
     assert calls_for(9) - calls_for(4) == 5  # of the additions between the layers
 
 
+def test_layers_that_ask_if_they_are_compiled_and_then_fill_a_cache():
+    def update(self, new):
+        self.keys = new * 2 if torch.compiler.is_compiling() else new + new
+        return self.keys
+
+    model = Model()
+    with mock.patch.object(Slot, "update", update):
+        assert Block in repeated_layers(lambda: compare(model, framejit.jit(model, backend="eager"), rows=[3]))
+
+
 def test_layers_whose_caches_differ_in_length():
     def job():
         results = []

@@ -20,6 +20,7 @@ from framejit.torch_internals.tensors import FunctionContext
 from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import TORCH_RULES, handles, methods
+from framejit.tracer.journal import step
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
 from framejit.variables import (
@@ -66,6 +67,11 @@ def _set_through_descriptor(tx: Tracer, owner: Value, name: str, value: Value) -
     return True
 
 
+@step
+def _note_compile_time_write(tx: Tracer, namespace: DictValue) -> None:
+    tx.compile_time_writes[namespace] = tx.frame
+
+
 def _generic_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
     """_PyObject_GenericSetAttrWithDict."""
     if _set_through_descriptor(tx, owner, name, value):
@@ -74,7 +80,7 @@ def _generic_set(tx: Tracer, owner: Value, name: str, value: Value) -> None:
     if own is None or (value is ABSENT and storage.get_entry(tx, own, name) is ABSENT):
         raise attributes.unworded_error(tx)
     if own.source is not None and tx.frame in tx.asked_if_compiling:
-        tx.compile_time_writes[own] = tx.frame
+        _note_compile_time_write(tx, own)
         if len(tx.graph.scopes) > 1:  # a subgraph cannot have this write, but may have what eager does in its place
             tx.policy.eager_frames.add(tx.frame.listing)
             raise breaks.Retrace
