@@ -375,3 +375,12 @@ def ordered_repr(self: OrderedDict[Any, Any], /) -> str:
 @polyfill(deque.__reduce__)
 def deque_reduce(self: deque[Any], /) -> Any:
     return type(self), () if self.maxlen is None else ((), self.maxlen), self.__getstate__(), iter(self)
+
+
+@polyfill(range.__contains__)
+def range_contains(self: range, wanted: Any, /) -> bool:
+    """For an int that changes from call to call, only the answer is guarded."""
+    if type(wanted) not in (int, bool):
+        return wanted in iter(self)
+    is_inside = self.start <= wanted < self.stop if self.step > 0 else self.stop < wanted <= self.start
+    return bool(is_inside and (wanted - self.start) % self.step == 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import datetime
 import functools
 import operator
 import sys
@@ -90,6 +91,18 @@ def wrapper_repr(self: Any, /) -> str:
     return f"<{'staticmethod' if isinstance(self, staticmethod) else 'classmethod'}({self.__func__!r})>"
 
 
+@polyfill(datetime.date.__str__)
+def date_str(self: datetime.date, /) -> str:
+    return self.isoformat()
+
+
+@polyfill(datetime.date.__format__)
+def format_date(self: datetime.date, spec: Any, /) -> str:
+    if spec != "":
+        give_up("a format of a date, which depends on the locale")
+    return str(self)
+
+
 @polyfill(types.MethodType.__eq__)
 def method_equal(self: types.MethodType, other: Any, /) -> Any:
     if type(other) is not types.MethodType:
@@ -153,7 +166,7 @@ def reduce_for_copying(self: Any, protocol: int, /) -> Any:
         return self.__reduce__()
     if protocol < 2:
         return vars(copyreg)["_reduce_ex"](self, protocol)
-    if hasattr(kind, "__getnewargs_ex__") or native_base(kind) not in (object, list, dict, tuple):
+    if hasattr(kind, "__getnewargs_ex__") or native_base(kind) not in (object, list, dict, tuple, int, float, str):
         give_up(f"copying an object of type `{kind.__name__}`")
     args = self.__getnewargs__() if hasattr(kind, "__getnewargs__") else ()
     if not isinstance(args, tuple):

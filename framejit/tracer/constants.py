@@ -241,8 +241,8 @@ def _stand_in(tx: Tracer, value: Value) -> Any:
         return lambda *args, **kwargs: None
     if value.type is types.GeneratorType:
         return (item for item in "")
-    if value.type is types.ModuleType:
-        return types.ModuleType("")
+    if value.type in (types.ModuleType, types.MappingProxyType):
+        return value.type("")
     base = native_base(value.type)
     if base not in (object, list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict):
         raise breaks.OPAQUE_OBJECT(f"this use of an object of type `{value.type.__name__}`")

@@ -53,6 +53,10 @@ class Node:
         return other - self.value
 
 
+class Count(int):
+    half = property(lambda self: self // 2)
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Key:
     part: object
@@ -255,6 +259,18 @@ def templates():
     return template.format(node, 3, node=node), error_of("{.other}".format, node), repr(abc), repr(list[int] | None)
 
 
+def numbers_that_are_objects():
+    class Half:
+        def __float__(self):
+            return 0.5
+
+        def __eq__(self, other):
+            return other == 2
+
+    rounded = math.ceil(Half()), math.floor(Half()), error_of(math.trunc, Half()), error_of(round, Half())
+    return rounded, Half() in range(3), copy.copy(Count(3)), error_of(setattr, Count(), "half", 1), f"{DAY}{len}"
+
+
 def redirected_output():
     with contextlib.redirect_stdout(io.StringIO()) as text:
         print("a", math.sqrt(fractions.Fraction(1, 4)))
@@ -285,7 +301,7 @@ def filters():
         *(buffers, locks, seeded_generator, dates, proxies, weak_references, single_dispatch, cache, heaps, texts),
         *(keys_that_hold_new_objects, views, failed_updates, comparison_keys, assigned_dict, failed_class, pickles),
         *(filters, refusals, introspection, messages_that_are_never_shown, named_exceptions, subclass_hooks),
-        *(redirected_output, objects_that_pose_as_others, templates),
+        *(redirected_output, objects_that_pose_as_others, templates, numbers_that_are_objects),
     ],
 )
 def test_traces_whole(function):
@@ -418,3 +434,11 @@ def test_a_class_made_while_tracing_is_no_subclass_of_a_real_one():
 
     framejit.jit(derive, backend="eager", fullgraph=True)(X)
     assert Base.__subclasses__() == []
+
+
+def test_a_changing_number_in_a_range():
+    run = Differential(lambda x, n: x + 1 if n in range(20, 0, -3) else x - 1, fullgraph=True)
+    for n, new_graphs in ((20, 1), (2, 0), (11, 0), (12, 1), (3, 0)):
+        run.check(X, n, new_graphs=new_graphs)
+    for n in (0, -1, 23, True, 5.0):
+        run.check(X, n)

@@ -13,7 +13,7 @@ import torch
 from framejit.polyfills import builtin_functions, registry, statements
 from framejit.polyfills import protocols as polyfills
 from framejit.support import marks
-from framejit.support.type_facts import name_in_errors, native_base
+from framejit.support.type_facts import is_python_class, name_in_errors, native_base
 from framejit.tracer import breaks, constants, scalars
 from framejit.tracer.breaks import Raised
 from framejit.tracer.builtin import storage
@@ -236,6 +236,10 @@ def _convert(function: Any, tx: Tracer, value: Value = ABSENT, /, *rest: Value, 
             if result.type is not (int if name == "__index__" else function):
                 raise breaks.OPAQUE_OBJECT(f"a `{name}` that returns another type")
             return result if result.type is function else scalars.compute(tx, function, result)
+    if function in (math.floor, math.ceil) and any(attributes.defines(tx, value, name) for name in _CONVERSIONS[float]):
+        return calls.call(tx, Constant(function), [calls.call(tx, tx.class_value(float), [value])])
+    if not isinstance(function, type) and is_python_class(value.type):
+        constants.fail_as(tx, function, value, *rest)
     return None
 
 

@@ -173,6 +173,11 @@ def _default_repr(method: Any, tx: Tracer, value: Value, /) -> Value | None:
     return tx.query(method, value) if value.source else tx.new_object(str)
 
 
+@handles(types.BuiltinFunctionType.__repr__)
+def _builtin_repr(tx: Tracer, function: Value, /) -> Value | None:
+    return Constant(repr(function.value)) if isinstance(function, Constant) else None
+
+
 @handles(int.__repr__)
 def _address_repr(tx: Tracer, value: Value, /) -> Value | None:
     return tx.new_object(str) if isinstance(value, Address) else None

@@ -39,7 +39,7 @@ _IMPURE = frozenset(
 _FOR_SUBCLASSES = frozenset(
     """
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __hash__ __bool__ year month day days seconds microseconds
-    random getrandbits seed getstate setstate
+    isoformat random getrandbits seed getstate setstate
     """.split()  # noqa: SIM905
 )
 

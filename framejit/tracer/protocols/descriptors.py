@@ -6,10 +6,12 @@ import collections
 import types
 from typing import Any
 
+from framejit.guards.kinds import Is
 from framejit.support.type_facts import (
     C_FIELDS,
     C_METHODS,
 )
+from framejit.tracer import constants
 from framejit.tracer.handlers import handles, methods
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
@@ -31,19 +33,30 @@ def _bind_explicitly(tx: Tracer, attribute: Value, instance: Value, owner: Value
     return bound
 
 
+def _refusal(tx: Tracer, descriptor: Value, method: str, instance: Value) -> Exception:
+    """The error of a property that lacks a function. A real one has its name, and words the error itself."""
+    if isinstance(descriptor, Object) and descriptor.source is not None and descriptor.type is property:
+        tx.guard(Is(descriptor.source, descriptor.real))
+        sample = type(instance.type.__name__, (), {"__qualname__": instance.type.__qualname__})()
+        constants.attempt(tx, getattr(descriptor.real, method), sample, *[None] * (method == "__set__"))
+    return attributes.unworded_error(tx)
+
+
 @handles(vars(property)["__get__"])
 def _property_get(tx: Tracer, descriptor: Value, instance: Value, owner: Value = NONE, /) -> Value | None:
     if instance is NONE:
         return descriptor
     getter = attributes.field(tx, descriptor, "fget")
-    return None if getter is NONE else calls.call(tx, getter, [instance])
+    if getter is NONE:
+        raise _refusal(tx, descriptor, "__get__", instance)
+    return calls.call(tx, getter, [instance])
 
 
 @handles(property.__set__, property.__delete__)
 def _property_set(tx: Tracer, descriptor: Value, instance: Value, value: Value = ABSENT, /) -> Value:
     setter = attributes.field(tx, descriptor, "fdel" if value is ABSENT else "fset")
     if setter is NONE:
-        raise attributes.unworded_error(tx)
+        raise _refusal(tx, descriptor, "__delete__" if value is ABSENT else "__set__", instance)
     calls.call(tx, setter, [instance] if value is ABSENT else [instance, value])
     return NONE
 
