@@ -136,7 +136,7 @@ def test_a_leaf_that_is_frozen_during_a_background_compile_still_gets_its_gradie
 
 
 def test_wait_raises_what_the_compile_did():
-    fast = framejit.jit(lambda x: x + x.sum().tolist().bit_length(), fullgraph=True, on_miss="background")
+    fast = framejit.jit(lambda x: x + len(str(x.sum().item())), fullgraph=True, on_miss="background")
     fast(X.long())
     with pytest.raises(framejit.GraphBreakError):
         framejit.wait(fast)

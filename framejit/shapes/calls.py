@@ -51,6 +51,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
         function = _tensor
     elif function is torch.nn.functional.one_hot:
         function = _one_hot
+    elif function is torch.linspace and torch.SymInt in map(type, (*args[2:], kwargs.get("steps"))):
+        function = _linspace
     elif function is torch.affine_grid_generator and len(args) == 3:
         function = _affine_grid
     elif stand_in := stand_in_for(function, (*args, *kwargs.values())):
@@ -174,6 +176,17 @@ def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
         result = torch.nn.functional.one_hot(input, num_classes)
     torch._assert_async(((input >= 0) & (input < result.shape[-1])).all())
     return result
+
+
+def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> torch.Tensor:
+    """The operator takes no symbolic number of steps. Each half counts from its own end, so both ends are exact."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    is_usual = all(type(x) in (int, float) and abs(x) < 1e4 for x in (start, end)) and {*options} <= {"dtype", "device"}
+    if not (is_usual and dtype in (torch.float32, torch.float64) and steps.node.hint is not None and steps >= 2):
+        return torch.linspace(start, end, steps, **options)
+    at = torch.arange(steps, dtype=torch.float64, device=options.get("device"))
+    rising, falling = (end - start) * at / (steps - 1), (end - start) * (steps - 1 - at) / (steps - 1)
+    return torch.where(at < steps // 2, start + rising, end - falling).to(dtype)
 
 
 def _affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool) -> torch.Tensor:

@@ -160,6 +160,6 @@ def truth(tx: Tracer, value: Value) -> bool:
 
 # Pure functions of numbers whose results may stay open.
 NUMERIC_FUNCTIONS = frozenset(
-    {abs, round, pow, int, float, format, str, repr, str.format}
+    {abs, round, pow, int, float, format, str, repr, str.format, int.bit_length}
     | {function for function in vars(math).values() if callable(function) and not isinstance(function, type)}
 )

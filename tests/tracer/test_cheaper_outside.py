@@ -79,3 +79,18 @@ def test_a_step_counter_does_not_use_up_the_versions(use):
         assert_same(jitted(torch.ones(2), step), function(torch.ones(2), step))
     assert framejit.stats(jitted).graphs <= 7
     assert [cause.kind for cause in framejit.report(jitted).breaks] == ["keeps-changing"] * breaks
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * torch.linspace(-1, 0.7, len(x)),
+        lambda x: x + torch.linspace(3, 0, steps=len(x), dtype=torch.float64),
+        lambda x: x * (len(x) - 1).bit_length(),
+    ],
+)
+def test_two_graphs_serve_every_length(function):
+    run = Differential(function, backend="native")
+    for length in range(3, 12):
+        run.check(torch.ones(length))
+    assert (run.stats.graphs, run.stats.breaks) == (2, 0)

@@ -192,7 +192,7 @@ def items(tx: Tracer, sequence: TupleValue | ListValue) -> list[Value]:
     if sequence.items is None:
         assert sequence.source is not None
         source, reals = _snapshot(sequence)
-        if isinstance(sequence, ListValue):
+        if isinstance(sequence, ListValue) or len(reals) > MOST_OPEN:  # a short tuple has few lengths
             tx.require_steady(sequence.source, len(reals), f"the length of `{sequence.source}`")
         sequence.items = _unread_items(tx, source if base_of(sequence) is deque else sequence.source, reals)
         if isinstance(sequence, ListValue):
