@@ -70,7 +70,7 @@ class _Compiled:
 
 @dataclass
 class _Calls:
-    """Those of a block, by their code and the number of tensors saved before them. None stands for an eager one."""
+    """A block's calls, by their code and the number of tensors saved before them. None stands for an eager one."""
 
     first: defaultdict[Hashable, list[_Compiled | None]] = field(default_factory=lambda: defaultdict(list))
     repeated: Counter[Hashable] = field(default_factory=Counter)

@@ -52,7 +52,7 @@ def while_worthwhile(segment: Callable[..., Any], record: Record, rest: bytearra
 
 
 def as_arguments(function: FunctionType, /, *parameters: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Those of a call that gives a frame these parameters."""
+    """The arguments of a call that gives a frame these parameters."""
     code = function.__code__
     named = code.co_argcount + code.co_kwonlyargcount
     args, rest = parameters[: code.co_argcount], [*parameters[named:]]
@@ -67,9 +67,8 @@ def without_function_modes(runner: Any, site: Site, guard: Guard) -> tuple[Guard
     state = torch_state.snapshot()
     if state.obstacle != switches.FUNCTION_MODE.name:
         return None
-    enter = Entry(
-        SimpleNamespace(entry=runner.entry, finish=runner.finish, after_first_call=tuple), trampoline.call_under
-    )
+    stand_in = SimpleNamespace(entry=runner.entry, finish=runner.finish, after_first_call=tuple)
+    enter = Entry(stand_in, trampoline.call_under)
 
     def call(function: FunctionType, /, *parameters: Any) -> Any:
         args, kwargs = as_arguments(function, *parameters)
@@ -81,6 +80,5 @@ def without_function_modes(runner: Any, site: Site, guard: Guard) -> tuple[Guard
                 push_mode(mode)
 
     guards = [TorchStateIs(state), Is(Computed(default_device), None), guard]
-    return GuardProgram(
-        guards, [Slot(number, "") for number in range(1 + site.position[0].listing.parameter_count)]
-    ), call
+    slots = [Slot(number, "") for number in range(1 + site.position[0].listing.parameter_count)]
+    return GuardProgram(guards, slots), call

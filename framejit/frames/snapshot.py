@@ -25,7 +25,7 @@ class Snapshot(NamedTuple):
 
 
 def take(values: Sequence[Any]) -> Snapshot:
-    """Of what can be reached from `values`, nearest first and modules last. It runs none of the user's code."""
+    """Copy what can be reached from `values`, nearest first and modules last. It runs none of the user's code."""
     snapshot, seen = Snapshot({}, []), set[int]()
     pending, modules, modules_left = deque(values), deque[Any](), _MOST_MODULES
     passed_over = set(_ATOMS)  # types

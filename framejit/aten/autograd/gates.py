@@ -28,7 +28,7 @@ class Gate:
 
 
 def gates_of(node: Node) -> Mapping[int, Gate]:
-    """By position among the node's edges."""
+    """The gates of a node, by position among its edges."""
     return getattr(node, "gates", {})
 
 

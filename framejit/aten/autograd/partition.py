@@ -38,9 +38,8 @@ def choose_saved(
     """
     read = {operand for value in backward if value not in in_forward for operand in value.operands}
     needed = {value for value in (*read, *backward) if value in in_forward}
-    unfused = [
-        value for value in backward if not (value in in_forward or value.is_view) and _reads_memory(value, is_fused)
-    ]
+    computed = [value for value in backward if not (value in in_forward or value.is_view)]
+    unfused = [value for value in computed if _reads_memory(value, is_fused)]
     in_memory = {operand.base for value in unfused for operand in value.operands}
 
     network = _Network()

@@ -94,12 +94,9 @@ def split_into_stages(
 
 def reorders_effects(stages: Sequence[Stage]) -> bool:
     """Whether custom backwards that draw random numbers, or the like, would run in another order than in eager."""
-    numbers = [
-        autograd_state.sequence_number(node)
-        for stage in reversed(stages)
-        for node in stage.nodes
-        if autograd_state.is_custom(node) and any(value.effect for value in stage.effects_of([node]))
-    ]
+    custom = [(stage, node) for stage in reversed(stages) for node in stage.nodes if autograd_state.is_custom(node)]
+    with_effects = [node for stage, node in custom if any(value.effect for value in stage.effects_of([node]))]
+    numbers = [autograd_state.sequence_number(node) for node in with_effects]
     return numbers != sorted(numbers, reverse=True)
 
 

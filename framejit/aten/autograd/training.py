@@ -85,11 +85,9 @@ class Training:
     def needed_inputs(self, reads: Collection[Storage] | None = None) -> set[int]:
         behind = self.behind_gradients(reads)
         needed = {position for value, position in self._inputs.items() if value in behind}
-        return (
-            needed | {*range(self.input_count)}.difference(self._inputs.values())
-            if self._recorder.has_wrappers
-            else needed
-        )
+        if self._recorder.has_wrappers:
+            needed |= {*range(self.input_count)}.difference(self._inputs.values())
+        return needed
 
     def prepare(self, planner: Planner, rerun: Rerun, held: Sequence[int]) -> None:
         """Add the steps that come before the compiled forward. A snapshot is taken of the `held` slots."""
@@ -208,9 +206,8 @@ class Training:
 
     def _is_alone(self, alias: Alias) -> bool:
         """Whether nothing else is taken from the tensor that the graph gives for an output."""
-        return alias.is_input or (
-            alias.parent is None and alias.storage not in self.shared and self._uses[alias.storage] == 1
-        )
+        is_unshared_root = alias.parent is None and alias.storage not in self.shared
+        return alias.is_input or (is_unshared_root and self._uses[alias.storage] == 1)
 
     def _eager_backward(
         self,

@@ -84,7 +84,7 @@ class CapturedRunner:
         return tuple(_filled(module.graph.output_node().args[0], values))
 
     def origin_of(self, autograd_node: Any) -> NodeContext:
-        """Of the captured node that made it."""
+        """The context of the captured node that made this autograd node."""
         index = bisect.bisect_right(self._sequence_numbers, autograd_state.sequence_number(autograd_node))
         return self._origins[index - 1]
 
@@ -140,7 +140,7 @@ class CapturedRunner:
         return results
 
     def _plain_values(self, tensors: Any) -> list[TapeValue]:
-        """Of the tensors inside a transform's wrappers, or inside subclasses."""
+        """The values of the tensors inside a transform's wrappers, or inside subclasses."""
         parts = [part for tensor in tensors_in(tensors) for part in plain_parts(unwrapped(tensor))]
         return [*map(self.recorder.value_of, parts)]
 

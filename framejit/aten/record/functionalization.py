@@ -77,7 +77,7 @@ class Alias:
 
     @property
     def has_own_layout(self) -> bool:
-        """Of a root. Once one with gaps between its elements is written to, its value is dense."""
+        """Whether a root's value is laid out like it. Once one with gaps between its elements is written to, its value is dense."""
         return layouts.same_layout(self.storage.value.example, self.tensor)
 
     @property
@@ -254,9 +254,8 @@ class Memory:
             return parent, value
         if op in _SCATTERS:
             old = self.read(parent)
-            return parent, tape.add(
-                _SCATTERS[op], (old, value, *alias.args), {}, layouts.dense_like(tape.shapes, old.example)
-            )
+            example = layouts.dense_like(tape.shapes, old.example)
+            return parent, tape.add(_SCATTERS[op], (old, value, *alias.args), {}, example)
         if op in (aten.t.default, aten.transpose.int):
             return parent, tape.call(op, value, *alias.args)
         if op in _LAZY:

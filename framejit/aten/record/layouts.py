@@ -127,11 +127,8 @@ def conformed(
         raise RuntimeError(
             f"a tensor of shape {list(sizes)} was saved for the backward, and now has {list(tensor.shape)}"
         )
-    if is_plain_tensor(tensor, subclasses=False) and (tensor.stride(), tensor.dtype, tensor.device) == (
-        strides,
-        dtype,
-        device,
-    ):
+    is_plain = is_plain_tensor(tensor, subclasses=False)
+    if is_plain and (tensor.stride(), tensor.dtype, tensor.device) == (strides, dtype, device):
         return tensor
     copy = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
@@ -166,7 +163,6 @@ def are_disjoint(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _address_range(tensor: torch.Tensor, period: Any) -> tuple[Any, Any]:
-    start, *strides = (
-        step if period is None else step % period for step in (tensor.storage_offset(), *tensor.stride())
-    )
+    steps = tensor.storage_offset(), *tensor.stride()
+    start, *strides = (step if period is None else step % period for step in steps)
     return start, start + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))

@@ -100,11 +100,8 @@ def out_names(op: OpOverload) -> list[str]:
 
 
 def _parameters(op: OpOverload) -> list[Hashable]:
-    return [
-        (str(argument.type), argument.kwarg_only and argument.name, repr(argument.default_value))
-        for argument in op._schema.arguments
-        if not argument.is_out
-    ]
+    given = [argument for argument in op._schema.arguments if not argument.is_out]
+    return [(str(each.type), each.kwarg_only and each.name, repr(each.default_value)) for each in given]
 
 
 class _OnCopies:

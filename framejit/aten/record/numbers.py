@@ -32,7 +32,7 @@ class Numbers:
 
     @property
     def has_symbols(self) -> bool:
-        """Besides the counters of loops, on which no guard can depend."""
+        """Whether there are symbols besides the counters of loops, on which no guard can depend."""
         counters = self._shapes.solver.counters.trips if self._values else {}
         return any(not expr.free_symbols <= counters.keys() for expr in self._values)
 

@@ -152,9 +152,8 @@ def _copy_into(recorder: Builder, op: OpOverload, target: torch.Tensor, source: 
     if not isinstance(source, torch.Tensor):
         return recorder.call(aten.fill_.Scalar, target, source)
     require_apart(recorder.memory, [target], [target, source], may_coincide=True)
-    if recorder.memory.alias(target).storage is recorder.memory.alias(source).storage and layouts.same_layout(
-        target, source
-    ):
+    shares_storage = recorder.memory.alias(target).storage is recorder.memory.alias(source).storage
+    if shares_storage and layouts.same_layout(target, source):
         return target  # as in `x[0] += 1`
     return recorder.assign(target, source)
 
@@ -237,9 +236,8 @@ def _batch_norm(recorder: Builder, op: OpOverload, *args: Any) -> Any:
         return recorder.call(aten.native_batch_norm.default, *args[:3], None, None, *args[3:])
     if not args[5]:
         return recorder.call(aten._native_batch_norm_legit_no_training.default, *args[:5], *args[6:])
-    return (
-        NotImplemented if op is aten.native_batch_norm.default else recorder.call(aten.native_batch_norm.default, *args)
-    )
+    native = aten.native_batch_norm.default
+    return NotImplemented if op is native else recorder.call(native, *args)
 
 
 @_rewrite("cudnn_batch_norm")

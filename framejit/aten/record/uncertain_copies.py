@@ -30,11 +30,9 @@ class UncertainCopy(NamedTuple):
 
 
 def may_be_a_view(source: Alias, memory_format: torch.memory_format | None) -> bool:
-    """Of a `clone`, which is what `contiguous` and `reshape` call."""
+    """Whether eager may give a view in place of this `clone`, which is what `contiguous` and `reshape` call."""
     if memory_format in (None, torch.preserve_format) or not has_size_from_data(source.tensor):
         return False
-    return (
-        memory_format is not torch.contiguous_format
-        or not layouts.is_dense(source.tensor)
-        or bool(layouts.form_of(source.tensor))
-    )
+    if memory_format is not torch.contiguous_format:
+        return True
+    return not layouts.is_dense(source.tensor) or bool(layouts.form_of(source.tensor))

@@ -63,7 +63,6 @@ def _compile_or_interpret(compile_for: Compile, consumer: Consumer) -> CompiledG
             return compile_for(dataclasses.replace(consumer, compile=interpret))
         if settings.is_strict():
             raise
-        warnings.warn(
-            f"framejit could not compile a backward graph, which runs through ATen: {bug!r}", FramejitWarning, 3
-        )
+        message = f"framejit could not compile a backward graph, which runs through ATen: {bug!r}"
+        warnings.warn(message, FramejitWarning, 3)
         return compile_for(dataclasses.replace(consumer, compile=interpret))

@@ -8,7 +8,7 @@ from framejit.torch_internals.autograd_state import current_backward_pass
 
 
 class Ledger:
-    """For the nodes of one call of one stage. One backward pass may reach a node through several stages."""
+    """Notes which nodes of one call of one stage are spent. A backward pass may reach one through several stages."""
 
     def __init__(self, nodes: frozenset[Any]) -> None:
         self.nodes = nodes
