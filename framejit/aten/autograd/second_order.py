@@ -19,10 +19,10 @@ from framejit.aten.autograd.stages import Edge, Node, Stage
 from framejit.aten.autograd.training import Training
 from framejit.aten.record.functionalization import Alias
 from framejit.aten.record.values import NodeContext, TapeValue, ancestry
-from framejit.aten.run.rerun import Rerun
+from framejit.aten.run.rerun import GradientRequest, Rerun
 from framejit.aten.run.stage_node import Derivative, Forms
 from framejit.aten.wrapper import Planner
-from framejit.support.nested import tensors_in
+from framejit.support.nested import reachable, tensors_in
 from framejit.torch_internals import switches
 
 # Past this many for one stage, as in a loop over the parameters, the graph runs again eagerly instead.
@@ -152,13 +152,10 @@ class _Plan:
 
     def _rerun(self) -> Rerun:
         parent, places = self._parent, self._parent.visible.places
-        forward = functools.partial(
-            parent.rerun.of_gradients,
-            [places[edge] for edge in self._tangents],
-            parent.places(self._routes.sources, self._wanted),
-            parent.needed_inputs,
-            {slot: places[edge] for edge, slot in self._earlier.items()},
-        )
+        roots, targets = [places[edge] for edge in self._tangents], parent.places(self._routes.sources, self._wanted)
+        request = GradientRequest(roots, targets, parent.needed_inputs)
+        earlier = {slot: places[edge] for edge, slot in self._earlier.items()}
+        forward = functools.partial(parent.rerun.of_gradients, request, earlier)
         tangents = list(self._tangents.values())
         differentiable = [position for position, tangent in enumerate(tangents) if tangent.requires_grad]
         positions = list(range(len(tangents)))
@@ -177,11 +174,7 @@ def _stages_behind(parent: Training, first: Stage) -> list[Stage]:
 
 
 def _nodes_behind(roots: Collection[Edge], ends: Collection[Edge]) -> list[Node]:
-    found = dict.fromkeys(node for node, _ in roots)
-    pending = list(found)
-    while pending:
-        for edge in pending.pop().next_functions:
-            if edge[0] is not None and edge not in ends and edge[0] not in found:
-                found[edge[0]] = None
-                pending.append(edge[0])
-    return list(found)
+    def following(node: Node) -> list[Node]:
+        return [edge[0] for edge in node.next_functions if edge[0] is not None and edge not in ends]
+
+    return list(reachable((node for node, _ in roots), following))

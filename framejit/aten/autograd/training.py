@@ -22,7 +22,7 @@ from framejit.aten.record.graphs import RecordedRegion
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable, ancestry
 from framejit.aten.run import autograd_nodes
-from framejit.aten.run.rerun import Gradients, Place, Rerun, Snapshot
+from framejit.aten.run.rerun import GradientRequest, Gradients, Place, Rerun, Snapshot
 from framejit.aten.run.stage_node import CompiledStage
 from framejit.aten.wrapper import Planner
 from framejit.shapes import Example
@@ -183,12 +183,17 @@ class Training:
             self._tensors[alias] = self._slots[edge]
 
     def _compiled_stage(self, stage: Stage, routes: Routes, roots: Sequence[Edge]) -> CompiledStage:
+        def eager_backward(wanted: int, snapshot: Snapshot | None, tangents: Gradients) -> Gradients:
+            starts, targets = [self.visible.places[edge] for edge in roots], self.places(routes.sources, wanted)
+            request = GradientRequest(starts, targets, lambda: self.needed_inputs(self.paths.reads(stage, wanted)))
+            return self.rerun.backward(request, snapshot, tangents)
+
         is_read = [self.visible.roots[edge].storage in stage.reads_of([edge[0]]) for edge in roots]
         return CompiledStage(
             whole=routes.whole,
             route_towards=routes.towards,
             derivative=self.context.derivatives(self, stage),
-            eager_backward=functools.partial(self._eager_backward, stage, roots, routes.sources),
+            eager_backward=eager_backward,
             bits=[self.paths.bits.get(edge, 0) for edge in routes.sources],
             spends=routes.spends,
             spent=routes.spent,
@@ -208,21 +213,6 @@ class Training:
         """Whether nothing else is taken from the tensor that the graph gives for an output."""
         is_unshared_root = alias.parent is None and alias.storage not in self.shared
         return alias.is_input or (is_unshared_root and self._uses[alias.storage] == 1)
-
-    def _eager_backward(
-        self,
-        stage: Stage,
-        roots: Sequence[Edge],
-        sources: Sequence[Edge],
-        wanted: int,
-        snapshot: Snapshot | None,
-        tangents: Gradients,
-    ) -> Gradients:
-        def needed() -> set[int]:
-            return self.needed_inputs(self.paths.reads(stage, wanted))
-
-        places = [self.visible.places[edge] for edge in roots]
-        return self.rerun.backward(places, self.places(sources, wanted), needed, snapshot, tangents)
 
     def _sources(self, stage: Stage, is_visible: bool) -> list[Edge]:
         """Where the stage's node sends gradients."""

@@ -16,10 +16,11 @@ from torch import Tensor
 from framejit.aten.record import layouts
 from framejit.aten.record.graphs import Consumer, compile_values
 from framejit.aten.record.recorder import Recorder
-from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
+from framejit.aten.record.values import TapeValue, Unrecordable, dependents
 from framejit.support import fused_attention, higher_order
 from framejit.support.dtypes import HALVES
 from framejit.support.higher_order import Subgraph
+from framejit.support.nested import reachable
 from framejit.torch_internals.autograd_state import is_transformed
 
 aten = torch.ops.aten
@@ -142,19 +143,8 @@ def _is_zeros(value: TapeValue) -> bool:
 
 def _depending_on(inputs: Sequence[TapeValue], results: Sequence[TapeValue]) -> set[TapeValue]:
     """The inputs, and the values between them and the results."""
-    inner = set(inputs)
-    for value in ancestry(results, _Before(inputs[0].position)):
-        if not inner.isdisjoint(value.operands):
-            inner.add(value)
-    return inner
-
-
-@dataclass
-class _Before:
-    position: int
-
-    def __contains__(self, value: Any) -> bool:
-        return bool(value.position < self.position)
+    behind = reachable(results, lambda value: () if value.position < inputs[0].position else value.operands)
+    return dependents(inputs, sorted(behind, key=lambda value: value.position))
 
 
 def _can_inline(consumer: Consumer, value: TapeValue) -> bool:

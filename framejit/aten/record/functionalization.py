@@ -77,7 +77,7 @@ class Alias:
 
     @property
     def has_own_layout(self) -> bool:
-        """Whether a root's value is laid out like it. Once one with gaps between its elements is written to, its value is dense."""
+        """Whether a root's value is laid out like it. Once a root with gaps is written to, its value is dense."""
         return layouts.same_layout(self.storage.value.example, self.tensor)
 
     @property

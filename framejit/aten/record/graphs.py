@@ -13,8 +13,8 @@ from torch._ops import OpOverload
 
 from framejit.aten.record.collectives import overlap_collectives
 from framejit.aten.record.tape import Tape
-from framejit.aten.record.unused_vectors import skip_unused_vectors
 from framejit.aten.record.values import TapeValue, ancestry
+from framejit.operators import traits
 from framejit.support.backend_contract import CompiledGraph
 from framejit.support.nested import map_leaves
 from framejit.support.nodes import add_call
@@ -94,7 +94,7 @@ def compile_values(
     for target, source in zip(writes, owned, strict=False):
         graph.call_function(aten.copy_.default, (nodes[target], nodes[source])).meta["val"] = target.example
     graph.output(tuple(nodes[value] for value in owned[len(writes) :]))
-    skip_unused_vectors(graph)
+    _skip_unused_vectors(graph)
     compiled = consumer.compile(graph)
     return functools.partial(compiled, *(value.constant for value in constants)) if constants else compiled
 
@@ -130,3 +130,15 @@ def _add_value(
     if is_operator and not value.is_view and (value.origin.should_fallback or name in fallbacks):
         node.meta["should_fallback"] = True
     return node
+
+
+def _skip_unused_vectors(graph: fx.Graph) -> None:
+    """For a tensor subclass, `svdvals` and `eigvalsh` also compute the vectors, which takes most of the time."""
+    for node in graph.nodes:
+        if isinstance(node.target, OpOverload) and (flag := traits(node.target).facts.vectors_flag) is not None:
+            name, kept = flag
+            if all(user.args[1] == kept for user in node.users):
+                if (position := traits(node.target).positions[name]) < len(node.args):
+                    node.update_arg(position, False)
+                else:
+                    node.update_kwarg(name, False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 
 from framejit.operators import Cost, traits
 from framejit.shapes import CannotInfer
+from framejit.support.nested import reachable
 from framejit.support.records import Location
 
 
@@ -69,12 +70,14 @@ class TapeValue:
 
 def ancestry(values: Iterable[TapeValue], boundary: Container[TapeValue] = ()) -> list[TapeValue]:
     """The values and all that they are computed from, as far back as the boundary, in program order."""
-    found = set(values)
-    pending = list(found)
-    while pending:
-        value = pending.pop()
-        if value not in boundary:
-            new = set(value.operands) - found
-            found |= new
-            pending += new
+    found = reachable(values, lambda value: () if value in boundary else value.operands)
     return sorted(found, key=lambda value: value.position)
+
+
+def dependents(seeds: Collection[TapeValue], values: Iterable[TapeValue]) -> set[TapeValue]:
+    """The seeds, and those of the values, which are in program order, that are computed from them."""
+    found = set(seeds)
+    for value in values:
+        if not found.isdisjoint(value.operands):
+            found.add(value)
+    return found

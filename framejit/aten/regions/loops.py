@@ -17,7 +17,7 @@ from framejit.aten.record import layouts
 from framejit.aten.record.graphs import RecordedRegion
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.sums import with_rows_added_in_place
-from framejit.aten.record.values import TapeValue, Unrecordable
+from framejit.aten.record.values import TapeValue, Unrecordable, dependents
 from framejit.aten.regions.stacks import States, Sums
 from framejit.aten.regions.ways import Run, TapePart
 from framejit.aten.regions.written import Written, as_flag
@@ -119,7 +119,7 @@ class _Loop:
         self._results = [*run.results[:carried_count], *(run.given[at] for at in written), *run.results[carried_count:]]
         self._values = [*map(recorder.value_of, self._results)]
         self._written = written
-        self._varying = ways.dependents([self._counter, *run.inputs, *run.stretch.effects], run.stretch.values)
+        self._varying = dependents([self._counter, *run.inputs, *run.stretch.effects], run.stretch.values)
         self._trips = self.made = trips
         self.is_full = True  # it makes all the trips that its stacks have rows for
 
@@ -233,7 +233,7 @@ class _Loop:
     def _presence(self, whole: _Backward, given: Collection[int]) -> absence.Presence:
         feeds = {}
         for result, tangent in whole.tangents.items():
-            values = ways.dependents([tangent], whole.stretch.values)
+            values = dependents([tangent], whole.stretch.values)
             feeds[result] = {at for at, place in enumerate(self._places) if whole.gradients.get(place) in values}
             feeds[result] |= {result} if result >= len(self._places) else set()  # every row of a stack has one
         return absence.Presence(feeds, given)
@@ -268,7 +268,7 @@ class _Loop:
             }
             presence.carry(states, trip.flags)
             seeds = {*self._varying, *trip.tangents.values(), *trip.flags.values()}
-            varying = ways.dependents(seeds, trip.stretch.values)
+            varying = dependents(seeds, trip.stretch.values)
             sums = Sums(states, varying, self._stacks if self.is_full else None)
             totals = {at: sums.total(value) for at, value in trip.gradients.items() if at not in self._places}
         self._add(states, [*trip.stretch.effects, *stretch.effects], self.made, None, substitutes)

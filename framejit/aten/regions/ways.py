@@ -18,7 +18,7 @@ from framejit.aten.record.functionalization import Alias
 from framejit.aten.record.graphs import RecordedRegion, Way
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.tape import Tape
-from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
+from framejit.aten.record.values import TapeValue, Unrecordable, ancestry, dependents
 from framejit.aten.run.autograd_nodes import graft
 from framejit.shapes import Example
 from framejit.shapes.contract import Symbolic
@@ -134,15 +134,6 @@ class Run:
         given = self.given[position]
         storage = self._recorder.memory.alias(given).storage if isinstance(given, torch.Tensor) else None
         return any(alias.storage is storage for alias in backward.reads)
-
-
-def dependents(seeds: Collection[TapeValue], values: Iterable[TapeValue]) -> set[TapeValue]:
-    """The seeds, and those of the values, which are in program order, that are computed from them."""
-    found = set(seeds)
-    for value in values:
-        if not found.isdisjoint(value.operands):
-            found.add(value)
-    return found
 
 
 def cut_way(

@@ -40,6 +40,14 @@ class Place(NamedTuple):
     position: int  # for an "earlier" tensor, which belongs to the graph that this one is a derivative of, its slot
 
 
+class GradientRequest(NamedTuple):
+    """Asks for the gradient of each target, by the paths from the roots that pass through no other target."""
+
+    roots: Sequence[Place]
+    targets: Sequence[Place | None]
+    needed: Callable[[], Collection[int]]  # gives the positions of the inputs that those gradients depend on
+
+
 @dataclass(slots=True)
 class Snapshot:
     inputs: list[Any]
@@ -86,32 +94,19 @@ class Rerun:
         random_states = list(map(_random_state, self.random_devices)) if self.random_devices else ()
         return (Snapshot(held, data, copies, versions, random_states, len(copies) == len(self.at_risk)),)
 
-    def backward(
-        self,
-        roots: Sequence[Place],
-        targets: Sequence[Place | None],
-        needed: Callable[[], Collection[int]],
-        snapshot: Snapshot | None,
-        tangents: Gradients,
-    ) -> Gradients:
-        """The gradient of each target, by the paths that pass through no other. They depend on the `needed` inputs."""
+    def backward(self, request: GradientRequest, snapshot: Snapshot | None, tangents: Gradients) -> Gradients:
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), autograd_state.outside_transforms():
-            edge_at = self._run(snapshot, needed, create_graph)
-            edges = {place: edge_at(place) for place in (*roots, *targets) if place is not None}
-        return _gradients(edges.__getitem__, roots, targets, tangents, create_graph)
+            edge_at = self._run(snapshot, request.needed, create_graph)
+            edges = {place: edge_at(place) for place in (*request.roots, *request.targets) if place is not None}
+        return _gradients(edges.__getitem__, request, tangents, create_graph)
 
     def of_gradients(
-        self,
-        roots: Sequence[Place],
-        targets: Sequence[Place | None],
-        needed: Callable[[], Collection[int]],
-        earlier: Mapping[int, Place],
-        *inputs: Any,
+        self, request: GradientRequest, earlier: Mapping[int, Place], *inputs: Any
     ) -> tuple[Gradients, dict[int, GradientEdge]]:
         """The `forward` of a derivative of this graph. Its inputs start with the tangents and end with a snapshot."""
-        edge_at = self._run(inputs[-1], needed, create_graph=True)
-        gradients = _gradients(edge_at, roots, targets, inputs[: len(roots)], create_graph=True)
+        edge_at = self._run(inputs[-1], request.needed, create_graph=True)
+        gradients = _gradients(edge_at, request, inputs[: len(request.roots)], create_graph=True)
         return gradients, {slot: edge_at(place) for slot, place in earlier.items()}
 
     def _run(
@@ -187,19 +182,15 @@ def _random_state(device: torch.device) -> torch.Tensor:
 
 
 def _gradients(
-    edge_at: Callable[[Place], GradientEdge],
-    roots: Sequence[Place],
-    targets: Sequence[Place | None],
-    tangents: Gradients,
-    create_graph: bool,
+    edge_at: Callable[[Place], GradientEdge], request: GradientRequest, tangents: Gradients, create_graph: bool
 ) -> Gradients:
-    wanted = [edge_at(target) for target in targets if target is not None]
-    given = {root: tangent for root, tangent in zip(roots, tangents, strict=True) if tangent is not None}
+    wanted = [edge_at(target) for target in request.targets if target is not None]
+    given = {root: tangent for root, tangent in zip(request.roots, tangents, strict=True) if tangent is not None}
     with contextlib.ExitStack() as hooks:
         for edge in wanted:
             hooks.enter_context(edge.node.register_prehook(_blocker(edge.output_nr)))
         found = iter(autograd_state.run_backward([*map(edge_at, given)], [*given.values()], wanted, create_graph))
-    return [None if target is None else next(found) for target in targets]
+    return [None if target is None else next(found) for target in request.targets]
 
 
 def _blocker(position: int) -> Callable[[Gradients], Gradients]:

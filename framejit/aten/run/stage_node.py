@@ -12,7 +12,6 @@ import torch
 
 from framejit.aten.record import layouts, wrapped_forms
 from framejit.aten.record.layouts import Form
-from framejit.aten.run.ledger import Ledger
 from framejit.aten.run.rerun import OVERWRITTEN, SPENT, Gradients, InputsLost, Snapshot
 from framejit.torch_internals import autograd_state, dispatch, wrappers
 from framejit.torch_internals.tensor_layout import is_plain_gradient
@@ -83,6 +82,24 @@ class CompiledStage:
             return _apply_compiled(hidden, *values[:outputs_at])  # type: ignore[no-any-return]
         with dispatch.without_saved_tensor_hooks():
             return _apply_compiled(hidden, *values[:outputs_at])  # type: ignore[no-any-return]
+
+
+class Ledger:
+    """Which of eager's nodes would have freed their saved tensors, for one call of one stage.
+
+    One backward pass may reach a node through several stages.
+    """
+
+    def __init__(self, nodes: frozenset[Any]) -> None:
+        self.nodes = nodes
+        self._freed_by: dict[Any, int] = {}
+
+    def has_freed(self, nodes: frozenset[Any]) -> bool:
+        now = autograd_state.current_backward_pass()
+        return any(self._freed_by.get(node, now) != now for node in nodes)
+
+    def note_freed(self, nodes: frozenset[Any]) -> None:
+        self._freed_by.update(dict.fromkeys(nodes & self.nodes, autograd_state.current_backward_pass()))
 
 
 class _Saved:
