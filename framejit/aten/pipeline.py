@@ -17,11 +17,11 @@ from framejit.aten.autograd.exposed_tensors import Visible
 from framejit.aten.autograd.late import Late
 from framejit.aten.autograd.partition import saved_bytes
 from framejit.aten.autograd.second_order import Derivatives
-from framejit.aten.autograd.training import Context, Training
+from framejit.aten.autograd.training import PlanningContext, Training
 from framejit.aten.record import layouts
 from framejit.aten.record.captured import CapturedRunner
 from framejit.aten.record.collectives import is_under_way
-from framejit.aten.record.functionalization import Alias, Storage
+from framejit.aten.record.functionalization import Alias, TapeStorage
 from framejit.aten.record.graphs import Consumer, RecordedRegion
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, Unrecordable, ancestry
@@ -179,7 +179,7 @@ class _Pipeline:
     def _training(self, visible: Visible, seen: Sequence[Alias]) -> Training:
         if self._recorder.has_wrappers and any(alias.is_input for alias in visible.roots.values()):
             raise Unrecordable("an input gets a history in a graph with tensor subclasses")
-        context = Context(self._recorder, Late(self._recorder.tape), self._runner.origin_of, Derivatives)
+        context = PlanningContext(self._recorder, Late(self._recorder.tape), self._runner.origin_of, Derivatives)
         training = Training(context, visible, seen)
         saved = [self._real_inputs[at] for at, alias in self._aliases.items() if alias in training.checked]
         if any(tensor.is_inference() for tensor in saved):
@@ -247,7 +247,7 @@ def _require_unrelated(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.T
             raise Unrecordable("a tensor subclass with a history shares it with a view")
 
 
-def _is_uncertain(storage: Storage) -> bool:
+def _is_uncertain(storage: TapeStorage) -> bool:
     return isinstance(storage.written_if, torch.Tensor)
 
 

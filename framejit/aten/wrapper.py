@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from framejit.aten.record.functionalization import Alias, Memory, Storage, covers
+from framejit.aten.record.functionalization import Alias, Memory, TapeStorage, covers
 from framejit.aten.record.graphs import Consumer, compile_values
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.aten.run.steps import HOLE, Step, ViewStep, join_steps
@@ -21,7 +21,7 @@ from framejit.torch_internals.wrappers import take_apart
 class Planner:
     """Builds a program of steps over numbered slots, the inputs first. Asking for a slot adds what fills it."""
 
-    def __init__(self, memory: Memory, inputs: Sequence[TapeValue | None], storages: Iterable[Storage]) -> None:
+    def __init__(self, memory: Memory, inputs: Sequence[TapeValue | None], storages: Iterable[TapeStorage]) -> None:
         """The graph does not take the inputs that are None. `storages` are those of inputs that outputs may share."""
         self.memory = memory
         self.inputs = {value: slot for slot, value in enumerate(inputs) if value is not None}
@@ -68,7 +68,7 @@ class Planner:
             return self.constant(number)
         return self.inputs[number] if number in self.inputs else self.result(number)
 
-    def take_lone_views(self, aliases: Collection[Alias], shared: Collection[Storage] = ()) -> None:
+    def take_lone_views(self, aliases: Collection[Alias], shared: Collection[TapeStorage] = ()) -> None:
         """A view that shows all of a new storage, which nothing else shows, can come straight from the graph."""
         counts = Counter(alias.storage for alias in aliases)
         for alias in aliases:

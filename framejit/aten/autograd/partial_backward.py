@@ -14,7 +14,7 @@ from framejit.aten.autograd.backward import Backward
 from framejit.aten.autograd.late import Guarded, Late
 from framejit.aten.autograd.stages import Edge, Node, Stage
 from framejit.aten.record import wrapped_forms
-from framejit.aten.record.functionalization import Alias, Storage
+from framejit.aten.record.functionalization import Alias, TapeStorage
 from framejit.aten.record.graphs import Consumer
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import TapeValue, ancestry
@@ -65,7 +65,7 @@ class Paths:
         path = union(self.above(stage, edge) for edge in exits)
         return [node for bit, node in enumerate(stage.nodes) if path >> bit & 1]
 
-    def reads(self, first: Stage, wanted: int) -> set[Storage]:
+    def reads(self, first: Stage, wanted: int) -> set[TapeStorage]:
         """What eager's nodes read on the way from a stage to some visible edges."""
         entered, reads = {*first.nodes}, set()
         for stage in reversed(self._stages):
@@ -221,7 +221,7 @@ class Routes:
 
     def _plan(
         self,
-        tangents: Sequence[Storage],
+        tangents: Sequence[TapeStorage],
         gradients: Mapping[Edge, Alias],
         saved: Sequence[TapeValue],
         effects: Collection[TapeValue],

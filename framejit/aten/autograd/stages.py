@@ -18,7 +18,7 @@ import torch
 
 from framejit.aten.autograd.gates import entrances
 from framejit.aten.record import layouts
-from framejit.aten.record.functionalization import Alias, Storage
+from framejit.aten.record.functionalization import Alias, TapeStorage
 from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable
 from framejit.operators import Cost, facts_of_node
 from framejit.torch_internals import autograd_state
@@ -43,7 +43,7 @@ class Stage:
     def effects_of(self, nodes: Iterable[Node]) -> list[TapeValue]:
         return [effect for node in nodes for effect in self.effects.get(node, ())]
 
-    def reads_of(self, nodes: Iterable[Node]) -> set[Storage]:
+    def reads_of(self, nodes: Iterable[Node]) -> set[TapeStorage]:
         return {alias.storage for node in nodes for alias in self.reads.get(node, ())}
 
     def checks_of(self, nodes: Iterable[Node]) -> set[Alias]:

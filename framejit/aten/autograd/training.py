@@ -17,19 +17,19 @@ from framejit.aten.autograd.partial_backward import Paths, Routes, Saved
 from framejit.aten.autograd.partition import choose_saved, saved_bytes
 from framejit.aten.autograd.stages import Edge, Node, Stage, reorders_effects, split_into_stages
 from framejit.aten.record import layouts, wrapped_forms
-from framejit.aten.record.functionalization import Alias, Storage
+from framejit.aten.record.functionalization import Alias, TapeStorage
 from framejit.aten.record.graphs import RecordedRegion
 from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable, ancestry
 from framejit.aten.run import autograd_nodes
-from framejit.aten.run.rerun import GradientRequest, Gradients, Place, Rerun, Snapshot
+from framejit.aten.run.rerun import CallSnapshot, GradientRequest, Gradients, Place, Rerun
 from framejit.aten.run.stage_node import CompiledStage
 from framejit.aten.wrapper import Planner
 from framejit.shapes import Example
 from framejit.torch_internals import autograd_state, wrappers
 
 
-class Context(NamedTuple):
+class PlanningContext(NamedTuple):
     """What a graph is planned in. The last two are for a derivative of another graph."""
 
     recorder: Recorder
@@ -47,7 +47,7 @@ class Attached(NamedTuple):
 
 
 class Training:
-    def __init__(self, context: Context, visible: Visible, seen: Collection[Alias]) -> None:
+    def __init__(self, context: PlanningContext, visible: Visible, seen: Collection[Alias]) -> None:
         """Record the backward and partition it. `seen` are the inputs and outputs."""
         self.context, self.visible = context, visible
         self._recorder = recorder = context.recorder
@@ -77,12 +77,12 @@ class Training:
         self._tensors: dict[Alias, int] = {}  # that have their history
         self._reach: dict[Node, dict[Edge, None]] = {}  # the visible edges that a node's gradients first come to
 
-    def behind_gradients(self, reads: Collection[Storage] | None = None) -> set[TapeValue]:
+    def behind_gradients(self, reads: Collection[TapeStorage] | None = None) -> set[TapeValue]:
         """The values of the forward that gradients depend on, if eager's nodes read those storages."""
         values = [storage.value for storage in (self._reads if reads is None else reads)]
         return set(ancestry([*values, *self._effects]))
 
-    def needed_inputs(self, reads: Collection[Storage] | None = None) -> set[int]:
+    def needed_inputs(self, reads: Collection[TapeStorage] | None = None) -> set[int]:
         behind = self.behind_gradients(reads)
         needed = {position for value, position in self._inputs.items() if value in behind}
         if self._recorder.has_wrappers:
@@ -183,7 +183,7 @@ class Training:
             self._tensors[alias] = self._slots[edge]
 
     def _compiled_stage(self, stage: Stage, routes: Routes, roots: Sequence[Edge]) -> CompiledStage:
-        def eager_backward(wanted: int, snapshot: Snapshot | None, tangents: Gradients) -> Gradients:
+        def eager_backward(wanted: int, snapshot: CallSnapshot | None, tangents: Gradients) -> Gradients:
             starts, targets = [self.visible.places[edge] for edge in roots], self.places(routes.sources, wanted)
             request = GradientRequest(starts, targets, lambda: self.needed_inputs(self.paths.reads(stage, wanted)))
             return self.rerun.backward(request, snapshot, tangents)

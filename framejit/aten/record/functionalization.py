@@ -36,7 +36,7 @@ _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze"}
 
 
 @dataclass(eq=False)
-class Storage:
+class TapeStorage:
     initial: TapeValue
     value: TapeValue
     born: int  # the tape's last position when it was allocated
@@ -53,7 +53,7 @@ class Alias:
     """A tensor: the root that allocated a storage, or `op(parent, *args)`."""
 
     tensor: torch.Tensor
-    storage: Storage
+    storage: TapeStorage
     parent: Alias | None = None
     op: Any = None
     args: Sequence[Any] = ()
@@ -97,7 +97,7 @@ class Memory:
         self.frozen_before = 0  # storages born before this position on the tape may not be written
         self._aliases: dict[int, Alias] = {}
         self._own_values: dict[tuple[Alias, TapeValue], TapeValue] = {}  # by what the storage held
-        self._wrappers: dict[Storage, list[Alias]] = {}  # by the storage of their first part
+        self._wrappers: dict[TapeStorage, list[Alias]] = {}  # by the storage of their first part
 
     def alias(self, tensor: torch.Tensor) -> Alias:
         if (alias := self._aliases.get(id(tensor))) is not None:
@@ -116,7 +116,7 @@ class Memory:
 
     def wrapper(self, tensor: torch.Tensor, is_input: bool = False) -> Alias:
         nothing, parts = self.tape.add(None, (), {}, None), [*map(self.alias, wrappers.plain_parts(tensor))]
-        storage = Storage(nothing, nothing, nothing.position, is_input)
+        storage = TapeStorage(nothing, nothing, nothing.position, is_input)
         alias = self._aliases[id(tensor)] = Alias(tensor, storage, parts=parts)
         self._wrappers.setdefault(parts[0].storage, []).append(alias)
         return alias
@@ -125,7 +125,7 @@ class Memory:
         """Make a tensor the root of a new storage."""
         if layouts.is_lazy(tensor):
             raise Unrecordable("a new tensor is lazily conjugated or negated")
-        self._aliases[id(tensor)] = Alias(tensor, Storage(value, value, len(self.tape.values) - 1, is_input))
+        self._aliases[id(tensor)] = Alias(tensor, TapeStorage(value, value, len(self.tape.values) - 1, is_input))
         return tensor
 
     def view(self, tensor: torch.Tensor, parent: Alias, op: OpOverload, args: Sequence[Any]) -> torch.Tensor:

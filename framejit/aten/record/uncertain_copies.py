@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 
 from framejit.aten.record import layouts
-from framejit.aten.record.functionalization import Alias, Storage
+from framejit.aten.record.functionalization import Alias, TapeStorage
 from framejit.aten.record.tape import Tape
 from framejit.aten.record.values import TapeValue, Unrecordable
 from framejit.operators import has_size_from_data
 
 
 class UncertainCopy(NamedTuple):
-    source: Storage
+    source: TapeStorage
     copied: TapeValue  # what the source held
-    copy: Storage
+    copy: TapeStorage
 
-    def require_unobservable(self, tape: Tape, visible: Collection[Storage]) -> None:
+    def require_unobservable(self, tape: Tape, visible: Collection[TapeStorage]) -> None:
         """Raises if a write to one of the two could show through the other."""
         later = tape.values[self.copy.initial.position + 1 :]
         is_read = any(operand.base is self.copied.base for value in later for operand in value.operands)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from framejit.aten.record.functionalization import Storage
+from framejit.aten.record.functionalization import TapeStorage
 from framejit.aten.record.recorder import Recorder
 from framejit.support.higher_order import Subgraph
 from framejit.torch_internals import autograd_state
@@ -45,7 +45,7 @@ class Written:
         for storage, flag in zip(storages, map(operator.or_, flags, earlier), strict=True):
             storage.written_if = flag
 
-    def _storage(self, tensor: torch.Tensor) -> Storage:
+    def _storage(self, tensor: torch.Tensor) -> TapeStorage:
         return self._memory.alias(tensor).storage
 
 

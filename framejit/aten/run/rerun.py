@@ -49,7 +49,7 @@ class GradientRequest(NamedTuple):
 
 
 @dataclass(slots=True)
-class Snapshot:
+class CallSnapshot:
     inputs: list[Any]
     data: dict[int, torch.Tensor]  # of the leaves among them, which can be given other data
     copies: dict[int, torch.Tensor]
@@ -76,7 +76,7 @@ class Rerun:
         """`create_graph=True` is known to need a rerun, so from now on larger inputs are copied too."""
         self.most_copied_bytes = max(self.most_copied_bytes, copied_bytes)
 
-    def snapshot(self, *inputs: Any) -> tuple[Snapshot]:
+    def snapshot(self, *inputs: Any) -> tuple[CallSnapshot]:
         """Holding an input itself would make a cycle if a result were later written into it."""
         held, data, copies, versions = list(inputs), {}, {}, []
         for position in self.unwritten + self.written:
@@ -92,9 +92,9 @@ class Rerun:
             if position in self.preserved or inputs[position].nbytes <= self.most_copied_bytes:
                 copies[position] = inputs[position].detach().clone()
         random_states = list(map(_random_state, self.random_devices)) if self.random_devices else ()
-        return (Snapshot(held, data, copies, versions, random_states, len(copies) == len(self.at_risk)),)
+        return (CallSnapshot(held, data, copies, versions, random_states, len(copies) == len(self.at_risk)),)
 
-    def backward(self, request: GradientRequest, snapshot: Snapshot | None, tangents: Gradients) -> Gradients:
+    def backward(self, request: GradientRequest, snapshot: CallSnapshot | None, tangents: Gradients) -> Gradients:
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), autograd_state.outside_transforms():
             edge_at = self._run(snapshot, request.needed, create_graph)
@@ -110,7 +110,7 @@ class Rerun:
         return gradients, {slot: edge_at(place) for slot, place in earlier.items()}
 
     def _run(
-        self, snapshot: Snapshot | None, needed: Callable[[], Collection[int]], create_graph: bool
+        self, snapshot: CallSnapshot | None, needed: Callable[[], Collection[int]], create_graph: bool
     ) -> Callable[[Place], GradientEdge]:
         if snapshot is None:
             raise InputsLost(SPENT)
@@ -135,7 +135,7 @@ class Rerun:
 
         return edge_at
 
-    def _restored_inputs(self, snapshot: Snapshot, create_graph: bool) -> list[Any]:
+    def _restored_inputs(self, snapshot: CallSnapshot, create_graph: bool) -> list[Any]:
         inputs = list(snapshot.inputs)
         for position in self.unwritten + self.written:
             tensor = inputs[position]
@@ -155,7 +155,7 @@ class Rerun:
         return inputs
 
     @contextlib.contextmanager
-    def _modes(self, snapshot: Snapshot) -> Iterator[None]:
+    def _modes(self, snapshot: CallSnapshot) -> Iterator[None]:
         states = [_random_state(device) for device in self.random_devices]
         try:
             self._set_random_states(snapshot.random_states)

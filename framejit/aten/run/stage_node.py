@@ -12,7 +12,7 @@ import torch
 
 from framejit.aten.record import layouts, wrapped_forms
 from framejit.aten.record.layouts import Form
-from framejit.aten.run.rerun import OVERWRITTEN, SPENT, Gradients, InputsLost, Snapshot
+from framejit.aten.run.rerun import OVERWRITTEN, SPENT, CallSnapshot, Gradients, InputsLost
 from framejit.torch_internals import autograd_state, dispatch, wrappers
 from framejit.torch_internals.tensor_layout import is_plain_gradient
 from framejit.torch_internals.transforms import sample_by_sample
@@ -55,7 +55,7 @@ class CompiledStage:
     route_towards: Callable[[int, Forms | None, Sequence[Any]], Route]
     derivative: Callable[[int, Forms, tuple[bool, ...], Sequence[Any], bool], Derivative | None]
     # Runs eagerly instead, from `wanted`, a snapshot and the tangents of the outputs that the user can see.
-    eager_backward: Callable[[int, Snapshot | None, Gradients], Gradients]
+    eager_backward: Callable[[int, CallSnapshot | None, Gradients], Gradients]
     bits: Sequence[int]  # of each source: zero for an intermediate of another stage
     spends: Collection[int]  # of the route to each source, if that uses saved tensors
     spent: int  # the nodes that a derivative inside the graph has already run

@@ -10,7 +10,7 @@ import torch
 from framejit.compiler import ir, ops
 from framejit.compiler.cpu import operations
 from framejit.compiler.cpu.analysis import Pass
-from framejit.compiler.cpu.builder import Builder, LlvmValue
+from framejit.compiler.cpu.builder import LlvmBuilder, LlvmValue
 from framejit.compiler.cpu.elements import held_type
 from framejit.compiler.cpu.nest import State
 from framejit.compiler.cpu.scope import Scope
@@ -21,7 +21,7 @@ def total_dtype(running: ops.Scalar) -> torch.dtype:
     return torch.float64 if running.dtype == torch.float32 and is_widened else running.dtype
 
 
-def identity(k: Builder, running: ops.Scalar, lanes: int = 1, *, total: bool = False) -> LlvmValue:
+def identity(k: LlvmBuilder, running: ops.Scalar, lanes: int = 1, *, total: bool = False) -> LlvmValue:
     dtype = total_dtype(running) if total else running.dtype
     return k.constant(ops.identity(running.detail, dtype).detail, held_type(dtype).of(lanes))
 

@@ -77,7 +77,7 @@ class LlvmValue:
 
     __slots__ = ("builder", "constant", "name", "type")
 
-    def __init__(self, builder: Builder, type: Type, name: str, constant: float | None = None) -> None:
+    def __init__(self, builder: LlvmBuilder, type: Type, name: str, constant: float | None = None) -> None:
         self.builder = builder
         self.type = type
         self.name = name
@@ -87,7 +87,7 @@ class LlvmValue:
         return f"{self.type} {self.name}"
 
     def __bool__(self) -> bool:
-        raise TypeError("a run-time value has no truth while compiling; use Builder.when or Builder.select")
+        raise TypeError("a run-time value has no truth while compiling; use the builder's when or select")
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
@@ -146,7 +146,7 @@ def _float_literal(number: float, element: str) -> str:
     return "0x" + struct.pack(">d", number).hex()
 
 
-class Builder:
+class LlvmBuilder:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.lines: list[str] = []

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from framejit.compiler.cpu.builder import F64, I32, I64, PTR, Builder, Int, LlvmValue, Operand, Type
+from framejit.compiler.cpu.builder import F64, I32, I64, PTR, Int, LlvmBuilder, LlvmValue, Operand, Type
 from framejit.compiler.cpu.target import Target
 
 ENTRY = "kernel"
@@ -30,7 +30,7 @@ class Routine(NamedTuple):
     write: Callable[[KernelFunction], None]
 
 
-class KernelFunction(Builder):
+class KernelFunction(LlvmBuilder):
     def __init__(self, target: Target, name: str = ENTRY, parameters: Sequence[Type] = ()) -> None:
         super().__init__(target)
         self.address = LlvmValue(self, PTR, f'@"{name}"')
