@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import framejit
 from framejit.compiler.index import hint
@@ -209,3 +210,20 @@ def test_two_updated_copies_of_one_temporary_stay_apart():
 def test_a_copy_is_made_where_its_offset_can_be_seen(function, dynamic):
     fast = framejit.jit(function, dynamic=dynamic, fullgraph=True)
     assert torch.equal(fast(torch.arange(21.0)[9:]), function(torch.arange(21.0)[9:]))
+
+
+def test_a_running_sum_keeps_few_of_its_terms():
+    x = torch.randn(256, 8)
+    (schedule,) = generated(lambda x: sum((x * i) @ x.T for i in range(12)), x, rtol=1e-4, atol=1e-3).schedules
+    assert schedule.arena_bytes < 4 * 256 * 256 * x.itemsize
+
+
+def test_checkpointed_blocks_are_recomputed_one_at_a_time():
+    def chunked(x, weight):
+        return sum(checkpoint(lambda c: (c @ weight).logsumexp(1).sum(), c, use_reentrant=False) for c in x.split(64))
+
+    compiled, x, weight = Compiled(chunked), torch.randn(512, 4), torch.randn(4, 1024, requires_grad=True)
+    with compiled.watching():
+        ours, eagers = (torch.autograd.grad(callee(x, weight), weight) for callee in (compiled, chunked))
+    torch.testing.assert_close(ours, eagers)
+    assert max(schedule.arena_bytes for schedule in compiled.schedules) < 3 * 64 * 1024 * x.itemsize

@@ -12,6 +12,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from framejit.aten.record.collectives import overlap_collectives
+from framejit.aten.record.recomputation import recomputed_late
 from framejit.aten.record.tape import Tape
 from framejit.aten.record.values import TapeValue, ancestry
 from framejit.operators import traits
@@ -89,7 +90,7 @@ def compile_values(
     assert all(value.constant is not None for value in constants), "the graph uses an input that it does not take"
 
     graph, nodes = _new_graph([*constants, *inputs])
-    for value in overlap_collectives(tape, [value for value in body if value.target is not None]):
+    for value in overlap_collectives(tape, recomputed_late([x for x in body if x.target is not None], inputs)):
         nodes[value] = _add_value(graph, value, nodes, consumer.fallbacks)
     for target, source in zip(writes, owned, strict=False):
         graph.call_function(aten.copy_.default, (nodes[target], nodes[source])).meta["val"] = target.example

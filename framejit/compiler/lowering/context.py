@@ -35,7 +35,7 @@ Position: TypeAlias = tuple[Index, ...]
 
 # A longer formula is stored, which bounds both a kernel's size and the work of inlining.
 MAX_FORMULA_VALUES = 96
-_LEAST_WORTH_A_CALL = 1 << 16  # elements
+_LEAST_WORTH_A_CALL = _LEAST_WORTH_FREEING = 1 << 16  # elements
 
 
 class Unsupported(Exception):
@@ -271,6 +271,16 @@ class Context:
             if is_small and any(value.detail is buffer for value in storage.values):
                 self.realize(storage)
 
+    def free_operands_of_formulas(self, coming: Sequence[Layout]) -> None:
+        """Before more large results come, store each formula that keeps several alive, as a running sum does."""
+        if all(hint(product(layout.sizes)) < _LEAST_WORTH_FREEING for layout in coming):
+            return
+        for storage in self.waiting():
+            size = max(hint(product(storage.layout.sizes)), _LEAST_WORTH_FREEING)
+            read = {value.detail for value in storage.values if value.op == "load"}
+            if sum(x.kind is not Kind.INPUT and hint(product(x.sizes)) >= size for x in read) >= 2:
+                self.realize(storage)
+
     def check(self, sizes: Sizes, condition: Callable[[Position], Scalar]) -> None:
         """Fail at run time, as eager would, unless the condition holds at every position. Nothing removes a check."""
         index = positions(sizes)
@@ -332,6 +342,7 @@ class Context:
         if not functions and key in self._launched:  # derivatives repeat parts of the function that they are of
             self.operands = ()
             return [self.stored(buffer) for buffer in self._launched[key]]
+        self.free_operands_of_formulas(layouts)
         buffers = [self.buffer(layout) for layout in layouts]
         if not functions:
             self._launched[key] = buffers

@@ -159,6 +159,9 @@ class _GraphLowering:
             blank = self.context.buffer(self.symbols.layout(node.meta["val"]), node.meta["val"].device)
             target, args = fill, (self.context.stored(blank), *args[2:])
         self.context.name = (str(target) if hasattr(target, "_schema") else "call") + node.meta.get("line_label", "")
+        example: Any = node.meta.get("val")
+        if fits_buffer(example) and not has_symbolic_sizes(example):
+            self.context.free_operands_of_formulas([self.symbols.layout(example)])
         return self.calls.call(target, args, kwargs, _results_read(node), node.meta.get("fallible", True))
 
     def _settle(self, node: fx.Node, value: Any) -> Any:
