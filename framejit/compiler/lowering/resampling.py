@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import Index, at_most, exact_quotient, hint, maximum, minimum
+from framejit.compiler.index import Index, at_most, exact_quotient, hint, maximum, minimum, product
 from framejit.compiler.layout import Layout, Sizes, dim_order
 from framejit.compiler.lowering import elements
 from framejit.compiler.lowering.context import Context, Position, require
@@ -37,6 +37,8 @@ def interpolate(cx: Context, x: Operand, sizes: Sizes, aligns_corners: bool, *sc
     require(x.rank == len(sizes) + 2 and x.dtype in FLOATS and all(at_most(1, n) for n in x.sizes))
     require(all(isinstance(n, int) and n > 1 for n in (*x.sizes[2:], *cx.result.sizes[2:])))
     require(all(scale is None or isinstance(scale, float) for scale in scales))
+    # The first pass goes over all the rows, and shrinking a volume skips most of them.
+    require(x.rank < 5 or at_most(product(x.sizes[2:-1]), product(cx.result.sizes[2:-1])))
     for dim in reversed(range(2, x.rank)):  # across first, which needs gathers, while there are few rows
         x = _stretched(cx, cx.reused(x), dim, aligns_corners, dict(enumerate(scales, 2)).get(dim))
     return x
