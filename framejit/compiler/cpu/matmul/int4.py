@@ -26,6 +26,7 @@ from framejit.compiler.cpu.vector_math import absolute
 
 _MOST_STREAMED_ROWS = 24
 _ROWS_TOGETHER = 4
+_FRUGAL_STEP = 64
 _MODERATE = 2.0**64
 _STEPS_AT_ONCE = 16
 _SUMS_IN_FLIGHT = 8  # with fewer, each multiply-add waits for the one before
@@ -58,10 +59,13 @@ class Int4Matmul:
         left = Matrices(Matrix(x.element, x.pointer, x.strides[1]), 0)
         weights = _Weights(packed.pointer, scales.element, scales.pointer, shape, self.group, self.block)
         blocking, groups = Blocking.choose(f, F32, shape), shape.depth // self.group
+        is_few = f.value(shape.rows) <= _MOST_STREAMED_ROWS
+        # Few rows are blocked only if they are huge or not finite, which is not worth much scratch memory.
+        step, kept_steps = f.select(is_few, _FRUGAL_STEP, blocking.step), f.select(is_few, 1, blocking.kept_steps)
+        blocking = blocking._replace(step=step, kept_steps=kept_steps)
         streamed = _MOST_STREAMED_ROWS * self.block, _MOST_STREAMED_ROWS * groups
         private_bytes = f.maximum(scratch_bytes(F32, *blocking.arrays(f, F32)), scratch_bytes(F32, *streamed))
         given = Resources.reserve(f, call, F32, shape.work, private_bytes)
-        is_few = f.value(shape.rows) <= _MOST_STREAMED_ROWS
         if is_few.constant != 0:
             with f.when(is_few):
                 sums, is_moderate = Matrix(F32, carve(f, given.private, F32, *streamed)[1], groups), f.stack(I64.bytes)
