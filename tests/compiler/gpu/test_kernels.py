@@ -166,7 +166,7 @@ def test_a_bad_index_trips_a_device_side_assertion_and_touches_no_other_memory()
     interpreter, table, where, out = CompilingInterpreter(), torch.randn(9), torch.tensor([2, 1 << 50]), Fenced(2)
     with pytest.raises(RuntimeError, match="device-side assert"):
         run(interpreter, gather, [table, where, out.tensor], (2,))
-    out.check(table[[2, 8]])
+    out.check(table[[2, 0]])  # the index is cut to 32 bits, and then clamped
     assert "__assertfail" in toolchain.compile_stages(*interpreter.sources, 90)["ptx"]
 
 
