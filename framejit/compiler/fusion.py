@@ -185,12 +185,8 @@ class _Fusion:
 
     def _candidates(self, group: Group, sources: Iterable[Buffer]) -> list[Group]:
         producers = sorted(group.needs, key=lambda other: -other.position)
-        siblings = [
-            other
-            for buffer in sources
-            for other in reversed(self.readers[buffer][-_SIBLINGS_TRIED:])
-            if group.position - other.current.position <= _SIBLING_DISTANCE
-        ]
+        recent = (other for buffer in sources for other in reversed(self.readers[buffer][-_SIBLINGS_TRIED:]))
+        siblings = [other for other in recent if group.position - other.current.position <= _SIBLING_DISTANCE]
         return list(dict.fromkeys(producers + siblings))
 
     def _try_merge(self, one: Group, other: Group) -> None:

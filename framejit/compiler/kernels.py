@@ -80,11 +80,8 @@ class KernelBuilder:
         epilogue = None
         if body:
             parallel = tuple(var(f"p{dim}", size) for dim, size in enumerate(launch.outputs[0].sizes))
-            counters = [
-                counter
-                for variable, cuts in zip(parallel, _cuts_within([v.size for v in parallel], body.cuts), strict=True)
-                for counter in unravel(variable, cuts, dense_strides(cuts))
-            ]
+            pairs = zip(parallel, _cuts_within([v.size for v in parallel], body.cuts), strict=True)
+            counters = [counter for variable, cuts in pairs for counter in unravel(variable, cuts, dense_strides(cuts))]
             epilogue = self._fused(body, parallel, (), counters)
         inputs, outputs = self.rehomed((launch.inputs, launch.outputs))
         return replace(launch, inputs=inputs, outputs=outputs, functions=functions, epilogue=epilogue)

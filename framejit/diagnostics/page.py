@@ -58,12 +58,8 @@ def tables(title: str, summary: str, by_heading: Mapping[str, Sequence[Sequence[
 
 
 def _document(title: str, body: Sequence[Markup]) -> str:
-    head = tag(
-        "head",
-        Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
-        tag("title", f"framejit: {title}"),
-        tag("style", Markup(_STYLE)),
-    )
+    meta = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')
+    head = tag("head", meta, tag("title", f"framejit: {title}"), tag("style", Markup(_STYLE)))
     return f'<!doctype html>\n<html lang="en">{head}{tag("body", *body)}</html>\n'
 
 

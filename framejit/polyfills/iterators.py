@@ -139,9 +139,8 @@ def islice(items: Iterable[Any], first: Any, /, *rest: Any) -> Iterator[Any]:
     for bound, least in ((bounds.start, 0), (bounds.stop, 0), (bounds.step, 1)):
         if bound is not None and not (isinstance(bound, int) and least <= bound <= sys.maxsize):
             fail_as(itertools.islice, (), first, *rest)
-    return generate(
-        iter(items), bounds.start or 0, sys.maxsize if bounds.stop is None else bounds.stop, bounds.step or 1
-    )
+    end = sys.maxsize if bounds.stop is None else bounds.stop
+    return generate(iter(items), bounds.start or 0, end, bounds.step or 1)
 
 
 @polyfill(itertools.accumulate)

@@ -199,9 +199,8 @@ def flex_attention(
     *mask_captured)` take zero-dimensional tensors, and index with `aten.index`, which reads no data.
     """
     batch, heads = query.shape[:2]
-    key, value = (
-        shared.unsqueeze(2).expand(batch, -1, heads // shared.shape[1], -1, -1).flatten(1, 2) for shared in (key, value)
-    )
+    grouped = (shared.unsqueeze(2).expand(batch, -1, heads // shared.shape[1], -1, -1) for shared in (key, value))
+    key, value = (shared.flatten(1, 2) for shared in grouped)
     precision = torch.promote_types(query.dtype, torch.float32)
     scores = query.to(precision) @ key.to(precision).mT * scale
     positions = [torch.arange(size, device=query.device) for size in scores.shape]

@@ -35,9 +35,8 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, rows: Tensor, columns: T
     results = _results(query)
     q, k, v, output, log_sums = _batched(query, key, value, *results)
     for i, j in _spans(rows, columns):
-        output[:, :, i], log_sums[:, :, i] = aten._scaled_dot_product_flash_attention_for_cpu(
-            q[:, :, i], k[:, :, j], v[:, :, j], scale=scale
-        )
+        own = q[:, :, i], k[:, :, j], v[:, :, j]
+        output[:, :, i], log_sums[:, :, i] = aten._scaled_dot_product_flash_attention_for_cpu(*own, scale=scale)
     return results
 
 
@@ -51,9 +50,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     gradient, q, k, v, output, log_sums, dq, dk, dv = _batched(*tensors, *results)
     for i, j in _spans(rows, columns):
         given = gradient[:, :, i], q[:, :, i], k[:, :, j], v[:, :, j], output[:, :, i], log_sums[:, :, i]
-        dq[:, :, i], dk[:, :, j], dv[:, :, j] = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *given, 0.0, False, scale=scale
-        )
+        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(*given, 0.0, False, scale=scale)
+        dq[:, :, i], dk[:, :, j], dv[:, :, j] = gradients
     return results
 
 

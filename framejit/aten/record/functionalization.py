@@ -248,9 +248,8 @@ class Memory:
     def _scatter(self, alias: Alias, parent: Alias, value: TapeValue) -> tuple[Alias, TapeValue]:
         """An ancestor of the alias, and what it holds once the alias holds `value`."""
         tape, op = self.tape, alias.op
-        if op in IDENTITIES or (
-            op in (aten.slice.Tensor, aten.expand.default) and layouts.same_layout(alias.tensor, parent.tensor)
-        ):
+        may_be_whole = op in (aten.slice.Tensor, aten.expand.default)
+        if op in IDENTITIES or (may_be_whole and layouts.same_layout(alias.tensor, parent.tensor)):
             return parent, value
         if op in _SCATTERS:
             old = self.read(parent)

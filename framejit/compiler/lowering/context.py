@@ -225,9 +225,8 @@ class Context:
         parallel = tuple(variable for variable in variables(index) if variable not in colliding)
         store = Store(buffer, address, ops.cast(value, buffer.dtype), mode)
         original = self._originals.get(buffer)
-        self.add(
-            Loop(parallel, tuple(colliding), store, buffer.device, self.operators, replaces=original, is_piece=is_piece)
-        )
+        dims = parallel, tuple(colliding)
+        self.add(Loop(*dims, store, buffer.device, self.operators, replaces=original, is_piece=is_piece))
 
     def copy_loop(self, x: Operand, buffer: Buffer) -> Loop:
         """A loop that fills the whole buffer from `x`."""

@@ -148,9 +148,8 @@ def _average_pool_backward(count: int, cx: Context, grad: Operand, x: Operand, *
             covers &= ops.in_range(window[-1], windows) & ops.in_range(reach, axis.kernel)
         return ops.where(covers, average.of(widen(grad.load((*index[:-count], *window), covers)), axes, window), 0)
 
-    return cx.pointwise(
-        lambda index: functools.reduce(operator.add, (share(index, back) for back in itertools.product(*covering)))
-    )
+    steps = list(itertools.product(*covering))
+    return cx.pointwise(lambda index: functools.reduce(operator.add, (share(index, back) for back in steps)))
 
 
 def _even_kernel(count: int, x: Operand, sizes: Sizes) -> list[Index]:

@@ -111,10 +111,9 @@ def fold_reflections(cx: Context, grad: Operand, x: Operand, pad: Sequence[int])
 
         def element(index: Position) -> Scalar:
             at, total = index[dim], wide.load(replaced(index, dim, before + index[dim]))
-            for source, inside in (
-                (before - at, ops.in_range(at - 1, before)),
-                (before + 2 * size - 2 - at, ops.in_range(size - 2 - at, after)),
-            ):
+            mirrored_start = before - at, ops.in_range(at - 1, before)
+            mirrored_end = before + 2 * size - 2 - at, ops.in_range(size - 2 - at, after)
+            for source, inside in (mirrored_start, mirrored_end):
                 total += ops.where(inside, wide.load(replaced(index, dim, source), inside), 0)
             return total
 

@@ -188,10 +188,8 @@ def _grid_gradient(
         totals.append(rows.keep(rows.reduce("add", rise * upstream.load(rows.index))))
 
     def element(index: Position) -> Scalar:
-        down, across = (
-            total.load((index[0], 0, *index[1:3])) * slope.load(index[:3])
-            for total, slope in zip(totals, samples.slopes, strict=True)
-        )
+        by_axis = zip(totals, samples.slopes, strict=True)
+        down, across = (total.load((index[0], 0, *index[1:3])) * slope.load(index[:3]) for total, slope in by_axis)
         return where(ops.nonnegative(index[3] - 1), down, across)
 
     return cx.pointwise(element, cx.results[-1])

@@ -33,11 +33,8 @@ class Flow:
                 self._previous[following].append(offset)
         self.returns = frozenset(offset for offset in ordinary if self._instructions[offset].op == "RETURN_VALUE")
         self.offsets = set(reachable(self.returns, self._previous.__getitem__))
-        self._bodies = {
-            head: self._body(head, ends)
-            for head in self.offsets
-            if (ends := [offset for offset in self._previous[head] if offset >= head])
-        }
+        back_edges = {head: [offset for offset in self._previous[head] if offset >= head] for head in self.offsets}
+        self._bodies = {head: self._body(head, ends) for head, ends in back_edges.items() if ends}
 
     def _body(self, head: int, ends: list[int]) -> set[int]:
         return set(reachable([head, *ends], lambda offset: () if offset == head else self._previous[offset]))

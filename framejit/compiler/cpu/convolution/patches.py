@@ -168,10 +168,8 @@ def _corners(f: KernelFunction, axes: Sequence[Axis], first_pixel: Int, lanes: i
         outer = f.intrinsic("floor", pixels / _real(f, axis.outputs))
         positions.append(pixels - outer * _real(f, axis.outputs))
         pixels = outer
-    return [
-        position * _real(f, axis.stride) - _real(f, axis.padding)
-        for axis, position in zip(axes, [pixels, *reversed(positions)], strict=True)
-    ]
+    steps = zip(axes, [pixels, *reversed(positions)], strict=True)
+    return [position * _real(f, axis.stride) - _real(f, axis.padding) for axis, position in steps]
 
 
 class _Pixels(NamedTuple):

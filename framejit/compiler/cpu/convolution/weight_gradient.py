@@ -82,11 +82,8 @@ class WeightGradient:
             channels = f.minimum(patches.channels - first_channel, self.channels)
             own = patches.of_channels(f, group * patches.channels + first_channel, channels)
             start = upstream.address(0, group * filters + first_filter)
-            gradients = Gradients(
-                Matrices(Matrix(element, start, 1, upstream.strides[1]), upstream.strides[0]),
-                upstream.sizes[2],
-                f.minimum(filters - first_filter, self.filters),
-            )
+            by_image = Matrices(Matrix(element, start, 1, upstream.strides[1]), upstream.strides[0])
+            gradients = Gradients(by_image, upstream.sizes[2], f.minimum(filters - first_filter, self.filters))
             span, is_left = self._part_of(pixels, part), f.variable(1)
             if plan is not None:
                 strips = self._part_of(plan.strips, part)

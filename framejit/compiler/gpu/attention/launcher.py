@@ -120,10 +120,8 @@ class AttentionLauncher:
     def _problem(self, aligned: Sequence[bool], numbers: dict[str, int]) -> FlexProblem:
         template, dtype, functions, parameters, constants = self._signature
         multiples = (*aligned, *(numbers.get(p.name, 1) % MULTIPLE == 0 for p in parameters[len(aligned) :]))
-        parameters = (
-            *(parameter._replace(is_multiple=flag) for parameter, flag in zip(parameters, multiples, strict=True)),
-            *(Parameter(name, "*i32", True) for name in _SCRATCH),
-        )
+        marked = (parameter._replace(is_multiple=flag) for parameter, flag in zip(parameters, multiples, strict=True))
+        parameters = (*marked, *(Parameter(name, "*i32", True) for name in _SCRATCH))
         reach = max(
             measure(*(numbers[f"f{number}_{size.name}"] for size in function.sizes))
             for number, (function, measure) in enumerate(zip(functions, self._measures, strict=True))
