@@ -6,7 +6,7 @@ Loops check the indices and the offsets. The templates clamp both, since they ma
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -218,9 +218,3 @@ def embedding_bag_backward(
     inputs = _inputs(cx, _divided(cx, upstream, sizes) if mode == _MEAN else upstream, rows, indices, offsets, factors)
     outputs = [(cx.result.sizes, upstream.dtype)]
     return cx.template(BagGradient(padding_row, False), inputs, outputs, epilogue=False)[0]
-
-
-BY_NAME: dict[str, Callable[..., Any]] = {
-    "_embedding_bag _embedding_bag_forward_only": embedding_bag,
-    "_embedding_bag_backward": embedding_bag_backward,
-}

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -177,13 +176,6 @@ def masked_scatter(cx: Context, x: Operand, mask: Operand, source: Operand) -> O
     return indexing.scatter_into(cx, x, flat, sizes, slice(0), lambda index: selection.place(index, 0), Mode.SCATTER)
 
 
-BY_NAME: dict[str, Callable[..., Any]] = {
-    "nonzero": nonzero,
-    "masked_select": masked_select,
-    "index.Tensor": subscript,
-    "index_put": index_put,
-    "masked_scatter": masked_scatter,
-}
 SIZES_BY_NAME: dict[str, Callable[..., Index]] = {
     "nonzero": lambda *arguments: _of_nonzero(*arguments).count,
     "masked_select": lambda *arguments: _of_masked_select(*arguments).count,

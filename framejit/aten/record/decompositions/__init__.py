@@ -5,6 +5,6 @@ leave a call as it is. The common ones are written here, because torch's own imp
 """
 
 from framejit.aten.record.decompositions import activations, layers, losses, norms, statistics, updates
-from framejit.aten.record.decompositions.recording import record_decomposed
+from framejit.aten.record.decompositions.table import record_decomposed
 
 __all__ = ["activations", "layers", "losses", "norms", "record_decomposed", "statistics", "updates"]

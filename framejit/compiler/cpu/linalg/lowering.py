@@ -169,16 +169,3 @@ def log_determinant(cx: Context, matrix: Operand) -> list[Operand]:
     rows, value, lu, pivots = _signed_diagonal(cx, matrix)
     sign = rows.reduce("mul", ops.cast(value > 0, value.dtype) - ops.cast(value < 0, value.dtype))
     return [rows.result(sign), rows.result(rows.reduce("add", log(ops.apply("abs", value)))), lu, pivots]
-
-
-BY_NAME: dict[str, Callable[..., Any]] = {
-    "_linalg_check_errors": check_errors,
-    "_linalg_det": determinant,
-    "_linalg_slogdet": log_determinant,
-    "_linalg_solve_ex": solve,
-    "cholesky_solve": cholesky_solve,
-    "linalg_cholesky_ex": cholesky,
-    "linalg_inv_ex": invert,
-    "linalg_lu_solve": lu_solve,
-    "linalg_solve_triangular": solve_triangular,
-}

@@ -76,26 +76,14 @@ def multiply_block(
         ahead = f.offset(group.address(0, left.row_stride), panel.index * (depth * left.element.bytes // panels))
         prefetched = Matrix(I8, ahead, group.row_stride * left.element.bytes, tile_line * left.element.bytes // panels)
         columns_in = f.offset(right.pointer, panel.index * right.panel_stride, right.element)
-        operands = (
-            spare or group,
-            Matrix(right.element, columns_in, right.row_stride),
-            group_out.at(0, panel.index * tile.columns),
-        )
+        right_panel = Matrix(right.element, columns_in, right.row_stride)
+        out_panel = group_out.at(0, panel.index * tile.columns)
+        operands = spare or group, right_panel, out_panel, count, depth, accumulate, prefetched
         width = f.minimum(vectors - panel.index * tile.vectors, tile.vectors)
         for height, fits in ((tile.rows, count > _SHORT_TILE_ROWS), (_SHORT_TILE_ROWS, count <= _SHORT_TILE_ROWS)):
             for candidate in range(1, tile.vectors + 1):
                 with f.when(fits & width.eq(candidate)):
-                    _multiply_tile(
-                        f,
-                        *operands,
-                        count,
-                        depth,
-                        accumulate,
-                        prefetched,
-                        height=height,
-                        vectors=candidate,
-                        kernel=kernel,
-                    )
+                    _multiply_tile(f, *operands, height=height, vectors=candidate, kernel=kernel)
 
 
 def _widen_rows(f: KernelFunction, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
