@@ -5,7 +5,7 @@
 
 #include "guards/checks.h"
 
-/* The order of instructions.Op. Each read fills the next register. */
+/* The order of instructions.GuardOp. Each read fills the next register. */
 typedef enum {
     READ_SLOT, READ_CONSTANT, READ_WEAK, READ_ITEM, READ_ITEM_AT, READ_DICT, READ_MEMBER, READ_CLASS_ATTRIBUTE,
     READ_CALL,

@@ -29,7 +29,7 @@ typedef struct {
     int64_t spill[2 * TENSOR_MAX_DIMS];
 } TensorView;
 
-/* The fields of tensor_layout.Layout, in order. */
+/* The fields of tensor_layout.FieldOffsets, in order. */
 static struct {
     int64_t impl, storage, ndim, storage_offset, dtype, device, keys, data, copy_on_write, inline_dims;
     uint64_t special_keys, dense_key, autograd_keys;
