@@ -148,10 +148,8 @@ class Routes:
         """Eager itself takes zeros for the unused results of `split`, say."""
         present = {node for (node, _), form in zip(self.entries, forms, strict=True) if form is not None}
         takes_zeros = {node for node in present if facts_of_node(node).takes_zeros}
-        return tuple(
-            usual if form is None and node in takes_zeros else form
-            for (node, _), form, usual in zip(self.entries, forms, self.forms, strict=True)
-        )
+        entries = zip(self.entries, forms, self.forms, strict=True)
+        return tuple(usual if form is None and node in takes_zeros else form for (node, _), form, usual in entries)
 
     def _find(self, exits: tuple[Edge, ...], forms: Forms | None) -> Guarded[Route]:
         kind = "partial" if forms is None else "variant"
@@ -173,11 +171,8 @@ class Routes:
             forms = tuple(form if at[0] in nodes else None for at, form in zip(self.entries, self.forms, strict=True))
             return self._route(stage, exits, forms, consumer)
         first_new = len(self._recorder.tape.values)
-        tangents = {
-            edge: self._backward.tangent(stage.tangents[edge], form)
-            for edge, form in zip(self.entries, forms, strict=True)
-            if form is not None
-        }
+        present = [(edge, form) for edge, form in zip(self.entries, forms, strict=True) if form is not None]
+        tangents = {edge: self._backward.tangent(stage.tangents[edge], form) for edge, form in present}
         variant = self._backward.record_part(stage.nodes, tangents)
         results = [*map(self._recorder.memory.read, _plain(self._gradients(variant, exits)))]
         given = {*self.saved.tensors, *self.saved.numbers}

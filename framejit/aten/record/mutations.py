@@ -85,13 +85,9 @@ def _functional_form(op: OpOverload) -> OpOverload | None:
         return None
     packet = getattr(torch.ops.aten, name.removesuffix("_"), None)
     candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    matches = (
-        candidate
-        for candidate in candidates
-        if not candidate._schema.is_mutable
-        and len(candidate._schema.returns) == len(written)
-        and _parameters(candidate) == _parameters(op)
-    )
+    functional = (candidate for candidate in candidates if not candidate._schema.is_mutable)
+    alike = (candidate for candidate in functional if _parameters(candidate) == _parameters(op))
+    matches = (candidate for candidate in alike if len(candidate._schema.returns) == len(written))
     return next(matches, None)
 
 

@@ -436,9 +436,8 @@ def set_entry(tx: Tracer, mapping: DictValue, key: Hashable, value: Value) -> No
         _tell_apart(tx, mapping, key)
     if mapping.source is not None:
         if type(key) is not str and runs_users_code(key):
-            raise breaks.OPAQUE_OBJECT(
-                f"a change to `{mapping.source}` under a key with its own `__hash__` or `__eq__`"
-            )
+            change = f"a change to `{mapping.source}` under a key with its own `__hash__` or `__eq__`"
+            raise breaks.OPAQUE_OBJECT(change)
         if not mapping.complete and entry_source(mapping, key) is None:
             get_entry(tx, mapping, key)  # completes the dict if the key may equal one of another type
         replaced = mapping.entries.get(key, ABSENT)

@@ -122,9 +122,8 @@ def _super(tx: Tracer, after: Value = ABSENT, receiver: Value = ABSENT, /) -> Va
         starts = [receiver.real] if isinstance(receiver, ClassValue) else []
         for start in [*starts, receiver.type]:
             if after.real in start.__mro__:
-                return tx.new_object(
-                    super, __thisclass__=after, __self__=receiver, __self_class__=tx.class_value(start)
-                )
+                start_class = tx.class_value(start)
+                return tx.new_object(super, __thisclass__=after, __self__=receiver, __self_class__=start_class)
     raise breaks.NATIVE_CALL("super")
 
 

@@ -64,9 +64,8 @@ def _parts(tx: Tracer, values: Sequence[Value]) -> Iterator[Value]:
 def intercept(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value | None:
     """The result of a call of one of torch's functions, if a mode is active or an argument is unusual."""
     is_getter = type(real) is types.MethodWrapperType
-    if not (
-        is_getter or is_operator(real) or real is functions.sparse_mm or functions.registered_operator(real) is not None
-    ):
+    is_known = is_getter or is_operator(real) or real is functions.sparse_mm
+    if not (is_known or functions.registered_operator(real) is not None):
         if real is torch.autograd.grad and tx.sees_modes:
             raise breaks.TORCH_STATE("a torch function mode")
         if not (tx.sees_modes and any(real is function for function in _ALSO_SEEN_BY_MODES)):

@@ -72,10 +72,8 @@ def attend(
     """The result, with its outer dims in this order in memory, and the logsumexp of each query's scores."""
     dtype = require_heads(query, key, value)
     function, order = _score_function(query, key, score), [dim for dim in order if dim != 3]
-    outputs = [
-        ((*query.sizes[:3], value.sizes[3]), dtype, (*order, 3)),
-        (query.sizes[:3], dtype, (0, 2, 1)),
-    ]
+    result = (*query.sizes[:3], value.sizes[3]), dtype, (*order, 3)
+    outputs = [result, (query.sizes[:3], dtype, (0, 2, 1))]
     # Keys and values are widened as they are read, so a cache in half precision is not copied.
     kernel, (key, value) = _microkernel(query), _without_repeats(key, value)
     inputs = [*_rows(cx, kernel, query), in_words(cx, key, kernel), cx.view(value, unit=(-1,))]
