@@ -5,7 +5,7 @@ import struct
 
 import torch
 
-from framejit.compiler.cpu import library
+from framejit.compiler.cpu import engine, library
 from framejit.compiler.cpu.engine import LoadedCode, compile_object
 from framejit.compiler.cpu.function import ENTRY
 
@@ -35,3 +35,9 @@ def load_kernel(function):
         return worker[5]
 
     return run
+
+
+def compile_assembly(source, machine):
+    """The module's instructions as text, for any machine in `INSTRUCTION_SETS`, not only the host."""
+    with engine._parse(source, machine) as module:
+        return str(engine._target_machine(machine).emit_assembly(module))

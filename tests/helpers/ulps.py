@@ -67,6 +67,12 @@ def samples(dtype, count, operands):
     return columns
 
 
+def _writer(name):
+    if name == "sigmoid":  # as its lowering composes it
+        return lambda x: 1 / (1 + vector_math.exp(-x))
+    return getattr(vector_math, name, None) or getattr(powers, name)
+
+
 def generated(name, dtype, operands, *constants):
     k = KernelFunction(current_target())
     type, size = held_type(dtype).of(k.target.lanes()), k.argument(0, I64)
@@ -74,7 +80,7 @@ def generated(name, dtype, operands, *constants):
     for index, mask in k.vector_steps(0, size, type.lanes):
         inputs = [k.load(k.argument(2 + position), type, index, mask) for position in range(operands)]
         inputs += [k.constant(number, type) for number in constants]
-        k.store((getattr(vector_math, name, None) or getattr(powers, name))(*inputs), k.argument(1), index, mask)
+        k.store(_writer(name)(*inputs), k.argument(1), index, mask)
     kernel = load_kernel(k)
 
     def run(*inputs):

@@ -76,9 +76,10 @@ class Numbers:
         if self._has_unknowns:
             for position, number in enumerate(_geometry(view)):
                 if self._is_new(number):
-                    measure = functools.partial(_measure_view, op, position)
+                    measure: Any = functools.partial(_measure_view, op, position)
+                    measure.__name__ = "number"
                     arguments = (list(base.shape), list(base.stride()), base.storage_offset(), *args)
-                    self._bind(number, self._add(_named(measure), arguments, {}, number, effect=True))
+                    self._bind(number, self._add(measure, arguments, {}, number, effect=True))
 
     def check_assumptions(self) -> None:
         """Add run-time checks for what inference has assumed of numbers that depend on data."""
@@ -152,11 +153,6 @@ class Numbers:
 
         symbols = sorted(expr.free_symbols, key=str)
         return self._add(as_function(expr, symbols), tuple(map(self._symbol, symbols)), {}, example)
-
-
-def _named(function: Any) -> Callable[..., Any]:
-    function.__name__ = "number"
-    return function  # type: ignore[no-any-return]
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -47,12 +47,6 @@ def compile_object(source: str, machine: Machine) -> bytes:
         return bytes(_target_machine(machine).emit_object(module))
 
 
-def compile_assembly(source: str, machine: Machine) -> str:
-    """The module's instructions as text, for any machine in `INSTRUCTION_SETS`, not only the host."""
-    with _parse(source, machine) as module:
-        return str(_target_machine(machine).emit_assembly(module))
-
-
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
     """A linker keeps some kilobytes for every library that it has ever linked, so each serves only so many."""

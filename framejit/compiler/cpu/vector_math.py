@@ -220,10 +220,6 @@ def expm1(x: LlvmValue) -> LlvmValue:
     return x.builder.select(x > 50, exp(x), moderate)
 
 
-def sigmoid(x: LlvmValue) -> LlvmValue:
-    return 1 / (1 + exp(-x))
-
-
 def tanh(x: LlvmValue) -> LlvmValue:
     size = x.builder.minimum(20, absolute(x))
     grown = _expm1_moderate(size + size)

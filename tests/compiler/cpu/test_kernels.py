@@ -10,12 +10,12 @@ from torch.testing import assert_close
 
 from framejit.compiler import ir, ops
 from framejit.compiler.cpu.analysis import unroll_short_dim
-from framejit.compiler.cpu.engine import compile_assembly
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.kernels import write_kernel
 from framejit.compiler.cpu.target import INSTRUCTION_SETS, current_target
 from framejit.compiler.ops import apply
 from framejit.support.dtypes import DTYPES
+from tests.helpers.bare_kernel import compile_assembly
 from tests.helpers.hand_kernels import build, prepare, run, threads
 
 

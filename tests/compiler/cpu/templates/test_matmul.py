@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 import framejit
 from framejit.compiler.cpu.builder import F32
-from framejit.compiler.cpu.engine import compile_assembly
 from framejit.compiler.cpu.function import KernelFunction
 from framejit.compiler.cpu.matmul.multiply import multiply_block
 from framejit.compiler.cpu.target import INSTRUCTION_SETS, Target
 from framejit.compiler.cpu.templates.blocks import Matrix, Panels
+from tests.helpers.bare_kernel import compile_assembly
 from tests.helpers.templates import assert_matches, check, check_gradients, laid_out
 
 

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import framejit
-from framejit.compiler.cpu import engine, halves
+from framejit.compiler.cpu import halves
 from framejit.compiler.cpu.matmul import int4, microkernels
 from framejit.compiler.cpu.matmul.microkernels import BFLOAT16_PAIRS, INSTRUCTIONS, INT8_FOURS, INT16_PAIRS
 from framejit.compiler.cpu.target import INSTRUCTION_SETS, Target, current_target
+from tests.helpers.bare_kernel import compile_assembly
 from tests.helpers.templates import assert_matches, check_gradients
 
 EMULATED = {
@@ -224,7 +225,7 @@ def test_each_instruction_assembles(kernel, instruction):
     machine = chosen.machine._replace(features=f"{chosen.machine.features},+{instruction.feature}".lstrip(","))
     target = Target(instruction.isa, chosen.vector_bytes, chosen.registers, 1 << 20, machine)
     source = microkernels.probe_source(replace(kernel, instruction=instruction), target)
-    assembly = engine.compile_assembly(source, machine)
+    assembly = compile_assembly(source, machine)
     assert any(name in assembly for name in ("vdpbf16ps", "bfdot", "vpdpbusd", "sdot", "vpmaddwd"))
 
 
