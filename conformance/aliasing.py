@@ -105,7 +105,7 @@ def compare(seed: int, backend: str) -> str:
     if isinstance(expected[0], RuntimeError):
         return "refused by eager"
     framejit.reset()
-    with mock.patch.object(stages, "_LEAST_STAGE_BYTES", seed % 2 << 20):  # half are cut wherever they can be
+    with mock.patch.object(stages, "LEAST_STAGE_BYTES", seed % 2 << 20):  # half are cut wherever they can be
         actual = observe(framejit.jit(namespace["program"], backend=backend), seed)
     for step, (ours, eagers) in enumerate(zip(actual, expected, strict=False)):
         if isinstance(eagers, RuntimeError) or isinstance(ours, RuntimeError):

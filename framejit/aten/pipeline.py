@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -42,10 +42,13 @@ class TooSmall(Unrecordable):
     """The graph needs gradients, and eager's operators and nodes are the fastest way to run it."""
 
 
-def plan_graph(
-    module: fx.GraphModule, real_inputs: Sequence[Any], shapes: ShapeContext, consumer: Consumer
-) -> Callable[[], CompiledGraph]:
-    """Record a graph, and return what compiles it. Raises CannotInfer if it cannot be recorded.
+class Plan(NamedTuple):
+    finish: Callable[[], CompiledGraph]  # compiles it
+    training: Training | None
+
+
+def plan_graph(module: fx.GraphModule, real_inputs: Sequence[Any], shapes: ShapeContext, consumer: Consumer) -> Plan:
+    """Record a graph. Raises CannotInfer if it cannot be recorded.
 
     `module.meta["written_inputs"]` is set to the positions of the inputs that the graph writes to.
     """
@@ -64,7 +67,7 @@ class _Pipeline:
         self._aliases: dict[int, Alias] = {}  # of the tensors among them, by position
         self._histories: dict[int, GradientEdge] = {}
 
-    def plan(self, unreturned: int = 0) -> Callable[[], CompiledGraph]:
+    def plan(self, unreturned: int = 0) -> Plan:
         """The last outputs, which are not returned, are there only for their places in autograd's graph."""
         recorder, memory = self._recorder, self._recorder.memory
         with self._runner.modes():
@@ -103,7 +106,7 @@ class _Pipeline:
             compiled = planner.finish(recorder.consumer, slots, recorder.tape.effects, writes)
             return torch.enable_grad()(compiled) if needs_grad_mode else compiled
 
-        return finish
+        return Plan(finish, training)
 
     def _add_input(self, node: fx.Node) -> TapeValue | None:
         recorder, position = self._recorder, len(self._inputs)
@@ -179,7 +182,9 @@ class _Pipeline:
     def _training(self, visible: Visible, seen: Sequence[Alias]) -> Training:
         if self._recorder.has_wrappers and any(alias.is_input for alias in visible.roots.values()):
             raise Unrecordable("an input gets a history in a graph with tensor subclasses")
-        context = PlanningContext(self._recorder, Late(self._recorder.tape), self._runner.origin_of, Derivatives)
+        recorder = self._recorder
+        bucket_bytes = self._module.meta.get("bucket_bytes", autograd_state.gradient_bucket_bytes())
+        context = PlanningContext(recorder, Late(recorder.tape), self._runner.origin_of, Derivatives, bucket_bytes)
         training = Training(context, visible, seen)
         saved = [self._real_inputs[at] for at, alias in self._aliases.items() if alias in training.checked]
         if any(tensor.is_inference() for tensor in saved):
@@ -217,9 +222,8 @@ class _Pipeline:
         unchecked = [at for at in unwritten if self._aliases[at] not in training.checked]
         unsaved = [at for at in unchecked if storages[at].initial in needed and self._aliases[at] not in inside]
         drawn = [item for value in tape.effects if value.effect for item in leaves(value.example)]
-        module = self._module
         return Rerun(
-            lambda *inputs: (module.forward(*inputs), {}),
+            as_rerun(self._module),
             torch.is_grad_enabled(),
             switches.read(switches.WRITABLE),
             [at for at in self._aliases if self._real_inputs[at].requires_grad],
@@ -227,9 +231,13 @@ class _Pipeline:
             written,
             [*overwritten, *(at for at in unsaved if not layouts.may_overlap_itself(self._aliases[at].tensor))],
             # A memory bank of which one row is written would cost far more to copy than the graph does to run.
-            {at for at in overwritten if saved_bytes(storages[at].initial) <= 4 * training.saved_bytes},
+            [at for at in overwritten if saved_bytes(storages[at].initial) <= 4 * training.saved_bytes],
             list({item.device for item in drawn if isinstance(item, torch.Tensor)}),
         )
+
+
+def as_rerun(module: fx.GraphModule) -> Callable[..., Any]:
+    return lambda *inputs: (module.forward(*inputs), {})
 
 
 def _around(structure: wrappers.Structure, parts: Sequence[torch.Tensor]) -> torch.Tensor:

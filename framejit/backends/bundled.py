@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from framejit.support import system
-from framejit.support.backend_contract import Backend, CompiledGraph, record_of
+from framejit.support.backend_contract import Backend, CompiledGraph
 from framejit.support.errors import FramejitWarning
-from framejit.torch_internals.accelerators import GPU
 
 if TYPE_CHECKING:
-    from torch.fx import Graph, GraphModule
+    from torch.fx import GraphModule
 
 
 def native(*, fallback: Iterable[str] = (), cuda_graphs: bool = False) -> Backend:
@@ -71,40 +70,11 @@ def _warn_once_of_no_kernels() -> None:
 def _compile_native(
     fallbacks: frozenset[str], cuda_graphs: bool, module: GraphModule, inputs: list[Any]
 ) -> CompiledGraph:
-    from framejit.aten.run.steps import describe_steps, restore_steps
-    from framejit.compiler.program_cache import CachedProgram
-    from framejit.shapes import ShapeContext
+    from framejit.backends.generating import Generation
 
     if not _may_run_generated_code():
         return _compile_aten(module, inputs)
-    record, shapes = record_of(module), module.meta.setdefault("shapes", ShapeContext())
-    with record.owner.phase("load"):
-        cached = CachedProgram.of_captured(module, inputs, fallbacks, record)
-        if (known := cached.read()) is not None:
-            blueprint, steps = known
-            return restore_steps(steps, blueprint.link())
-
-    from framejit import compiler
-    from framejit.aten.record.graphs import Consumer
-    from framejit.aten.run.interpreter import interpret
-    from framejit.backends.functional import compile_functional
-
-    blueprints = {}
-
-    def compile_graph(graph: Graph) -> CompiledGraph:
-        if not _may_run_generated_code():  # a backward graph is compiled later
-            return interpret(graph)
-        program, blueprints[program] = compiler.compile_graph(graph, record, shapes, cuda_graphs)
-        return program
-
-    defers = not module.meta.get("in_background")
-    consumer = Consumer(compile_graph, compiler.is_lowered, fallbacks, defers, fuses_attention_on=frozenset({GPU}))
-    compiled = compile_functional(module, inputs, consumer)
-    if len(blueprints) == 1:
-        ((program, only),) = blueprints.items()
-        if only is not None and (steps := describe_steps(compiled, program)) is not None:
-            cached.write(only, steps)
-    return compiled
+    return Generation(module, fallbacks, cuda_graphs, _may_run_generated_code).compile_or_load(inputs)
 
 
 BUNDLED = (

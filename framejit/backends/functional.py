@@ -20,11 +20,11 @@ def compile_functional(module: fx.GraphModule, inputs: Sequence[Any], consumer: 
     record, shapes = record_of(module), module.meta.get("shapes") or ShapeContext()
     try:
         with record.owner.phase("record"):
-            finish = plan_graph(module, inputs, shapes, consumer)
+            plan = plan_graph(module, inputs, shapes, consumer)
     except CannotInfer as refusal:
         reason, is_small = str(refusal), isinstance(refusal, TooSmall)
     else:
-        return finish()
+        return plan.finish()
     if module.meta.get("needs_transaction"):
         raise CannotUndo(reason)
     log("graphs", lambda: f"{record.location}: runs as captured, because {reason}")

@@ -40,7 +40,7 @@ def compile_graph(
     with record.owner.phase("load"):
         cached = CachedProgram.of_functional(graph, record, shapes)
         if (known := cached.read()) is not None:
-            return known[0].link(), known[0]
+            return known[0][0].link(), known[0][0]
 
     from framejit.compiler.cpu.loader import CPU
     from framejit.compiler.gpu.devices import devices_of, find_gpus
@@ -52,5 +52,5 @@ def compile_graph(
 
         return compile_with_gpus(graph, record, _targets(), find_gpus(devices), replay), None
     blueprint = write_blueprint(schedule_graph(graph, record, _targets()), record, CPU)
-    cached.write(blueprint)
+    cached.write([blueprint])
     return blueprint.link(), blueprint

@@ -1,8 +1,8 @@
 """Keeps finished programs in the disk cache, so that a warm start neither lowers nor fuses.
 
-A program is found by the text of its functional graph. If no gradients are recorded, it is also found by the text of
-the captured graph, which then need not be recorded. With symbolic sizes, the key also holds all that is known of the
-symbols, and the entry holds the guards that compiling added. Only graphs of CPU tensors are kept.
+A program is found by the text of its functional graph. It is also found, with the programs of its backward, by the
+text of the captured graph, which then need not be recorded. With symbolic sizes, the key also holds all that is known
+of the symbols, and the entry holds the guards that compiling added. Only graphs of CPU tensors are kept.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import operator
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -79,41 +79,43 @@ class CachedProgram:
         return CachedProgram(lambda: _describe_functional(graph, functions), record, shapes, functions)
 
     @staticmethod
-    def of_captured(
-        module: fx.GraphModule, inputs: Sequence[Any], fallbacks: Set[str], record: GraphRecord
-    ) -> CachedProgram:
-        return CachedProgram(
-            lambda: f"{sorted(fallbacks)}\n{_describe_captured(module, inputs)}", record, module.meta["shapes"]
-        )
+    def of_captured(module: fx.GraphModule, inputs: Sequence[Any], options: str, record: GraphRecord) -> CachedProgram:
+        return CachedProgram(lambda: f"{options}\n{_describe_captured(module, inputs)}", record, module.meta["shapes"])
 
-    def read(self) -> tuple[Blueprint, Any] | None:
+    def read(self) -> tuple[list[Blueprint], Any] | None:
         """What `write` was given."""
         if self._key is None or (entry := cache.get("program", self._key)) is None:
             return None
-        fields, code_keys, kernels, fallbacks, guards, around = json.loads(entry, object_hook=self._decode)
-        code = {slot: found for slot, key in code_keys if (found := library.find_kernel(key, current_target()))}
-        if len(code) < len(code_keys) or (guards and not self._shapes.solver.adopt(guards)):
+        programs, kernels, fallbacks, guards, around = json.loads(entry, object_hook=self._decode)
+        blueprints = []
+        for fields, code_keys in programs:
+            code = {slot: found for slot, key in code_keys if (found := library.find_kernel(key, current_target()))}
+            if len(code) < len(code_keys):
+                return None
+            blueprints.append(Blueprint(*fields)._replace(code=code))
+        if guards and not self._shapes.solver.adopt(guards):
             return None
         for kernel in kernels:
             self._record.add_kernel(kernel)
         for name in fallbacks:
             self._record.add_fallback(name)
-        return Blueprint(*fields)._replace(code=code), around
+        return blueprints, around
 
-    def write(self, blueprint: Blueprint, around: Any = None) -> None:
-        """`around` describes what else runs with the program."""
+    def write(self, blueprints: Sequence[Blueprint], around: Any = None) -> None:
+        """`around` describes what else runs with the programs."""
         if self._key is None:
             return
-        code_keys = [[slot, code.key] for slot, code in blueprint.code.items()]
         fallbacks = list((self._record.fallbacks - self._earlier_fallbacks).elements())
         try:
-            new_kernels = self._record.kernels[self._earlier_kernels :]
-            constants, kernels, around = self._encode([blueprint.constants, new_kernels, around])
+            kernels, around = self._encode([self._record.kernels[self._earlier_kernels :], around])
+            programs = [
+                [x._replace(code={}, constants=self._encode(x.constants)), [[at, c.key] for at, c in x.code.items()]]
+                for x in blueprints
+            ]
         except NotStorable:
             return
         guards = [guard for guard in self._guards() if guard not in self._earlier_guards]
-        entry = [blueprint._replace(code={}, constants=constants), code_keys, kernels, fallbacks, guards, around]
-        cache.put("program", self._key, json.dumps(entry).encode())
+        cache.put("program", self._key, json.dumps([programs, kernels, fallbacks, guards, around]).encode())
 
     def _encode(self, value: Any) -> Any:
         kind = type(value)
@@ -131,6 +133,8 @@ class CachedProgram:
             return {"function": self._places[id(value)]}
         if kind is types.FunctionType and hasattr(value, "number_source"):
             return {"number": value.number_source}
+        if (name := _lasting_name(kind)) is not None and hasattr(value, "stored_arguments"):
+            return {"instance": [{"name": name}, *map(self._encode, value.stored_arguments)]}
         if (name := _lasting_name(value)) is not None:
             return {"name": name}
         raise NotStorable
@@ -139,6 +143,8 @@ class CachedProgram:
         for tag, content in tagged.items():
             if tag in _RECORDS:
                 return _RECORDS[tag](*content)
+            if tag == "instance":
+                return content[0](*content[1:])
             if tag == "function":
                 return self._functions[content]
             if tag in ("number", "name"):

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from framejit.support import interrupts
 from framejit.support.backend_contract import CompiledGraph
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Region:
         for trip in self._trips(control):
             if self.flag is not None and not state[self.flag]:
                 break
+            interrupts.deliver()  # as in generated loops: the graph's writes to its inputs all come later
             state = tuple(compiled[0](trip, *state, *captured))
         return tuple(last.clone() if last is first else last for last, first in zip(state, operands, strict=False))
 

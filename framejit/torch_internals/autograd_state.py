@@ -210,6 +210,7 @@ def run_backward(
 
 
 current_backward_pass: Callable[[], int] = _C._current_graph_task_id
+after_backward_pass: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 # Whether the backward pass now running was asked to retain the graph.
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 # False if the backward pass now running, or one that it is inside, was given `inputs`.

@@ -81,7 +81,7 @@ def test_a_custom_function_makes_zeros_of_a_missing_gradient():
 
 @pytest.mark.parametrize("least_bytes", [0, 1 << 20])
 def test_a_gradient_follows_the_layout_of_its_tangent(least_bytes, monkeypatch):
-    monkeypatch.setattr(stages, "_LEAST_STAGE_BYTES", least_bytes)
+    monkeypatch.setattr(stages, "LEAST_STAGE_BYTES", least_bytes)
 
     def use(outputs, x):
         tangents = torch.randn(3, 3), torch.randn(3, 3).t()

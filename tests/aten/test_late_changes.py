@@ -19,7 +19,7 @@ grad = torch.autograd.grad
 
 @pytest.fixture(autouse=True)
 def _many_stages(monkeypatch):
-    monkeypatch.setattr(stages, "_LEAST_STAGE_BYTES", 0)
+    monkeypatch.setattr(stages, "LEAST_STAGE_BYTES", 0)
 
 
 def leaf(*sizes):

@@ -19,7 +19,7 @@ grad = torch.autograd.grad
 def same_as_eager(request, monkeypatch):
     """Compares what `use(outputs, *inputs)` returns, or whether it raises."""
     if request.param == "many stages":
-        monkeypatch.setattr(stages, "_LEAST_STAGE_BYTES", 0)
+        monkeypatch.setattr(stages, "LEAST_STAGE_BYTES", 0)
     options = {"backend": "native" if request.param == "native" else "aten", "dynamic": request.param == "symbolic"}
     hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor)
 

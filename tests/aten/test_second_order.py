@@ -16,7 +16,7 @@ grad = torch.autograd.grad
 
 @pytest.fixture(params=[0, 1 << 20], ids=["many stages", "one stage"])
 def staging(request, monkeypatch):
-    monkeypatch.setattr(stages, "_LEAST_STAGE_BYTES", request.param)
+    monkeypatch.setattr(stages, "LEAST_STAGE_BYTES", request.param)
 
 
 @pytest.fixture

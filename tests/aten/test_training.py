@@ -20,7 +20,7 @@ def leaves(*shapes):
 
 @pytest.fixture
 def many_stages(monkeypatch):
-    monkeypatch.setattr(stages, "_LEAST_STAGE_BYTES", 0)
+    monkeypatch.setattr(stages, "LEAST_STAGE_BYTES", 0)
 
 
 def mlp(x, first, second):

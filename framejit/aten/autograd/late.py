@@ -58,7 +58,7 @@ class Late:
         shapes = self._tape.shapes
         if self._forward_guards is None:
             self._forward_guards = set(shapes.guards())
-        if (made := _attempt(maker)) is None:
+        if (made := attempt(maker)) is None:
             return Guarded(None)
         # Earlier guards count too: one that fixes a size has changed the examples.
         if not (guards := [guard for guard in shapes.guards() if guard not in self._forward_guards]):
@@ -78,7 +78,7 @@ class Late:
                 raise Unrecordable("a tensor that it needs was not saved")
 
 
-def _attempt(maker: Callable[[], T]) -> T | None:
+def attempt(maker: Callable[[], T]) -> T | None:
     made: T | None = interrupts.uninterrupted(profiler.unobserved, _attempt_now, maker)
     return made
 

@@ -27,7 +27,7 @@ Node = Any  # of autograd
 Edge = tuple[Node, int]  # where the gradient of one tensor goes
 
 _MOST_STAGES = 12
-_LEAST_STAGE_BYTES = 16 << 20
+LEAST_STAGE_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
@@ -55,6 +55,7 @@ def split_into_stages(
     inputs: Mapping[Edge, torch.Tensor],
     views: Mapping[Edge, Edge],
     origin_of: Callable[[Node], NodeContext],
+    bucket_bytes: int | None,
     keeps_order: bool = False,
 ) -> list[Stage]:
     """The stages, each after those that it passes gradients to.
@@ -73,8 +74,8 @@ def split_into_stages(
         nodes.sort(key=lambda node: (leads_to[node].bit_count(), leads_to[node]))
     delivered = {node: _delivered_bytes(node, inputs) for node in upstream}
     weights = {node: delivered[node] + _taken_bytes(node) for node in upstream}
-    most_weight = max(_LEAST_STAGE_BYTES, sum(weights.values()) // _MOST_STAGES)
-    most_delivered = autograd_state.gradient_bucket_bytes() or most_weight
+    most_weight = max(LEAST_STAGE_BYTES, sum(weights.values()) // _MOST_STAGES)
+    most_delivered = bucket_bytes or most_weight
 
     stages: list[Stage] = []
     for _, region in itertools.groupby(nodes, lambda node: (leads_to[node], entered_by[node])):

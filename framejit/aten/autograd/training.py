@@ -23,10 +23,12 @@ from framejit.aten.record.recorder import Recorder
 from framejit.aten.record.values import NodeContext, TapeValue, Unrecordable, ancestry
 from framejit.aten.run import autograd_nodes
 from framejit.aten.run.rerun import CallSnapshot, GradientRequest, Gradients, Place, Rerun
-from framejit.aten.run.stage_node import CompiledStage
+from framejit.aten.run.stage_node import CompiledStage, Forms, Route
 from framejit.aten.wrapper import Planner
 from framejit.shapes import Example
 from framejit.torch_internals import autograd_state, wrappers
+
+_MOST_STORED_ROUTES = 8  # for each stage
 
 
 class PlanningContext(NamedTuple):
@@ -36,6 +38,7 @@ class PlanningContext(NamedTuple):
     late: Late
     origin_of: Callable[[Node], NodeContext]
     derivatives: Callable[[Training, Stage], Any]  # gives `CompiledStage.derivative`
+    bucket_bytes: int | None  # DistributedDataParallel's, if the graph runs inside it
     given: Collection[TapeValue] = ()  # the values that the other graph has saved
     custom_nodes: Collection[Node] = ()
 
@@ -130,7 +133,8 @@ class Training:
     def _recorded_stages(self) -> list[Stage]:
         visible = self.visible
         views = {edge: visible.edges[visible.bases[alias]] for edge, alias in visible.views.items()}
-        split = functools.partial(split_into_stages, visible.roots, visible.inputs, views, self.context.origin_of)
+        origin_of, bucket_bytes = self.context.origin_of, self.context.bucket_bytes
+        split = functools.partial(split_into_stages, visible.roots, visible.inputs, views, origin_of, bucket_bytes)
         self.backward.record(stages := split())
         if reorders_effects(stages):
             self.backward.record(stages := split(keeps_order=True))
@@ -188,25 +192,36 @@ class Training:
             request = GradientRequest(starts, targets, lambda: self.needed_inputs(self.paths.reads(stage, wanted)))
             return self.rerun.backward(request, snapshot, tangents)
 
+        def route_towards(wanted: int, forms: Forms | None, numbers: Sequence[Any]) -> Route:
+            route = routes.towards(wanted, forms, numbers)
+            if len(asked) < _MOST_STORED_ROUTES and not self._recorder.tape.numbers.has_symbols:
+                asked[wanted, forms] = route
+            return route
+
+        saved, asked = routes.saved, dict[tuple[int, Forms | None], Route]()
         is_read = [self.visible.roots[edge].storage in stage.reads_of([edge[0]]) for edge in roots]
         return CompiledStage(
             whole=routes.whole,
-            route_towards=routes.towards,
+            route_towards=route_towards,
             derivative=self.context.derivatives(self, stage),
             eager_backward=eager_backward,
+            asked=asked,
             bits=[self.paths.bits.get(edge, 0) for edge in routes.sources],
-            spends=routes.spends,
+            spends=sorted(routes.spends),
             spent=routes.spent,
             forms=routes.forms,
             devices=[stage.tangents[edge].device for edge in routes.entries],
             visible_count=len(roots),
             owns_outputs=all(self._is_alone(self.visible.roots[edge]) for edge in roots),
             saved_outputs=[position for position, flag in enumerate(is_read) if flag],
-            shared=sorted({*routes.saved.shared.values()}),
-            live=routes.saved.live,
-            counts=(routes.saved.count, len(routes.saved.numbers)),
+            shared=sorted({*saved.shared.values()}),
+            live=saved.live,
+            counts=(saved.count, len(saved.numbers)),
             has_wrappers=self._recorder.has_wrappers,
             has_custom_function=any(map(autograd_state.is_custom, stage.nodes)),
+            contents=[(value.position, at) for value, at in saved.tensors.items()]
+            + sorted((*_age(alias), at) for alias, at in saved.shared.items())
+            + [(value.position,) for value in saved.numbers],
         )
 
     def _is_alone(self, alias: Alias) -> bool:

@@ -28,6 +28,10 @@ class Deferred:
         if not consumer.defers:
             self._compiled, self._pending = compile_for(consumer), None
 
+    @property
+    def compiled(self) -> CompiledGraph | None:
+        return self._compiled if self._pending is None else None
+
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if self._pending is not None:
             interrupts.uninterrupted(profiler.unobserved, self._compile)
@@ -44,11 +48,11 @@ class WithEagersErrors:
     """A kernel only says that it refused its data. ATen then runs the graph, and raises what eager would."""
 
     def __init__(self, compiled: CompiledGraph, interpreted: CompiledGraph) -> None:
-        self._compiled, self._interpreted = compiled, interpreted
+        self.unchecked, self._interpreted = compiled, interpreted
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         try:
-            return self._compiled(*inputs)
+            return self.unchecked(*inputs)
         except RuntimeError as error:
             if interrupts.is_from_signal(error):
                 raise

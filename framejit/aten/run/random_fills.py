@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ _STATE_BYTES = 5056
 class RandomFill:
     """Calls an operator such as `normal_` on a new tensor. Which element gets which draw depends on its strides."""
 
-    def __init__(self, op: OpOverload, options: Mapping[str, Any], is_dense: bool) -> None:
+    def __init__(self, op: OpOverload, options: Any, is_dense: bool) -> None:
+        options = dict(options)
+        self.stored_arguments = op, list(options.items()), is_dense  # for the disk cache
         self._op = op
         self._options = options
         self._is_dense = is_dense

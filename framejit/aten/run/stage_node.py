@@ -56,6 +56,7 @@ class CompiledStage:
     derivative: Callable[[int, Forms, tuple[bool, ...], Sequence[Any], bool], Derivative | None]
     # Runs eagerly instead, from `wanted`, a snapshot and the tangents of the outputs that the user can see.
     eager_backward: Callable[[int, CallSnapshot | None, Gradients], Gradients]
+    asked: dict[tuple[int, Forms | None], Route]  # the first answers of `route_towards`, if sizes are fixed
     bits: Sequence[int]  # of each source: zero for an intermediate of another stage
     spends: Collection[int]  # of the route to each source, if that uses saved tensors
     spent: int  # the nodes that a derivative inside the graph has already run
@@ -69,6 +70,7 @@ class CompiledStage:
     counts: tuple[int, int]  # of the saved tensors and numbers
     has_custom_function: bool  # which makes zeros of the gradients that it does not get
     has_wrappers: bool  # its gradients may be wrapper subclasses
+    contents: Sequence[Any]  # of what it saves, by which a second recording of the graph is known to be the same
 
     def __call__(self, *values: Any) -> tuple[torch.Tensor, ...]:
         """Takes the sources of gradients, the outputs, and tensors, numbers, a snapshot and stand-ins to save."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -39,29 +41,46 @@ def join_steps(
     return program
 
 
-def describe_steps(program: CompiledGraph, graph: CompiledGraph) -> list[Any] | None:
-    """What `program` does around `graph`, for `restore_steps`. It is plain data unless a step concerns autograd."""
-    if program is graph:
-        return []
-    if not hasattr(program, "parts") or hasattr(program, "__wrapped__"):
-        return None
-    input_count, constants, steps, outputs = program.parts
-    rows = [
-        [None if step is graph else step.fields if isinstance(step, ViewStep) else step, list(reads), list(writes)]
-        for step, reads, writes in steps
-    ]
-    return [input_count, list(constants.items()), rows, list(outputs)]
+class StepCodec:
+    """Turns a program of steps into tuples, lists and functions, and back. Its compiled graphs are given by number."""
 
+    _numbers: dict[int, int]
+    _is_partial: bool
 
-def restore_steps(description: list[Any], graph: CompiledGraph) -> CompiledGraph:
-    if not description:
-        return graph
-    input_count, constants, rows, outputs = description
-    steps = [
-        Step(graph if step is None else ViewStep(*step) if type(step) is tuple else step, *slots)
-        for step, *slots in rows
-    ]
-    return join_steps(input_count, dict(constants), steps, outputs)
+    def __init__(self, graphs: Sequence[CompiledGraph]) -> None:
+        self._graphs = graphs
+
+    def describe_whole(self, program: Any) -> tuple[Any, list[int], bool]:
+        """Also gives the positions of the graphs that the description numbers, and whether some are yet to compile."""
+        writer = copy.copy(self)  # backward passes in several threads may end at once
+        writer._numbers, writer._is_partial = dict[int, int](), False
+        return writer.describe(program), list(writer._numbers), writer._is_partial
+
+    def describe(self, step: Any) -> tuple[Any, ...]:
+        if (number := next((at for at, graph in enumerate(self._graphs) if graph is step), None)) is not None:
+            return "graph", self._numbers.setdefault(number, len(self._numbers))
+        if isinstance(step, ViewStep):
+            return "view", *step.fields
+        if type(step) is functools.partial and not step.keywords:
+            return "partial", self.describe(step.func), *step.args
+        if not hasattr(step, "parts") or hasattr(step, "__wrapped__"):
+            return "function", step
+        input_count, constants, steps, outputs = step.parts
+        rows = [(self.describe(function), list(reads), list(writes)) for function, reads, writes in steps]
+        return "steps", input_count, list(constants.items()), rows, list(outputs)
+
+    def restore(self, description: Sequence[Any]) -> Callable[..., Any]:
+        match description:
+            case "graph", number:
+                return self._graphs[number]  # type: ignore[no-any-return]
+            case "view", *fields:
+                return ViewStep(*fields)
+            case "partial", function, *args:
+                return functools.partial(self.restore(function), *args)
+            case "steps", input_count, constants, rows, outputs:
+                steps = [Step(self.restore(function), *slots) for function, *slots in rows]
+                return join_steps(input_count, dict(constants), steps, outputs)
+        return description[1]  # type: ignore[no-any-return]
 
 
 HOLE = ...  # where a view's arguments take a number at run time
