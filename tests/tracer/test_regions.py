@@ -418,7 +418,8 @@ def test_a_recompile_after_a_break_is_named_after_a_variable():
 
 
 @pytest.mark.parametrize("step", [lambda x: x + 1, lambda x: x + torch.rand(())])
-def test_a_signal_stops_an_endless_loop_and_no_write_shows(step):
+@pytest.mark.parametrize("backend", ["aten", "native"])
+def test_a_signal_stops_an_endless_loop_and_no_write_shows(step, backend):
     def function(x, limit):
         while x[0] != limit:
             x.copy_(step(x))
@@ -426,7 +427,7 @@ def test_a_signal_stops_an_endless_loop_and_no_write_shows(step):
     def time_out(*_):
         raise TimeoutError
 
-    jitted, x = framejit.jit(function), torch.zeros(2, dtype=torch.float64)
+    jitted, x = framejit.jit(function, backend=backend), torch.zeros(2, dtype=torch.float64)
     jitted(x, torch.tensor(0.0))
     earlier = signal.signal(signal.SIGVTALRM, time_out)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
