@@ -37,7 +37,7 @@ def join_steps(
     namespace.update({f"step_{at}": step.function for at, step in enumerate(steps)})
     exec(compile("\n".join(lines), "<framejit program>", "exec"), namespace)
     program: CompiledGraph = namespace.pop("run")
-    vars(program)["parts"] = input_count, constants, steps, outputs
+    vars(program)["joined"] = input_count, constants, steps, outputs
     return program
 
 
@@ -63,9 +63,9 @@ class StepCodec:
             return "view", *step.fields
         if type(step) is functools.partial and not step.keywords:
             return "partial", self.describe(step.func), *step.args
-        if not hasattr(step, "parts") or hasattr(step, "__wrapped__"):
+        if not hasattr(step, "joined") or hasattr(step, "__wrapped__"):
             return "function", step
-        input_count, constants, steps, outputs = step.parts
+        input_count, constants, steps, outputs = step.joined
         rows = [(self.describe(function), list(reads), list(writes)) for function, reads, writes in steps]
         return "steps", input_count, list(constants.items()), rows, list(outputs)
 
