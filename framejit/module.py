@@ -14,7 +14,7 @@ import torch
 from framejit import jitted, methods, sessions
 from framejit.frames.options import Request
 from framejit.sessions import Session
-from framejit.support import marks
+from framejit.support import marks, weak
 
 _SLOTS = ("_framejit_original", "_framejit_session", "_framejit_call", "_framejit_forward", "_framejit_reach")
 
@@ -113,7 +113,7 @@ class OptimizedModule(torch.nn.Module):
 
 
 # A wrapper's type keeps its base alive, and with it the id.
-_wrapper_types: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_wrapper_types: weakref.WeakValueDictionary[int, type] = weak.table(weakref.WeakValueDictionary())
 
 
 def _wrapper_type(base: type) -> type:

@@ -20,7 +20,7 @@ from framejit.frames.background import worker
 from framejit.frames.options import OnMiss, Request
 from framejit.frames.runner import Runner
 from framejit.guards.program import SegmentCache
-from framejit.support import marks, settings
+from framejit.support import marks, settings, weak
 from framejit.support.errors import FramejitWarning
 from framejit.support.records import Counters, Record, process_counters
 from framejit.torch_internals import dynamo
@@ -76,13 +76,14 @@ class Session:
         self.record.clear()
         self._hits_at_reset = self.runner.cache_hits
 
+    @weak.finalizer
     def __del__(self, process: Counters = process_counters) -> None:  # globals may be gone at shutdown
         if hasattr(self, "_hits_at_reset"):
             process.cache_hits += self.runner.cache_hits - self._hits_at_reset
 
 
-_sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
-_by_key: weakref.WeakValueDictionary[Hashable, Session] = weakref.WeakValueDictionary()
+_sessions: weakref.WeakValueDictionary[int, Session] = weak.table(weakref.WeakValueDictionary())
+_by_key: weakref.WeakValueDictionary[Hashable, Session] = weak.table(weakref.WeakValueDictionary())
 _recent: OrderedDict[Hashable, Session] = OrderedDict()
 _collectors: list[list[Session]] = []
 _suspensions: list[None] = []
@@ -152,7 +153,7 @@ def find(target: Callable[..., Any], request: Request) -> Session:
 
 def _forgetter(key: Hashable) -> Callable[[object], object]:
     tables = _by_key, _recent
-    return lambda _: [table.pop(key, None) for table in tables]
+    return weak.finalizer(lambda _: [table.pop(key, None) for table in tables])
 
 
 def collect() -> list[Session]:

@@ -20,7 +20,7 @@ from framejit.frames.hook import RUN_ORIGINAL, Failure, call_users
 from framejit.frames.sites import Call, Site
 from framejit.guards.kinds import Guard, Is
 from framejit.guards.sources import Computed
-from framejit.support import original_builtins
+from framejit.support import original_builtins, weak
 from framejit.support.nested import tensors_in
 from framejit.torch_internals import accelerators, autograd_state, checkpoints
 from framejit.torch_internals.dispatch import without_saved_tensor_hooks
@@ -31,7 +31,7 @@ globals()["__builtins__"] = original_builtins.BUILTINS
 # With this guard a call inside a checkpoint misses, and so comes to `run`.
 OUTSIDE = Is(Computed(checkpoints.is_inside, template="whether a checkpoint is running"), False)
 # Of each segment that has the guard: whether it may run compiled there.
-_is_repeatable: weakref.WeakKeyDictionary[Callable[..., Any], bool] = weakref.WeakKeyDictionary()
+_is_repeatable: weakref.WeakKeyDictionary[Callable[..., Any], bool] = weak.table(weakref.WeakKeyDictionary())
 
 
 def guards_for(site: Site, segment: Segment) -> list[Guard]:

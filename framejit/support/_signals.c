@@ -45,6 +45,30 @@ static PyObject *deliver(PyObject *module, PyObject *unused)
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static int check_signals(void *unused)
+{
+    return PyErr_CheckSignals();
+}
+
+static PyObject *finalize(PyObject *function, PyObject *const *arguments, Py_ssize_t count)
+{
+    bool was_free = hold_signals();
+    PyObject *result = PyObject_Vectorcall(function, arguments, count, NULL);
+    if (was_free && release_signals())
+        Py_AddPendingCall(check_signals, NULL); /* if the queue is full, one is in it already */
+    return result;
+}
+
+/* CPython drops what is raised in `__del__` or a weak reference's callback, so handlers wait for the code after it. */
+static PyObject *finalizer(PyObject *module, PyObject *function)
+{
+    static PyMethodDef definition = {"finalizer", (void *)finalize, METH_FASTCALL};
+    PyObject *call = PyCFunction_New(&definition, function);
+    PyObject *method = call ? PyInstanceMethod_New(call) : NULL;
+    Py_XDECREF(call);
+    return method;
+}
+
 static PyModuleDef module_definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "framejit.support._signals",
@@ -53,6 +77,7 @@ static PyModuleDef module_definition = {
                                  {"unheld", (void *)unheld, METH_FASTCALL | METH_KEYWORDS},
                                  {"interruptible", (void *)interruptible, METH_FASTCALL | METH_KEYWORDS},
                                  {"deliver", deliver, METH_NOARGS},
+                                 {"finalizer", finalizer, METH_O},
                                  {NULL}},
 };
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from framejit.support import weak
 from framejit.support.nested import map_leaves, tensors_in
 
 
@@ -20,7 +21,7 @@ class _Holder(bytearray):
     held: Any
 
 
-_holders: weakref.WeakValueDictionary[int, _Holder] = weakref.WeakValueDictionary()
+_holders: weakref.WeakValueDictionary[int, _Holder] = weak.table(weakref.WeakValueDictionary())
 
 
 def hold(value: object) -> torch.Tensor:

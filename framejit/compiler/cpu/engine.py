@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from framejit.compiler.cpu.target import Machine
+from framejit.support import weak
 from framejit.torch_internals.native import lapack_routines
 
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
@@ -73,7 +73,7 @@ class LoadedCode:
         number = next(_library_numbers)
         linker = _linker(number // _LIBRARIES_PER_LINKER)
         library = parts.link(linker, f"library{number}")
-        weakref.finalize(self, _unload, library, linker).atexit = False
+        weak.Finalize(self, _unload, library, linker).atexit = False
         self.key = key
         self._routines = routines
         self.address: int = library[name]

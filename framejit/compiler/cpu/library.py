@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from framejit.compiler.cpu.engine import LLVM_VERSION, LoadedCode, compile_object
 from framejit.compiler.cpu.function import ENTRY, KernelFunction, Routine
 from framejit.compiler.cpu.target import Target
-from framejit.support import cache
+from framejit.support import cache, weak
 
 # Code lives as long as some compiled graph uses it.
-_loaded: weakref.WeakValueDictionary[tuple[Target, str], LoadedCode] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[tuple[Target, str], LoadedCode] = weak.table(weakref.WeakValueDictionary())
 
 
 def load_kernel(key: str, write: Callable[[KernelFunction], None], target: Target) -> LoadedCode:

@@ -22,7 +22,7 @@ from framejit.compiler.gpu.contract import Gpu
 from framejit.compiler.program import viewed
 from framejit.compiler.schedule import Buffer, Call, Launch, Schedule, TemplateLaunch
 from framejit.operators import is_capturable
-from framejit.support import interrupts
+from framejit.support import interrupts, weak
 from framejit.support.errors import FramejitWarning
 from framejit.support.log import log
 from framejit.support.nested import leaves
@@ -107,7 +107,7 @@ class _Pool:
         stream.wait_stream(self._own_stream)  # it has set up the random generator
 
 
-_pools: weakref.WeakValueDictionary[tuple[int, torch.device], _Pool] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[tuple[int, torch.device], _Pool] = weak.table(weakref.WeakValueDictionary())
 
 
 class _Replay:
