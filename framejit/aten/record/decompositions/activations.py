@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from framejit.aten.record import layouts
 from framejit.aten.record.decompositions.table import decomposes
+from framejit.torch_internals import dispatch
 
 aten = torch.ops.aten
 
@@ -22,28 +24,38 @@ def _threshold_backward(gradient: Tensor, x: Tensor, threshold: Any) -> Tensor:
     return torch.where(x <= threshold, 0, gradient)
 
 
-def _is_vectorised(x: Tensor) -> bool:
+def _is_vectorised(x: Tensor, backward: Any, *options: Any) -> bool:
     """At NaN, the vector code of some of eager's CPU kernels disagrees with the scalar code that short tensors get."""
-    return x.device.type == "cpu" and layouts.estimate_bytes(x.shape, x.dtype) >= _VECTOR_STEP_BYTES
+    is_long = layouts.estimate_bytes(x.shape, x.dtype) >= _VECTOR_STEP_BYTES
+    return x.device.type == "cpu" and (is_long or _agrees_at_nan(backward, *options))
+
+
+@functools.cache
+def _agrees_at_nan(backward: Any, *options: Any) -> bool:
+    """Newer releases of torch have mended that. Among the options, None stands for the input."""
+    with dispatch.only_kernels():
+        nans = [torch.full((size,), math.nan, dtype=torch.float32, device="cpu") for size in (1, _VECTOR_STEP_BYTES)]
+        firsts = [backward(torch.ones_like(x), *(x if item is None else item for item in options))[0] for x in nans]
+        return str(firsts[0].item()) == str(firsts[1].item())
 
 
 @decomposes(aten.hardtanh_backward.default)
 def _hardtanh_backward(gradient: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
-    if _is_vectorised(x):
+    if _is_vectorised(x, aten.hardtanh_backward, None, 0, 1):
         return torch.where((x > low) & (x < high), gradient, 0)
     return torch.where((x <= low) | (x >= high), 0, gradient)
 
 
 @decomposes(aten.hardshrink_backward.default, aten.softshrink_backward.default)
 def _shrink_backward(gradient: Tensor, x: Tensor, bound: Any) -> Tensor:
-    if _is_vectorised(x):
+    if _is_vectorised(x, aten.hardshrink_backward, None, 1):
         return torch.where((x < -bound) | (x > bound), gradient, 0)
     return torch.where((x >= -bound) & (x <= bound), 0, gradient)
 
 
 @decomposes(aten.hardswish_backward.default)
 def _hardswish_backward(gradient: Tensor, x: Tensor) -> Tensor:
-    is_linear = x >= 3 if _is_vectorised(x) else ~(x < 3)
+    is_linear = x >= 3 if _is_vectorised(x, aten.hardswish_backward, None) else ~(x < 3)
     return torch.where(x <= -3, 0, torch.where(is_linear, gradient, gradient * (x / 3 + 0.5)))
 
 
@@ -52,7 +64,7 @@ def _elu_backward(gradient: Tensor, alpha: Any, scale: Any, input_scale: Any, is
     if is_result and not (isinstance(alpha, int | float) and alpha >= 0):
         return NotImplemented  # eager refuses a negative one
     slope = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
-    is_linear = x > 0 if _is_vectorised(x) else ~(x <= 0)
+    is_linear = x > 0 if _is_vectorised(x, aten.elu_backward, 1, 1, 1, False, None) else ~(x <= 0)
     return torch.where(is_linear, gradient * scale, gradient * input_scale * slope)
 
 
