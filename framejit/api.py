@@ -163,7 +163,7 @@ def wait(target: Callable[..., Any], timeout: float | None = None) -> bool:
 
     Gives False if `timeout` seconds pass first. Raises what the compile would have raised in the call itself.
     """
-    return require_session(target, "wait").runner.wait(timeout)
+    return require_session(target, "wait").wait(timeout)
 
 
 def stats(target: Callable[..., Any] | None = None) -> Counters:

@@ -1,4 +1,4 @@
-"""The methods of a jitted module. Each runs in CPython, and the modules that it calls run compiled.
+"""The methods of a jitted module. Each runs in CPython, and what it reaches runs compiled.
 
 So `generate` keeps its own loop, and its encoder and decoder become graphs. The original is not changed: the frame
 hook catches those calls, and only while such a method runs in this thread.
@@ -16,6 +16,7 @@ import torch
 
 from framejit import sessions
 from framejit.frames import hook, trampoline
+from framejit.frames.reached import Reached
 from framejit.sessions import Session
 from framejit.support import marks
 
@@ -24,12 +25,12 @@ class _Reach(marks.Jitted):
     """Calls its first argument on the others. Traced code inlines that call, as it does any jitted callable's."""
 
     def __init__(self, session: Session) -> None:
-        self.__wrapped__, self._submodules = trampoline.call, session.runner.submodules
+        self.__wrapped__, self._runners = trampoline.call, (session.runner, session.helpers)
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not sessions.is_enabled():
             return function(*args, **kwargs)
-        return hook.call_reaching_modules(self._submodules, function, *args, **kwargs)
+        return hook.call_reaching_modules(Reached(*self._runners), function, *args, **kwargs)
 
 
 def reach(session: Session | None) -> Callable[..., Any]:

@@ -14,10 +14,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import torch
+
 from framejit.backends import resolve_backend
 from framejit.frames import hook
 from framejit.frames.background import worker
 from framejit.frames.options import OnMiss, Request
+from framejit.frames.reached import Helpers
 from framejit.frames.runner import Runner
 from framejit.guards.program import SegmentCache
 from framejit.support import marks, settings, weak
@@ -39,6 +42,9 @@ class Session:
 
             backend = supervised(backend, verify=request.verify)
         self.runner = Runner(dataclasses.replace(request, backend=backend), self.record)
+        has_methods = issubclass(type(target), torch.nn.Module)
+        self.helpers = Helpers(self.runner) if has_methods and backend is resolve_backend("native") else None
+        self._runners = [self.runner, self.helpers] if self.helpers else [self.runner]
         self.finish, self.rest = self.runner.finish, self.runner.rest
         self.key: Hashable = None
         self.owners: list[weakref.ref[Any]] = []
@@ -64,16 +70,24 @@ class Session:
 
     def set_on_miss(self, on_miss: OnMiss) -> None:
         """It no longer has the options that it is found by, so a later `jit` starts afresh."""
-        self.runner.on_miss = on_miss
+        for runner in self._runners:
+            runner.on_miss = on_miss
         if _by_key.get(self.key) is self:
             _forgetter(self.key)(None)
+
+    def wait(self, timeout: float | None) -> bool:
+        is_done = worker.wait(self._runners, timeout)
+        for runner in self._runners:
+            runner.raise_from_background()
+        return is_done
 
     def counters(self) -> Counters:
         return dataclasses.replace(self.record.counters, cache_hits=self.runner.cache_hits - self._hits_at_reset)
 
     def reset(self) -> None:
-        self.runner.reset()
-        self.record.clear()
+        for runner in self._runners:
+            runner.reset()
+            runner.record.clear()
         self._hits_at_reset = self.runner.cache_hits
 
     @weak.finalizer

@@ -53,7 +53,7 @@
 
 /* Given by hook.py. */
 static PyObject *run_original, *opaque_files, *dynamo_callback, *module_entries[2];
-static PyTypeObject *suspension_type, *failure_type;
+static PyTypeObject *suspension_type, *failure_type, *tensor_type;
 
 static PyObject *name_entry, *name_finish, *name_after_first_call, *name_at;
 
@@ -104,7 +104,7 @@ typedef struct {
     PyObject *function; /* without a cache, its next frame is the only one that is not wanted */
     int depth;
     const void *greenlet; /* whose frames are wanted, if there is no cache */
-    bool wants_modules;   /* and no other frames */
+    bool wants_modules;   /* and of other frames, only those that take a tensor */
 } Watch;
 
 static _Thread_local Watch watch;
@@ -292,6 +292,15 @@ static bool is_opaque(PyCodeObject *code)
     return false;
 }
 
+static bool takes_tensor(_PyInterpreterFrame *frame)
+{
+    PyCodeObject *code = FRAME_CODE(frame);
+    for (int i = 0; i < code->co_argcount + code->co_kwonlyargcount; i++)
+        if (Py_IS_TYPE(FRAME_LOCAL(frame, i), tensor_type))
+            return true;
+    return false;
+}
+
 static PyObject *evaluate_unwatched(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing)
 {
     Watch paused = swap_watch((Watch){0});
@@ -307,15 +316,15 @@ static PyObject *evaluate_watched_frame(PyThreadState *thread, _PyInterpreterFra
     bool is_body = !(code->co_flags & CO_OPTIMIZED);
     if (is_body || watch.depth >= MAX_WATCHED_DEPTH || stack_is_below(2) || is_opaque(code))
         return evaluate_unwatched(thread, frame, throwing);
-    bool is_wanted = !watch.wants_modules || code->co_name == module_entries[0] || code->co_name == module_entries[1];
+    bool is_module = code->co_name == module_entries[0] || code->co_name == module_entries[1];
     if (FRAME_FUNCTION(frame) == watch.function) {
         Py_CLEAR(watch.function);
-    } else if (is_wanted && !throwing && is_plain_function_code(code)) {
+    } else if (!throwing && is_plain_function_code(code) && (!watch.wants_modules || is_module || takes_tensor(frame))) {
         PyObject *result = offer_frame(frame);
         if (result != run_original)
             return replace_frame(thread, frame, result);
         Py_DECREF(result);
-        if (watch.wants_modules) /* its submodules are no calls of their own */
+        if (watch.wants_modules && is_module) /* its submodules are no calls of their own */
             return evaluate_unwatched(thread, frame, throwing);
     }
     watch.depth++;
@@ -564,8 +573,13 @@ static PyObject *call_reaching_modules(PyObject *module, PyObject *const *argume
 {
     if (count < 2)
         return PyErr_Format(PyExc_TypeError, "call_reaching_modules takes a runner and a function");
-    /* Inside a call that breaks the graph, every frame is wanted already. */
-    if ((watch.runner && !watch.wants_modules && !is_foreign(&watch)) || stack_is_below(2) || dynamo_is_watching())
+    /* These frames are wanted already inside a call that breaks the graph, or inside another method of the module. */
+    bool is_watched = watch.runner && !is_foreign(&watch);
+    int is_covered = is_watched && watch.wants_modules ? PyObject_RichCompareBool(watch.runner, arguments[0], Py_EQ)
+                                                       : is_watched;
+    if (is_covered < 0)
+        return NULL;
+    if (is_covered || stack_is_below(2) || dynamo_is_watching())
         return PyObject_Vectorcall(arguments[1], arguments + 2, count - 2, names);
     Watch earlier = swap_watch((Watch){Py_NewRef(arguments[0]), .greenlet = current_greenlet(), .wants_modules = true});
     ADD_TO(running_calls, 1);
@@ -602,9 +616,9 @@ static PyObject *is_installed(PyObject *module, PyObject *unused)
 
 static PyObject *configure(PyObject *module, PyObject *arguments)
 {
-    if (!PyArg_ParseTuple(arguments, "OO!O!O!O(UU)", &run_original, &PyType_Type, &suspension_type, &PyType_Type,
+    if (!PyArg_ParseTuple(arguments, "OO!O!O!O(UU)O!", &run_original, &PyType_Type, &suspension_type, &PyType_Type,
                           &failure_type, &PyTuple_Type, &opaque_files, &dynamo_callback, module_entries,
-                          module_entries + 1))
+                          module_entries + 1, &PyType_Type, &tensor_type))
         return NULL;
     Py_INCREF(arguments); /* kept for good */
     Py_RETURN_NONE;

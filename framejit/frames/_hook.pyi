@@ -18,7 +18,10 @@ def call_intercepting(runner: Any, function: Callable[..., Any], /, *args: Any) 
     """Call `function`, and offer the frames that start meanwhile in this thread, but for its own, to the runner."""
 
 def call_reaching_modules(runner: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The same, but only the outermost frames with a name from `module_entries` are offered."""
+    """The same, for the outermost frames with a name from `module_entries`, and those around them that take a tensor.
+
+    Inside such a call with an equal runner, that one goes on.
+    """
 
 def give_way(end_thread_pool: int, /) -> None:
     """Make this thread rest while jitted calls are running, until `sys.setprofile(None)`. It takes an address, or 0."""
@@ -40,5 +43,6 @@ def configure(
     opaque_files: tuple[str, ...],
     dynamo_callback: Callable[[], Any],
     module_entries: tuple[str, str],
+    tensor_type: type,
     /,
 ) -> None: ...

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -77,9 +77,9 @@ class _Worker:
                 self._thread = thread
             self._jobs.append(job)
 
-    def wait(self, owner: object, timeout: float | None) -> bool:
+    def wait(self, owners: Container[object], timeout: float | None) -> bool:
         with self._changed:
-            return self._changed.wait_for(lambda: all(job.owner is not owner for job in self._jobs), timeout)
+            return self._changed.wait_for(lambda: all(job.owner not in owners for job in self._jobs), timeout)
 
     def cancel(self, owner: object = None) -> None:
         """Drop the jobs of one owner, or all. One that is under way ends at its next safe point."""

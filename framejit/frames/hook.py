@@ -18,6 +18,7 @@ from framejit.support import marks
 from framejit.torch_internals import dynamo
 
 __all__ = [
+    "MODULE_ENTRIES",
     "RUN_ORIGINAL",
     "Entry",
     "Failure",
@@ -59,6 +60,6 @@ class Failure(Suspension):
 
 # Nothing is intercepted in or below a frame from these: disabled functions, torch.compile's machinery and imports.
 _OPAQUE_FILES = (marks.disabled.__code__.co_filename, dynamo.DIRECTORY, "<frozen importlib")
-_MODULE_ENTRIES = (torch.nn.Module.__call__.__code__.co_name, "forward")
+MODULE_ENTRIES = (torch.nn.Module.__call__.__code__.co_name, "forward")
 
-_hook.configure(RUN_ORIGINAL, Suspension, Failure, _OPAQUE_FILES, dynamo.frame_callback, _MODULE_ENTRIES)
+_hook.configure(RUN_ORIGINAL, Suspension, Failure, _OPAQUE_FILES, dynamo.frame_callback, MODULE_ENTRIES, torch.Tensor)

@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ from framejit.tracer.explanations import describe
 from framejit.tracer.frame import FramePosition, Position
 from framejit.tracer.origins import is_users
 from framejit.tracer.policy import Policy
-from framejit.tracer.segment import Action, stack_headroom, trace_segment
+from framejit.tracer.segment import Action, Segment, stack_headroom, trace_segment
 
 globals()["__builtins__"] = original_builtins.BUILTINS
 
@@ -78,22 +78,6 @@ class _Callees:
         return self._runner.entry(code)
 
 
-class _Submodules:
-    """What the hook asks about the modules that a method of a jitted module calls."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self.finish = runner.finish
-
-    def entry(self, code: CodeType) -> Callable[..., Any] | None:
-        return None if has_saved_tensor_hooks_installed() else self._call
-
-    def _call(self, function: FunctionType, /, *parameters: Any) -> Any:
-        if not (parameters and issubclass(type(parameters[0]), torch.nn.Module)):
-            return RUN_ORIGINAL
-        return self._runner.module_entry(function.__code__, type(parameters[0]))(function, *parameters)
-
-
 class Runner:
     def __init__(self, options: Request, record: Record) -> None:
         self.options, self._backend = options, resolve_backend(options.backend)
@@ -102,7 +86,6 @@ class Runner:
         self._sites: dict[Hashable, Site] = {}
         self._background_errors: list[Exception] = []
         self.finish = _Callees(self).finish
-        self.submodules = _Submodules(self)
         self.rest = bytearray(1)  # how many of the next calls the hook leaves to CPython at once
         self.reset()
 
@@ -127,8 +110,11 @@ class Runner:
         return sum(site.cache.hits for site in list(self._sites.values()) if site.position[-1].offset == 0)
 
     def entry(self, code: CodeType) -> SegmentCache | None:
+        return self._start_of(code).cache
+
+    def _start_of(self, code: CodeType) -> Site:
         with original_builtins.restored():
-            return self._site((FramePosition(decode(code), 0, ()),)).cache
+            return self._site((FramePosition(decode(code), 0, ()),))
 
     def module_entry(self, code: CodeType, kind: type) -> SegmentCache:
         """All modules are called through the same code, but each type has versions of its own."""
@@ -171,7 +157,7 @@ class Runner:
         if self.on_miss == "eager":
             return None
         if self.on_miss == "background":
-            self._raise_from_background()
+            self.raise_from_background()
             self._submit(site, slots)
             return None
         if self.on_miss == "raise" and not site.history.expects_miss():
@@ -209,12 +195,7 @@ class Runner:
             if not is_known and self._may_compile(site, slots, state.copies):
                 self._compile(site, slots, state.copies)
 
-    def wait(self, timeout: float | None) -> bool:
-        is_done = worker.wait(self, timeout)
-        self._raise_from_background()
-        return is_done
-
-    def _raise_from_background(self) -> None:
+    def raise_from_background(self) -> None:
         if errors := list(self._background_errors):
             self._background_errors.clear()
             raise errors[0]
@@ -303,8 +284,7 @@ class Runner:
         if site.is_start and (detour := detours.without_function_modes(self, site, checkpointed.OUTSIDE)):
             checkpointed.note_guarded(detour[1])
             return detour
-        with self.record.phase("trace"):
-            segment = trace_segment(site.position, slots, policy, site.history, copies)
+        segment = self._trace(site, slots, policy, copies)
         self._idle_work = 0 if segment.tx.graph.operator_count else self._idle_work + segment.idle_work + _SEGMENT_WORK
         ending = segment.ending
         pause: Callable[[list[Any]], Any] | None = None
@@ -333,6 +313,10 @@ class Runner:
             checkpointed.note_guarded(function, segment)
         segment.tx.dissolve()
         return program, function
+
+    def _trace(self, site: Site, slots: Sequence[Any], policy: Policy, copies: Copies) -> Segment:
+        with self.record.phase("trace"):
+            return trace_segment(site.position, slots, policy, site.history, copies)
 
     def _report(self, cause: Break, place: Location, is_early: bool) -> None:
         """A break in a loop first moves the end of a segment to before the loop, then is met again. It counts once."""

@@ -49,7 +49,7 @@ class GuardProgram(_evaluator.Program):
         """Why these slots fail, in the user's names."""
         passed, registers = self.run_to_failure(copies or {}, *slots)
         if passed < len(self.instructions):
-            return wording.Wording(self.instructions, self._labels).failure(passed, registers)
+            return wording.Wording(self.instructions[: passed + 1], self._labels).failure(passed, registers)
         return "an object that it was compiled for has been freed" if self.is_dead else "no guard fails"
 
 

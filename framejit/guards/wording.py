@@ -115,7 +115,7 @@ class Wording:
         self._instructions = instructions
         self._reads = [instruction for instruction in instructions if instruction[0] <= GuardOp.READ_CALL]
         self._names: list[str] = []
-        for read, label in zip(self._reads, labels, strict=True):
+        for read, label in zip(self._reads, labels, strict=False):
             self._names.append(label if label is not None else _shorten(self._spell(read), _LONGEST_NAME))
 
     def conditions(self) -> list[str]:

@@ -20,6 +20,7 @@ class Policy:
     symbolic_sizes: bool
     transactional: bool
     regions: bool = False
+    is_for_helper: bool = False  # nobody has asked for this code to be compiled: see `frames/reached.py`
     refused_regions: dict[tuple[Listing, int], str] = field(default_factory=dict)  # why, for each loop or branch
     wanted_loops: set[tuple[Listing, int]] = field(default_factory=set)  # to be regions, however few their trips
     latest_items: set[tuple[Listing, int]] = field(default_factory=set)  # loops whose lists' ends are read later

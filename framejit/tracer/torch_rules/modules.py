@@ -13,7 +13,7 @@ from framejit.guards.kinds import LengthIs, TypeIs
 from framejit.guards.sources import Item
 from framejit.torch_internals import dynamo
 from framejit.torch_internals.modules import CALL, COMPILED_CALL, HOOK_TABLES, MEMBER_TABLES, STANDARD_CALL
-from framejit.tracer import constants
+from framejit.tracer import breaks, constants
 from framejit.tracer.builtin import storage
 from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import handles, handles_named
@@ -45,6 +45,8 @@ def _has_no_hooks(tx: Tracer, module: Value) -> bool:
 
 @handles(torch.nn.Module.__call__)
 def _call(tx: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Value | Frame | None:
+    if tx.policy.is_for_helper:
+        raise breaks.WholeSegment(breaks.LIMIT, "it calls a module, which is compiled on its own")
     shared = attributes.instance_dict(tx, tx.pin(torch.nn.modules.module))
     if tx.history.needs_module_frames or shared is None or not _has_no_hooks(tx, module):
         return None

@@ -85,7 +85,7 @@ def _is_compiling(tx: Tracer, /) -> Value:
     askers = tx.frames[-2:]  # libraries wrap the question in a function of their own
     filename = tx.frame.listing.code.co_filename
     is_told = is_users(filename) or filename.endswith(functions.COLLECTIVES_FILE)
-    if not is_told or any(frame.listing in tx.policy.eager_frames for frame in askers):
+    if not is_told or tx.policy.is_for_helper or any(frame.listing in tx.policy.eager_frames for frame in askers):
         return FALSE
     tx.asked_if_compiling.update(dict.fromkeys(askers))
     return TRUE
