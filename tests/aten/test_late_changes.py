@@ -243,7 +243,8 @@ def test_a_shared_custom_backward_gets_the_sum_of_its_gradients(backward, nodes)
         return shared.cos(), shared * x
 
     same_story(heads, penalised)
-    pending, seen = [y.grad_fn for y in framejit.jit(heads, backend="aten")(leaf(4))], set()
+    results = framejit.jit(heads, backend="aten")(leaf(4))
+    pending, seen = [y.grad_fn for y in results], set()
     while pending:
         seen.add(node := pending.pop())
         pending += [other for other, _ in node.next_functions if other]

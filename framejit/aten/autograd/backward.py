@@ -55,7 +55,8 @@ class Backward:
         part, roots = Stage(list(nodes), tangents), dict(tangents)
         with self._on_new_values():
             if wanted is None and not self.custom_nodes.isdisjoint(nodes):
-                roots.update([self._root_without_gradients()])
+                extra = self._root_without_gradients()  # in torch 2.11, its node lives only as long as it does
+                roots[extra.grad_fn, 0] = self.tangent(extra)
             targets = self._visible.inputs if wanted is None else wanted
             self._run(dict.fromkeys(nodes, part), roots, targets, lambda *_: None, create_graph=wanted is not None)
         return part
@@ -136,12 +137,11 @@ class Backward:
         aliases = stage.reads[node] if saved is None else self._recorder.memory.known(saved)
         stage.checks[node] = {alias.counter for alias in aliases}
 
-    def _root_without_gradients(self) -> tuple[Edge, torch.Tensor]:
+    def _root_without_gradients(self) -> torch.Tensor:
         """A backward from here visits every node, as eager's does even where gradients are missing."""
         example = self._recorder.shapes.empty_strided((), (), torch.float32, torch.device("cpu"))
         with self._recorder.recording(), torch.enable_grad():
-            root = _NoGradients.apply([example], *(alias.tensor for alias in self._visible.roots.values()))  # type: ignore[no-untyped-call]
-        return (root.grad_fn, 0), self.tangent(root)
+            return _NoGradients.apply([example], *(alias.tensor for alias in self._visible.roots.values()))  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _NoGradients(torch.autograd.Function):

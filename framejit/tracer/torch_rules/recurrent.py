@@ -38,7 +38,7 @@ def _recurrent(function: Any, tx: Tracer, /, *args: Value) -> Value | None:
     is_random = bool(call.dropout) and len(call.layers) > 1
     inferred = Inferred(results, fallible=call.batch_sizes is not None, random=is_random, heavy=True)
     result = operators.add_call(tx, function, args, {}, inferred)
-    graph.regions.kept.append(("loop", next(reversed(graph.scope.graph.nodes)).meta["location"]))
+    graph.regions.kept.append(("loop", next(iter(reversed(graph.scope.graph.nodes))).meta["location"]))
     return result
 
 
