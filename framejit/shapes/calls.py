@@ -10,6 +10,7 @@ import torch
 
 from framejit.operators.result_sizes import RESIZING
 from framejit.shapes.any_batch import call_for_any_batch
+from framejit.shapes.any_size import call_for_any_size
 from framejit.shapes.contract import CannotInfer, NeedsData, Symbolic
 from framejit.shapes.recurrent import GATES
 from framejit.shapes.stand_ins import stand_in_for
@@ -43,6 +44,8 @@ _DTYPES = {torch.SymBool: torch.bool, torch.SymInt: torch.int64}
 
 def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`function(*args, **kwargs)`, under whatever dispatch mode is active, keeping symbolic numbers symbolic."""
+    if getattr(function, "__module__", None) == functions.HIDDEN_OPERATORS:
+        function = vars(function)["function"]
     if function in _INDEXING and isinstance(args[0], torch.Tensor):
         args = (*_select_symbolic(args[0], _index_by_numbers(args[1])), *args[2:])
     elif function is torch.Tensor.tolist:
@@ -72,7 +75,8 @@ def call_on_examples(function: Callable[..., Any], args: Sequence[Any], kwargs: 
     elif function in _ABOUT_MEMORY:
         raise CannotInfer(f"{function.__name__} concerns a tensor's real memory")
     require_eagers_path(function, args, kwargs)
-    if transforms.ARE_ACTIVE() and (result := call_for_any_batch(function, args, kwargs)) is not NotImplemented:
+    call_for_any = call_for_any_batch if transforms.ARE_ACTIVE() else call_for_any_size
+    if (result := call_for_any(function, args, kwargs)) is not NotImplemented:
         return result
     if not has_exact_python_version(function, args):
         return function(*args, **kwargs)

@@ -45,6 +45,7 @@ sparse_mm = _C._sparse._sparse_mm
 PACK_SEQUENCES = torch._pack_padded_sequence
 PAD_SEQUENCES = torch._pad_packed_sequence
 CROSS_ENTROPY, NLL_LOSS = _C._nn.cross_entropy_loss, _C._nn.nll_loss_nd  # what `torch.nn.functional` calls
+STFT = _C._VariableFunctions.stft
 group_tensors = _C._group_tensors_by_device_and_dtype
 qualified_name = _get_qualified_name
 

@@ -20,6 +20,7 @@ LOGGERS = (
     "torch.fx.experimental.sym_node",
     "torch.fx.experimental.symbolic_shapes",
 )
+_FIX_SIZES_BEFORE_2_13 = ("broadcast_tensors", "linear", "matmul", "scaled_dot_product_attention")
 
 
 def is_decision_on_data(error: BaseException) -> bool:
@@ -39,4 +40,4 @@ def fixes_sizes(function: Any, args: Sequence[Any]) -> bool:
     if not _IS_BEFORE_2_13 or torch._C._are_functorch_transforms_active():
         return False
     name = getattr(function, "__name__", "").strip("_")
-    return name in ("matmul", "broadcast_tensors") and any(map(has_symbolic_sizes, tensors_in(args)))
+    return name in _FIX_SIZES_BEFORE_2_13 and any(map(has_symbolic_sizes, tensors_in(args)))

@@ -70,7 +70,7 @@ def test_our_own_error_in_shape_inference_is_a_fault_and_no_break(changed_interf
 
 
 def test_the_users_error_in_shape_inference_stays_the_users():
-    with pytest.raises(TypeError, match="positional arguments|invalid combination of arguments"):
+    with pytest.raises(TypeError, match=r"positional arguments|invalid combination of arguments"):
         framejit.jit(lambda x: x.sum(x.shape[0], "no", 3), backend="eager", dynamic=True)(torch.ones(7))
 
 

@@ -57,6 +57,7 @@ def _hidden(function: Any) -> Any:
         return function(*args, **kwargs)
 
     call.__module__, call.__name__ = HIDDEN_OPERATORS, function.__name__
+    vars(call)["function"] = function
     return call
 
 
