@@ -29,11 +29,12 @@ demo: $(VENV)/extra-demo
 test: $(addprefix $(VENV)/extra-,$(EXTRAS)) $(VENV)/installed
 	$(BIN)/python $(PYTEST) $(TESTS)
 
-# Nothing but torch is pinned here, so these get what a user would.
+# Nothing but torch is pinned here, so these get what a user would. transformers needs safetensors, which has no wheel
+# for free-threaded Python.
 test-with: $(VENV)/extra-release
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON_RELEASE) $(OTHER)
-	$(BIN)/uv pip install --quiet --python $(OTHER) --upgrade-package torch --reinstall-package framejit -e '.[test]' \
-		'torch$(if $(TORCH_RELEASE),==$(TORCH_RELEASE).*)'
+	$(BIN)/uv pip install --quiet --python $(OTHER) --upgrade-package torch --reinstall-package framejit \
+		-e '.[test$(if $(filter 3.%t,$(PYTHON_RELEASE)),-core)]' 'torch$(if $(TORCH_RELEASE),==$(TORCH_RELEASE).*)'
 	$(OTHER)/bin/python $(PYTEST) $(TESTS)
 
 matrix:

@@ -183,7 +183,8 @@ def test_debugger_steps_through_the_users_frame(monkeypatch, capsys):
         z = y * 2
         return z + 1
 
-    monkeypatch.setattr(sys, "stdin", io.StringIO("p y[0]\nn\np z[0]\nc\n"))
+    steps = "n\n" * (2 if sys.version_info >= (3, 13) else 1)  # it then stops on the line of `breakpoint()`
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"p y[0]\n{steps}p z[0]\nc\n"))
     monkeypatch.setattr(sys, "breakpointhook", lambda: pdb.Pdb(nosigint=True, readrc=False).set_trace(sys._getframe(1)))
     fast, earlier = framejit.jit(function), sys.gettrace()
     try:

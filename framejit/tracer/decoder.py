@@ -10,6 +10,7 @@ import enum
 import functools
 import inspect
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from bytecode import Bytecode
 from bytecode.instr import CellVar, Compare, FreeVar, Instr, Label, TryBegin, TryEnd
 
 from framejit.polyfills.statements import exit_with_exception, special_method
-from framejit.tracer import plain_iterators
+from framejit.tracer import plain_iterators, while_loops
 from framejit.tracer.origins import origin_of
 from framejit.tracer.stored_listings import StoredListing
 
@@ -99,7 +100,8 @@ def _decode(code: CodeType) -> tuple[list[Instruction], list[list[Instr]]]:
     indices: dict[Any, int] = {}
     block: TryBegin | None = None
     previous = ""
-    items = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
+    items: Sequence[Any] = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
+    items = while_loops.rotated(items) if VERSION >= (3, 14) else items
     for item in plain_iterators.rewritten(items) if VERSION >= (3, 15) else items:
         if isinstance(item, list):
             groups.append((item, block))

@@ -9,6 +9,7 @@ import copy
 import io
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -213,9 +214,8 @@ def activation_checkpointing(jit):
 
 def llama_generate_with_cache(jit):
     """Greedy decoding of a left-padded batch with a growing KV cache on a tiny Llama."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
         vocab_size=64,
         hidden_size=32,
         intermediate_size=64,
@@ -227,7 +227,7 @@ def llama_generate_with_cache(jit):
         pad_token_id=0,
         eos_token_id=None,
     )
-    model = LlamaForCausalLM(config).eval()
+    model = transformers.LlamaForCausalLM(config).eval()
     model.forward = jit(model.forward)
     ids = torch.randint(3, 64, (2, 5))
     ids[1, :2] = 0
@@ -236,9 +236,8 @@ def llama_generate_with_cache(jit):
 
 def t5_generate_with_cache(jit):
     """Greedy decoding with self-attention and cross-attention caches on a tiny T5."""
-    from transformers import T5Config, T5ForConditionalGeneration
-
-    config = T5Config(
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(
         vocab_size=64,
         d_model=32,
         d_kv=8,
@@ -248,7 +247,7 @@ def t5_generate_with_cache(jit):
         initializer_factor=2.0,
         decoder_start_token_id=0,
     )
-    model = T5ForConditionalGeneration(config).eval()
+    model = transformers.T5ForConditionalGeneration(config).eval()
     model.forward = jit(model.forward)
     ids = torch.randint(3, 64, (2, 7))
     ids[1, -3:] = 0
