@@ -168,7 +168,7 @@ def test_nothing_is_compiled_while_an_essential_builtin_is_replaced():
     ("function", "argument"),
     [
         (lambda items: torch.stack(items).sin(), lambda n: [X] * n),
-        (lambda x: torch.stft(x * 2, 4, window=X, return_complex=True).abs(), lambda n: torch.ones(n + 8)),
+        (lambda x: torch.kron(x * 2, X).sin(), lambda n: torch.ones(n)),
         (lambda a: F.cross_entropy(X[None] * 2, torch.tensor([1]), label_smoothing=a).sin(), lambda n: 1 / n),
     ],
 )
