@@ -132,6 +132,8 @@ RULES: dict[str, Callable[..., Sizes | None]] = {
     "addmm": _product_with_bias,
     "cat": _joined,
     "mm": _product,
+    "hardshrink_backward": broadcast,  # these two lack the tag of pointwise operators
+    "softshrink_backward": broadcast,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     **dict.fromkeys(RESIZING, _resized),

@@ -53,6 +53,14 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: Any = None) -> Any:
     return input.gather(dim, indices % input.shape[dim])
 
 
+def _masked_select(input: Tensor, mask: Tensor) -> Any:
+    """Only its backward fixes the sizes."""
+    if mask.dtype is not torch.bool or not (input.requires_grad and torch.is_grad_enabled()) or input.dim() == 0:
+        return NotImplemented
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input[mask]
+
+
 def _stft(input: Tensor, length: Any, hop: Any, width: Any, window: Any, normalized: bool, *options: Any) -> Any:
     """Its wrapper in Python has padded the input, and gives every argument."""
     is_one_sided, is_complex, *alignment = options
@@ -69,6 +77,8 @@ def _stft(input: Tensor, length: Any, hop: Any, width: Any, window: Any, normali
 
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
+    torch.masked_select: _masked_select,
+    torch.Tensor.masked_select: _masked_select,
     torch.max_pool1d: _max_pool1d,
     torch.take_along_dim: _take_along_dim,
     torch.Tensor.take_along_dim: _take_along_dim,
