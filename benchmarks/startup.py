@@ -70,7 +70,7 @@ def first_requests() -> dict[str, float]:
         return time.perf_counter() - start, answers
 
     jitted, (_, expected) = framejit.jit(model), serve(model)
-    (first, answers), (compiled, _) = serve(jitted), serve(jitted)
+    (first, answers), *_, (compiled, _) = [serve(jitted) for _ in range(4)]  # helpers are compiled once they are hot
     assert answers == expected, "the tokens differ from eager's"
     return {"first": first, "compiled": compiled}
 

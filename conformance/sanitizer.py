@@ -16,6 +16,7 @@ TESTS = [
     "tests/guards",
     "tests/frames/test_hook.py",
     "tests/compiler/runtime",
+    "tests/compiler/cpu/test_engine.py",
     "tests/test_api.py",
     "tests/test_robustness.py",
     "tests/aten/test_random_fills.py",

@@ -42,15 +42,14 @@ def compile_graph(
         if (known := cached.read()) is not None:
             return known[0][0].link(), known[0][0]
 
-    from framejit.compiler.cpu.loader import CPU
+    from framejit.compiler.cpu.loader import compile_schedule
     from framejit.compiler.gpu.devices import devices_of, find_gpus
     from framejit.compiler.pipeline import schedule_graph
-    from framejit.compiler.runtime.loader import write_blueprint
 
     if devices := devices_of(graph):
         from framejit.compiler.gpu.loader import compile_with_gpus
 
         return compile_with_gpus(graph, record, _targets(), find_gpus(devices), replay), None
-    blueprint = write_blueprint(schedule_graph(graph, record, _targets()), record, CPU)
+    blueprint = compile_schedule(schedule_graph(graph, record, _targets()), record, {})
     cached.write([blueprint])
     return blueprint.link(), blueprint

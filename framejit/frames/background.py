@@ -16,7 +16,7 @@ import torch
 
 from framejit.frames import _hook
 from framejit.guards import torch_state
-from framejit.support import collector, interrupts
+from framejit.support import collector, interrupts, system
 from framejit.torch_internals import native, switches
 from framejit.tracer.torch_rules import modes
 
@@ -103,6 +103,7 @@ class _Worker:
             thread.join()
 
     def _work(self) -> None:
+        system.give_way()
         _hook.give_way(native.pool_ender())
         with self._changed:
             job: Job | None = self._jobs[0]

@@ -9,7 +9,10 @@ import os
 import platform
 import stat
 import sys
+import threading
 from pathlib import Path
+
+_this_thread = threading.local()
 
 
 def name() -> str:
@@ -18,6 +21,15 @@ def name() -> str:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def give_way() -> None:
+    """From now on, this thread leaves the other cores to calls."""
+    _this_thread.gives_way = True
+
+
+def is_giving_way() -> bool:
+    return hasattr(_this_thread, "gives_way")
 
 
 def l2_cache_bytes() -> int | None:

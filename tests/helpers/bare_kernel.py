@@ -6,7 +6,6 @@ import struct
 import torch
 
 from framejit.compiler.cpu import engine, library
-from framejit.compiler.cpu.engine import LoadedCode, compile_object
 from framejit.compiler.cpu.function import ENTRY
 
 
@@ -18,8 +17,9 @@ def _slot(argument):
 
 def load_kernel(function):
     """A callable that takes the kernel's arguments (tensors, ints and floats) and returns its error code."""
-    object_code = compile_object(function.module(), function.target.machine)
-    code = LoadedCode("", ENTRY, object_code, library._load_routines(function))
+    batch, key = library.Batch(function.target), function.module()
+    batch.draft(key, ENTRY, function)
+    code = batch.load()[key]
 
     def run(*arguments):
         entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)

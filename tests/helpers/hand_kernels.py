@@ -5,8 +5,7 @@ import contextlib
 import torch
 
 from framejit.compiler import index, ir, ops
-from framejit.compiler.cpu.loader import CPU as CPU_DEVICE
-from framejit.compiler.runtime.loader import write_blueprint
+from framejit.compiler.cpu.loader import compile_schedule
 from framejit.compiler.schedule import Buffer, Kind, Launch, Pointer, Schedule
 from framejit.support.records import GraphRecord, Location, Record
 
@@ -14,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def load(schedule):
-    return write_blueprint(schedule, GraphRecord(Record("test"), Location("test.py", 1, "test")), CPU_DEVICE).link()
+    return compile_schedule(schedule, GraphRecord(Record("test"), Location("test.py", 1, "test")), {}).link()
 
 
 def buffer_like(tensor, kind=Kind.INPUT):

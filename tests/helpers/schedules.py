@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 
 import framejit
+from framejit.compiler.cpu import loader
 from framejit.compiler.program_cache import CachedProgram
-from framejit.compiler.runtime import loader
 from framejit.compiler.schedule import Call, Launch, TemplateLaunch
 
 

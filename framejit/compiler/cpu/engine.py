@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from framejit.compiler.cpu._emitter import emit_all
 from framejit.compiler.cpu.target import Machine
 from framejit.support import weak
 from framejit.torch_internals.native import lapack_routines
@@ -25,7 +28,8 @@ os.register_at_fork(before=_llvm_lock.acquire, after_in_parent=_llvm_lock.releas
 
 
 @functools.cache
-def _target_machine(machine: Machine) -> Any:
+def _target_machine(machine: Machine, thread: int = 0) -> Any:
+    """Threads that emit code at the same time need one each."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
@@ -45,6 +49,32 @@ def _parse(source: str, machine: Machine) -> Any:
 def compile_object(source: str, machine: Machine) -> bytes:
     with _parse(source, machine) as module:
         return bytes(_target_machine(machine).emit_object(module))
+
+
+def compile_objects(sources: Sequence[str], machine: Machine, threads: int) -> list[bytes]:
+    library = llvm.ffi.lib
+    with _llvm_lock, contextlib.ExitStack() as parsed:
+        items = _addresses([parsed.enter_context(_parse(source, machine)) for source in sources])
+        machines = _addresses([_target_machine(machine, thread) for thread in range(min(threads, len(sources)))])
+        emit_all(_address(library._lib.LLVMPY_TargetMachineEmitToMemory), machines, items)
+        # Where that has failed, llvmlite's own call says why.
+        return [_taken(at) if at else compile_object(text, machine) for at, text in zip(items, sources, strict=True)]
+
+
+def _address(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
+def _addresses(references: Sequence[Any]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(references))(*map(_address, references))
+
+
+def _taken(address: int) -> bytes:
+    library, buffer = llvm.ffi.lib, ctypes.cast(address, llvm.ffi.LLVMMemoryBufferRef)
+    try:
+        return ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 @functools.lru_cache(maxsize=1)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from framejit.compiler.cpu.loader import CPU
+from framejit.compiler.cpu.loader import compile_schedule
 from framejit.compiler.gpu.attention.launcher import AttentionLauncher, FlexSignature, describe
 from framejit.compiler.gpu.contract import MULTIPLE, Gpu, TritonSource
 from framejit.compiler.gpu.launcher import Launcher
@@ -20,7 +20,6 @@ from framejit.compiler.index import Index, hint
 from framejit.compiler.ir import Kernel
 from framejit.compiler.ops import ScalarArgument
 from framejit.compiler.pipeline import schedule_graph
-from framejit.compiler.runtime.loader import write_blueprint
 from framejit.compiler.runtime.program import ProgramWriter
 from framejit.compiler.schedule import Launch, Pointer, Schedule, TemplateLaunch
 from framejit.compiler.target import DeviceTarget
@@ -79,16 +78,16 @@ def load(schedule: Schedule, record: GraphRecord, gpus: Mapping[torch.device, Gp
             writer.call(note, [_UNDO_LOG, *buffers, *undo.arguments], ())
         return 1
 
-    devices = {**CPU, **{device.type: write for device in gpus}}
+    devices = {device.type: write for device in gpus}
     launches = [step for step in schedule.steps if isinstance(step, (Launch, TemplateLaunch)) and step.device in gpus]
     with record.owner.phase("generate code"):
         for device, gpu in gpus.items():
             own = [prepared(launch) for launch in launches if launch.device == device]
             gpu.load([source for step in own for source in step.expected_sources()])
     if not any(isinstance(launch, Launch) and launch.undo for launch in launches):
-        return write_blueprint(schedule, record, devices).link()
+        return compile_schedule(schedule, record, devices).link()
     logged = dataclasses.replace(schedule, inputs=[*schedule.inputs, _UNDO_LOG])
-    return functools.partial(_run_or_undo, write_blueprint(logged, record, devices).link())
+    return functools.partial(_run_or_undo, compile_schedule(logged, record, devices).link())
 
 
 def _note_undo(launcher: Callable[..., object], tensor_count: int, log: list[Any], *arguments: Any) -> tuple[()]:

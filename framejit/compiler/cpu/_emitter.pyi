@@ -1,0 +1,3 @@
+from ctypes import Array, c_void_p
+
+def emit_all(function: int, machines: Array[c_void_p], items: Array[c_void_p], /) -> None: ...
