@@ -30,6 +30,7 @@ from framejit.support.dtypes import FLOATS
 # Wider sums down columns keep their accumulators in registers instead, a few columns at a time.
 _COLUMN_SUM_WIDTHS = range(13, 16385)  # a narrower row would leave most of a vector unused
 _MIN_COLUMN_SUM_ROWS = 16
+_LONGEST_SHIFTED_PERIOD = 4  # up to this, `(v + c) // d` is split too, as in the gradient of a padded window
 
 
 class Dim(NamedTuple):
@@ -68,10 +69,11 @@ def split_dims(loop: Loop) -> Loop:
 def _divided_variable(indices: tuple[Index, ...]) -> tuple[Var, Index, Index] | None:
     for index in indices:
         for atom in sorted(atoms(index), key=str):
-            if isinstance(atom, Apply) and atom.op in ("//", "%") and isinstance(atom.left, Var):
-                outer = exact_quotient(atom.left.size, atom.right)
-                if outer is not None and outer != 1:
-                    return atom.left, outer, atom.right
+            if isinstance(atom, Apply) and atom.op in ("//", "%"):
+                is_short = isinstance(atom.right, int) and atom.right <= _LONGEST_SHIFTED_PERIOD
+                variable = atom.left - fixed_part(atom.left) if is_short else atom.left
+                if isinstance(variable, Var) and (outer := exact_quotient(variable.size, atom.right)) not in (None, 1):
+                    return variable, outer, atom.right
     return None
 
 

@@ -83,3 +83,19 @@ def test_a_long_loop_carries_complex_state():
         return z
 
     torch.testing.assert_close(framejit.jit(iterate)(c := numbers(40) * 0.05), iterate(c))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_joins_and_writes_to_slices(dynamic):
+    def rearrange(z, w):
+        result = torch.cat([z * 2, w], 1)
+        result[1:, 2:5] = w[1:, :3] * 1j
+        result[:, -4:] = w[:, :1]
+        return torch.nn.functional.pad(result, (-1, 3, 1, 0)), torch.stack([z, z.conj()], -1)
+
+    generated(rearrange, numbers(5, 7), numbers(11, 5).T, dynamic=dynamic)
+
+
+def test_scattered_matrices_are_gathered_in_one_kernel():
+    compiled = Compiled(lambda z, w: torch.einsum("bix,iox->box", z, w)).check(numbers(3, 4, 5), numbers(4, 6, 5))
+    assert compiled.fallbacks == ["aten.bmm.default"] and compiled.kernels

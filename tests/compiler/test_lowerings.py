@@ -177,7 +177,11 @@ def test_a_symbolic_size_that_is_one_broadcasts():
     [
         lambda x: F.avg_pool2d(x, 2),
         lambda x: F.avg_pool2d(x, (3, 2), (2, 3), 1, ceil_mode=True, count_include_pad=False),
+        lambda x: F.avg_pool2d(x, 3, 2, 1),
         lambda x: F.adaptive_avg_pool2d(x, (3, 2)),
+        lambda x: F.adaptive_max_pool2d(x.round(), (3, 1)) + F.adaptive_max_pool3d(x, (4, 1, 1)),
+        lambda x: F.unfold(x, (2, 3), padding=(1, 2), stride=(1, 2)).sin(),
+        lambda x: F.fold(x.flatten(2), (10, 18), 2, padding=(0, 1), stride=(1, 2)),
         lambda x: F.max_pool3d(x, 2) + F.avg_pool3d(x, 2),
         lambda x: F.pad(x, (9, 2, 0, 8), mode="reflect"),
         lambda x: F.pixel_shuffle(x, 2) * x.diagonal(2, 3, 1).sum(),

@@ -25,6 +25,7 @@ from framejit.operators import argument, is_fallible, traits
 from framejit.shapes import absent
 from framejit.support.nested import map_leaves
 from framejit.torch_internals import autograd_state
+from framejit.torch_internals.tensors import has_symbolic_sizes
 
 aten = torch.ops.aten
 
@@ -145,6 +146,18 @@ def _clone(recorder: Builder, op: OpOverload, tensor: torch.Tensor, **options: A
     storages = source.storage, recorder.memory.alias(copy).storage
     recorder.uncertain_copies.append(UncertainCopy(storages[0], storages[0].value, storages[1]))
     return copy
+
+
+@_rewrite("bmm")
+def _complex_products(recorder: Builder, op: OpOverload, *args: Any) -> Any:
+    """Where neither rows nor columns are contiguous, as after `einsum`, ATen would copy one matrix at a time."""
+    if not (op is aten.bmm.default and args[0].is_complex() and args[0].is_cpu):
+        return NotImplemented
+    scattered = [min(x.shape[1:]) > 1 and 1 not in x.stride()[1:] for x in args if not has_symbolic_sizes(x)]
+    if len(scattered) < 2 or not any(scattered):
+        return NotImplemented
+    dense = functools.partial(recorder.call, aten.clone.default, memory_format=torch.contiguous_format)
+    return recorder.call(op, *(dense(x) if needed else x for x, needed in zip(args, scattered, strict=True)))
 
 
 @_rewrite("copy_")

@@ -134,7 +134,9 @@ def _instructions_per_element(kernel: ir.Kernel, along: Var, width: int) -> floa
     vectors = math.ceil(size / width) / size
     work = [(kernel.variables[value], cost(value)) for value in kernel.values]
     work += [(kernel.variables[value], access(index, DENSE_STEPS)) for value, index in loads(kernel.values)]
-    work += [(kernel.variables_of(store.address), 2 * access(store.address)) for store in kernel.stores]
+    for store in kernel.stores:  # several can be interleaved, as the parts of complex numbers are
+        count = sum(other.target == store.target for other in kernel.stores)
+        work.append((kernel.variables_of(store.address), 2 * access(store.address, {count}.intersection(DENSE_STEPS))))
     total = sum(count * frequency(used) for used, count in work)
     if along not in kernel.reduced:
         return total + 8 / size / row  # the loop's own cost

@@ -7,23 +7,27 @@ The formulas are eager's, also where those spread a NaN further than they must.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from framejit.compiler import ops
-from framejit.compiler.index import dot, hint, product
+from framejit.compiler.index import Index, dot, hint, product
+from framejit.compiler.ir import Store
 from framejit.compiler.layout import Layout, dim_order, positions
-from framejit.compiler.lowering import pointwise
-from framejit.compiler.lowering.context import Context, Position, require
-from framejit.compiler.lowering.elements import differs, equal, exp, hypot, log, multiply_add
+from framejit.compiler.lowering import movement, pointwise
+from framejit.compiler.lowering.context import Context, Position, require, variables
+from framejit.compiler.lowering.elements import differs, equal, exp, hypot, log, multiply_add, wrap_dim
 from framejit.compiler.lowering.operand import Operand, Storage
 from framejit.compiler.lowering.registry import COMPLEX_LOWERINGS, lowering, overloads
 from framejit.compiler.ops import Scalar, apply, where
+from framejit.compiler.program import Loop
 from framejit.support.dtypes import COMPLEX, FLOATS
+from framejit.support.nested import leaves, map_leaves
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _lowering = functools.partial(lowering, table=COMPLEX_LOWERINGS)
@@ -57,8 +61,15 @@ def _part(x: Operand, side: int) -> Operand:
     buffer, parts = x.storage.buffer, x.storage.parts
     if buffer is None:
         return replace(x, storage=parts[side])
-    value = ops.load(buffer, 2 * (dot(positions(x.sizes), x.strides) + x.offset) + side)
+    value = _element(x, positions(x.sizes), side)
     return Storage(Layout.dense(x.sizes, value.dtype, dim_order(x.strides)), x.storage.device, formula=value).whole
+
+
+def _element(z: Operand, index: Sequence[Index], side: Any) -> Scalar:
+    """One of its two floats. Only for a tensor in memory can `side` be a variable."""
+    if z.storage.buffer is None:
+        return _part(z, side).load(index)
+    return ops.load(z.storage.buffer, 2 * (dot(index, z.strides) + z.offset) + side)
 
 
 def _joined(cx: Context, real: Callable[[Position], Scalar], imag: Callable[[Position], Scalar]) -> Operand:
@@ -196,8 +207,8 @@ _lowering("ne.Tensor ne.Scalar")(functools.partial(_compare, False))
 
 @_lowering("view_as_real")
 def _as_real(cx: Context, z: Operand) -> Operand:
-    if (buffer := z.storage.buffer) is not None:
-        return cx.pointwise(lambda index: ops.load(buffer, 2 * (dot(index[:-1], z.strides) + z.offset) + index[-1]))
+    if z.storage.buffer is not None:
+        return cx.pointwise(lambda index: _element(z, index[:-1], index[-1]))
     real, imag = (_part(z, side) for side in (0, 1))
     return cx.pointwise(
         lambda index: where(ops.nonnegative(index[-1] - 1), imag.load(index[:-1]), real.load(index[:-1]))
@@ -209,13 +220,17 @@ def _as_complex(cx: Context, x: Operand) -> Operand:
     return _joined(cx, lambda index: x.load((*index, 0)), lambda index: x.load((*index, 1)))
 
 
-def _on_each_part(operator: Any, cx: Context, z: Operand, *args: Any, **kwargs: Any) -> Operand:
+def _on_each_part(lower: Any, cx: Context, *args: Any, **kwargs: Any) -> Operand:
     """Apply an operator that only moves or adds up elements to the real and the imaginary part separately."""
     result = cx.result
-    require(z.dtype == result.dtype and not kwargs.get("dtype"))
-    layout = result._replace(dtype=result.dtype.to_real())
-    real, imag = (cx.inline(operator, layout, _part(z, side), *args, **kwargs) for side in (0, 1))
-    return _joined(cx, real.load, imag.load)
+    values = [x for x in leaves(args) if isinstance(x, Operand) and (x.dtype.is_floating_point or x.dtype in COMPLEX)]
+    require(values and all(x.dtype == result.dtype for x in values) and not kwargs.get("dtype"))
+
+    def side_of(side: int) -> Operand:
+        parts = map_leaves(lambda x: _part(x, side) if isinstance(x, Operand) and x in values else x, args)
+        return cx.inline(lower, result._replace(dtype=result.dtype.to_real()), *parts, **kwargs)
+
+    return _joined(cx, side_of(0).load, side_of(1).load)
 
 
 for _operator in overloads(
@@ -223,3 +238,43 @@ for _operator in overloads(
     "sum sum.dim_IntList mean mean.dim"
 ):
     COMPLEX_LOWERINGS[_operator] = functools.partial(_on_each_part, _operator)
+
+
+@_lowering("constant_pad_nd")
+def _pad(cx: Context, z: Operand, pad: Any, value: Any = 0) -> Operand:
+    require(type(value) in (int, float) and value == 0)
+    cx.require_fusion()
+    return _on_each_part(movement.constant_pad, cx, z, pad)
+
+
+@_lowering("cat")
+def _join(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
+    sizes, strides, dtype = cx.result
+    require(all(z.dtype == dtype and z.rank == len(sizes) for z in tensors))
+    if cx.is_inlined and len(tensors) <= movement.MAX_INLINED_PIECES:
+        return _on_each_part(movement.cat, cx, tensors, dim)
+    buffer, pieces = cx.buffer(cx.result), [z for z in tensors if 0 not in z.sizes]
+    starts = itertools.accumulate((z.sizes[dim] * strides[dim] for z in pieces), initial=0)
+    for z, start in zip(pieces, starts, strict=False):
+        *index, side = positions((*z.sizes, 2))
+        for at in (side,) if z.storage.buffer else (0, 1):  # from memory, it is a plain copy of floats
+            store = Store(buffer, 2 * (dot(index, strides) + start) + at, _element(z, index, at))
+            cx.add(Loop(variables((*index, at)), (), store, cx.device, cx.operators, is_piece=True))
+    return cx.stored(buffer)
+
+
+@_lowering("stack")
+def _stack(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
+    require(all(z.sizes == tensors[0].sizes for z in tensors))
+    return _join(cx, [z.unsqueeze(wrap_dim(dim, z.rank + 1)) for z in tensors], dim)
+
+
+@_lowering("slice_scatter")
+def _write_slice(
+    cx: Context, base: Operand, source: Operand, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Operand:
+    require(base.rank and step == 1)
+    start, end = movement.slice_bounds(base, source, dim := wrap_dim(dim, base.rank), start, end, step)
+    before = replace(base, sizes=movement.replaced(base.sizes, dim, start))
+    rest = movement.replaced(base.sizes, dim, base.sizes[dim] - end)
+    return _join(cx, [before, source, replace(base, sizes=rest, offset=base.offset + end * base.strides[dim])], dim)

@@ -114,10 +114,10 @@ class Context:
         return storage.whole
 
     def inline(self, operator: Any, layout: Layout, *args: Any, **kwargs: Any) -> Operand:
-        """Lower a pointwise operator with this result, as one step of a template's inlined function."""
+        """Apply a lowering, or the one of an operator, with this result, as a step of something larger."""
         outer, self.results = self.results, [layout]
         try:
-            return LOWERINGS[operator](self, *args, **kwargs)  # type: ignore[no-any-return]
+            return LOWERINGS.get(operator, operator)(self, *args, **kwargs)  # type: ignore[no-any-return]
         finally:
             self.results = outer
 

@@ -174,7 +174,7 @@ class _GraphLowering:
         return self.context.read_again(value) if readers.all_inline else self.context.reused(value)
 
     def _view(self, node: fx.Node, x: Operand) -> Any:
-        start = node.all_input_nodes[0].meta["val"].storage_offset()
+        start = (base := node.all_input_nodes[0].meta["val"]).storage_offset()
 
         def window(example: torch.Tensor) -> Operand:
             sizes, strides, _ = self.symbols.layout(example)
@@ -182,7 +182,7 @@ class _GraphLowering:
             return Operand(x.storage, sizes, strides, x.offset + self.symbols.convert(offset))
 
         view = map_leaves(window, node.meta["val"])
-        if node.target in RESHAPES:
+        if node.target in RESHAPES and not (x.dtype in COMPLEX and x.layout == self.symbols.layout(base)):
             if not all(same_strides(y.sizes, y.strides, dense_strides(y.sizes)) for y in (x, view)):
                 require(x.dtype in DTYPES)
                 # Its base may have been given other strides since the example was made.

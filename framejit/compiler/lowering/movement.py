@@ -20,7 +20,7 @@ from framejit.compiler.ops import Scalar, indirect_values
 from framejit.support.dtypes import NUMBERS
 
 # An inlined `cat` evaluates every piece for every element.
-_MAX_INLINED_PIECES = 3
+MAX_INLINED_PIECES = 3
 _MAX_FUSED_PIECES = 4
 _SHORTEST_RUN = 4  # shorter pieces of a longer row are stored one element at a time
 
@@ -52,7 +52,7 @@ def cat(cx: Context, tensors: Sequence[Operand], dim: int = 0) -> Operand:
         assert value
         return value
 
-    if len(pieces) <= (_MAX_INLINED_PIECES if cx.is_inlined else 1):
+    if len(pieces) <= (MAX_INLINED_PIECES if cx.is_inlined else 1):
         return cx.pointwise(element)
     longest_run = max(hint(x.sizes[dim] * strides[dim]) for x in pieces)
     if dtype.itemsize == 8 and (longest_run < _SHORTEST_RUN < hint(sizes[dim]) or _transposes(cx)):
@@ -149,6 +149,17 @@ def _agree(given: Sequence[Index], wanted: Sequence[Index]) -> bool:
     return len(given) == len(wanted) and not any(isinstance(a - b, int) and a != b for a, b in pairs)
 
 
+def slice_bounds(
+    base: Operand, source: Operand, dim: int, start: Index | None, end: Index | None, step: Index
+) -> tuple[Index, Index]:
+    """Of the part of `base` that `source` is written to."""
+    size = base.sizes[dim]
+    start = _slice_start(start, size)
+    end = size if end is None or (isinstance(end, int) and end >= 1 << 62) else _slice_start(end, size)
+    require(_agree(source.sizes, replaced(base.sizes, dim, (end - start + step - 1) // step)))
+    return start, end
+
+
 @lowering("slice_scatter")
 def slice_scatter(
     cx: Context,
@@ -161,10 +172,7 @@ def slice_scatter(
 ) -> Operand:
     require(base.rank and at_most(1, step))
     dim = wrap_dim(dim, base.rank)
-    size, strides = base.sizes[dim], cx.result.strides
-    start = _slice_start(start, size)
-    end = size if end is None or (isinstance(end, int) and end >= 1 << 62) else _slice_start(end, size)
-    require(_agree(source.sizes, replaced(base.sizes, dim, (end - start + step - 1) // step)))
+    strides, (start, _) = cx.result.strides, slice_bounds(base, source, dim, start, end, step)
     if source.sizes == base.sizes:
         return cx.pointwise(source.load)
     return _overwritten(cx, base, source, replaced(strides, dim, strides[dim] * step), start * strides[dim])

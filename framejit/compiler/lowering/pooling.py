@@ -1,4 +1,4 @@
-"""Pooling in two or three dims, and `unfold`. Small windows are unrolled, so that they fuse like any formula."""
+"""Pooling in two or three dims, `unfold` and `fold`. Small windows are unrolled, so that they fuse like any formula."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -21,7 +21,7 @@ from framejit.compiler.lowering.operand import Operand
 from framejit.compiler.lowering.registry import lowering
 from framejit.compiler.lowering.rows import Rows
 from framejit.compiler.ops import Scalar
-from framejit.support.dtypes import REALS
+from framejit.support.dtypes import FLOATS, REALS
 
 _UNROLLED_WINDOW = 9
 
@@ -35,6 +35,15 @@ class _Axis(NamedTuple):
     padding: Index
     dilation: Index
 
+    @property
+    def depth(self) -> int:
+        """How many windows can cover one pixel."""
+        return -(-hint(self.kernel) // hint(self.stride))
+
+    @property
+    def windows(self) -> Index:
+        return (self.size + 2 * self.padding - self.dilation * (self.kernel - 1) - 1) // self.stride + 1
+
     def start(self, window: Index) -> Index:
         return window * self.stride - self.padding
 
@@ -42,6 +51,16 @@ class _Axis(NamedTuple):
         """How many elements an average is over."""
         start, margin = self.start(window), self.padding if counts_padding else 0
         return minimum(start + self.kernel, self.size + margin) - maximum(start, -margin)
+
+
+class _Cover(NamedTuple):
+    """A pixel, and a window that may cover it."""
+
+    batch: Position
+    pixel: Position
+    window: list[Index]
+    tap: list[Index]  # the pixel's place in the window
+    holds: Scalar
 
 
 def _axes(count: int, x: Operand, kernel: Numbers, stride: Numbers, padding: Numbers, dilation: Numbers) -> list[_Axis]:
@@ -82,9 +101,11 @@ def _max_pool(
     dilation: Numbers = 1,
     ceil_mode: bool = False,
 ) -> tuple[Operand, Operand]:
-    if count == 3 and (x.dtype == torch.float64 or x.strides[-1] != 1):
+    axes = _axes(count, x, kernel, stride, padding, dilation)
+    is_wide = hint(product(axis.kernel for axis in axes)) > _UNROLLED_WINDOW
+    if ((count == 3 or is_wide) and x.strides[-1] != 1) or (count == 3 and x.dtype == torch.float64):
         cx.require_fusion()
-    windows, plane = _Windows(cx, x, _axes(count, x, kernel, stride, padding, dilation)), x.sizes[-count:]
+    windows, plane = _Windows(cx, x, axes), x.sizes[-count:]
     rows, inside = windows.rows, windows.inside
     value = ops.where(inside, windows.value, -math.inf)
     peak = rows.reduce("maximum", value)
@@ -96,10 +117,33 @@ def _max_pool(
     return rows.result(peak), rows.result(ops.cast(ops.where(best < 0, ~best, best), torch.int64), cx.results[1])
 
 
+def _is_covered_by_few(axes: Sequence[_Axis]) -> bool:
+    if not all(isinstance(n, int) for axis in axes for n in axis[1:]) or any(axis.dilation != 1 for axis in axes):
+        return False
+    return math.prod(axis.depth for axis in axes) <= _UNROLLED_WINDOW
+
+
+def _covering_sum(cx: Context, axes: Sequence[_Axis], windows: Sizes, term: Callable[[_Cover], Scalar]) -> Operand:
+    """Each pixel adds up a term for each of the few windows that cover it, first to last."""
+
+    def share(index: Position, steps_back: Sequence[int]) -> Scalar:
+        cover = _Cover(index[: -len(axes)], index[-len(axes) :], [], [], ops.TRUE)
+        for axis, at, back, count in zip(axes, cover.pixel, steps_back, windows, strict=True):
+            cover.window.append(window := (at + axis.padding) // axis.stride - back)
+            cover.tap.append(tap := (at + axis.padding) % axis.stride + back * axis.stride)
+            cover = cover._replace(holds=cover.holds & ops.in_range(window, count) & ops.in_range(tap, axis.kernel))
+        return ops.where(cover.holds, term(cover), 0)
+
+    steps = list(itertools.product(*(range(axis.depth) for axis in axes)))[::-1]
+    return cx.pointwise(lambda index: functools.reduce(operator.add, (share(index, back) for back in steps)))
+
+
 def _max_pool_backward(count: int, cx: Context, grad: Operand, x: Operand, *options_then_places: object) -> Operand:
     places, plane = options_then_places[-1], x.sizes[-count:]
     assert isinstance(places, Operand)
     require(grad.sizes == places.sizes and grad.dtype == x.dtype and all(at_most(1, size) for size in plane))
+    if cx.result.strides[-1] != 1:
+        cx.require_fusion()
     place = lookup(cx, places, product(plane))
 
     def target(index: Position) -> Position:
@@ -133,23 +177,11 @@ def _average_pool(count: int, cx: Context, x: Operand, *options: Any) -> Operand
 
 
 def _average_pool_backward(count: int, cx: Context, grad: Operand, x: Operand, *options: Any) -> Operand:
-    """Each pixel adds up the few windows that cover it."""
     axes = _axes(count, x, *(average := _Average(*options))[:3], 1)
-    require(grad.dtype == x.dtype and all(isinstance(n, int) for axis in axes for n in axis[1:]))
-    covering = [range(-(-hint(axis.kernel) // hint(axis.stride))) for axis in axes]
-    require(math.prod(map(len, covering)) <= _UNROLLED_WINDOW)
-    cx.reused(grad)
-
-    def share(index: Position, steps_back: Sequence[int]) -> Scalar:
-        window, covers = [], ops.TRUE
-        for axis, at, back, windows in zip(axes, index[-count:], steps_back, grad.sizes[-count:], strict=True):
-            window.append((at + axis.padding) // axis.stride - back)
-            reach = (at + axis.padding) % axis.stride + back * axis.stride
-            covers &= ops.in_range(window[-1], windows) & ops.in_range(reach, axis.kernel)
-        return ops.where(covers, average.of(widen(grad.load((*index[:-count], *window), covers)), axes, window), 0)
-
-    steps = list(itertools.product(*covering))
-    return cx.pointwise(lambda index: functools.reduce(operator.add, (share(index, back) for back in steps)))
+    require(grad.dtype == x.dtype and _is_covered_by_few(axes))
+    layout = Layout.dense(grad.sizes, torch.promote_types(grad.dtype, torch.float32), dim_order(grad.strides))
+    shares = cx.reused(cx.pointwise(lambda at: average.of(widen(grad.load(at)), axes, at[-count:]), layout))
+    return _covering_sum(cx, axes, grad.sizes[-count:], lambda at: shares.load((*at.batch, *at.window), at.holds))
 
 
 def _even_kernel(count: int, x: Operand, sizes: Sizes) -> list[Index]:
@@ -163,6 +195,10 @@ def _adaptive_pool(count: int, cx: Context, x: Operand, sizes: Sizes) -> Operand
     return _average_pool(count, cx, x, _even_kernel(count, x, sizes))
 
 
+def _adaptive_max_pool(count: int, cx: Context, x: Operand, sizes: Sizes) -> tuple[Operand, Operand]:
+    return _max_pool(count, cx, x, _even_kernel(count, x, sizes))
+
+
 def _adaptive_pool_backward(count: int, cx: Context, grad: Operand, x: Operand) -> Operand:
     return _average_pool_backward(count, cx, grad, x, _even_kernel(count, x, grad.sizes[-count:]))
 
@@ -170,6 +206,8 @@ def _adaptive_pool_backward(count: int, cx: Context, grad: Operand, x: Operand) 
 for _count in (2, 3):
     lowering(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
     lowering(f"max_pool{_count}d_with_indices_backward")(functools.partial(_max_pool_backward, _count))
+    lowering(f"adaptive_max_pool{_count}d")(functools.partial(_adaptive_max_pool, _count))
+    lowering(f"adaptive_max_pool{_count}d_backward")(functools.partial(_max_pool_backward, _count))
     lowering(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
     lowering(f"avg_pool{_count}d_backward")(functools.partial(_average_pool_backward, _count))
     lowering(f"_adaptive_avg_pool{_count}d")(functools.partial(_adaptive_pool, _count))
@@ -182,9 +220,7 @@ def patches(cx: Context, x: Operand, kernel: Sizes, dilation: Sizes, padding: Si
     require(all(len(numbers) == 2 for numbers in (kernel, dilation, padding, stride)))
     axes = list(map(_Axis, x.sizes[-2:], kernel, stride, padding, dilation))
     require(all(isinstance(n, int) for axis in axes for n in axis[1:]))
-    counts = [
-        (axis.size + 2 * axis.padding - axis.dilation * (axis.kernel - 1) - 1) // axis.stride + 1 for axis in axes
-    ]
+    counts = [axis.windows for axis in axes]
     require(all(at_most(1, n) for n in counts))
     cx.reused(x)
 
@@ -195,3 +231,19 @@ def patches(cx: Context, x: Operand, kernel: Sizes, dilation: Sizes, padding: Si
         return ops.where(inside, x.load((*index[:-4], *pixel), inside), 0)
 
     return cx.reshape(cx.pointwise(element, Layout.dense((*x.sizes[:-2], *kernel, *counts), x.dtype)), cx.result.sizes)
+
+
+@lowering("col2im")
+def summed_patches(
+    cx: Context, x: Operand, sizes: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Operand:
+    require(x.rank in (2, 3) and x.dtype in FLOATS)
+    require(all(len(numbers) == 2 for numbers in (sizes, kernel, dilation, padding, stride)))
+    axes = list(map(_Axis, sizes, kernel, stride, padding, dilation))
+    require(all(at_most(1, n) for n in (*kernel, *stride)) and all(at_most(0, n) for n in padding))
+    require(_is_covered_by_few(axes))
+    counts = tuple(axis.windows for axis in axes)
+    require(all(at_most(1, n) for n in counts))
+    require(x.sizes[-2:] == (cx.result.sizes[-3] * product(kernel), product(counts)))
+    split = cx.reshape(cx.reused(x), (*cx.result.sizes[:-2], *kernel, *counts))
+    return _covering_sum(cx, axes, counts, lambda at: split.load((*at.batch, *at.tap, *at.window), at.holds))
