@@ -52,7 +52,7 @@ ABSENT = Constant(MISSING)  # no such attribute, item or variable
 NULL = Constant(MISSING)  # CPython's empty stack slot
 
 
-class Scalar(Value):
+class ScalarValue(Value):
     """An int, float, bool or str that may differ from call to call.
 
     It is known in one or more of three ways: by a `source` that guards can evaluate, by a symbolic `example`,
@@ -224,7 +224,7 @@ class SetValue(Object):
 
     original: tuple[Hashable, ...] = ()  # the keys at its source, in order
     history: SetStep | None = None
-    names: tuple[Scalar, ...] | None = None  # what was added to a new set, while all of it is strings from outside
+    names: tuple[ScalarValue, ...] | None = None  # what was added to a new set, while all of it is strings from outside
     was_walked = False
     edits = 0
 
@@ -237,7 +237,7 @@ class SetValue(Object):
 class OpenKey(int):
     """An int among a dict's keys that may differ from call to call. Only which other keys it equals is guarded."""
 
-    scalar: Scalar
+    scalar: ScalarValue
 
 
 class ObjectKey:

@@ -42,12 +42,14 @@ class TooSmall(Unrecordable):
     """The graph needs gradients, and eager's operators and nodes are the fastest way to run it."""
 
 
-class Plan(NamedTuple):
+class GraphPlan(NamedTuple):
     finish: Callable[[], CompiledGraph]  # compiles it
     training: Training | None
 
 
-def plan_graph(module: fx.GraphModule, real_inputs: Sequence[Any], shapes: ShapeContext, consumer: Consumer) -> Plan:
+def plan_graph(
+    module: fx.GraphModule, real_inputs: Sequence[Any], shapes: ShapeContext, consumer: Consumer
+) -> GraphPlan:
     """Record a graph. Raises CannotInfer if it cannot be recorded.
 
     `module.meta["written_inputs"]` is set to the positions of the inputs that the graph writes to.
@@ -67,7 +69,7 @@ class _Pipeline:
         self._aliases: dict[int, Alias] = {}  # of the tensors among them, by position
         self._histories: dict[int, GradientEdge] = {}
 
-    def plan(self, unreturned: int = 0) -> Plan:
+    def plan(self, unreturned: int = 0) -> GraphPlan:
         """The last outputs, which are not returned, are there only for their places in autograd's graph."""
         recorder, memory = self._recorder, self._recorder.memory
         with self._runner.modes():
@@ -106,7 +108,7 @@ class _Pipeline:
             compiled = planner.finish(recorder.consumer, slots, recorder.tape.effects, writes)
             return torch.enable_grad()(compiled) if needs_grad_mode else compiled
 
-        return Plan(finish, training)
+        return GraphPlan(finish, training)
 
     def _add_input(self, node: fx.Node) -> TapeValue | None:
         recorder, position = self._recorder, len(self._inputs)

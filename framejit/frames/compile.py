@@ -28,7 +28,7 @@ from framejit.tracer import scalars
 from framejit.tracer.builtin import storage
 from framejit.tracer.segment import Segment
 from framejit.tracer.torch_rules import graph_modules, modes
-from framejit.variables import DictValue, Scalar, TensorValue
+from framejit.variables import DictValue, ScalarValue, TensorValue
 
 _LEAST_WORK_TO_LACK_MEMORY = 100_000  # elements
 
@@ -79,7 +79,7 @@ def _compile_graph(
     module.meta.update(shapes=graph.shapes, record=record, needs_transaction=graph.needs_transaction)
     module.meta["has_wrappers"] = graph.has_wrappers
     inputs = list(graph.inputs.values())
-    reals = [value.hint if isinstance(value, Scalar) else value.real for value in inputs]
+    reals = [value.hint if isinstance(value, ScalarValue) else value.real for value in inputs]
     if segment.tx.copies is not None:
         module.meta["in_background"] = True
         reals = [_as_guarded(segment, value, real) for value, real in zip(inputs, reals, strict=True)]
@@ -108,7 +108,7 @@ def _compile_graph(
     if graph.random and may_fail:
         recovery.draws = Draws({real.device for real in reals if isinstance(real, torch.Tensor)})
         run = recovery.draws.around(run)
-    sources = [scalars.source_of(segment.tx, v) if isinstance(v, Scalar) else v.source for v in inputs]
+    sources = [scalars.source_of(segment.tx, v) if isinstance(v, ScalarValue) else v.source for v in inputs]
     lent, lines = _lent_inputs(segment), []
     if lent:
         lines.append(f"lent = {code.spell_call(lending.lend, code.parameter(Computed(_together, *lent)))}")
@@ -143,7 +143,7 @@ def _together(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensors
 
 
-def _as_guarded(segment: Segment, value: TensorValue | Scalar, real: Any) -> Any:
+def _as_guarded(segment: Segment, value: TensorValue | ScalarValue, real: Any) -> Any:
     """Calls go on during a compile in the background, and may freeze or thaw a leaf."""
     guard = segment.tx.guards.get((value.source, TensorMatches))
     if not isinstance(guard, TensorMatches) or not real.is_leaf or (real.is_inference() and guard.requires_grad):
@@ -184,7 +184,7 @@ def _remaining_time(record: Record, phase: str) -> Iterator[None]:
     record.count("compile_seconds", seconds)
 
 
-def _overlap_guard(written: list[TensorValue], inputs: list[TensorValue | Scalar]) -> MemoryOverlapIs | None:
+def _overlap_guard(written: list[TensorValue], inputs: list[TensorValue | ScalarValue]) -> MemoryOverlapIs | None:
     others = [value for value in inputs if isinstance(value, TensorValue) and value not in set(written)]
     written, others = ([value for value in group if not wrappers.has_parts(value.real)] for group in (written, others))
     if not written or len(written) + len(others) < 2:

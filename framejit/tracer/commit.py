@@ -28,7 +28,7 @@ from framejit.variables import (
     DictValue,
     ListValue,
     Object,
-    Scalar,
+    ScalarValue,
     SetValue,
     Unread,
     Value,
@@ -110,7 +110,7 @@ class _Writer:
     def _assignment(self, setter: Any, target: Object, key: Any, arguments: list[str], value: Value) -> _Write:
         if (counter := self._counters.get((target, key))) is None:
             return _Write(setter, target, [*arguments, self._code.expression(value)])
-        assert isinstance(value, Scalar) and value.source is not None
+        assert isinstance(value, ScalarValue) and value.source is not None
         return _Write(setter, target, arguments, (counter, value.source))
 
     # The code

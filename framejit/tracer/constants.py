@@ -34,7 +34,7 @@ from framejit.variables import (
     IteratorValue,
     ListValue,
     Object,
-    Scalar,
+    ScalarValue,
     SetValue,
     TupleValue,
     Value,
@@ -79,7 +79,7 @@ def _parts(tx: Tracer, value: Value) -> Iterable[Value]:
 def is_plain(tx: Tracer, value: Value, *, mutable: bool = True, depth: int = 0) -> bool:
     """Whether `value` is data whose whole meaning a real copy would keep, aside from its identity."""
     value = tx.realize(value)
-    if isinstance(value, (Constant, Scalar)):
+    if isinstance(value, (Constant, ScalarValue)):
         return True
     if isinstance(value, ClassValue):
         return is_immutable_class(value.real)
@@ -91,7 +91,7 @@ def is_plain(tx: Tracer, value: Value, *, mutable: bool = True, depth: int = 0) 
 def has_open_part(tx: Tracer, value: Value) -> bool:
     """Whether unwrapping this immutable plain data would fix a number that is still free."""
     value = tx.realize(value)
-    if isinstance(value, Scalar):
+    if isinstance(value, ScalarValue):
         return not value.settled and value.type is not str
     is_container = isinstance(value, Object) and value.type in _IMMUTABLE_CONTAINERS
     return is_container and any(has_open_part(tx, part) for part in _parts(tx, value))
@@ -125,7 +125,7 @@ def copy(tx: Tracer, value: Value, other: Callable[[Tracer, Value], Any], depth:
     value = tx.realize(value)
     if isinstance(value, Constant):
         return value.value
-    if isinstance(value, Scalar):
+    if isinstance(value, ScalarValue):
         return tx.settle(value)
     kind = value.type
     if depth >= _MAX_DEPTH or kind not in _CONTAINERS:
@@ -174,7 +174,7 @@ def as_query_arguments(tx: Tracer, *values: Value) -> list[Object | Constant] | 
             and tx.changed.keys().isdisjoint({value, value.attributes})
         ):
             known.append(value)
-        elif isinstance(value, (Constant, Scalar)) or is_plain(tx, value, mutable=False):
+        elif isinstance(value, (Constant, ScalarValue)) or is_plain(tx, value, mutable=False):
             known.append(Constant(unwrap(tx, value)))
         else:
             return None

@@ -36,7 +36,7 @@ from framejit.variables import (
     Object,
     ObjectKey,
     OpenKey,
-    Scalar,
+    ScalarValue,
     SetValue,
     TensorValue,
     TupleValue,
@@ -48,7 +48,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _SINGLETONS = frozenset({NONE, TRUE, FALSE, ABSENT, NULL})
 _CONTAINERS = (TupleValue, ListValue, DictValue)
-_KNOWN_KINDS = frozenset({Unread, Scalar, Object, TensorValue, ClassValue, SetValue, *_CONTAINERS})
+_KNOWN_KINDS = frozenset({Unread, ScalarValue, Object, TensorValue, ClassValue, SetValue, *_CONTAINERS})
 _PARTS = ("fields", "written_fields", "items", "entries")
 _EQUAL_BY_VALUE = (int, str, bytes, range)
 
@@ -206,7 +206,7 @@ class Journal:
         self.common.add(args[0])
         result = self._call(function, args)
         for part in leaves(result):
-            if isinstance(part, Object | Scalar | Unread):
+            if isinstance(part, Object | ScalarValue | Unread):
                 self.fixed.add(part)
         return result
 
@@ -279,7 +279,7 @@ class Journal:
             return operator.itemgetter(self.registers[value])
         elif isinstance(value, Object) and self.is_own(value):
             return self._maker(value)
-        elif isinstance(value, Scalar | TensorValue) and value.source is None:
+        elif isinstance(value, ScalarValue | TensorValue) and value.source is None:
             raise Unsuitable
         elif not isinstance(value, Constant):
             self.fixed.add(value)
@@ -328,7 +328,7 @@ class Journal:
         return self._test_new(model)
 
     def _test_new(self, model: Value) -> Test:
-        is_from_data = isinstance(model, Scalar) and model.depends_on_data
+        is_from_data = isinstance(model, ScalarValue) and model.depends_on_data
         if type(model) not in _KNOWN_KINDS or is_from_data or (type(model) is ClassValue and model.source is None):
             raise Unsuitable
         self._register(model)
@@ -360,7 +360,7 @@ def _all_pass(tests: list[Test], registers: Registers, values: Any) -> bool:
 
 def _look_of(value: Value) -> tuple[object, ...]:
     """What the interpreter can tell of a tracker without a step."""
-    is_open = isinstance(value, Scalar) and (not value.settled, value.depends_on_data)
+    is_open = isinstance(value, ScalarValue) and (not value.settled, value.depends_on_data)
     return type(value), value.type, value.source is None, type(value.source) is Slot, is_open
 
 

@@ -23,7 +23,7 @@ from framejit.torch_internals.functions import registered_operator
 from framejit.tracer import breaks
 from framejit.tracer.builtin import storage
 from framejit.tracer.state import Tracer
-from framejit.variables import CONTENTS, Access, ClassValue, Constant, DictValue, Scalar, Unread, Value
+from framejit.variables import CONTENTS, Access, ClassValue, Constant, DictValue, ScalarValue, Unread, Value
 
 _OTHER_THREADS = Computed(_thread._count, template="the number of other threads")
 _CALLER = Computed(threading.get_ident, template="the calling thread")
@@ -58,7 +58,7 @@ def is_restored(tx: Tracer, mapping: DictValue, key: Hashable) -> bool:
     """Whether the trace has put back what it found in an outside dict."""
     source = None if mapping.rewritten or mapping.changes.get(key, True) else storage.entry_source(mapping, key)
     found, final = source and tx.already_read(source), mapping.entries.get(key)
-    if isinstance(found, Scalar) and found.settled and found.type is bool and isinstance(final, Constant):
+    if isinstance(found, ScalarValue) and found.settled and found.type is bool and isinstance(final, Constant):
         return final.value is found.hint
     return found is not None and found is (final.read_as if isinstance(final, Unread) else final)
 
@@ -71,7 +71,7 @@ def parts_of(sources: Iterable[Source]) -> Iterator[Source]:
 def is_counter(update: Access) -> bool:
     """Whether the new value is arithmetic on the old one."""
     value = _final_value(update)
-    if not isinstance(value, Scalar) or value.settled or value.source is None:
+    if not isinstance(value, ScalarValue) or value.settled or value.source is None:
         return False
     parts = list(parts_of([value.source]))
     return len(parts) <= _MOST_OPERATIONS and source_of(update) in parts

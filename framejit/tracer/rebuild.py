@@ -31,7 +31,7 @@ from framejit.variables import (
     DictValue,
     ListValue,
     Object,
-    Scalar,
+    ScalarValue,
     SetStep,
     SetValue,
     SubclassValue,
@@ -92,7 +92,7 @@ class Rebuilder:
         self._tx = tx
         self.parameters: dict[Source, str] = {}
         self.namespace: dict[str, Any] = {}
-        self.outputs: dict[TensorValue | Scalar, str] = {}
+        self.outputs: dict[TensorValue | ScalarValue, str] = {}
         self.lines: list[str] = []
         self.has_effects = False  # the lines do more than build new objects
         self._names: dict[Value, str] = {}
@@ -133,7 +133,7 @@ class Rebuilder:
     def expression(self, value: Value) -> str:
         if isinstance(value, Constant):
             return self.constant(value.value)
-        if isinstance(value, Scalar):
+        if isinstance(value, ScalarValue):
             if value.settled and (value.source is None or isinstance(value.source, Computed)):
                 return self.constant(value.hint)
             return self._output(value) if value.depends_on_data else self.parameter(scalars.source_of(self._tx, value))
@@ -151,7 +151,7 @@ class Rebuilder:
                 self._unfilled.append(value)
         return self._names[value]
 
-    def _output(self, value: TensorValue | Scalar) -> str:
+    def _output(self, value: TensorValue | ScalarValue) -> str:
         return self.outputs.setdefault(value, f"output{len(self.outputs)}")
 
     def spell_call(self, function: Any, *args: str) -> str:

@@ -20,7 +20,7 @@ from framejit.tracer.journal import step, step_unless_own
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import SIZE_ARITHMETIC
 from framejit.tracer.torch_rules.integers import are_modest_ints
-from framejit.variables import Constant, Scalar, Value
+from framejit.variables import Constant, ScalarValue, Value
 
 
 def interpolate(template: str, *values: Any) -> str:
@@ -49,12 +49,12 @@ _MAX_NAME_LENGTH = 80
 
 
 def is_open(value: Value) -> bool:
-    return isinstance(value, Scalar) and not value.settled
+    return isinstance(value, ScalarValue) and not value.settled
 
 
 def is_known(value: Value) -> bool:
     """Whether it is open, and guards can compute it."""
-    return isinstance(value, Scalar) and not (value.settled or value.depends_on_data)
+    return isinstance(value, ScalarValue) and not (value.settled or value.depends_on_data)
 
 
 def require_few_values(tx: Tracer, *values: Value) -> None:
@@ -64,12 +64,16 @@ def require_few_values(tx: Tracer, *values: Value) -> None:
 
 
 def is_scalar(value: Value) -> bool:
-    return isinstance(value, (Scalar, Constant)) and value.type in SCALARS
+    return isinstance(value, (ScalarValue, Constant)) and value.type in SCALARS
 
 
 def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value:
     """`function(*operands)`, for a pure function and operands that are all `is_scalar`."""
-    return _compute(tx, function, operands) if Scalar in map(type, operands) else constants.fold(tx, function, operands)
+    return (
+        _compute(tx, function, operands)
+        if ScalarValue in map(type, operands)
+        else constants.fold(tx, function, operands)
+    )
 
 
 @step
@@ -78,9 +82,9 @@ def _compute(tx: Tracer, function: Callable[..., Any], operands: tuple[Value, ..
         for operand in operands:
             # Text that is examined, and not just pieced together, is configuration: its value is the clearest guard.
             is_name = function in (operator.eq, operator.ne) and is_changing_name(tx, operand)
-            if isinstance(operand, Scalar) and operand.type is str and not is_name:
+            if isinstance(operand, ScalarValue) and operand.type is str and not is_name:
                 tx.settle(operand)
-    opened = [operand for operand in operands if isinstance(operand, Scalar) and not operand.settled]
+    opened = [operand for operand in operands if isinstance(operand, ScalarValue) and not operand.settled]
     if not opened:
         return constants.fold(tx, function, operands)
     on_sizes = are_modest_ints(operands) and any(o.source is None for o in opened)
@@ -95,11 +99,11 @@ def _compute(tx: Tracer, function: Callable[..., Any], operands: tuple[Value, ..
         hint = None
     if type(hint) not in SCALARS:
         return constants.fold(tx, function, operands)
-    arguments = [source_of(tx, o) if isinstance(o, Scalar) and not o.settled else hint_of(o) for o in operands]
+    arguments = [source_of(tx, o) if isinstance(o, ScalarValue) and not o.settled else hint_of(o) for o in operands]
     source = Computed(function, *arguments, template=_template(function, operands))
     name = str(source)
     source.label = name if len(name) <= _MAX_NAME_LENGTH else f"({name[1 : _MAX_NAME_LENGTH - 5]}...)"
-    result = Scalar(type(hint), hint, tx.intern(source))
+    result = ScalarValue(type(hint), hint, tx.intern(source))
     result.recipe = (function, operands)
     result.varies = any(operand.varies or operand.source is None for operand in opened)
     if function not in _NEVER_RAISES:
@@ -108,22 +112,22 @@ def _compute(tx: Tracer, function: Callable[..., Any], operands: tuple[Value, ..
 
 
 def hint_of(value: Value) -> Any:
-    assert isinstance(value, (Scalar, Constant))
-    return value.hint if isinstance(value, Scalar) else value.value
+    assert isinstance(value, (ScalarValue, Constant))
+    return value.hint if isinstance(value, ScalarValue) else value.value
 
 
 def _template(function: Callable[..., Any], operands: Sequence[Value]) -> str | None:
     return f"({{}} {_SYMBOLS[function]} {{}})" if function in _SYMBOLS and len(operands) == 2 else None
 
 
-def source_of(tx: Tracer, scalar: Scalar) -> Source:
+def source_of(tx: Tracer, scalar: ScalarValue) -> Source:
     return scalar.source or tx.graph.expression_source(scalar.example)
 
 
 def _compute_symbolically(tx: Tracer, function: Callable[..., Any], operands: Sequence[Value]) -> Value | None:
     if function in (operator.floordiv, operator.mod):
         divisor = operands[1]
-        if isinstance(divisor, Scalar) and divisor.depends_on_data:
+        if isinstance(divisor, ScalarValue) and divisor.depends_on_data:
             return None
         if not truth(tx, divisor):
             return constants.fold(tx, function, [Constant(1), Constant(0)])
@@ -133,7 +137,7 @@ def _compute_symbolically(tx: Tracer, function: Callable[..., Any], operands: Se
 
 
 def _compute_in_graph(tx: Tracer, function: Callable[..., Any], operands: Sequence[Value]) -> Value:
-    samples = [o.type(1) if isinstance(o, Scalar) and o.depends_on_data else hint_of(o) for o in operands]
+    samples = [o.type(1) if isinstance(o, ScalarValue) and o.depends_on_data else hint_of(o) for o in operands]
     try:
         kind: type = type(function(*samples))
     except (ArithmeticError, TypeError, ValueError):
@@ -149,7 +153,7 @@ def _compute_in_graph(tx: Tracer, function: Callable[..., Any], operands: Sequen
 
 @step_unless_own
 def truth(tx: Tracer, value: Value) -> bool:
-    if not (isinstance(value, Scalar) and not value.settled):
+    if not (isinstance(value, ScalarValue) and not value.settled):
         return bool(hint_of(value))
     if value.type not in (bool, str):
         return truth(tx, compute(tx, operator.ne, value, Constant(0)))

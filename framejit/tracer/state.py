@@ -47,7 +47,7 @@ from framejit.variables import (
     Object,
     ObjectKey,
     OpenKey,
-    Scalar,
+    ScalarValue,
     SetValue,
     SubclassValue,
     TensorValue,
@@ -323,7 +323,7 @@ class Tracer:
         return value.read_as
 
     @step
-    def settle(self, scalar: Scalar) -> Any:
+    def settle(self, scalar: ScalarValue) -> Any:
         """This call's value of a scalar, which a guard now fixes."""
         if not scalar.settled:
             if scalar.depends_on_data:
@@ -388,7 +388,7 @@ class Tracer:
         kind = type(real)
         if kind in SCALARS:
             self.guard(TypeIs(source, kind))
-            return Scalar(kind, real, source)
+            return ScalarValue(kind, real, source)
         if is_value_constant(real) and real is not None:
             self.guard(Equals(source, real))
             return Constant(real)

@@ -16,7 +16,7 @@ from framejit.tracer import breaks, races, scalars
 from framejit.tracer.handlers import handles, handles_each
 from framejit.tracer.protocols import attributes
 from framejit.tracer.state import Tracer
-from framejit.variables import Object, Scalar, Value
+from framejit.variables import Object, ScalarValue, Value
 
 Twister: Any = random.Random.__base__
 MOST_DRAWS = 128  # in one segment
@@ -65,14 +65,14 @@ def _take(method: Any, tx: Tracer, generator: Value, /, *args: Value) -> Value |
         state = _draw(state, method, *map(scalars.hint_of, args))
     except (OverflowError, TypeError, ValueError):
         raise breaks.SIDE_EFFECT(f"Random.{method.__name__}") from None
-    sources = (scalars.source_of(tx, arg) if isinstance(arg, Scalar) else scalars.hint_of(arg) for arg in args)
+    sources = (scalars.source_of(tx, arg) if isinstance(arg, ScalarValue) else scalars.hint_of(arg) for arg in args)
     source = tx.intern(Computed(_draw, source, method, *sources))
     source.label = "a random number"
     tx.draws[generator], tx.compared[generator] = (source, state), None
     tx.writes += 1
     tx.effects.append((method, (generator, *args)))
     number = tx.read(Item(source, 1, source.label), state[1])
-    if isinstance(number, Scalar):
+    if isinstance(number, ScalarValue):
         number.varies = tx.policy.symbolic_sizes and tx.policy.dynamic is not False
     return number
 

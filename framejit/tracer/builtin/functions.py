@@ -22,7 +22,7 @@ from framejit.tracer.frame import Frame
 from framejit.tracer.handlers import breaking, handles, handles_each, handles_named
 from framejit.tracer.protocols import assignment, attributes, calls, exceptions, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, Address, ClassValue, Constant, Object, Scalar, TupleValue, Value
+from framejit.variables import ABSENT, NONE, Address, ClassValue, Constant, Object, ScalarValue, TupleValue, Value
 
 
 @handles(marks.graph_break)
@@ -171,7 +171,7 @@ def _identity_hash(tx: Tracer, value: Value, /) -> Value | None:
 
 @handles(hash)
 def _hash(tx: Tracer, value: Value, /) -> Value | None:
-    if isinstance(value, (Constant, Scalar)):
+    if isinstance(value, (Constant, ScalarValue)):
         return None
     method = attributes.special(tx, value, "__hash__")
     if method is NONE:
@@ -246,7 +246,7 @@ def _convert(function: Any, tx: Tracer, value: Value = ABSENT, /, *rest: Value, 
 @handles_each(min, max)
 def _extremum(function: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
     # Between sizes the polyfill decides, so that the result is still known to be one of them.
-    on_sizes = any(isinstance(a, Scalar) and a.source is None and not a.depends_on_data for a in args)
+    on_sizes = any(isinstance(a, ScalarValue) and a.source is None and not a.depends_on_data for a in args)
     shape = args[0] if len(args) == 1 and args[0].type is torch.Size else None
     if isinstance(shape, TupleValue) and len(sizes := storage.items(tx, shape)) > 2:
         args = tuple(map(tx.realize, sizes))  # a whole shape has too many orders to compile each

@@ -15,7 +15,7 @@ from framejit.guards.sources import Computed
 from framejit.support.type_facts import C_METHODS, IDENTITY_CONSTANTS, is_value_constant
 from framejit.tracer import breaks
 from framejit.tracer.state import Tracer
-from framejit.variables import Address, Constant, ObjectKey, OpenKey, Scalar, Value
+from framejit.variables import Address, Constant, ObjectKey, OpenKey, ScalarValue, Value
 
 MOST_OPEN = 16  # keys that one is told apart from, each by a guard
 _UNLIKELY = 0x5DEECE66D << 24
@@ -94,14 +94,14 @@ def _may_be_a_number(key: object) -> bool:
     return key.equals is not None if isinstance(key, ObjectKey) else isinstance(key, numbers.Number)
 
 
-def open_key(scalar: Scalar) -> OpenKey:
+def open_key(scalar: ScalarValue) -> OpenKey:
     key = OpenKey(scalar.hint)
     key.scalar, scalar.is_key = scalar, True
     return key
 
 
 def if_changing(tx: Tracer, value: Value) -> OpenKey | None:
-    if not (isinstance(value, Scalar) and value.type is int and value.source is not None and not value.settled):
+    if not (isinstance(value, ScalarValue) and value.type is int and value.source is not None and not value.settled):
         return None
     if isinstance(value.source, Computed) and value.source.function is id:
         known = tx.identified.setdefault(value.hint, source := value.source.arguments[0])
@@ -113,7 +113,7 @@ def if_changing(tx: Tracer, value: Value) -> OpenKey | None:
 
 def is_changing_name(tx: Tracer, value: Value) -> bool:
     """Whether it is a string that has had several values, as the name of a model's active adapter has."""
-    if not (isinstance(value, Scalar) and value.type is str and value.source is not None and not value.settled):
+    if not (isinstance(value, ScalarValue) and value.type is str and value.source is not None and not value.settled):
         return False
     return tx.policy.dynamic is not False and tx.history.variety(value.source, "key", value.hint) > 1
 

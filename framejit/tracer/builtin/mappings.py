@@ -17,7 +17,18 @@ from framejit.tracer.handlers import handles, handles_each, methods
 from framejit.tracer.journal import step_unless_own
 from framejit.tracer.protocols import attributes, calls, iteration, operators
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, TRUE, ClassValue, Constant, DictValue, IteratorValue, Object, Scalar, Value
+from framejit.variables import (
+    ABSENT,
+    NONE,
+    TRUE,
+    ClassValue,
+    Constant,
+    DictValue,
+    IteratorValue,
+    Object,
+    ScalarValue,
+    Value,
+)
 
 _PARTS = ("keys", "values", "items")
 _VIEWS = {(base, part): type(getattr(base(), part)()) for base in (dict, OrderedDict) for part in _PARTS}
@@ -67,7 +78,7 @@ def _look_up(tx: Tracer, mapping: DictValue, key: Value, *, read: bool) -> Value
     """A name that keeps changing stays open: the guards look it up."""
     key = tx.realize(key)
     if mapping.source is not None and mapping not in tx.changed and is_changing_name(tx, key):
-        assert isinstance(key, Scalar)
+        assert isinstance(key, ScalarValue)
         tx.note_read(mapping, key.hint)
         source = tx.intern(Computed(dict.get, mapping.source, key.source, MISSING, template="{}[{}]"))
         return (tx.read if read else tx.guard_presence)(source, dict.get(mapping.real, key.hint, MISSING))
@@ -251,5 +262,7 @@ def _pickle_options(tx: Tracer, options: Value, /) -> Value | None:
     """Caches use a pickle of a call's keyword arguments as a key. Nested data may share parts, which a copy loses."""
     if options.type is not dict or not isinstance(options, DictValue) or not constants.is_plain(tx, options):
         return None
-    is_flat = all(isinstance(tx.realize(item), (Constant, Scalar)) for item in storage.entries(tx, options).values())
+    is_flat = all(
+        isinstance(tx.realize(item), (Constant, ScalarValue)) for item in storage.entries(tx, options).values()
+    )
     return constants.fold(tx, pickle.dumps, [options]) if is_flat else None

@@ -12,7 +12,7 @@ from typing import Any
 from framejit.support.type_facts import C_METHODS
 from framejit.tracer import breaks, constants
 from framejit.tracer.state import Tracer
-from framejit.variables import Constant, IteratorValue, Object, Scalar, Value
+from framejit.variables import Constant, IteratorValue, Object, ScalarValue, Value
 
 MOST_ELEMENTS = 16_384
 
@@ -73,7 +73,7 @@ def fold(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, 
     parts = constants.leaves_of(tx, given)
     if not all(is_array(part) or _is_constant(tx, part) for part in parts):
         return None
-    if hints := [part.hint for part in parts if isinstance(part, Scalar) and not part.settled]:
+    if hints := [part.hint for part in parts if isinstance(part, ScalarValue) and not part.settled]:
         tx.require_steady(tx.frame.location, hints, f"an argument of `{constants.name_of(function)}`")
 
     def real(tx: Tracer, value: Value) -> Any:
@@ -94,7 +94,7 @@ def fold(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, 
 
 
 def _is_constant(tx: Tracer, value: Value) -> bool:
-    return constants.is_plain(tx, value) and not (isinstance(value, Scalar) and value.depends_on_data)
+    return constants.is_plain(tx, value) and not (isinstance(value, ScalarValue) and value.depends_on_data)
 
 
 def _may_write(function: Any, keywords: Mapping[str, Any]) -> bool:

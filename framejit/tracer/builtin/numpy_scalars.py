@@ -11,7 +11,7 @@ from framejit.guards.sources import Computed
 from framejit.tracer import scalars
 from framejit.tracer.builtin import numpy_arrays
 from framejit.tracer.state import Tracer
-from framejit.variables import Constant, Object, Scalar, Value
+from framejit.variables import Constant, Object, ScalarValue, Value
 
 _CONVERSIONS = frozenset({"__bool__", "__int__", "__float__", "__index__", "__round__", "__neg__", "__abs__", "item"})
 
@@ -29,7 +29,7 @@ def is_numpy_number(value: Value) -> bool:
 
 
 def _is_number(value: Value) -> bool:
-    if isinstance(value, Scalar):
+    if isinstance(value, ScalarValue):
         return value.type is not str and not value.depends_on_data
     is_constant = isinstance(value, Constant) and (value.type in (bool, int, float) or value.type.__module__ == "numpy")
     return is_constant or is_outside_scalar(value)
@@ -40,13 +40,15 @@ def compute(tx: Tracer, function: Callable[..., Any], *operands: Value) -> Value
     if not all(map(_is_number, operands)):
         return None
     reals = [o.real if isinstance(o, Object) else scalars.hint_of(o) for o in operands]
-    sources = [scalars.source_of(tx, o) if isinstance(o, Scalar) else o.source or scalars.hint_of(o) for o in operands]
+    sources = [
+        scalars.source_of(tx, o) if isinstance(o, ScalarValue) else o.source or scalars.hint_of(o) for o in operands
+    ]
     result = _quietly(function, reals)
     if result is None or isinstance(result, tuple):
         return None
     value = tx.read(Computed(function, *sources), result)
-    if isinstance(value, Scalar):
-        value.varies = any(isinstance(o, Scalar) and (o.varies or o.source is None) for o in operands)
+    if isinstance(value, ScalarValue):
+        value.varies = any(isinstance(o, ScalarValue) and (o.varies or o.source is None) for o in operands)
     return value
 
 
@@ -65,7 +67,7 @@ def _quietly(function: Callable[..., Any], reals: list[Any]) -> Any:
 
 
 def _keeps_changing(tx: Tracer, value: Value) -> bool:
-    if not isinstance(value, Scalar) or value.settled:
+    if not isinstance(value, ScalarValue) or value.settled:
         return is_outside_scalar(value)
     return value.source is None or value.varies or tx.history.variety(value.source, "value", value.hint) > 1
 

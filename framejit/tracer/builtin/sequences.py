@@ -30,7 +30,7 @@ from framejit.variables import (
     IteratorValue,
     ListValue,
     Object,
-    Scalar,
+    ScalarValue,
     TupleValue,
     Value,
 )
@@ -360,7 +360,7 @@ def _iterate_range(tx: Tracer, self: Value, /) -> Value | None:
         return None
     start, stop, step = storage.bounds(tx, self)
     span, stride = operators.binary(tx, "sub", stop, start), constants.unwrap(tx, step)
-    if isinstance(span, Scalar) and not tx.policy.fullgraph and not span.depends_on_data:
+    if isinstance(span, ScalarValue) and not tx.policy.fullgraph and not span.depends_on_data:
         variety = tx.history.variety(scalars.source_of(tx, span), "trips", span.hint)
         if variety > interpreter.UNROLLED_TRIP_COUNTS and not tx.nesting:
             raise breaks.Cut(tx.step, runs_instruction=True)

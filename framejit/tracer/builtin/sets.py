@@ -26,7 +26,7 @@ from framejit.variables import (
     IteratorValue,
     ListValue,
     OpenKey,
-    Scalar,
+    ScalarValue,
     SetValue,
     TupleValue,
     Value,
@@ -125,7 +125,7 @@ def _contains(tx: Tracer, self: SetValue, item: Value, /) -> Value:
 
 def _contains_open(tx: Tracer, self: SetValue, item: Value) -> Value | None:
     """In `if step in milestones`, only the answer is guarded."""
-    assert isinstance(item, Scalar)
+    assert isinstance(item, ScalarValue)
     if self.keys is None and not self.changes:
         return storage.peek_member(tx, self, scalars.source_of(tx, item), item.hint)
     if self.source is None and self.keys is not None and {*map(type, self.keys)} == {int}:
@@ -135,7 +135,7 @@ def _contains_open(tx: Tracer, self: SetValue, item: Value) -> Value | None:
 
 @handles(set.add)
 def _add(tx: Tracer, self: SetValue, item: Value, /) -> Value | None:
-    if isinstance(item, Scalar) and item.type is str and self.names is not None and len(self.names) < MOST_OPEN:
+    if isinstance(item, ScalarValue) and item.type is str and self.names is not None and len(self.names) < MOST_OPEN:
         assert self.keys is not None
         self.names += (item,)
         self.keys.add(item.hint if is_changing_name(tx, item) else tx.settle(item))
@@ -178,7 +178,7 @@ def _places_in_set(*names: str) -> tuple[int, ...]:
     return tuple(map(names.index, set(names)))
 
 
-def _iterate_names(tx: Tracer, self: SetValue, names: tuple[Scalar, ...]) -> Value:
+def _iterate_names(tx: Tracer, self: SetValue, names: tuple[ScalarValue, ...]) -> Value:
     """Only which of the names are equal, and their order in the set, is guarded."""
     places, edits = _places_in_set(*(name.hint for name in names)), self.edits
     template = f"the order of {{{{{', '.join(['{}'] * len(names))}}}}}"

@@ -38,7 +38,7 @@ from framejit.variables import (
     Object,
     ObjectKey,
     OpenKey,
-    Scalar,
+    ScalarValue,
     SetStep,
     SetValue,
     TupleValue,
@@ -67,13 +67,13 @@ def base_of(container: Object) -> Any:
 
 
 def _fixed(tx: Tracer, value: Value) -> Any:
-    assert isinstance(value, (Constant, Scalar))
+    assert isinstance(value, (Constant, ScalarValue))
     return value.value if isinstance(value, Constant) else tx.settle(value)
 
 
 def _derived(tx: Tracer, function: Any, count: Value, other: int, template: str) -> Value:
     """Arithmetic on a length, which stays open."""
-    if not isinstance(count, Scalar) or count.settled:
+    if not isinstance(count, ScalarValue) or count.settled:
         return Constant(function(_fixed(tx, count), other))
     return tx.read(Computed(function, count.source, other, template=template), function(count.hint, other))
 
@@ -213,7 +213,7 @@ def peek(tx: Tracer, sequence: TupleValue | ListValue, position: Value) -> Value
         return None
     if sequence in tx.changed:
         return _peek_after_changes(tx, sequence, position)
-    if isinstance(position, Scalar) and not position.settled and not position.depends_on_data:
+    if isinstance(position, ScalarValue) and not position.settled and not position.depends_on_data:
         at = position.hint
         index = position.source or tx.graph.expression_source(position.example)
         source: Source = Computed(base_of(sequence).__getitem__, sequence.source, index, template="{}[{}]")
@@ -313,7 +313,7 @@ def bounds(tx: Tracer, value: Value) -> list[Value]:
 def to_key(tx: Tracer, value: Value) -> Hashable:
     """What stands for `value` in a real dict or set."""
     value = tx.realize(value)
-    if isinstance(value, (Constant, Scalar)):
+    if isinstance(value, (Constant, ScalarValue)):
         key: Hashable = _fixed(tx, value)
         return key
     if isinstance(value, ClassValue) and value.type is type:

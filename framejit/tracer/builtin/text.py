@@ -19,7 +19,7 @@ from framejit.tracer.builtin import storage
 from framejit.tracer.handlers import handles, handles_each, methods
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, Address, ClassValue, Constant, ListValue, Object, Scalar, TupleValue, Value
+from framejit.variables import ABSENT, Address, ClassValue, Constant, ListValue, Object, ScalarValue, TupleValue, Value
 
 
 def _is_unknown(value: Value) -> bool:
@@ -112,7 +112,7 @@ def _fill(tx: Tracer, function: Callable[..., str], /, *args: Value, **kwargs: V
 
 @handles(str.format)
 def _format_method(tx: Tracer, template: Value, /, *args: Value, **kwargs: Value) -> Value | None:
-    if all(isinstance(arg, (Constant, Scalar)) for arg in (*args, *kwargs.values())):
+    if all(isinstance(arg, (Constant, ScalarValue)) for arg in (*args, *kwargs.values())):
         return None
     return _fill(tx, constants.unwrap(tx, template).format, *args, **kwargs)
 

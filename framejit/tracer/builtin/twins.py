@@ -20,7 +20,7 @@ from framejit.guards.sources import MISSING
 from framejit.support.type_facts import C_METHODS, LOCKS, native_base
 from framejit.tracer import constants
 from framejit.tracer.state import Tracer
-from framejit.variables import NONE, ClassValue, Constant, IteratorValue, Object, Scalar, Value
+from framejit.variables import NONE, ClassValue, Constant, IteratorValue, Object, ScalarValue, Value
 
 _Twister: Any = random.Random.__base__
 _VALUES = (datetime.date, datetime.timedelta)  # these refer to nothing, so guards can also ask an outside one
@@ -83,7 +83,7 @@ def call(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str, 
         return None
     if any(part.source for part in objects):
         return None if kwargs or made is not None else _ask(tx, function, args)
-    if hints := [part.hint for part in parts if isinstance(part, Scalar) and not part.settled]:
+    if hints := [part.hint for part in parts if isinstance(part, ScalarValue) and not part.settled]:
         tx.require_steady((tx.frame.location, given.serial), hints, "the data of this object")
     tx.journal = None  # another layer needs twins of its own
     for twin in objects:

@@ -30,7 +30,7 @@ from framejit.variables import (
     DictValue,
     IteratorValue,
     Object,
-    Scalar,
+    ScalarValue,
     TupleValue,
     Value,
 )
@@ -161,7 +161,7 @@ def _name_of_call(real: Any, args: list[Value]) -> str:
 def _try_native(tx: Tracer, real: Any, args: list[Value], kwargs: Keywords) -> Value | Frame | None:
     """Carry out a call of something written in C: a handler, else a fold, else a polyfill."""
     if type(real) in C_METHODS and not (args and real.__objclass__ in args[0].type.__mro__):
-        if not args or args[0].type in storage.PLAIN_CONTAINERS or isinstance(args[0], (Constant, Scalar)):
+        if not args or args[0].type in storage.PLAIN_CONTAINERS or isinstance(args[0], (Constant, ScalarValue)):
             constants.fail_as(tx, real, *args[:1])
         return None
     if (result := TORCH_RULES.intercept(tx, real, args, kwargs)) is not None:

@@ -30,7 +30,7 @@ from framejit.variables import (
     DictValue,
     ListValue,
     Object,
-    Scalar,
+    ScalarValue,
     SubclassValue,
     TensorValue,
     TupleValue,
@@ -78,7 +78,7 @@ def _is_torchs_own(tx: Tracer, value: Value, name: str) -> bool:
 
 
 def _is_number(value: Value) -> bool:
-    is_plain = isinstance(value, (Constant, Scalar)) and issubclass(value.type, (int, float, complex))
+    is_plain = isinstance(value, (Constant, ScalarValue)) and issubclass(value.type, (int, float, complex))
     return is_plain or numpy_scalars.is_numpy_number(value)
 
 
@@ -98,7 +98,7 @@ def _on_primitives(tx: Tracer, name: str, left: Value, right: Value) -> Value | 
         return result
     if name in ("eq", "ne") and Address in (type(left), type(right)) and left.type is right.type:
         return constants.boolean((left is right) == (name == "eq"))
-    if isinstance(left, (Constant, Scalar)) and isinstance(right, (Constant, Scalar)):
+    if isinstance(left, (Constant, ScalarValue)) and isinstance(right, (Constant, ScalarValue)):
         if name in ("eq", "ne") and (left is NONE or right is NONE):
             return constants.boolean((left is right) == (name == "eq"))
         return constants.fold(tx, _function(name), [left, right])
@@ -178,7 +178,7 @@ def equal(tx: Tracer, left: Value, right: Value) -> bool:
 
 
 def _is_nan(value: Value) -> bool:
-    real = value.value if isinstance(value, Constant) else value.hint if isinstance(value, Scalar) else None
+    real = value.value if isinstance(value, Constant) else value.hint if isinstance(value, ScalarValue) else None
     return isinstance(real, (float, complex)) and real != real
 
 
@@ -193,7 +193,7 @@ def identical(tx: Tracer, left: Value, right: Value) -> bool:
         if not isinstance(left, ClassValue):
             tx.guard_same(left.source, right.source, same)
         return same
-    if isinstance(left, (Constant, Scalar)) and isinstance(right, (Constant, Scalar)):
+    if isinstance(left, (Constant, ScalarValue)) and isinstance(right, (Constant, ScalarValue)):
         return bool(constants.unwrap(tx, left) is constants.unwrap(tx, right))
     if isinstance(left, TupleValue) and isinstance(right, TupleValue) and left.type is tuple:
         return not storage.items(tx, left) and not storage.items(tx, right)
@@ -203,15 +203,15 @@ def identical(tx: Tracer, left: Value, right: Value) -> bool:
 
 
 def _real(value: Value) -> Any:
-    assert isinstance(value, (Scalar, Object))
-    return value.hint if isinstance(value, Scalar) else value.real
+    assert isinstance(value, (ScalarValue, Object))
+    return value.hint if isinstance(value, ScalarValue) else value.real
 
 
 def truth(tx: Tracer, value: Value) -> bool:
     """PyObject_IsTrue."""
     if value.type is types.NotImplementedType:  # it warns or raises
         raise breaks.OPAQUE_OBJECT("`NotImplemented` as a condition")
-    if isinstance(value, (Constant, Scalar)):
+    if isinstance(value, (Constant, ScalarValue)):
         return scalars.truth(tx, value)
     if isinstance(value, TensorValue):
         raise breaks.TENSOR_BRANCH()
@@ -230,7 +230,7 @@ def truth(tx: Tracer, value: Value) -> bool:
 
 def to_bool(tx: Tracer, value: Value, *, negated: bool = False) -> Value:
     """`bool(value)` or `not value`. For a number this is arithmetic, and decides nothing."""
-    if isinstance(value, Scalar) and value.type is not str:
+    if isinstance(value, ScalarValue) and value.type is not str:
         is_itself = value.type is bool and not negated
         return value if is_itself else scalars.compute(tx, operator.eq if negated else operator.ne, value, Constant(0))
     return constants.boolean(truth(tx, value) != negated)
@@ -249,7 +249,7 @@ def index(tx: Tracer, value: Value) -> Value:
     value = constants.payload(tx, value)
     if value.type is int:
         return value
-    if isinstance(value, (Constant, Scalar)):
+    if isinstance(value, (Constant, ScalarValue)):
         return constants.fold(tx, lambda number: int(operator.index(number)), [value])
     result = _special_or_fail(tx, "__index__", operator.index, value)
     if issubclass(result.type, int) and result.type is not int:

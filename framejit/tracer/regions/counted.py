@@ -22,7 +22,7 @@ from framejit.tracer.regions.flow import loop_fed_by
 from framejit.tracer.regions.ledger import Site
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.operators import call_operator
-from framejit.variables import FALSE, Constant, IteratorValue, Scalar, TensorValue, Value
+from framejit.variables import FALSE, Constant, IteratorValue, ScalarValue, TensorValue, Value
 
 _ZERO = Constant(0)
 LONG_TRIPS = 64
@@ -104,7 +104,7 @@ def _site(tx: Tracer, *iterables: Value) -> Site | None:
 
 
 def _may_be_empty(tx: Tracer, count: Value) -> bool:
-    if not (isinstance(count, Scalar) and count.depends_on_data):
+    if not (isinstance(count, ScalarValue) and count.depends_on_data):
         return False
     is_started = _arithmetic(tx, operator.gt, count, 0)  # an outer loop's counter may tell
     return not (isinstance(is_started, Constant) and is_started.value)
@@ -117,10 +117,10 @@ def entry_of(site: Site) -> Site:
 
 def _is_worth_rolling(tx: Tracer, site: Site, count: Value) -> bool:
     """A short loop is faster unrolled, but one whose count keeps changing must not compile for each."""
-    if isinstance(count, Scalar) and count.depends_on_data:
+    if isinstance(count, ScalarValue) and count.depends_on_data:
         return not _may_be_empty(tx, count) or entry_of(site) not in tx.policy.refused_regions
     trips, variety = scalars.hint_of(count), 1
-    if isinstance(count, Scalar) and not count.settled and tx.policy.dynamic is not False:
+    if isinstance(count, ScalarValue) and not count.settled and tx.policy.dynamic is not False:
         variety = max(tx.history.variety(site, "count", trips), 2 * (count.varies or count.source is None))
     is_forced = variety > 2 or site in tx.policy.wanted_loops
     if tx.history.unrolls_more and not is_forced:
@@ -162,7 +162,7 @@ def _zip(tx: Tracer, /, *iterables: Value, strict: Value = FALSE) -> Value | Non
     parts = [part for iterable in iterables if site and (part := _items_of(tx, iterable))]
     if site is None or len(parts) < len(iterables) or not all(_is_worth_rolling(tx, site, x.length) for x in parts):
         return None
-    if any(isinstance(part.length, Scalar) and part.length.depends_on_data for part in parts):
+    if any(isinstance(part.length, ScalarValue) and part.length.depends_on_data for part in parts):
         return None
 
     def fewer(first: Value, second: Value) -> Value:

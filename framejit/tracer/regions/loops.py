@@ -27,7 +27,7 @@ from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.operators import operate
 from framejit.tracer.torch_rules.subgraphs import close, fresh_example, new_input
-from framejit.variables import ABSENT, FALSE, TRUE, Constant, ListValue, Object, Scalar, TensorValue, Value
+from framejit.variables import ABSENT, FALSE, TRUE, Constant, ListValue, Object, ScalarValue, TensorValue, Value
 
 _MOST_PASSES = 6
 _GUESSED_TRIPS = 16  # where their number depends on data
@@ -190,7 +190,7 @@ class Roller:
         graph = self._tx.graph
         step = graph.number_example(end) - graph.number_example(start)
         if isinstance(step, torch.SymInt):
-            assert isinstance(self._counter, Scalar)
+            assert isinstance(self._counter, ScalarValue)
             step = step.node.expr.subs(self._counter.example.node.expr, 0) if on_first_trip else step.node.expr
         return int(step) if isinstance(step, int) or step.is_Integer else None
 

@@ -25,7 +25,7 @@ from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.operators import operate
 from framejit.tracer.torch_rules.subgraphs import fresh_example, items_of, layout
-from framejit.variables import TRUE, Constant, Scalar, TensorValue, Value
+from framejit.variables import TRUE, Constant, ScalarValue, TensorValue, Value
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 # Copying these takes as long as a graph break, and as a trip through CPython.
@@ -96,7 +96,7 @@ def explore(tx: Tracer, frame: Frame, start: int, stops: Collection[int], leaves
 
 
 def is_number(value: Value) -> bool:
-    return isinstance(value, (Constant, Scalar)) and value.type in DTYPES
+    return isinstance(value, (Constant, ScalarValue)) and value.type in DTYPES
 
 
 def as_tensor(tx: Tracer, value: Value) -> TensorValue:

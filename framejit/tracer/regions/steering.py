@@ -20,7 +20,7 @@ from framejit.tracer.regions.loops import Roller, Unsettled, exhausted
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
 from framejit.tracer.torch_rules.operators import operate
-from framejit.variables import TRUE, Constant, Scalar, TensorValue, Value
+from framejit.variables import TRUE, Constant, ScalarValue, TensorValue, Value
 
 _MOST_UNROLLED = 3
 
@@ -98,7 +98,7 @@ def jump(tx: Tracer, frame: Frame, target: int) -> None:
 def _has_more(tx: Tracer, iterator: Counted) -> bool:
     """A count that follows from an outer loop's counter is known to be at least 1. The region may then be empty."""
     more = scalars.compute(tx, operator.gt, iterator.items.length, Constant(iterator.position))
-    return (isinstance(more, Scalar) and more.depends_on_data) or scalars.truth(tx, more)
+    return (isinstance(more, ScalarValue) and more.depends_on_data) or scalars.truth(tx, more)
 
 
 def branch(tx: Tracer, frame: Frame, condition: Value, if_true: int, if_false: int) -> bool:
@@ -141,7 +141,7 @@ def _is_on_data(tx: Tracer, condition: Value) -> bool:
     if isinstance(condition, TensorValue):
         example = tx.graph.example(condition)
         return example.is_cpu and all(isinstance(size, int) and size == 1 for size in example.shape)
-    if not (isinstance(condition, Scalar) and condition.depends_on_data):
+    if not (isinstance(condition, ScalarValue) and condition.depends_on_data):
         return False
     try:
         scalars.truth(tx, condition)

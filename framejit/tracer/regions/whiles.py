@@ -11,14 +11,14 @@ from framejit.tracer.regions.ledger import Unfit
 from framejit.tracer.regions.loops import Roller
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.graph import GraphScope
-from framejit.variables import TRUE, Constant, Scalar, Value
+from framejit.variables import TRUE, Constant, ScalarValue, Value
 
 _TRIPS_IF_CHANGING = 8
 
 
 def notice_changing_limit(tx: Tracer, frame: Frame, condition: Value, targets: tuple[int, int]) -> bool:
     """Whether this is the test of a loop that would be unrolled anew for each size. It is then marked to be rolled."""
-    if not frame.loops or not isinstance(condition, Scalar) or condition.settled or condition.source is not None:
+    if not frame.loops or not isinstance(condition, ScalarValue) or condition.settled or condition.source is not None:
         return False
     flow = flow_of(frame.listing)
     head = flow.loop_around(frame.offset)
@@ -75,10 +75,10 @@ class WhileRoller(Roller):
     def _follows_from_counter(self, value: Value) -> bool:
         if value is self._counter or not getattr(value, "depends_on_data", False):
             return scalars.is_scalar(value)
-        recipe = value.recipe if isinstance(value, Scalar) else None
+        recipe = value.recipe if isinstance(value, ScalarValue) else None
         return recipe is not None and all(map(self._follows_from_counter, recipe[1]))
 
     def _on_trip(self, value: Value, trip: int) -> Value:
-        if not (isinstance(value, Scalar) and value.depends_on_data and value.recipe):
+        if not (isinstance(value, ScalarValue) and value.depends_on_data and value.recipe):
             return Constant(trip) if value is self._counter else value
         return scalars.compute(self._tx, value.recipe[0], *(self._on_trip(part, trip) for part in value.recipe[1]))

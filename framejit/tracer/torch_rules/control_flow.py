@@ -21,11 +21,11 @@ from framejit.tracer.torch_rules import subgraphs
 from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.modes import AUTOCAST_DEVICES
 from framejit.tracer.torch_rules.subgraphs import call_inside, close, fresh_example, layout, tensors_of, with_tensors
-from framejit.variables import FALSE, NONE, Constant, Scalar, TensorValue, Value
+from framejit.variables import FALSE, NONE, Constant, ScalarValue, TensorValue, Value
 
 
 def _is_decided_by_data(value: Value) -> bool:
-    return isinstance(value, TensorValue) or (isinstance(value, Scalar) and value.depends_on_data)
+    return isinstance(value, TensorValue) or (isinstance(value, ScalarValue) and value.depends_on_data)
 
 
 def _outline(tx: Tracer, tree: Value) -> Any:

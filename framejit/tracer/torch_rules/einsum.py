@@ -14,7 +14,7 @@ from framejit.tracer.origins import is_users
 from framejit.tracer.protocols import iteration
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.tensors import shape_of
-from framejit.variables import Scalar, TensorValue, Value
+from framejit.variables import ScalarValue, TensorValue, Value
 
 
 @functools.lru_cache(1024)
@@ -33,11 +33,13 @@ def _contract_path(tx: Tracer, equation: Value, /, *operands: Value, optimize: V
         return None
     shapes = [iteration.unpack(tx, shape_of(tx, tensor)) for tensor in tensors]
     sizes = [size for shape in shapes for size in shape]
-    if any(isinstance(size, Scalar) and size.depends_on_data for size in sizes):
+    if any(isinstance(size, ScalarValue) and size.depends_on_data for size in sizes):
         return None
     fixed = (constants.unwrap(tx, equation), constants.unwrap(tx, optimize), tuple(map(len, shapes)))
     order = constants.attempt(tx, _order, *fixed, *map(scalars.hint_of, sizes))
-    if any(isinstance(size, Scalar) for size in sizes):
-        sources = (scalars.source_of(tx, size) if isinstance(size, Scalar) else scalars.hint_of(size) for size in sizes)
+    if any(isinstance(size, ScalarValue) for size in sizes):
+        sources = (
+            scalars.source_of(tx, size) if isinstance(size, ScalarValue) else scalars.hint_of(size) for size in sizes
+        )
         constants.unwrap(tx, tx.read(Computed(_order, *fixed, *sources, template="the order of an einsum"), order))
     return constants.wrap(tx, (json.loads(order), None))

@@ -32,7 +32,7 @@ from framejit.tracer.torch_rules.graph_modules import CapturedModule, nameable
 from framejit.tracer.torch_rules.integers import Integers, are_modest_ints
 from framejit.tracer.torch_rules.levels import DerivativeState
 from framejit.tracer.torch_rules.modes import Modes
-from framejit.variables import Constant, Object, Scalar, TensorValue, Value
+from framejit.variables import Constant, Object, ScalarValue, TensorValue, Value
 
 SIZE_ARITHMETIC = frozenset({operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg})
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -117,7 +117,7 @@ class _Trace(Trace, Protocol):
 
     def new(self, value: TensorValue) -> TensorValue: ...
     def guard(self, guard: Guard) -> None: ...
-    def settle(self, scalar: Scalar) -> Any: ...
+    def settle(self, scalar: ScalarValue) -> Any: ...
 
 
 def _gradient_dtype(tensor: torch.Tensor) -> torch.dtype | None:
@@ -138,7 +138,7 @@ class GraphBuilder:
         self.default_device: torch.device | None = None
         self.scope = GraphScope(None)
         self.scopes = [self.scope]
-        self.inputs: dict[Node, TensorValue | Scalar] = {}
+        self.inputs: dict[Node, TensorValue | ScalarValue] = {}
         self.operators: Counter[Location] = Counter()
         self.operator_count = 0
         self.last_operator_step = -1
@@ -257,7 +257,7 @@ class GraphBuilder:
             return Constant(example)
         if (known := example.node.constant) is not None:
             return Constant(known)
-        value = Scalar(_KINDS[type(example)], example.node.hint)
+        value = ScalarValue(_KINDS[type(example)], example.node.hint)
         value.example, value.recipe, value.node = example, recipe, node
         return value
 
@@ -265,7 +265,7 @@ class GraphBuilder:
         """A plain number if it is fixed for this graph, else a symbolic one."""
         if isinstance(value, Constant):
             return value.value
-        assert isinstance(value, Scalar)
+        assert isinstance(value, ScalarValue)
         if value.settled:
             return value.hint
         if value.example is None:
@@ -282,7 +282,7 @@ class GraphBuilder:
                 return self._tx.settle(value)
         return value.example
 
-    def _make_input(self, value: Scalar) -> bool:
+    def _make_input(self, value: ScalarValue) -> bool:
         assert value.source is not None
         if value.type not in (int, float) or not (self._varies(value.source, "value", value.hint) or value.varies):
             return False
@@ -300,7 +300,7 @@ class GraphBuilder:
         self.note_effects(Inferred(example, fallible=fallible))
         return self.number(example, node=self.add_node(function, [*map(self.argument, operands)], {}, example))
 
-    def decide_without_data(self, condition: Scalar) -> bool:
+    def decide_without_data(self, condition: ScalarValue) -> bool:
         try:
             return bool(self.shapes.decide(condition.example))
         except CannotInfer:
@@ -352,8 +352,8 @@ class GraphBuilder:
         example = self.example(value) if isinstance(value, TensorValue) else self.number_example(value)
         if not isinstance(example, (torch.Tensor, *SYMBOLIC)):
             return example
-        assert isinstance(value, (TensorValue, Scalar))
-        recipe = value.recipe if isinstance(value, Scalar) else None
+        assert isinstance(value, (TensorValue, ScalarValue))
+        recipe = value.recipe if isinstance(value, ScalarValue) else None
         if recipe is not None and (value.node is None or not self._is_visible(value.node)):
             value.node = self.add_node(recipe[0], [*map(self.argument, recipe[1])], {}, example)
         elif value.node is None:

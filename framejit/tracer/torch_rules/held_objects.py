@@ -23,7 +23,7 @@ from framejit.tracer.protocols import iteration, operators
 from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import tensors
 from framejit.tracer.torch_rules.operators import call_operator, infer
-from framejit.variables import FALSE, Constant, ListValue, Object, Scalar, TensorValue, TupleValue, Value
+from framejit.variables import FALSE, Constant, ListValue, Object, ScalarValue, TensorValue, TupleValue, Value
 
 HELD_TYPES = (torch.Generator, torch.ScriptObject, torch.Tensor, torch.nn.Parameter)
 
@@ -70,7 +70,7 @@ def _add(tx: Tracer, op: Any, real: Any, arguments: Any, results: list[list[Any]
             hole, value = Hole.TENSOR, call_operator(tx, torch.Tensor.detach, [value], {})
         elif isinstance(value, Object) and is_held(value):
             hole, value = Hole.OBJECT, _handle(tx, value)
-        elif isinstance(value, Scalar) and value.type is int:
+        elif isinstance(value, ScalarValue) and value.type is int:
             hole = Hole.NUMBER
         else:
             return constants.unwrap(tx, value)
@@ -139,7 +139,7 @@ def _seed(tx: Tracer, generator: Value, seed: Value, /) -> Value | None:
         return None
     if seed.type is not int or len(tx.graph.scopes) > 1 or tx.already_read(Computed(held_objects.hold, source)):
         return None
-    number = seed.hint if isinstance(seed, Scalar) and seed.source else constants.unwrap(tx, seed)
+    number = seed.hint if isinstance(seed, ScalarValue) and seed.source else constants.unwrap(tx, seed)
     seeded = Computed(functools.partial(torch.Generator.manual_seed), source, seed.source or number, template="{0}")
     return tx.read(seeded, constants.attempt(tx, generator.real.manual_seed, number))
 
@@ -149,7 +149,11 @@ def _size_among(tx: Tracer, size: Any, args: list[Value]) -> Value:
     for leaf in () if type(size) is int else constants.leaves_of(tx, tx.new_list(args)):
         is_tensor = isinstance(leaf, TensorValue)
         for number in iteration.unpack(tx, tensors.shape_of(tx, leaf)) if is_tensor else [leaf]:  # type: ignore[arg-type]
-            if isinstance(number, Scalar) and number.type is int and str(tx.graph.number_example(number)) == str(size):
+            if (
+                isinstance(number, ScalarValue)
+                and number.type is int
+                and str(tx.graph.number_example(number)) == str(size)
+            ):
                 return number
     return Constant(constants.unwrap(tx, tx.graph.number(size)))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from framejit.shapes import SMALL_INT, ShapeContext
-from framejit.variables import Scalar, Value
+from framejit.variables import ScalarValue, Value
 
 _LIMIT = 1 << 63
 _FROM_DATA = _LIMIT // 2  # so that a small sum stays symbolic, and a product does not
@@ -15,7 +15,7 @@ _HUGE = _LIMIT >> 8  # a number this near the limit is likely to pass it on anot
 
 
 def are_modest_ints(operands: Iterable[Value]) -> bool:
-    return all(o.type is int and not (isinstance(o, Scalar) and abs(o.hint or 0) >= _HUGE) for o in operands)
+    return all(o.type is int and not (isinstance(o, ScalarValue) and abs(o.hint or 0) >= _HUGE) for o in operands)
 
 
 class Integers:

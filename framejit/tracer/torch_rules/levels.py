@@ -9,7 +9,7 @@ from framejit.support.records import Location
 from framejit.torch_internals import transforms
 from framejit.tracer.frame import Frame
 from framejit.tracer.origins import CodeOwner, is_users, origin_of
-from framejit.variables import Scalar, TensorValue
+from framejit.variables import ScalarValue, TensorValue
 
 
 class TorchCall(NamedTuple):
@@ -48,7 +48,7 @@ class DerivativeState:
             while len(self.levels.kinds) > kept:
                 self.levels.leave()
 
-    def unfinished(self, outputs: Iterable[TensorValue | Scalar]) -> TorchCall | None:
+    def unfinished(self, outputs: Iterable[TensorValue | ScalarValue]) -> TorchCall | None:
         """The first transform that is still open, or of which a wrapper lives on, as in the function from `vjp`."""
         calls = [self.transforms[-1][1]] if self.levels.kinds else []
         for value in outputs if self.transforms else ():
@@ -56,7 +56,7 @@ class DerivativeState:
                 calls.append(next(call for first, call in reversed(self.transforms) if first <= value.serial))
         return min(calls, default=None)
 
-    def visible_leaf(self, outputs: Iterable[TensorValue | Scalar]) -> TorchCall | None:
+    def visible_leaf(self, outputs: Iterable[TensorValue | ScalarValue]) -> TorchCall | None:
         """A leaf that outlives the graph collects gradients, so it has to be an input of the graph that uses it."""
         return min((self.leaves[value] for value in outputs if value in self.leaves), default=None)
 

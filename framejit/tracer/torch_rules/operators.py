@@ -41,7 +41,7 @@ from framejit.variables import (
     Constant,
     ListValue,
     Object,
-    Scalar,
+    ScalarValue,
     TensorValue,
     TupleValue,
     Unread,
@@ -126,7 +126,7 @@ def _convert(tx: Tracer, value: Value, leaf: Callable[[Value], Any]) -> Any:
     value = constants.payload(tx, tx.realize(value))
     if isinstance(value, Constant):
         return value.value.item() if _is_numpy(value.type) else value.value
-    if isinstance(value, (TensorValue, Scalar)):
+    if isinstance(value, (TensorValue, ScalarValue)):
         return leaf(value)
     if isinstance(value, (TupleValue, ListValue)) and native_base(value.type) is not deque:
         items = [_convert(tx, item, leaf) for item in storage.items(tx, value)]
@@ -224,7 +224,7 @@ def _is_free_number(value: Value) -> bool:
         return any(map(_is_free_number, value.items or ()))
     if isinstance(value, Unread) and value.read_as is not None:
         value = value.read_as
-    if not isinstance(value, Scalar) or value.example is None or value.settled:
+    if not isinstance(value, ScalarValue) or value.example is None or value.settled:
         return False
     return value.source is not None or value.depends_on_data
 

@@ -29,7 +29,7 @@ from framejit.variables import (
     Constant,
     ListValue,
     Object,
-    Scalar,
+    ScalarValue,
     TensorValue,
     TupleValue,
     Value,
@@ -90,7 +90,7 @@ def intercept(tx: Tracer, real: Any, args: Sequence[Value], kwargs: Mapping[str,
 
 def _stand_in(tx: Tracer, value: Value) -> Any:
     value = constants.payload(tx, tx.realize(value))
-    if isinstance(value, Scalar):
+    if isinstance(value, ScalarValue):
         return value.type(1) if value.depends_on_data else value.hint
     if isinstance(value, (TupleValue, ListValue)):
         return (tuple if isinstance(value, TupleValue) else list)(_stand_in(tx, v) for v in storage.items(tx, value))

@@ -19,7 +19,7 @@ from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules import modes
 from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.operators import infer_on_examples
-from framejit.variables import DictValue, ListValue, Object, Scalar, TensorValue, TupleValue, Value
+from framejit.variables import DictValue, ListValue, Object, ScalarValue, TensorValue, TupleValue, Value
 
 
 @contextlib.contextmanager
@@ -123,7 +123,7 @@ def _refuse_leaks(tx: Tracer, result: Value, is_output: bool = True) -> None:
     """Only the tensors among a subgraph's results leave it: not its numbers, nor tensors that hang on those."""
     scope = tx.graph.scope
     is_attached = isinstance(result, TensorValue) and result.serial >= scope.first_serial and not is_output
-    if is_attached or (isinstance(result, Scalar) and result.depends_on_data):
+    if is_attached or (isinstance(result, ScalarValue) and result.depends_on_data):
         raise breaks.SUBGRAPH(f"{scope.purpose} passes on a number or a tensor that is not one of its results")
     if isinstance(result, Object) and result.serial >= scope.first_serial:
         if isinstance(result, (TupleValue, ListValue, DictValue)):

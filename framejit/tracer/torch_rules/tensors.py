@@ -16,7 +16,7 @@ from framejit.tracer.state import Tracer
 from framejit.tracer.torch_rules.derivatives import is_leaf, require_certain_history, set_requires_grad
 from framejit.tracer.torch_rules.operators import call_operator
 from framejit.tracer.torch_rules.tensor_data import set_data
-from framejit.variables import ABSENT, FALSE, NONE, Constant, Scalar, TensorValue, Value
+from framejit.variables import ABSENT, FALSE, NONE, Constant, ScalarValue, TensorValue, Value
 
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag", "data")
 _METADATA = ("dtype", "device", "layout", "ndim", "requires_grad", "itemsize")
@@ -124,7 +124,7 @@ def _to_number(method: Any, tx: Tracer, tensor: Value, /) -> Value | None:
 
 @handles(torch._check)
 def _check(tx: Tracer, condition: Value, /, message: Value = NONE) -> Value | None:
-    if isinstance(condition, Scalar) and condition.depends_on_data:
+    if isinstance(condition, ScalarValue) and condition.depends_on_data:
         return call_operator(tx, torch._check, [condition], {})
     return NONE if condition.type is bool and scalars.truth(tx, condition) else None
 
@@ -135,7 +135,7 @@ def require(tx: Tracer, condition: Value, expected: bool) -> bool:
         return False
     if isinstance(condition, TensorValue) and not tx.graph.example(condition).is_complex():
         condition = call_operator(tx, TensorBase.item, [condition], {})
-    if not (isinstance(condition, Scalar) and condition.depends_on_data):
+    if not (isinstance(condition, ScalarValue) and condition.depends_on_data):
         return False
     if condition.type is not bool or not expected:
         condition = scalars.compute(tx, operator.ne if expected else operator.eq, condition, Constant(0))

@@ -36,7 +36,7 @@ from framejit.variables import (
     ClassValue,
     ListValue,
     Object,
-    Scalar,
+    ScalarValue,
     SubclassValue,
     TensorValue,
     TupleValue,
@@ -268,8 +268,8 @@ def _bound(tx: Tracer, function: Any, args: Sequence[Value], kwargs: Mapping[str
         if isinstance(value.source, Computed) and value.source.function is native.ragged_size:
             operands.append(tx.already_read(value.source.arguments[0]) or ABSENT)
             return _RAGGED_SIZE, None
-        if issubclass(value.type, torch.Tensor) or (isinstance(value, Scalar) and value.type in (int, float)):
-            operands.append(value if isinstance(value, Scalar) else whole_of(tx, value))
+        if issubclass(value.type, torch.Tensor) or (isinstance(value, ScalarValue) and value.type in (int, float)):
+            operands.append(value if isinstance(value, ScalarValue) else whole_of(tx, value))
             return _OPERAND, None
         return None, fixed(tx, value)
 
