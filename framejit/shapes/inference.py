@@ -39,7 +39,8 @@ from framejit.shapes.signatures import (
 )
 from framejit.shapes.torch_messages import is_our_fault, refusing
 from framejit.support import cache
-from framejit.support.nested import map_leaves
+from framejit.support.dtypes import QUANTISED
+from framejit.support.nested import leaves, map_leaves
 from framejit.torch_internals.accelerators import GPU
 from framejit.torch_internals.sym_nodes import SymNode
 from framejit.torch_internals.tensors import has_symbolic_sizes
@@ -159,6 +160,8 @@ def _resized(shapes: SymbolScope, exact: TensorResult, sizes: Sequence[Any]) -> 
 
 
 def _find(shapes: SymbolScope, signature: Signature, sized_by_data: bool, fallible: bool) -> Any:
+    if any(type(item) is torch.dtype and item in QUANTISED for item in leaves((signature.args, signature.kwargs))):
+        raise CannotInfer("quantised tensors are not traced")  # FakeTensor would give a plain one
     if not traits(signature.op).is_aten:  # not remembered, since a custom operator can be redefined
         return FakeProbe(shapes, signature).result()
     concrete = _at_hints(signature)
@@ -236,7 +239,7 @@ def _on_cpu_instead(shapes: SymbolScope, signature: Signature) -> Any:
 def _on_zeros(shapes: SymbolScope, signature: Signature, fallible: bool) -> Any:
     try:
         return KernelProbe(shapes, signature).result()
-    except NotImplementedError:  # for this dtype, whatever the data
+    except (CannotInfer, NotImplementedError):  # whatever the data
         raise
     except Exception as error:
         # Zeros are bad data for some operators, and some random ones take no private generator.

@@ -17,6 +17,7 @@ DTYPES = HALVES | NUMBERS | BOOLS
 COMPLEX = frozenset({torch.complex64, torch.complex128})  # kernels see these as pairs of floats
 FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})  # on the CPU, kernels only cast from these
 REALS = FLOATS | HALVES
+QUANTISED = frozenset(item for name, item in vars(torch).items() if name.startswith(("qint", "quint")))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -133,6 +133,11 @@ NATIVE_CALL = _kind(
     "use torch operators in its place, or " + _MOVE_OUT,
     in_library="`{}` runs code written in C, and framejit does not know what that does",
 )
+SCRIPTED = _kind(
+    "torchscript",
+    "this module runs TorchScript, which has no Python bytecode to trace",
+    "use the module that it was made from, without `torch.jit.script` or `torch.jit.trace`",
+)
 OPAQUE_OBJECT = _kind("opaque-object", "framejit cannot follow {}", _MOVE_OUT)
 LIVE_ITERATOR = _kind(
     "live-iterator",

@@ -1,6 +1,7 @@
 """Every kind of break has an example here, and a section in the manual."""
 
 import sys
+import warnings
 import zlib
 from pathlib import Path
 
@@ -36,6 +37,12 @@ def endless(x):
     return x + sum(1 for _ in range(100_000))
 
 
+@framejit.disable
+def scripted():
+    with warnings.catch_warnings(action="ignore"):  # it is deprecated
+        return torch.jit.trace(torch.nn.ReLU(), X)
+
+
 class Finalized:
     def __del__(self):
         pass
@@ -56,6 +63,7 @@ EXAMPLES = {
     "side-effect": (lambda x: print(end=""), X),
     "native-call": (lambda x: x + zlib.crc32(b""), X),
     "opaque-object": (lambda x: Finalized(), X),
+    "torchscript": (lambda x: scripted()(x), X),
     "live-iterator": (lambda x, items: x + next(items), X, iter([1])),
     "escaping-value": (lambda x: (x + i for i in range(2)), X),
     "limit": (endless, X),

@@ -3,6 +3,7 @@
 import types
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -154,3 +155,24 @@ def test_a_backward_sees_the_layout_and_history_of_its_real_gradient(wrap):
 def test_a_view_gains_history_with_its_base(wrap):
     base = torch.ones(3)
     return wrap(lambda base, view, weight: (base.mul_(weight).sum(), view.requires_grad))(base, base[:2], leaf())[1]
+
+
+@pytest.mark.parametrize(
+    ("block", "options", "is_traced"),
+    [
+        (torch.dropout, {"preserve_rng_state": True, "early_stop": False}, True),
+        (lambda x, *_: x.sin().sin(), {"preserve_rng_state": False, "determinism_check": "none"}, True),
+        (lambda x, *_: x.sin() * torch.rand_like(x), {"preserve_rng_state": False}, False),
+        (torch.dropout, {"context_fn": torch.utils.checkpoint.noop_context_fn}, False),
+    ],
+)
+def test_options_of_a_checkpoint(block, options, is_traced):
+    def function(x):
+        return checkpoint(block, x * 2, 0.5, True, use_reentrant=False, **options).cos()
+
+    x, jitted, gradients = torch.randn(3000, requires_grad=True), framejit.jit(function), []
+    for call in jitted, function:
+        torch.manual_seed(0)
+        gradients.append(torch.autograd.grad(call(x).sum(), x))
+    torch.testing.assert_close(*gradients)
+    assert [cause.kind for cause in framejit.report(jitted).breaks] == ([] if is_traced else ["subgraph"])

@@ -469,3 +469,23 @@ def test_resizing_a_result_to_as_many_elements():
         run = Differential(lambda x, sizes: (x * 2).resize_(sizes))
         run.check(torch.randn(2, 3), sizes)
         assert run.break_kinds == ["tensor-internals"]
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize.*deprecated")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "quantize",
+    [
+        lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
+        lambda x: torch.quantize_per_tensor_dynamic(x, torch.quint8, False),
+        lambda x: torch.quantize_per_channel(x, x[0].abs() + 1, x[0].long() * 0, 1, dtype=torch.qint8),
+    ],
+)
+def test_a_new_quantised_tensor_is_not_taken_for_a_plain_one(quantize, dynamic):
+    def function(x):
+        quantised = quantize(x * 2)
+        return quantised.dtype, quantised.is_quantized, quantised.dequantize() + 1
+
+    run = Differential(function, dynamic=dynamic)
+    run.check(torch.randn(3, 4))
+    assert run.break_kinds[0] == "tensor-operator"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,15 @@ from framejit.tracer.torch_rules import subgraphs
 from framejit.tracer.torch_rules.graph import GraphScope
 from framejit.tracer.torch_rules.modes import AUTOCAST_DEVICES
 from framejit.tracer.torch_rules.subgraphs import call_inside, close, fresh_example, layout, tensors_of, with_tensors
-from framejit.variables import FALSE, NONE, Constant, ScalarValue, TensorValue, Value
+from framejit.variables import FALSE, NONE, Constant, Object, ScalarValue, TensorValue, Value
+
+# The values that make no difference to a block without effects.
+_CHECKPOINT_OPTIONS = {
+    "preserve_rng_state": (True, False),
+    "determinism_check": ("default", "none"),
+    "debug": (False,),
+    "early_stop": (True, False),
+}
 
 
 def _is_decided_by_data(value: Value) -> bool:
@@ -107,10 +116,17 @@ for _name, _polyfill in ((ASSOCIATIVE_SCAN, scans.associative_scan), (SCAN, scan
 
 @handles_named("torch.utils.checkpoint", "checkpoint")
 def _checkpoint(tx: Tracer, function: Value, /, *args: Value, use_reentrant: Value = NONE, **kwargs: Value) -> Value:
-    graph = tx.graph
-    options = ("context_fn", "determinism_check", "debug", "early_stop", "preserve_rng_state")
-    if constants.unwrap(tx, use_reentrant) is not False or any(option in kwargs for option in options):
-        raise breaks.SUBGRAPH("`checkpoint` is traced only with `use_reentrant=False` and no other option")
+    from torch.utils.checkpoint import checkpoint
+
+    graph, names = tx.graph, {*_CHECKPOINT_OPTIONS, *inspect.getfullargspec(inspect.unwrap(checkpoint)).kwonlyargs}
+    given = {name: tx.realize(kwargs.pop(name)) for name in [*kwargs] if name in names}
+    options = {
+        name: value if isinstance(value, Object) else constants.unwrap(tx, value) for name, value in given.items()
+    }
+    if constants.unwrap(tx, use_reentrant) is not False:
+        raise breaks.SUBGRAPH("`checkpoint` is traced only with `use_reentrant=False`")
+    if other := next((name for name in options if options[name] not in _CHECKPOINT_OPTIONS.get(name, ())), None):
+        raise breaks.SUBGRAPH(f"`checkpoint` is not traced with this `{other}`")
     if not graph.modes.grad:
         return calls.call(tx, function, args, kwargs)
     with graph.subgraph("`checkpoint`") as scope:
@@ -119,6 +135,8 @@ def _checkpoint(tx: Tracer, function: Value, /, *args: Value, use_reentrant: Val
         # A tensor that it merely passes on stays that same tensor.
         made = list(dict.fromkeys(tensor for tensor in tensors_of(tx, result) if tensor.serial >= first_serial))
         outputs = [*map(graph.argument, made)]
+    if graph.random and not options.get("preserve_rng_state", True):
+        raise breaks.SUBGRAPH("`checkpoint` may draw other random numbers when it runs again")
     captured = _captured(scope)
     examples = [graph.example(tensor) for tensor in made]
     args_ = (close(tx, scope, outputs, captured), captured)

@@ -11,7 +11,7 @@ import torch
 
 from framejit.torch_internals.functions import GROUP_QUESTIONS
 from framejit.torch_internals.wrappers import DTENSOR_MODULE
-from framejit.tracer import constants
+from framejit.tracer import breaks, constants
 from framejit.tracer.handlers import handles
 from framejit.tracer.protocols import calls, operators
 from framejit.tracer.state import Tracer
@@ -51,7 +51,9 @@ _INSTANCE_METHOD: Any = type(vars(torch.FunctionSchema)["__str__"])
 
 @handles(_INSTANCE_METHOD.__get__)
 def _bind(tx: Tracer, method: Value, instance: Value, kind: Value, /) -> Value | None:
-    return tx.new_method(method, instance) if isinstance(instance, Constant) and instance is not NONE else None
+    if not isinstance(instance, Constant):
+        raise breaks.NATIVE_CALL(f"{instance.type.__name__}.{wrappers.fixed(tx, method).__name__}")
+    return None if instance is NONE else tx.new_method(method, instance)
 
 
 @handles(_INSTANCE_METHOD.__call__)

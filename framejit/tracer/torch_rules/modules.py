@@ -47,6 +47,8 @@ def _has_no_hooks(tx: Tracer, module: Value) -> bool:
 def _call(tx: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Value | Frame | None:
     if tx.policy.is_for_helper:
         raise breaks.WholeSegment(breaks.LIMIT, "it calls a module, which is compiled on its own")
+    if issubclass(module.type, torch.jit.ScriptModule):
+        raise breaks.SCRIPTED()
     shared = attributes.instance_dict(tx, tx.pin(torch.nn.modules.module))
     if tx.history.needs_module_frames or shared is None or not _has_no_hooks(tx, module):
         return None
