@@ -56,3 +56,10 @@ def test_numpy_computes_with_numbers_that_change():
     for step in range(2, 30):
         run.check(torch.ones(step), step, np.float64(1 / step))
     assert run.stats.graphs <= 4 and not run.stats.breaks
+
+
+def test_numpy_types_convert_constants_and_changing_numbers():
+    run = Differential(lambda x, t: x.softmax(np.int64(0)) * np.float32(t) + torch.tensor(np.float32([1, 2])).sum())
+    for step in range(1, 8):
+        run.check(torch.randn(4), step / 10, **({"new_graphs": 0} if step > 3 else {}))
+    assert not run.break_kinds

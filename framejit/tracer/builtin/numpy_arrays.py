@@ -19,12 +19,14 @@ MOST_ELEMENTS = 16_384
 # Each gives new values or a view, and has no effect. The same names serve for the methods of arrays.
 _PURE = frozenset(
     """
-    all allclose amax amin any append arange argmax argmin argsort around array array_equal array_split asarray
-    ascontiguousarray astype broadcast_to clip concatenate copy count_nonzero cumprod cumsum diag diff dot expand_dims
-    eye flatten flip full full_like geomspace hamming hanning hstack identity indices interp isclose isin isscalar ix_
-    item kron linspace logspace max mean median meshgrid min ndim nonzero ones ones_like outer pad prod ravel repeat
-    reshape roll round searchsorted shape size split squeeze stack std sum swapaxes take tile tolist trace transpose
-    tri tril tril_indices triu triu_indices unique var vstack where zeros zeros_like
+    all allclose amax amin any append arange argmax argmin argsort argwhere around array array_equal array_split asarray
+    ascontiguousarray astype atleast_1d atleast_2d bincount blackman broadcast_to clip column_stack concatenate convolve
+    copy count_nonzero cross cumprod cumsum diag diagonal diff dot dstack expand_dims eye flatnonzero flatten flip
+    fliplr flipud full full_like geomspace hamming hanning hstack identity indices inner interp isclose isin isscalar
+    item ix_ kaiser kron linspace logspace max mean median meshgrid min moveaxis ndim nonzero ones ones_like outer pad
+    percentile prod ravel repeat reshape roll rot90 round searchsorted shape size split squeeze stack std sum swapaxes
+    take tensordot tile tolist trace transpose tri tril tril_indices triu triu_indices unique var vstack where zeros
+    zeros_like
     """.split()  # noqa: SIM905
 )
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -55,7 +57,12 @@ def is_pure(real: Any) -> bool:
         is_numpys = _is_numpys(real.__objclass__, "ndarray") or _is_numpys(real.__objclass__, "generic")
         return is_numpys and (real.__name__ in _PURE or real.__name__ in _SPECIAL)
     name = getattr(real, "__name__", None)
-    return type(real) is numpy.ufunc or (name in _PURE and vars(numpy).get(name) is real)
+    return is_elementwise(real) or (name in _PURE and vars(numpy).get(name) is real)
+
+
+def is_elementwise(real: Any) -> bool:
+    """A ufunc, or a type such as `float32`, which converts numbers."""
+    return type(real) is sys.modules["numpy"].ufunc or (type(real) is type and _is_numpys(real, "number"))
 
 
 def array_of(tx: Tracer, value: Value) -> Any:

@@ -74,7 +74,7 @@ def _keeps_changing(tx: Tracer, value: Value) -> bool:
 
 def _call(function: Any, tx: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
     is_open = any([_keeps_changing(tx, arg) for arg in args]) and not kwargs  # noqa: C419  (each is to be noted)
-    is_elementwise = type(function) is sys.modules["numpy"].ufunc or function is sys.modules["numpy"].prod
+    is_elementwise = numpy_arrays.is_elementwise(function) or function is sys.modules["numpy"].prod
     result = compute(tx, function, *args) if is_open and is_elementwise else None
     return result or numpy_arrays.fold(tx, function, args, kwargs)
 

@@ -93,7 +93,7 @@ def _call_known(tx: Tracer, function: Object, args: Sequence[Value], kwargs: Key
     assert function.source is not None
     if issubclass(function.type, marks.Jitted) and (own := attributes.instance_dict(tx, function)):
         return begin_call(tx, storage.get_entry(tx, own, "__wrapped__"), args, kwargs)
-    if isinstance(function, ClassValue):
+    if isinstance(function, ClassValue) and not numpy_arrays.is_pure(real):
         if handler_for(real) is None and polyfills.polyfill_for(real) is None and not folding.is_pure(real):
             return None
         return _try_native(tx, real, [*map(tx.realize, args)], _realized(tx, kwargs))
