@@ -130,7 +130,8 @@ def _assemble(listing: Listing, at: int, nulls: Sequence[bool], body: list[Any],
     assembly.cellvars, assembly.freevars = list(code.co_cellvars), list(code.co_freevars)
     assembly.name, assembly.qualname = code.co_name, code.co_qualname
     assembly.filename, assembly.first_lineno = code.co_filename, code.co_firstlineno
-    assembly.flags = CompilerFlags(inspect.CO_OPTIMIZED | inspect.CO_NEWLOCALS)
+    # Each break makes a function of it. Without the GIL, only the cycle collector would free one that is not nested.
+    assembly.flags = CompilerFlags(inspect.CO_OPTIMIZED | inspect.CO_NEWLOCALS | inspect.CO_NESTED)
     # Computing handler depths from a jump into a `try` gives nonsense, so they are carried over.
     return assembly.to_code(
         stacksize=max(code.co_stacksize, len(names) * takes_over) + _SPARE_STACK, compute_exception_stack_depths=False

@@ -1,5 +1,6 @@
 """Masks that framejit draws itself are eager's, and leave the generator where eager leaves it."""
 
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -10,7 +11,10 @@ import torch.nn.functional as F
 import framejit
 from framejit.aten.run import _twister, random_fills
 
+needs_the_gil = pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="ATen draws there")
 
+
+@needs_the_gil
 @pytest.mark.parametrize("probability", [0.0, 1e-3, 0.5, 0.9, 1.0])
 @pytest.mark.parametrize("words_used", [0, 1, 2, 311, 622, 623, 624, 625])
 def test_draws_match_from_any_place_in_the_stream(words_used, probability):
@@ -24,6 +28,7 @@ def test_draws_match_from_any_place_in_the_stream(words_used, probability):
         assert torch.equal(ours.get_state(), theirs.get_state())
 
 
+@needs_the_gil
 def test_dropout_draws_its_own_masks():
     def noisy(x):
         return torch.randn(1), F.dropout(x.mT, 0.1), torch.randn(1), F.dropout(x[:, ::2], 0.6), torch.rand(3)

@@ -31,6 +31,8 @@ def test_an_unknown_name_lists_the_known_ones():
 
 @pytest.mark.parametrize("group", [group for group in catalog.GROUPS if group != "startup"])
 def test_every_listed_workload_exists(group):
+    if group in ("model", "dynamic", "generate", "narrow"):
+        pytest.importorskip("transformers")
     module = importlib.import_module(f"benchmarks.workloads.{group}")
     assert [name for name in catalog.GROUPS[group] if not hasattr(module, name.replace("-", "_"))] == []
 
