@@ -5,6 +5,7 @@ Each returns NotImplemented for a call that it does not cover, or that eager wou
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,15 +19,38 @@ from framejit.support.nested import tensors_in
 from framejit.torch_internals import functions, transforms
 from framejit.torch_internals.tensors import has_symbolic_sizes
 
+aten = torch.ops.aten
+
 
 def _one(option: Any) -> Any:
     return option[0] if isinstance(option, list | tuple) and len(option) == 1 else option
+
+
+def _global_pool(
+    adaptive: Callable[..., Tensor], count: int, input: Tensor, kernel_size: Any, stride: Any = None, *options: Any
+) -> Any:
+    """As in `avg_pool2d(x, x.shape[2:])`, whose window would be fixed. Options may not pad, dilate or set a divisor."""
+    window = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size] * count
+    if torch.SymInt not in map(type, window) or stride or len(window) != count or input.dim() - count not in (1, 2):
+        return NotImplemented
+    if options[:2] not in ((), (0,), (0, 1), (0, False)) or len(options) > 3:
+        return NotImplemented
+    is_whole = input.dtype in REALS and input.numel() > 0 and list(input.shape[-count:]) == window
+    return adaptive(input, (1,) * count) if is_whole else NotImplemented
+
+
+def _average_of_rows(input: Tensor, sizes: Sequence[int]) -> Any:
+    """`adaptive_avg_pool1d` would take a mean, whose gradient has other strides."""
+    return aten._adaptive_avg_pool2d(input.unsqueeze(-2), (1, *sizes)).squeeze(-2)
 
 
 def _max_pool1d(
     input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> Any:
     """It serves fixed sizes too: eager has a kernel with contiguous results, which it never uses for an example."""
+    whole = _global_pool(functional.adaptive_max_pool1d, 1, input, kernel_size, stride, padding, dilation)
+    if whole is not NotImplemented:
+        return whole
     window, step, margin, gap = options = [*map(_one, (kernel_size, stride or kernel_size, padding, dilation))]
     if input.dim() not in (2, 3) or input.dtype not in REALS or any(type(option) is not int for option in options):
         return NotImplemented
@@ -77,6 +101,10 @@ def _stft(input: Tensor, length: Any, hop: Any, width: Any, window: Any, normali
 
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
+    torch.avg_pool1d: functools.partial(_global_pool, _average_of_rows, 1),
+    functional.avg_pool2d: functools.partial(_global_pool, aten._adaptive_avg_pool2d, 2),
+    functional.avg_pool3d: functools.partial(_global_pool, aten._adaptive_avg_pool3d, 3),
+    torch.max_pool2d: functools.partial(_global_pool, functional.adaptive_max_pool2d, 2),
     torch.masked_select: _masked_select,
     torch.Tensor.masked_select: _masked_select,
     torch.max_pool1d: _max_pool1d,

@@ -38,6 +38,7 @@ from framejit.shapes.signatures import (
     map_numbers,
 )
 from framejit.shapes.torch_messages import is_our_fault, refusing
+from framejit.shapes.views import hint, view_geometry
 from framejit.support import cache
 from framejit.support.dtypes import QUANTISED
 from framejit.support.nested import leaves, map_leaves
@@ -51,6 +52,7 @@ _MOST_PROBED_ELEMENTS = 1 << 27
 _MOST_ELEMENTS_FOR_A_GPU = 1 << 24
 _MOST_REMEMBERED = 20_000
 _MISSING = object()
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _simplified = operator.attrgetter("expr")
 
 _static_results: dict[Signature, Any] = {}
@@ -78,7 +80,8 @@ def infer(shapes: SymbolScope, op: OpOverload, args: Sequence[Any], kwargs: Mapp
     if result is _MISSING and (result := shapes.results.get(call.signature, _MISSING)) is _MISSING:
         with refusing():
             fallible = is_fallible(op, args, kwargs)
-            if (result := _by_rule(shapes, call, args, fallible)) is _MISSING:
+            by_rule = _view if op in _VIEWS else _by_rule
+            if (result := by_rule(shapes, call, args, fallible)) is _MISSING:
                 result = _find(shapes, call.signature, is_sized_by_data(op, args, kwargs), fallible)
     examples = map_leaves(functools.partial(_rebuild, shapes, call), result)
     if known.name == "_efficientzerotensor":
@@ -142,6 +145,24 @@ def _by_rule(shapes: SymbolScope, call: SignedCall, args: Sequence[Any], fallibl
     return result
 
 
+def _view(shapes: SymbolScope, call: SignedCall, args: Sequence[Any], fallible: bool) -> Any:
+    signature = call.signature
+    if (concrete := _at_hints(signature)) in (None, signature) or signature.kwargs or not args[0].dim():
+        return _MISSING
+    try:
+        exact: Any = KernelProbe(shapes, concrete).result() if concrete and _suits_kernel(concrete) else _MISSING
+    except RuntimeError:  # FakeTensor guards on what makes it fail
+        return _MISSING
+    if exact is _MISSING or 0 in exact.metadata.sizes:
+        return _MISSING
+    geometry = view_geometry(args[0], args[1], exact.metadata.sizes)
+    if geometry is None or tuple(map(hint, geometry[1])) != exact.metadata.strides:
+        return _MISSING
+    metadata = exact.metadata._replace(sizes=shapes.extents(geometry[0]), strides=shapes.extents(geometry[1]))
+    result = shapes.results[signature] = dataclasses.replace(exact, metadata=metadata)
+    return result
+
+
 def _is_above_one(size: Any) -> bool:
     """A size such as `n - 1` gets no guard, which would keep a loop of two trips out of the graph for all lengths."""
     is_above = size > 1
@@ -151,9 +172,9 @@ def _is_above_one(size: Any) -> bool:
 
 
 def _resized(shapes: SymbolScope, exact: TensorResult, sizes: Sequence[Any]) -> Any:
-    if 0 in exact.metadata.sizes and tuple(map(_hint, sizes)) != exact.metadata.sizes:
+    if 0 in exact.metadata.sizes and tuple(map(hint, sizes)) != exact.metadata.sizes:
         return exact  # an empty placeholder for a result that was not asked for
-    assert tuple(map(_hint, sizes)) == exact.metadata.sizes
+    assert tuple(map(hint, sizes)) == exact.metadata.sizes
     strides = _in_order_of(exact.metadata, list(sizes), as_ints(exact.metadata.strides))
     metadata = exact.metadata._replace(sizes=shapes.extents(sizes), strides=shapes.extents(strides))
     return dataclasses.replace(exact, metadata=metadata)
@@ -288,13 +309,13 @@ def _corrected(shapes: SymbolScope, predicted: Any, exact: Any) -> Any:
     if type(predicted) is not TensorResult or type(exact) is not TensorResult:
         return predicted if isinstance(predicted, Symbolic) else exact
     sizes, strides = as_ints(predicted.metadata.sizes), as_ints(predicted.metadata.strides)
-    hints = tuple(map(_hint, sizes))
+    hints = tuple(map(hint, sizes))
     pairs = zip(hints, exact.metadata.sizes, strict=True)
-    if len(hints) != len(exact.metadata.sizes) or any(hint not in (None, size) for hint, size in pairs):
+    if len(hints) != len(exact.metadata.sizes) or any(value not in (None, size) for value, size in pairs):
         if None in hints or 0 not in exact.metadata.sizes:
             raise CannotInfer(f"the sizes are predicted as {sizes} but are {exact.metadata.sizes}")
         return exact  # an empty placeholder for a result that was not asked for
-    if None not in hints and tuple(map(_hint, strides)) != exact.metadata.strides:
+    if None not in hints and tuple(map(hint, strides)) != exact.metadata.strides:
         strides = _in_order_of(exact.metadata, sizes, strides)
     metadata = exact.metadata._replace(sizes=predicted.metadata.sizes, strides=tuple(map(shapes.extent, strides)))
     return dataclasses.replace(exact, metadata=metadata, offset=predicted.offset)
@@ -306,10 +327,6 @@ def _in_order_of(exact: Metadata, sizes: list[Any], guessed: list[Any]) -> list[
     for dim, inner in stride_sources(as_ints(exact.sizes), exact_strides).items():
         if inner is not None:
             strides[dim] = sizes[inner] * strides[inner]
-        elif _hint(strides[dim]) != exact_strides[dim]:
+        elif hint(strides[dim]) != exact_strides[dim]:
             strides[dim] = exact_strides[dim]
     return strides
-
-
-def _hint(size: int | torch.SymInt) -> Any:
-    return size if isinstance(size, int) else size.node.hint

@@ -248,3 +248,11 @@ def test_tensors_where_python_wants_numbers():
 
     traces_whole(scale, torch.randn(3), backend="native")
     traces_whole(lambda x: x + (torch.__version__ >= "1.2"), torch.ones(1))
+
+
+def test_einops_keeps_sizes_symbolic():
+    einops = pytest.importorskip("einops")
+    run = Differential(lambda x: einops.rearrange(x * 2, "b (t k) c -> (b t) (k c)", k=4).softmax(-1))
+    for length in range(2, 12):
+        run.check(torch.randn(2, 4 * length, 3))
+    assert run.stats.graphs <= 3 and not run.break_kinds

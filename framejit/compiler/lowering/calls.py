@@ -50,7 +50,11 @@ class Calls:
     def inputs(self, examples: list[Any]) -> Any:
         """Declare the program's inputs. Returns what lowerings see of them."""
         self._program.inputs, self._program.bindings = self._slots(examples, Kind.INPUT)
-        return self._contents(self._program.inputs, examples)
+        self.symbols.use_guards()
+        contents = zip(
+            self._contents(self._program.inputs, examples), map(self.symbols.as_polynomial, examples), strict=True
+        )
+        return [given if known is None else known for given, known in contents]
 
     def call(self, function: Any, args: Any, kwargs: Any, example: Any, fallible: bool) -> Any:
         """Returns what lowerings see of the result."""
@@ -105,6 +109,7 @@ class Calls:
     def _slots(self, examples: Any, kind: Kind) -> tuple[Any, list[Binding]]:
         """Where run-time values like these examples go, and the size symbols that they bind."""
         tensors: dict[Buffer, torch.Tensor] = {}
+        numbers: list[tuple[Any, Size]] = []
 
         def slot(example: Any) -> Buffer | Size | ScalarArgument | None:
             if fits_buffer(example):
@@ -114,28 +119,35 @@ class Calls:
             if example is None:
                 return None
             if isinstance(example, torch.SymInt) or type(example) is int:
-                return self.symbols.fresh(example)
+                numbers.append((example, self.symbols.fresh(example)))
+                return numbers[-1][1]
             if isinstance(example, (bool, torch.SymBool)):
                 return Flag(next(self._scalar_names))
             return (ScalarArgument if isinstance(example, _NUMBERS) else Opaque)(next(self._scalar_names))
 
-        return map_leaves(slot, examples), self._bindings(tensors)
+        return map_leaves(slot, examples), self._bindings(tensors, numbers, kind)
 
-    def _bindings(self, tensors: dict[Buffer, torch.Tensor]) -> list[Binding]:
-        places: list[tuple[Any, Buffer, Any, int]] = [
-            (size, buffer, part, dim)
+    def _bindings(
+        self, tensors: dict[Buffer, torch.Tensor], numbers: list[tuple[Any, Size]], kind: Kind
+    ) -> list[Binding]:
+        places: list[tuple[Any, tuple[Buffer, Any, int]]] = [
+            (size, (buffer, part, dim))
             for buffer, example in tensors.items()
             for part, sizes in (("size", example.shape), ("stride", example.stride()))
             for dim, size in enumerate(sizes)
             if not isinstance(size, int)
         ]
         # Bare symbols come first, since other sizes may be expressions in them.
-        return [
-            Binding(self.symbols.fresh(size), buffer, part, dim)
-            for is_unknown in (self.symbols.is_new, lambda size: not self.symbols.can_convert(size))
-            for size, buffer, part, dim in places
-            if is_unknown(size)
-        ]
+        symbols = self.symbols
+        bindings = [Binding(symbols.fresh(size), *place) for size, place in places if symbols.is_new(size)]
+        for example, given in numbers:
+            if kind is not Kind.INPUT or symbols.as_polynomial(example) is None:  # else strides would not match it
+                symbols.define(example, given, replaces=False)
+        for size, place in places:
+            if not symbols.can_convert(size):
+                bindings.append(Binding(symbols.fresh(size), *place))
+                symbols.define(size, bindings[-1].symbol)
+        return bindings
 
     def _contents(self, slots: Any, examples: Any) -> Any:
         if isinstance(slots, Buffer):

@@ -12,6 +12,7 @@ import torch
 
 from framejit.compiler.index import Index, Size, at_most, hint, maximum, minimum, product, symbol
 from framejit.compiler.layout import Layout
+from framejit.compiler.lowering import guarded_sizes
 from framejit.compiler.lowering.context import Unsupported
 from framejit.compiler.schedule import Call
 from framejit.shapes.examples import without_floors
@@ -24,6 +25,7 @@ class Symbols:
     def __init__(self, emit: Callable[[Call], None], outer: Symbols | None = None) -> None:
         """A region starts with the symbols of the `outer` program."""
         self._emit = emit
+        self._shape_env: Any = None
         self._known: dict[Any, Index] = dict(outer._known) if outer else {}  # by sympy expression
         self._strides: dict[Any, Index] = dict(outer._strides) if outer else {}
         self._names: Iterator[str] = outer._names if outer else (f"s{number}" for number in itertools.count(1))
@@ -31,8 +33,8 @@ class Symbols:
     def new_name(self) -> str:
         return next(self._names)
 
-    def define(self, example: Any, size: Index) -> None:
-        if isinstance(example, torch.SymInt):
+    def define(self, example: Any, size: Index, replaces: bool = True) -> None:
+        if isinstance(example, torch.SymInt) and (replaces or example.node.expr not in self._known):
             self._known[example.node.expr] = size
 
     def as_condition(self, example: Any) -> Index | None:
@@ -51,15 +53,25 @@ class Symbols:
         return {">": excess, ">=": excess + 1, "<": -excess, "<=": 1 - excess}[expression.rel_op]
 
     def fresh(self, example: Any) -> Size:
-        """A new symbol. From now on it stands for the example, a SymInt, unless something already does."""
+        """A new symbol. From now on it stands for the example, if that is a bare symbol with no value yet."""
         if not isinstance(example, torch.SymInt):
             return symbol(self.new_name(), None, _UNKNOWN_HINT)
         node = example.node
-        typical = _UNKNOWN_HINT if node.hint is None else int(node.hint)
-        size = symbol(self.new_name(), _lower_bound(node.expr, node.shape_env), typical)
-        if not node.expr.is_Integer:
-            self._known.setdefault(node.expr, size)
+        typical, lower = _UNKNOWN_HINT if node.hint is None else int(node.hint), _lower_bound(node.expr, node.shape_env)
+        if self.is_new(example) and node.hint is not None:
+            self._shape_env = node.shape_env
+            lower = lower and guarded_sizes.least_value(node.expr, lower, guarded_sizes.guards_of(node.shape_env))
+        size = symbol(self.new_name(), lower, typical)
+        if self.is_new(example):
+            self.define(example, size)
         return size
+
+    def use_guards(self) -> None:
+        """Once the inputs are bound: write sizes that the guards say are equal in the same way."""
+        guards = guarded_sizes.guards_of(self._shape_env) if self._shape_env else []
+        equal = [guard for guard in guards if guard.rel_op == "==" and guard.free_symbols <= self._known.keys()]
+        values = guarded_sizes.solved([self._convert(guard.lhs - guard.rhs, self._shape_env) for guard in equal])
+        self._known = {key: guarded_sizes.with_values(index, values) for key, index in self._known.items()}
 
     def is_new(self, example: Any) -> bool:
         """Whether it is a bare symbol that has no value yet."""

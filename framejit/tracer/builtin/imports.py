@@ -22,9 +22,10 @@ from framejit.tracer.handlers import handles
 from framejit.tracer.origins import CodeOwner, origin_of
 from framejit.tracer.protocols import attributes, calls
 from framejit.tracer.state import Tracer
-from framejit.variables import ABSENT, NONE, Constant, DictValue, Object, Value
+from framejit.variables import ABSENT, NONE, Constant, DictValue, Object, ScalarValue, Value
 
 _LruCache: Any = type(functools.lru_cache(len))
+_CACHES_ONLY_FOR_SPEED = "einops.einops"  # it goes without them itself, for sizes that cannot be hashed
 
 
 def _is_unreported(tx: Tracer, filename: str) -> bool:
@@ -109,6 +110,11 @@ def _membership_test(function: Any, names: tuple[str, ...]) -> Callable[..., boo
 def _call_cached(tx: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Value | None:
     """The guards make the call, which from then on is a lookup in the function's cache."""
     code = getattr(getattr(function.real, "__wrapped__", None), "__code__", None)
+    given = constants.leaves_of(tx, tx.new_tuple([*args, *kwargs.values()]))
+    if sizes := [x.hint for x in given if isinstance(x, ScalarValue) and x.source is None and not x.settled]:
+        if getattr(function.real, "__module__", None) == _CACHES_ONLY_FOR_SPEED:
+            return calls.call(tx, attributes.get_attribute(tx, function, "__wrapped__"), args, kwargs)
+        tx.require_steady(tx.frame.location, sizes, f"an argument of `{constants.name_of(function.real)}`")
     known = constants.as_query_arguments(tx, function, Constant(tuple(kwargs)), *args, *kwargs.values())
     is_annotation = code is not None and code.co_filename == typing.__file__
     if known is None and is_annotation:

@@ -159,11 +159,23 @@ def _convolve_transposed(cx: Context, images: Operand, weight: Operand, window: 
     order = channel_order(images) if weight.sizes[0] == window.groups else None
     whole = cx.buffer(Layout.dense(sizes, require_floats(images), order))
     for phase in itertools.product(*map(range, window.stride)):
-        part = _phase(cx, images, weight, window, sizes, phase, shares)
-        index = positions(part.sizes)
+        part = _phase(cx, images, weight, window, _covered(images, weight, window, sizes), phase, shares)
+        counts = (
+            (size - at + step - 1) // step for size, at, step in zip(sizes[2:], phase, window.stride, strict=True)
+        )
+        index = positions((*sizes[:2], *counts))
         pixel = (at * stride + first for at, stride, first in zip(index[2:], window.stride, phase, strict=True))
         cx.write(whole, index, dot((*index[:2], *pixel), whole.strides), part.load(index))
     return cx.stored(whole)
+
+
+def _covered(images: Operand, weight: Operand, window: Window, sizes: Sizes) -> Sizes:
+    """The sizes of a transposed convolution's result, or the most that they can be if that depends on a remainder."""
+    axes = zip(images.sizes[2:], weight.sizes[2:], window.stride, window.padding, strict=True)
+    most = [source * stride + taps - 2 * padding - 1 for source, taps, stride, padding in axes]
+    return *sizes[:2], *(
+        size if isinstance(top - size, int) else top for size, top in zip(sizes[2:], most, strict=True)
+    )
 
 
 def _suits_shares(images: Operand, weight: Operand, window: Window) -> bool:
