@@ -12,7 +12,7 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 Index: TypeAlias = "int | Expr"
@@ -353,7 +353,7 @@ def bounds(index: Index) -> tuple[Index | None, Index | None]:
     return least, greatest
 
 
-def _floor_of(atom: Atom) -> int | None:
+def floor_of(atom: Atom) -> int | None:
     """A number that an atom over size symbols is never below."""
     if isinstance(atom, Size):
         return atom.lower
@@ -377,7 +377,7 @@ def _floor(index: Index) -> int | None:
     for monomial, coefficient in terms(index):
         product: Index = coefficient
         for atom in monomial:
-            floor = _floor_of(atom)
+            floor = floor_of(atom)
             if floor is None:
                 return None
             product = product * (atom + floor)
@@ -420,16 +420,16 @@ def within(index: Index, size: Index) -> bool:
     return at_most(0, index) and at_most(index, size - 1)
 
 
-def rewrite(index: Index, leaf: Callable[[Atom], Index]) -> Index:
-    """Replace each variable, symbol and indirect value by `leaf(atom)`, and simplify."""
+def rewrite(index: Index, leaf: Callable[[Atom], Index], whole: Container[Atom] = ()) -> Index:
+    """Replace each variable, symbol and indirect value by `leaf(atom)`, and simplify. So are the atoms in `whole`."""
     if isinstance(index, int):
         return index
     total: Index = 0
     for monomial, coefficient in index.terms:
         product: Index = coefficient
         for atom in monomial:
-            if isinstance(atom, Apply):
-                product = product * APPLY[atom.op](rewrite(atom.left, leaf), rewrite(atom.right, leaf))
+            if isinstance(atom, Apply) and atom not in whole:
+                product = product * APPLY[atom.op](rewrite(atom.left, leaf, whole), rewrite(atom.right, leaf, whole))
             else:
                 product = product * leaf(atom)
         total = total + product
@@ -447,7 +447,7 @@ def substitute(index: Index, replacements: Mapping[Any, Index]) -> Index:
 @memoised
 def _substitute(index: Index, pairs: tuple[tuple[Atom, Index], ...]) -> Index:
     replacements = dict(pairs)
-    return rewrite(index, lambda atom: replacements.get(atom, atom))
+    return rewrite(index, lambda atom: replacements.get(atom, atom), replacements)
 
 
 @memoised

@@ -11,7 +11,21 @@ import torch
 
 from framejit.compiler import ops
 from framejit.compiler.fusion import Body, Group
-from framejit.compiler.index import Index, Size, Var, at_most, atoms, fixed_part, substitute, symbol, var
+from framejit.compiler.index import (
+    Apply,
+    Atom,
+    Index,
+    Var,
+    at_most,
+    fixed_part,
+    floor_of,
+    hint,
+    substitute,
+    symbol,
+    terms,
+    var,
+    varies,
+)
 from framejit.compiler.ir import Argument, Kernel, Store, roots
 from framejit.compiler.layout import dense_strides, unravel
 from framejit.compiler.loops import Dim
@@ -134,7 +148,7 @@ class KernelBuilder:
 
         indices = [variable.size for variable in (*parallel, *reduced)] + [store.address for store in stores]
         sizes = _size_symbols(indices + [value.index for value in values if value.index is not None])
-        renamed: dict[Any, Any] = {old: symbol(f"n{n}", old.lower, old.hint) for n, old in enumerate(sizes)}
+        renamed: dict[Any, Any] = {old: symbol(f"n{n}", floor_of(old), hint(old)) for n, old in enumerate(sizes)}
         renamed |= {v: var(v.name, substitute(v.size, renamed)) for v in (*parallel, *reduced)}
         given = dict.fromkeys(value.detail for value in values if value.op == "scalar")
         scalars = {old: ScalarArgument(f"x{n}") for n, old in enumerate(given)}
@@ -174,9 +188,18 @@ def _with_any_length(kernel: Kernel) -> Kernel:
     return kernel.rewritten({kernel.parallel[0]: counter}, sizes=(length,), parallel=(counter,))
 
 
-def _size_symbols(indices: Iterable[Index]) -> list[Size]:
-    found = {atom for index in indices for atom in atoms(index) if isinstance(atom, Size)}
-    return sorted(found, key=lambda size: (len(size.name), size.name))
+def _size_symbols(indices: Iterable[Index]) -> list[Atom]:
+    """A division of sizes counts as one, which the launcher works out. They can be nested deep."""
+    found, pending = set(), list(indices)
+    while pending:
+        for atom in (atom for monomial, _ in terms(pending.pop()) for atom in monomial):
+            if not varies(atom):
+                found.add(atom)
+            elif isinstance(atom, Apply):
+                pending += atom.left, atom.right
+            else:
+                pending.append(atom.size)  # type: ignore[attr-defined]
+    return sorted(found, key=lambda size: (len(str(size)), str(size)))
 
 
 def _cuts_within(sizes: Sequence[Index], cuts: Sequence[Index]) -> list[tuple[Index, ...]]:

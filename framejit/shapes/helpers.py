@@ -40,3 +40,9 @@ def number_function(source: str) -> Callable[..., Any]:
     function = eval(source, dict(NAMESPACE))
     function.__name__, function.number_source = "number", source
     return function  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=4096)
+def division_depth(expression: Any) -> int:
+    """How deep divisions and remainders are nested in a sympy expression."""
+    return type(expression).__name__.endswith(("Div", "Mod")) + max(map(division_depth, expression.args), default=0)

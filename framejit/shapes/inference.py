@@ -155,7 +155,7 @@ def _view(shapes: SymbolScope, call: SignedCall, args: Sequence[Any], fallible: 
         return _MISSING
     if exact is _MISSING or 0 in exact.metadata.sizes:
         return _MISSING
-    geometry = view_geometry(args[0], args[1], exact.metadata.sizes)
+    geometry = view_geometry(args[0], as_ints(shapes.extents(args[1])), exact.metadata.sizes)
     if geometry is None or tuple(map(hint, geometry[1])) != exact.metadata.strides:
         return _MISSING
     metadata = exact.metadata._replace(sizes=shapes.extents(geometry[0]), strides=shapes.extents(geometry[1]))

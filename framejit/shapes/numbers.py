@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import sympy
 import torch
 
-from framejit.shapes.helpers import divide
+from framejit.shapes.helpers import divide, division_depth
 from framejit.torch_internals.shape_env import Environment
 from framejit.torch_internals.sym_nodes import SymNode
 
@@ -59,6 +59,7 @@ _LAYOUT_TESTS = (
     "is_channels_last_strides_3d",
     "is_non_overlapping_and_dense_indicator",
 )
+_DEEPEST_SIMPLIFIED = 2
 _WRAPPERS: dict[type, Callable[[SymNode], Any]] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
 
@@ -70,6 +71,8 @@ class Pool(Protocol):
     def constant(self, value: bool | int | float) -> Number: ...
     def intern(self, node: SymNode) -> Number: ...
     def derive(self, operation: Operation, operands: tuple[Number, ...]) -> Number: ...
+    def at_hints(self, expr: Any, kind: type) -> Number: ...
+    def spell(self, expr: Any) -> str | None: ...
     def require_float(self, number: Number) -> float: ...
     def on_all_trips(self, number: Number) -> Number: ...
     def is_known(self, condition: Number) -> bool: ...
@@ -102,6 +105,14 @@ class Number(SymNode):
             return value
         return _WRAPPERS[self.pytype](self)
 
+    def factors(self) -> list[Any]:
+        """Of an int that has a hint: numbers whose product it is."""
+        content, rest = self.expr.as_content_primitive() if self.expr.is_Add else (1, self.expr)
+        parts = [part for whole in (content, rest) for part in sympy.Mul.make_args(whole) if part != 1]
+        if len(parts) < 2 or not all(part.is_integer and self._solver.spell(part) for part in parts):
+            return [self.as_python()]
+        return [int(part) if part.is_Integer else self._solver.at_hints(part, int).as_python() for part in parts]
+
     def wrap_int(self, num: float) -> Number:
         return self._solver.constant(num)
 
@@ -124,11 +135,19 @@ class Number(SymNode):
             return self._value  # type: ignore[no-any-return]
         if self.pytype is float and self.hint is not None:
             value = self._solver.require_float(self)
+        elif self.pytype is bool and self.hint is not None and self._is_taken_as_given():
+            value = bool(self.hint)
         else:
             value = self.pytype(super().evaluate())
         if self.hint is not None and self._solver.environment.records_guards():
             self._value = value
         return value
+
+    def _is_taken_as_given(self) -> bool:
+        """torch would take a tenth of a second to simplify it, as after windows have been padded at several scales."""
+        if division_depth(expr := self.expr) <= _DEEPEST_SIMPLIFIED:
+            return False
+        return self._solver.environment.take_as_given(expr if self.hint else sympy.Not(expr))
 
     def guard_or_false(self, file: str, line: int) -> bool:
         return super().guard_or_false(file, line) if self.hint is None else bool(self.evaluate())

@@ -41,6 +41,7 @@ class Solver:
         self._shared_sizes: dict[object, Number] = {}
         self._input_guards: list[str] = []
         self._spelled_guards: list[str] = []
+        self._spelled_decisions: list[str | None] = []
 
     def intern(self, node: SymNode) -> Number:
         if type(node) is Number:
@@ -220,7 +221,8 @@ class Solver:
         return spell_expression(expr, names)
 
     def guards(self) -> list[str]:
-        decisions = [self.spell(condition) for condition in self.environment.decisions()]
+        decisions = self._spelled_decisions
+        decisions += map(self.spell, self.environment.decisions()[len(decisions) :])
         assert None not in decisions, "a guard depends on data"
         return list(dict.fromkeys([*self._input_guards, *map(str, decisions), *self._spelled_guards]))
 

@@ -6,6 +6,7 @@ Importing it imports sympy.
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -94,6 +95,12 @@ class Environment:
 
     def proves(self, condition: sympy.Basic) -> bool:
         return self.env._maybe_evaluate_static(condition) is sympy.true
+
+    def take_as_given(self, condition: sympy.Basic) -> bool:
+        """Guard on it, and draw no conclusions. False if the guards are torch.compile's, or are not being recorded."""
+        if is_ours := isinstance(self.env, _QuickEnv) and self.records_guards():
+            self.env.guards.append(types.SimpleNamespace(expr=condition))  # type: ignore[arg-type]
+        return is_ours
 
     def decisions(self) -> list[sympy.Basic]:
         return [guard.expr for guard in self.env.guards]

@@ -1,6 +1,7 @@
 """Symbolic sizes that are divided, by strides or into windows, still give generated code alone."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import framejit
+from framejit.shapes.probes import FakeProbe
 from tests.helpers.schedules import Compiled
 
 
@@ -80,3 +82,21 @@ def test_random_views(seed):
     compiled = Compiled(function, dynamic=True)
     for _ in range(4):
         compiled.check(torch.randn([12 * rng.randint(1, 3) for _ in range(3)]), rtol=1e-4, atol=1e-3)
+
+
+def test_windows_at_several_scales_need_no_fake_view():
+    """FakeTensor's sizes would grow with each scale, and the third would take minutes."""
+
+    def pyramid(x):
+        for _ in range(3):
+            height, width = x.shape[2:]
+            padded = F.pad(x, (0, -width % 3, 0, -height % 3))
+            x = windows(padded, 3).reshape(len(x), *padded.shape[2:], -1).permute(0, 3, 1, 2)[..., :height, :width]
+            x = F.pad(x, (0, width % 2, 0, height % 2))[..., ::2, ::2]
+        return x
+
+    compiled, asked, ask = Compiled(pyramid, dynamic=True), set(), FakeProbe.call
+    with mock.patch.object(FakeProbe, "call", lambda probe, *call: asked.add(probe.signature.op) or ask(probe, *call)):
+        for sizes in (2, 4, 37, 50), (3, 4, 49, 62):
+            compiled.check(torch.randn(sizes), rtol=1e-3, atol=1e-3)
+    assert torch.ops.aten.view.default not in asked and len(compiled.schedules) == 1

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from framejit.compiler.index import Apply, Atom, Index, hint, product, terms
+from framejit.shapes.helpers import division_depth
 
 _MOST_TRIED = 1024
 
 
 def guards_of(shape_env: Any) -> list[Any]:
     """Those that divide. torch itself draws the conclusions from the others."""
-    guards = (shape_env.replace(guard.expr) for guard in shape_env.guards if _divides(guard.expr))
+    guards = (shape_env.replace(guard.expr) for guard in shape_env.guards if division_depth(guard.expr))
     return [guard for guard in guards if guard.is_Relational and all(side.is_integer for side in guard.args)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _divides(expression: Any) -> bool:
-    return type(expression).__name__.endswith(("Div", "Mod")) or any(map(_divides, expression.args))
 
 
 def least_value(symbol: Any, lower: int, guards: Iterable[Any]) -> int:
