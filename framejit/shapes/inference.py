@@ -159,7 +159,8 @@ def _view(shapes: SymbolScope, call: SignedCall, args: Sequence[Any], fallible: 
     if geometry is None or tuple(map(hint, geometry[1])) != exact.metadata.strides:
         return _MISSING
     metadata = exact.metadata._replace(sizes=shapes.extents(geometry[0]), strides=shapes.extents(geometry[1]))
-    result = shapes.results[signature] = dataclasses.replace(exact, metadata=metadata)
+    offset = signature.places[0].offset if signature.places else exact.offset  # the kernel's holds for this call alone
+    result = shapes.results[signature] = dataclasses.replace(exact, metadata=metadata, offset=offset)
     return result
 
 

@@ -71,6 +71,8 @@ def test_random_views(seed):
         lambda x, a, b, c: x.reshape(a * b // first, -1),
         lambda x, a, b, c: x.reshape(1, c, -1, first),
         lambda x, a, b, c: x[:, ::2].view(a, -1, 1, c // second, second),
+        lambda x, a, b, c: x[-1:, -1:, -4:].view(2, 2),
+        lambda x, a, b, c: x[a // 2 :, -1].view(-1, 1, c // second, second),
         lambda x, a, b, c: x.unflatten(0, (-1, first)).reshape(-1, c, 1),
     ]
 
@@ -100,3 +102,11 @@ def test_windows_at_several_scales_need_no_fake_view():
         for sizes in (2, 4, 37, 50), (3, 4, 49, 62):
             compiled.check(torch.randn(sizes), rtol=1e-3, atol=1e-3)
     assert torch.ops.aten.view.default not in asked and len(compiled.schedules) == 1
+
+
+def test_a_view_of_the_last_row_follows_the_length():
+    weight = torch.randn(5, 8)
+    compiled = Compiled(lambda x: F.linear((x * 2)[:, -1:], weight), dynamic=True)
+    for length in 4, 7, 3:
+        compiled.check(torch.randn(1, length, 8))
+    assert len(compiled.schedules) == 1
