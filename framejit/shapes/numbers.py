@@ -149,6 +149,11 @@ class Number(SymNode):
             return False
         return self._solver.environment.take_as_given(expr if self.hint else sympy.Not(expr))
 
+    def keep_as_guard(self) -> None:
+        """For an equality that holds. torch records none that it can prove, but the kernel compiler needs to know."""
+        if self.expr.is_Relational and self.expr.rel_op == "==" and division_depth(self.expr):
+            self._solver.environment.take_as_given(self.expr)
+
     def guard_or_false(self, file: str, line: int) -> bool:
         return super().guard_or_false(file, line) if self.hint is None else bool(self.evaluate())
 

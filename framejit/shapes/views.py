@@ -37,7 +37,12 @@ def view_geometry(tensor: torch.Tensor, wanted: Sequence[Any], hints: Sequence[i
         strides[dim] = strides[dim + 1] * sizes[dim + 1] if hints[dim] == 1 else strides[dim]
     conditions += [size > 1 for size, value in zip(sizes, hints, strict=True) if type(size) is not int and value > 1]
     conditions += [size == 1 for size, value in zip(sizes, hints, strict=True) if value == 1]
-    return (sizes, strides) if all(conditions) else None
+    if not all(conditions):
+        return None
+    for condition in conditions:
+        if type(condition) is not bool:
+            condition.node.keep_as_guard()
+    return sizes, strides
 
 
 def _groups(old: Sequence[Any], new: Sequence[Any], hints: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
