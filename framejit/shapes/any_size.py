@@ -26,14 +26,26 @@ def _one(option: Any) -> Any:
     return option[0] if isinstance(option, list | tuple) and len(option) == 1 else option
 
 
+_AVERAGE_OPTIONS = ((0,), (False, True), (False, True))  # padding, ceil_mode, count_include_pad
+_MAX_OPTIONS = ((0,), (1,), (False, True))  # padding, dilation, ceil_mode
+
+
 def _global_pool(
-    adaptive: Callable[..., Tensor], count: int, input: Tensor, kernel_size: Any, stride: Any = None, *options: Any
+    adaptive: Callable[..., Tensor],
+    count: int,
+    harmless: tuple[tuple[int, ...], ...],
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    *options: Any,
 ) -> Any:
-    """As in `avg_pool2d(x, x.shape[2:])`, whose window would be fixed. Options may not pad, dilate or set a divisor."""
+    """As in `avg_pool2d(x, x.shape[2:])`, whose window would be fixed. `harmless` lists what each option may be."""
     window = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size] * count
     if torch.SymInt not in map(type, window) or stride or len(window) != count or input.dim() - count not in (1, 2):
         return NotImplemented
-    if options[:2] not in ((), (0,), (0, 1), (0, False)) or len(options) > 3:
+    if len(options) > len(harmless) or not all(
+        type(option) is type(values[0]) and option in values for option, values in zip(options, harmless, strict=False)
+    ):
         return NotImplemented
     is_whole = input.dtype in REALS and input.numel() > 0 and list(input.shape[-count:]) == window
     return adaptive(input, (1,) * count) if is_whole else NotImplemented
@@ -48,7 +60,7 @@ def _max_pool1d(
     input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> Any:
     """It serves fixed sizes too: eager has a kernel with contiguous results, which it never uses for an example."""
-    whole = _global_pool(functional.adaptive_max_pool1d, 1, input, kernel_size, stride, padding, dilation)
+    whole = _global_pool(functional.adaptive_max_pool1d, 1, _MAX_OPTIONS, input, kernel_size, stride, padding, dilation)
     if whole is not NotImplemented:
         return whole
     window, step, margin, gap = options = [*map(_one, (kernel_size, stride or kernel_size, padding, dilation))]
@@ -101,10 +113,10 @@ def _stft(input: Tensor, length: Any, hop: Any, width: Any, window: Any, normali
 
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
-    torch.avg_pool1d: functools.partial(_global_pool, _average_of_rows, 1),
-    functional.avg_pool2d: functools.partial(_global_pool, aten._adaptive_avg_pool2d, 2),
-    functional.avg_pool3d: functools.partial(_global_pool, aten._adaptive_avg_pool3d, 3),
-    torch.max_pool2d: functools.partial(_global_pool, functional.adaptive_max_pool2d, 2),
+    torch.avg_pool1d: functools.partial(_global_pool, _average_of_rows, 1, _AVERAGE_OPTIONS),
+    functional.avg_pool2d: functools.partial(_global_pool, aten._adaptive_avg_pool2d, 2, _AVERAGE_OPTIONS),
+    functional.avg_pool3d: functools.partial(_global_pool, aten._adaptive_avg_pool3d, 3, _AVERAGE_OPTIONS),
+    torch.max_pool2d: functools.partial(_global_pool, functional.adaptive_max_pool2d, 2, _MAX_OPTIONS),
     torch.masked_select: _masked_select,
     torch.Tensor.masked_select: _masked_select,
     torch.max_pool1d: _max_pool1d,

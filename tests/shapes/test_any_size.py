@@ -52,6 +52,8 @@ def test_two_graphs_serve_all_lengths(function, needs_gradient):
     [
         lambda x: F.max_pool1d(x, 9),
         lambda x: F.max_pool1d(x, 2, padding=2),
+        lambda x: F.max_pool1d(x, x.size(-1), dilation=0),
+        lambda x: F.max_pool2d(x, x.shape[-2:], dilation=0),
         lambda x: F.max_pool1d(x, 3, 2, ceil_mode=True),
         lambda x: x.take_along_dim(x.argsort(1)[:, :, :2], 1),
         lambda x: x.take_along_dim(x.argsort(1), 3),
